@@ -1,0 +1,40 @@
+"""Fine-tune Nemotron-H and Hugging Face models.
+
+The names in `__all__` are the public API; every submodule is private. Each is imported when first used, so that
+importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tunewright.errors import TunewrightError
+    from tunewright.finance.benchmark import bench
+    from tunewright.finance.demonstration import demo
+    from tunewright.runs.folder import Run
+    from tunewright.spec.job import Spec
+    from tunewright.worker.answering import generate
+    from tunewright.worker.exporting import export
+    from tunewright.worker.inspection import check_data, show_data
+    from tunewright.worker.training import train
+
+__all__ = ["Run", "Spec", "TunewrightError", "bench", "check_data", "demo", "export", "generate", "show_data", "train"]
+
+_HOMES = {
+    "Run": "runs.folder",
+    "Spec": "spec.job",
+    "TunewrightError": "errors",
+    "bench": "finance.benchmark",
+    "check_data": "worker.inspection",
+    "demo": "finance.demonstration",
+    "export": "worker.exporting",
+    "generate": "worker.answering",
+    "show_data": "worker.inspection",
+    "train": "worker.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunewright' has no attribute {name!r}")
+    return getattr(import_module(f"tunewright.{_HOMES[name]}"), name)

@@ -1,0 +1,39 @@
+"""The command line. Each command is a thin call of the public API."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from tunewright.cli import bench, data, demo, export, train
+from tunewright.cli.output import NoteHandler, say
+from tunewright.errors import TunewrightError
+
+app = typer.Typer(
+    help="Fine-tune Nemotron-H and Hugging Face models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.add_typer(data.app, name="data")
+app.command()(train.train)
+app.command()(export.export)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # steps differ in length, and so fragment
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("tunewright")
+    log.addHandler(NoteHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="tunewright")
+    except TunewrightError as error:
+        say(f"Error: {error}", style="red", aside=True)
+        sys.exit(2)

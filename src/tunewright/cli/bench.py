@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+import tunewright
+from tunewright.cli.options import Json, Settings
+from tunewright.cli.output import print_json, say, training_progress
+
+
+def bench(
+    workload: Annotated[str, typer.Argument(help="finance: the whole Super VL on rows like the finance cookbook's.")],
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Time the training loop on random weights. Nothing is downloaded."""
+    with training_progress() as show:
+        result = tunewright.bench(workload, *settings or [], on_event=show)
+    if as_json:
+        print_json(result)
+    else:
+        say("\n".join(f"{key:<28}{value}" for key, value in result.items() if value is not None))

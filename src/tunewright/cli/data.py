@@ -1,0 +1,53 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+import tunewright
+from tunewright.cli.options import MODEL_HELP, Json, Settings
+from tunewright.cli.output import plain, print_json, results, say
+from tunewright.errors import DataError
+
+app = typer.Typer(help="Look at data as a model will see it.", no_args_is_help=True)
+
+File = Annotated[str, typer.Argument(help="A chat JSONL file.")]
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+
+
+@app.command()
+def check(file: File, model: Model, settings: Settings = None, as_json: Json = False) -> None:
+    """Count rows and tokens, and name each row that training would skip."""
+    report = tunewright.check_data(_spec(file, model, settings))
+    if as_json:
+        print_json(asdict(report))
+    else:
+        for row in report.skipped:
+            say(f"{file}, line {row.line}: {row.reason}", "yellow")
+        say(f"{report.rows:,} usable rows, {len(report.skipped):,} skipped; {report.images:,} images.")
+        say(
+            f"{report.tokens:,} tokens, {report.supervised_tokens:,} with loss. The longest row has {report.longest:,}."
+        )
+        for note in report.notes:
+            say(note, "yellow")
+    if not report.rows:
+        first = "".join(f" Line {row.line}: {row.reason}." for row in report.skipped[:1])
+        raise DataError(f"{file} has no row to learn from.{first or ' It is empty.'}")
+
+
+@app.command()
+def show(file: File, model: Model, settings: Settings = None, as_json: Json = False) -> None:
+    """Print each row as the model sees it. What carries loss is green or, without colour, in ⟦brackets⟧."""
+    for row in tunewright.show_data(_spec(file, model, settings)):
+        if as_json:
+            print_json({key: getattr(row, key) for key in ("line", "input_ids", "supervised", "skipped")})
+            continue
+        counts = f"{len(row.input_ids):,} tokens, {sum(row.supervised):,} with loss"
+        say(f"--- line {row.line}: {f'skipped: {row.skipped}' if row.skipped else counts}", "bold")
+        marks = "{}" if results.color_system and not results.no_color else "⟦{}⟧"
+        pieces = (plain(marks.format(text), "green") if target else plain(text, "dim") for text, target in row.pieces)
+        results.print(Text.assemble(*pieces))
+
+
+def _spec(file: str, model: str, settings: list[str] | None) -> tunewright.Spec:
+    return tunewright.Spec().updated({"data.path": file, "model.path": model}, *settings or [])

@@ -1,0 +1,1 @@
+"""Files to conversations, to tokens and a loss mask, to packs."""

@@ -1,0 +1,148 @@
+"""Conversations to tokens and a loss mask, with a checkpoint's own tokenizer, template and image processor."""
+
+import hashlib
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from tokenizers import normalizers
+
+from tunewright.data.conversation import Conversation, has_image
+from tunewright.data.images import open_image
+from tunewright.data.template import ESCAPE, ChatTemplate
+from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
+from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.spec.architecture import read_architecture
+from tunewright.spec.hub import read_json
+from tunewright.spec.job import DataSpec
+
+_CHARACTERS_PER_TOKEN = 64  # no real text comes near this
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """An encoded row. Pixels are not kept: `Encoder.media` reads them when the row's turn comes."""
+
+    ids: NDArray[np.int32]
+    supervised: NDArray[np.bool_]  # true where the token is a target
+    line: int = 0
+    images: tuple[str, ...] = ()
+    image_digest: str = ""
+    text: str = ""  # kept only beside images, for processors that need it
+    learns_from_images: bool = False
+    notes: frozenset[str] = field(default_factory=frozenset)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Encoder:
+    def __init__(self, folder: Path, data: DataSpec, today: date | None = None) -> None:
+        config = read_json(folder / "config.json")
+        self.max_length = data.max_length
+        self.vision: Vision | None = None
+        architecture = read_architecture(config)
+        if not architecture and "vision_config" in config:
+            processor = _load(transformers.AutoProcessor, folder)
+            self.tokenizer, template = processor.tokenizer, processor.chat_template
+            self.vision = ProcessorVision(processor, data.image_processor)
+        else:
+            self.tokenizer, template = _load(transformers.AutoTokenizer, folder), None
+            if architecture and architecture.tower:
+                self.vision = NemotronVision(folder, self.tokenizer, data.image_processor)
+            elif data.image_processor:
+                raise SpecError("data.image_processor is set, but this model takes no images.")
+        if not template and (folder / "chat_template.json").exists():
+            template = read_json(folder / "chat_template.json").get("chat_template")
+        if not (template or self.tokenizer.chat_template):
+            raise ModelError(f"{folder} has no chat template. Use the instruct model, or add a chat_template.jinja.")
+
+        backend = self.tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(ESCAPE, ""), *filter(None, [backend.normalizer])]
+        )
+        self._template = ChatTemplate(self.tokenizer, template, self._declared_stops(folder), today or date.today())
+        self.stop_ids = frozenset(self.tokenizer.convert_tokens_to_ids(list(self._template.stop_tokens)))
+
+    def encode(self, conversation: Conversation, line: int = 0) -> Example:
+        """A row to train on, however long."""
+        if not conversation.trained:
+            raise DataError("no assistant turn to learn from")
+        rendering = self._template.supervise(conversation, self._controls(conversation))
+        if len(rendering.text) > _CHARACTERS_PER_TOKEN * max(self.max_length, 4096):
+            raise DataError(f"{len(rendering.text):,} characters, far over data.max_length={self.max_length} tokens")
+        encoding = self.tokenizer(rendering.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, (starts, ends) = np.array(encoding["input_ids"], np.int32), np.array(encoding["offset_mapping"]).T
+        supervised = np.any([(ends > start) & (starts < end) for start, end in rendering.spans], axis=0)
+        if len(self._stops(ids)) != self._template.count_stops(rendering.text):
+            raise DataError("it quotes an end-of-turn token, which this tokenizer cannot keep as text")
+        if not conversation.images:
+            return Example(ids, supervised, line, notes=rendering.notes)
+        expanded, digest = self._expand(conversation, rendering.text, ids)
+        seen = any(map(has_image, conversation.messages[: max(conversation.trained)]))
+        mask = self._moved(supervised, ids, expanded)
+        return Example(expanded, mask, line, conversation.images, digest, rendering.text, seen, rendering.notes)
+
+    def encode_prompt(self, conversation: Conversation) -> Example:
+        """A row to generate the next assistant turn for."""
+        text = self._template.prompt(conversation, self._controls(conversation))
+        ids = np.array(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
+        if conversation.images:
+            ids, _ = self._expand(conversation, text, ids)
+        return Example(ids, np.zeros(len(ids), bool), images=conversation.images, text=text)
+
+    def media(self, example: Example) -> Media:
+        if not (self.vision and example.images):
+            return {}
+        images = [open_image(place) for place in example.images]
+        return self.vision.media(example.text, torch.from_numpy(example.ids).long(), images)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _controls(self, conversation: Conversation) -> tuple[str, ...]:
+        if not self.vision:
+            if conversation.images:
+                raise DataError("it has an image, but the model takes only text")
+            return ()
+        return self.vision.brackets if conversation.images else (self.vision.placeholder, *self.vision.brackets)
+
+    def _expand(self, conversation: Conversation, text: str, ids: NDArray[np.int32]) -> tuple[NDArray[np.int32], str]:
+        assert self.vision
+        if (count := text.count(self.vision.placeholder)) != len(conversation.images):
+            raise DataError(f"{len(conversation.images)} image(s), but {count} {self.vision.placeholder} once rendered")
+        images = [open_image(place) for place in conversation.images]
+        digest = hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()
+        return np.array(self.vision.expand(text, ids.tolist(), images), np.int32), digest
+
+    def _moved(self, mask: NDArray[np.bool_], ids: NDArray[np.int32], expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
+        """The mask for the expanded tokens. No image is inside an answer, so each moves with its end-of-turn token."""
+        stops, moved_stops, targets = self._stops(ids), self._stops(expanded), np.flatnonzero(mask)
+        if len(stops) == len(moved_stops):
+            moved = targets + (moved_stops - stops)[np.searchsorted(stops, targets)]
+            if np.array_equal(expanded[moved], ids[targets]):
+                return np.isin(np.arange(len(expanded)), moved)
+        raise DataError("the model's processor changes the answer's tokens when it adds the images")
+
+    def _stops(self, ids: NDArray[np.int32]) -> NDArray[np.intp]:
+        return np.flatnonzero(np.isin(ids, list(self.stop_ids)))
+
+    def _declared_stops(self, folder: Path) -> list[str]:
+        file = folder / "generation_config.json"
+        declared = read_json(file).get("eos_token_id") if file.exists() else None
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return [token for token, number in self.tokenizer.get_added_vocab().items() if number in ids]
+
+
+def _load(kind: Any, folder: Path) -> Any:
+    if not any(folder.glob("tokenizer*")):
+        raise ModelError(f"{folder} has no tokenizer. Copy the checkpoint's tokenizer files into it.")
+    try:
+        return kind.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+        raise ModelError(f"transformers cannot load the tokenizer or processor in {folder}: {error}") from None

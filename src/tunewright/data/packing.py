@@ -1,0 +1,68 @@
+"""Rows joined into one stream of tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunewright.data.encoder import Example
+from tunewright.data.vision import Media
+from tunewright.errors import DataError
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Tensors are on the host. Filler is a last document of its own, and counts in nothing."""
+
+    ids: Tensor  # [T]
+    supervised: Tensor  # [T]: true where the token is a target
+    lengths: tuple[int, ...]  # of each document
+    media: tuple[Media, ...]  # for each document; empty without images
+    filler: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - self.filler
+
+    def targets(self, ahead: int = 1) -> tuple[Tensor, Tensor]:
+        """The positions whose own document has a target `ahead` tokens later, and those targets."""
+        owner = torch.repeat_interleave(torch.tensor(self.lengths))
+        positions = (self.supervised[ahead:] & (owner[ahead:] == owner[:-ahead])).nonzero()[:, 0]
+        return positions, self.ids[positions + ahead]
+
+
+def make_pack(examples: Sequence[Example], media: Callable[[Example], Media], filler: int = 0) -> Pack:
+    rows = [*examples, *([Example(np.zeros(filler, np.int32), np.zeros(filler, bool))] if filler else [])]
+    return Pack(
+        ids=torch.from_numpy(np.concatenate([row.ids for row in rows])).long(),
+        supervised=torch.from_numpy(np.concatenate([row.supervised for row in rows])),
+        lengths=tuple(map(len, rows)),
+        media=tuple(_media_of(row, media) for row in rows),
+        filler=filler,
+    )
+
+
+def group(lengths: Sequence[int], limit: int) -> list[list[int]]:
+    """Indices in few groups of similar size, each within `limit` tokens. A longer row is a group of its own."""
+    alone = [[index] for index, length in enumerate(lengths) if length >= limit]
+    rest = sorted((index for index, length in enumerate(lengths) if length < limit), key=lambda index: -lengths[index])
+    count = -(-sum(lengths[index] for index in rest) // limit)
+    while True:
+        groups: list[list[int]] = [[] for _ in range(count)]
+        sizes = [0] * count
+        for index in rest:
+            lightest = sizes.index(min(sizes))
+            groups[lightest].append(index)
+            sizes[lightest] += lengths[index]
+        if max(sizes, default=0) <= limit:
+            return sorted(map(sorted, alone + groups))
+        count += 1 + count // 16
+
+
+def _media_of(row: Example, media: Callable[[Example], Media]) -> Media:
+    try:
+        return media(row) if row.images else {}
+    except DataError as error:
+        raise DataError(f"The row of line {row.line} was usable when the data was checked, but now: {error}.") from None

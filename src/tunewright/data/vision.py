@@ -1,0 +1,90 @@
+"""How a vision model's images become tokens and tensors. The checkpoint's own image processor decides."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor
+
+from tunewright.errors import DataError, ModelError, SpecError
+
+Media = dict[str, Tensor]
+
+
+class Vision(Protocol):
+    placeholder: str  # what the chat template writes for an image
+    brackets: tuple[str, ...]
+
+    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+        """The tokens of `text`, with each placeholder replaced by its image's."""
+
+    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+        """What the model needs beside the expanded `ids`."""
+
+
+class NemotronVision:
+    """transformers' processor for this family insists on an audio extractor, so only its image processor is used."""
+
+    placeholder = "<image>"
+    brackets: tuple[str, ...] = ("<img>", "</img>")
+
+    def __init__(self, folder: Path, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        kind = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor
+        stored = any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
+        self._processor = kind.from_pretrained(folder) if stored else kind()
+        _set_options(self._processor, options)
+        vocabulary, tokens = tokenizer.get_vocab(), (self.placeholder, *self.brackets)
+        if missing := [token for token in tokens if token not in vocabulary]:
+            raise ModelError(f"The tokenizer in {folder} lacks the image tokens {', '.join(missing)}.")
+        self.token_id, self._open, self._close = (vocabulary[token] for token in tokens)
+
+    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+        patches = (self._processor.get_number_of_image_patches(i.height, i.width, {}, len(images)) for i in images)
+        expanded: list[int] = []
+        for token in ids:
+            expanded += (
+                [self._open, *[token] * (next(patches) // 4), self._close] if token == self.token_id else [token]
+            )
+        return expanded
+
+    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+        media = dict(self._processor(images=list(images), return_tensors="pt")) | {"image_mask": ids == self.token_id}
+        if len(media["pixel_values"]) != 4 * media["image_mask"].sum():
+            raise DataError("an image changed size after the data was checked")
+        return media
+
+
+class ProcessorVision:
+    def __init__(self, processor: Any, options: Mapping[str, Any]) -> None:
+        self._processor = processor
+        _set_options(processor.image_processor, options)
+        self.placeholder = str(getattr(processor, "boi_token", None) or processor.image_token)
+        self.brackets: tuple[str, ...] = ()
+
+    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+        return self._process(text, images)["input_ids"][0].tolist()
+
+    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+        media = self._process(text, images)
+        if not torch.equal(media.pop("input_ids")[0], ids):
+            raise DataError("an image changed size after the data was checked")
+        return {name: tensor for name, tensor in media.items() if name != "attention_mask"}
+
+    def _process(self, text: str, images: Sequence[Image]) -> Media:
+        try:
+            return dict(
+                self._processor(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
+            )
+        except ValueError as error:
+            raise DataError(f"the model's processor refuses it: {error}") from None
+
+
+def _set_options(image_processor: Any, options: Mapping[str, Any]) -> None:
+    known = sorted(name for name in image_processor.valid_kwargs.__annotations__ if hasattr(image_processor, name))
+    for name, value in options.items():
+        if name not in known:
+            raise SpecError(f"data.image_processor.{name} is unknown to this model. It has {', '.join(known)}.")
+        setattr(image_processor, name, value)

@@ -1,0 +1,25 @@
+"""The errors a user can act on. Each message names the cause and, where there is one, the remedy."""
+
+
+class TunewrightError(Exception):
+    """The root of every error that Tunewright raises on purpose."""
+
+
+class SpecError(TunewrightError):
+    """A setting is unknown, out of range, or does not suit the model or the machine."""
+
+
+class DataError(TunewrightError):
+    """A data file, or one of its rows, cannot be used."""
+
+
+class ModelError(TunewrightError):
+    """A model's config, tokenizer or weights cannot be used."""
+
+
+class RunError(TunewrightError):
+    """A run cannot start, continue or be exported."""
+
+
+class CheckError(TunewrightError):
+    """A self-check failed, so the result would have been wrong."""

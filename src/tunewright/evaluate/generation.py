@@ -1,0 +1,29 @@
+"""Greedy answers for many conversations, in batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunewright.data.encoder import Encoder, Example
+from tunewright.data.packing import make_pack
+from tunewright.models.protocol import Model
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # all that the model generated, reasoning included, without its end-of-turn token
+    finished: bool  # false if the limit on new tokens cut it off
+
+
+def answer(
+    model: Model, encoder: Encoder, prompts: Sequence[Example], max_new_tokens: int, batch_size: int
+) -> list[Answer]:
+    """In the order of `prompts`. Those of similar length share a batch."""
+    model.eval()
+    order, answers = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), {}
+    for start in range(0, len(order), batch_size):
+        batch = order[start : start + batch_size]
+        pack = make_pack([prompts[index] for index in batch], encoder.media)
+        for index, ids in zip(batch, model.generate(pack, max_new_tokens, encoder.stop_ids), strict=True):
+            finished = ids[-1] in encoder.stop_ids
+            answers[index] = Answer(encoder.decode(ids[:-1] if finished else ids), finished)
+    return [answers[index] for index in range(len(prompts))]

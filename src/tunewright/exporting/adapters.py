@@ -1,0 +1,113 @@
+"""Adapter folders for PEFT and for vLLM. Both have PEFT's two files, but they name and lay out experts differently."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.models.protocol import Site
+from tunewright.spec.job import Spec
+from tunewright.training.checkpoints import Factors
+from tunewright.weights.files import save_tensors, write_tensors
+from tunewright.weights.loading import expert_name
+from tunewright.weights.source import TensorInfo
+
+UNAPPLIED = "unapplied_adapters.safetensors"
+_PARTS = {"mtp": "the MTP block", "tower": "the vision tower", "projector": "the projector"}
+_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+OUT_PROJ_REMEDY = """\
+The adapter includes Mamba's out_proj, which PEFT refuses on text-only Nemotron-H because a fused training kernel \
+would skip it. It is kept. Export --to merged or --to vllm, or load it for inference like this:
+    model.config.model_type = "nemotron_h_lora"  # PEFT's refusal goes by this name
+    model = PeftModel.from_pretrained(model, ADAPTER).eval()"""
+
+# A module's name, then A and B. Both are views, so an adapter that 512 experts share is not copied until it is written.
+_Entry = tuple[str, Tensor, Tensor]
+
+
+def write_peft(folder: Path, factors: Factors, spec: Spec, model_type: str) -> list[str]:
+    """Returns what the user must know."""
+    applied = {site: pair for site, pair in factors.items() if site.modules}
+    modules = [module for site in applied if not site.experts for module in site.modules]
+    parameters = [site.modules[0] for site in applied if site.experts]
+    entries = (entry for site, (a, b) in applied.items() for entry in _peft_entries(site, a, b, parameters))
+    # A pattern, because PEFT shortens a long list of names to suffixes, which may match more than was trained.
+    pattern = "|".join(map(re.escape, modules))
+    _write(folder, entries, spec, target_modules=pattern or [], target_parameters=parameters or None)
+    notes = _set_aside(folder, factors, applied, "transformers")
+    if model_type == "nemotron_h" and any(module.endswith(".out_proj") for module in modules):
+        notes.append(OUT_PROJ_REMEDY)
+    return notes
+
+
+def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
+    applied = {site: pair for site, pair in factors.items() if site.part == "language"}
+    entries = (entry for site, (a, b) in applied.items() for entry in _vllm_entries(site, a, b))
+    _write(folder, entries, spec, target_modules=sorted({site.name.rpartition(".")[2] for site in applied}))
+    notes = _set_aside(folder, factors, applied, "vLLM")
+    limit = next((rank for rank in _VLLM_RANKS if rank >= spec.lora.rank), None)
+    serving = f"Start vLLM with --enable-lora --max-lora-rank {limit}."
+    return [*notes, serving if limit else f"vLLM takes no rank above {_VLLM_RANKS[-1]}. Export --to merged."]
+
+
+def _peft_entries(site: Site, a: Tensor, b: Tensor, parameters: list[str]) -> Iterator[_Entry]:
+    if not site.experts:
+        yield from ((module, a, rows) for module, rows in zip(site.modules, b.chunk(len(site.modules)), strict=True))
+        return
+    # PEFT wraps the experts once for each projection, up first, so with both the up adapter is the inner one.
+    experts, _, projection = site.modules[0].rpartition(".")
+    inner = projection == "up_proj" and f"{experts}.down_proj" in parameters
+    a, b = _for_each_expert(site, a, b)
+    yield experts + (".base_layer" if inner else ""), a, b.permute(1, 2, 0)
+
+
+def _vllm_entries(site: Site, a: Tensor, b: Tensor) -> Iterator[_Entry]:
+    if not site.experts:
+        yield site.name, a, b
+        return
+    for expert, (own_a, own_b) in enumerate(zip(*_for_each_expert(site, a, b), strict=True)):
+        yield expert_name(site.name, expert), own_a, own_b
+
+
+def _for_each_expert(site: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a.expand(site.experts, -1, -1), b.expand(site.experts, -1, -1)
+
+
+def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **targets: Any) -> None:
+    """PEFT stores a stack's A as [experts * rank, in] and its B as [out, rank * experts]."""
+    dtype = torch.bfloat16 if spec.train.dtype == "bfloat16" else torch.float32  # as the factors were multiplied
+    views, infos = {}, {}
+    for module, a, b in entries:
+        for letter, factor, shape in (("A", a, (a[..., 0].numel(), a.shape[-1])), ("B", b, (len(b), b[0].numel()))):
+            name = f"base_model.model.{module}.lora_{letter}.weight"
+            views[name], infos[name] = factor, TensorInfo(shape, dtype)
+    write_tensors(folder / "adapter_model.safetensors", infos, lambda name: views[name].reshape(infos[name].shape))
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": spec.model.path,
+        "revision": spec.model.revision,
+        "r": spec.lora.rank,
+        "lora_alpha": int(spec.lora.alpha) if spec.lora.alpha.is_integer() else spec.lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config | targets, indent=2) + "\n")
+
+
+def _set_aside(folder: Path, factors: Factors, applied: Factors, reader: str) -> list[str]:
+    """No adapter is dropped: those that the reader cannot apply go into a file of their own, and are named."""
+    rest = {site: pair for site, pair in factors.items() if site not in applied}
+    if not rest:
+        return []
+    tensors = {f"{site.name}.lora_{k}": x for site, pair in rest.items() for k, x in zip("AB", pair, strict=True)}
+    save_tensors(folder / UNAPPLIED, tensors)
+    parts = {site.part for site in rest}
+    effect = "Answers do not depend on them." if parts == {"mtp"} else "Answers about images need --to merged."
+    named = " and ".join(_PARTS[part] for part in sorted(parts))
+    return [f"{reader} cannot apply the {len(rest)} adapters of {named}; they are kept in {UNAPPLIED}. {effect}"]

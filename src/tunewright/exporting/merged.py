@@ -1,0 +1,110 @@
+"""A full checkpoint: the source, shard by shard, with W + scale * B A in place of each adapted W."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.errors import CheckError, RunError
+from tunewright.spec.hub import OTHER_WEIGHTS
+from tunewright.training.checkpoints import Factors
+from tunewright.weights.files import INDEX, SINGLE, Checkpoint, write_index, write_tensors
+from tunewright.weights.loading import expert_name
+from tunewright.weights.source import Source, TensorInfo
+
+_NOT_COPIED = (".*", "*.safetensors", INDEX, "hf_quant_config.json", *OTHER_WEIGHTS)
+
+
+class Merge:
+    def __init__(self, source: Source, factors: Factors, scale: float, float32: bool, device: torch.device) -> None:
+        """Each tensor keeps its dtype, and a packed one becomes BF16, unless all are to be `float32`."""
+        self._source, self._scale, self._device = source, scale, device
+        self.tensors = {
+            name: TensorInfo(info.shape, torch.float32) if float32 and info.dtype.is_floating_point else info
+            for name, info in source.unpacked().items()
+        }
+        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
+        for site, pair in factors.items():
+            a, b = (factor.to(device) for factor in pair)
+            for expert in range(site.experts):
+                own = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
+                self._factors[f"{expert_name(site.name, expert)}.weight"] = own
+            if not site.experts:
+                self._factors[f"{site.name}.weight"] = a, b
+        for name in self._factors.keys() - self.tensors.keys():
+            raise RunError(
+                f"The checkpoint has no {name} to merge into; transformers makes it on loading. Use --to peft."
+            )
+
+    def write(self, folder: Path) -> float:
+        """Returns the share of the update that survived rounding. Each shard is read back and checked."""
+        shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for name, info in self.tensors.items():
+            shards[self._source.files[name]][name] = info
+        sums = torch.zeros(2, dtype=torch.float64, device=self._device)
+        for file, tensors in shards.items():
+            write_tensors(folder / file, tensors, self._merged)
+            written = Checkpoint(folder, [file])
+            for name in tensors.keys() & self._factors.keys():
+                sums += self._check(name, written.read(name, self._device))
+        if list(shards) != [SINGLE]:
+            write_index(folder, self.tensors, self._source.files)
+        kept, whole = sums.tolist()
+        return kept / whole if whole else 1.0
+
+    def _merged(self, name: str) -> Tensor:
+        if name in self._factors:
+            a, b = self._factors[name]
+            return torch.addmm(self._base(name), b, a, alpha=self._scale)  # in float32; writing rounds it, once
+        return (
+            self._source.read(name, torch.device("cpu")) if self._source.storage(name) == "bf16" else self._base(name)
+        )
+
+    def _base(self, name: str) -> Tensor:
+        return self._source.matrix(name, self._device).dense(torch.float32)
+
+    def _check(self, name: str, written: Tensor) -> Tensor:
+        """Returns <what changed, the update> and <the update, the update>."""
+        (a, b), base, precision = self._factors[name], self._base(name), torch.finfo(written.dtype)
+        update, change = self._scale * b @ a, written - base
+        allowed = precision.eps * (base.abs() + update.abs()) + 1e-5 * update.abs().max() + precision.tiny
+        if not ((change - update).abs() <= allowed).all():
+            raise CheckError(f"The merged {name} is not W + BA as it was read back. Check the disk and the source.")
+        return torch.stack([(change * update).sum(), update.square().sum()])
+
+
+def copy_side_files(source: Path, folder: Path, float32: bool, image_options: Mapping[str, Any]) -> None:
+    """Config, tokenizer, template, processor and code, changed only where the merged model differs from the source."""
+    for file in source.iterdir():
+        if file.is_file() and not any(fnmatch(file.name, pattern) for pattern in _NOT_COPIED):
+            shutil.copyfile(file, folder / file.name)
+
+    config = json.loads((folder / "config.json").read_bytes())
+    if (changed := _merged_config(config, float32)) != config:
+        _write_json(folder / "config.json", changed)
+    if image_options:  # the model was trained on images prepared this way, so it must be served so
+        nesting, flat = folder / "processor_config.json", folder / "preprocessor_config.json"
+        if nesting.exists() and "image_processor" in (outer := json.loads(nesting.read_bytes())):
+            _write_json(nesting, outer | {"image_processor": outer["image_processor"] | image_options})
+        else:
+            _write_json(flat, (json.loads(flat.read_bytes()) if flat.exists() else {}) | dict(image_options))
+
+
+def _merged_config(config: dict[str, Any], float32: bool) -> dict[str, Any]:
+    merged = {key: value for key, value in config.items() if key != "quantization_config"}
+    for key, value in merged.items():
+        if isinstance(value, dict):
+            merged[key] = _merged_config(value, float32)
+        elif float32 and key in ("dtype", "torch_dtype"):
+            merged[key] = "float32"
+    return merged
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,29 @@
+"""One training row, kept in the run so that an export can be tested on it after the data has gone."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tunewright.data.packing import Pack
+from tunewright.models.protocol import Model
+from tunewright.runs import atomic
+from tunewright.weights.files import load_tensors, save_tensors
+
+_FILE = "probe.safetensors"
+_POSITIONS = 256
+
+
+def save_probe(run: Path, row: Pack) -> None:
+    with atomic.staged(run / _FILE) as draft:
+        save_tensors(draft, {"ids": row.ids, "supervised": row.supervised, **row.media[0]})
+        atomic.sync(draft)
+
+
+@torch.no_grad()
+def probe_logits(model: Model, run: Path) -> Tensor:
+    """The logits of the row's last positions."""
+    media = load_tensors(run / _FILE)
+    ids, supervised = media.pop("ids"), media.pop("supervised")
+    hidden = model.eval()(Pack(ids, supervised, (len(ids),), (media,))).hidden
+    return model.logits(hidden[-_POSITIONS:]).float().cpu()

@@ -1,0 +1,1 @@
+"""Finance workloads: drawn pages, the demo and the benchmark's rows."""

@@ -1,0 +1,1 @@
+"""Hot operations. Each has a plain reference and a fast version with the same signature."""

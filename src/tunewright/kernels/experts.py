@@ -1,0 +1,94 @@
+"""A mixture of experts in steps: score, sort, dispatch, multiply, activate, combine.
+
+Between `dispatch` and `combine` there is one row for each (token, chosen expert), sorted by expert.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tunewright.kernels.choice import is_fast
+
+
+@dataclass(frozen=True)
+class Routing:
+    rows: Tensor  # [T, k]: the row of each of a token's choices
+    choices: Tensor  # [T * k]: the inverse, each row's place in the flattened choices
+    ends: Tensor  # [experts], int32: where each expert's rows end
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.choices // self.rows.shape[1]
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight' in float32. Products of BF16 values are exact in float32, so tensor cores lose nothing."""
+    if is_fast(x) and x.is_cuda and weight.dtype == x.dtype:
+        return _WideProduct.apply(x, weight)
+    return F.linear(x.float(), weight.float())
+
+
+def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
+    """chosen: [T, k] expert numbers."""
+    ordered, choices = chosen.flatten().int().sort(stable=True)
+    rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=chosen.device))
+    numbers = torch.arange(experts, dtype=torch.int32, device=chosen.device)
+    return Routing(rows.view_as(chosen), choices, torch.searchsorted(ordered, numbers, right=True, out_int32=True))
+
+
+def dispatch(x: Tensor, routing: Routing) -> Tensor:
+    """Copy each token to its rows."""
+    if is_fast(x):
+        from tunewright.kernels.triton.experts import Dispatch
+
+        return Dispatch.apply(x, routing)
+    return x.index_select(0, routing.tokens)
+
+
+def combine(rows: Tensor, routing: Routing) -> Tensor:
+    """Sum each token's rows."""
+    if is_fast(rows):
+        from tunewright.kernels.triton.experts import Combine
+
+        return Combine.apply(rows, routing)
+    return rows.index_select(0, routing.rows.flatten()).unflatten(0, routing.rows.shape).sum(1)
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its own matrix. rows: [R, in]; matrices: [experts, in, out]."""
+    aligned = all(size % 8 == 0 for size in matrices.shape[1:])
+    if is_fast(rows) and rows.is_cuda and aligned:
+        return F.grouped_mm(rows, matrices, offs=ends)
+    groups = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
+def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    """weight * relu(hidden + shift)^2 for each row, and its sum for each token.
+
+    hidden: [T * k, width]; weights: [T, k]; shift: [T, width], the same for all of a token's rows. The shift and the
+    sum let an adapter that all experts share run once a token, not once a row.
+    """
+    if is_fast(hidden):
+        from tunewright.kernels.triton.experts import Activate
+
+        return Activate.apply(hidden, weights, shift, routing)
+    shifted = hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)
+    active = shifted.relu().square() * weights.flatten()[routing.choices, None]
+    return active.to(hidden.dtype), combine(active, routing).to(hidden.dtype)
+
+
+class _WideProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        dy = dy.to(weight.dtype)
+        return dy @ weight, None if x is None else dy.T @ x

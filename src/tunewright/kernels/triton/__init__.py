@@ -1,0 +1,1 @@
+"""The Triton kernels. Imported only when the fast path runs, since some machines have no Triton."""

@@ -1,0 +1,133 @@
+"""The elementwise steps of a mixture of experts. A program takes BLOCK columns of one token's K rows."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from tunewright.kernels.experts import Routing
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tensor:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return tl.program_id(0).to(tl.int64) // blocks, columns, columns < WIDTH
+
+
+@triton.jit
+def _spread(xs: tensor, outs: tensor, rows: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, columns, inside = _place(WIDTH, BLOCK)
+    x = tl.load(xs + token * WIDTH + columns, mask=inside)
+    for choice in range(K):
+        tl.store(outs + tl.load(rows + token * K + choice) * WIDTH + columns, x, mask=inside)
+
+
+@triton.jit
+def _sum(xs: tensor, outs: tensor, rows: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, columns, inside = _place(WIDTH, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(K):
+        total += tl.load(xs + tl.load(rows + token * K + choice) * WIDTH + columns, mask=inside, other=0.0)
+    tl.store(outs + token * WIDTH + columns, total, mask=inside)
+
+
+@triton.jit
+def _activate(
+    hiddens: tensor, weights: tensor, shifts: tensor, actives: tensor, totals: tensor, rows: tensor,
+    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns, inside = _place(WIDTH, BLOCK)
+    shift, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if shifts is not None:
+        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
+    for choice in range(K):
+        here = tl.load(rows + token * K + choice) * WIDTH + columns
+        hidden = tl.load(hiddens + here, mask=inside, other=0.0) + shift
+        positive = tl.where(hidden < 0, 0.0, hidden)  # unlike a maximum, this keeps a NaN
+        active = positive * positive * tl.load(weights + token * K + choice)
+        tl.store(actives + here, active, mask=inside)
+        total += active
+    tl.store(totals + token * WIDTH + columns, total, mask=inside)
+
+
+@triton.jit
+def _activate_gradients(
+    hiddens: tensor, weights: tensor, shifts: tensor, dactives: tensor, dtotals: tensor,
+    dhiddens: tensor, dweights: tensor, dshifts: tensor, rows: tensor,
+    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns, inside = _place(WIDTH, BLOCK)
+    shift, dshift = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if shifts is not None:
+        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
+    dtotal = tl.load(dtotals + token * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    for choice in range(K):
+        here = tl.load(rows + token * K + choice) * WIDTH + columns
+        positive = tl.maximum(tl.load(hiddens + here, mask=inside, other=0.0) + shift, 0.0)
+        slope = (tl.load(dactives + here, mask=inside, other=0.0) + dtotal) * positive
+        tl.store(dweights + tl.program_id(0).to(tl.int64) * K + choice, tl.sum(slope * positive, 0))
+        dhidden = 2 * slope * tl.load(weights + token * K + choice)
+        tl.store(dhiddens + here, dhidden, mask=inside)
+        dshift += dhidden
+    if shifts is not None:
+        tl.store(dshifts + token * WIDTH + columns, dshift, mask=inside)
+
+
+def _launch(kernel: Any, routing: Routing, first: Tensor, *others: Tensor | None) -> None:
+    (tokens, k), width = routing.rows.shape, first.shape[1]
+    kernel[(tokens * triton.cdiv(width, _BLOCK),)](first, *others, routing.rows, k, width, _BLOCK)
+
+
+class Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routing: Routing) -> Tensor:
+        ctx.routing = routing
+        out = x.new_empty(routing.rows.numel(), x.shape[1])
+        _launch(_spread, routing, x.contiguous(), out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
+        return Combine.apply(drows, ctx.routing), None
+
+
+class Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
+        ctx.routing = routing
+        out = rows.new_empty(len(routing.rows), rows.shape[1])
+        _launch(_sum, routing, rows.contiguous(), out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return Dispatch.apply(dy, ctx.routing), None
+
+
+class Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        hidden, weights = hidden.contiguous(), weights.contiguous()
+        shift = None if shift is None else shift.contiguous()
+        active, total = torch.empty_like(hidden), hidden.new_empty(len(weights), hidden.shape[1])
+        _launch(_activate, routing, hidden, weights, shift, active, total)
+        ctx.save_for_backward(hidden, weights, shift)
+        ctx.routing = routing
+        return active, total
+
+    @staticmethod
+    def backward(ctx: Any, dactive: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weights, shift = ctx.saved_tensors
+        dhidden, dshift = torch.empty_like(hidden), None if shift is None else torch.empty_like(shift)
+        dweights = weights.new_empty(len(weights), triton.cdiv(hidden.shape[1], _BLOCK), weights.shape[1])
+        given = (hidden, weights, shift, dactive.contiguous(), dtotal.contiguous())
+        _launch(_activate_gradients, ctx.routing, *given, dhidden, dweights, dshift)
+        return dhidden, dweights.sum(1), dshift, None

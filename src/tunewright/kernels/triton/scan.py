@@ -1,0 +1,204 @@
+"""The chunked scan. One kernel carries states from chunk to chunk; the others work on all chunks at once.
+
+Sizes: H heads in G groups, of width P and state size N; Q tokens a chunk. BP and BN are P and N as block sizes.
+`dt` and `decay` are [chunks, H, Q], and past a document's end `dt` is zero, so `decay` stays at its last value.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from tunewright.kernels.documents import CHUNK, Documents
+from tunewright.kernels.triton.tiles import block, load_tile, store_tile, with_dense_rows
+
+
+@triton.jit
+def _chunk_rows(starts: tensor, chunk: tensor, Q: tl.constexpr) -> tensor:
+    rows = tl.load(starts + chunk).to(tl.int64) + tl.arange(0, Q)
+    return rows, rows < tl.load(starts + chunk + 1)
+
+
+@triton.jit
+def _load_state(
+    states: tensor, index: tensor, P: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr
+) -> tensor:
+    return load_tile(states + index * (P * N), tl.arange(0, BP), N, tl.arange(0, BP) < P, N, BN)
+
+
+@triton.jit
+def _between(decay: tensor, Q: tl.constexpr) -> tensor:
+    """[i, j]: how much of what token j added is left at token i."""
+    causal = tl.arange(0, Q)[:, None] >= tl.arange(0, Q)[None, :]
+    return tl.exp(tl.where(causal, decay[:, None] - decay[None, :], -float("inf")))
+
+
+@triton.jit
+def _carry(
+    values: tensor, keys: tensor, dts: tensor, decays: tensor, first: tensor, states: tensor, last: tensor,
+    bounds: tensor, chunk_bounds: tensor, value_stride: tensor, key_stride: tensor, BACKWARD: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the state that enters each chunk or, going backward, the gradient of the state that leaves it."""
+    document, head = tl.program_id(0).to(tl.int64) // H, tl.program_id(0) % H
+    start, end = tl.load(bounds + document).to(tl.int64), tl.load(bounds + document + 1)
+    first_chunk = tl.load(chunk_bounds + document)
+    count = tl.load(chunk_bounds + document + 1) - first_chunk
+    width = tl.arange(0, BP)
+    state = tl.zeros((BP, BN), tl.float32)
+    if first is not None:
+        state = _load_state(first, document * H + head, P, N, BP, BN)
+    for turn in range(count):
+        step = count - 1 - turn if BACKWARD else turn
+        index = (first_chunk + step).to(tl.int64) * H + head
+        store_tile(states + index * (P * N), width, N, width < P, state, N, BN)
+        rows = start + step * Q + tl.arange(0, Q)
+        value = load_tile(values + head * P, rows, value_stride, rows < end, P, BP)
+        key = load_tile(keys + head // (H // G) * N, rows, key_stride, rows < end, N, BN)
+        decay, total = tl.load(decays + index * Q + tl.arange(0, Q)), tl.load(decays + index * Q + Q - 1)
+        weight = tl.exp(decay) if BACKWARD else tl.exp(total - decay) * tl.load(dts + index * Q + tl.arange(0, Q))
+        state = tl.dot(tl.trans((value * weight[:, None]).to(key.dtype)), key, state * tl.exp(total))
+    if last is not None:
+        store_tile(last + (document * H + head) * (P * N), width, N, width < P, state, N, BN)
+
+
+@triton.jit
+def _output(
+    xs: tensor, dts: tensor, decays: tensor, bs: tensor, cs: tensor, ds: tensor, states: tensor, starts: tensor,
+    x_stride: tensor, b_stride: tensor, c_stride: tensor, ys: tensor,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, valid = _chunk_rows(starts, chunk, Q)
+    c = load_tile(cs + group * N, rows, c_stride, valid, N, BN)
+    scores = tl.dot(c, tl.trans(load_tile(bs + group * N, rows, b_stride, valid, N, BN)))
+    for member in range(H // G):
+        head = group * (H // G) + member
+        index = chunk * H + head
+        x = load_tile(xs + head * P, rows, x_stride, valid, P, BP)
+        dt, decay = tl.load(dts + index * Q + tl.arange(0, Q)), tl.load(decays + index * Q + tl.arange(0, Q))
+        y = tl.dot(c, tl.trans(_load_state(states, index, P, N, BP, BN))) * tl.exp(decay)[:, None]
+        y = tl.dot((scores * _between(decay, Q) * dt[None, :]).to(x.dtype), x, y)
+        store_tile(ys + head * P, rows, H * P, valid, y + tl.load(ds + head) * x, P, BP)
+
+
+@triton.jit
+def _head_gradients(
+    xs: tensor, dts: tensor, decays: tensor, bs: tensor, cs: tensor, ds: tensor, states: tensor, starts: tensor,
+    x_stride: tensor, b_stride: tensor, c_stride: tensor, dys: tensor, dstates: tensor,
+    dxs: tensor, ddts: tensor, ddecays: tensor,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of x, dt and decay."""
+    index = tl.program_id(0).to(tl.int64)
+    chunk, head = index // H, index % H
+    rows, valid = _chunk_rows(starts, chunk, Q)
+    tokens = index * Q + tl.arange(0, Q)
+    dt, decay, total = tl.load(dts + tokens), tl.load(decays + tokens), tl.load(decays + index * Q + Q - 1)
+    x = load_tile(xs + head * P, rows, x_stride, valid, P, BP)
+    dy = load_tile(dys + head * P, rows, H * P, valid, P, BP)
+    b = load_tile(bs + head // (H // G) * N, rows, b_stride, valid, N, BN)
+    c = load_tile(cs + head // (H // G) * N, rows, c_stride, valid, N, BN)
+    state, dstate = _load_state(states, index, P, N, BP, BN), _load_state(dstates, index, P, N, BP, BN)
+
+    # Through the state that enters the chunk.
+    ddecay = tl.sum(tl.dot(c, tl.trans(state)) * dy, 1) * tl.exp(decay)
+    dtotal = tl.sum(tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1), 0) * tl.exp(total)
+    # Through the state that leaves it. `dinput` is the gradient of dt * x.
+    dinput = tl.dot(b, tl.trans(dstate)) * tl.exp(total - decay)[:, None]
+    leaving = tl.sum(dinput * x, 1) * dt
+    ddecay += tl.where(tl.arange(0, Q) == Q - 1, dtotal + tl.sum(leaving, 0), 0.0) - leaving
+    # Within it. Row and column sums come from one float32 tile, because they nearly cancel.
+    mixing = tl.dot(c, tl.trans(b)) * _between(decay, Q)
+    pairs = tl.dot(dy, tl.trans(x)) * mixing * dt[None, :]
+    ddecay += tl.sum(pairs, 1) - tl.sum(pairs, 0)
+    dinput = tl.dot(tl.trans(mixing.to(dy.dtype)), dy, dinput)
+
+    store_tile(dxs + head * P, rows, H * P, valid, dinput * dt[:, None] + tl.load(ds + head) * dy, P, BP)
+    tl.store(ddts + tokens, tl.sum(dinput * x, 1))
+    tl.store(ddecays + tokens, ddecay)
+
+
+@triton.jit
+def _group_gradients(
+    xs: tensor, dts: tensor, decays: tensor, bs: tensor, cs: tensor, ds: tensor, states: tensor, starts: tensor,
+    x_stride: tensor, b_stride: tensor, c_stride: tensor, dys: tensor, dstates: tensor, dbs: tensor, dcs: tensor,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of b and c, summed over a group's heads."""
+    chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, valid = _chunk_rows(starts, chunk, Q)
+    db, dc, dscores = tl.zeros((Q, BN), tl.float32), tl.zeros((Q, BN), tl.float32), tl.zeros((Q, Q), tl.float32)
+    for member in range(H // G):
+        head = group * (H // G) + member
+        index = chunk * H + head
+        tokens = index * Q + tl.arange(0, Q)
+        dt, decay, total = tl.load(dts + tokens), tl.load(decays + tokens), tl.load(decays + index * Q + Q - 1)
+        x = load_tile(xs + head * P, rows, x_stride, valid, P, BP)
+        dy = load_tile(dys + head * P, rows, H * P, valid, P, BP)
+        dscores += tl.dot(dy, tl.trans(x)) * _between(decay, Q) * dt[None, :]
+        dc = tl.dot((dy * tl.exp(decay)[:, None]).to(x.dtype), _load_state(states, index, P, N, BP, BN), dc)
+        leaving = (x * (tl.exp(total - decay) * dt)[:, None]).to(x.dtype)
+        db = tl.dot(leaving, _load_state(dstates, index, P, N, BP, BN), db)
+    b = load_tile(bs + group * N, rows, b_stride, valid, N, BN)
+    store_tile(dcs + group * N, rows, G * N, valid, tl.dot(dscores.to(b.dtype), b, dc), N, BN)
+    c = load_tile(cs + group * N, rows, c_stride, valid, N, BN)
+    store_tile(dbs + group * N, rows, G * N, valid, tl.dot(tl.trans(dscores.to(c.dtype)), c, db), N, BN)
+
+
+def _sizes(x: Tensor, b: Tensor) -> dict[str, int]:
+    (_, heads, width), (_, groups, size) = x.shape, b.shape
+    return {"H": heads, "G": groups, "P": width, "N": size, "Q": CHUNK, "BP": block(width), "BN": block(size)}
+
+
+def _states(
+    values: Tensor, keys: Tensor, dt: Tensor, decay: Tensor, first: Tensor | None, documents: Documents, backward: bool
+) -> tuple[Tensor, Tensor | None]:
+    states = values.new_empty(len(dt), *values.shape[1:], keys.shape[-1])
+    first = None if first is None else first.contiguous()
+    last = None if first is None else torch.empty_like(first)
+    _carry[(len(documents) * values.shape[1],)](
+        values, keys, dt, decay, first, states, last, documents.bounds, documents.chunk_bounds,
+        values.stride(0), keys.stride(0), backward, **_sizes(values, keys), num_stages=2,
+    )  # fmt: skip
+    return states, last
+
+
+def _operands(saved: tuple[Tensor, ...], documents: Documents) -> tuple[Tensor | int, ...]:
+    x, _, _, b, c, _, _ = saved
+    return (*saved, documents.chunk_starts, x.stride(0), b.stride(0), c.stride(0))
+
+
+class Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dt: Tensor, decay: Tensor, b: Tensor, c: Tensor, d: Tensor,
+        state: Tensor | None, documents: Documents,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        x, b, c = map(with_dense_rows, (x, b, c))
+        states, last = _states(x, b, dt, decay, state, documents, backward=False)
+        saved = (x, dt, decay, b, c, d, states)
+        y = x.new_empty(x.shape)
+        _output[len(dt), b.shape[1]](*_operands(saved, documents), y, **_sizes(x, b), num_stages=2)
+        ctx.save_for_backward(*saved)
+        ctx.documents = documents
+        return y, last
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dlast: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, dt, decay, b, c, _, _ = saved = ctx.saved_tensors
+        dy = dy.contiguous()
+        dstates, dfirst = _states(dy, c, dt, decay, dlast, ctx.documents, backward=True)
+        dx, ddt, ddecay, db, dc = (like.new_empty(like.shape) for like in (x, dt, decay, b, c))
+        operands, sizes = (*_operands(saved, ctx.documents), dy, dstates), _sizes(x, b)
+        _head_gradients[(len(dt) * x.shape[1],)](*operands, dx, ddt, ddecay, **sizes)
+        _group_gradients[len(dt), b.shape[1]](*operands, db, dc, **sizes, num_warps=8, num_stages=2)
+        dd = (dy.float() * x).sum((0, 2)) if ctx.needs_input_grad[5] else None
+        return dx, ddt, ddecay, db, dc, dd, dfirst, None

@@ -1,0 +1,1 @@
+"""The model protocol, its two implementations, and LoRA."""

@@ -1,0 +1,24 @@
+"""From a folder to the model class that serves it."""
+
+from pathlib import Path
+
+import torch
+
+from tunewright.models.hugging_face import HuggingFace
+from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.models.protocol import Model
+from tunewright.spec.architecture import read_architecture
+from tunewright.spec.hub import read_json
+from tunewright.spec.job import Spec
+from tunewright.weights.files import Checkpoint
+
+
+def open_model(folder: Path, spec: Spec, device: torch.device) -> Model:
+    """The model without its weights. The checkpoint's headers have been read and checked."""
+    architecture = read_architecture(read_json(folder / "config.json"))
+    checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
+    if architecture is None:
+        return HuggingFace(folder, checkpoint, spec.train.seed, device)
+    model = NemotronH(architecture)
+    model.use(checkpoint or model.random_weights(spec.train.seed, device), mtp=spec.train.mtp_weight != 0)
+    return model

@@ -1,0 +1,231 @@
+"""Any other family: the transformers model, behind the same protocol.
+
+Restarting position ids does not keep packed rows apart in every family, so a pack's rows run side by side instead,
+padded on the right, where padding cannot reach a causal model's earlier tokens.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from tunewright.data.packing import Pack
+from tunewright.errors import CheckError, ModelError
+from tunewright.models.layers import Linear
+from tunewright.models.protocol import Model, Output, Part, Site
+from tunewright.spec.job import Recompute, Storage
+from tunewright.weights import loading
+from tunewright.weights.files import Checkpoint
+from tunewright.weights.matrix import FORMATS, Plain
+from tunewright.weights.source import RandomWeights, TensorInfo
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_LEAST_FILL = 0.85  # of a padded batch's longest row
+
+
+class HuggingFace(Model):
+    def __init__(self, folder: Path, checkpoint: Checkpoint | None, seed: int, device: torch.device) -> None:
+        super().__init__()
+        self._folder, self._renamed = folder, dict[str, str]()
+        try:
+            self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            vision = getattr(self._config, "vision_config", None) is not None
+            self._auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+            with init_empty_weights(include_buffers=False):
+                self.net: Any = self._auto.from_config(self._config, dtype=torch.bfloat16, trust_remote_code=False)
+        except (ValueError, KeyError, OSError) as error:
+            raise ModelError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
+        self.net.tie_weights()
+        self._text = self._config.get_text_config()
+        self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
+        self._values = sum(parameter.numel() for parameter in self.net.parameters())
+        self.source = checkpoint or RandomWeights(loading.inventory(self._slots()), _draw, seed, device)
+        # transformers knows how each family's names have changed, but it reads neither of these.
+        self._own_loader = checkpoint is None or checkpoint.quantised
+        if self._own_loader:
+            for site in self.sites():
+                if f"{site.name}.weight_scale" in self.source.tensors:
+                    self._replace(site)
+            loading.verify(self.source, loading.inventory(self._slots()), {})
+        elif getattr(self._config, "quantization_config", None):
+            raise ModelError(f"{folder} is quantised, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
+
+    def sites(self) -> dict[Site, nn.Module]:
+        head, decoder = self.net.get_output_embeddings(), set(self.net.get_decoder().modules())
+        tower = set(self.net.get_encoder(modality="image").modules()) if self._has_vision else set()
+        sites: dict[Site, nn.Module] = {}
+        for path, layer in self.net.named_modules():
+            if isinstance(layer, nn.Linear | Linear) and layer is not head and "audio" not in path:
+                part: Part = "language" if layer in decoder else "tower" if layer in tower else "projector"
+                kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
+                default = path.rpartition(".")[2] not in _ROUTERS
+                sites[Site(self._renamed.get(path, path), (path,), part, kind, tuple(layer.weight.shape), default)] = (
+                    layer
+                )
+        return sites
+
+    def stored_as(self) -> Storage:
+        return loading.stored_as(self._slots(), self.source) if self._own_loader else "bf16"
+
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
+        if not self._own_loader:  # packing comes after loading, so it does not lower the peak
+            return self._values * dtype.itemsize
+        return sum(slot.nbytes(self.source, storage) for slot in self._slots()) * dtype.itemsize // 2
+
+    def token_bytes(self, dtype: torch.dtype, tower_trained: bool) -> Mapping[Recompute, int]:
+        sites = [site for site in self.sites() if site.part == "language" or tower_trained]
+        kept = sum(sum(site.shape) * (1 if site.part == "language" else 16) for site in sites)
+        recomputed = (self.layer_count * self._text.hidden_size + 4 * kept // self.layer_count) * dtype.itemsize
+        return {"none": 3 * kept // 2 * dtype.itemsize, "selective": recomputed, "full": recomputed}
+
+    def load(self, storage: Storage | None, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        if self._own_loader:
+            loading.fill(self._slots(), self.source, storage, dtype, device)
+            for slot in self._slots():
+                if isinstance(slot.content, Tensor):
+                    slot.content.data = slot.content.data.to(dtype)
+            self.net.tie_weights()
+            self.net.to(device)
+        else:
+            self._load_pretrained()
+        self.net.requires_grad_(False).eval()
+        if storage not in (None, "bf16"):
+            self._pack(storage)
+        self._check_head()
+
+    def forward(self, pack: Pack, mtp_depth: int = 0) -> Output:
+        if self.recompute != "none" and not self.net.is_activation_checkpointing:
+            self.net.activation_checkpointing_enable()
+        rows, hidden = pack.ids.split(list(pack.lengths)), dict[int, Tensor]()
+        for batch in _batches(pack, _LEAST_FILL):
+            ids = pad_sequence([rows[index] for index in batch], batch_first=True).to(self.device)
+            with self._at_the_head() as seen:
+                self.net(input_ids=ids, use_cache=False, **self._media(pack, batch))
+            hidden |= {index: row[: pack.lengths[index]] for index, row in zip(batch, seen[0], strict=True)}
+        return Output(torch.cat([hidden[index] for index in range(len(rows))]))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.net.get_output_embeddings()(hidden)
+        scale = (getattr(self._text, "logit_scale", None) or 1) / (getattr(self._text, "logits_scaling", None) or 1)
+        logits = logits if scale == 1 else logits * scale
+        cap = getattr(self._text, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
+
+    @torch.no_grad()
+    def generate(self, prompts: Pack, max_new_tokens: int, stop: Collection[int]) -> list[list[int]]:
+        rows, answers = prompts.ids.split(list(prompts.lengths)), {}
+        # This replaces the checkpoint's sampling settings, which would otherwise fill in whatever is left unsaid.
+        self.net.generation_config = transformers.GenerationConfig(
+            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=sorted(stop) or None, pad_token_id=0
+        )
+        for batch in _batches(prompts, 0):
+            ids, mask = (
+                pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
+                for parts in ([rows[i] for i in batch], [torch.ones_like(rows[i]) for i in batch])
+            )
+            output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, batch))
+            for index, tokens in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
+                answers[index] = tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stop), None)]
+        return [answers[index] for index in range(len(rows))]
+
+    @property
+    def _has_vision(self) -> bool:
+        return self._auto is transformers.AutoModelForImageTextToText
+
+    def _slots(self) -> list[loading.Slot]:
+        """A tied head is not stored."""
+        head = self.net.get_output_embeddings()
+        tied = getattr(self._config, "tie_word_embeddings", False)
+        return [slot for slot in loading.find_slots(self.net) if not (tied and slot.owner is head)]
+
+    def _load_pretrained(self) -> None:
+        self.net, report = self._auto.from_pretrained(
+            self._folder,
+            dtype=self.dtype,
+            device_map={"": self.device},
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that they are reported
+            output_loading_info=True,
+        )
+        misshapen = [
+            f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]
+        ]
+        loading.refuse_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
+        for site, layer in self.sites().items():
+            if f"{site.name}.weight" not in self.source.tensors:
+                self._renamed[site.name] = self._stored_name(site, layer.get_parameter("weight"))
+
+    def _stored_name(self, site: Site, weight: Tensor) -> str:
+        """transformers renames some families' tensors as it loads them; their values show which is which."""
+        alike = [name for name, info in self.source.tensors.items() if info.shape == site.shape]
+        for name in sorted(alike, key=lambda name: -len(commonprefix([name[::-1], f"{site.name}.weight"[::-1]])))[:8]:
+            if torch.equal(self.source.read(name, self.device).to(weight.dtype), weight):
+                return name.removesuffix(".weight")
+        return site.name
+
+    def _pack(self, storage: Storage) -> None:
+        for site, layer in self.sites().items():
+            if site.part == "language" and site.kind == "mlp" and site.default and isinstance(layer, nn.Linear):
+                packed = self._replace(site)
+                packed.weight = loading.convert(Plain(layer.weight.data), FORMATS[storage], self.dtype, site.name)
+                packed.bias = layer.bias
+
+    def _replace(self, site: Site) -> Linear:
+        (outputs, inputs), (path,) = site.shape, site.modules
+        bias = self.net.get_submodule(path).bias is not None
+        self.net.set_submodule(path, layer := Linear(inputs, outputs, bias=bias, packable=site.kind == "mlp"))
+        return layer
+
+    def _media(self, pack: Pack, batch: list[int]) -> dict[str, Tensor]:
+        media = pack.media[batch[0]].items()
+        return {name: x.to(self.device, self.dtype if x.is_floating_point() else x.dtype) for name, x in media}
+
+    @contextmanager
+    def _at_the_head(self, replacement: Tensor | None = None) -> Iterator[list[Tensor]]:
+        """Collect the head's input, and hand it one position (or `replacement`) so that it makes few logits."""
+        seen = []
+
+        def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0])
+            return inputs[0][:, :1].detach() if replacement is None else replacement
+
+        with self.net.get_output_embeddings().register_forward_pre_hook(intercept):
+            yield seen
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        """Some families rescale their logits. Refuse one that does so in a way that `logits` does not know."""
+        width = self.net.get_output_embeddings().in_features
+        hidden = (10 * torch.arange(width, device=self.device).sin()).to(self.dtype)[None, None]
+        with self._at_the_head(hidden):
+            theirs = self.net(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.device), use_cache=False).logits
+        if (self.logits(hidden).float() - theirs).norm() > 0.02 * theirs.float().norm():
+            raise CheckError(
+                f"{self._config.model_type} changes its logits after the head in a way that is not supported."
+            )
+
+
+def _batches(pack: Pack, least_fill: float) -> list[list[int]]:
+    """Rows with images run alone, and the others with rows of similar length."""
+    batches: list[list[int]] = []
+    for index in sorted((i for i, media in enumerate(pack.media) if not media), key=lambda i: -pack.lengths[i]):
+        if batches and pack.lengths[index] >= least_fill * pack.lengths[batches[-1][0]]:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches + [[index] for index, media in enumerate(pack.media) if media]
+
+
+def _draw(name: str, info: TensorInfo, generator: torch.Generator) -> Tensor:
+    tensor = torch.empty(info.shape, device=generator.device)
+    if len(info.shape) > 1:
+        return tensor.normal_(0, 0.02, generator=generator)
+    return tensor.fill_(0 if name.endswith("bias") else 1)

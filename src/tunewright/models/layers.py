@@ -1,0 +1,53 @@
+"""A linear layer whose weight may be packed, and the low-rank adapter that may sit on it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tunewright.kernels.experts import grouped_product
+from tunewright.weights.matrix import Matrix, Plain
+
+
+def frozen(*shape: int, dtype: torch.dtype = torch.bfloat16) -> nn.Parameter:
+    """A place for a tensor, in the hub's dtype, that loading fills."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+
+
+class Adapter(nn.Module):
+    """scale * B A, with float32 factors. A: [rank, in]; B: [out, rank]; per expert, both have a leading axis."""
+
+    def __init__(self, a: Tensor, b: Tensor, scale: float) -> None:
+        super().__init__()
+        self.a, self.b, self.scale = nn.Parameter(a), nn.Parameter(b), scale
+
+    @property
+    def per_expert(self) -> bool:
+        return self.a.dim() == 3
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        a, b = self.a.to(x.dtype), (self.b * self.scale).to(x.dtype)
+        if ends is None:
+            return F.linear(F.linear(x, a), b)
+        return grouped_product(grouped_product(x, a.mT, ends), b.mT, ends)
+
+
+class Linear(nn.Module):
+    """With `experts`, a stack of matrices. A `packable` layer is one that `model.weights` may pack."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, packable: bool = False
+    ) -> None:
+        super().__init__()
+        self.weight: Matrix = Plain(frozen(*([experts] if experts else []), outputs, inputs))
+        self.bias = frozen(outputs) if bias else None
+        self.packable = packable
+        self.adapter: Adapter | None = None
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """For a stack, `ends` delimits each expert's rows, and an adapter that they share is left to the caller."""
+        if x.dim() != 2:
+            return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        # The adapter goes first: recomputation stops at the last saved tensor, and so skips the large product.
+        adapted = self.adapter is not None and (ends is None or self.adapter.per_expert)
+        y = self.weight.multiply(x, ends=ends, onto=self.adapter(x, ends) if self.adapter and adapted else None)
+        return y if self.bias is None else y + self.bias.to(y.dtype)

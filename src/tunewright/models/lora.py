@@ -1,0 +1,95 @@
+"""Choosing where adapters go, and putting them there."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.errors import SpecError
+from tunewright.models.layers import Adapter, Linear
+from tunewright.models.protocol import Model, Site
+from tunewright.spec.job import LoraSpec
+from tunewright.weights.source import seed_for
+
+Adapters = dict[Site, Adapter]
+
+
+def select(sites: Collection[Site], lora: LoraSpec) -> list[Site]:
+    """The sites to adapt. A setting that reaches nothing is an error."""
+    language = [site for site in sites if site.part in ("language", "mtp")]
+    language = [site for site in language if not site.experts or lora.experts != "none"]
+    for target in lora.targets or ():
+        if not any(_matches(site, target) for site in language):
+            valid = ", ".join(sorted({name for site in language for name in _short_names(site)}))
+            raise SpecError(f"lora.targets: {target!r} matches nothing in this model. Valid targets: {valid}.")
+    chosen = [
+        site
+        for site in language
+        if (site.default if lora.targets is None else any(_matches(site, target) for target in lora.targets))
+    ]
+    if lora.experts == "per_expert" and not any(site.experts for site in chosen):
+        raise SpecError("lora.experts=per_expert, but the targets reach no routed experts that can be adapted.")
+    for part, wanted in (("tower", lora.tower), ("projector", lora.projector)):
+        found = [site for site in sites if site.part == part]
+        if wanted and not found:
+            raise SpecError(f"lora.{part}=true, but this model has no vision {part}.")
+        chosen += found if wanted else []
+    if not chosen:
+        raise SpecError("No layer would be adapted. Name some linear layers in lora.targets.")
+    return chosen
+
+
+def factor_shapes(site: Site, lora: LoraSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    *stack, outputs, inputs = site.shape
+    stack = stack if lora.experts == "per_expert" else []
+    return (*stack, lora.rank, inputs), (*stack, outputs, lora.rank)
+
+
+def count_values(sites: Iterable[Site], lora: LoraSpec) -> int:
+    return sum(math.prod(shape) for site in sites for shape in factor_shapes(site, lora))
+
+
+def count_layers(sites: Iterable[Site]) -> dict[str, int]:
+    """How many layers of each kind have an adapter."""
+    layers = defaultdict(set)
+    for site in sites:
+        numbered = re.match(r".*?\.\d+\.", site.name)
+        layers[site.kind if site.part == "language" else site.part].add(numbered.group() if numbered else site.part)
+    return {kind: len(names) for kind, names in layers.items()}
+
+
+def add_adapters(model: Model, lora: LoraSpec, seed: int) -> Adapters:
+    """Fresh adapters: A is Xavier-normal, drawn on the host from the seed and the site's name; B is zero."""
+    factors = {}
+    for site in select(model.sites(), lora):
+        a_shape, b_shape = factor_shapes(site, lora)
+        a = torch.randn(a_shape, generator=torch.Generator().manual_seed(seed_for(seed, "lora", site.name)))
+        factors[site] = a * math.sqrt(2 / sum(a_shape[-2:])), torch.zeros(b_shape)
+    return attach(model, factors, lora.scale)
+
+
+def attach(model: Model, factors: dict[Site, tuple[Tensor, Tensor]], scale: float) -> Adapters:
+    layers = {site.name: layer for site, layer in model.sites().items()}
+    adapters = {site: Adapter(a.to(model.device), b.to(model.device), scale) for site, (a, b) in factors.items()}
+    for site, adapter in adapters.items():
+        layer = layers[site.name]
+        layer.adapter = adapter
+        if not isinstance(layer, Linear):
+            layer.register_forward_hook(_add_adapter_output)
+    return adapters
+
+
+def _add_adapter_output(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + layer.get_submodule("adapter")(inputs[0])
+
+
+def _matches(site: Site, target: str) -> bool:
+    return any(f".{name}".endswith(f".{target}") for name in (site.name, *site.modules))
+
+
+def _short_names(site: Site) -> set[str]:
+    *_, parent, leaf = f".{site.name}".split(".")
+    return {leaf, f"{parent}.{leaf}"} if parent.endswith("experts") else {leaf}

@@ -1,0 +1,1 @@
+"""Nemotron-H on one packed stream of tokens."""

@@ -1,0 +1,109 @@
+"""The dense mixers: Mamba-2, attention and the MLP. Attribute names are the checkpoint's."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tunewright.kernels.activation import relu_squared
+from tunewright.kernels.attention import attend, attend_to_cache
+from tunewright.kernels.conv import causal_conv
+from tunewright.kernels.norm import rms_norm
+from tunewright.kernels.scan import scan
+from tunewright.models.layers import Linear, frozen
+from tunewright.models.nemotron_h.stream import Stream
+from tunewright.spec.architecture import Language
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, groups: int = 1) -> None:
+        super().__init__()
+        self.weight, self.eps, self.groups = frozen(width), eps, groups
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, gate, self.groups)
+
+
+class Conv(nn.Module):
+    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = frozen(channels, 1, taps)
+        self.bias = frozen(channels) if bias else None
+
+    def forward(self, x: Tensor, stream: Stream, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return causal_conv(x, self.weight[:, 0], self.bias, stream.documents, state)
+
+
+class Mamba(nn.Module):
+    def __init__(self, config: Language) -> None:
+        super().__init__()
+        self.config = config
+        heads = config.mamba_num_heads
+        self.in_proj = Linear(config.hidden_size, config.mamba_width + config.conv_width + heads)
+        self.conv1d = Conv(config.conv_width, config.conv_kernel, config.use_conv_bias)
+        self.A_log, self.D, self.dt_bias = frozen(heads), frozen(heads), frozen(heads)
+        self.norm = RMSNorm(config.mamba_width, config.layer_norm_epsilon, config.n_groups)
+        self.out_proj = Linear(config.mamba_width, config.hidden_size)
+
+    def forward(self, hidden: Tensor, stream: Stream) -> Tensor:
+        config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
+        conv_state, scan_state = self._states(hidden, stream)
+        gate, xbc, dt = self.in_proj(hidden).split([config.mamba_width, config.conv_width, heads], dim=-1)
+        xbc, conv_state = self.conv1d(xbc, stream, conv_state)
+        x, b, c = xbc.split([config.mamba_width, *[groups * config.ssm_state_size] * 2], dim=-1)
+        x, b, c = x.unflatten(-1, (heads, -1)), b.unflatten(-1, (groups, -1)), c.unflatten(-1, (groups, -1))
+        dt = F.softplus(dt.float() + self.dt_bias)
+        if config.time_step_limit != (0.0, math.inf):
+            dt = dt.clamp(*(min(limit, torch.finfo().max) for limit in config.time_step_limit))
+        y, scan_state = scan(x, dt, -self.A_log.float().exp(), b, c, self.D.float(), stream.documents, scan_state)
+        if stream.cache and conv_state is not None and scan_state is not None:
+            stream.cache.layers[self] = conv_state, scan_state
+        return self.out_proj(self.norm(y.flatten(1), gate))
+
+    def _states(self, like: Tensor, stream: Stream) -> tuple[Tensor | None, ...]:
+        if stream.cache is None:
+            return None, None
+        config, rows = self.config, len(stream.documents)
+        return stream.cache.layers.get(self) or (
+            like.new_zeros(rows, config.conv_kernel - 1, config.conv_width),
+            like.new_zeros(rows, len(self.D), config.mamba_head_dim, config.ssm_state_size, dtype=torch.float32),
+        )
+
+
+class Attention(nn.Module):
+    """Grouped-query and causal, with no positional encoding."""
+
+    def __init__(self, config: Language) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(config.hidden_size, queries)
+        self.k_proj = Linear(config.hidden_size, keys)
+        self.v_proj = Linear(config.hidden_size, keys)
+        self.o_proj = Linear(queries, config.hidden_size)
+
+    def forward(self, hidden: Tensor, stream: Stream) -> Tensor:
+        q, k, v = (
+            layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        cache, documents = stream.cache, stream.documents
+        if cache and self in cache.layers:
+            keys, values = cache.layers[self]
+            keys[documents.owner, :, cache.lengths - 1], values[documents.owner, :, cache.lengths - 1] = k, v
+            return self.o_proj(attend_to_cache(q, keys, values, cache.lengths).flatten(1))
+        if cache:
+            keys, values = k.new_zeros(2, len(documents), k.shape[1], cache.room, self.head_dim)
+            keys[documents.owner, :, documents.before], values[documents.owner, :, documents.before] = k, v
+            cache.layers[self] = keys, values
+        return self.o_proj(attend(q, k, v, documents, causal=True).flatten(1))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner: int, packable: bool = False) -> None:
+        super().__init__()
+        self.up_proj = Linear(width, inner, packable=packable)
+        self.down_proj = Linear(inner, width, packable=packable)
+
+    def forward(self, hidden: Tensor, stream: Stream) -> Tensor:
+        return self.down_proj(relu_squared(self.up_proj(hidden)))

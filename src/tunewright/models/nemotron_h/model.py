@@ -1,0 +1,146 @@
+"""Nemotron-H behind the model protocol."""
+
+import math
+from collections.abc import Collection, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.data.packing import Pack
+from tunewright.errors import ModelError
+from tunewright.kernels.documents import Documents
+from tunewright.models.layers import Linear
+from tunewright.models.nemotron_h import memory, names, random_init
+from tunewright.models.nemotron_h.language import Backbone, Block, Mtp
+from tunewright.models.nemotron_h.stream import Cache, Stream
+from tunewright.models.nemotron_h.vision import Projector, Radio
+from tunewright.models.protocol import Model, Output, Part, Site
+from tunewright.spec.architecture import Architecture
+from tunewright.spec.job import Recompute, Storage
+from tunewright.weights import loading
+from tunewright.weights.source import RandomWeights, Source, TensorInfo
+
+
+class NemotronH(Model):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture, config, tower = architecture, architecture.language, architecture.tower
+        self.vocabulary, self.layer_count = config.vocab_size, len(config.layers)
+        self.backbone = Backbone(config)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.mtp = Mtp(config) if config.mtp_layers else None
+        self.tower = Radio(tower) if tower else None
+        self.projector = Projector(architecture, tower) if tower else None
+
+    def hub_tensors(self) -> dict[str, TensorInfo]:
+        """Every tensor of this architecture's BF16 release."""
+        return loading.inventory(self._slots()) | names.unused_tensors(self.architecture.tower)
+
+    def random_weights(self, seed: int, device: torch.device) -> Source:
+        return RandomWeights(self.hub_tensors(), partial(random_init.draw, layers=self.layer_count), seed, device)
+
+    def use(self, source: Source, mtp: bool) -> None:
+        """Check the source against the architecture. MTP is kept if it is wanted and the source has it."""
+        tower = self.architecture.tower
+        if not any("mtp." in name for name in source.tensors):  # transformers saves without it, but leaves the config
+            self.mtp = None
+        scales = names.layer_scales(tower)
+        optional = names.unused_tensors(tower) | names.other_spellings(tower) | scales
+        loading.verify(source, loading.inventory(self._slots()), optional)
+        for name in scales.keys() & source.tensors.keys():
+            if (source.read(name, torch.device("cpu")) != 1).any():
+                raise ModelError(f"{name} is not all ones, and the RADIO tower has no layer scale.")
+        self.source, self.has_mtp = source, mtp and self.mtp is not None
+        if not self.has_mtp:
+            self.mtp = None
+
+    def sites(self) -> dict[Site, nn.Module]:
+        blocks = [(path, block.kind, block) for path, block in self.named_modules() if isinstance(block, Block)]
+        groups: list[tuple[str, Part, str, nn.Module]] = [
+            (path, "mtp" if path.startswith("mtp") else "language", kind, block) for path, kind, block in blocks
+        ]
+        if self.tower and self.projector:
+            groups += [("tower.blocks", "tower", "tower", self.tower.blocks)]
+            groups += [("projector", "projector", "projector", self.projector)]
+        return {
+            Site(
+                name=names.hub_name(path, self.architecture),
+                modules=names.transformers_names(path, self.architecture),
+                part=part,
+                kind=kind,
+                shape=layer.weight.shape,
+                default="latent" not in path,
+            ): layer
+            for prefix, part, kind, group in groups
+            for path, layer in group.named_modules(prefix=prefix)
+            if isinstance(layer, Linear)
+        }
+
+    def stored_as(self) -> Storage:
+        return loading.stored_as(self._slots(), self.source)
+
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
+        slots = self._slots()
+        largest = max(len(slot.names) * math.prod(slot.info.shape) for slot in slots)
+        return sum(slot.nbytes(self.source, storage) for slot in slots) + largest * dtype.itemsize
+
+    def token_bytes(self, dtype: torch.dtype, tower_trained: bool) -> Mapping[Recompute, int]:
+        values = memory.token_values(self.architecture, self.has_mtp, tower_trained)
+        return {mode: count * dtype.itemsize for mode, count in values.items()}
+
+    def load(self, storage: Storage | None, dtype: torch.dtype, device: torch.device) -> None:
+        loading.fill(self._slots(), self.source, storage, dtype, device)
+        self.dtype, self.device = dtype, device
+
+    def forward(self, pack: Pack, mtp_depth: int = 0) -> Output:
+        stream = Stream(Documents(pack.lengths, self.device), pack.tokens, self.recompute)
+        ids = pack.ids.to(self.device)
+        hidden = [self.backbone(self._embed(ids, pack, stream), stream)]
+        loads = torch.stack(list(stream.expert_loads.values())) if stream.expert_loads else None
+        for depth in range(1, mtp_depth + 1):
+            assert self.mtp
+            embedded = self.backbone.embeddings(stream.documents.ahead(ids, depth), self.dtype)
+            hidden.append(self.mtp(embedded, hidden[-1], stream))
+        return Output(hidden[0], tuple(hidden[1:]), loads)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    @torch.no_grad()
+    def generate(self, prompts: Pack, max_new_tokens: int, stop: Collection[int]) -> list[list[int]]:
+        cache = Cache(torch.tensor(prompts.lengths, device=self.device), max(prompts.lengths) + max_new_tokens)
+        stream = Stream(Documents(prompts.lengths, self.device), prompts.tokens, cache=cache)
+        x = self._embed(prompts.ids.to(self.device), prompts, stream)
+        answers: list[list[int]] = [[] for _ in prompts.lengths]
+        unfinished = answers
+        for _ in range(max_new_tokens):
+            ids = self.logits(self.backbone(x, stream)[stream.documents.bounds[1:] - 1]).argmax(-1)
+            for answer, token in zip(unfinished, ids.tolist(), strict=True):
+                answer.append(token)
+            going = [row for row, answer in enumerate(unfinished) if answer[-1] not in stop]
+            if not going:
+                break
+            if len(going) < len(unfinished):
+                rows = torch.tensor(going, device=self.device)
+                cache.keep(rows)
+                ids, unfinished = ids[rows], [unfinished[row] for row in going]
+            cache.lengths = cache.lengths + 1
+            stream = Stream(Documents([1] * len(ids), self.device), len(ids), cache=cache)
+            x = self.backbone.embeddings(ids, self.dtype)
+        return answers
+
+    def _embed(self, ids: Tensor, pack: Pack, stream: Stream) -> Tensor:
+        x = self.backbone.embeddings(ids, self.dtype)
+        if not (media := [row for row in pack.media if row]):
+            return x
+        assert self.tower and self.projector
+        rows = zip(pack.media, pack.lengths, strict=True)
+        mask = torch.cat([row["image_mask"] if row else torch.zeros(length, dtype=torch.bool) for row, length in rows])
+        places = mask.nonzero()[:, 0].to(self.device)
+        patches = torch.cat([row["pixel_values"].to(self.device).to(self.dtype) for row in media])
+        grids = [tuple(grid) for row in media for grid in row["image_grid_hw"].tolist()]
+        return x.index_copy(0, places, self.projector(self.tower(patches, grids, stream)))
+
+    def _slots(self) -> list[loading.Slot]:
+        return list(loading.find_slots(self, partial(names.hub_name, architecture=self.architecture)))

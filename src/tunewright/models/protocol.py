@@ -1,0 +1,79 @@
+"""What the trainer, the exporter and generation ask of any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.data.packing import Pack
+from tunewright.spec.job import Recompute, Storage
+from tunewright.weights.source import Source
+
+Part = Literal["language", "mtp", "tower", "projector"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A matrix, or one projection of a layer's routed experts, that can take an adapter."""
+
+    name: str  # in the checkpoint, without ".weight" or an expert's number
+    modules: tuple[str, ...]  # in transformers; several where it splits the rows into equal parts
+    part: Part
+    kind: str  # of the layer that it is in
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in]
+    default: bool = True  # adapted without being named in lora.targets
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 0
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor  # [T, width], ready for the head
+    lookahead: tuple[Tensor, ...] = ()  # the same for each depth of multi-token prediction
+    expert_loads: Tensor | None = None  # [MoE layers, experts]: tokens routed, without filler
+
+
+class Model(nn.Module, ABC):
+    """Built without weights, so that its sites and sizes are known before `load`."""
+
+    source: Source
+    vocabulary: int
+    layer_count: int
+    has_mtp = False
+    recompute: Recompute = "none"
+    dtype = torch.bfloat16
+    device = torch.device("meta")
+
+    @abstractmethod
+    def sites(self) -> dict[Site, nn.Module]: ...
+
+    @abstractmethod
+    def stored_as(self) -> Storage:
+        """How the checkpoint stores the weights that `model.weights` can pack."""
+
+    @abstractmethod
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
+        """Memory for the weights, and for unpacking the largest."""
+
+    @abstractmethod
+    def token_bytes(self, dtype: torch.dtype, tower_trained: bool) -> Mapping[Recompute, int]:
+        """An estimate of the activations that a token needs in training."""
+
+    @abstractmethod
+    def load(self, storage: Storage | None, dtype: torch.dtype, device: torch.device) -> None:
+        """Without a `storage`, weights stay as the checkpoint has them."""
+
+    @abstractmethod
+    def forward(self, pack: Pack, mtp_depth: int = 0) -> Output: ...
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def generate(self, prompts: Pack, max_new_tokens: int, stop: Collection[int]) -> list[list[int]]:
+        """Each document's greedy continuation, up to and including its stop token."""

@@ -1,0 +1,1 @@
+"""Choices made from sizes alone, before any weight loads."""

@@ -1,0 +1,59 @@
+"""Choosing weight storage, recomputation and pack size so that a job fits its device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tunewright.errors import SpecError
+from tunewright.spec.job import Recompute, Spec, Storage
+
+GIB = 2**30
+_BYTES_PER_TRAINED_VALUE = 16  # float32 value, gradient and two moments
+_USABLE_SHARE = 0.95  # the rest is for the allocator's fragments and libraries' workspaces
+_CPU_PACK_TOKENS = 2048  # a CPU gains nothing from more
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model needs, in bytes."""
+
+    weights: Mapping[Storage, int]  # for each storage that `auto` may pick, the most exact first
+    per_token: Mapping[Recompute, int]  # activations, the least recomputation first
+    trained_values: int
+
+    def fixed(self, storage: Storage) -> int:
+        return self.weights[storage] + _BYTES_PER_TRAINED_VALUE * self.trained_values
+
+
+@dataclass(frozen=True)
+class Plan:
+    storage: Storage
+    recompute: Recompute
+    pack_tokens: int
+
+
+def choose(spec: Spec, footprint: Footprint, free_bytes: int, longest_row: int, longest_step: int) -> Plan:
+    """The most exact storage that fits, then the least recomputation. What the spec fixes is kept."""
+    storages = list(footprint.weights) if spec.model.weights == "auto" else [spec.model.weights]
+    modes = list(footprint.per_token) if spec.train.recompute == "auto" else [spec.train.recompute]
+    wanted = spec.train.pack_tokens or (_CPU_PACK_TOKENS if spec.train.device == "cpu" else longest_step)
+    wanted = max(longest_row, min(wanted, longest_step)) if spec.data.packing else longest_row
+
+    for storage in storages:
+        room = _USABLE_SHARE * free_bytes - footprint.fixed(storage)
+        for mode in modes:
+            tokens = int(room // footprint.per_token[mode])
+            # Splitting a step costs less than full recomputation, but more than selective recomputation.
+            if tokens >= (wanted if mode == "none" and len(modes) > 1 else longest_row):
+                return Plan(storage, mode, spec.train.pack_tokens or min(tokens, wanted))
+
+    fixed, row = footprint.fixed(storages[-1]), longest_row * footprint.per_token[modes[-1]]
+    remedy = "Use a larger device, or lower data.max_length or lora.rank"
+    if spec.model.weights not in ("auto", "nvfp4"):
+        remedy = "Try model.weights=auto"
+    elif spec.lora.experts == "per_expert":
+        remedy = "Try lora.experts=shared"
+    raise SpecError(
+        f"This job does not fit: with model.weights={storages[-1]} it needs {fixed / GIB:.1f} GiB for weights, "
+        f"adapters and optimizer, and {row / GIB:.1f} GiB for its longest row ({longest_row:,} tokens), "
+        f"but the {spec.train.device} device has {_USABLE_SHARE * free_bytes / GIB:.1f} GiB to use. {remedy}."
+    )

@@ -1,0 +1,65 @@
+"""Writes that either happen whole or leave what was there, whenever the process dies or the disk fills."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunewright.errors import RunError
+
+PARTIAL = ".partial"
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill; it takes the name `path` once the block has ended well."""
+    with staged(path) as draft:
+        draft.mkdir(parents=True)
+        yield draft
+        for file in draft.iterdir():
+            sync(file)
+        sync(draft)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into an error that names the path and the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from None
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}{PARTIAL}")
+    with writing(path):
+        remove(draft)
+        try:
+            yield draft
+            draft.replace(path)
+            sync(path.parent)
+        finally:
+            remove(draft)

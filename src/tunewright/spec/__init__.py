@@ -1,0 +1,1 @@
+"""The typed description of a job, and of the model it tunes."""

@@ -1,0 +1,200 @@
+"""The job description. `docs/settings.md` explains each key."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from tunewright.errors import SpecError
+
+FORMAT_VERSION = 1
+
+Storage = Literal["bf16", "fp8", "nvfp4"]
+Recompute = Literal["none", "selective", "full"]
+
+
+def _whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdigit() else value
+
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+One = Annotated[Literal[1], BeforeValidator(_whole_number)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ModelSpec(_Section):
+    path: str = ""
+    revision: str | None = None
+    weights: Literal["auto"] | Storage = "auto"
+    init: Literal["checkpoint", "random"] = "checkpoint"
+
+
+class DataSpec(_Section):
+    path: str = ""
+    max_length: Count = 4096
+    packing: bool = True
+    validation: float | str = Field(default=0.0, union_mode="left_to_right")
+    image_processor: dict[str, Any] = {}
+
+    @field_validator("validation")
+    @classmethod
+    def _share_or_file(cls, value: float | str) -> float | str:
+        if isinstance(value, float) and not 0 <= value < 1:
+            raise ValueError("should be a file, or a share from 0 up to but not including 1")
+        return value
+
+
+class LoraSpec(_Section):
+    rank: Count = 32
+    alpha: Annotated[float, Field(gt=0)] = 32.0
+    targets: tuple[str, ...] | None = None
+    experts: Literal["shared", "per_expert", "none"] = "shared"
+    projector: bool = False
+    tower: bool = False
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+class TrainSpec(_Section):
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    batch_size: Count = 16
+    lr: Annotated[float, Field(ge=0)] = 1e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Share = 0.1
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    beta1: Share = 0.9
+    beta2: Share = 0.95
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    seed: Annotated[int, Field(ge=0)] = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    matmul: Literal["bf16"] = "bf16"
+    mtp_weight: Annotated[float, Field(ge=0)] | None = None
+    mtp_depth: Count = 2
+    save_every: Annotated[int, Field(ge=0)] = 100
+    validate_every: Annotated[int, Field(ge=0)] = 100
+    pack_tokens: Count | None = None
+    recompute: Literal["auto"] | Recompute = "auto"
+
+
+class ParallelSpec(_Section):
+    processes: One = 1
+    tp: One = 1
+    pp: One = 1
+    cp: One = 1
+    ep: One = 1
+
+
+class Spec(_Section):
+    """Everything that decides a run's result. Frozen: `updated` returns a changed copy."""
+
+    format_version: One = 1
+    method: Literal["lora"] = "lora"
+    objective: Literal["sft"] = "sft"
+    model: ModelSpec = ModelSpec()
+    data: DataSpec = DataSpec()
+    lora: LoraSpec = LoraSpec()
+    train: TrainSpec = TrainSpec()
+    parallel: ParallelSpec = ParallelSpec()
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a YAML file of settings; those it leaves out keep their defaults."""
+        return cls().updated(read_settings(Path(path)))
+
+    def updated(self, *changes: str | Mapping[str, Any]) -> Self:
+        """Apply `"KEY=VALUE"` strings and mappings (dotted or nested) in order, so that a later one wins."""
+        tree = self.model_dump()
+        for change in changes:
+            for key, value in _flatten(_parse(change) if isinstance(change, str) else change):
+                _assign(tree, key, str(value) if isinstance(value, Path) else value)
+        try:
+            return self.model_validate(tree)
+        except ValidationError as error:
+            raise SpecError(_explain(error)) from None
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+_OPEN_KEY = "data.image_processor"  # its keys belong to the checkpoint's image processor
+
+
+def settings(spec: Spec) -> dict[str, Any]:
+    """Every dotted key with its value."""
+    return dict(_flatten(spec.model_dump()))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise SpecError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SpecError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(tree, dict):
+        raise SpecError(f"{path} should hold settings such as `train: {{lr: 0.0001}}`.")
+    if (version := tree.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise SpecError(f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade.")
+    return tree
+
+
+def _parse(change: str) -> dict[str, Any]:
+    key, equals, text = change.partition("=")
+    if not equals:
+        raise SpecError(f"{change!r} is not a setting. Write KEY=VALUE, such as train.lr=1e-4.")
+    # Other values stay text for the key's own type to read, so a file named 007 or `no` keeps its name.
+    if not (text.startswith(("[", "{")) or text == "null" or key.startswith(_OPEN_KEY)):
+        return {key: text}
+    try:
+        return {key: yaml.safe_load(text)}
+    except yaml.YAMLError:
+        raise SpecError(f"{key}: cannot read {text!r}. Check its brackets and quotes.") from None
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and not prefix and key != _OPEN_KEY:
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    known = list(settings(Spec()))
+    if key not in known and not key.startswith(f"{_OPEN_KEY}."):
+        if value is None and key in tree:  # a YAML heading with nothing under it
+            return
+        nearest = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
+        nearest = nearest or difflib.get_close_matches(key, known, n=1, cutoff=0)
+        raise SpecError(f"Unknown setting {key!r}. Did you mean {nearest[0]}?")
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        if not isinstance(tree.get(parent), dict):
+            tree[parent] = {}
+        tree = tree[parent]
+    tree[leaf] = value
+
+
+def _explain(error: ValidationError) -> str:
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        setting = f"{'.'.join(map(str, problem['loc'][:2]))}={problem['input']}"
+        reasons.setdefault(setting, []).append(problem["msg"].removeprefix("Value error, ").removeprefix("Input "))
+    return " ".join(f"{setting}: {', or '.join(texts)}." for setting, texts in reasons.items())

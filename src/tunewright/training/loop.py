@@ -1,0 +1,156 @@
+"""The training loop."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.data.encoder import Encoder, Example
+from tunewright.data.packing import Pack, group, make_pack
+from tunewright.models.lora import Adapters
+from tunewright.models.protocol import Model
+from tunewright.runs.folder import RunWriter, checkpoint_folder
+from tunewright.spec.job import Spec
+from tunewright.training import checkpoints, checks, schedule
+from tunewright.training.objective import run_batch
+from tunewright.training.signals import stop_requests
+from tunewright.weights.source import seed_for
+
+
+@dataclass(frozen=True)
+class Data:
+    encoder: Encoder
+    training: Sequence[Example]
+    validation: Sequence[Example]
+
+
+class Trainer:
+    def __init__(
+        self, spec: Spec, model: Model, adapters: Adapters, data: Data, writer: RunWriter, log: Callable[..., None]
+    ) -> None:
+        """Continues from the run's latest checkpoint, if it has one."""
+        self.spec, self.model, self.adapters, self.data, self.writer, self.log = (
+            spec,
+            model,
+            adapters,
+            data,
+            writer,
+            log,
+        )
+        train = spec.train
+        self.parameters = [factor for adapter in adapters.values() for factor in adapter.parameters()]
+        self.optimizer = torch.optim.AdamW(
+            self.parameters, train.lr, (train.beta1, train.beta2), weight_decay=train.weight_decay, fused=True
+        )
+        self.steps, self.step = schedule.total_steps(len(data.training), train), writer.run.last_step
+        self.unproven = {site.name for site in adapters}
+        if self.step:
+            self.unproven = checkpoints.restore(checkpoint_folder(writer.run, self.step), adapters, self.optimizer)
+
+    def run(self) -> None:
+        train, training = self.spec.train, self.data.training
+        remaining = islice(schedule.batches(len(training), train), self.step, None)
+        with stop_requests() as signals:
+            if self.step == 0:
+                self._validate()
+            started = time.perf_counter()
+            for rows, packs in self._prefetched([training[row] for row in batch] for batch in remaining):
+                self.step += 1
+                fields = self._take_step(rows, packs)
+                self.log("step", step=self.step, **fields, seconds=round(time.perf_counter() - started, 4))
+                if self._due(train.validate_every):
+                    self._validate()
+                stopping = bool(signals) and self.step < self.steps
+                if stopping or self._due(train.save_every):
+                    self._save()
+                if stopping:
+                    self.log("stop", step=self.step, signal=signals[0].name)
+                    return
+                started = time.perf_counter()
+        self.log("end", step=self.step)
+
+    def _take_step(self, rows: Sequence[Example], packs: Sequence[Pack]) -> dict[str, Any]:
+        train, device = self.spec.train, self.model.device
+        torch.manual_seed(seed_for(train.seed, "step", self.step))  # for families with dropout
+        self.model.train()
+        self.optimizer.zero_grad()
+        losses = run_batch(self.model, packs, train.mtp_weight or 0.0, train.mtp_depth)
+        for factor in self.parameters:  # a step without images is a zero gradient for the tower, not a skipped step
+            factor.grad = torch.zeros_like(factor) if factor.grad is None else factor.grad
+        norm = torch.nn.utils.get_total_norm([factor.grad for factor in self.parameters if factor.grad is not None])
+        values = {"loss": losses.loss, "MTP loss": losses.mtp_loss, "gradient norm": norm.item()}
+        checks.check_finite(values, self.step, rows, self.spec.data.path)
+        checks.prove_gradients(self.adapters, self.unproven, self.step, rows)
+        if train.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, train.max_grad_norm, norm)
+        self.optimizer.param_groups[0]["lr"] = rate = schedule.learning_rate(self.step, self.steps, train)
+        self.optimizer.step()
+        return {
+            "loss": losses.loss,
+            **({} if losses.mtp_loss is None else {"mtp_loss": losses.mtp_loss}),
+            "grad_norm": values["gradient norm"],
+            "lr": rate,
+            "rows": len(rows),
+            "images": sum(len(row.images) for row in rows),
+            "tokens": sum(pack.tokens for pack in packs),
+            "supervised_tokens": losses.supervised_tokens,
+            "packs": len(packs),
+            **_routing(losses.expert_loads),
+            **(
+                {"peak_gib": round(torch.cuda.max_memory_allocated(device) / 2**30, 2)} if device.type == "cuda" else {}
+            ),
+        }
+
+    @torch.no_grad()
+    def _validate(self) -> None:
+        validation, size = self.data.validation, self.spec.train.batch_size
+        if not validation:
+            return
+        self.model.eval()
+        total, tokens, path = 0.0, 0, self.spec.data.validation
+        for rows, packs in self._prefetched(
+            validation[start : start + size] for start in range(0, len(validation), size)
+        ):
+            losses = run_batch(self.model, packs)
+            file = path if isinstance(path, str) else self.spec.data.path
+            checks.check_finite({"validation loss": losses.loss}, self.step, rows, file)
+            total, tokens = total + losses.loss * losses.supervised_tokens, tokens + losses.supervised_tokens
+        self.log("validation", step=self.step, loss=total / tokens, rows=len(validation), supervised_tokens=tokens)
+
+    def _save(self) -> None:
+        with self.writer.checkpoint(self.step) as folder:
+            checkpoints.save(folder, self.step, self.adapters, self.optimizer, self.unproven)
+        self.log("checkpoint", step=self.step)
+
+    def _due(self, every: int) -> bool:
+        return self.step == self.steps or (every > 0 and self.step % every == 0)
+
+    def _packs(self, rows: Sequence[Example]) -> tuple[Sequence[Example], list[Pack]]:
+        limit = self.spec.train.pack_tokens if self.spec.data.packing else 1
+        groups = group([len(row) for row in rows], limit or sum(map(len, rows)))
+        return rows, [make_pack([rows[index] for index in indices], self.data.encoder.media) for indices in groups]
+
+    def _prefetched(self, batches: Iterable[Sequence[Example]]) -> Iterator[tuple[Sequence[Example], list[Pack]]]:
+        """The next batch's images are read while the current one runs."""
+        with ThreadPoolExecutor(1) as pool:
+            current = None
+            for rows in batches:
+                upcoming = pool.submit(self._packs, rows)
+                if current:
+                    yield current.result()
+                current = upcoming
+            if current:
+                yield current.result()
+
+
+def _routing(loads: Tensor | None) -> dict[str, float]:
+    """Both are means over the MoE layers."""
+    if loads is None:
+        return {}
+    idle, skew = (loads == 0).float().mean(), (loads.amax(1) / loads.float().mean(1)).mean()
+    return {"idle_experts": round(idle.item(), 5), "max_over_mean_expert_load": round(skew.item(), 3)}

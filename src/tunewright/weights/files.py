@@ -1,0 +1,139 @@
+"""Safetensors files, one tensor at a time.
+
+The safetensors library cannot say which tensor a truncated file lacks, and it writes a file only from all its tensors
+at once. The format is a length, a JSON header and raw bytes, so both are done here.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tunewright.errors import ModelError
+from tunewright.spec.hub import read_json
+from tunewright.weights.source import Source, TensorInfo
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_MAX_HEADER = 100_000_000  # the format's own limit
+_HASH_WHOLE_UP_TO = 2**30
+_HASH_SAMPLE = 16_384
+
+
+class Checkpoint(Source):
+    """Opening reads only the headers."""
+
+    def __init__(self, folder: Path, names: list[str] | None = None) -> None:
+        """`names` are the files to open; by default, those of the folder's index."""
+        self.folder = folder
+        self.tensors: dict[str, TensorInfo] = {}
+        self.files: dict[str, str] = {}
+        self._offsets: dict[str, int] = {}
+        index = read_json(folder / INDEX).get("weight_map", {}) if not names and (folder / INDEX).exists() else {}
+        if not names and not index and not (folder / SINGLE).exists():
+            raise ModelError(
+                f"{folder} has no {SINGLE} or {INDEX}. Only safetensors weights are read; "
+                "to train without weights, set model.init=random."
+            )
+        for name, file in index.items():
+            if Path(file).name != file or not (folder / file).is_file():
+                raise ModelError(f"{folder} lacks the shard {file}, which holds {name}. Download the model again.")
+        for file in names or sorted(set(index.values())) or [SINGLE]:
+            self._read_header(file)
+        for name, file in index.items():
+            if name not in self.tensors:
+                raise ModelError(f"{name} is missing from {folder / file}, where the index puts it.")
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        info = self.tensors[name]
+        return self._bytes(name, info.nbytes).view(info.dtype).view(info.shape).to(device)
+
+    def fingerprint(self) -> str:
+        """Covers every byte of a small checkpoint, and the start of every tensor of a large one."""
+        whole = sum(info.nbytes for info in self.tensors.values()) <= _HASH_WHOLE_UP_TO
+        digest = hashlib.sha256()
+        for name, info in sorted(self.tensors.items()):
+            digest.update(f"{name} {list(info.shape)} {info.dtype.itemsize}".encode())
+            digest.update(self._bytes(name, info.nbytes if whole else min(info.nbytes, _HASH_SAMPLE)).numpy().data)
+        return digest.hexdigest()
+
+    def _bytes(self, name: str, count: int) -> Tensor:
+        data = torch.empty(count, dtype=torch.uint8, device="cpu")
+        with (self.folder / self.files[name]).open("rb") as stream:
+            stream.seek(self._offsets[name])
+            if stream.readinto(data.numpy().data) != count:
+                raise ModelError(f"{stream.name} was cut short, in {name}, after it was opened.")
+        return data
+
+    def _read_header(self, file: str) -> None:
+        path = self.folder / file
+        try:
+            with path.open("rb") as stream:
+                length = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(length if length <= _MAX_HEADER else 0))
+            header.pop("__metadata__", None)
+            entries = sorted((*entry["data_offsets"], name, entry["dtype"]) for name, entry in header.items())
+        except OSError as error:
+            raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ModelError(f"{path} is truncated, or is not a safetensors file (a Git LFS pointer, say).") from None
+        room = path.stat().st_size - 8 - length
+        for start, end, name, dtype in entries:
+            if dtype not in _DTYPES:
+                raise ModelError(f"{name} in {path} is {dtype}. Weights must be floating-point, FP8 (E4M3) or NVFP4.")
+            info = TensorInfo(tuple(header[name]["shape"]), _DTYPES[dtype])
+            if end > room or end - start != info.nbytes:
+                raise ModelError(f"{path} is truncated or damaged: it does not hold all of {name}. Fetch it again.")
+            if name in self.tensors:
+                raise ModelError(f"{name} is in both {self.files[name]} and {file}.")
+            self.tensors[name], self.files[name], self._offsets[name] = info, file, 8 + length + start
+
+
+def write_tensors(path: Path, tensors: Mapping[str, TensorInfo], make: Callable[[str], Tensor]) -> None:
+    """Write a safetensors file, asking `make` for each tensor when its turn comes."""
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, info in ordered:
+        header[name] = {"dtype": codes[info.dtype], "shape": info.shape, "data_offsets": [end, end + info.nbytes]}
+        end += info.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name, info in ordered:
+            tensor = make(name).detach().to(info.dtype)
+            assert tensor.shape == info.shape, name
+            stream.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    infos = {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    write_tensors(path, infos, tensors.__getitem__)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    file = Checkpoint(path.parent, [path.name])
+    return {name: file.read(name, torch.device("cpu")) for name in file.tensors}
+
+
+def write_index(folder: Path, tensors: Mapping[str, TensorInfo], files: Mapping[str, str]) -> None:
+    size = sum(info.nbytes for info in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": {name: files[name] for name in sorted(tensors)}}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,155 @@
+"""Filling a model that was built on the meta device, and packing its weights as they arrive."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.errors import ModelError
+from tunewright.kernels.low_precision import NVFP4_BLOCK
+from tunewright.spec.job import Storage
+from tunewright.weights.matrix import FORMATS, Matrix, Nvfp4, Plain
+from tunewright.weights.source import Source, TensorInfo
+
+_EXPERTS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in a model, and the checkpoint's tensors that fill it: one, or one for each expert."""
+
+    owner: nn.Module
+    attribute: str
+    names: tuple[str, ...]
+    info: TensorInfo  # of each
+
+    @property
+    def content(self) -> Tensor | Matrix:
+        return getattr(self.owner, self.attribute)
+
+    @property
+    def packable(self) -> bool:
+        return isinstance(self.content, Matrix) and bool(self.owner.packable)
+
+    def storage(self, source: Source, wanted: Storage | None) -> Storage:
+        """What it is held in. "bf16" unpacks all; otherwise what is stored packed stays so. None packs nothing."""
+        if wanted == "bf16" or not isinstance(self.content, Matrix):
+            return "bf16"
+        stored = {source.storage(name) for name in self.names}
+        held = stored.pop() if len(stored) == 1 else "bf16"
+        if wanted and self.packable and FORMATS[wanted].BITS < FORMATS[held].BITS:
+            return wanted
+        return held
+
+    def nbytes(self, source: Source, wanted: Storage | None) -> int:
+        storage, stored = self.storage(source, wanted), source.tensors[self.names[0]].dtype
+        bits = max(16, 8 * stored.itemsize) if storage == "bf16" else FORMATS[storage].BITS
+        return math.ceil(len(self.names) * math.prod(self.info.shape) * bits / 8)
+
+
+def expert_name(stack: str, expert: int) -> str:
+    """`experts.up_proj` of expert 3 is `experts.3.up_proj`."""
+    parent, _, leaf = stack.rpartition(".")
+    return f"{parent}.{expert}.{leaf}"
+
+
+def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[Slot]:
+    """`rename` turns a path in the model into the checkpoint's name."""
+    for attribute, tensor in model.named_parameters(recurse=False):
+        yield Slot(model, attribute, (rename(path + attribute),), TensorInfo(tuple(tensor.shape), tensor.dtype))
+    for attribute, child in model.named_children():
+        if not isinstance(child, Matrix):
+            yield from find_slots(child, rename, f"{path}{attribute}.")
+            continue
+        name = rename(path + attribute).removesuffix(".weight")
+        stems = [expert_name(name, expert) for expert in range(child.shape[0])] if len(child.shape) == 3 else [name]
+        yield Slot(
+            model, attribute, tuple(f"{stem}.weight" for stem in stems), TensorInfo(child.shape[-2:], torch.bfloat16)
+        )
+
+
+def inventory(slots: Iterable[Slot]) -> dict[str, TensorInfo]:
+    return {name: slot.info for slot in slots for name in slot.names}
+
+
+def stored_as(slots: Iterable[Slot], source: Source) -> Storage:
+    """The format in which the source keeps most of the packable weights."""
+    formats = Counter(slot.storage(source, None) for slot in slots if slot.packable)
+    return formats.most_common(1)[0][0] if formats else "bf16"
+
+
+def verify(source: Source, needed: Mapping[str, TensorInfo], optional: Mapping[str, TensorInfo]) -> None:
+    """Refuse a source with a tensor missing, left over, or of the wrong shape or kind."""
+    found, known = source.unpacked(), {**optional, **needed}
+    refuse_mismatch(
+        missing=[name for name in needed if name not in found],
+        extra=[name for name in found if name not in known],
+        misshapen=[
+            f"{name} is {list(info.shape)} {info.dtype}, not {list(wanted.shape)} {wanted.dtype}"
+            for name, info in found.items()
+            if (wanted := known.get(name))
+            and (info.shape != wanted.shape or (name in needed and not info.dtype.is_floating_point))
+        ],
+    )
+
+
+def refuse_mismatch(missing: Collection[str], extra: Collection[str], misshapen: Collection[str]) -> None:
+    problems = [
+        f"{label}: {'; '.join(sorted(names)[:5])}" + (f" and {len(names) - 5:,} more." if len(names) > 5 else ".")
+        for label, names in (("Missing", missing), ("Not expected", extra), ("Wrong shape or type", misshapen))
+        if names
+    ]
+    if problems:
+        raise ModelError(" ".join(["The checkpoint's tensors do not match its config.json.", *problems]))
+
+
+def fill(
+    slots: Iterable[Slot], source: Source, wanted: Storage | None, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Tensors keep their stored dtype, except that a matrix is never held wider than the `dtype` it is used in."""
+    for slot in slots:
+        kind, content = FORMATS[slot.storage(source, wanted)], slot.content
+        filled: Matrix | nn.Parameter
+        if not isinstance(content, Matrix):
+            matrix = source.matrix(slot.names[0], device)
+            tensor = matrix.parts[0].data if isinstance(matrix, Plain) else matrix.dense(dtype)
+            filled = nn.Parameter(tensor, requires_grad=False)
+        elif len(content.shape) == 3:
+            filled = _read_stack(slot.names, source, kind, dtype, device)
+        else:
+            filled = convert(source.matrix(slot.names[0], device), kind, dtype, slot.names[0])
+        setattr(slot.owner, slot.attribute, filled)
+
+
+def convert(matrix: Matrix, kind: type[Matrix], dtype: torch.dtype, name: str) -> Matrix:
+    stored = matrix.parts[0].dtype
+    if isinstance(matrix, kind) and stored.itemsize <= dtype.itemsize:
+        return matrix
+    if kind is Nvfp4 and matrix.shape[-1] % NVFP4_BLOCK:
+        raise ModelError(
+            f"{name} has {matrix.shape[-1]} columns, and NVFP4 needs a multiple of {NVFP4_BLOCK}. "
+            "Use model.weights=fp8 or bf16."
+        )
+    if kind is Plain:
+        return Plain(matrix.dense(dtype))
+    return kind.of(matrix.dense(stored if isinstance(matrix, Plain) else torch.float32))
+
+
+def _read_stack(
+    names: tuple[str, ...], source: Source, kind: type[Matrix], dtype: torch.dtype, device: torch.device
+) -> Matrix:
+    """Experts are converted a few at a time, so an unpacked stack never exists."""
+    whole: list[Tensor] = []
+    alike = len({source.tensors[name].dtype for name in names}) == 1
+    for start in range(0, len(names), _EXPERTS_AT_ONCE):
+        experts = [source.matrix(name, device) for name in names[start : start + _EXPERTS_AT_ONCE]]
+        experts = experts if alike else [Plain(expert.dense(dtype)) for expert in experts]
+        stack = type(experts[0])(*map(torch.stack, zip(*(expert.parts for expert in experts), strict=True)))
+        parts = convert(stack, kind, dtype, names[start]).parts
+        whole = whole or [part.new_empty(len(names), *part.shape[1:]) for part in parts]
+        for target, part in zip(whole, parts, strict=True):
+            target[start : start + len(part)] = part
+    return kind(*whole)

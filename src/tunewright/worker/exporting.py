@@ -1,0 +1,113 @@
+"""Exporting a run, and checking the result before it takes its name."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from tunewright.errors import CheckError, RunError, SpecError
+from tunewright.exporting.adapters import write_peft, write_vllm
+from tunewright.exporting.merged import Merge, copy_side_files
+from tunewright.exporting.probe import probe_logits
+from tunewright.models import lora
+from tunewright.models.families import open_model
+from tunewright.models.protocol import Model
+from tunewright.plan.memory import GIB
+from tunewright.runs import atomic
+from tunewright.runs.folder import Run
+from tunewright.spec import hub
+from tunewright.spec.job import Spec
+from tunewright.worker import hardware
+from tunewright.worker.trained import Trained
+
+_ROUNDED_AWAY = (
+    "The update is too small for the checkpoint's precision, and rounding undid it. Nothing was written. "
+    "Merge with --float32, export the adapter (--to peft or vllm), or train for longer."
+)
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """The measures are for a merge. The distances are root mean squares of logits, or None if the model did not fit."""
+
+    path: str
+    step: int
+    notes: tuple[str, ...]
+    update_kept: float | None = None  # the share of BA that survived rounding
+    distance_to_trained: float | None = None
+    distance_to_base: float | None = None
+
+
+def export(
+    run: Run | str | Path, out: str | Path, *, to: Literal["merged", "peft", "vllm"], float32: bool = False
+) -> ExportReport:
+    """Write the run's latest checkpoint to the new folder `out`. `float32` keeps a merge from rounding."""
+    if to not in ("merged", "peft", "vllm"):
+        raise SpecError(f"Cannot export to {to!r}. Choose merged, peft or vllm.")
+    if float32 and to != "merged":
+        raise SpecError("--float32 is for --to merged.")
+    trained, folder = Trained.open(run if isinstance(run, Run) else Run(run)), Path(out).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RunError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+    spec, report = trained.spec, ExportReport(str(folder), trained.step, ())
+    with atomic.new_folder(folder) as draft:
+        if to == "merged":
+            report = _merge(trained, draft, float32, report)
+        elif to == "peft":
+            model_type = hub.read_json(hub.locate(spec.model, weights=False) / "config.json").get("model_type", "")
+            report = replace(report, notes=tuple(write_peft(draft, trained.factors, spec, model_type)))
+        else:
+            report = replace(report, notes=tuple(write_vllm(draft, trained.factors, spec)))
+    if to != "merged" and spec.data.image_processor:
+        note = f"Give the image processor the options that training used: {spec.data.image_processor}."
+        report = replace(report, notes=(*report.notes, note))
+    return report
+
+
+def _merge(trained: Trained, draft: Path, float32: bool, report: ExportReport) -> ExportReport:
+    spec = trained.spec
+    device = hardware.choose_device("cpu" if spec.train.device == "cpu" else "auto")
+    source, base = trained.base(device)
+    merge = Merge(base.source, trained.factors, spec.lora.scale, float32, device)
+    size, room = sum(info.nbytes for info in merge.tensors.values()), shutil.disk_usage(draft).free
+    if size > room:
+        raise RunError(f"The merged model needs {size / 1e9:.1f} GB, but {draft.parent} has {room / 1e9:.1f} GB free.")
+    copy_side_files(source, draft, float32, spec.data.image_processor)
+    kept = merge.write(draft)
+
+    notes = []
+    if spec.model.weights not in ("bf16", base.stored_as()):
+        notes.append(
+            f"Training held the base in {spec.model.weights.upper()}. The merge, and its check, use the checkpoint's "
+            "own more exact weights."
+        )
+    merged = open_model(draft, Spec().updated("train.mtp_weight=0"), device)
+    needed, free = _needed(merged), hardware.free_bytes(device)
+    if needed > free:
+        if kept < 0.5:
+            raise CheckError(f"Only {kept:.0%} of the training is in the merged weights. {_ROUNDED_AWAY}")
+        notes.append(f"Logits were not compared: that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")
+        return replace(report, notes=tuple(notes), update_kept=kept)
+
+    # In float32, because BF16 arithmetic moves logits by more than a short training does.
+    base.load(None, torch.float32, device)
+    untrained = probe_logits(base, trained.run.path)
+    lora.attach(base, trained.answering_factors, spec.lora.scale)
+    tuned = probe_logits(base, trained.run.path)
+    del base
+    hardware.free_bytes(device)
+    merged.load(None, torch.float32, device)
+    logits = probe_logits(merged, trained.run.path)
+    to_trained, to_base = ((logits - other).square().mean().sqrt().item() for other in (tuned, untrained))
+    if not to_trained <= to_base:
+        raise CheckError(
+            f"The merged logits are closer to the base's ({to_base:.2g}) than to the trained model's "
+            f"({to_trained:.2g}). {_ROUNDED_AWAY}"
+        )
+    return ExportReport(report.path, report.step, tuple(notes), kept, to_trained, to_base)
+
+
+def _needed(model: Model) -> int:
+    return int(1.1 * model.weight_bytes(None, torch.float32)) + 4096 * model.token_bytes(torch.float32, False)["full"]

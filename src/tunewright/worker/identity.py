@@ -1,0 +1,54 @@
+"""Knowing that a run's settings, model and data are the ones it began with."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from tunewright.errors import RunError
+from tunewright.models.protocol import Model
+from tunewright.runs.folder import Run, read_inputs
+from tunewright.spec.hub import read_json
+from tunewright.spec.job import Spec, settings
+
+# These change no result beyond rounding. Where the model and data are is free too, since their content is compared.
+_FREE = {"model.path", "model.revision", "data.path", "data.packing"} | {
+    f"train.{key}" for key in ("device", "save_every", "validate_every", "pack_tokens", "recompute")
+}
+_RESOLVED = {"model.weights": "auto", "train.dtype": "auto", "train.mtp_weight": None}
+_NAMES = {
+    "config": "the model's config.json",
+    "weights": "the model's weights",
+    "data": "the training data (its rows, their images, or how the model's tokenizer and template encode them)",
+    "validation": "the validation data",
+}
+
+
+def resumed_spec(spec: Spec, run: Run) -> Spec:
+    """`spec`, with what the run resolved for itself. Any other difference is refused."""
+    stored, given = settings(run.spec), settings(spec)
+    spec = spec.updated({key: stored[key] for key, unset in _RESOLVED.items() if given[key] == unset})
+    if spec.model.path == stored["model.path"] and spec.model.revision is None:
+        spec = spec.updated({"model.revision": stored["model.revision"]})
+    both_files = isinstance(given["data.validation"], str) and isinstance(stored["data.validation"], str)
+    free = _FREE | ({"data.validation"} if both_files else set())
+    changes = [
+        f"{k} was {stored[k]} and is now {v}" for k, v in settings(spec).items() if v != stored[k] and k not in free
+    ]
+    if changes:
+        raise RunError(
+            f"Cannot resume {run.path} with changed settings: {'; '.join(changes)}. Start a new run instead."
+        )
+    return spec
+
+
+def model_fingerprints(folder: Path, model: Model) -> dict[str, str]:
+    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
+    return {"config": hashlib.sha256(config.encode()).hexdigest(), "weights": model.source.fingerprint()}
+
+
+def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
+    stored = read_inputs(run)
+    for key, now in fingerprints.items():
+        if stored.get(key) != now:
+            detail = f" (then: {stored.get(key)}; now: {now})" if now.startswith("random") else ""
+            raise RunError(f"Since {run.path} began, {_NAMES[key]} changed{detail}. Restore it, or start a new run.")

@@ -1,0 +1,136 @@
+"""Everything that can be checked and decided before a weight loads."""
+
+import logging
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import torch
+
+from tunewright.data import dataset
+from tunewright.data.encoder import Encoder, Example
+from tunewright.data.vision import NemotronVision
+from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.models import lora
+from tunewright.models.families import open_model
+from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.models.protocol import Model
+from tunewright.plan import memory
+from tunewright.spec import hub
+from tunewright.spec.job import Spec, Storage
+from tunewright.training import schedule
+from tunewright.training.loop import Data
+from tunewright.weights.matrix import FORMATS
+from tunewright.worker import hardware, identity
+
+_MTP_WEIGHT = 0.3
+_log = logging.getLogger("tunewright")
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec  # resolved: no "auto" is left
+    model: Model  # not yet loaded
+    data: Data
+    fingerprints: dict[str, str]
+    notes: list[str]
+
+
+def prepare(spec: Spec, today: date) -> Job:
+    notes: list[str] = []
+
+    def note(text: str) -> None:
+        _log.warning(text)
+        notes.append(text)
+
+    device = hardware.choose_device(spec.train.device)
+    dtype = hardware.choose_dtype(spec.train, device)
+    files = {"data.path": spec.data.path, "data.validation": spec.data.validation}
+    spec = spec.updated(
+        {key: dataset.data_file(path).absolute() for key, path in files.items() if isinstance(path, str)}
+    )
+    folder = hub.locate(spec.model, weights=False)
+    spec = spec.updated(
+        {"model": hub.pin(spec.model, folder).model_dump()},
+        {"train.device": device.type, "train.dtype": str(dtype).removeprefix("torch.")},
+    )
+    data, reports = _read_data(spec, folder, today)
+    for report in reports:
+        if report.skipped:
+            counts = f"{len(report.skipped):,} of {len(report.skipped) + report.rows:,}"
+            note(f"Skipping {counts} rows.{dataset.describe_skipped(report)}")
+        for text in report.notes:
+            note(text)
+
+    model = open_model(hub.locate(spec.model, weights=True), spec, device)
+    _check_fit(spec, model, data)
+    if spec.train.mtp_weight is None:
+        spec = spec.updated({"train.mtp_weight": _MTP_WEIGHT if model.has_mtp else 0})
+    plan = _plan(spec, model, data, dtype, device)
+    if plan.storage != "bf16":
+        origin = "as the checkpoint stores them" if plan.storage == model.stored_as() else "packed as they load"
+        size = f"{plan.storage.upper()} ({FORMATS[plan.storage].BITS} bits a weight)"
+        note(f"The frozen experts or MLPs are held in {size}, {origin}. That is less exact than BF16.")
+    if spec.model.init == "random":
+        note("The base weights are random (model.init=random), so this run tests the machinery and nothing more.")
+    spec = spec.updated(
+        {"model.weights": plan.storage, "train.recompute": plan.recompute, "train.pack_tokens": plan.pack_tokens}
+    )
+    fingerprints = {"data": dataset.fingerprint(data.training), "validation": dataset.fingerprint(data.validation)}
+    return Job(spec, model, data, identity.model_fingerprints(folder, model) | fingerprints, notes)
+
+
+def _read_data(spec: Spec, folder: Path, today: date) -> tuple[Data, list[dataset.DataReport]]:
+    encoder, held_out = Encoder(folder, spec.data, today), spec.data.validation
+    examples, report = dataset.read_examples(spec.data.path, encoder)
+    dataset.require_rows(report)
+    if isinstance(held_out, str):
+        validation, validation_report = dataset.read_examples(held_out, encoder)
+        dataset.require_rows(validation_report)
+        return Data(encoder, examples, validation), [report, validation_report]
+    count = max(1, round(held_out * len(examples))) if held_out else 0
+    if count >= len(examples):
+        raise DataError(f"data.validation={held_out} leaves none of the {len(examples)} rows to train on. Lower it.")
+    held = set(schedule.shuffled(len(examples), spec.train.seed, "validation")[:count])
+    split: dict[bool, list[Example]] = {False: [], True: []}
+    for index, example in enumerate(examples):
+        split[index in held].append(example)
+    return Data(encoder, split[False], split[True]), [report]
+
+
+def _check_fit(spec: Spec, model: Model, data: Data) -> None:
+    """That the settings, the tokenizer and the rows suit this model."""
+    lora.select(model.sites(), spec.lora)
+    if spec.train.mtp_weight and not model.has_mtp:
+        raise SpecError(f"train.mtp_weight={spec.train.mtp_weight}, but this checkpoint has no MTP block. Set it to 0.")
+    if (spec.lora.tower or spec.lora.projector) and not any(row.learns_from_images for row in data.training):
+        raise SpecError("lora.tower and lora.projector need rows with images to learn from, and the data has none.")
+    if (largest := max(int(row.ids.max()) for row in (*data.training, *data.validation))) >= model.vocabulary:
+        raise ModelError(f"The tokenizer gives id {largest}, but the model's vocabulary has {model.vocabulary} tokens.")
+    vision = data.encoder.vision
+    if isinstance(model, NemotronH) and isinstance(vision, NemotronVision) and spec.model.init == "checkpoint":
+        stated = model.architecture.image_token_id
+        if stated not in (None, vision.token_id):
+            raise ModelError(
+                f"config.json gives <image> the id {stated}, but the tokenizer gives it {vision.token_id}."
+            )
+
+
+def storage_bytes(spec: Spec, model: Model, dtype: torch.dtype) -> dict[Storage, int]:
+    """The weights' size in each storage to choose from. Unpacking a packed checkpoint would gain no precision."""
+    if spec.model.weights != "auto":
+        return {spec.model.weights: model.weight_bytes(spec.model.weights, dtype)}
+    widest = FORMATS[model.stored_as()].BITS
+    return {name: model.weight_bytes(name, dtype) for name, kind in FORMATS.items() if widest >= kind.BITS}
+
+
+def _plan(spec: Spec, model: Model, data: Data, dtype: torch.dtype, device: torch.device) -> memory.Plan:
+    footprint = memory.Footprint(
+        weights=storage_bytes(spec, model, dtype),
+        per_token=model.token_bytes(dtype, spec.lora.tower),
+        trained_values=lora.count_values(lora.select(model.sites(), spec.lora), spec.lora),
+    )
+    lengths = [len(row) for row in data.training]
+    longest_step = max(sum(lengths[row] for row in batch) for batch in schedule.batches(len(lengths), spec.train))
+    longest_row = max(map(len, (*data.training, *data.validation)))
+    return memory.choose(spec, footprint, hardware.free_bytes(device), longest_row, longest_step)

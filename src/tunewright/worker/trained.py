@@ -1,0 +1,41 @@
+"""A finished or paused run, opened for use."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tunewright.errors import RunError
+from tunewright.models.families import open_model
+from tunewright.models.protocol import Model
+from tunewright.runs.folder import Run, checkpoint_folder
+from tunewright.spec import hub
+from tunewright.spec.job import Spec
+from tunewright.training.checkpoints import Factors, read_factors
+from tunewright.worker import identity
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: Run
+    spec: Spec
+    step: int
+    factors: Factors
+
+    @classmethod
+    def open(cls, run: Run) -> "Trained":
+        spec, step = run.spec, run.last_step
+        if not step:
+            raise RunError(f"{run.path} has no checkpoint yet. Train until it saves one.")
+        return cls(run, spec, step, read_factors(checkpoint_folder(run, step)))
+
+    def base(self, device: torch.device) -> tuple[Path, Model]:
+        """The base model's folder, and the model without its weights or MTP block. Refused if it has changed."""
+        folder = hub.locate(self.spec.model, weights=True)
+        model = open_model(folder, self.spec.updated("train.mtp_weight=0"), device)
+        identity.check_unchanged(self.run, identity.model_fingerprints(folder, model))
+        return folder, model
+
+    @property
+    def answering_factors(self) -> Factors:
+        return {site: pair for site, pair in self.factors.items() if site.part != "mtp"}

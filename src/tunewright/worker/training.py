@@ -1,0 +1,89 @@
+"""One training job, from a spec to a run folder."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunewright.data.packing import make_pack
+from tunewright.errors import TunewrightError
+from tunewright.exporting.probe import save_probe
+from tunewright.models import lora
+from tunewright.plan.memory import GIB
+from tunewright.runs.folder import Event, Run, RunWriter, check_available, claim, read_inputs
+from tunewright.spec.job import Spec
+from tunewright.training.loop import Trainer
+from tunewright.worker import hardware, identity
+from tunewright.worker.preflight import Job, prepare
+
+_log = logging.getLogger("tunewright")
+
+
+def train(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Callable[[Event], None] | None = None) -> Run:
+    """Train into the run folder `out`, calling `on_event` with each event as it is written.
+
+    With `resume`, a run that is there continues from its latest checkpoint. Ctrl-C and SIGTERM save and return, and
+    the run's last event is then "stop", not "end".
+    """
+    run = Run(out)
+    check_available(run, resume)
+    resuming = run.exists()
+    spec = identity.resumed_spec(spec, run) if resuming else spec
+    today = date.fromisoformat(read_inputs(run)["date"]) if resuming else date.today()
+    job = prepare(spec, today)
+    with claim(run, resume) as writer:
+        if run.exists():  # it may have appeared while the data was read
+            identity.resumed_spec(job.spec, run)
+            identity.check_unchanged(run, job.fingerprints)
+        with hardware.explaining_out_of_memory("Lower train.pack_tokens, or set train.recompute=full, and --resume."):
+            _run(job, writer, today, on_event or (lambda event: None))
+    return run
+
+
+def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], None]) -> None:
+    def log(kind: str, **fields: Any) -> None:
+        on_event(writer.log(kind, **fields))
+
+    spec, model, data = job.spec, job.model, job.data
+    assert spec.model.weights != "auto" and spec.train.recompute != "auto"
+    device, dtype = torch.device(spec.train.device), getattr(torch, spec.train.dtype)
+    _log.info(f"Loading {model.weight_bytes(spec.model.weights, dtype) / GIB:.1f} GiB on {hardware.describe(device)}.")
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    model.load(spec.model.weights, dtype, device)
+    model.recompute = spec.train.recompute
+    adapters = lora.add_adapters(model, spec.lora, spec.train.seed)
+    trainer = Trainer(spec, model, adapters, data, writer, log)
+
+    writer.begin(spec, job.fingerprints | {"date": today.isoformat()})
+    probe = min(data.training, key=lambda row: (not row.learns_from_images, len(row)))
+    save_probe(writer.run.path, make_pack([probe], data.encoder.media))
+    trained = lora.count_values(adapters, spec.lora)
+    held = sum(
+        math.prod(info.shape) for name, info in model.source.unpacked().items() if model.has_mtp or "mtp." not in name
+    )
+    log(
+        "resume" if trainer.step else "start",
+        **({"step": trainer.step} if trainer.step else {}),
+        world_size=1,
+        parameters_held=[held + trained],
+        parameters_trained=trained,
+        layers=model.layer_count,
+        adapted_layers=lora.count_layers(adapters),
+        device=hardware.describe(device),
+        storage=spec.model.weights,
+        rows=len(data.training),
+        steps=trainer.steps,
+        notes=job.notes,
+    )
+    try:
+        trainer.run()
+    except TunewrightError as error:
+        with suppress(TunewrightError):  # the disk may be what failed
+            log("error", step=trainer.step, message=str(error))
+        raise

@@ -1,0 +1,59 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import tiny
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels then run on the CPU
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny model's folder by name, written once. Tests that change one copy it first."""
+    folders = {}
+
+    def get(name, dtype=torch.float32):
+        if (name, dtype) not in folders:
+            folders[name, dtype] = tiny.write_checkpoint(tmp_path_factory.mktemp(name), name, dtype)
+        return folders[name, dtype]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    return tiny.write_data(tmp_path_factory.mktemp("text"), images=False)
+
+
+@pytest.fixture(scope="session")
+def image_file(tmp_path_factory):
+    return tiny.write_data(tmp_path_factory.mktemp("images"), images=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Show what the tests measured."""
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for name, value in report.user_properties:
+            terminalreporter.write_line(f"{report.head_line}: {name} {value}")

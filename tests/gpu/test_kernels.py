@@ -1,0 +1,36 @@
+"""Each fast kernel in BF16 against its float32 reference, at true widths."""
+
+import pytest
+import torch
+
+from tunewright.kernels import low_precision
+from tunewright.kernels.choice import forced
+
+from support.kernel_cases import TRUE_WIDTHS, Cases, assert_fast_equals_reference
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("lengths", [[5, 64, 1, 331, 2, 129, 507], [1]], ids=["packed", "one token"])
+@pytest.mark.parametrize("case", TRUE_WIDTHS, ids=str)
+def test_fast_equals_reference(case, lengths, record_property):
+    function, inputs = getattr(Cases(lengths, torch.bfloat16, "cuda"), case[0])(*case[1:])
+    if lengths == [1] and case[0] in ("attention", "scan"):  # some gradients are exactly zero: compare the rest
+        fixed = {name: inputs.pop(name) for name in ("q", "k", "a") if name in inputs}
+        whole = function
+
+        def function(**given):
+            like = next(iter(given.values())).dtype
+            return whole(**given, **{name: x if name == "a" else x.to(like) for name, x in fixed.items()})
+
+    record_property("error", assert_fast_equals_reference(function, inputs, tolerance=0.015))
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_unpacking_is_bit_exact(name):
+    pack, unpack = getattr(low_precision, f"pack_{name}"), getattr(low_precision, f"unpack_{name}")
+    parts = pack(torch.randn(33, 2688, 1024, device="cuda") * torch.randn(33, 2688, 1, device="cuda").exp())
+    with forced(fast=False):
+        want = unpack(*parts, torch.bfloat16)
+    with forced(fast=True):
+        assert torch.equal(unpack(*parts, torch.bfloat16), want)

@@ -1,0 +1,107 @@
+"""Five layers of Super VL at true width, with its tower and MTP block. Needs an 80 GB card and 55 GB of disk."""
+
+import shutil
+from collections import defaultdict
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.nn.utils import parametrize
+
+import tunewright
+from tunewright.models.families import open_model
+from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.spec.architecture import read_architecture
+from tunewright.training.objective import run_batch
+from tunewright.weights.files import write_index
+from tunewright.worker.hardware import free_bytes
+from tunewright.worker.stand_in import super_vl_config, write_stand_in
+
+from support import tiny
+from support.modelopt import decode, like_super_vl, quantised_tensors
+from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss, stock_model
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+SETTINGS = ("train.device=cuda", "lora.rank=32", "lora.alpha=32", "train.lr=1e-3")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """The BF16 checkpoint holds the NVFP4 one's values, so transformers can judge both."""
+    root, config = tmp_path_factory.mktemp("slice"), super_vl_config("MEM*E")
+    folders = {name: write_stand_in(root / name, config, tiny.tokenizer()) for name in ("bf16", "nvfp4")}
+    source, shards = NemotronH(read_architecture(config)).random_weights(0, CUDA), defaultdict(list)
+    for name, file in source.files.items():
+        shards[file].append(name)
+    infos, files = defaultdict(dict), defaultdict(dict)
+    for file, names in shards.items():
+        tensors = {"bf16": {}, "nvfp4": {}}
+        for name in names:
+            tensor = source.read(name, CUDA)
+            storage = like_super_vl(name) if tensor.dim() == 2 else None
+            packed = quantised_tensors(name, tensor, storage) if storage else {name: tensor}
+            tensors["nvfp4"] |= packed
+            tensors["bf16"][name] = decode(packed, name).to(tensor.dtype)
+        for kind, folder in folders.items():
+            save_file(tensors[kind], folder / file, {"format": "pt"})
+            infos[kind] |= {name: tensor.to("meta") for name, tensor in tensors[kind].items()}
+            files[kind] |= dict.fromkeys(tensors[kind], file)
+    for kind, folder in folders.items():
+        write_index(folder, infos[kind], files[kind])
+    yield folders
+    shutil.rmtree(root)
+
+
+def ours(folder, dtype):
+    free_bytes(CUDA)
+    model = open_model(folder, tiny.spec_for(folder, "", "train.mtp_weight=0"), CUDA)
+    model.load(None, dtype, CUDA)
+    model.recompute = "selective"
+    return model, tiny.adapt(model, *SETTINGS, "lora.projector=true")
+
+
+@pytest.fixture(scope="module")
+def judged(folders, image_file):
+    """A pack, and transformers' loss and adapter gradients for it in float32."""
+    examples, pack = tiny.packer(folders["bf16"], image_file)
+    pack, (_, adapters) = pack(examples[:3]), ours(folders["bf16"], torch.float32)
+    del _
+    stock = stock_model(folders["bf16"], device_map="cuda")
+    add_to_weights(stock, adapters)
+    with parametrize.cached():
+        loss = stock_loss(stock_logits(stock, pack), pack)
+        loss.backward()
+    return pack, loss.item(), tiny.gradients(adapters)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "loss_tolerance", "gradient_tolerance"),
+    [
+        ("bf16", torch.float32, 1e-4, 1e-2),
+        # In BF16 a token's last-ranked expert often changes, which moves that token's share of a gradient.
+        ("bf16", torch.bfloat16, 5e-3, 0.2),
+        ("nvfp4", torch.bfloat16, 5e-3, 0.2),
+    ],
+)
+def test_loss_and_gradients_agree_with_transformers(
+    folders, judged, kind, dtype, loss_tolerance, gradient_tolerance, record_property
+):
+    (pack, loss, gradients), (model, adapters) = judged, ours(folders[kind], dtype)
+    got = run_batch(model, [pack]).loss
+    record_property("losses", (got, loss))
+    assert got == pytest.approx(loss, rel=loss_tolerance)
+    record_property("gradient error", assert_near(tiny.gradients(adapters), gradients, gradient_tolerance))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "nvfp4"])
+def test_it_trains_and_merges(folders, image_file, tmp_path, kind, record_property):
+    run = tunewright.train(tiny.spec_for(folders[kind], image_file, *SETTINGS, "train.max_steps=9"), tmp_path / "run")
+    losses = [step["loss"] for step in run.events("step")]
+    assert run.spec.model.weights == kind and losses[-1] < 0.7 * losses[0]
+    report = tunewright.export(run, tmp_path / "merged", to="merged")
+    shutil.rmtree(tmp_path)
+    record_property(
+        "result", (losses[0], losses[-1], report.update_kept, report.distance_to_trained, report.distance_to_base)
+    )
+    assert report.update_kept > 0.99 and report.distance_to_trained < 0.1 * report.distance_to_base

@@ -1,0 +1,196 @@
+"""Tiny models with awkward sizes, so that swapped axes and wrong groupings fail, and rows for them."""
+
+import json
+import random
+from functools import cache
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from tunewright import Spec
+from tunewright.data.dataset import read_examples
+from tunewright.data.encoder import Encoder
+from tunewright.data.packing import make_pack
+from tunewright.finance.rows import chat_row, write_rows
+from tunewright.models.families import open_model
+from tunewright.models.lora import add_adapters
+from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.spec.architecture import read_architecture
+from tunewright.worker.stand_in import write_stand_in
+
+CPU = torch.device("cpu")
+WORDS = ["revenue", "cost", "rose", "fell", "by", "in", "2019", "7.5", "percent", "net", "cash", "the"]
+
+DENSE = {
+    "model_type": "nemotron_h",
+    "architectures": ["NemotronHForCausalLM"],
+    "hybrid_override_pattern": "M-M*-",
+    "vocab_size": 331,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 7,
+    "n_groups": 3,
+    "chunk_size": 16,
+}
+MOE = DENSE | {
+    "hybrid_override_pattern": "MEM*E",
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 80,
+    "moe_shared_expert_intermediate_size": 112,
+    "routed_scaling_factor": 2.5,
+}
+LATENT = MOE | {"moe_latent_size": 32, "num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"}
+VISION = {
+    "model_type": "nemotron_h_omni",
+    "architectures": ["NemotronH_Omni_Reasoning_V3"],
+    "llm_config": LATENT,
+    "sound_config": None,
+    "vit_hidden_size": 20,
+    "projector_hidden_size": 28,
+    "vision_config": {
+        "model_type": "radio",
+        "hidden_size": 20,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "mlp_ratio": 1.8,
+        "max_img_size": 144,
+        "video_temporal_patch_size": 2,
+    },
+}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 331,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+CONFIGS = {
+    "dense": DENSE,
+    "moe": MOE,
+    "latent": LATENT,
+    "vision": VISION,
+    "vision_without_mtp": VISION | {"llm_config": MOE},
+    "llama": LLAMA | {"tie_word_embeddings": True},
+    "phi3": LLAMA | {"model_type": "phi3"},
+    "qwen2": LLAMA | {"model_type": "qwen2"},
+    "gemma2": LLAMA | {"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 9},
+    "granite": LLAMA | {"model_type": "granite", "logits_scaling": 4.0},
+    "lfm2": LLAMA | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
+}
+NEMOTRONS = ["dense", "moe", "latent", "vision", "vision_without_mtp"]
+
+
+@cache
+def _tokenizer_json():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([" ".join(WORDS), "system\nuser\nassistant\n"], trainer)
+    return backend.to_str()
+
+
+def tokenizer():
+    return transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer.from_str(_tokenizer_json()))
+
+
+def write_folder(folder, name):
+    """Everything but the weights."""
+    write_stand_in(folder, CONFIGS[name], tokenizer())
+    if "vision" in name:
+        processor = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=160)
+        processor.save_pretrained(folder)
+    return folder
+
+
+def write_checkpoint(folder, name, dtype=torch.float32):
+    write_folder(folder, name)
+    if name not in NEMOTRONS:
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            config = transformers.AutoConfig.from_pretrained(folder)
+            transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+        return folder
+    source, noise = NemotronH(read_architecture(CONFIGS[name])).random_weights(0, CPU), torch.Generator().manual_seed(1)
+    tensors = {}
+    for key, info in source.tensors.items():
+        tensor = source.read(key, CPU)
+        if tensor.is_floating_point():  # norms of ones and biases of zeros would hide mistakes
+            tensor = tensor + torch.randn(info.shape, generator=noise) * (0.2 if tensor.dim() == 1 else 0.05)
+        tensors[key] = tensor.to(dtype if info.dtype == torch.bfloat16 else info.dtype)
+    write_shards(folder, tensors)
+    (folder / "modeling_remote.py").write_text("raise RuntimeError('a checkpoint\\'s code must never run')\n")
+    return folder
+
+
+def write_shards(folder, tensors):
+    """With the safetensors library, in three shards that split a layer's experts."""
+    for old in folder.glob("*.safetensors"):
+        old.unlink()
+    files = {key: f"model-{number % 3 + 1:05d}-of-00003.safetensors" for number, key in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({k: t.contiguous() for k, t in tensors.items() if files[k] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def write_data(folder, images, count=12):
+    rng, rows = random.Random(0), []
+    for number in range(count):
+        image = f"{number}.png" if images and number % 3 == 0 else None
+        if image:
+            pixels = np.random.default_rng(number).integers(0, 256, (50 + 9 * number, 200 - 11 * number, 3), np.uint8)
+            Image.fromarray(pixels).save(folder / image)
+        question, thought, answer = (" ".join(rng.choices(WORDS, k=rng.randint(1, most))) for most in (70, 8, 5))
+        rows.append(chat_row(question, f"<think>\n{thought}</think>{answer}" if number % 2 else answer, image))
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def spec_for(model, data="", *settings):
+    defaults = {"train.device": "cpu", "lora.rank": 4, "lora.alpha": 6, "train.batch_size": 4, "train.lr": 0.01}
+    return Spec().updated({"model.path": model, "data.path": data}, defaults, *settings)
+
+
+def load(folder, *settings, storage=None):
+    model = open_model(folder, spec_for(folder, "", *settings), CPU)
+    model.load(storage, torch.float32, CPU)
+    return model
+
+
+def adapt(model, *settings):
+    """Adapters that already do something: fresh ones add nothing, and so pass every comparison."""
+    adapters = add_adapters(model, spec_for("", "", *settings).lora, seed=0)
+    noise = torch.Generator().manual_seed(2)
+    for adapter in adapters.values():
+        adapter.b.data.copy_(0.05 * torch.randn(adapter.b.shape, generator=noise))
+    return adapters
+
+
+def gradients(adapters):
+    """Takes them, and leaves none."""
+    found = {f"{site.name}.{name}": p.grad for site, a in adapters.items() for name, p in a.named_parameters()}
+    for adapter in adapters.values():
+        adapter.zero_grad()
+    return found
+
+
+def packer(folder, file):
+    """The file's examples, and a function that packs some."""
+    encoder = Encoder(folder, Spec().data)
+    return read_examples(str(file), encoder)[0], lambda rows, filler=0: make_pack(rows, encoder.media, filler)

@@ -1,0 +1,110 @@
+"""The references against the equations, and the Triton kernels against the references on Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tunewright.kernels import loss
+from tunewright.kernels.conv import causal_conv
+from tunewright.kernels.documents import Documents
+from tunewright.kernels.scan import scan
+
+from support.kernel_cases import Cases, assert_fast_equals_reference, outputs_and_gradients
+from support.oracle import assert_near
+
+LENGTHS = [5, 64, 1, 131, 2]
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is only for Linux")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels on the card")
+
+
+def test_scan_is_the_recurrence():
+    function, inputs = Cases(LENGTHS, torch.float32, "cpu").scan(6, 5, 2, 7, state=True)
+
+    def recurrence(xbc, dt, a, d, state):
+        x, b, c = xbc.split([30, 14, 14], dim=1)
+        x, (b, c) = x.view(-1, 6, 5), (m.view(-1, 2, 7).repeat_interleave(3, dim=1) for m in (b, c))
+        ys, leaving = [], []
+        for s, length in zip(state, LENGTHS, strict=True):
+            for t in range(len(ys), len(ys) + length):
+                s = (dt[t] * a).exp()[:, None, None] * s + torch.einsum("h,hp,hn->hpn", dt[t], x[t], b[t])
+                ys.append(torch.einsum("hpn,hn->hp", s, c[t]) + d[:, None] * x[t])
+            leaving.append(s)
+        return torch.stack(ys), torch.stack(leaving)
+
+    assert_near(outputs_and_gradients(function, inputs), outputs_and_gradients(recurrence, inputs), 1e-5)
+
+
+def test_conv_is_torchs_on_each_document():
+    x, weight, bias = torch.randn(sum(LENGTHS), 9), torch.randn(9, 4), torch.randn(9)
+    alone = [F.conv1d(F.pad(part.T, (3, 0)), weight[:, None], bias, groups=9).T for part in x.split(LENGTHS)]
+    assert_near(causal_conv(x, weight, bias, Documents(LENGTHS, x.device))[0], F.silu(torch.cat(alone)), 1e-6)
+
+
+@pytest.mark.parametrize("pieces", [[70, 30], [1, 2, 97], [64, 1, 1, 34]])
+def test_a_document_may_be_fed_in_pieces(pieces):
+    x, dt, b, c = torch.randn(100, 4, 3), torch.rand(100, 4) / 9, torch.randn(100, 2, 5), torch.randn(100, 2, 5)
+    a, d, weight = -torch.rand(4), torch.randn(4), torch.randn(12, 4)
+
+    def run(lengths):
+        conv_state, scan_state, outputs = torch.zeros(1, 3, 12), torch.zeros(1, 4, 3, 5), []
+        for x_, dt_, b_, c_ in zip(*(m.split(lengths) for m in (x, dt, b, c)), strict=True):
+            documents = Documents([len(x_)], x.device)
+            mixed, conv_state = causal_conv(x_.flatten(1), weight, None, documents, conv_state)
+            y, scan_state = scan(mixed.view_as(x_), dt_, a, b_, c_, d, documents, scan_state)
+            outputs.append(y)
+        return {"y": torch.cat(outputs), "conv": conv_state, "scan": scan_state}
+
+    assert_near(run(pieces), run([100]), 1e-5)
+
+
+def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK", 16)
+    targets, inputs, sizes = torch.randint(91, (53,)), {"hidden": torch.randn(53, 7), "head": torch.randn(7, 91)}, []
+
+    def chunked(hidden, head):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape) or x, lambda x: x):
+            return loss.summed_cross_entropy(hidden, targets, lambda part: part @ head)
+
+    def whole(hidden, head):
+        return F.cross_entropy(hidden @ head, targets, reduction="sum")
+
+    assert_near(outputs_and_gradients(chunked, inputs), outputs_and_gradients(whole, inputs), 1e-6)
+    assert sizes and not any(91 in size for size in sizes)
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("scan", 6, 5, 2, 19, False),
+        ("scan", 2, 17, 1, 7, True),
+        ("conv", 261, False),
+        ("conv", 21, True, False),
+        ("norm", 45, 3, True),
+        ("norm", 37, 1, False),
+        ("experts", 7, 3, 11, 1030, True),
+        ("experts", 7, 3, 11, 13, False),
+        ("relu_squared", 13),
+    ],
+    ids=str,
+)
+def test_triton_equals_the_reference(case):
+    cases = Cases(LENGTHS if case[0] in ("scan", "conv") else [19], torch.float32, "cpu")
+    assert_fast_equals_reference(*getattr(cases, case[0])(*case[1:]), tolerance=2e-5)
+
+
+@needs_triton
+def test_every_kernel_compiles_for_hopper():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "support.compile_kernels", "90"]
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    shared_bytes = [line.split() for line in result.stdout.splitlines()]
+    assert len({name for name, _ in shared_bytes}) == 12
+    assert max(int(size) for _, size in shared_bytes) <= 227 * 1024
