@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 import tunewright
 from tunewright.models.families import open_model
 from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.models.nemotron_h.moe import Router
 from tunewright.spec.architecture import read_architecture
 from tunewright.training.objective import run_batch
 from tunewright.weights.files import write_index
@@ -92,6 +93,17 @@ def test_loss_and_gradients_agree_with_transformers(
     record_property("losses", (got, loss))
     assert got == pytest.approx(loss, rel=loss_tolerance)
     record_property("gradient error", assert_near(tiny.gradients(adapters), gradients, gradient_tolerance))
+
+
+def test_without_routing_flips_bf16_gradients_are_close(folders, judged, monkeypatch, record_property):
+    (pack, _, gradients), choose, choices = judged, Router.choose, []
+    monkeypatch.setattr(Router, "choose", lambda *given: choices.append(choose(*given)) or choices[-1])
+    with torch.no_grad():
+        ours(folders["bf16"], torch.float32)[0](pack)
+    monkeypatch.setattr(Router, "choose", lambda *_: choices.pop(0))
+    model, adapters = ours(folders["nvfp4"], torch.bfloat16)
+    run_batch(model, [pack])
+    record_property("gradient error", assert_near(tiny.gradients(adapters), gradients, 0.04))
 
 
 @pytest.mark.parametrize("kind", ["bf16", "nvfp4"])

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 def stock_model(folder, dtype=torch.float32, **options):
     vision = "vision_config" in json.loads((folder / "config.json").read_text())
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-    model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    model, report = auto.from_pretrained(folder, dtype=dtype, use_kernels=False, output_loading_info=True, **options)
     assert not report["missing_keys"]
     assert all("input_conditioner" in key or "mtp." in key for key in report["unexpected_keys"])
     return model.eval()

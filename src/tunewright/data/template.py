@@ -18,6 +18,7 @@ from tunewright.errors import DataError, ModelError
 # tokenizer then deletes it. The other two bracket a message's number, to find where its text lands.
 ESCAPE, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _TAG = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+_NOW = re.compile(r"""strftime_now\((["'])(?P<format>[^"']*)\1\)""")
 _THINK, _END_THINK = "<think>", "</think>"
 _QUESTION, _ANSWER = "probe question", "probe answer"
 
@@ -135,9 +136,9 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, strftime_now=self._today.strftime, **options
-            )
+            source = self._tokenizer.get_chat_template(self._source, options.get("tools"))
+            source = _NOW.sub(lambda call: repr(self._today.strftime(call["format"])), source)
+            return self._tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise DataError(f"the chat template refuses it: {error}") from None
 

@@ -18,7 +18,7 @@ from tunewright.worker.exporting import export
 from tunewright.worker.training import train
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TRAINING_ROWS, HELD_OUT_ROWS = 64, 16
+TRAINING_ROWS, HELD_OUT_ROWS = 48, 12
 
 _SETTINGS = {
     "model.path": MODEL,

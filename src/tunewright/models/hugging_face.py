@@ -152,6 +152,7 @@ class HuggingFace(Model):
             dtype=self.dtype,
             device_map={"": self.device},
             trust_remote_code=False,
+            use_kernels=False,  # they are downloaded on first use, and some bypass adapters
             ignore_mismatched_sizes=True,  # so that they are reported
             output_loading_info=True,
         )

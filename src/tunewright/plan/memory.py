@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from tunewright.errors import SpecError
 from tunewright.spec.job import Recompute, Spec, Storage
@@ -9,6 +10,7 @@ from tunewright.spec.job import Recompute, Spec, Storage
 GIB = 2**30
 _BYTES_PER_TRAINED_VALUE = 16  # float32 value, gradient and two moments
 _USABLE_SHARE = 0.95  # the rest is for the allocator's fragments and libraries' workspaces
+_WORKABLE_PACK_TOKENS = 8192  # in much smaller packs, most of the time goes on reading and unpacking experts
 _CPU_PACK_TOKENS = 2048  # a CPU gains nothing from more
 
 
@@ -32,19 +34,22 @@ class Plan:
 
 
 def choose(spec: Spec, footprint: Footprint, free_bytes: int, longest_row: int, longest_step: int) -> Plan:
-    """The most exact storage that fits, then the least recomputation. What the spec fixes is kept."""
+    """The most exact storage that leaves room for a workable pack, or failing that for one row; then the least
+    recomputation. What the spec fixes is kept."""
     storages = list(footprint.weights) if spec.model.weights == "auto" else [spec.model.weights]
     modes = list(footprint.per_token) if spec.train.recompute == "auto" else [spec.train.recompute]
     wanted = spec.train.pack_tokens or (_CPU_PACK_TOKENS if spec.train.device == "cpu" else longest_step)
     wanted = max(longest_row, min(wanted, longest_step)) if spec.data.packing else longest_row
 
-    for storage in storages:
-        room = _USABLE_SHARE * free_bytes - footprint.fixed(storage)
+    def capacity(storage: Storage, mode: Recompute) -> int:
+        return int((_USABLE_SHARE * free_bytes - footprint.fixed(storage)) // footprint.per_token[mode])
+
+    workable = max(longest_row, min(wanted, _WORKABLE_PACK_TOKENS))
+    for least, storage in product((workable, longest_row), storages):
         for mode in modes:
-            tokens = int(room // footprint.per_token[mode])
-            # Splitting a step costs less than full recomputation, but more than selective recomputation.
-            if tokens >= (wanted if mode == "none" and len(modes) > 1 else longest_row):
-                return Plan(storage, mode, spec.train.pack_tokens or min(tokens, wanted))
+            # Splitting a step costs more than selective recomputation, but less than full.
+            if capacity(storage, mode) >= (wanted if mode == "none" and len(modes) > 1 else least):
+                return Plan(storage, mode, spec.train.pack_tokens or min(capacity(storage, mode), wanted))
 
     fixed, row = footprint.fixed(storages[-1]), longest_row * footprint.per_token[modes[-1]]
     remedy = "Use a larger device, or lower data.max_length or lora.rank"

@@ -17,8 +17,9 @@ _ROWS, _COLUMNS = 16, 256
 
 @triton.jit(do_not_specialize=["tokens"])
 def _convolve(
-    xs: tensor, weights: tensor, biases: tensor, reaches: tensor, dys: tensor, outs: tensor, tokens: tensor, stride: tensor,
-    TRANSPOSED: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    xs: tensor, weights: tensor, biases: tensor, reaches: tensor, dys: tensor, outs: tensor,
+    tokens: tensor, stride: tensor, TRANSPOSED: tl.constexpr,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write SiLU of the sum; with `dys`, the gradient of the sum; TRANSPOSED, the bare sum over later tokens."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]

@@ -14,8 +14,8 @@ from tunewright.kernels.triton.tiles import block, with_dense_rows
 
 @triton.jit
 def _norm(
-    xs: tensor, gates: tensor, weights: tensor, dys: tensor, outs: tensor, dgates: tensor, gate_stride: tensor, eps: tensor,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    xs: tensor, gates: tensor, weights: tensor, dys: tensor, outs: tensor, dgates: tensor,
+    gate_stride: tensor, eps: tensor, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the result or, with `dys`, the gradients of x and the gate."""
     row, inside = tl.program_id(0).to(tl.int64) // GROUPS, tl.arange(0, BLOCK) < WIDTH

@@ -18,13 +18,17 @@ class Router(nn.Module):
         self.e_score_correction_bias = frozen(config.n_routed_experts, dtype=torch.float32)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their float32 weights. The bias steers the choice but not the weights."""
+        """Each token's experts and their float32 weights."""
         scores = router_logits(hidden, self.weight).sigmoid()
-        chosen = (scores.detach() + self.e_score_correction_bias).topk(self.config.num_experts_per_tok, sorted=False)[1]
+        chosen = self.choose(scores.detach())
         weights = scores.gather(1, chosen)
         if self.config.norm_topk_prob:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen, weights * self.config.routed_scaling_factor
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """The bias steers the choice, but not the weights."""
+        return (scores + self.e_score_correction_bias).topk(self.config.num_experts_per_tok, sorted=False).indices
 
 
 class Experts(nn.Module):

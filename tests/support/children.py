@@ -1,0 +1,41 @@
+"""Training in processes that die at chosen moments."""
+
+import itertools
+import os
+import signal
+import sys
+
+from tunewright.weights import files
+from tunewright.worker.training import train
+
+_OPERATIONS = ("open", "os.mkdir", "os.rename", "os.remove", "shutil.rmtree")
+
+
+def resume(spec, folder):
+    train(spec, folder, resume=True)
+
+
+def die_at_operation(moment, spec, folder):
+    count = itertools.count(1)
+
+    def watch(event, arguments):
+        if event in _OPERATIONS and str(folder) in str(arguments[0]) and next(count) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    train(spec, folder)
+
+
+def die_while_writing(name, spec, folder):
+    write, count = files.write_tensors, itertools.count(1)
+
+    def dying(path, tensors, make):
+        def make_or_die(key):
+            if name in str(path) and next(count) == 30:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return make(key)
+
+        write(path, tensors, make_or_die)
+
+    files.write_tensors = dying
+    train(spec, folder)

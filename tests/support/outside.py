@@ -1,0 +1,39 @@
+"""What tests need from outside the repository, and the command as a user runs it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tunewright import TunewrightError
+from tunewright.spec.hub import locate
+from tunewright.spec.job import ModelSpec
+
+ROOT = Path(__file__).parents[2]
+SMOL_LM, SMOL_VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+COMMAND = [sys.executable, "-m", "tunewright"]
+
+
+def _absent(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    """Real configs and data that the repository may not hold. They live in a folder beside it."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        _absent(f"../shared/{name} is absent")
+    return path
+
+
+def hub_model(name, weights=False):
+    try:
+        return locate(ModelSpec(path=name), weights=weights)
+    except TunewrightError as error:
+        _absent(str(error))
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)

@@ -1,0 +1,27 @@
+"""The whole demo, from a built wheel and away from the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+
+from support.outside import ROOT, SMOL_VLM, hub_model
+
+
+def test_the_tuned_model_beats_the_base(tmp_path, record_property):
+    hub_model(SMOL_VLM, weights=True)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", ROOT]
+    subprocess.run(install, check=True)
+    assert (tmp_path / "site/tunewright/worker/stand_in.jinja").exists()
+
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    demo = [sys.executable, tmp_path / "site/bin/tunewright", "demo", "--workspace", "my demo"]
+    result = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    scores = re.findall(r"base (\d+)/12, tuned (\d+)/12", result.stdout)
+    record_property("exact, and figure found", scores)
+    assert len(scores) == 2 and all(int(tuned) > int(base) for base, tuned in scores)
+    assert result.stdout.count("reference:") == result.stdout.count("model:") == 12
+    assert "pages are generated" in result.stdout
+    assert (tmp_path / "my demo/trained/demo/merged_hf/model.safetensors").exists()

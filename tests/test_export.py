@@ -1,0 +1,238 @@
+"""Exports, loaded by transformers and PEFT."""
+
+import json
+import re
+import shutil
+import warnings
+
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+from safetensors.torch import load_file
+
+import tunewright
+from tunewright.errors import CheckError, RunError
+from tunewright.exporting import merged as merging
+from tunewright.models import lora
+from tunewright.worker import hardware
+from tunewright.worker.trained import Trained
+
+from support import tiny
+from support.modelopt import decode_all, quantise
+from support.oracle import assert_near, read_all, stock_logits, stock_model
+
+VISION_TOO = ("lora.tower=true", "lora.projector=true")
+
+
+@pytest.fixture
+def trained(checkpoint, text_file, image_file, tmp_path):
+    """Train; return the run, a pack, and the trained model's logits for it."""
+
+    def train(model, *settings):
+        folder = checkpoint(model) if isinstance(model, str) else model
+        file = image_file if "vision_config" in (folder / "config.json").read_text() else text_file
+        run = tunewright.train(tiny.spec_for(folder, file, *settings), tmp_path / "run")
+        (examples, pack), ours = tiny.packer(folder, file), tiny.load(folder, *settings)
+        pack = pack(examples[:2])
+        untrained = ours.logits(ours(pack).hidden)
+        lora.attach(ours, Trained.open(run).factors, run.spec.lora.scale)
+        logits = ours.logits(ours(pack).hidden).detach()
+        assert run.spec.train.lr < 1e-3 or (logits - untrained).abs().max() > 0.1
+        return run, pack, logits
+
+    return train
+
+
+def with_adapter(base, folder):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(missing|keys).*")
+        model = PeftModel.from_pretrained(base, folder).eval()
+    assert len(load_file(folder / "adapter_model.safetensors")) == sum("lora_" in key for key in model.state_dict())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("vision", ()),
+        ("vision", ("lora.experts=per_expert",)),
+        ("vision", VISION_TOO),
+        ("vision", ("lora.targets=experts.up_proj",)),
+        ("moe", ("lora.targets=in_proj,q_proj,down_proj", "lora.experts=per_expert")),
+        ("llama", ()),
+        ("phi3", ()),
+    ],
+)
+def test_stock_transformers_and_peft_give_the_trained_logits(checkpoint, trained, tmp_path, name, settings):
+    run, pack, logits = trained(name, *settings)
+    report = tunewright.export(run, tmp_path / "merged", to="merged")
+    tunewright.export(run, tmp_path / "peft", to="peft")
+    for model in (stock_model(tmp_path / "merged"), with_adapter(stock_model(checkpoint(name)), tmp_path / "peft")):
+        torch.testing.assert_close(stock_logits(model, pack), logits, atol=1e-4, rtol=1e-4)
+    assert report.update_kept == pytest.approx(1) and report.distance_to_trained < 1e-3 * report.distance_to_base
+
+
+def test_peft_keeps_out_proj_on_a_text_model_and_the_remedy_works(checkpoint, trained, tmp_path):
+    run, pack, logits = trained("moe")
+    (note,) = tunewright.export(run, tmp_path / "peft", to="peft").notes
+    with pytest.raises(ValueError, match="out_proj"):
+        PeftModel.from_pretrained(stock_model(checkpoint("moe")), tmp_path / "peft")
+    names = {"model": stock_model(checkpoint("moe")), "PeftModel": PeftModel, "ADAPTER": tmp_path / "peft"}
+    exec("\n".join(line.strip() for line in note.splitlines()[1:]), names)
+    assert_near(stock_logits(names["model"], pack), logits, 1e-5)
+
+
+@pytest.mark.parametrize("experts", ["shared", "per_expert"])
+def test_every_vllm_name_is_a_module_of_the_served_model(checkpoint, trained, tmp_path, experts):
+    run, pack, logits = trained("vision", f"lora.experts={experts}")
+    tunewright.export(run, tmp_path / "vllm", to="vllm")
+    config, factors = json.loads((tmp_path / "vllm/adapter_config.json").read_text()), {}
+    for key, factor in load_file(tmp_path / "vllm/adapter_model.safetensors").items():
+        module, letter = re.fullmatch(
+            r"base_model\.model\.(language_model\.backbone\..*)\.lora_([AB])\.weight", key
+        ).groups()
+        factors.setdefault(module, {})[letter] = factor
+        assert module.rpartition(".")[2] in config["target_modules"] and factor.dim() == 2
+    served = shutil.copytree(checkpoint("vision"), tmp_path / "served")
+    tensors = read_all(served)
+    for module, pair in factors.items():
+        tensors[f"{module}.weight"] += config["lora_alpha"] / config["r"] * pair["B"] @ pair["A"]
+    tiny.write_shards(served, tensors)
+    assert_near(stock_logits(stock_model(served), pack), logits, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("to", "named", "prefixes"),
+    [
+        ("peft", "MTP", ("language_model.mtp",)),
+        ("vllm", "projector and the vision tower", ("language_model.mtp", "mlp1", "vision")),
+    ],
+)
+def test_what_a_reader_cannot_apply_is_named_and_kept(trained, tmp_path, to, named, prefixes):
+    run, _, _ = trained("vision", *VISION_TOO)
+    assert named in tunewright.export(run, tmp_path / to, to=to).notes[0]
+    stored = load_file(run.path / "iter_0000003/adapter.safetensors")
+    want = {key: factor for key, factor in stored.items() if key.startswith(prefixes)}
+    torch.testing.assert_close(load_file(tmp_path / to / "unapplied_adapters.safetensors"), want, rtol=0, atol=0)
+
+
+def test_a_merge_keeps_all_that_training_left_alone(checkpoint, trained, tmp_path):
+    source, out = checkpoint("vision", torch.bfloat16), tmp_path / "merged"
+    run, _, _ = trained(source, "train.mtp_weight=0", "lora.targets=out_proj", "model.weights=nvfp4")
+    assert "NVFP4" in tunewright.export(run, out, to="merged").notes[0]
+    before, after, factors = read_all(source), read_all(out), load_file(run.path / "iter_0000003/adapter.safetensors")
+    for name in (key.removesuffix(".lora_A") for key in factors if key.endswith("A")):
+        exact = (
+            before[f"{name}.weight"].double()
+            + 1.5 * factors[f"{name}.lora_B"].double() @ factors[f"{name}.lora_A"].double()
+        )
+        before[f"{name}.weight"] = exact.float().bfloat16()
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert any("mtp." in name for name in after)
+    assert {file.name for file in out.iterdir()} == {file.name for file in source.iterdir()}
+    for file in source.iterdir():
+        assert "safetensors" in file.name or (out / file.name).read_bytes() == file.read_bytes()
+
+
+def test_a_quantised_source_merges_to_bf16(checkpoint, trained, tmp_path):
+    source, out = quantise(checkpoint("vision", torch.bfloat16), tmp_path), tmp_path / "merged"
+    run, pack, logits = trained(source)
+    assert run.spec.model.weights == "nvfp4"
+    assert tunewright.export(run, out, to="merged").update_kept > 0.99
+    merged, original = read_all(out), read_all(checkpoint("vision", torch.bfloat16))
+    assert {k: (x.shape, x.dtype) for k, x in merged.items()} == {k: (x.shape, x.dtype) for k, x in original.items()}
+    assert torch.equal(merged[head := "language_model.lm_head.weight"], decode_all(source)[head].bfloat16())
+    assert "quant" not in (out / "config.json").read_text() and not (out / "hf_quant_config.json").exists()
+    assert (stock_logits(stock_model(out), pack) - logits).abs().median() < 0.02
+
+
+def test_an_update_below_a_four_bit_step_survives(checkpoint, trained, tmp_path):
+    run, _, _ = trained(
+        quantise(checkpoint("moe", torch.bfloat16), tmp_path), "train.lr=9e-4", "lora.targets=experts.up_proj"
+    )
+    assert max((1.5 * b @ a).abs().max() for a, b in Trained.open(run).factors.values()) < 0.01  # steps are about 0.03
+    report = tunewright.export(run, tmp_path / "merged", to="merged")
+    assert report.update_kept > 0.9 and report.distance_to_trained < report.distance_to_base
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_merge_that_rounds_the_training_away_is_refused(checkpoint, trained, tmp_path, monkeypatch, fits):
+    run, pack, logits = trained(checkpoint("moe", torch.bfloat16), "train.lr=2e-6")
+    if not fits:
+        monkeypatch.setattr(hardware, "free_bytes", lambda device: 0)
+    with pytest.raises(CheckError, match=("closer to the base's" if fits else "Only") + ".*--float32"):
+        tunewright.export(run, tmp_path / "merged", to="merged")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    report = tunewright.export(run, tmp_path / "merged", to="merged", float32=True)
+    assert (report.distance_to_base is None) == any("not compared" in note for note in report.notes) == (not fits)
+    assert_near(stock_logits(stock_model(tmp_path / "merged", dtype="auto"), pack), logits, 1e-5)
+
+
+def test_a_wrongly_written_tensor_is_caught(trained, tmp_path, monkeypatch):
+    run, _, _ = trained("dense")
+    monkeypatch.setattr(merging.Merge, "_merged", lambda self, name: self._base(name))
+    with pytest.raises(CheckError, match=r"is not W \+ BA"):
+        tunewright.export(run, tmp_path / "merged", to="merged")
+
+
+@pytest.mark.parametrize("name", ["vision", "llama"])
+def test_a_random_base_is_drawn_again_for_the_merge(trained, tmp_path, name):
+    run, pack, logits = trained(tiny.write_folder(tmp_path / "shape", name), "model.init=random")
+    tunewright.export(run, tmp_path / "merged", to="merged", float32=True)
+    assert_near(stock_logits(stock_model(tmp_path / "merged"), pack), logits, 1e-5)
+
+
+def test_a_family_that_transformers_renames_on_loading(image_file, tmp_path):
+    """LLaVA is stored under other names than it has in memory, and its tower and decoder share layer names."""
+    tokenizer, folder = tiny.tokenizer(), tmp_path / "llava"
+    tiny.write_stand_in(folder, tiny.LLAMA, tokenizer)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
+    options = {"vision_feature_select_strategy": "default", "chat_template": tokenizer.chat_template}
+    transformers.LlavaProcessor(images, tokenizer, 14, num_additional_image_tokens=1, **options).save_pretrained(folder)
+    tower = transformers.CLIPVisionConfig(
+        hidden_size=48, intermediate_size=80, num_hidden_layers=2, num_attention_heads=6, image_size=28, patch_size=14
+    )
+    config = transformers.LlavaConfig(
+        vision_config=tower,
+        text_config=dict(tiny.LLAMA),
+        image_token_index=tokenizer.vocab["<image>"],
+        vision_feature_layer=-1,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    run = tunewright.train(tiny.spec_for(folder, image_file, *VISION_TOO), tmp_path / "run")
+    assert any((site.name,) != site.modules for site in Trained.open(run).factors)
+    report = tunewright.export(run, tmp_path / "merged", to="merged")
+    tunewright.export(run, tmp_path / "peft", to="peft")
+    examples, pack = tiny.packer(folder, image_file)
+    merged, adapted = stock_model(tmp_path / "merged"), with_adapter(stock_model(folder), tmp_path / "peft")
+    assert_near(stock_logits(merged, pack(examples[:2])), stock_logits(adapted, pack(examples[:2])), 1e-5)
+    assert report.distance_to_trained < 1e-3 * report.distance_to_base
+
+
+def test_image_options_follow_the_model_into_the_merge(trained, tmp_path):
+    run, _, _ = trained("vision", "data.image_processor.max_num_patches=24")
+    tunewright.export(run, tmp_path / "merged", to="merged")
+    assert transformers.AutoImageProcessor.from_pretrained(tmp_path / "merged").max_num_patches == 24
+
+
+def test_a_run_and_its_merge_answer_alike(checkpoint, trained, tmp_path, text_file):
+    run, _, _ = trained("latent", "train.max_steps=30")
+    tunewright.export(run, tmp_path / "merged", to="merged")
+    rows = [json.loads(line) for line in text_file.read_text().splitlines()]
+    answers = tunewright.generate(run.path, rows, max_new_tokens=30, batch_size=5)
+    assert answers == tunewright.generate(tmp_path / "merged", rows, max_new_tokens=30, batch_size=1)
+    assert answers != tunewright.generate(checkpoint("latent"), rows, max_new_tokens=30)
+    assert any(answer.finished for answer in answers) and not any("<|im_end|>" in answer.text for answer in answers)
+
+
+def test_exports_refuse_to_overwrite_or_to_use_another_base(checkpoint, trained, tmp_path):
+    source = shutil.copytree(checkpoint("dense"), tmp_path / "model")
+    run, _, _ = trained(source)
+    with pytest.raises(RunError, match="already exists"):
+        tunewright.export(run, source, to="merged")
+    with pytest.raises(RunError, match="is not a run"):
+        tunewright.export(source, tmp_path / "out", to="peft")
+    tiny.write_shards(source, {name: 1.01 * tensor for name, tensor in read_all(source).items()})
+    with pytest.raises(RunError, match="weights changed"):
+        tunewright.export(run, tmp_path / "out", to="merged")

@@ -1,0 +1,191 @@
+"""A run survives being killed, stopped and starved of disk, and refuses to continue as something else."""
+
+import errno
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+
+import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import tunewright
+from tunewright import Run
+from tunewright.errors import RunError
+from tunewright.runs import atomic
+
+from support import children, tiny
+from support.oracle import read_all
+
+# Children start from a clean server that has imported everything once.
+CHILDREN = multiprocessing.get_context("forkserver")
+CHILDREN.set_forkserver_preload(
+    ["support.children", "transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni"]
+)
+
+
+def outcome(run):
+    events = [{key: event.get(key) for key in ("event", "step", "loss", "grad_norm", "lr")} for event in run.events()]
+    folder = run.path / f"iter_{run.last_step:07d}"
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    return [event for event in events if event["loss"] is not None], files
+
+
+def in_a_child(target, *arguments):
+    process = CHILDREN.Process(target=target, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+@pytest.fixture(scope="module")
+def spec(checkpoint, image_file):
+    settings = ("train.max_steps=6", "train.save_every=3", "train.batch_size=3", "data.validation=0.2")
+    return tiny.spec_for(checkpoint("vision"), image_file, "lora.projector=true", *settings)
+
+
+@pytest.fixture(scope="module")
+def unbroken(spec, tmp_path_factory):
+    return outcome(tunewright.train(spec, tmp_path_factory.mktemp("unbroken")))
+
+
+def stopped_after(step, spec, folder, number=signal.SIGTERM):
+    def stop(event):
+        if event["event"] == "step" and event["step"] == step:
+            os.kill(os.getpid(), number)
+
+    return tunewright.train(spec, folder, on_event=stop)
+
+
+def test_sigkill_before_any_write_resumes_to_the_same_result(checkpoint, text_file, tmp_path):
+    """The child dies just before its first file operation in the run folder, then its second, and so on to the end."""
+    spec = tiny.spec_for(
+        checkpoint("dense"), text_file, "train.max_steps=3", "train.save_every=2", "train.batch_size=1"
+    )
+    want, saved = outcome(tunewright.train(spec, tmp_path / "unbroken")), set()
+    for moment in range(1, 999):
+        folder = tmp_path / f"killed-{moment}"
+        if (code := in_a_child(children.die_at_operation, moment, spec, folder)) == 0:
+            break
+        assert code == -signal.SIGKILL
+        saved.add(Run(folder).last_step)
+        assert outcome(tunewright.train(spec, folder, resume=True)) == want, moment
+        assert not list(folder.glob(".*partial"))
+    assert moment > 40 and saved == {0, 2, 3}
+
+
+def test_sigkill_in_the_middle_of_a_file_resumes_in_a_new_process(spec, unbroken, tmp_path):
+    assert in_a_child(children.die_while_writing, "iter_0000006", spec, tmp_path) == -signal.SIGKILL
+    assert Run(tmp_path).last_step == 3 and list(tmp_path.glob(".iter_0000006.partial/*"))
+    with (tmp_path / "events.jsonl").open("a") as events:
+        events.write('{"event": "st')
+    assert in_a_child(children.resume, spec, tmp_path) == 0
+    assert outcome(Run(tmp_path)) == unbroken
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(spec, unbroken, tmp_path, number):
+    handler, run = signal.getsignal(number), stopped_after(2, spec, tmp_path, number)
+    assert (run.last_step, run.events()[-1]["signal"], signal.getsignal(number)) == (2, number.name, handler)
+    assert outcome(tunewright.train(spec, tmp_path, resume=True)) == unbroken
+    assert outcome(tunewright.train(spec, tmp_path, resume=True)) == unbroken  # a finished run stays as it is
+
+
+def test_dropout_resumes_exactly(checkpoint, text_file, tmp_path):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"attention_dropout": 0.5}))
+    spec = tiny.spec_for(folder, text_file)
+    stopped_after(1, spec, tmp_path / "broken")
+    want = outcome(tunewright.train(spec, tmp_path / "unbroken"))
+    assert outcome(tunewright.train(spec, tmp_path / "broken", resume=True)) == want
+
+
+@pytest.mark.parametrize("where", ["in a file", "on flushing"])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(spec, unbroken, tmp_path, monkeypatch, where):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def full(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill_up(event):
+        if event.get("step") == 4 and where == "in a file":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        elif event.get("step") == 4:
+            monkeypatch.setattr(atomic, "sync", full)
+
+    try:
+        with pytest.raises(RunError, match=r"Cannot write .*iter_0000006: (File too large|No space left)"):
+            tunewright.train(spec, tmp_path, on_event=fill_up)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        monkeypatch.undo()
+    assert Run(tmp_path).last_step == 3 and [path.name for path in tmp_path.glob("*iter_*")] == ["iter_0000003"]
+    assert outcome(tunewright.train(spec, tmp_path, resume=True)) == unbroken
+
+
+def test_a_folder_in_use_is_refused(spec, unbroken, tmp_path):
+    refusals = []
+
+    def intrude(event):
+        if event["event"] == "checkpoint":
+            for resume in (False, True):
+                with pytest.raises(RunError, match="in use by another run") as refusal:
+                    tunewright.train(spec, tmp_path, resume=resume)
+                refusals.append(refusal)
+
+    assert outcome(tunewright.train(spec, tmp_path, on_event=intrude)) == unbroken and len(refusals) == 4
+
+
+@pytest.fixture
+def paused(spec, tmp_path):
+    """A stopped run with its own copies of the model and the data."""
+    model = shutil.copytree(spec.model.path, tmp_path / "model")
+    data = shutil.copytree(os.path.dirname(spec.data.path), tmp_path / "data")  # noqa: PTH120
+    return stopped_after(2, spec.updated({"model.path": model, "data.path": data / "rows.jsonl"}), tmp_path / "run")
+
+
+def replace_in(file, old, new):
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+def nudge_a_weight(folder):
+    tensors = read_all(folder)
+    tensors["language_model.lm_head.weight"][200, 7] += 1e-3
+    tiny.write_shards(folder, tensors)
+
+
+def drop_a_moment(file):
+    tensors = load_file(file)
+    save_file({name: tensors[name].clone() for name in sorted(tensors)[1:]}, file)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda root: "train.lr=0.02", "train.lr was 0.01 and is now 0.02"),
+        (lambda root: "train.max_steps=9", "train.max_steps was 6"),
+        (lambda root: "model.weights=fp8", "model.weights was bf16"),
+        (lambda root: replace_in(root / "data/rows.jsonl", "cash", "cost"), "data.* changed"),
+        (lambda root: Image.new("RGB", (200, 50)).save(root / "data/0.png"), "data.* changed"),
+        (lambda root: replace_in(root / "model/chat_template.jinja", "system\\n", "sys\\n"), "template"),
+        (lambda root: replace_in(root / "model/config.json", "2.5", "2.6"), "config.json changed"),
+        (lambda root: nudge_a_weight(root / "model"), "weights changed"),
+        (lambda root: (root / "run/iter_0000002/optimizer.safetensors").unlink(), "not whole.*optimizer"),
+        (lambda root: drop_a_moment(root / "run/iter_0000002/optimizer.safetensors"), "exp_avg is missing"),
+    ],
+)
+def test_a_resume_as_something_else_is_refused(paused, tmp_path, change, message):
+    before, setting = paused.events(), change(tmp_path)
+    with pytest.raises(RunError, match=message):
+        tunewright.train(paused.spec.updated(setting or {}), paused.path, resume=True)
+    assert paused.events() == before and paused.last_step == 2
+
+
+def test_the_run_its_model_and_its_data_may_move(paused, spec, unbroken, tmp_path):
+    for name in ("model", "data"):
+        shutil.rmtree(tmp_path / name)
+    moved = paused.path.rename(tmp_path / "moved")
+    assert outcome(tunewright.train(spec.updated("train.save_every=1"), moved, resume=True)) == unbroken
