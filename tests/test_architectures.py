@@ -1,6 +1,7 @@
 """The real configs, built on the meta device."""
 
 import math
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -150,9 +151,9 @@ def plan_for(model, gib, *settings):
 
 
 def test_auto_takes_the_most_exact_storage_that_leaves_room_to_work(super_vl):
-    assert plan_for(super_vl, 139) == memory.Plan("nvfp4", "selective", 15000)
+    assert astuple(plan_for(super_vl, 139))[:3] == ("nvfp4", "selective", 15000)
     assert plan_for(super_vl, 178).storage == "fp8"
-    assert plan_for(super_vl, 800) == memory.Plan("bf16", "none", 15000)
+    assert astuple(plan_for(super_vl, 800))[:3] == ("bf16", "none", 15000)
     squeezed = plan_for(super_vl, 139, "model.weights=fp8")
     assert (squeezed.storage, squeezed.recompute) == ("fp8", "full") and 2600 <= squeezed.pack_tokens < 8192
 

@@ -30,12 +30,14 @@ def answered(*messages):
 @given(
     st.lists(st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\u2028\x85\x0c\r\n")), max_size=4),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \n\t\n"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \n\t\n", ",\n"]),
     st.booleans(),
 )
 def test_any_way_of_saving_gives_the_same_rows(tmp_path_factory, texts, encoding, separator, last_ended):
     file, rows = tmp_path_factory.mktemp("rows") / "rows", [{"text": text} for text in texts]
-    content = separator.join(json.dumps(row, ensure_ascii=False) for row in rows) + separator * last_ended
+    content = separator.join(json.dumps(row, ensure_ascii=False) for row in rows) + separator * (
+        last_ended and bool(rows)
+    )
     file.write_bytes(content.encode(encoding))
     assert [jsonl.parse_line(line) for _, line in jsonl.read_lines(file)] == rows
 

@@ -180,7 +180,8 @@ EOS_AT_THE_END = """{% for m in messages %}<|{{ m.role }}|>
 {% endfor %}{% if add_generation_prompt %}<|assistant|>
 {% else %}</s>{% endif %}"""
 THINKS_UNPROMPTED = """{% for m in messages %}<|{{ m.role }}|>
-{%- if m.role == "assistant" and loop.last %}{{ "<think>\n" ~ (m.reasoning_content or "") ~ "\n</think>\n\n" }}{% endif %}
+{%- if m.role == "assistant" and loop.last -%}
+{{ "<think>\n" ~ (m.reasoning_content or "") ~ "\n</think>\n\n" }}{% endif %}
 {{- m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>
 {%- if enable_thinking is false %}{{ "<think>\n\n</think>\n\n" }}{% endif %}{% endif %}"""
 

@@ -207,6 +207,23 @@ def test_recomputation_keeps_the_gradients_and_saves_memory(checkpoint, rows, na
 
 
 @on_both_paths
+@pytest.mark.parametrize("setting", ["lora.experts=shared", "lora.experts=none", "lora.experts=per_expert"])
+def test_selective_recomputation_spends_spare_memory_and_keeps_the_gradients(checkpoint, setting, fast):
+    model, pack, kept = tiny.load(checkpoint("moe")), make_pack([random_row(9, 4)], None), []
+    adapters, one_layer = tiny.adapt(model, setting), 9 * 4 * sum(model.backbone.layers[0].mixer.in_proj.weight.shape)
+    run_batch(model, [pack])
+    want, model.recompute = tiny.gradients(adapters), "selective"
+    for layers in (0, 1, 2):
+        model.spare_bytes, sizes = lambda tokens, layers=layers: layers * one_layer, []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x, s=sizes: s.append(x.numel()) or x, lambda x: x)
+        with forced(fast=fast), hooks:
+            run_batch(model, [pack])
+        assert_near(tiny.gradients(adapters), want)
+        kept.append(sum(sizes))
+    assert kept[0] < kept[1] < kept[2]
+
+
+@on_both_paths
 @pytest.mark.parametrize("storage", [None, "nvfp4"])
 def test_no_path_skips_an_adapter_on_out_proj(checkpoint, tmp_path, storage, fast):
     folder = quantise(checkpoint("dense"), tmp_path, lambda name: storage if "out_proj" in name else None)

@@ -96,7 +96,7 @@ def _with_answer_fields(message: Message, given: dict[str, Any]) -> Message:
 
 
 def _part(part: Any, folder: Path, images: list[str]) -> dict[str, str]:
-    kind = part.get("type") if isinstance(part, dict) else None
+    kind = str(part.get("type")).strip().lower() if isinstance(part, dict) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
     if kind not in ("image", "image_url"):

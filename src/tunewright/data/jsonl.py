@@ -34,7 +34,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 def parse_line(line: str) -> Any:
     try:
         line.encode()
-        return json.loads(line)
+        return json.loads(line.removesuffix(","))
     except UnicodeError:
         raise DataError("not UTF-8; save the file as UTF-8") from None
     except ValueError as error:

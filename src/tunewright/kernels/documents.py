@@ -71,4 +71,5 @@ class Documents:
         return torch.where(self.after >= steps, x.roll(-steps), torch.zeros_like(x))
 
     def _integers(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        # A blocking copy would wait for the GPU's queue to drain.
+        return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)

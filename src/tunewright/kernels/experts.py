@@ -81,6 +81,21 @@ def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Rou
     return active.to(hidden.dtype), combine(active, routing).to(hidden.dtype)
 
 
+def activate_gradients(
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of `activate`'s three inputs, without running it."""
+    if is_fast(hidden):
+        from tunewright.kernels.triton import experts
+
+        return experts.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
+    positive = (hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)).relu()
+    slope = (dactive.float() + dispatch(dtotal, routing)) * positive
+    dhidden = 2 * slope * weights.flatten()[routing.choices, None]
+    dshift = None if shift is None else combine(dhidden, routing).to(shift.dtype)
+    return dhidden.to(hidden.dtype), (slope * positive).sum(1)[routing.rows], dshift
+
+
 class _WideProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

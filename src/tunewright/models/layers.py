@@ -49,5 +49,7 @@ class Linear(nn.Module):
             return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
         # The adapter goes first: recomputation stops at the last saved tensor, and so skips the large product.
         adapted = self.adapter is not None and (ends is None or self.adapter.per_expert)
+        if self.bias is not None and not (adapted or x.requires_grad):  # a frozen tower: the product adds the bias
+            return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
         y = self.weight.multiply(x, ends=ends, onto=self.adapter(x, ends) if self.adapter and adapted else None)
         return y if self.bias is None else y + self.bias.to(y.dtype)

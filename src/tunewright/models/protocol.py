@@ -1,7 +1,7 @@
 """What the trainer, the exporter and generation ask of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +46,7 @@ class Model(nn.Module, ABC):
     layer_count: int
     has_mtp = False
     recompute: Recompute = "none"
+    spare_bytes: Callable[[int], int] | None = None  # memory that a pack of so many tokens leaves unused
     dtype = torch.bfloat16
     device = torch.device("meta")
 

@@ -31,6 +31,12 @@ class Plan:
     storage: Storage
     recompute: Recompute
     pack_tokens: int
+    capacity: int  # the most tokens that would fit
+    token_bytes: int
+
+    def spare_bytes(self, tokens: int) -> int:
+        """What a pack of this size leaves for recomputing less."""
+        return int((_USABLE_SHARE * self.capacity - tokens) * self.token_bytes)
 
 
 def choose(spec: Spec, footprint: Footprint, free_bytes: int, longest_row: int, longest_step: int) -> Plan:
@@ -48,8 +54,9 @@ def choose(spec: Spec, footprint: Footprint, free_bytes: int, longest_row: int, 
     for least, storage in product((workable, longest_row), storages):
         for mode in modes:
             # Splitting a step costs more than selective recomputation, but less than full.
-            if capacity(storage, mode) >= (wanted if mode == "none" and len(modes) > 1 else least):
-                return Plan(storage, mode, spec.train.pack_tokens or min(capacity(storage, mode), wanted))
+            if (tokens := capacity(storage, mode)) >= (wanted if mode == "none" and len(modes) > 1 else least):
+                pack_tokens = spec.train.pack_tokens or min(tokens, wanted)
+                return Plan(storage, mode, pack_tokens, tokens, footprint.per_token[mode])
 
     fixed, row = footprint.fixed(storages[-1]), longest_row * footprint.per_token[modes[-1]]
     remedy = "Use a larger device, or lower data.max_length or lora.rank"

@@ -29,7 +29,9 @@ def run_batch(model: Model, packs: Sequence[Pack], mtp_weight: float = 0.0, mtp_
     for pack, pack_targets in zip(packs, targets, strict=True):
         output = model(pack, depth)
         terms = zip((output.hidden, *output.lookahead), pack_targets, counts, strict=True)
-        means = torch.stack([summed_cross_entropy(h[places], ids, model.logits) / n for h, (places, ids), n in terms])
+        means = torch.stack(
+            [summed_cross_entropy(h.index_select(0, places), ids, model.logits) / n for h, (places, ids), n in terms]
+        )
         if means.requires_grad:
             (means * weights).sum().backward()
         totals += means.detach()

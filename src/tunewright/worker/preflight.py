@@ -32,6 +32,7 @@ class Job:
     spec: Spec  # resolved: no "auto" is left
     model: Model  # not yet loaded
     data: Data
+    plan: memory.Plan
     fingerprints: dict[str, str]
     notes: list[str]
 
@@ -77,7 +78,7 @@ def prepare(spec: Spec, today: date) -> Job:
         {"model.weights": plan.storage, "train.recompute": plan.recompute, "train.pack_tokens": plan.pack_tokens}
     )
     fingerprints = {"data": dataset.fingerprint(data.training), "validation": dataset.fingerprint(data.validation)}
-    return Job(spec, model, data, identity.model_fingerprints(folder, model) | fingerprints, notes)
+    return Job(spec, model, data, plan, identity.model_fingerprints(folder, model) | fingerprints, notes)
 
 
 def _read_data(spec: Spec, folder: Path, today: date) -> tuple[Data, list[dataset.DataReport]]:

@@ -49,14 +49,13 @@ def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], N
     def log(kind: str, **fields: Any) -> None:
         on_event(writer.log(kind, **fields))
 
-    spec, model, data = job.spec, job.model, job.data
-    assert spec.model.weights != "auto" and spec.train.recompute != "auto"
+    spec, model, data, plan = job.spec, job.model, job.data, job.plan
     device, dtype = torch.device(spec.train.device), getattr(torch, spec.train.dtype)
-    _log.info(f"Loading {model.weight_bytes(spec.model.weights, dtype) / GIB:.1f} GiB on {hardware.describe(device)}.")
+    _log.info(f"Loading {model.weight_bytes(plan.storage, dtype) / GIB:.1f} GiB on {hardware.describe(device)}.")
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    model.load(spec.model.weights, dtype, device)
-    model.recompute = spec.train.recompute
+    model.load(plan.storage, dtype, device)
+    model.recompute, model.spare_bytes = plan.recompute, plan.spare_bytes
     adapters = lora.add_adapters(model, spec.lora, spec.train.seed)
     trainer = Trainer(spec, model, adapters, data, writer, log)
 

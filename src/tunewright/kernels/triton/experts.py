@@ -126,8 +126,14 @@ class Activate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dactive: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weights, shift = ctx.saved_tensors
-        dhidden, dshift = torch.empty_like(hidden), None if shift is None else torch.empty_like(shift)
-        dweights = weights.new_empty(len(weights), triton.cdiv(hidden.shape[1], _BLOCK), weights.shape[1])
-        given = (hidden, weights, shift, dactive.contiguous(), dtotal.contiguous())
-        _launch(_activate_gradients, ctx.routing, *given, dhidden, dweights, dshift)
-        return dhidden, dweights.sum(1), dshift, None
+        return *activate_gradients(hidden, weights, shift, dactive, dtotal, ctx.routing), None
+
+
+def activate_gradients(
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    given = [None if x is None else x.contiguous() for x in (weights, shift, dactive, dtotal)]
+    dhidden, dshift = hidden.new_empty(hidden.shape), None if shift is None else shift.new_empty(shift.shape)
+    dweights = weights.new_empty(len(weights), triton.cdiv(hidden.shape[1], _BLOCK), weights.shape[1])
+    _launch(_activate_gradients, routing, hidden.contiguous(), *given, dhidden, dweights, dshift)
+    return dhidden, dweights.sum(1), dshift

@@ -23,9 +23,13 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        # A Mamba layer's activations are over ten times its input, so selective recomputation redoes it whole.
-        whole = self.kind == "mamba" and stream.recompute == "selective"
-        return x + stream.run(self._mix, x, stream, recomputed_in="selective" if whole else "full")
+        if not (isinstance(self.mixer, Mamba) and stream.recompute == "selective"):
+            return x + stream.run(self._mix, x, stream, recomputed_in="full")
+        # A Mamba layer's activations are over ten times its input. Those of in_proj cost the most to make again.
+        if stream.affords(len(x) * sum(self.mixer.in_proj.weight.shape) * x.itemsize):
+            projected = self.mixer.in_proj(self.norm(x))
+            return x + stream.run(self.mixer.after_projection, projected, stream, recomputed_in="selective")
+        return x + stream.run(self._mix, x, stream, recomputed_in="selective")
 
     def _mix(self, x: Tensor, stream: Stream) -> Tensor:
         return self.mixer(self.norm(x), stream)

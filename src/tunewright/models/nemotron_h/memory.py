@@ -12,13 +12,14 @@ def token_values(architecture: Architecture, mtp: bool, tower_trained: bool) -> 
     config = architecture.language
     width, k, mamba = config.hidden_size, config.num_experts_per_tok, config.mamba_width
     chunk_states = mamba * config.ssm_state_size // 56  # one for each 64 tokens, and for each document's remainder
-    routed = (k + 2) * config.moe_intermediate_size
+    routed = k * config.moe_intermediate_size
     whole: dict[LayerKind, int] = {
         "mamba": 2 * width + 3 * mamba + 2 * config.conv_width + chunk_states,
         "attention": 2 * width + 4 * config.num_attention_heads * config.head_dim,
         "mlp": 2 * width + config.intermediate_size,
         "moe": 2 * width
         + config.moe_shared_expert_intermediate_size
+        + 2 * config.moe_intermediate_size
         + config.expert_width
         + 2 * config.n_routed_experts
         + 20 * k
@@ -26,7 +27,10 @@ def token_values(architecture: Architecture, mtp: bool, tower_trained: bool) -> 
     }
     selective = whole | {"mamba": width, "moe": whole["moe"] - routed}
     layers = [*config.layers, *(config.mtp_layers * _MTP_DEPTH if mtp else ())]
-    working = max(whole[kind] + (2 * routed if kind == "moe" else whole[kind]) for kind in layers) + 8 * width
+    working = (
+        max(whole[kind] + (2 * routed + k * config.expert_width if kind == "moe" else whole[kind]) for kind in layers)
+        + 8 * width
+    )
 
     tower_kept = tower_inputs = 0
     if architecture.tower and tower_trained:

@@ -47,9 +47,12 @@ class Mamba(nn.Module):
         self.out_proj = Linear(config.mamba_width, config.hidden_size)
 
     def forward(self, hidden: Tensor, stream: Stream) -> Tensor:
+        return self.after_projection(self.in_proj(hidden), stream)
+
+    def after_projection(self, projected: Tensor, stream: Stream) -> Tensor:
         config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
-        conv_state, scan_state = self._states(hidden, stream)
-        gate, xbc, dt = self.in_proj(hidden).split([config.mamba_width, config.conv_width, heads], dim=-1)
+        conv_state, scan_state = self._states(projected, stream)
+        gate, xbc, dt = projected.split([config.mamba_width, config.conv_width, heads], dim=-1)
         xbc, conv_state = self.conv1d(xbc, stream, conv_state)
         x, b, c = xbc.split([config.mamba_width, *[groups * config.ssm_state_size] * 2], dim=-1)
         x, b, c = x.unflatten(-1, (heads, -1)), b.unflatten(-1, (groups, -1)), c.unflatten(-1, (groups, -1))

@@ -94,7 +94,8 @@ class NemotronH(Model):
         self.dtype, self.device = dtype, device
 
     def forward(self, pack: Pack, mtp_depth: int = 0) -> Output:
-        stream = Stream(Documents(pack.lengths, self.device), pack.tokens, self.recompute)
+        spare = self.spare_bytes(len(pack.ids)) if self.spare_bytes else 0
+        stream = Stream(Documents(pack.lengths, self.device), pack.tokens, self.recompute, spare)
         ids = pack.ids.to(self.device)
         hidden = [self.backbone(self._embed(ids, pack, stream), stream)]
         loads = torch.stack(list(stream.expert_loads.values())) if stream.expert_loads else None

@@ -1,9 +1,20 @@
 """The mixture of experts, with or without a latent space."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from tunewright.kernels.experts import Routing, activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.experts import (
+    Routing,
+    activate,
+    activate_gradients,
+    combine,
+    dispatch,
+    grouped_product,
+    router_logits,
+    sort_by_expert,
+)
 from tunewright.models.layers import Linear, frozen
 from tunewright.models.nemotron_h.mixers import Mlp
 from tunewright.models.nemotron_h.stream import Stream
@@ -38,18 +49,50 @@ class Experts(nn.Module):
         self.up_proj = Linear(width, inner, experts=count, packable=True)
         self.down_proj = Linear(inner, width, experts=count, packable=True)
 
-    def forward(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-        """Routing weights act before the down projection, so backward never needs that product again."""
+    def forward(self, x: Tensor, weights: Tensor, routing: Routing, stream: Stream) -> Tensor:
         shift = _shared_term(self.up_proj, x)
-        active, total = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, shift, routing)
+        if stream.recompute == "selective" and not any(map(_learns_per_expert, (self.up_proj, self.down_proj))):
+            y, total = _FrozenExperts.apply(x, weights, shift, routing, self)
+        else:
+            y, total = stream.run(self.routed, x, weights, shift, routing, recomputed_in="selective")
         shared = _shared_term(self.down_proj, total)
-        y = combine(self.down_proj(active, routing.ends), routing)
         return y if shared is None else y + shared
+
+    def routed(self, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Routing weights act before the down projection, so backward never needs that product again."""
+        active, total = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, shift, routing)
+        return combine(self.down_proj(active, routing.ends), routing), total
+
+
+class _FrozenExperts(torch.autograd.Function):
+    """`Experts.routed`, recomputed by hand: the up projection is unpacked once, and the activation is not redone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, experts: Experts
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weights, shift)
+        ctx.routing, ctx.experts = routing, experts
+        return experts.routed(x, weights, shift, routing)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weights, shift), routing, experts = ctx.saved_tensors, ctx.routing, ctx.experts
+        dactive = grouped_product(dispatch(dy, routing), experts.down_proj.weight.dense(x.dtype), routing.ends)
+        up = experts.up_proj.weight.dense(x.dtype)
+        hidden = grouped_product(dispatch(x, routing), up.mT, routing.ends)
+        dhidden, dweights, dshift = activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
+        del hidden, dactive
+        return combine(grouped_product(dhidden, up, routing.ends), routing), dweights, dshift, None, None
 
 
 def _shared_term(stack: Linear, x: Tensor) -> Tensor | None:
     """An adapter that all experts share is linear and the same for each, so it runs once a token."""
     return None if stack.adapter is None or stack.adapter.per_expert else stack.adapter(x)
+
+
+def _learns_per_expert(stack: Linear) -> bool:
+    return any(parameter.requires_grad and parameter.dim() == 3 for parameter in stack.parameters())
 
 
 class Moe(nn.Module):
@@ -68,5 +111,5 @@ class Moe(nn.Module):
         counted = chosen[: stream.tokens].flatten()
         stream.expert_loads[self] = chosen.new_zeros(self.count).scatter_add_(0, counted, torch.ones_like(counted))
         routing = sort_by_expert(chosen, self.count)
-        routed = stream.run(self.experts, self.fc1_latent_proj(hidden), weights, routing, recomputed_in="selective")
+        routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, stream)
         return self.fc2_latent_proj(routed) + self.shared_experts(hidden, stream)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tunewright.kernels.documents import Documents
 from tunewright.spec.job import Recompute
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -31,10 +33,16 @@ class Stream:
     documents: Documents
     tokens: int  # any after these are filler
     recompute: Recompute = "none"
+    spare_bytes: int = 0  # what selective recomputation leaves unused
     cache: Cache | None = None
     expert_loads: dict[nn.Module, Tensor] = field(default_factory=dict)
 
-    def run(self, function: Callable[..., Tensor], *inputs: Any, recomputed_in: Recompute) -> Tensor:
+    def affords(self, nbytes: int) -> bool:
+        """Take this much of the spare memory, if it is there."""
+        self.spare_bytes -= nbytes
+        return self.spare_bytes >= 0
+
+    def run(self, function: Callable[..., Result], *inputs: Any, recomputed_in: Recompute) -> Result:
         """Call `function`; in that mode, keep only its inputs and redo the rest in backward."""
         if self.recompute == recomputed_in and torch.is_grad_enabled():
             return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
