@@ -84,7 +84,7 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
     [
         ("scan", 6, 5, 2, 19, False),
         ("scan", 2, 17, 1, 7, True),
-        ("conv", 261, False),
+        ("conv", 1031, False),
         ("conv", 21, True, False),
         ("norm", 45, 3, True),
         ("norm", 37, 1, False),
@@ -106,5 +106,5 @@ def test_every_kernel_compiles_for_hopper():
     result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     shared_bytes = [line.split() for line in result.stdout.splitlines()]
-    assert len({name for name, _ in shared_bytes}) == 12
+    assert len({name for name, _ in shared_bytes}) == 13
     assert max(int(size) for _, size in shared_bytes) <= 227 * 1024

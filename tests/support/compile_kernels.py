@@ -32,6 +32,7 @@ with forced(fast=True):
     for case in (
         cases.scan(128, 64, 8, 128, False),
         cases.scan(256, 64, 8, 256, True),
+        cases.relu_squared(5376),
         cases.conv(10240, False),
         cases.norm(8192, 8, True),
         cases.norm(4096, 1, False),

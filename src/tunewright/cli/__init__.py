@@ -26,7 +26,6 @@ app.command()(bench.bench)
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # steps differ in length, and so fragment
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("tunewright")

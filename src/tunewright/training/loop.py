@@ -133,7 +133,11 @@ class Trainer:
     def _packs(self, rows: Sequence[Example]) -> tuple[Sequence[Example], list[Pack]]:
         limit = self.spec.train.pack_tokens if self.spec.data.packing else 1
         groups = group([len(row) for row in rows], limit or sum(map(len, rows)))
-        return rows, [make_pack([rows[index] for index in indices], self.data.encoder.media) for indices in groups]
+        return rows, [make_pack([rows[index] for index in indices], self._media) for indices in groups]
+
+    def _media(self, row: Example) -> dict[str, Tensor]:
+        media = self.data.encoder.media(row)
+        return {name: x.pin_memory() for name, x in media.items()} if self.model.device.type == "cuda" else media
 
     def _prefetched(self, batches: Iterable[Sequence[Example]]) -> Iterator[tuple[Sequence[Example], list[Pack]]]:
         """The next batch's images are read while the current one runs."""

@@ -101,7 +101,13 @@ class RandomWeights(Source):
         return self._draw(name, self.tensors[name], self._generator).to(device, self.tensors[name].dtype)
 
     def fingerprint(self) -> str:
-        return f"random, seed {self._seed}, drawn on {self._generator.device.type}"
+        """Another kind of device, or another PyTorch, may draw other values from the same seed."""
+        device = self._generator.device
+        sample = torch.empty(2**22, dtype=torch.bfloat16, device=device).normal_(
+            generator=self._generator.manual_seed(0)
+        )
+        digest = hashlib.sha256(sample.view(torch.uint8).cpu().numpy().data).hexdigest()
+        return f"random, seed {self._seed}, drawn on {device.type} by generator {digest[:8]}"
 
 
 def seed_for(*parts: object) -> int:

@@ -1,6 +1,7 @@
 """The device that a job runs on."""
 
 import gc
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,15 @@ def choose_device(wanted: str = "auto") -> torch.device:
     if wanted == "cuda" and not torch.cuda.is_available():
         raise SpecError("train.device=cuda, but PyTorch sees no GPU here.")
     return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def start_training_on(device: torch.device) -> None:
+    if device.type != "cuda":
+        return
+    torch.cuda.reset_peak_memory_stats(device)
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Steps differ in length, so they would fragment fixed segments. The variable is read too early to set here.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def choose_dtype(train: TrainSpec, device: torch.device) -> torch.dtype:

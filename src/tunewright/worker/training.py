@@ -52,8 +52,7 @@ def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], N
     spec, model, data, plan = job.spec, job.model, job.data, job.plan
     device, dtype = torch.device(spec.train.device), getattr(torch, spec.train.dtype)
     _log.info(f"Loading {model.weight_bytes(plan.storage, dtype) / GIB:.1f} GiB on {hardware.describe(device)}.")
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    hardware.start_training_on(device)
     model.load(plan.storage, dtype, device)
     model.recompute, model.spare_bytes = plan.recompute, plan.spare_bytes
     adapters = lora.add_adapters(model, spec.lora, spec.train.seed)

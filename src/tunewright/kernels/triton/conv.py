@@ -12,7 +12,7 @@ from tunewright.kernels.conv import delayed
 from tunewright.kernels.documents import Documents
 from tunewright.kernels.triton.tiles import with_dense_rows
 
-_ROWS, _COLUMNS = 16, 256
+_ROWS, _COLUMNS = 4, 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -139,7 +139,7 @@ class NemotronH(Model):
         rows = zip(pack.media, pack.lengths, strict=True)
         mask = torch.cat([row["image_mask"] if row else torch.zeros(length, dtype=torch.bool) for row, length in rows])
         places = mask.nonzero()[:, 0].to(self.device)
-        patches = torch.cat([row["pixel_values"].to(self.device).to(self.dtype) for row in media])
+        patches = torch.cat([row["pixel_values"].to(self.device, non_blocking=True).to(self.dtype) for row in media])
         grids = [tuple(grid) for row in media for grid in row["image_grid_hw"].tolist()]
         return x.index_copy(0, places, self.projector(self.tower(patches, grids, stream)))
 
