@@ -1,6 +1,7 @@
 """Reading files and images, and grouping rows."""
 
 import base64
+import gzip
 import json
 
 import numpy as np
@@ -29,7 +30,7 @@ def answered(*messages):
 
 @given(
     st.lists(st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\u2028\x85\x0c\r\n")), max_size=4),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \n\t\n", ",\n"]),
     st.booleans(),
 )
@@ -38,7 +39,7 @@ def test_any_way_of_saving_gives_the_same_rows(tmp_path_factory, texts, encoding
     content = separator.join(json.dumps(row, ensure_ascii=False) for row in rows) + separator * (
         last_ended and bool(rows)
     )
-    file.write_bytes(content.encode(encoding))
+    file.write_bytes(("\ufeff" * (encoding != "utf-8" or last_ended) + content).encode(encoding))
     assert [jsonl.parse_line(line) for _, line in jsonl.read_lines(file)] == rows
 
 
@@ -78,6 +79,10 @@ def test_each_bad_row_is_named_and_the_rest_are_kept(checkpoint, tmp_path):
         ): "arguments of f",
         json.dumps({"messages": [{"role": "user", "content": "Q"}]}): "no assistant turn",
         json.dumps(chat_row("Q", " ")): "empty",
+        json.dumps(chat_row("Q", "<think>\n</think>")): "empty once it is rendered",
+        json.dumps(chat_row("<image>Q", "A") | {"images": ["whole.png"]}): '"images" is not read',
+        answered({"role": "user", "content": "Q", "images": ["whole.png"]}): '"images" is not read',
+        json.dumps(chat_row("Q", "A") | {"system": "Be brief."}): '"system" is not read',
         json.dumps(chat_row("x" * 5000, "A")): "over the limit of 4096",
         json.dumps(chat_row("x" * 300_000, "A")): "far over",
         json.dumps(chat_row("Q", "A", "absent.png")): "absent.png: No such file",
@@ -117,9 +122,31 @@ def test_a_text_model_never_keeps_a_question_without_its_image(checkpoint, image
     assert [(row.line, "only text" in row.reason) for row in report.skipped] == [(n, True) for n in (1, 4, 7, 10)]
 
 
-def test_an_unknown_image_option_is_refused(checkpoint, image_file):
-    with pytest.raises(SpecError, match="max_num_patches"):
-        tunewright.check_data(tiny.spec_for(checkpoint("vision"), image_file, "data.image_processor.max_patches=3"))
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("max_patches=3", "max_num_patches"),
+        ("max_num_patches=1e3", "like its default, 160"),
+        ("patch_size=14", "needs patch_size=16"),
+        ("image_mean=[1,2]", "does not suit"),
+    ],
+)
+def test_a_bad_image_option_is_refused(checkpoint, image_file, option, message):
+    with pytest.raises(SpecError, match=message):
+        tunewright.check_data(tiny.spec_for(checkpoint("vision"), image_file, f"data.image_processor.{option}"))
+
+
+def test_rows_past_the_models_context_are_skipped(tmp_path):
+    tiny.write_stand_in(tmp_path, tiny.LLAMA | {"max_position_embeddings": 40}, tiny.tokenizer())
+    file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A"), chat_row("x" * 50, "A")])
+    (row,) = tunewright.check_data(tiny.spec_for(tmp_path, file)).skipped
+    assert row.line == 2 and "limit of 40 (model context)" in row.reason
+
+
+def test_a_binary_file_is_named_for_what_it_is(tmp_path):
+    (tmp_path / "rows").write_bytes(gzip.compress(GOOD.encode()))
+    with pytest.raises(DataError, match="is a gzip file"):
+        list(jsonl.read_lines(tmp_path / "rows"))
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):

@@ -4,16 +4,18 @@ import json
 import re
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 
 import tunewright
 from tunewright.errors import CheckError, RunError
 from tunewright.exporting import merged as merging
+from tunewright.exporting.probe import probe_logits
 from tunewright.models import lora
 from tunewright.worker import hardware
 from tunewright.worker.trained import Trained
@@ -169,6 +171,24 @@ def test_a_merge_that_rounds_the_training_away_is_refused(checkpoint, trained, t
     assert_near(stock_logits(stock_model(tmp_path / "merged", dtype="auto"), pack), logits, 1e-5)
 
 
+def test_the_error_of_packing_is_part_of_the_reported_distance(checkpoint, trained, tmp_path):
+    run, _, _ = trained("moe", "model.weights=nvfp4")
+    report = tunewright.export(run, tmp_path / "merged", to="merged")
+    packed = tiny.load(checkpoint("moe"), storage="nvfp4")
+    lora.attach(packed, Trained.open(run).factors, run.spec.lora.scale)
+    gap = probe_logits(packed, run.path) - probe_logits(tiny.load(tmp_path / "merged"), run.path)
+    assert report.distance_to_trained == pytest.approx(gap.square().mean().sqrt().item()) and gap.abs().max() > 0.01
+
+
+def test_an_export_fills_an_empty_folder_without_replacing_it(trained, tmp_path, monkeypatch):
+    run, pack, logits = trained("llama")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    tunewright.export(run, ".", to="peft")
+    assert sorted(file.name for file in Path().iterdir()) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert_near(stock_logits(AutoPeftModelForCausalLM.from_pretrained(".", use_kernels=False), pack), logits, 1e-5)
+
+
 def test_a_wrongly_written_tensor_is_caught(trained, tmp_path, monkeypatch):
     run, _, _ = trained("dense")
     monkeypatch.setattr(merging.Merge, "_merged", lambda self, name: self._base(name))
@@ -178,7 +198,9 @@ def test_a_wrongly_written_tensor_is_caught(trained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["vision", "llama"])
 def test_a_random_base_is_drawn_again_for_the_merge(trained, tmp_path, name):
-    run, pack, logits = trained(tiny.write_folder(tmp_path / "shape", name), "model.init=random")
+    folder = tiny.write_folder(tmp_path / "shape", name)
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIGS[name] | {"img_context_token_id": 18}))
+    run, pack, logits = trained(folder, "model.init=random")
     tunewright.export(run, tmp_path / "merged", to="merged", float32=True)
     assert_near(stock_logits(stock_model(tmp_path / "merged"), pack), logits, 1e-5)
 
@@ -197,7 +219,7 @@ def test_a_family_that_transformers_renames_on_loading(image_file, tmp_path):
         vision_config=tower,
         text_config=dict(tiny.LLAMA),
         image_token_index=tokenizer.vocab["<image>"],
-        vision_feature_layer=-1,
+        vision_feature_layer=-2,
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     run = tunewright.train(tiny.spec_for(folder, image_file, *VISION_TOO), tmp_path / "run")

@@ -71,6 +71,9 @@ def with_template(tmp_path):
     [
         ([user("Q"), assistant("42")], ["42"]),
         ([user("Q"), assistant("<think></think>42")], ["42"]),
+        ([user("Q"), assistant("<think>\n</think>42")], ["42"]),
+        ([user("Q"), assistant("<think>\n\n</think>\n\n42")], ["\n\n42"]),
+        ([user("Q"), assistant("42", reasoning_content=" ")], ["42"]),
         ([user("Q"), assistant("42", reasoning_content="6 * 7")], ["6 * 7</think>42"]),
         ([user("Q"), assistant("<think>\n6 * 7</think>42")], ["6 * 7</think>42"]),
         ([user("Q"), assistant("<think>6 * 7</think>42")], ["6 * 7</think>42"]),
@@ -138,7 +141,7 @@ def test_real_tool_calls(nemotron, smol):
         opening = f"<tool_call>\n<function={calls[0]['function']['name']}>" if calls else row["messages"][-1]["content"]
         assert taught(nemotron, example)[-1].startswith(opening.strip())
     with pytest.raises(DataError, match="does not render tool calls"):
-        encode(smol, user("Q"), assistant("Looking.", tool_calls=[CALL]))
+        encode(smol, user("Q"), assistant("Let me find the price.", tool_calls=[CALL]))
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,12 @@ def test_the_loss_does_not_depend_on_packing_or_filler(checkpoint, rows, name):
     assert_near(results[2], results[0])
 
 
+def test_padding_does_not_switch_a_rows_position_encoding(checkpoint):
+    model, rows = tiny.load(checkpoint("longrope")), [random_row(59, 9), random_row(66, 9)]
+    alone = torch.cat([logits_of(model, make_pack([row], None)) for row in rows])
+    assert_near(logits_of(model, make_pack(rows, None)), alone, 1e-6)
+
+
 def test_rows_with_one_and_nine_targets_are_divided_by_ten_once(checkpoint):
     model, examples = tiny.load(checkpoint("moe")), [random_row(12, 1), random_row(14, 9)]
     adapters, packs = tiny.adapt(model), [make_pack([example], None) for example in examples]

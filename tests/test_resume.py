@@ -172,6 +172,7 @@ def drop_a_moment(file):
         (lambda root: Image.new("RGB", (200, 50)).save(root / "data/0.png"), "data.* changed"),
         (lambda root: replace_in(root / "model/chat_template.jinja", "system\\n", "sys\\n"), "template"),
         (lambda root: replace_in(root / "model/config.json", "2.5", "2.6"), "config.json changed"),
+        (lambda root: replace_in(root / "model/preprocessor_config.json", "0.48", "0.5"), "image processor changed"),
         (lambda root: nudge_a_weight(root / "model"), "weights changed"),
         (lambda root: (root / "run/iter_0000002/optimizer.safetensors").unlink(), "not whole.*optimizer"),
         (lambda root: drop_a_moment(root / "run/iter_0000002/optimizer.safetensors"), "exp_avg is missing"),

@@ -146,6 +146,16 @@ def test_a_wrong_tensor_is_named(checkpoint, tmp_path, name, victim, fault):
         tiny.load(folder)
 
 
+@pytest.mark.parametrize("misshapen", [False, True])
+def test_a_wrong_expert_is_named_though_transformers_stacks_them(checkpoint, tmp_path, misshapen):
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "model")
+    tensors, victim = read_all(folder), "model.layers.1.block_sparse_moe.experts.2.w1.weight"
+    tensor = tensors.pop(victim)
+    tiny.write_shards(folder, tensors | ({victim: tensor.T} if misshapen else {}))
+    with pytest.raises(ModelError, match=victim):
+        tiny.load(folder)
+
+
 @pytest.mark.parametrize("suffix", ["_scale", "_scale_2"])
 @pytest.mark.parametrize("misshapen", [False, True])
 def test_a_wrong_scale_is_named(checkpoint, tmp_path, suffix, misshapen):

@@ -91,6 +91,13 @@ CONFIGS = {
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "gemma2": LLAMA | {"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 9},
     "granite": LLAMA | {"model_type": "granite", "logits_scaling": 4.0},
+    "mixtral": LLAMA | {"model_type": "mixtral", "num_local_experts": 3},
+    "longrope": LLAMA
+    | {
+        "model_type": "phi3",
+        "original_max_position_embeddings": 60,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4},
+    },
     "lfm2": LLAMA | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
 }
 NEMOTRONS = ["dense", "moe", "latent", "vision", "vision_without_mtp"]

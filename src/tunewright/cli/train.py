@@ -21,7 +21,7 @@ def train(
 ) -> None:
     """Tune LoRA adapters for a model."""
     run = tunewright.Run(out)
-    spec = run.spec if resume and run.exists() else tunewright.Spec()
+    spec = run.spec if resume and (run.exists() or not (model or config or settings)) else tunewright.Spec()
     flags = {key: value for key, value in (("model.path", model), ("data.path", data)) if value is not None}
     spec = spec.updated(read_settings(config) if config else {}, flags, *settings or [])
     with training_progress() as show:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ def parse_conversation(row: Any, folder: Path) -> Conversation:
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise DataError('"tools" must be a list of objects')
     _check_plain([messages, tools])
+    _check_nothing_is_left(row, messages, images)
     answers = (index for index, message in enumerate(messages) if message["role"] == "assistant")
     trained = frozenset(index for index in answers if row["messages"][index].get("weight") != 0)
     return Conversation(messages, tools, tuple(images), trained)
@@ -125,6 +127,15 @@ def _maybe_json(value: Any, what: str) -> Any:
         return json.loads(value) if isinstance(value, str) and value else value
     except (ValueError, RecursionError):
         raise DataError(f"{what} cannot be read as JSON") from None
+
+
+def _check_nothing_is_left(row: dict[str, Any], messages: list[Message], images: list[str]) -> None:
+    """Other tools keep images and the system prompt beside the text. Training without them would be wrong."""
+    for holder, key in product([row, *row["messages"]], ("image", "images", "video", "videos", "audio", "audios")):
+        if holder.get(key) and not (images and key.startswith("image")):
+            raise DataError(f'"{key}" is not read; an image must be a part of a message\'s "content"')
+    if row.get("system") and messages[0]["role"] != "system":
+        raise DataError('"system" is not read; make it the first message')
 
 
 def _check_plain(value: Any, depth: int = 0) -> None:

@@ -40,7 +40,7 @@ def encode_rows(path: Path, encoder: Encoder) -> Iterator[tuple[int, Example | N
         except DataError as error:
             yield line, None, str(error)
             continue
-        too_long = f"{len(example)} tokens, over the limit of {encoder.max_length} (data.max_length)"
+        too_long = f"{len(example)} tokens, over the limit of {encoder.limit}"
         yield line, example, too_long if len(example) > encoder.max_length else None
 
 

@@ -44,9 +44,14 @@ class Example:
 class Encoder:
     def __init__(self, folder: Path, data: DataSpec, today: date | None = None) -> None:
         config = read_json(folder / "config.json")
-        self.max_length = data.max_length
         self.vision: Vision | None = None
         architecture = read_architecture(config)
+        # Nemotron-H has no positional encoding, and so no context limit.
+        context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
+        self.max_length = min(data.max_length, context or data.max_length)
+        self.limit = (
+            f"{self.max_length} ({'data.max_length' if self.max_length == data.max_length else 'model context'})"
+        )
         if not architecture and "vision_config" in config:
             processor = _load(transformers.AutoProcessor, folder)
             self.tokenizer, template = processor.tokenizer, processor.chat_template
@@ -54,7 +59,7 @@ class Encoder:
         else:
             self.tokenizer, template = _load(transformers.AutoTokenizer, folder), None
             if architecture and architecture.tower:
-                self.vision = NemotronVision(folder, self.tokenizer, data.image_processor)
+                self.vision = NemotronVision(folder, architecture.tower, self.tokenizer, data.image_processor)
             elif data.image_processor:
                 raise SpecError("data.image_processor is set, but this model takes no images.")
         if not template and (folder / "chat_template.json").exists():
@@ -75,7 +80,7 @@ class Encoder:
             raise DataError("no assistant turn to learn from")
         rendering = self._template.supervise(conversation, self._controls(conversation))
         if len(rendering.text) > _CHARACTERS_PER_TOKEN * max(self.max_length, 4096):
-            raise DataError(f"{len(rendering.text):,} characters, far over data.max_length={self.max_length} tokens")
+            raise DataError(f"{len(rendering.text):,} characters, far over the token limit of {self.limit}")
         encoding = self.tokenizer(rendering.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, (starts, ends) = np.array(encoding["input_ids"], np.int32), np.array(encoding["offset_mapping"]).T
         supervised = np.any([(ends > start) & (starts < end) for start, end in rendering.spans], axis=0)

@@ -10,7 +10,13 @@ from tunewright.errors import DataError
 
 MAX_LINE = 64 * 2**20  # characters
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_BINARY = {b"PAR1": "Parquet", b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"%PDF": "PDF"}
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -18,6 +24,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as raw:
             start = raw.read(4)
+        for kind in (kind for mark, kind in _BINARY.items() if start.startswith(mark)):
+            raise DataError(f"{path} is a {kind} file. Convert it to JSONL, with one conversation a line.")
         encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
         with path.open(encoding=encoding, errors="surrogateescape") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), start=1):

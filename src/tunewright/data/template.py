@@ -20,6 +20,7 @@ ESCAPE, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _TAG = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 _NOW = re.compile(r"""strftime_now\((["'])(?P<format>[^"']*)\1\)""")
 _THINK, _END_THINK = "<think>", "</think>"
+_EMPTY_THOUGHT = re.compile(rf"\s*{_THINK}\s*{_END_THINK}")
 _QUESTION, _ANSWER = "probe question", "probe answer"
 
 
@@ -88,13 +89,31 @@ class ChatTemplate:
             cursor = stop.end()
             if index in conversation.trained:
                 notes |= _check_turn(message, index, text[start:cursor])
-                spans.append((start + max(len(s) for s in self._supplied if text.startswith(s, start)), cursor))
+                spans.append((self._after_supplied(text, start), cursor))
+                if not text[spans[-1][0] : stop.start()].strip():
+                    raise DataError(f"message {index + 1}: the assistant's turn is empty once it is rendered")
+        if self._loses_tool_calls(messages, tools, text):
+            raise DataError("the model's chat template does not render tool calls")
         if tools and text == self._render(messages):
             notes.add("the chat template leaves out the tool definitions")
         return Rendering(text, spans, frozenset(notes))
 
     def count_stops(self, text: str) -> int:
         return len(self._stop.findall(text))
+
+    def _after_supplied(self, text: str, start: int) -> int:
+        """Where generation begins, in a turn whose header ends at `start`. An empty thinking block is never taught."""
+        thinks = any(_THINK in supplied for supplied in self._supplied)
+        empty = _EMPTY_THOUGHT.match(text, start) if thinks else None
+        ends = [start + len(supplied) for supplied in self._supplied if text.startswith(supplied, start)]
+        return max(*ends, empty.end() if empty else start)
+
+    def _loses_tool_calls(self, messages: list[Message], tools: Any, text: str) -> bool:
+        without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+        try:
+            return without != messages and self._render(without, tools=tools) == text
+        except DataError:  # it misses them, so it reads them
+            return False
 
     def _ends_of_prompts(self, messages: list[Message], tools: Any, text: str) -> dict[int, int]:
         """Where in `text` each message that is not the assistant's ends, so none of it is taken for a header."""
@@ -145,13 +164,10 @@ class ChatTemplate:
 
 def _check_turn(message: Message, index: int, turn: str) -> set[str]:
     """Refuse a turn whose substance the template lost; return notes on lesser losses."""
-    calls = message.get("tool_calls", [])
-    if any(call["function"]["name"] not in turn for call in calls):
-        raise DataError(f"message {index + 1}: the model's chat template does not render tool calls")
     thought, _, answer = text_of(message).rpartition(_END_THINK)
     notes = set()
     if not _is_in(answer, turn):
-        if not calls:
+        if "tool_calls" not in message:
             raise DataError(f"message {index + 1}: the chat template does not render this answer whole")
         notes.add("the chat template leaves out the text beside a tool call")
     if not all(_is_in(part, turn) for part in (thought.split(_THINK)[-1], message.get("reasoning_content", ""))):

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 import torch
 import transformers
 from PIL.Image import Image
+from PIL.Image import new as new_image
 from torch import Tensor
 
 from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.spec.architecture import Tower
 
 Media = dict[str, Tensor]
 
@@ -31,11 +33,15 @@ class NemotronVision:
     placeholder = "<image>"
     brackets: tuple[str, ...] = ("<img>", "</img>")
 
-    def __init__(self, folder: Path, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, tower: Tower, tokenizer: Any, options: Mapping[str, Any]) -> None:
         kind = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor
         stored = any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
         self._processor = kind.from_pretrained(folder) if stored else kind()
         _set_options(self._processor, options)
+        if (self._processor.patch_size, self._processor.downsample_ratio) != (tower.patch_size, 0.5):
+            raise SpecError(
+                f"This model's image processor needs patch_size={tower.patch_size} and downsample_ratio=0.5."
+            )
         vocabulary, tokens = tokenizer.get_vocab(), (self.placeholder, *self.brackets)
         if missing := [token for token in tokens if token not in vocabulary]:
             raise ModelError(f"The tokenizer in {folder} lacks the image tokens {', '.join(missing)}.")
@@ -87,4 +93,11 @@ def _set_options(image_processor: Any, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in known:
             raise SpecError(f"data.image_processor.{name} is unknown to this model. It has {', '.join(known)}.")
+        if isinstance(usual := getattr(image_processor, name), int) and type(value) is not type(usual):
+            raise SpecError(f"data.image_processor.{name}={value} should be a value like its default, {usual}.")
         setattr(image_processor, name, value)
+    try:
+        if options:
+            image_processor(images=[new_image("RGB", (64, 48))])
+    except Exception as error:  # a value of the wrong kind fails wherever it is first used
+        raise SpecError(f"data.image_processor={dict(options)} does not suit the image processor: {error}") from None

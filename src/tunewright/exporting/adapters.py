@@ -30,7 +30,7 @@ would skip it. It is kept. Export --to merged or --to vllm, or load it for infer
 _Entry = tuple[str, Tensor, Tensor]
 
 
-def write_peft(folder: Path, factors: Factors, spec: Spec, model_type: str) -> list[str]:
+def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any]) -> list[str]:
     """Returns what the user must know."""
     applied = {site: pair for site, pair in factors.items() if site.modules}
     modules = [module for site in applied if not site.experts for module in site.modules]
@@ -38,9 +38,10 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, model_type: str) -> l
     entries = (entry for site, (a, b) in applied.items() for entry in _peft_entries(site, a, b, parameters))
     # A pattern, because PEFT shortens a long list of names to suffixes, which may match more than was trained.
     pattern = "|".join(map(re.escape, modules))
-    _write(folder, entries, spec, target_modules=pattern or [], target_parameters=parameters or None)
+    task = None if "vision_config" in config else "CAUSAL_LM"  # PEFT has no task for image-and-text models
+    _write(folder, entries, spec, task_type=task, target_modules=pattern or [], target_parameters=parameters or None)
     notes = _set_aside(folder, factors, applied, "transformers")
-    if model_type == "nemotron_h" and any(module.endswith(".out_proj") for module in modules):
+    if config.get("model_type") == "nemotron_h" and any(module.endswith(".out_proj") for module in modules):
         notes.append(OUT_PROJ_REMEDY)
     return notes
 
@@ -48,7 +49,13 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, model_type: str) -> l
 def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
     applied = {site: pair for site, pair in factors.items() if site.part == "language"}
     entries = (entry for site, (a, b) in applied.items() for entry in _vllm_entries(site, a, b))
-    _write(folder, entries, spec, target_modules=sorted({site.name.rpartition(".")[2] for site in applied}))
+    _write(
+        folder,
+        entries,
+        spec,
+        task_type="CAUSAL_LM",
+        target_modules=sorted({site.name.rpartition(".")[2] for site in applied}),
+    )
     notes = _set_aside(folder, factors, applied, "vLLM")
     limit = next((rank for rank in _VLLM_RANKS if rank >= spec.lora.rank), None)
     serving = f"Start vLLM with --enable-lora --max-lora-rank {limit}."

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from tunewright.errors import CheckError, RunError
-from tunewright.spec.hub import OTHER_WEIGHTS
 from tunewright.training.checkpoints import Factors
-from tunewright.weights.files import INDEX, SINGLE, Checkpoint, write_index, write_tensors
+from tunewright.weights.files import SINGLE, Checkpoint, write_index, write_tensors
 from tunewright.weights.loading import expert_name
 from tunewright.weights.source import Source, TensorInfo
 
-_NOT_COPIED = (".*", "*.safetensors", INDEX, "hf_quant_config.json", *OTHER_WEIGHTS)
+_TEMPLATES = "additional_chat_templates"
+_STALE_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack")
+_NOT_COPIED = (".*", "hf_quant_config.json", *_STALE_WEIGHTS)
 
 
 class Merge:
@@ -79,14 +80,21 @@ class Merge:
         return torch.stack([(change * update).sum(), update.square().sum()])
 
 
-def copy_side_files(source: Path, folder: Path, float32: bool, image_options: Mapping[str, Any]) -> None:
+def copy_side_files(
+    source: Path, folder: Path, float32: bool, image_options: Mapping[str, Any], image_id: int | None
+) -> None:
     """Config, tokenizer, template, processor and code, changed only where the merged model differs from the source."""
     for file in source.iterdir():
         if file.is_file() and not any(fnmatch(file.name, pattern) for pattern in _NOT_COPIED):
             shutil.copyfile(file, folder / file.name)
+    if (source / _TEMPLATES).is_dir():
+        shutil.copytree(source / _TEMPLATES, folder / _TEMPLATES)
 
     config = json.loads((folder / "config.json").read_bytes())
-    if (changed := _merged_config(config, float32)) != config:
+    changed = _merged_config(config, float32)
+    if image_id is not None:  # a stand-in's tokenizer is not the one that its config was written for
+        changed["image_token_id" if "image_token_id" in config else "img_context_token_id"] = image_id
+    if changed != config:
         _write_json(folder / "config.json", changed)
     if image_options:  # the model was trained on images prepared this way, so it must be served so
         nesting, flat = folder / "processor_config.json", folder / "preprocessor_config.json"

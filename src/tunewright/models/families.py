@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tunewright.models.hugging_face import HuggingFace
+from tunewright.models.hugging_face.model import HuggingFace
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.protocol import Model
 from tunewright.spec.architecture import read_architecture

@@ -21,6 +21,8 @@ def select(sites: Collection[Site], lora: LoraSpec) -> list[Site]:
     """The sites to adapt. A setting that reaches nothing is an error."""
     language = [site for site in sites if site.part in ("language", "mtp")]
     language = [site for site in language if not site.experts or lora.experts != "none"]
+    if not language:
+        raise SpecError("This family has no torch.nn.Linear layers in its language model, so it cannot be adapted.")
     for target in lora.targets or ():
         if not any(_matches(site, target) for site in language):
             valid = ", ".join(sorted({name for site in language for name in _short_names(site)}))

@@ -45,6 +45,7 @@ class Model(nn.Module, ABC):
     vocabulary: int
     layer_count: int
     has_mtp = False
+    packable = True  # whether `model.weights` can pack its experts or MLPs
     recompute: Recompute = "none"
     spare_bytes: Callable[[int], int] | None = None  # memory that a pack of so many tokens leaves unused
     dtype = torch.bfloat16

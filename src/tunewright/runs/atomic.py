@@ -17,15 +17,26 @@ def write_text(path: Path, text: str) -> None:
         sync(draft)
 
 
+def is_vacant(path: Path) -> bool:
+    """Whether `new_folder` would overwrite nothing."""
+    return not path.exists() or (path.is_dir() and all(entry.name.endswith(PARTIAL) for entry in path.iterdir()))
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder to fill; it takes the name `path` once the block has ended well."""
-    with staged(path) as draft:
+    """Yield a hidden folder to fill; its content appears at `path` once the block has ended well."""
+    # An empty folder may be a mount point or a shell's current directory, so it is filled, not replaced.
+    target = path / "new" if path.is_dir() else path
+    with staged(target) as draft:
         draft.mkdir(parents=True)
         yield draft
-        for file in draft.iterdir():
+        for file in draft.rglob("*"):
             sync(file)
         sync(draft)
+    if target != path:
+        for entry in target.iterdir():
+            entry.rename(path / entry.name)
+        target.rmdir()
 
 
 def sync(path: Path) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 from tunewright.errors import ModelError, SpecError
 from tunewright.spec.job import ModelSpec
 
-# Weights in formats that we neither read nor carry into an export, where they would be stale.
-OTHER_WEIGHTS = ("*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "*.ot")
+_SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "*.md", "LICENSE*", "NOTICE*")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -51,9 +50,9 @@ def _decode_float(entry: dict[str, Any]) -> Any:
 def _download(model: ModelSpec, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    ignore = ["*/*", "consolidated*", *OTHER_WEIGHTS, *([] if weights else ["*.safetensors"])]
+    patterns = [*_SIDE_FILES, *(["model*.safetensors"] if weights else [])]
     try:
-        return Path(snapshot_download(model.path, revision=model.revision, ignore_patterns=ignore))
+        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise ModelError(f"{model.path} is gated. Accept its terms on the hub and set HF_TOKEN.") from None
     except (OSError, ValueError) as error:

@@ -26,6 +26,6 @@ def prove_gradients(adapters: Adapters, unproven: set[str], step: int, rows: Seq
     if dead := [name for name, gradient in gradients.items() if gradient is None or not gradient.any()]:
         raise CheckError(
             f"Step {step}: the loss does not reach {len(dead)} of {len(adapters)} adapters, so they would never "
-            f"learn: {', '.join(dead[:5])}. Leave them out of lora.targets."
+            f"learn: {', '.join(dead[:5])}. Leave them out with lora.targets, lora.tower or lora.projector."
         )
     unproven -= gradients.keys()

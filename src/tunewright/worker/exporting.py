@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import Tensor
 
+from tunewright.data.encoder import Encoder
+from tunewright.data.vision import NemotronVision
 from tunewright.errors import CheckError, RunError, SpecError
 from tunewright.exporting.adapters import write_peft, write_vllm
 from tunewright.exporting.merged import Merge, copy_side_files
@@ -18,7 +21,7 @@ from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run
 from tunewright.spec import hub
-from tunewright.spec.job import Spec
+from tunewright.spec.job import Spec, Storage
 from tunewright.worker import hardware
 from tunewright.worker.trained import Trained
 
@@ -49,15 +52,15 @@ def export(
     if float32 and to != "merged":
         raise SpecError("--float32 is for --to merged.")
     trained, folder = Trained.open(run if isinstance(run, Run) else Run(run)), Path(out).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not atomic.is_vacant(folder):
         raise RunError(f"{folder} already exists and is not an empty folder. Choose another --out.")
     spec, report = trained.spec, ExportReport(str(folder), trained.step, ())
     with atomic.new_folder(folder) as draft:
         if to == "merged":
             report = _merge(trained, draft, float32, report)
         elif to == "peft":
-            model_type = hub.read_json(hub.locate(spec.model, weights=False) / "config.json").get("model_type", "")
-            report = replace(report, notes=tuple(write_peft(draft, trained.factors, spec, model_type)))
+            config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
+            report = replace(report, notes=tuple(write_peft(draft, trained.factors, spec, config)))
         else:
             report = replace(report, notes=tuple(write_vllm(draft, trained.factors, spec)))
     if to != "merged" and spec.data.image_processor:
@@ -74,39 +77,56 @@ def _merge(trained: Trained, draft: Path, float32: bool, report: ExportReport) -
     size, room = sum(info.nbytes for info in merge.tensors.values()), shutil.disk_usage(draft).free
     if size > room:
         raise RunError(f"The merged model needs {size / 1e9:.1f} GB, but {draft.parent} has {room / 1e9:.1f} GB free.")
-    copy_side_files(source, draft, float32, spec.data.image_processor)
-    kept = merge.write(draft)
+    vision = Encoder(source, spec.data).vision if spec.model.init == "random" else None
+    image_id = vision.token_id if isinstance(vision, NemotronVision) else None
+    copy_side_files(source, draft, float32, spec.data.image_processor, image_id)
+    report = replace(report, update_kept=(kept := merge.write(draft)))
 
-    notes = []
-    if spec.model.weights not in ("bf16", base.stored_as()):
-        notes.append(
-            f"Training held the base in {spec.model.weights.upper()}. The merge, and its check, use the checkpoint's "
-            "own more exact weights."
-        )
+    packed = (
+        None if spec.model.weights == "auto" or spec.model.weights in ("bf16", base.stored_as()) else spec.model.weights
+    )
+    notes = [f"Training packed the base to {packed.upper()}; the merge is into its unpacked weights."] if packed else []
     merged = open_model(draft, Spec().updated("train.mtp_weight=0"), device)
     needed, free = _needed(merged), hardware.free_bytes(device)
     if needed > free:
         if kept < 0.5:
             raise CheckError(f"Only {kept:.0%} of the training is in the merged weights. {_ROUNDED_AWAY}")
         notes.append(f"Logits were not compared: that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")
-        return replace(report, notes=tuple(notes), update_kept=kept)
+        return replace(report, notes=tuple(notes))
 
-    # In float32, because BF16 arithmetic moves logits by more than a short training does.
-    base.load(None, torch.float32, device)
-    untrained = probe_logits(base, trained.run.path)
-    lora.attach(base, trained.answering_factors, spec.lora.scale)
-    tuned = probe_logits(base, trained.run.path)
+    (logits,) = _logits(merged, None, trained, device, adapt=False)
+    del merged
+    to_base, to_adapted = (_distance(logits, other) for other in _logits(base, None, trained, device))
     del base
-    hardware.free_bytes(device)
-    merged.load(None, torch.float32, device)
-    logits = probe_logits(merged, trained.run.path)
-    to_trained, to_base = ((logits - other).square().mean().sqrt().item() for other in (tuned, untrained))
-    if not to_trained <= to_base:
+    if not to_adapted <= to_base:
         raise CheckError(
             f"The merged logits are closer to the base's ({to_base:.2g}) than to the trained model's "
-            f"({to_trained:.2g}). {_ROUNDED_AWAY}"
+            f"({to_adapted:.2g}). {_ROUNDED_AWAY}"
         )
-    return ExportReport(report.path, report.step, tuple(notes), kept, to_trained, to_base)
+    to_trained = to_adapted
+    if packed:
+        to_trained = _distance(logits, _logits(trained.base(device)[1], packed, trained, device)[1])
+        notes.append(
+            f"Packing accounts for the gap: against the unpacked base with its adapters, it is {to_adapted:.2g}."
+        )
+    return replace(report, notes=tuple(notes), distance_to_trained=to_trained, distance_to_base=to_base)
+
+
+def _logits(
+    model: Model, storage: Storage | None, trained: Trained, device: torch.device, adapt: bool = True
+) -> list[Tensor]:
+    """As loaded, then with the adapters. In float32, because BF16 moves logits by more than a short training does."""
+    hardware.free_bytes(device)
+    model.load(storage, torch.float32, device)
+    logits = [probe_logits(model, trained.run.path)]
+    if adapt:
+        lora.attach(model, trained.answering_factors, trained.spec.lora.scale)
+        logits.append(probe_logits(model, trained.run.path))
+    return logits
+
+
+def _distance(logits: Tensor, other: Tensor) -> float:
+    return (logits - other).square().mean().sqrt().item()
 
 
 def _needed(model: Model) -> int:

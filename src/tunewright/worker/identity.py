@@ -17,6 +17,7 @@ _FREE = {"model.path", "model.revision", "data.path", "data.packing"} | {
 _RESOLVED = {"model.weights": "auto", "train.dtype": "auto", "train.mtp_weight": None}
 _NAMES = {
     "config": "the model's config.json",
+    "processor": "the settings of the model's image processor",
     "weights": "the model's weights",
     "data": "the training data (its rows, their images, or how the model's tokenizer and template encode them)",
     "validation": "the validation data",
@@ -42,8 +43,15 @@ def resumed_spec(spec: Spec, run: Run) -> Spec:
 
 
 def model_fingerprints(folder: Path, model: Model) -> dict[str, str]:
-    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
-    return {"config": hashlib.sha256(config.encode()).hexdigest(), "weights": model.source.fingerprint()}
+    def digest(*names: str) -> str:
+        contents = [read_json(folder / name) for name in names if (folder / name).exists()]
+        return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+    return {
+        "config": digest("config.json"),
+        "processor": digest("preprocessor_config.json", "processor_config.json"),
+        "weights": model.source.fingerprint(),
+    }
 
 
 def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:

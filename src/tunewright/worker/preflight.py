@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from datetime import date
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ from tunewright.weights.matrix import FORMATS
 from tunewright.worker import hardware, identity
 
 _MTP_WEIGHT = 0.3
+_STEPS_PLANNED = 10_000  # a longer step after these is merely split
 _log = logging.getLogger("tunewright")
 
 
@@ -119,10 +121,14 @@ def _check_fit(spec: Spec, model: Model, data: Data) -> None:
 
 def storage_bytes(spec: Spec, model: Model, dtype: torch.dtype) -> dict[Storage, int]:
     """The weights' size in each storage to choose from. Unpacking a packed checkpoint would gain no precision."""
+    if not model.packable and spec.model.weights not in ("auto", "bf16"):
+        raise SpecError(f"model.weights={spec.model.weights}, but this family's weights cannot be packed. Use auto.")
     if spec.model.weights != "auto":
         return {spec.model.weights: model.weight_bytes(spec.model.weights, dtype)}
-    widest = FORMATS[model.stored_as()].BITS
-    return {name: model.weight_bytes(name, dtype) for name, kind in FORMATS.items() if widest >= kind.BITS}
+    narrower = [
+        name for name, kind in FORMATS.items() if kind.BITS < FORMATS[model.stored_as()].BITS and model.packable
+    ]
+    return {name: model.weight_bytes(name, dtype) for name in (model.stored_as(), *narrower)}
 
 
 def _plan(spec: Spec, model: Model, data: Data, dtype: torch.dtype, device: torch.device) -> memory.Plan:
@@ -132,6 +138,7 @@ def _plan(spec: Spec, model: Model, data: Data, dtype: torch.dtype, device: torc
         trained_values=lora.count_values(lora.select(model.sites(), spec.lora), spec.lora),
     )
     lengths = [len(row) for row in data.training]
-    longest_step = max(sum(lengths[row] for row in batch) for batch in schedule.batches(len(lengths), spec.train))
+    planned = islice(schedule.batches(len(lengths), spec.train), _STEPS_PLANNED)
+    longest_step = max(sum(lengths[row] for row in batch) for batch in planned)
     longest_row = max(map(len, (*data.training, *data.validation)))
     return memory.choose(spec, footprint, hardware.free_bytes(device), longest_row, longest_step)

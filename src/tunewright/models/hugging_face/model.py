@@ -1,4 +1,4 @@
-"""Any other family: the transformers model, behind the same protocol.
+"""A transformers model behind the protocol.
 
 Restarting position ids does not keep packed rows apart in every family, so a pack's rows run side by side instead,
 padded on the right, where padding cannot reach a causal model's earlier tokens.
@@ -6,7 +6,6 @@ padded on the right, where padding cannot reach a causal model's earlier tokens.
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,23 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tunewright.data.packing import Pack
 from tunewright.errors import CheckError, ModelError
+from tunewright.models.hugging_face.pretrained import load_pretrained, stored_name
+from tunewright.models.hugging_face.sites import find_sites
 from tunewright.models.layers import Linear
-from tunewright.models.protocol import Model, Output, Part, Site
+from tunewright.models.protocol import Model, Output, Site
 from tunewright.spec.job import Recompute, Storage
 from tunewright.weights import loading
 from tunewright.weights.files import Checkpoint
 from tunewright.weights.matrix import FORMATS, Plain
 from tunewright.weights.source import RandomWeights, TensorInfo
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")
 _LEAST_FILL = 0.85  # of a padded batch's longest row
 
 
 class HuggingFace(Model):
     def __init__(self, folder: Path, checkpoint: Checkpoint | None, seed: int, device: torch.device) -> None:
         super().__init__()
-        self._folder, self._renamed = folder, dict[str, str]()
+        self._renamed: dict[str, str] = {}
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             vision = getattr(self._config, "vision_config", None) is not None
@@ -47,35 +47,27 @@ class HuggingFace(Model):
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._values = sum(parameter.numel() for parameter in self.net.parameters())
         self.source = checkpoint or RandomWeights(loading.inventory(self._slots()), _draw, seed, device)
-        # transformers knows how each family's names have changed, but it reads neither of these.
-        self._own_loader = checkpoint is None or checkpoint.quantised
-        if self._own_loader:
-            for site in self.sites():
-                if f"{site.name}.weight_scale" in self.source.tensors:
-                    self._replace(site)
-            loading.verify(self.source, loading.inventory(self._slots()), {})
+        # transformers can neither draw weights from our seed nor read ModelOpt's files.
+        self._pretrained = checkpoint if checkpoint and not checkpoint.quantised else None
+        if not self._pretrained:
+            self._use_own_loader()
         elif getattr(self._config, "quantization_config", None):
             raise ModelError(f"{folder} is quantised, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
+        stacked = any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
+        self.packable = bool(self._mlp_sites()) and not stacked
+        # These position encodings change with the longest row of a batch, so a row must not be padded.
+        self._pads = not any(
+            kind in str(getattr(self._text, "rope_parameters", "")) for kind in ("longrope", "dynamic")
+        )
 
     def sites(self) -> dict[Site, nn.Module]:
-        head, decoder = self.net.get_output_embeddings(), set(self.net.get_decoder().modules())
-        tower = set(self.net.get_encoder(modality="image").modules()) if self._has_vision else set()
-        sites: dict[Site, nn.Module] = {}
-        for path, layer in self.net.named_modules():
-            if isinstance(layer, nn.Linear | Linear) and layer is not head and "audio" not in path:
-                part: Part = "language" if layer in decoder else "tower" if layer in tower else "projector"
-                kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
-                default = path.rpartition(".")[2] not in _ROUTERS
-                sites[Site(self._renamed.get(path, path), (path,), part, kind, tuple(layer.weight.shape), default)] = (
-                    layer
-                )
-        return sites
+        return find_sites(self.net, self._has_vision, self._renamed)
 
     def stored_as(self) -> Storage:
-        return loading.stored_as(self._slots(), self.source) if self._own_loader else "bf16"
+        return loading.stored_as(self._slots(), self.source) if self._pretrained is None else "bf16"
 
     def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
-        if not self._own_loader:  # packing comes after loading, so it does not lower the peak
+        if self._pretrained:  # packing comes after loading, so it does not lower the peak
             return self._values * dtype.itemsize
         return sum(slot.nbytes(self.source, storage) for slot in self._slots()) * dtype.itemsize // 2
 
@@ -87,7 +79,7 @@ class HuggingFace(Model):
 
     def load(self, storage: Storage | None, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        if self._own_loader:
+        if self._pretrained is None:
             loading.fill(self._slots(), self.source, storage, dtype, device)
             for slot in self._slots():
                 if isinstance(slot.content, Tensor):
@@ -95,7 +87,9 @@ class HuggingFace(Model):
             self.net.tie_weights()
             self.net.to(device)
         else:
-            self._load_pretrained()
+            self.net = load_pretrained(self._auto, self._pretrained, dtype, device)
+            weights = {site.name: layer.get_parameter("weight") for site, layer in self.sites().items()}
+            self._renamed = {path: stored_name(self._pretrained, path, weight) for path, weight in weights.items()}
         self.net.requires_grad_(False).eval()
         if storage not in (None, "bf16"):
             self._pack(storage)
@@ -105,7 +99,7 @@ class HuggingFace(Model):
         if self.recompute != "none" and not self.net.is_activation_checkpointing:
             self.net.activation_checkpointing_enable()
         rows, hidden = pack.ids.split(list(pack.lengths)), dict[int, Tensor]()
-        for batch in _batches(pack, _LEAST_FILL):
+        for batch in _batches(pack, _LEAST_FILL if self._pads else 1):
             ids = pad_sequence([rows[index] for index in batch], batch_first=True).to(self.device)
             with self._at_the_head() as seen:
                 self.net(input_ids=ids, use_cache=False, **self._media(pack, batch))
@@ -114,7 +108,8 @@ class HuggingFace(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.net.get_output_embeddings()(hidden)
-        scale = (getattr(self._text, "logit_scale", None) or 1) / (getattr(self._text, "logits_scaling", None) or 1)
+        up, down = (getattr(self._text, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
+        scale = up / down * getattr(self._text, "lm_head_multiplier", 1)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(self._text, "final_logit_softcapping", None)
         return (logits / cap).tanh() * cap if cap else logits
@@ -126,7 +121,7 @@ class HuggingFace(Model):
         self.net.generation_config = transformers.GenerationConfig(
             max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=sorted(stop) or None, pad_token_id=0
         )
-        for batch in _batches(prompts, 0):
+        for batch in _batches(prompts, 0 if self._pads else 1):
             ids, mask = (
                 pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
                 for parts in ([rows[i] for i in batch], [torch.ones_like(rows[i]) for i in batch])
@@ -146,35 +141,27 @@ class HuggingFace(Model):
         tied = getattr(self._config, "tie_word_embeddings", False)
         return [slot for slot in loading.find_slots(self.net) if not (tied and slot.owner is head)]
 
-    def _load_pretrained(self) -> None:
-        self.net, report = self._auto.from_pretrained(
-            self._folder,
-            dtype=self.dtype,
-            device_map={"": self.device},
-            trust_remote_code=False,
-            use_kernels=False,  # they are downloaded on first use, and some bypass adapters
-            ignore_mismatched_sizes=True,  # so that they are reported
-            output_loading_info=True,
-        )
-        misshapen = [
-            f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]
-        ]
-        loading.refuse_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
-        for site, layer in self.sites().items():
-            if f"{site.name}.weight" not in self.source.tensors:
-                self._renamed[site.name] = self._stored_name(site, layer.get_parameter("weight"))
+    def _use_own_loader(self) -> None:
+        for site in self.sites():
+            if f"{site.name}.weight_scale" in self.source.tensors:
+                self._replace(site)
+        try:
+            loading.verify(self.source, loading.inventory(self._slots()), {})
+        except ModelError as error:
+            raise ModelError(
+                f"{error} If the files are whole, use the 16-bit model: a quantised one of a family whose tensors "
+                "transformers renames or stacks cannot be read."
+            ) from None
 
-    def _stored_name(self, site: Site, weight: Tensor) -> str:
-        """transformers renames some families' tensors as it loads them; their values show which is which."""
-        alike = [name for name, info in self.source.tensors.items() if info.shape == site.shape]
-        for name in sorted(alike, key=lambda name: -len(commonprefix([name[::-1], f"{site.name}.weight"[::-1]])))[:8]:
-            if torch.equal(self.source.read(name, self.device).to(weight.dtype), weight):
-                return name.removesuffix(".weight")
-        return site.name
+    def _mlp_sites(self) -> dict[Site, nn.Module]:
+        sites = self.sites().items()
+        return {
+            site: layer for site, layer in sites if (site.part, site.kind, site.default) == ("language", "mlp", True)
+        }
 
     def _pack(self, storage: Storage) -> None:
-        for site, layer in self.sites().items():
-            if site.part == "language" and site.kind == "mlp" and site.default and isinstance(layer, nn.Linear):
+        for site, layer in self._mlp_sites().items():
+            if isinstance(layer, nn.Linear):
                 packed = self._replace(site)
                 packed.weight = loading.convert(Plain(layer.weight.data), FORMATS[storage], self.dtype, site.name)
                 packed.bias = layer.bias

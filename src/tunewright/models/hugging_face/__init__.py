@@ -1,0 +1,1 @@
+"""Any other family: the transformers model, behind the same protocol."""

@@ -1,0 +1,64 @@
+"""Loading through transformers, which knows how each family's tensor names have changed."""
+
+import re
+from collections import Counter, defaultdict
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.errors import ModelError
+from tunewright.weights.files import Checkpoint
+from tunewright.weights.loading import refuse_mismatch
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+
+
+def load_pretrained(auto: Any, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+    _check_experts(checkpoint)
+    try:
+        net, report = auto.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=False,
+            use_kernels=False,  # they are downloaded on first use, and some bypass adapters
+            ignore_mismatched_sizes=True,  # so that they are reported
+            output_loading_info=True,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ModelError(f"transformers cannot load the weights in {checkpoint.folder}: {error}") from None
+    misshapen = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]]
+    refuse_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
+    return net
+
+
+def stored_name(checkpoint: Checkpoint, path: str, weight: Tensor) -> str:
+    """What the checkpoint calls the layer at `path`. Where transformers renamed it, its values show which it is."""
+    if f"{path}.weight" in checkpoint.tensors:
+        return path
+    alike = [name for name, info in checkpoint.tensors.items() if info.shape == weight.shape]
+    for name in sorted(alike, key=lambda name: -len(commonprefix([name[::-1], f"{path}.weight"[::-1]])))[:8]:
+        if torch.equal(checkpoint.read(name, weight.device).to(weight.dtype), weight):
+            return name.removesuffix(".weight")
+    return path
+
+
+def _check_experts(checkpoint: Checkpoint) -> None:
+    """transformers stacks a layer's experts as it loads them, and cannot say which one was at fault."""
+    stacks: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
+    for name, info in checkpoint.tensors.items():
+        if found := _EXPERT.fullmatch(name):
+            stacks[found[1], found[3]][int(found[2])] = info.shape
+    counts = Counter[str]()
+    for (layer, _), shapes in stacks.items():
+        counts[layer] = max(counts[layer], max(shapes) + 1)
+    missing, misshapen = [], []
+    for (layer, leaf), shapes in stacks.items():
+        ((usual, _),) = Counter(shapes.values()).most_common(1)
+        missing += [f"{layer}.{expert}.{leaf}" for expert in range(counts[layer]) if expert not in shapes]
+        misshapen += [f"{layer}.{e}.{leaf} is {list(s)}, not {list(usual)}" for e, s in shapes.items() if s != usual]
+    refuse_mismatch(missing, [], misshapen)
