@@ -8,7 +8,7 @@ from typing import Any
 from tunewright.data.conversation import parse_conversation
 from tunewright.data.encoder import Encoder, Example
 from tunewright.errors import DataError, SpecError
-from tunewright.evaluate.generation import Answer, answer
+from tunewright.evaluation.generation import Answer, answer
 from tunewright.models import lora
 from tunewright.models.families import open_model
 from tunewright.plan import memory
