@@ -28,4 +28,4 @@ def prove_gradients(adapters: Adapters, unproven: set[str], step: int, rows: Seq
             f"Step {step}: the loss does not reach {len(dead)} of {len(adapters)} adapters, so they would never "
             f"learn: {', '.join(dead[:5])}. Leave them out with lora.targets, lora.tower or lora.projector."
         )
-    unproven -= gradients.keys()
+    unproven.difference_update(gradients)
