@@ -77,7 +77,7 @@ def test_stock_transformers_and_peft_give_the_trained_logits(checkpoint, trained
 
 def test_peft_keeps_out_proj_on_a_text_model_and_the_remedy_works(checkpoint, trained, tmp_path):
     run, pack, logits = trained("moe")
-    (note,) = tunewright.export(run, tmp_path / "peft", to="peft").notes
+    note = tunewright.export(run, tmp_path / "peft", to="peft").notes[0]
     with pytest.raises(ValueError, match="out_proj"):
         PeftModel.from_pretrained(stock_model(checkpoint("moe")), tmp_path / "peft")
     names = {"model": stock_model(checkpoint("moe")), "PeftModel": PeftModel, "ADAPTER": tmp_path / "peft"}

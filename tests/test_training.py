@@ -30,7 +30,7 @@ def test_a_run_folder_holds_what_the_manual_says(checkpoint, image_file, tmp_pat
     run = tunewright.train(tiny.spec_for(checkpoint("vision"), image_file, *settings), tmp_path, on_event=seen.append)
     start, steps = run.events()[0], run.events("step")
     stored = sum(tensor.numel() for tensor in read_all(checkpoint("vision")).values())
-    assert seen == run.events() and seen[-1]["event"] == "end"
+    assert json.loads(json.dumps(seen)) == run.events() and seen[-1]["event"] == "end"
     assert (start["event"], start["world_size"]) == ("start", 1)
     assert start["parameters_held"] == [stored + start["parameters_trained"]]
     assert start["adapted_layers"] == {"mamba": 2, "moe": 2, "attention": 1, "mtp": 2}
@@ -107,6 +107,12 @@ def test_an_adapter_that_the_loss_cannot_reach_stops_the_first_step(checkpoint, 
     with pytest.raises(CheckError, match=r"Step 1: the loss does not reach 4 of .*layers.3.mixer.q_proj"):
         tunewright.train(tiny.spec_for(checkpoint("moe"), text_file), tmp_path)
     assert tunewright.Run(tmp_path).last_step == 0
+
+
+def test_an_adapter_is_proven_once_and_may_later_get_no_gradient(checkpoint, text_file, tmp_path, monkeypatch):
+    forward, scales = Attention.forward, iter([1, 0, 0])
+    monkeypatch.setattr(Attention, "forward", lambda *given: forward(*given) * next(scales))
+    assert tunewright.train(tiny.spec_for(checkpoint("moe"), text_file), tmp_path).last_step == 3
 
 
 def test_vision_adapters_wait_for_the_first_image(checkpoint, image_file, tmp_path):

@@ -9,26 +9,45 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunewright.errors import TunewrightError
+    from tunewright.evaluation.scoring import score
     from tunewright.finance.benchmark import bench
     from tunewright.finance.demonstration import demo
     from tunewright.runs.folder import Run
     from tunewright.spec.job import Spec
-    from tunewright.worker.answering import generate
+    from tunewright.worker.answering import ask, generate
+    from tunewright.worker.evaluating import evaluate
     from tunewright.worker.exporting import export
     from tunewright.worker.inspection import check_data, show_data
     from tunewright.worker.training import train
 
-__all__ = ["Run", "Spec", "TunewrightError", "bench", "check_data", "demo", "export", "generate", "show_data", "train"]
+__all__ = [
+    "Run",
+    "Spec",
+    "TunewrightError",
+    "ask",
+    "bench",
+    "check_data",
+    "demo",
+    "evaluate",
+    "export",
+    "generate",
+    "score",
+    "show_data",
+    "train",
+]
 
 _HOMES = {
     "Run": "runs.folder",
     "Spec": "spec.job",
     "TunewrightError": "errors",
+    "ask": "worker.answering",
     "bench": "finance.benchmark",
     "check_data": "worker.inspection",
     "demo": "finance.demonstration",
+    "evaluate": "worker.evaluating",
     "export": "worker.exporting",
     "generate": "worker.answering",
+    "score": "evaluation.scoring",
     "show_data": "worker.inspection",
     "train": "worker.training",
 }

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tunewright.cli import bench, data, demo, export, train
+from tunewright.cli import ask, bench, data, demo, evaluate, export, score, train
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import TunewrightError
 
@@ -20,6 +20,9 @@ app.command()(demo.demo)
 app.add_typer(data.app, name="data")
 app.command()(train.train)
 app.command()(export.export)
+app.command("eval")(evaluate.evaluate)
+app.command()(ask.ask)
+app.command()(score.score)
 app.command()(bench.bench)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 import tunewright
-from tunewright.cli.options import Json
+from tunewright.cli.options import Json, Step
 from tunewright.cli.output import print_json, say
 
 
@@ -13,11 +13,12 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     to: Annotated[Literal["merged", "peft", "vllm"], typer.Option(help="A full checkpoint, or an adapter.")],
     out: Annotated[Path, typer.Option(help="A new folder.")],
+    step: Step = None,
     float32: Annotated[bool, typer.Option("--float32", help="Merge without rounding, at twice the size.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run's latest checkpoint as a merged model, or as an adapter for PEFT or vLLM."""
-    report = tunewright.export(run, out, to=to, float32=float32)
+    """Write a run's checkpoint as a merged model, or as an adapter for PEFT or vLLM."""
+    report = tunewright.export(run, out, to=to, step=step, float32=float32)
     if as_json:
         print_json(asdict(report))
         return
@@ -29,3 +30,5 @@ def export(
         say(f"On a training row, the logits are {distances} from the base's (root mean square).")
     for note in report.notes:
         say(note, "yellow")
+    if report.serve:
+        say(f"To serve it:\n  {report.serve}")

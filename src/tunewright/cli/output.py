@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from tunewright.runs.folder import Event
@@ -68,3 +68,19 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+@contextmanager
+def answering_progress() -> Iterator[Callable[[int, int], None]]:
+    """Yield a listener that shows a bar on a terminal, and a line for each twentieth in a log."""
+    with Progress(
+        BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=asides, disable=not asides.is_terminal
+    ) as bar:
+        task = bar.add_task("", visible=False)
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total, visible=True)
+            if not asides.is_terminal and 20 * done // total > 20 * (done - 1) // total:
+                say(f"answered {done}/{total}", aside=True)
+
+        yield show

@@ -32,6 +32,8 @@ def train(
     if as_json:
         print_json({"run": str(out), "step": last["step"], "loss": loss, "finished": finished})
     elif finished:
+        if last.get("early"):
+            say(f"Stopped early: the validation loss was lowest at step {run.best_step}. Export it with --step best.")
         say(f"Finished {last['step']} steps with a loss of {loss:.4f}. The run is in {out}.")
     else:
         say(f"Saved and stopped after step {last['step']}. Add --resume to continue.")

@@ -1,6 +1,5 @@
 """Conversations to tokens and a loss mask, with a checkpoint's own tokenizer, template and image processor."""
 
-import hashlib
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from tunewright.data.conversation import Conversation, has_image
-from tunewright.data.images import open_image
+from tunewright.data.images import open_image, pixel_digest
 from tunewright.data.template import ESCAPE, ChatTemplate
+from tunewright.data.template_source import PLAIN, template_text, with_defaults
 from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.spec.architecture import read_architecture
@@ -47,8 +47,8 @@ class Encoder:
         self.vision: Vision | None = None
         architecture = read_architecture(config)
         # Nemotron-H has no positional encoding, and so no context limit.
-        context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
-        self.max_length = min(data.max_length, context or data.max_length)
+        self.context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
+        self.max_length = min(data.max_length, self.context or data.max_length)
         self.limit = (
             f"{self.max_length} ({'data.max_length' if self.max_length == data.max_length else 'model context'})"
         )
@@ -64,14 +64,15 @@ class Encoder:
                 raise SpecError("data.image_processor is set, but this model takes no images.")
         if not template and (folder / "chat_template.json").exists():
             template = read_json(folder / "chat_template.json").get("chat_template")
-        if not (template or self.tokenizer.chat_template):
-            raise ModelError(f"{folder} has no chat template. Use the instruct model, or add a chat_template.jinja.")
+        self.own_template = _own_template(self.tokenizer, template, data)  # None: the checkpoint's, as it is
 
         backend = self.tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence(
             [normalizers.Replace(ESCAPE, ""), *filter(None, [backend.normalizer])]
         )
-        self._template = ChatTemplate(self.tokenizer, template, self._declared_stops(folder), today or date.today())
+        self._template = ChatTemplate(
+            self.tokenizer, self.own_template or template, self._declared_stops(folder), today or date.today()
+        )
         self.stop_ids = frozenset(self.tokenizer.convert_tokens_to_ids(list(self._template.stop_tokens)))
 
     def encode(self, conversation: Conversation, line: int = 0) -> Example:
@@ -97,9 +98,8 @@ class Encoder:
         """A row to generate the next assistant turn for."""
         text = self._template.prompt(conversation, self._controls(conversation))
         ids = np.array(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-        if conversation.images:
-            ids, _ = self._expand(conversation, text, ids)
-        return Example(ids, np.zeros(len(ids), bool), images=conversation.images, text=text)
+        ids, digest = self._expand(conversation, text, ids) if conversation.images else (ids, "")
+        return Example(ids, np.zeros(len(ids), bool), images=conversation.images, image_digest=digest, text=text)
 
     def media(self, example: Example) -> Media:
         if not (self.vision and example.images):
@@ -122,8 +122,7 @@ class Encoder:
         if (count := text.count(self.vision.placeholder)) != len(conversation.images):
             raise DataError(f"{len(conversation.images)} image(s), but {count} {self.vision.placeholder} once rendered")
         images = [open_image(place) for place in conversation.images]
-        digest = hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()
-        return np.array(self.vision.expand(text, ids.tolist(), images), np.int32), digest
+        return np.array(self.vision.expand(text, ids.tolist(), images), np.int32), pixel_digest(images)
 
     def _moved(self, mask: NDArray[np.bool_], ids: NDArray[np.int32], expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
         """The mask for the expanded tokens. No image is inside an answer, so each moves with its end-of-turn token."""
@@ -142,6 +141,16 @@ class Encoder:
         declared = read_json(file).get("eos_token_id") if file.exists() else None
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         return [token for token, number in self.tokenizer.get_added_vocab().items() if number in ids]
+
+
+def _own_template(tokenizer: Any, processors: Any, data: DataSpec) -> str | None:
+    named = template_text(data.template)
+    if not (named or processors or tokenizer.chat_template):
+        return with_defaults(PLAIN, data.template_args)
+    if not data.template_args:
+        return named
+    stored = processors.get("default") if isinstance(processors, dict) else processors
+    return with_defaults(named or tokenizer.get_chat_template(stored), data.template_args)
 
 
 def _load(kind: Any, folder: Path) -> Any:

@@ -1,8 +1,10 @@
 """Images, as the person who made the row sees them."""
 
 import base64
+import hashlib
 import io
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -24,6 +26,10 @@ def resolve_image(place: str, folder: Path) -> str:
         return unquote(urlsplit(place).path)
     path = folder / place
     return str(folder / place.replace("\\", "/") if "\\" in place and not path.exists() else path)
+
+
+def pixel_digest(images: Iterable[Image.Image]) -> str:
+    return hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()
 
 
 def open_image(place: str) -> Image.Image:

@@ -1,1 +1,1 @@
-"""Generating answers."""
+"""Generating answers, scoring them, and the report."""

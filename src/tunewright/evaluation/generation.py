@@ -1,6 +1,6 @@
 """Greedy answers for many conversations, in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tunewright.data.encoder import Encoder, Example
@@ -16,14 +16,13 @@ class Answer:
 
 def answer(
     model: Model, encoder: Encoder, prompts: Sequence[Example], max_new_tokens: int, batch_size: int
-) -> list[Answer]:
-    """In the order of `prompts`. Those of similar length share a batch."""
+) -> Iterator[tuple[int, Answer]]:
+    """Each prompt's index and its answer, a batch at a time. Prompts of similar length share a batch."""
     model.eval()
-    order, answers = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), {}
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     for start in range(0, len(order), batch_size):
         batch = order[start : start + batch_size]
         pack = make_pack([prompts[index] for index in batch], encoder.media)
         for index, ids in zip(batch, model.generate(pack, max_new_tokens, encoder.stop_ids), strict=True):
             finished = ids[-1] in encoder.stop_ids
-            answers[index] = Answer(encoder.decode(ids[:-1] if finished else ids), finished)
-    return [answers[index] for index in range(len(prompts))]
+            yield index, Answer(encoder.decode(ids[:-1] if finished else ids), finished)

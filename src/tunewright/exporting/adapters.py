@@ -12,13 +12,12 @@ from torch import Tensor
 from tunewright.models.protocol import Site
 from tunewright.spec.job import Spec
 from tunewright.training.checkpoints import Factors
+from tunewright.training.warm_start import UNAPPLIED
 from tunewright.weights.files import save_tensors, write_tensors
 from tunewright.weights.loading import expert_name
 from tunewright.weights.source import TensorInfo
 
-UNAPPLIED = "unapplied_adapters.safetensors"
 _PARTS = {"mtp": "the MTP block", "tower": "the vision tower", "projector": "the projector"}
-_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 OUT_PROJ_REMEDY = """\
 The adapter includes Mamba's out_proj, which PEFT refuses on text-only Nemotron-H because a fused training kernel \
@@ -56,10 +55,7 @@ def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
         task_type="CAUSAL_LM",
         target_modules=sorted({site.name.rpartition(".")[2] for site in applied}),
     )
-    notes = _set_aside(folder, factors, applied, "vLLM")
-    limit = next((rank for rank in _VLLM_RANKS if rank >= spec.lora.rank), None)
-    serving = f"Start vLLM with --enable-lora --max-lora-rank {limit}."
-    return [*notes, serving if limit else f"vLLM takes no rank above {_VLLM_RANKS[-1]}. Export --to merged."]
+    return _set_aside(folder, factors, applied, "vLLM")
 
 
 def _peft_entries(site: Site, a: Tensor, b: Tensor, parameters: list[str]) -> Iterator[_Entry]:

@@ -18,6 +18,7 @@ SPEC = "spec.yaml"
 INPUTS = "inputs.json"
 EVENTS = "events.jsonl"
 MARKER = "latest_checkpointed_iteration.txt"
+EXPORTS = "exports.jsonl"
 _LOCK = ".lock"
 
 
@@ -51,6 +52,19 @@ class Run:
         except ValueError:
             raise RunError(f"{marker} is damaged. Write the number of the latest iter_ folder into it.") from None
 
+    @property
+    def saved_steps(self) -> list[int]:
+        """The steps that have a checkpoint."""
+        steps, last = (int(folder.name[5:]) for folder in self.path.glob("iter_" + "[0-9]" * 7)), self.last_step
+        return sorted(step for step in steps if step <= last)
+
+    @property
+    def best_step(self) -> int | None:
+        """The checkpoint with the lowest validation loss, if any was validated."""
+        saved = self.saved_steps
+        losses = [(event["loss"], event["step"]) for event in self.events("validation") if event["step"] in saved]
+        return min(losses)[1] if losses else None
+
     def events(self, kind: str | None = None) -> list[Event]:
         """The events so far, of one kind or of all."""
         file = self.path / EVENTS
@@ -74,10 +88,19 @@ def read_inputs(run: Run) -> dict[str, str]:
         raise RunError(f"{run.path / INPUTS} is missing or damaged: {error}.") from None
 
 
+def read_exports(run: Run) -> list[dict[str, Any]]:
+    file = run.path / EXPORTS
+    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+
+def record_export(run: Run, report: dict[str, Any]) -> None:
+    atomic.write_text(run.path / EXPORTS, "".join(json.dumps(entry) + "\n" for entry in [*read_exports(run), report]))
+
+
 def check_available(run: Run, resume: bool) -> None:
     """Refuse a folder that is in use or that would be overwritten. Creates nothing."""
     if (run.path / _LOCK).exists():
-        with _locked(run.path):
+        with locked(run.path):
             pass
     _check_contents(run, resume)
 
@@ -87,7 +110,7 @@ def claim(run: Run, resume: bool) -> Iterator["RunWriter"]:
     """Be the folder's only writer."""
     with atomic.writing(run.path):
         run.path.mkdir(parents=True, exist_ok=True)
-    with _locked(run.path):
+    with locked(run.path):
         _check_contents(run, resume)
         yield RunWriter(run)
 
@@ -123,6 +146,13 @@ class RunWriter:
             atomic.sync(self.run.path / EVENTS)
         atomic.write_text(self.run.path / MARKER, str(step))
 
+    def prune(self, keep: int) -> None:
+        """Remove all but the last `keep` checkpoints and the best. Each is renamed first, so none is half there."""
+        for step in set(self.run.saved_steps[:-keep]) - {self.run.best_step}:
+            folder = checkpoint_folder(self.run, step)
+            with atomic.writing(folder):
+                atomic.remove(folder.rename(folder.with_name(f".{folder.name}{atomic.PARTIAL}")))
+
 
 def _check_contents(run: Run, resume: bool) -> None:
     if run.exists():
@@ -140,7 +170,7 @@ def _is_preliminary(path: Path) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """The kernel drops this lock when its process ends, so a killed run never leaves the folder blocked."""
     with atomic.writing(folder):
         stream = (folder / _LOCK).open("a")

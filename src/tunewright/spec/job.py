@@ -41,6 +41,8 @@ class DataSpec(_Section):
     max_length: Count = 4096
     packing: bool = True
     validation: float | str = Field(default=0.0, union_mode="left_to_right")
+    template: str | None = None
+    template_args: dict[str, Any] = {}
     image_processor: dict[str, Any] = {}
 
     @field_validator("validation")
@@ -58,6 +60,7 @@ class LoraSpec(_Section):
     experts: Literal["shared", "per_expert", "none"] = "shared"
     projector: bool = False
     tower: bool = False
+    init: str | None = None
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -88,6 +91,8 @@ class TrainSpec(_Section):
     mtp_depth: Count = 2
     save_every: Annotated[int, Field(ge=0)] = 100
     validate_every: Annotated[int, Field(ge=0)] = 100
+    keep_checkpoints: Count | None = None
+    patience: Count | None = None
     pack_tokens: Count | None = None
     recompute: Literal["auto"] | Recompute = "auto"
 
@@ -132,7 +137,7 @@ class Spec(_Section):
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-_OPEN_KEY = "data.image_processor"  # its keys belong to the checkpoint's image processor
+_OPEN_KEYS = ("data.image_processor", "data.template_args")  # what is under these belongs to the checkpoint
 
 
 def settings(spec: Spec) -> dict[str, Any]:
@@ -159,7 +164,7 @@ def _parse(change: str) -> dict[str, Any]:
     if not equals:
         raise SpecError(f"{change!r} is not a setting. Write KEY=VALUE, such as train.lr=1e-4.")
     # Other values stay text for the key's own type to read, so a file named 007 or `no` keeps its name.
-    if not (text.startswith(("[", "{")) or text == "null" or key.startswith(_OPEN_KEY)):
+    if not (text.startswith(("[", "{")) or text == "null" or key.startswith(_OPEN_KEYS)):
         return {key: text}
     try:
         return {key: yaml.safe_load(text)}
@@ -170,7 +175,7 @@ def _parse(change: str) -> dict[str, Any]:
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and not prefix and key != _OPEN_KEY:
+        if isinstance(value, Mapping) and not prefix and key not in _OPEN_KEYS:
             yield from _flatten(value, f"{key}.")
         else:
             yield key, value
@@ -178,7 +183,7 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     known = list(settings(Spec()))
-    if key not in known and not key.startswith(f"{_OPEN_KEY}."):
+    if key not in known and not key.startswith(tuple(f"{name}." for name in _OPEN_KEYS)):
         if value is None and key in tree:  # a YAML heading with nothing under it
             return
         nearest = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]

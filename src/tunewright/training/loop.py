@@ -49,12 +49,17 @@ class Trainer:
         )
         self.steps, self.step = schedule.total_steps(len(data.training), train), writer.run.last_step
         self.unproven = {site.name for site in adapters}
+        self.validation_losses = [
+            event["loss"] for event in writer.run.events("validation") if 0 < event["step"] <= self.step
+        ]
         if self.step:
             self.unproven = checkpoints.restore(checkpoint_folder(writer.run, self.step), adapters, self.optimizer)
 
     def run(self) -> None:
         train, training = self.spec.train, self.data.training
-        remaining = islice(schedule.batches(len(training), train), self.step, None)
+        remaining = islice(
+            schedule.batches(len(training), train), self.step, self.step if self._out_of_patience() else None
+        )
         with stop_requests() as signals:
             if self.step == 0:
                 self._validate()
@@ -63,16 +68,20 @@ class Trainer:
                 self.step += 1
                 fields = self._take_step(rows, packs)
                 self.log("step", step=self.step, **fields, seconds=round(time.perf_counter() - started, 4))
-                if self._due(train.validate_every):
-                    self._validate()
-                stopping = bool(signals) and self.step < self.steps
-                if stopping or self._due(train.save_every):
+                best = self._due(train.validate_every) and self._validate()
+                ending = self.step == self.steps or self._out_of_patience()
+                stopping = bool(signals)
+                if best or ending or stopping or self._due(train.save_every):
                     self._save()
+                if ending:
+                    break
                 if stopping:
                     self.log("stop", step=self.step, signal=signals[0].name)
                     return
                 started = time.perf_counter()
-        self.log("end", step=self.step)
+        if train.keep_checkpoints:  # a process killed after its last save may have left some
+            self.writer.prune(train.keep_checkpoints)
+        self.log("end", step=self.step, early=self.step < self.steps)
 
     def _take_step(self, rows: Sequence[Example], packs: Sequence[Pack]) -> dict[str, Any]:
         train, device = self.spec.train, self.model.device
@@ -107,10 +116,11 @@ class Trainer:
         }
 
     @torch.no_grad()
-    def _validate(self) -> None:
+    def _validate(self) -> bool:
+        """Whether the loss is the lowest that training has reached."""
         validation, size = self.data.validation, self.spec.train.batch_size
         if not validation:
-            return
+            return False
         self.model.eval()
         total, tokens, path = 0.0, 0, self.spec.data.validation
         for rows, packs in self._prefetched(
@@ -121,11 +131,23 @@ class Trainer:
             checks.check_finite({"validation loss": losses.loss}, self.step, rows, file)
             total, tokens = total + losses.loss * losses.supervised_tokens, tokens + losses.supervised_tokens
         self.log("validation", step=self.step, loss=total / tokens, rows=len(validation), supervised_tokens=tokens)
+        self.validation_losses += [total / tokens] if self.step else []
+        return self._validations_since_best() == 0
+
+    def _validations_since_best(self) -> int:
+        losses = self.validation_losses
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
+    def _out_of_patience(self) -> bool:
+        patience = self.spec.train.patience
+        return patience is not None and self._validations_since_best() >= patience
 
     def _save(self) -> None:
         with self.writer.checkpoint(self.step) as folder:
             checkpoints.save(folder, self.step, self.adapters, self.optimizer, self.unproven)
         self.log("checkpoint", step=self.step)
+        if self.spec.train.keep_checkpoints:
+            self.writer.prune(self.spec.train.keep_checkpoints)
 
     def _due(self, every: int) -> bool:
         return self.step == self.steps or (every > 0 and self.step % every == 0)

@@ -1,7 +1,8 @@
 """Exporting a run, and checking the result before it takes its name."""
 
 import shutil
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,19 +12,21 @@ from torch import Tensor
 from tunewright.data.encoder import Encoder
 from tunewright.data.vision import NemotronVision
 from tunewright.errors import CheckError, RunError, SpecError
+from tunewright.evaluation.report import write_run_report
 from tunewright.exporting.adapters import write_peft, write_vllm
 from tunewright.exporting.merged import Merge, copy_side_files
 from tunewright.exporting.probe import probe_logits
+from tunewright.exporting.serving import VLLM_RANKS, serve_command
 from tunewright.models import lora
 from tunewright.models.families import open_model
 from tunewright.models.protocol import Model
 from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
-from tunewright.runs.folder import Run
+from tunewright.runs.folder import Run, record_export
 from tunewright.spec import hub
 from tunewright.spec.job import Spec, Storage
 from tunewright.worker import hardware
-from tunewright.worker.trained import Trained
+from tunewright.worker.trained import Step, Trained
 
 _ROUNDED_AWAY = (
     "The update is too small for the checkpoint's precision, and rounding undid it. Nothing was written. "
@@ -41,35 +44,56 @@ class ExportReport:
     update_kept: float | None = None  # the share of BA that survived rounding
     distance_to_trained: float | None = None
     distance_to_base: float | None = None
+    serve: str | None = None  # the vLLM command, if vLLM can serve it
 
 
 def export(
-    run: Run | str | Path, out: str | Path, *, to: Literal["merged", "peft", "vllm"], float32: bool = False
+    run: Run | str | Path,
+    out: str | Path,
+    *,
+    to: Literal["merged", "peft", "vllm"],
+    step: Step = None,
+    float32: bool = False,
 ) -> ExportReport:
-    """Write the run's latest checkpoint to the new folder `out`. `float32` keeps a merge from rounding."""
+    """Write one of the run's checkpoints to the new folder `out`. `float32` keeps a merge from rounding."""
     if to not in ("merged", "peft", "vllm"):
         raise SpecError(f"Cannot export to {to!r}. Choose merged, peft or vllm.")
     if float32 and to != "merged":
         raise SpecError("--float32 is for --to merged.")
-    trained, folder = Trained.open(run if isinstance(run, Run) else Run(run)), Path(out).expanduser().resolve()
+    trained, folder = Trained.open(run if isinstance(run, Run) else Run(run), step), Path(out).expanduser().resolve()
     if not atomic.is_vacant(folder):
         raise RunError(f"{folder} already exists and is not an empty folder. Choose another --out.")
     spec, report = trained.spec, ExportReport(str(folder), trained.step, ())
+    source = hub.locate(spec.model, weights=False)
+    config, encoder = hub.read_json(source / "config.json"), Encoder(source, spec.data)
     with atomic.new_folder(folder) as draft:
         if to == "merged":
-            report = _merge(trained, draft, float32, report)
+            report = _merge(trained, encoder, draft, float32, report)
         elif to == "peft":
-            config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
             report = replace(report, notes=tuple(write_peft(draft, trained.factors, spec, config)))
         else:
             report = replace(report, notes=tuple(write_vllm(draft, trained.factors, spec)))
+        if encoder.own_template:
+            (draft / "chat_template.jinja").write_text(encoder.own_template, encoding="utf-8")
+            atomic.remove(draft / "chat_template.json")
+
+    notes, serve = list(report.notes), None
     if to != "merged" and spec.data.image_processor:
-        note = f"Give the image processor the options that training used: {spec.data.image_processor}."
-        report = replace(report, notes=(*report.notes, note))
+        notes.append(f"Give the image processor the options that training used: {spec.data.image_processor}.")
+    if to == "peft" and any(site.experts or site.part in ("tower", "projector") for site in trained.factors):
+        notes.append("vLLM cannot read PEFT's layout of these adapters. To serve them, export --to vllm or merged.")
+    elif not (
+        serve := serve_command(folder, spec, config, adapter=to != "merged", own_template=bool(encoder.own_template))
+    ):
+        notes.append(f"vLLM takes no rank above {VLLM_RANKS[-1]}. To serve this run, export --to merged.")
+    report = replace(report, notes=tuple(notes), serve=serve)
+    with suppress(RunError):  # the export is whole, even if the run is somebody else's and read-only
+        record_export(trained.run, {"to": to} | asdict(report))
+        write_run_report(trained.run)
     return report
 
 
-def _merge(trained: Trained, draft: Path, float32: bool, report: ExportReport) -> ExportReport:
+def _merge(trained: Trained, encoder: Encoder, draft: Path, float32: bool, report: ExportReport) -> ExportReport:
     spec = trained.spec
     device = hardware.choose_device("cpu" if spec.train.device == "cpu" else "auto")
     source, base = trained.base(device)
@@ -77,7 +101,7 @@ def _merge(trained: Trained, draft: Path, float32: bool, report: ExportReport) -
     size, room = sum(info.nbytes for info in merge.tensors.values()), shutil.disk_usage(draft).free
     if size > room:
         raise RunError(f"The merged model needs {size / 1e9:.1f} GB, but {draft.parent} has {room / 1e9:.1f} GB free.")
-    vision = Encoder(source, spec.data).vision if spec.model.init == "random" else None
+    vision = encoder.vision if spec.model.init == "random" else None
     image_id = vision.token_id if isinstance(vision, NemotronVision) else None
     copy_side_files(source, draft, float32, spec.data.image_processor, image_id)
     report = replace(report, update_kept=(kept := merge.write(draft)))

@@ -10,6 +10,7 @@ import torch
 
 from tunewright.data import dataset
 from tunewright.data.encoder import Encoder, Example
+from tunewright.data.template_source import PLAIN
 from tunewright.data.vision import NemotronVision
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
@@ -21,6 +22,7 @@ from tunewright.spec import hub
 from tunewright.spec.job import Spec, Storage
 from tunewright.training import schedule
 from tunewright.training.loop import Data
+from tunewright.training.warm_start import Earlier, read_earlier
 from tunewright.weights.matrix import FORMATS
 from tunewright.worker import hardware, identity
 
@@ -37,9 +39,11 @@ class Job:
     plan: memory.Plan
     fingerprints: dict[str, str]
     notes: list[str]
+    reports: list[dataset.DataReport]
+    earlier: Earlier | None
 
 
-def prepare(spec: Spec, today: date) -> Job:
+def prepare(spec: Spec, today: date, from_checkpoint: bool) -> Job:
     notes: list[str] = []
 
     def note(text: str) -> None:
@@ -48,6 +52,9 @@ def prepare(spec: Spec, today: date) -> Job:
 
     device = hardware.choose_device(spec.train.device)
     dtype = hardware.choose_dtype(spec.train, device)
+    if spec.train.patience and not (spec.data.validation and spec.train.validate_every):
+        raise SpecError("train.patience counts validations, so it needs data.validation and train.validate_every.")
+    earlier = read_earlier(spec.lora) if spec.lora.init and not from_checkpoint else None
     files = {"data.path": spec.data.path, "data.validation": spec.data.validation}
     spec = spec.updated(
         {key: dataset.data_file(path).absolute() for key, path in files.items() if isinstance(path, str)}
@@ -58,6 +65,8 @@ def prepare(spec: Spec, today: date) -> Job:
         {"train.device": device.type, "train.dtype": str(dtype).removeprefix("torch.")},
     )
     data, reports = _read_data(spec, folder, today)
+    if data.encoder.own_template == PLAIN:
+        note("The model has no chat template, so a plain one is used (User: ... Assistant: ...). Exports include it.")
     for report in reports:
         if report.skipped:
             counts = f"{len(report.skipped):,} of {len(report.skipped) + report.rows:,}"
@@ -80,7 +89,9 @@ def prepare(spec: Spec, today: date) -> Job:
         {"model.weights": plan.storage, "train.recompute": plan.recompute, "train.pack_tokens": plan.pack_tokens}
     )
     fingerprints = {"data": dataset.fingerprint(data.training), "validation": dataset.fingerprint(data.validation)}
-    return Job(spec, model, data, plan, identity.model_fingerprints(folder, model) | fingerprints, notes)
+    return Job(
+        spec, model, data, plan, identity.model_fingerprints(folder, model) | fingerprints, notes, reports, earlier
+    )
 
 
 def _read_data(spec: Spec, folder: Path, today: date) -> tuple[Data, list[dataset.DataReport]]:

@@ -14,6 +14,8 @@ from tunewright.spec.job import Spec
 from tunewright.training.checkpoints import Factors, read_factors
 from tunewright.worker import identity
 
+Step = int | str | None  # a checkpoint's step, "best", or None for the latest
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -23,10 +25,15 @@ class Trained:
     factors: Factors
 
     @classmethod
-    def open(cls, run: Run) -> "Trained":
-        spec, step = run.spec, run.last_step
-        if not step:
+    def open(cls, run: Run, step: Step = None) -> "Trained":
+        spec, saved = run.spec, run.saved_steps
+        if not run.last_step:
             raise RunError(f"{run.path} has no checkpoint yet. Train until it saves one.")
+        if step == "best" and not (step := run.best_step):
+            raise RunError(f"{run.path} has no best checkpoint, since none was validated. Train with data.validation.")
+        if step is not None and str(step).lstrip("0") not in map(str, saved):
+            raise RunError(f"{run.path} has no checkpoint {step}. Choose best, or one of {', '.join(map(str, saved))}.")
+        step = int(step or run.last_step)
         return cls(run, spec, step, read_factors(checkpoint_folder(run, step)))
 
     def base(self, device: torch.device) -> tuple[Path, Model]:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,16 @@ from typing import Any
 import torch
 
 from tunewright.data.packing import make_pack
-from tunewright.errors import TunewrightError
+from tunewright.data.template_source import template_text
+from tunewright.errors import RunError, TunewrightError
+from tunewright.evaluation.report import write_run_report
 from tunewright.exporting.probe import save_probe
 from tunewright.models import lora
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import Event, Run, RunWriter, check_available, claim, read_inputs
 from tunewright.spec.job import Spec
 from tunewright.training.loop import Trainer
+from tunewright.training.warm_start import start_from
 from tunewright.worker import hardware, identity
 from tunewright.worker.preflight import Job, prepare
 
@@ -33,9 +37,10 @@ def train(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Callab
     run = Run(out)
     check_available(run, resume)
     resuming = run.exists()
+    spec = spec.updated({"data.template": template_text(spec.data.template)})
     spec = identity.resumed_spec(spec, run) if resuming else spec
     today = date.fromisoformat(read_inputs(run)["date"]) if resuming else date.today()
-    job = prepare(spec, today)
+    job = prepare(spec, today, from_checkpoint=resuming and run.last_step > 0)
     with claim(run, resume) as writer:
         if run.exists():  # it may have appeared while the data was read
             identity.resumed_spec(job.spec, run)
@@ -56,6 +61,8 @@ def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], N
     model.load(plan.storage, dtype, device)
     model.recompute, model.spare_bytes = plan.recompute, plan.spare_bytes
     adapters = lora.add_adapters(model, spec.lora, spec.train.seed)
+    if job.earlier:
+        _log.info(f"{start_from(job.earlier, adapters)} of {len(adapters)} adapters start from {job.earlier.path}.")
     trainer = Trainer(spec, model, adapters, data, writer, log)
 
     writer.begin(spec, job.fingerprints | {"date": today.isoformat()})
@@ -77,6 +84,7 @@ def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], N
         storage=spec.model.weights,
         rows=len(data.training),
         steps=trainer.steps,
+        data=[asdict(file) | {"skipped": len(file.skipped)} for file in job.reports],
         notes=job.notes,
     )
     try:
@@ -85,3 +93,6 @@ def _run(job: Job, writer: RunWriter, today: date, on_event: Callable[[Event], N
         with suppress(TunewrightError):  # the disk may be what failed
             log("error", step=trainer.step, message=str(error))
         raise
+    finally:
+        with suppress(RunError):  # the checkpoint matters more, and a full disk has been reported
+            write_run_report(writer.run)

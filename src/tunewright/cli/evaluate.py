@@ -1,0 +1,60 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Column, Table
+
+import tunewright
+from tunewright.cli.options import Json, NewTokens, Step, Subject, Tolerance
+from tunewright.cli.output import answering_progress, plain, print_json, results, say
+
+
+def evaluate(
+    model: Subject,
+    data: Annotated[Path, typer.Option(help="Held-out chat rows.")],
+    out: Annotated[Path | None, typer.Option(help="Where answers are kept: RUN/eval, or ./eval for a model.")] = None,
+    step: Step = None,
+    metric: Annotated[str, typer.Option(help="auto, exact, number or tatqa.")] = "auto",
+    tolerance: Tolerance = 0.01,
+    max_new_tokens: NewTokens = 512,
+    batch_size: Annotated[int, typer.Option(help="Rows answered at once.")] = 16,
+    url: Annotated[str | None, typer.Option(help="Ask this OpenAI-compatible server, and load nothing.")] = None,
+    served_model: Annotated[str | None, typer.Option(help="The model's name on the server.")] = None,
+    served_base: Annotated[str | None, typer.Option(help="The base's name on the server, to compare with.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Answer held-out rows, score them beside the base's answers, and write the report."""
+    with answering_progress() as show:
+        result = tunewright.evaluate(
+            model,
+            data,
+            out=out,
+            step=step,
+            metric=metric,
+            tolerance=tolerance,
+            max_new_tokens=max_new_tokens,
+            batch_size=batch_size,
+            url=url,
+            served_model=served_model,
+            served_base=served_base,
+            on_progress=show,
+        )
+    for row in result["skipped"]:
+        say(f"Not scored: {data}, line {row['line']}: {row['reason']}", "yellow", aside=True)
+    if as_json:
+        print_json({key: value for key, value in result.items() if key != "rows"})
+        return
+    scores = (Column(name, no_wrap=True) for name in ("rows", "", "exact match, %", "F1, %", "cut off"))
+    table = Table(Column("task", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
+    for task, summary in [*result["tasks"].items(), ("all", result["all"])]:
+        heading = [plain(task), str(summary["rows"])]
+        for side in (side for side in ("base", "model", "gain") if side in summary):
+            cut_off = f"{summary[side]['cut_off']:.0%}" if side != "gain" else ""
+            table.add_row(*heading, side, _interval(summary[side]["em"]), _interval(summary[side]["f1"]), cut_off)
+            heading = ["", ""]
+    results.print(table)
+    say(f"In brackets are 95% intervals. The report is {result['report']}.")
+
+
+def _interval(score: dict[str, Any]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * score[key] for key in ("mean", "low", "high")))

@@ -1,0 +1,79 @@
+"""Scoring one answer against its reference. `docs/evaluation.md` defines each metric. Nothing is ever executed."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tunewright.errors import DataError, SpecError
+from tunewright.evaluation import tatqa
+
+METRICS = ("exact", "number", "tatqa")
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d+)?"
+_NUMBER = re.compile(
+    rf"(?P<open>\()?(?P<minus>(?<![\w)])-)?[$€£¥]?(?P<digits>{_DIGITS})\s?%?(?P<close>\))?%?"
+    r"(?:\s?(?P<scale>thousand|million|billion)s?\b)?"
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    em: float
+    f1: float
+
+
+def check_metric(metric: str, tolerance: float, allowed: Collection[str] = METRICS) -> None:
+    if metric not in allowed:
+        raise SpecError(f"There is no metric {metric!r}. Choose {', '.join(allowed)}.")
+    if not 0 <= tolerance < 1:
+        raise SpecError(f"The tolerance is a share of the reference, such as 0.01, and cannot be {tolerance}.")
+
+
+def suitable_metric(task: str, references: Collection[str]) -> str:
+    if task.startswith("TAT-DQA/"):
+        return "tatqa"
+    return "number" if all(_NUMBER.fullmatch(_folded(reference)) for reference in references) else "exact"
+
+
+def score_text(metric: str, reference: str, answer: str, tolerance: float, task: str = "") -> Score:
+    if metric == "tatqa":
+        (gold, scale), (pred, pred_scale) = tatqa.split_answer(reference), tatqa.split_answer(answer)
+        return Score(*tatqa.score(gold, task.rpartition("/")[2], scale, pred, pred_scale))
+    if metric == "number":
+        right = float(_is_close(reference, answer, tolerance))
+        return Score(right, right)
+    wanted, found = _words(reference), _words(answer)
+    shared = sum((Counter(wanted) & Counter(found)).values())
+    return Score(float(found == wanted), 2 * shared / (len(wanted) + len(found)) if wanted or found else 1.0)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().strip()
+
+
+def _words(text: str) -> list[str]:
+    """Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
+    words = (word.rstrip(".,;:!?\"'*").lstrip("\"'*") for word in _folded(text).split())
+    return [word.replace(",", "") if _NUMBER.fullmatch(word) else word for word in words if word]
+
+
+def _is_close(reference: str, answer: str, tolerance: float) -> bool:
+    wanted, found = _last_number(reference), _last_number(answer)
+    if wanted is None:
+        raise DataError(f"the reference {reference[:60]!r} holds no number; use another metric")
+    if found is None:
+        return False
+    gold, value = (figure * (scale if wanted[1] and found[1] else 1) for figure, scale in (wanted, found))
+    return math.isfinite(value) and abs(value - gold) <= (tolerance + 1e-12) * abs(gold)
+
+
+def _last_number(text: str) -> tuple[float, float] | None:
+    """Its figure, and the factor of its scale word or 0."""
+    if not (found := list(_NUMBER.finditer(_folded(text)))):
+        return None
+    last = found[-1]
+    sign = -1 if last["minus"] or (last["open"] and last["close"]) else 1
+    return sign * float(last["digits"].replace(",", "")), tatqa.SCALES.get(last["scale"], 0)

@@ -1,0 +1,79 @@
+"""`report.html`: one file that needs no other, no script and no network."""
+
+import base64
+import io
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tunewright.data.images import open_image
+from tunewright.errors import DataError
+from tunewright.runs import atomic
+from tunewright.runs.folder import Event, Run, checkpoint_folder, read_exports
+
+REPORT, EVALUATION, RESULTS = "report.html", "eval", "results.json"
+_MOST_POINTS, _MOST_ROWS, _IMAGE_SIZE = 600, 40, (900, 900)
+
+
+def write_run_report(run: Run) -> Path:
+    """With the run's own evaluation, if it has one."""
+    file = run.path / EVALUATION / RESULTS
+    return write_report(run.path, run, json.loads(file.read_bytes()) if file.exists() else None)
+
+
+def write_report(folder: Path, run: Run | None, results: dict[str, Any] | None) -> Path:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
+    page = template.render(run=run and _describe(run), results=results, most=_MOST_ROWS, thumbnail=_thumbnail)
+    atomic.write_text(folder / REPORT, page.encode(errors="replace").decode())
+    return folder / REPORT
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    events, state = run.events(), checkpoint_folder(run, run.last_step) / "state.json"
+    steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
+    charts = {
+        "Loss": {"training": _series(steps, "loss"), "validation": _series(validations, "loss")},
+        "Multi-token prediction loss": {"training": _series(steps, "mtp_loss")},
+        "Gradient norm": {"training": _series(steps, "grad_norm")},
+        "Learning rate": {"training": _series(steps, "lr")},
+    }
+    return {
+        "name": run.path.resolve().name,
+        "spec": run.spec,
+        "start": next((event for event in reversed(events) if event["event"] in ("start", "resume")), {}),
+        "last": events[-1] if events else {},
+        "steps": steps,
+        "charts": {title: _chart(lines) for title, lines in charts.items() if lines["training"]},
+        "state": json.loads(state.read_bytes()) if state.exists() else None,
+        "merges": [export for export in read_exports(run) if export["update_kept"] is not None],
+    }
+
+
+def _series(events: Sequence[Event], key: str) -> list[tuple[float, float]]:
+    """A long run is drawn as the means of equal stretches."""
+    points = [(event["step"], event[key]) for event in events if key in event]
+    size = len(points) // _MOST_POINTS + 1
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [(stretch[-1][0], sum(value for _, value in stretch) / len(stretch)) for stretch in stretches]
+
+
+def _chart(lines: dict[str, list[tuple[float, float]]]) -> dict[str, Any]:
+    """Points as shares of the width and the height, with both axes from zero."""
+    steps, top = (max(point[axis] for line in lines.values() for point in line) or 1 for axis in (0, 1))
+    scaled = {name: [(x / steps, y / top) for x, y in line] for name, line in lines.items() if line}
+    return {"steps": steps, "top": top, "lines": scaled}
+
+
+def _thumbnail(place: str) -> str | None:
+    try:
+        image = open_image(place)
+    except DataError:
+        return None
+    image.thumbnail(_IMAGE_SIZE)
+    image.save(encoded := io.BytesIO(), "WEBP", quality=80)
+    return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,0 +1,119 @@
+"""Starting from the adapters of an earlier run, or from a PEFT or vLLM adapter folder."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tunewright.errors import SpecError
+from tunewright.models.lora import Adapters
+from tunewright.models.protocol import Site
+from tunewright.runs.folder import Run, checkpoint_folder
+from tunewright.spec.hub import read_json
+from tunewright.spec.job import LoraSpec
+from tunewright.training.checkpoints import read_factors
+from tunewright.weights.files import load_tensors
+from tunewright.weights.loading import expert_name
+
+UNAPPLIED = "unapplied_adapters.safetensors"
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    path: Path
+    factors: dict[str, Pair]  # by whatever name their files use
+    scale: float
+
+
+def read_earlier(lora: LoraSpec) -> Earlier:
+    path = Path(lora.init or "").expanduser()
+    run = Run(path.parent if path.name.startswith("iter_") else path)
+    if run.exists():
+        folder = path if path != run.path else checkpoint_folder(run, run.last_step)
+        factors, rank, scale = (
+            {s.name: p for s, p in read_factors(folder).items()},
+            run.spec.lora.rank,
+            run.spec.lora.scale,
+        )
+    elif (path / "adapter_config.json").exists():
+        factors, rank, scale = _read_peft(path)
+    else:
+        raise SpecError(f"lora.init: {path} is neither a run, one of its checkpoints, nor a PEFT adapter's folder.")
+    if rank != lora.rank:
+        raise SpecError(f"lora.init: the adapters in {path} have rank {rank}. Set lora.rank={rank}.")
+    return Earlier(path, factors, scale)
+
+
+def start_from(earlier: Earlier, adapters: Adapters) -> int:
+    """Returns how many adapters it filled; the rest stay fresh. An earlier adapter with no place is an error."""
+    left, filled = dict(earlier.factors), 0
+    for site, adapter in adapters.items():
+        if pair := _take(site, left, adapter.a.shape[-2]):
+            a, b = (_fitted(factor, like, site) for factor, like in zip(pair, (adapter.a, adapter.b), strict=True))
+            adapter.a.detach().copy_(a)
+            adapter.b.detach().copy_(b * (earlier.scale / adapter.scale))  # the same update under another alpha
+            filled += 1
+    if left:
+        raise SpecError(
+            f"lora.init: {len(left)} adapters in {earlier.path} have no place in this run, such as {min(left)}. "
+            "Check the model, and adapt the same layers (lora.targets, lora.experts, lora.tower, lora.projector, "
+            "train.mtp_weight)."
+        )
+    return filled
+
+
+def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
+    config = read_json(path / "adapter_config.json")
+    if config.get("peft_type") != "LORA" or not all(
+        isinstance(config.get(k), int | float) for k in ("r", "lora_alpha")
+    ):
+        raise SpecError(f"lora.init: {path} is not a LoRA adapter with `r` and `lora_alpha`.")
+    if unsupported := [key for key in _UNSUPPORTED if config.get(key)]:
+        raise SpecError(f"lora.init: the adapter in {path} uses {unsupported[0]}, which cannot be continued.")
+    tensors = load_tensors(path / "adapter_model.safetensors")
+    tensors |= load_tensors(path / UNAPPLIED) if (path / UNAPPLIED).exists() else {}
+    named = {key.removeprefix("base_model.model.").removesuffix(".weight"): x.float() for key, x in tensors.items()}
+    modules = [key.removesuffix(".lora_A") for key in named if key.endswith(".lora_A") and f"{key[:-1]}B" in named]
+    factors = {module: (named.pop(f"{module}.lora_A"), named.pop(f"{module}.lora_B")) for module in modules}
+    if named:
+        raise SpecError(f"lora.init: {path} holds {min(named)}, which is not half of a LoRA pair.")
+    rank = int(config["r"])
+    return factors, rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _take(site: Site, left: dict[str, Pair], rank: int) -> Pair | None:
+    """Remove this site's factors from `left`, whichever of the four ways they are stored."""
+    if site.name in left:
+        return left.pop(site.name)
+    each = [expert_name(site.name, expert) for expert in range(site.experts)]
+    if each and all(name in left for name in each):
+        a, b = map(torch.stack, zip(*map(left.pop, each), strict=True))
+        return a, b
+    if site.experts and site.modules:  # PEFT's stacks, told apart by their shapes, the inner one first
+        owner, (experts, outputs, inputs) = site.modules[0].rpartition(".")[0], site.shape
+        for name in (f"{owner}.base_layer", owner):
+            if name in left and [x.shape for x in left[name]] == [(experts * rank, inputs), (outputs, rank * experts)]:
+                a, b = left.pop(name)
+                return a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)
+    elif site.modules and all(module in left for module in site.modules):
+        as_, bs = zip(*map(left.pop, site.modules), strict=True)
+        if not all(torch.equal(a, as_[0]) for a in as_):
+            raise SpecError(f"lora.init: {site.name} takes one A, but the adapter has one for each of q, k and v.")
+        return as_[0], torch.cat(bs)
+    return None
+
+
+def _fitted(factor: Tensor, like: Tensor, site: Site) -> Tensor:
+    """A shared factor serves each expert; experts' own can be shared only if they are all the same."""
+    if factor.shape[-2:] != like.shape[-2:] or (factor.dim() == 3 and len(factor) != site.experts):
+        raise SpecError(f"lora.init: the adapter of {site.name} is for a model of another shape.")
+    if factor.dim() <= like.dim():
+        return factor
+    if (factor != factor[0]).any():
+        raise SpecError(f"lora.init: each expert of {site.name} has its own adapter. Set lora.experts=per_expert.")
+    return factor[0]

@@ -1,0 +1,82 @@
+"""A run or a model, ready to answer in this process."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from tunewright.data.conversation import Conversation
+from tunewright.data.encoder import Encoder, Example
+from tunewright.errors import DataError, SpecError
+from tunewright.evaluation.generation import Answer, answer
+from tunewright.models import lora
+from tunewright.models.families import open_model
+from tunewright.models.protocol import Model
+from tunewright.plan import memory
+from tunewright.runs.folder import Run
+from tunewright.spec import hub
+from tunewright.spec.job import Spec
+from tunewright.worker import hardware, identity
+from tunewright.worker.preflight import storage_bytes
+from tunewright.worker.trained import Step, Trained
+
+Subject = Run | Spec | str | Path  # a run, a model's folder or hub id, or a spec that names a model
+
+
+class Engine:
+    """Nothing is read until it is needed. One load serves both sides: the base first, then with the run's adapters."""
+
+    def __init__(self, subject: Subject, step: Step, max_new_tokens: int, batch_size: int) -> None:
+        if max_new_tokens < 1 or batch_size < 1:
+            raise SpecError("The limit on new tokens and the batch size must be at least 1.")
+        if isinstance(subject, str | Path):
+            subject = Run(subject) if Run(subject).exists() else Spec().updated({"model.path": subject})
+        self.trained = Trained.open(subject, step) if isinstance(subject, Run) else None
+        if step is not None and not self.trained:
+            raise SpecError("--step chooses a run's checkpoint, but this is a model.")
+        spec = subject.spec if isinstance(subject, Run) else subject
+        self._device = hardware.choose_device(
+            "auto" if self.trained and spec.train.device == "cuda" else spec.train.device
+        )
+        self._dtype = hardware.choose_dtype(spec.train, self._device)
+        self.spec = spec.updated({"train.mtp_weight": 0, "train.device": self._device.type, "train.recompute": "full"})
+        self.max_new_tokens, self.batch_size, self._adapted = max_new_tokens, batch_size, False
+
+    def encode(self, prompt: Conversation) -> Example:
+        example, context = self._encoder.encode_prompt(prompt), self._encoder.context
+        if context and len(example) + self.max_new_tokens > context:
+            raise DataError(f"{len(example)} tokens and {self.max_new_tokens} new ones exceed the model's {context}")
+        return example
+
+    def base_identity(self) -> list[object]:
+        """All that decides the base's answers, beyond rounding."""
+        return [identity.model_fingerprints(*self._opened), self.spec.model.weights, self.spec.data.image_processor]
+
+    def answer(self, prompts: Sequence[Example], *, tuned: bool) -> Iterator[tuple[int, Answer]]:
+        if not prompts:
+            return
+        assert tuned or not self._adapted
+        model = self._opened[1]
+        with hardware.explaining_out_of_memory("Lower the batch size."):
+            if model.device != self._device:
+                self._load(model, max(map(len, prompts)) + self.max_new_tokens)
+            if tuned and self.trained and not self._adapted:
+                lora.attach(model, self.trained.answering_factors, self.spec.lora.scale)
+                self._adapted = True
+            yield from answer(model, self._encoder, prompts, self.max_new_tokens, self.batch_size)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(hub.locate(self.spec.model, weights=False), self.spec.data)
+
+    @cached_property
+    def _opened(self) -> tuple[Path, Model]:
+        if self.trained:
+            return self.trained.base(self._device)
+        folder = hub.locate(self.spec.model, weights=True)
+        return folder, open_model(folder, self.spec, self._device)
+
+    def _load(self, model: Model, longest: int) -> None:
+        weights, per_token = storage_bytes(self.spec, model, self._dtype), model.token_bytes(self._dtype, False)
+        free = hardware.free_bytes(self._device)
+        plan = memory.choose(self.spec, memory.Footprint(weights, per_token, 0), free, longest, longest)
+        model.load(plan.storage, self._dtype, self._device)

@@ -1,0 +1,185 @@
+"""An evaluation, from held-out rows to scores and a report."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tunewright.data.dataset import Skipped, data_file
+from tunewright.data.encoder import Example
+from tunewright.data.images import open_image, pixel_digest
+from tunewright.data.jsonl import parse_line, read_lines
+from tunewright.errors import DataError, RunError, SpecError
+from tunewright.evaluation import metrics, report, results
+from tunewright.evaluation.generation import Answer
+from tunewright.evaluation.journal import Journal, key_for
+from tunewright.evaluation.questions import Question, parse_question
+from tunewright.evaluation.server import Server
+from tunewright.runs import atomic
+from tunewright.runs.folder import locked
+from tunewright.worker.engine import Engine, Subject
+from tunewright.worker.trained import Step
+
+_ANSWERS = "answers.jsonl"
+
+
+class _Local:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._prompts = engine, dict[int, Example]()
+        self.sides = ["base", "model"] if engine.trained else ["model"]
+
+    def accept(self, question: Question) -> str:
+        """A key for the prompt; an error if it cannot be answered."""
+        prompt = self._prompts[question.line] = self._engine.encode(question.prompt)
+        return key_for(prompt.ids.tolist(), prompt.image_digest)
+
+    def identity(self, side: str) -> object:
+        return self._engine.base_identity()
+
+    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
+        return self._engine.answer([self._prompts[question.line] for question in questions], tuned=side == "model")
+
+
+class _Remote:
+    def __init__(self, engine: Engine, url: str, model: str, base: str | None) -> None:
+        self._engine, self._server, self._names = (
+            engine,
+            Server(url, engine.spec.data.template_args),
+            {"base": base or "", "model": model},
+        )
+        self.sides = ["base", "model"] if base else ["model"]
+
+    def accept(self, question: Question) -> str:
+        prompt = question.prompt
+        return key_for(prompt.messages, prompt.tools, pixel_digest([open_image(place) for place in prompt.images]))
+
+    def identity(self, side: str) -> object:
+        return self._server.url, self._names[side], self._engine.spec.data.template_args
+
+    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
+        name, limit, pool = self._names[side], self._engine.max_new_tokens, ThreadPoolExecutor(self._engine.batch_size)
+        try:
+            asked = {pool.submit(self._server.answer, name, q.prompt, limit): n for n, q in enumerate(questions)}
+            yield from ((asked[request], request.result()) for request in as_completed(asked))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def evaluate(
+    model: Subject,
+    data: str | Path,
+    *,
+    out: str | Path | None = None,
+    step: Step = None,
+    metric: str = "auto",
+    tolerance: float = 0.01,
+    max_new_tokens: int = 512,
+    batch_size: int = 16,
+    url: str | None = None,
+    served_model: str | None = None,
+    served_base: str | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Answer and score every row of `data`; for a run, with the base too. `docs/evaluation.md` has the result's keys.
+
+    Answers are kept in `out`, so a second call generates only those that are missing or whose inputs have changed.
+    """
+    metrics.check_metric(metric, tolerance, ("auto", *metrics.METRICS))
+    file, engine = data_file(str(data)).absolute(), Engine(model, step, max_new_tokens, batch_size)
+    run = engine.trained.run if engine.trained else None
+    if not url and (served_model or served_base):
+        raise SpecError("--served-model and --served-base name models on a server, so they need --url.")
+    if url and run and not served_model:
+        raise SpecError("With --url, give the tuned model's name on the server as --served-model.")
+    source = _Remote(engine, url, served_model or engine.spec.model.path, served_base) if url else _Local(engine)
+    questions, prompt_keys, skipped = _read(file, source.accept, metric)
+
+    own_folder = run.path / report.EVALUATION if run else Path(report.EVALUATION)
+    folder = Path(out).expanduser() if out else own_folder
+    if not (atomic.is_vacant(folder) or (folder / _ANSWERS).exists()):
+        raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
+    with atomic.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _ANSWERS).touch()
+    with locked(folder):
+        answers = _answer_all(source, engine, questions, prompt_keys, Journal(folder / _ANSWERS), on_progress)
+        summary = {
+            "model": str(run.path) if run else engine.spec.model.path,
+            "step": engine.trained.step if engine.trained else None,
+            "data": str(file),
+            "max_new_tokens": max_new_tokens,
+            "skipped": [asdict(row) for row in skipped],
+        } | _score(questions, answers, metric, tolerance)
+        atomic.write_text(folder / report.RESULTS, json.dumps(summary) + "\n")
+    page = report.write_report(run.path if run and folder == own_folder else folder, run, summary)
+    return summary | {"report": str(page)}
+
+
+def _read(
+    file: Path, accept: Callable[[Question], str], metric: str
+) -> tuple[list[Question], list[str], list[Skipped]]:
+    questions, keys, skipped = [], [], []
+    for line, text in read_lines(file):
+        try:
+            question = parse_question(parse_line(text), file.parent, line)
+            if metric != "auto":  # a reference that the metric cannot read should not cost a generation first
+                metrics.score_text(metric, question.reference, "", 0)
+            keys.append(accept(question))
+            questions.append(question)
+        except DataError as error:
+            skipped.append(Skipped(line, str(error)))
+    if not questions:
+        first = "".join(f"Line {row.line}: {row.reason}." for row in skipped[:1])
+        raise DataError(f"{file} has no row to score. {first or 'It is empty.'}")
+    return questions, keys, skipped
+
+
+def _answer_all(
+    source: _Local | _Remote,
+    engine: Engine,
+    questions: list[Question],
+    prompt_keys: list[str],
+    journal: Journal,
+    on_progress: Callable[[int, int], None] | None,
+) -> list[dict[str, Answer]]:
+    adapters = hashlib.sha256(str(engine.spec.lora.scale).encode())
+    for factor in (factor for pair in (engine.trained.factors.values() if engine.trained else ()) for factor in pair):
+        adapters.update(factor.numpy().data)
+    keys, missing = {}, {}
+    for side in source.sides:
+        tuning = adapters.hexdigest() if side == "model" and engine.trained else None
+        who = key_for(source.identity(side), tuning, engine.max_new_tokens)
+        keys[side] = [key_for(who, prompt) for prompt in prompt_keys]
+        missing[side] = {key: q for key, q in zip(keys[side], questions, strict=True) if key not in journal.answers}
+
+    done, total = 0, sum(map(len, missing.values()))
+    for side, wanted in missing.items():
+        order = list(wanted)
+        for index, answer in source.answer(side, list(wanted.values())):
+            journal.add(order[index], answer)
+            done += 1
+            if on_progress:
+                on_progress(done, total)
+    return [{side: journal.answers[keys[side][index]] for side in keys} for index in range(len(questions))]
+
+
+def _score(
+    questions: list[Question], answers: list[dict[str, Answer]], metric: str, tolerance: float
+) -> dict[str, Any]:
+    references = defaultdict(list)
+    for question in questions:
+        references[question.task].append(question.reference)
+    chosen = {
+        task: metrics.suitable_metric(task, texts) if metric == "auto" else metric for task, texts in references.items()
+    }
+    rows = [results.score_row(q, chosen[q.task], tolerance, a) for q, a in zip(questions, answers, strict=True)]
+    tasks = sorted(chosen) if any(chosen) else []
+    return {
+        "all": results.summarise(rows),
+        "tasks": {task: results.summarise([row for row in rows if row["task"] == task]) for task in tasks},
+        "rows": rows,
+    }

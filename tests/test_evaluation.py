@@ -1,0 +1,136 @@
+"""Evaluating with our own engine, and the report."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+import tunewright
+from tunewright.errors import DataError, RunError
+from tunewright.finance.rows import chat_row, write_rows
+from tunewright.worker.engine import Engine
+
+from support import tiny
+from support.outside import command
+
+MARKUP = "<script>alert(1)</script><img src=//x onerror='1'>"
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def learned(checkpoint, image_file, tmp_path_factory):
+    """A run that has learned two answers, and held-out rows of which it gets three right."""
+    root, image = tmp_path_factory.mktemp("learned"), str(image_file.parent / "0.png")
+    rows = [chat_row(MARKUP, "<think>\nnet</think>7.5", image), chat_row("cost", "<think>\nnet</think>cash")]
+    spec = tiny.spec_for(checkpoint("vision"), write_rows(root / "train.jsonl", rows * 2), "train.max_steps=40")
+    tunewright.train(spec.updated(f"data.validation={root}/train.jsonl"), root / "run")
+    question = {"messages": rows[0]["messages"][:1], "task": "figures"}
+    held_out = [question | {"answer": 7.52}, question | {"answer": "9"}, rows[1] | {"task": MARKUP}, rows[1], question]
+    write_rows(root / "test.jsonl", held_out)
+    return root
+
+
+@pytest.fixture
+def root(learned, tmp_path):
+    return shutil.copytree(learned, tmp_path / "copy")
+
+
+def evaluate(root, **options):
+    return tunewright.evaluate(root / "run", root / "test.jsonl", **{"max_new_tokens": 12} | options)
+
+
+def test_base_and_tuned_are_scored_on_every_row_and_task(checkpoint, root):
+    result = evaluate(root)
+    assert [(row["line"], row["metric"], row["model"]["answer"], row["model"]["em"]) for row in result["rows"]] == [
+        (1, "number", "7.5", 1),
+        (2, "number", "7.5", 0),
+        (3, "exact", "cash", 1),
+        (4, "exact", "cash", 1),
+    ]
+    assert [(row["line"], "no reference" in row["reason"]) for row in result["skipped"]] == [(5, True)]
+    summary = result["all"]
+    assert (summary["gain"]["em"]["mean"], summary["fixed"], summary["broken"]) == (0.75, 3, 0)
+    assert (summary["base"]["cut_off"], summary["model"]["cut_off"]) == (1, 0)
+    assert result["tasks"]["figures"]["model"]["em"] == {"mean": 0.5, "low": 0, "high": 1}
+
+    alone = tunewright.evaluate(checkpoint("vision"), root / "test.jsonl", out=root / "base", max_new_tokens=12)
+    assert [row["model"] for row in alone["rows"]] == [row["base"] for row in result["rows"]]
+    assert "gain" not in alone["all"] and "Rows answered wrongly: 4" in Page(root / "base/report.html").text
+
+
+def test_an_interrupted_evaluation_continues_and_never_reuses_stale_answers(root, monkeypatch):
+    def totals(**options):
+        seen = []
+        return evaluate(root, on_progress=lambda done, total: seen.append(total), **options)["rows"], len(seen)
+
+    def interrupt(done, total):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    want, generated = totals(out=root / "unbroken")
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(root, on_progress=interrupt)
+    with (root / "run/eval/answers.jsonl").open("a") as answers:
+        answers.write('\n{"key": "cut')
+    assert generated == 4 and totals() == (want, 1)  # two distinct prompts, two sides
+    with monkeypatch.context() as patch:
+        patch.delattr(Engine, "_load")
+        assert totals(metric="exact")[1] == 0
+
+    assert totals(max_new_tokens=11)[1] == 4
+    (root / "test.jsonl").write_text((root / "test.jsonl").read_text().replace("cost", "rose"))
+    assert totals()[1] == 2
+    spec = tunewright.Run(root / "run").spec
+    (root / "run/eval").rename(root / "kept")
+    shutil.rmtree(root / "run")
+    tunewright.train(spec.updated("train.max_steps=1"), root / "run")
+    assert totals(out=root / "kept")[1] == 2  # the base's answers still hold
+
+
+def test_the_report_is_self_contained_and_shows_markup_as_text(root):
+    assert "Scores" not in Page(root / "run/report.html").text
+    evaluate(root)
+    tunewright.export(root / "run", root / "merged", to="merged")
+    page = Page(root / "run/report.html")
+    for text in (
+        MARKUP,
+        "Rows fixed: 3",
+        "Rows broken: 0",
+        "+75.0",
+        "Merge of step 40",
+        "24 of 24 adapters",
+        "rank: 4",
+    ):
+        assert text in page.text
+    assert "Usable rows" in page.text and "Line 5: no reference" in page.text
+    assert [attributes["src"][:11] for tag, attributes in page.tags if "src" in attributes] == ["data:image/"]
+    assert not [tag for tag, attributes in page.tags if tag in ("script", "link") or "href" in attributes]
+    assert sum(tag == "polyline" for tag, _ in page.tags) == 5
+
+
+def test_mistakes_are_refused_before_anything_is_generated(root):
+    with pytest.raises(RunError, match="neither an evaluation nor an empty folder"):
+        evaluate(root, out=root)
+    with pytest.raises(DataError, match=r"no row to score.*holds no number"):
+        tunewright.evaluate(root / "run", write_rows(root / "words.jsonl", [chat_row("Q", "A")]), metric="number")
+    assert not (root / "run/eval").exists()
+
+
+def test_the_commands(root, image_file):
+    result = command("eval", root / "run", "--data", root / "test.jsonl", "--max-new-tokens", 12)
+    assert "75.0 (25.0 to 100.0)" in result.stdout and "line 5: no reference" in result.stderr
+    asked = command("ask", root / "run", MARKUP, "--image", image_file.parent / "0.png", "--json")
+    assert json.loads(asked.stdout) == {"text": "net</think>7.5", "finished": True}
