@@ -44,6 +44,10 @@ def test_the_last_checkpoints_and_the_best_are_kept_and_can_be_chosen(overfittin
     assert tunewright.evaluate(run, overfitting.data.path, step="best", max_new_tokens=2)["step"] == best
     with pytest.raises(RunError, match=f"no checkpoint 50. Choose best, or one of {best}, 55, 60"):
         tunewright.ask(run, "cost", step=50)
+    with pytest.raises(SpecError, match="--step N"):
+        tunewright.ask(run.path / "iter_0000060", "cost")
+    with pytest.raises(SpecError, match=f"not saved.*{best}, 55, 60"):
+        tunewright.train(overfitting.updated({"lora.init": run.path / "iter_0000050"}), tmp_path / "next")
 
 
 def test_early_stopping_is_the_same_across_a_resume(overfitting, tmp_path):
@@ -106,6 +110,8 @@ def test_a_run_starts_from_an_adapter_that_peft_wrote(checkpoint, text_file, tmp
     assert first_and_last_validation(spec, tmp_path / "run")[0] == pytest.approx(want, rel=1e-5)
 
     config = tmp_path / "adapter/adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
-    with pytest.raises(SpecError, match="use_dora"):
-        tunewright.train(spec, tmp_path / "refused")
+    plain = json.loads(config.read_text())
+    for key, value, message in (("use_dora", True, "use_dora"), ("init_lora_weights", "pissa", "changes the base")):
+        config.write_text(json.dumps(plain | {key: value}))
+        with pytest.raises(SpecError, match=message):
+            tunewright.train(spec, tmp_path / "refused")

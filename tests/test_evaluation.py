@@ -100,6 +100,20 @@ def test_an_interrupted_evaluation_continues_and_never_reuses_stale_answers(root
     assert totals(out=root / "kept")[1] == 2  # the base's answers still hold
 
 
+def test_new_stop_tokens_make_answers_stale(checkpoint, root):
+    model = shutil.copytree(checkpoint("vision"), root / "model")
+    generated = []
+    for stops in ([], [], [tiny.tokenizer().vocab_size]):
+        (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+        options = {
+            "out": root / "out",
+            "max_new_tokens": 2,
+            "on_progress": lambda *_, s=stops: generated.append(len(s)),
+        }
+        tunewright.evaluate(model, root / "test.jsonl", **options)
+    assert generated == [0, 0, 1, 1]
+
+
 def test_the_report_is_self_contained_and_shows_markup_as_text(root):
     assert "Scores" not in Page(root / "run/report.html").text
     evaluate(root)

@@ -49,6 +49,8 @@ def test_the_dev_set_against_itself_gives_the_known_totals():
         ("-1.5", "\N{MINUS SIGN}1.5", 1, 1),
         (".5", "5", 0, 0),
         ("1,5", "15", 0, 0),
+        ("Paris", "(\u201c`Paris`\u201d).", 1, 1),
+        ("134", "(134)", 0, 0),
         ("yes", "", 0, 0),
     ],
 )
@@ -72,6 +74,17 @@ def test_exact(reference, answer, em, f1):
         ("5 million", "5,000 thousand", True),
         ("5 million", "5 thousand", False),
         ("5 million", "5", True),
+        ("5 million", "5,000,000", True),
+        ("5 million", "**5** billion", False),
+        ("5 million", "5bn", False),
+        ("5 million", "5 trillion", False),
+        ("5 million", "5 months", True),
+        ("134", "(134 million)", False),
+        ("-1.2 million", "($1.2 million)", True),
+        ("$(134)", "-134", True),
+        ("-5.2", "(5.2)%", True),
+        ("5.2", "\N{EN DASH}5.2", False),
+        ("2019", "2005", False),
         ("0", "0.001", False),
         ("0", "0.0", True),
         ("5", "five", False),
@@ -91,9 +104,13 @@ def test_any_answer_gets_a_score(metric, parts):
     assert score.em in (0, 1) and score.em <= score.f1 <= 1
 
 
+def test_a_full_stop_does_not_hide_the_scale():
+    assert score_text("tatqa", "5 | 7 million", "7 | 5 million.", 0) == Score(1, 1)
+
+
 def test_each_task_gets_a_suitable_metric():
     assert suitable_metric("TAT-DQA/span", ["2019"]) == "tatqa"
-    assert suitable_metric("CodeFinQA", ["12.1", "-3", "$1,200 million"]) == "number"
+    assert suitable_metric("CodeFinQA", ["12.1", "-3", "$1,200 million", "$(134)", "$ 5", "12 percent"]) == "number"
     assert suitable_metric("", ["12.1", "up 3"]) == "exact"
 
 
@@ -103,6 +120,7 @@ def test_each_task_gets_a_suitable_metric():
         ("exact", {"gold": "a"}, '"gold" and "pred"'),
         ("exact", {"gold": {"answer": 1}, "pred": "a"}, "--metric tatqa"),
         ("number", {"gold": "a", "pred": "1"}, "holds no number"),
+        ("tatqa", {"gold": {"answer": 1, "answer_type": "count"}, "pred": 1, "pred_scale": "%"}, "scale '%'"),
         ("tatqa", {"gold": "a", "pred": "a"}, "answer_type"),
     ],
 )

@@ -87,7 +87,9 @@ def test_images_retries_and_the_key(scripted, image_file, tmp_path):
     assert len(body["messages"]) == 1 and not any(KEY in kept.read_text() for kept in (tmp_path / "eval").iterdir())
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:8000", "file:///v1", f"http://me:{KEY}@127.0.0.1/v1"])
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:8000", "file:///v1", "http://[::1:8000/v1", f"http://me:{KEY}@127.0.0.1/v1"]
+)
 def test_a_bad_url_is_refused_without_being_shown(url):
     with pytest.raises(SpecError, match="must look like") as refusal:
         server.Server(url, {})

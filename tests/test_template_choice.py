@@ -1,5 +1,6 @@
 """A named template, template arguments and the plain default: training, answers and exports all keep them."""
 
+import json
 import shlex
 import shutil
 
@@ -42,7 +43,7 @@ def test_thinking_off(spec, tmp_path):
     prompt = served_prompt(spec.model.path).removesuffix("\n") + "</think>"
     learns_and_is_served_with(spec.updated("data.template_args.enable_thinking=false"), tmp_path, prompt)
     with pytest.raises(SpecError, match="never reads it"):
-        tunewright.check_data(spec.updated("data.template_args.thinking=false"))
+        tunewright.check_data(spec.updated("data.template_args.think=false"))
 
 
 def test_a_named_template_outlives_its_file(spec, tmp_path):
@@ -55,6 +56,7 @@ def test_a_named_template_outlives_its_file(spec, tmp_path):
     assert shlex.split(tunewright.export(run, out, to="vllm").serve) == [
         *("vllm", "serve", spec.model.path, "--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"tuned={out}"),
         *("--chat-template", str(out / "chat_template.jinja")),
+        *("--default-chat-template-kwargs", json.dumps(spec.data.template_args)),
     ]
     assert (out / "chat_template.jinja").read_text().endswith(TERSE)
 

@@ -45,13 +45,13 @@ def evaluate(
         print_json({key: value for key, value in result.items() if key != "rows"})
         return
     scores = (Column(name, no_wrap=True) for name in ("rows", "", "exact match, %", "F1, %", "cut off"))
-    table = Table(Column("task", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
+    table = Table(Column("task (metric)", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
     for task, summary in [*result["tasks"].items(), ("all", result["all"])]:
-        heading = [plain(task), str(summary["rows"])]
+        heading = [plain(f"{task} ({', '.join(summary['metrics'])})"), plain(str(summary["rows"]))]
         for side in (side for side in ("base", "model", "gain") if side in summary):
             cut_off = f"{summary[side]['cut_off']:.0%}" if side != "gain" else ""
             table.add_row(*heading, side, _interval(summary[side]["em"]), _interval(summary[side]["f1"]), cut_off)
-            heading = ["", ""]
+            heading = [plain(""), plain("")]
     results.print(table)
     say(f"In brackets are 95% intervals. The report is {result['report']}.")
 

@@ -32,7 +32,10 @@ def train(
     if as_json:
         print_json({"run": str(out), "step": last["step"], "loss": loss, "finished": finished})
     elif finished:
-        if last.get("early"):
+        losses = [event["loss"] for event in run.events("validation")]
+        if losses and min(losses) == losses[0]:
+            say("The validation loss never fell below its value before training.", "yellow")
+        elif last["early"]:
             say(f"Stopped early: the validation loss was lowest at step {run.best_step}. Export it with --step best.")
         say(f"Finished {last['step']} steps with a loss of {loss:.4f}. The run is in {out}.")
     else:

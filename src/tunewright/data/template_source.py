@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from tunewright.errors import SpecError
 
 PLAIN = """\
@@ -32,8 +34,12 @@ def template_text(setting: str | None) -> str | None:
 
 def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
     """The arguments become the template's own defaults, so whatever serves it needs no flag to keep them."""
+    try:
+        names = {word for _, kind, word in jinja2.Environment().lex(template) if kind == "name"}
+    except jinja2.TemplateSyntaxError as error:
+        raise SpecError(f"The chat template is not valid Jinja: {error}.") from None
     for name, value in arguments.items():
-        if not name.isidentifier() or not re.search(rf"\b{name}\b", template):
+        if name not in names:
             raise SpecError(f"data.template_args.{name} would do nothing: the chat template never reads it.")
         if not isinstance(value, str | int | float):
             raise SpecError(f"data.template_args.{name} must be text, a number, true or false.")

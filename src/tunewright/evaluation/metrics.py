@@ -13,10 +13,17 @@ from tunewright.evaluation import tatqa
 METRICS = ("exact", "number", "tatqa")
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d+)?"
+_SCALES = {"thousand": 1e3, "k": 1e3, "million": 1e6, "m": 1e6, "mn": 1e6, "billion": 1e9, "bn": 1e9, "trillion": 1e12}
+_UNIT = rf"(?:\s?(?:%|percent\b|(?P<{{}}>{'|'.join(_SCALES)})s?\b))?"
 _NUMBER = re.compile(
-    rf"(?P<open>\()?(?P<minus>(?<![\w)])-)?[$€£¥]?(?P<digits>{_DIGITS})\s?%?(?P<close>\))?%?"
-    r"(?:\s?(?P<scale>thousand|million|billion)s?\b)?"
+    rf"(?P<minus>(?<![\w)])-)?(?:[$€£¥] ?)?(?P<open>\()?[$€£¥]?(?P<digits>{_DIGITS})"
+    rf"{_UNIT.format('inner')}(?P<close>\))?{_UNIT.format('outer')}"
 )
+_YEAR = re.compile(r"(19|20)\d\d")
+_DASHES = str.maketrans(
+    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-") | {"*": None, "`": None}
+)
+_QUOTES = "\"'()[]\u2018\u2019\u201c\u201d"
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ def suitable_metric(task: str, references: Collection[str]) -> str:
 
 def score_text(metric: str, reference: str, answer: str, tolerance: float, task: str = "") -> Score:
     if metric == "tatqa":
+        answer = answer if reference.endswith(".") else answer.strip().removesuffix(".")  # it would hide the scale
         (gold, scale), (pred, pred_scale) = tatqa.split_answer(reference), tatqa.split_answer(answer)
         return Score(*tatqa.score(gold, task.rpartition("/")[2], scale, pred, pred_scale))
     if metric == "number":
@@ -51,12 +59,14 @@ def score_text(metric: str, reference: str, answer: str, tolerance: float, task:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().strip()
+    """Without Markdown's emphasis, and with one kind of minus."""
+    return unicodedata.normalize("NFKC", text).translate(_DASHES).casefold().strip()
 
 
 def _words(text: str) -> list[str]:
     """Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
-    words = (word.rstrip(".,;:!?\"'*").lstrip("\"'*") for word in _folded(text).split())
+    words = (word.rstrip(".,;:!?") for word in _folded(text).split())
+    words = (word if _NUMBER.fullmatch(word) else word.strip(_QUOTES).rstrip(".,;:!?") for word in words)
     return [word.replace(",", "") if _NUMBER.fullmatch(word) else word for word in words if word]
 
 
@@ -66,8 +76,12 @@ def _is_close(reference: str, answer: str, tolerance: float) -> bool:
         raise DataError(f"the reference {reference[:60]!r} holds no number; use another metric")
     if found is None:
         return False
-    gold, value = (figure * (scale if wanted[1] and found[1] else 1) for figure, scale in (wanted, found))
-    return math.isfinite(value) and abs(value - gold) <= (tolerance + 1e-12) * abs(gold)
+    (gold, gold_scale), (value, scale) = wanted, found
+    if _YEAR.fullmatch(reference.strip()):  # within 1% of 2019 lie forty years
+        return value == gold
+    # A side without a scale word may be in the other's unit, or written out in full.
+    pairs = [(gold * (gold_scale or 1), value * (scale or 1)), *([] if gold_scale and scale else [(gold, value)])]
+    return any(math.isfinite(got) and abs(got - want) <= (tolerance + 1e-12) * abs(want) for want, got in pairs)
 
 
 def _last_number(text: str) -> tuple[float, float] | None:
@@ -76,4 +90,4 @@ def _last_number(text: str) -> tuple[float, float] | None:
         return None
     last = found[-1]
     sign = -1 if last["minus"] or (last["open"] and last["close"]) else 1
-    return sign * float(last["digits"].replace(",", "")), tatqa.SCALES.get(last["scale"], 0)
+    return sign * float(last["digits"].replace(",", "")), _SCALES.get(last["inner"] or last["outer"], 0)

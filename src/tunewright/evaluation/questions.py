@@ -34,7 +34,7 @@ def parse_question(row: Any, folder: Path, line: int) -> Question:
     conversation = parse_conversation(row, folder)
     reference, last = row.get("answer"), conversation.messages[-1]
     if reference is None and last["role"] == "assistant" and "tool_calls" not in last:
-        reference = final_answer(text_of(last))
-    if not isinstance(reference, str | int | float) or not str(reference).strip():
+        reference = text_of(last)
+    if not isinstance(reference, str | int | float) or not final_answer(str(reference)):
         raise DataError('no reference: give an "answer", or end with an assistant turn that is text')
-    return Question(line, str(row.get("task") or ""), without_answer(conversation), str(reference).strip())
+    return Question(line, str(row.get("task") or ""), without_answer(conversation), final_answer(str(reference)))

@@ -22,7 +22,11 @@ _MOST_POINTS, _MOST_ROWS, _IMAGE_SIZE = 600, 40, (900, 900)
 def write_run_report(run: Run) -> Path:
     """With the run's own evaluation, if it has one."""
     file = run.path / EVALUATION / RESULTS
-    return write_report(run.path, run, json.loads(file.read_bytes()) if file.exists() else None)
+    try:
+        results = json.loads(file.read_bytes())
+    except (OSError, ValueError):  # absent or damaged; evaluating again writes it
+        results = None
+    return write_report(run.path, run, results)
 
 
 def write_report(folder: Path, run: Run | None, results: dict[str, Any] | None) -> Path:

@@ -43,6 +43,8 @@ def _score_row(row: Any, metric: str, tolerance: float) -> Score:
     if not isinstance(gold, dict) or gold.get("answer_type") not in tatqa.TYPES or not _is_answer(gold.get("answer")):
         raise DataError(f'"gold" needs an "answer", a "scale" and an "answer_type" ({", ".join(tatqa.TYPES)})')
     scales = [str(scale or "").strip().lower() for scale in (gold.get("scale"), row.get("pred_scale"))]
+    for scale in (scale for scale in scales if scale and not any(word in scale for word in tatqa.SCALES)):
+        raise DataError(f"the scale {scale!r} is none of {', '.join(tatqa.SCALES)}; leave it empty for none")
     if not (pred is None or _is_answer(pred)):
         raise DataError('"pred" must be text, a number or a list of them')
     return Score(*tatqa.score(gold["answer"], gold["answer_type"], scales[0], pred, scales[1]))

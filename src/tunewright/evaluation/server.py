@@ -4,29 +4,29 @@ import base64
 import io
 import json
 import os
+import re
 import time
 import urllib.error
 import urllib.request
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
 
 from tunewright.data.conversation import Conversation
 from tunewright.data.images import open_image
 from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.generation import Answer
 
+_URL = re.compile(r"(?P<origin>https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?)(?P<path>/[\w./~%-]*)?", re.ASCII)
 _PAUSES = (1, 4, 0)  # seconds after each failed try
 _TIMEOUT = 1800  # a loaded server queues requests
 
 
 class Server:
     def __init__(self, url: str, template_args: dict[str, Any]) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+        if not (parts := _URL.fullmatch(url)):
             raise SpecError("--url must look like http://localhost:8000/v1. A key belongs in OPENAI_API_KEY.")
-        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self.url = f"{parts.scheme}://{parts.netloc}{path}/chat/completions"
+        path = (parts["path"] or "").rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.url = f"{parts['origin']}{path}/chat/completions"
         self._extras = {"chat_template_kwargs": template_args} if template_args else {}
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
 
@@ -35,6 +35,8 @@ class Server:
         reply = self._post(body | self._extras | ({"tools": prompt.tools} if prompt.tools else {}))
         try:
             choice = json.loads(reply)["choices"][0]
+            if choice.get("finish_reason") in ("abort", "error"):
+                raise RunError(f"{self.url} gave up on an answer. Those so far are kept; run the command again.")
             return Answer(choice["message"].get("content") or "", choice.get("finish_reason") != "length")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RunError(f"{self.url} did not reply with a chat completion: {self._shown(reply)}") from None

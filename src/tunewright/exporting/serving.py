@@ -21,6 +21,8 @@ def serve_command(folder: Path, spec: Spec, config: dict[str, Any], *, adapter: 
         words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={folder}"]
         words += ["--chat-template", str(folder / "chat_template.jinja")] if own_template else []
         words += ["--mm-processor-kwargs", json.dumps(spec.data.image_processor)] if spec.data.image_processor else []
+    if spec.data.template_args:  # vLLM's reasoning parser does not see a template's own defaults
+        words += ["--default-chat-template-kwargs", json.dumps(spec.data.template_args)]
     if (architecture := read_architecture(config)) and "moe" in architecture.language.layers:
         words += ["--reasoning-parser", "nemotron_v3"]
     return shlex.join(words + (["--trust-remote-code"] if "auto_map" in config else []))

@@ -1,5 +1,6 @@
 """Starting from the adapters of an earlier run, or from a PEFT or vLLM adapter folder."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,14 @@ from tunewright.models.lora import Adapters
 from tunewright.models.protocol import Site
 from tunewright.runs.folder import Run, checkpoint_folder
 from tunewright.spec.hub import read_json
-from tunewright.spec.job import LoraSpec
+from tunewright.spec.job import Spec
 from tunewright.training.checkpoints import read_factors
 from tunewright.weights.files import load_tensors
 from tunewright.weights.loading import expert_name
 
 UNAPPLIED = "unapplied_adapters.safetensors"
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+_log = logging.getLogger("tunewright")
 
 Pair = tuple[Tensor, Tensor]
 
@@ -30,11 +32,16 @@ class Earlier:
     scale: float
 
 
-def read_earlier(lora: LoraSpec) -> Earlier:
+def read_earlier(spec: Spec) -> Earlier:
+    lora = spec.lora
     path = Path(lora.init or "").expanduser()
     run = Run(path.parent if path.name.startswith("iter_") else path)
     if run.exists():
         folder = path if path != run.path else checkpoint_folder(run, run.last_step)
+        if not folder.exists():
+            raise SpecError(f"lora.init: {path} is not saved. The run's checkpoints: {run.saved_steps or 'none yet'}.")
+        if (run.spec.data.template, run.spec.data.template_args) != (spec.data.template, spec.data.template_args):
+            _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
         factors, rank, scale = (
             {s.name: p for s, p in read_factors(folder).items()},
             run.spec.lora.rank,
@@ -75,6 +82,10 @@ def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
         raise SpecError(f"lora.init: {path} is not a LoRA adapter with `r` and `lora_alpha`.")
     if unsupported := [key for key in _UNSUPPORTED if config.get(key)]:
         raise SpecError(f"lora.init: the adapter in {path} uses {unsupported[0]}, which cannot be continued.")
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra")):
+        raise SpecError(
+            f"lora.init: the adapter in {path} began as {config['init_lora_weights']}, which changes the base."
+        )
     tensors = load_tensors(path / "adapter_model.safetensors")
     tensors |= load_tensors(path / UNAPPLIED) if (path / UNAPPLIED).exists() else {}
     named = {key.removeprefix("base_model.model.").removesuffix(".weight"): x.float() for key, x in tensors.items()}

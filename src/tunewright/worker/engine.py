@@ -29,6 +29,8 @@ class Engine:
         if max_new_tokens < 1 or batch_size < 1:
             raise SpecError("The limit on new tokens and the batch size must be at least 1.")
         if isinstance(subject, str | Path):
+            if any((Path(subject) / name).exists() for name in ("adapter.safetensors", "adapter_config.json")):
+                raise SpecError(f"{subject} holds only adapters. Name their run, with --step N for a checkpoint.")
             subject = Run(subject) if Run(subject).exists() else Spec().updated({"model.path": subject})
         self.trained = Trained.open(subject, step) if isinstance(subject, Run) else None
         if step is not None and not self.trained:
@@ -49,7 +51,8 @@ class Engine:
 
     def base_identity(self) -> list[object]:
         """All that decides the base's answers, beyond rounding."""
-        return [identity.model_fingerprints(*self._opened), self.spec.model.weights, self.spec.data.image_processor]
+        settings = [self.spec.model.weights, self.spec.data.image_processor, sorted(self._encoder.stop_ids)]
+        return [identity.model_fingerprints(*self._opened), *settings]
 
     def answer(self, prompts: Sequence[Example], *, tuned: bool) -> Iterator[tuple[int, Answer]]:
         if not prompts:

@@ -109,13 +109,14 @@ def evaluate(
         answers = _answer_all(source, engine, questions, prompt_keys, Journal(folder / _ANSWERS), on_progress)
         summary = {
             "model": str(run.path) if run else engine.spec.model.path,
-            "step": engine.trained.step if engine.trained else None,
+            "step": engine.trained.step if engine.trained and not url else None,
+            "server": f"{served_model or engine.spec.model.path} at {url}" if url else None,
             "data": str(file),
             "max_new_tokens": max_new_tokens,
             "skipped": [asdict(row) for row in skipped],
         } | _score(questions, answers, metric, tolerance)
         atomic.write_text(folder / report.RESULTS, json.dumps(summary) + "\n")
-    page = report.write_report(run.path if run and folder == own_folder else folder, run, summary)
+    page = report.write_report(run.path if run and folder.resolve() == own_folder.resolve() else folder, run, summary)
     return summary | {"report": str(page)}
 
 

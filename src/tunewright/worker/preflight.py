@@ -54,7 +54,7 @@ def prepare(spec: Spec, today: date, from_checkpoint: bool) -> Job:
     dtype = hardware.choose_dtype(spec.train, device)
     if spec.train.patience and not (spec.data.validation and spec.train.validate_every):
         raise SpecError("train.patience counts validations, so it needs data.validation and train.validate_every.")
-    earlier = read_earlier(spec.lora) if spec.lora.init and not from_checkpoint else None
+    earlier = read_earlier(spec) if spec.lora.init and not from_checkpoint else None
     files = {"data.path": spec.data.path, "data.validation": spec.data.validation}
     spec = spec.updated(
         {key: dataset.data_file(path).absolute() for key, path in files.items() if isinstance(path, str)}
