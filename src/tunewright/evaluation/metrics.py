@@ -71,23 +71,24 @@ def _words(text: str) -> list[str]:
 
 
 def _is_close(reference: str, answer: str, tolerance: float) -> bool:
-    wanted, found = _last_number(reference), _last_number(answer)
+    year = bool(_YEAR.fullmatch(reference.strip()))
+    wanted, found = _last_number(reference, year), _last_number(answer, year)
     if wanted is None:
         raise DataError(f"the reference {reference[:60]!r} holds no number; use another metric")
     if found is None:
         return False
     (gold, gold_scale), (value, scale) = wanted, found
-    if _YEAR.fullmatch(reference.strip()):  # within 1% of 2019 lie forty years
+    if year:  # within 1% of 2019 lie forty years
         return value == gold
     # A side without a scale word may be in the other's unit, or written out in full.
     pairs = [(gold * (gold_scale or 1), value * (scale or 1)), *([] if gold_scale and scale else [(gold, value)])]
     return any(math.isfinite(got) and abs(got - want) <= (tolerance + 1e-12) * abs(want) for want, got in pairs)
 
 
-def _last_number(text: str) -> tuple[float, float] | None:
-    """Its figure, and the factor of its scale word or 0."""
+def _last_number(text: str, year: bool) -> tuple[float, float] | None:
+    """Its figure, and the factor of its scale word or 0. A year counts only if one is wanted or there is no other."""
     if not (found := list(_NUMBER.finditer(_folded(text)))):
         return None
-    last = found[-1]
+    last = ([number for number in found if bool(_YEAR.fullmatch(number[0].strip("()"))) == year] or found)[-1]
     sign = -1 if last["minus"] or (last["open"] and last["close"]) else 1
     return sign * float(last["digits"].replace(",", "")), _SCALES.get(last["inner"] or last["outer"], 0)
