@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -143,7 +144,7 @@ def test_a_folder_in_use_is_refused(spec, unbroken, tmp_path):
 def paused(spec, tmp_path):
     """A stopped run with its own copies of the model and the data."""
     model = shutil.copytree(spec.model.path, tmp_path / "model")
-    data = shutil.copytree(os.path.dirname(spec.data.path), tmp_path / "data")  # noqa: PTH120
+    data = shutil.copytree(Path(spec.data.path).parent, tmp_path / "data")
     return stopped_after(2, spec.updated({"model.path": model, "data.path": data / "rows.jsonl"}), tmp_path / "run")
 
 

@@ -1,6 +1,7 @@
 """transformers as the judge."""
 
 import json
+from functools import partial
 
 import torch
 import transformers
@@ -41,16 +42,17 @@ class _Plus(torch.nn.Module):
         return weight + self.update().to(weight.dtype)
 
 
+def _update(adapter, part, parts):
+    return (adapter.scale * adapter.b @ adapter.a).chunk(parts, dim=-2)[part]
+
+
 def add_to_weights(stock, adapters):
     """Make each adapted weight W + scale * B A, with gradients flowing to the adapters' own factors."""
     stock.requires_grad_(False)
     for site, adapter in adapters.items():
         for part, path in enumerate(site.modules):
             owner, name = path.rsplit(".", 1) if site.experts else (path, "weight")
-
-            def update(adapter=adapter, part=part, parts=len(site.modules)):  # noqa: B008
-                return (adapter.scale * adapter.b @ adapter.a).chunk(parts, dim=-2)[part]
-
+            update = partial(_update, adapter, part, len(site.modules))
             parametrize.register_parametrization(stock.get_submodule(owner), name, _Plus(update))
 
 

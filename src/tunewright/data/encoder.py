@@ -49,9 +49,8 @@ class Encoder:
         # Nemotron-H has no positional encoding, and so no context limit.
         self.context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
         self.max_length = min(data.max_length, self.context or data.max_length)
-        self.limit = (
-            f"{self.max_length} ({'data.max_length' if self.max_length == data.max_length else 'model context'})"
-        )
+        cause = "data.max_length" if self.max_length == data.max_length else "model context"
+        self.limit = f"{self.max_length} ({cause})"
         if not architecture and "vision_config" in config:
             processor = _load(transformers.AutoProcessor, folder)
             self.tokenizer, template = processor.tokenizer, processor.chat_template

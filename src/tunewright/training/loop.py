@@ -34,14 +34,8 @@ class Trainer:
         self, spec: Spec, model: Model, adapters: Adapters, data: Data, writer: RunWriter, log: Callable[..., None]
     ) -> None:
         """Continues from the run's latest checkpoint, if it has one."""
-        self.spec, self.model, self.adapters, self.data, self.writer, self.log = (
-            spec,
-            model,
-            adapters,
-            data,
-            writer,
-            log,
-        )
+        self.spec, self.model, self.adapters, self.data = spec, model, adapters, data
+        self.writer, self.log = writer, log
         train = spec.train
         self.parameters = [factor for adapter in adapters.values() for factor in adapter.parameters()]
         self.optimizer = torch.optim.AdamW(
@@ -57,9 +51,7 @@ class Trainer:
 
     def run(self) -> None:
         train, training = self.spec.train, self.data.training
-        remaining = islice(
-            schedule.batches(len(training), train), self.step, self.step if self._out_of_patience() else None
-        )
+        remaining = () if self._out_of_patience() else islice(schedule.batches(len(training), train), self.step, None)
         with stop_requests() as signals:
             if self.step == 0:
                 self._validate()

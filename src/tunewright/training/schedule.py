@@ -24,9 +24,8 @@ def shuffled(rows: int, *seed: object) -> list[int]:
 def batches(rows: int, train: TrainSpec) -> Iterator[list[int]]:
     """The rows of step 1, step 2, and so on. An epoch's last batch may be short."""
     orders = (shuffled(rows, train.seed, epoch) for epoch in count())
-    endless = (
-        order[start : start + train.batch_size] for order in orders for start in range(0, rows, train.batch_size)
-    )
+    starts = range(0, rows, train.batch_size)
+    endless = (order[start : start + train.batch_size] for order in orders for start in starts)
     return islice(endless, total_steps(rows, train))
 
 

@@ -42,11 +42,8 @@ def read_earlier(spec: Spec) -> Earlier:
             raise SpecError(f"lora.init: {path} is not saved. The run's checkpoints: {run.saved_steps or 'none yet'}.")
         if (run.spec.data.template, run.spec.data.template_args) != (spec.data.template, spec.data.template_args):
             _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
-        factors, rank, scale = (
-            {s.name: p for s, p in read_factors(folder).items()},
-            run.spec.lora.rank,
-            run.spec.lora.scale,
-        )
+        factors = {site.name: pair for site, pair in read_factors(folder).items()}
+        rank, scale = run.spec.lora.rank, run.spec.lora.scale
     elif (path / "adapter_config.json").exists():
         factors, rank, scale = _read_peft(path)
     else:

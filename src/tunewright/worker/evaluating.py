@@ -3,70 +3,25 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tunewright.data.dataset import Skipped, data_file
-from tunewright.data.encoder import Example
-from tunewright.data.images import open_image, pixel_digest
 from tunewright.data.jsonl import parse_line, read_lines
 from tunewright.errors import DataError, RunError, SpecError
 from tunewright.evaluation import metrics, report, results
 from tunewright.evaluation.generation import Answer
 from tunewright.evaluation.journal import Journal, key_for
 from tunewright.evaluation.questions import Question, parse_question
-from tunewright.evaluation.server import Server
 from tunewright.runs import atomic
 from tunewright.runs.folder import locked
 from tunewright.worker.engine import Engine, Subject
+from tunewright.worker.respondents import Local, Remote
 from tunewright.worker.trained import Step
 
 _ANSWERS = "answers.jsonl"
-
-
-class _Local:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._prompts = engine, dict[int, Example]()
-        self.sides = ["base", "model"] if engine.trained else ["model"]
-
-    def accept(self, question: Question) -> str:
-        """A key for the prompt; an error if it cannot be answered."""
-        prompt = self._prompts[question.line] = self._engine.encode(question.prompt)
-        return key_for(prompt.ids.tolist(), prompt.image_digest)
-
-    def identity(self, side: str) -> object:
-        return self._engine.base_identity()
-
-    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
-        return self._engine.answer([self._prompts[question.line] for question in questions], tuned=side == "model")
-
-
-class _Remote:
-    def __init__(self, engine: Engine, url: str, model: str, base: str | None) -> None:
-        self._engine, self._server, self._names = (
-            engine,
-            Server(url, engine.spec.data.template_args),
-            {"base": base or "", "model": model},
-        )
-        self.sides = ["base", "model"] if base else ["model"]
-
-    def accept(self, question: Question) -> str:
-        prompt = question.prompt
-        return key_for(prompt.messages, prompt.tools, pixel_digest([open_image(place) for place in prompt.images]))
-
-    def identity(self, side: str) -> object:
-        return self._server.url, self._names[side], self._engine.spec.data.template_args
-
-    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
-        name, limit, pool = self._names[side], self._engine.max_new_tokens, ThreadPoolExecutor(self._engine.batch_size)
-        try:
-            asked = {pool.submit(self._server.answer, name, q.prompt, limit): n for n, q in enumerate(questions)}
-            yield from ((asked[request], request.result()) for request in as_completed(asked))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def evaluate(
@@ -95,7 +50,7 @@ def evaluate(
         raise SpecError("--served-model and --served-base name models on a server, so they need --url.")
     if url and run and not served_model:
         raise SpecError("With --url, give the tuned model's name on the server as --served-model.")
-    source = _Remote(engine, url, served_model or engine.spec.model.path, served_base) if url else _Local(engine)
+    source = Remote(engine, url, served_model or engine.spec.model.path, served_base) if url else Local(engine)
     questions, prompt_keys, skipped = _read(file, source.accept, metric)
 
     own_folder = run.path / report.EVALUATION if run else Path(report.EVALUATION)
@@ -140,7 +95,7 @@ def _read(
 
 
 def _answer_all(
-    source: _Local | _Remote,
+    source: Local | Remote,
     engine: Engine,
     questions: list[Question],
     prompt_keys: list[str],

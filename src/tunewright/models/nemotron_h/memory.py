@@ -27,10 +27,8 @@ def token_values(architecture: Architecture, mtp: bool, tower_trained: bool) -> 
     }
     selective = whole | {"mamba": width, "moe": whole["moe"] - routed}
     layers = [*config.layers, *(config.mtp_layers * _MTP_DEPTH if mtp else ())]
-    working = (
-        max(whole[kind] + (2 * routed + k * config.expert_width if kind == "moe" else whole[kind]) for kind in layers)
-        + 8 * width
-    )
+    gradients = whole | {"moe": 2 * routed + k * config.expert_width}
+    working = max(whole[kind] + gradients[kind] for kind in layers) + 8 * width
 
     tower_kept = tower_inputs = 0
     if architecture.tower and tower_trained:
