@@ -21,6 +21,11 @@ def test_data_check_and_show(checkpoint, tmp_path):
     assert (report["tokens"], report["supervised_tokens"]) == (len(good["input_ids"]), sum(good["supervised"]))
     text = command("data", "show", file, "--model", checkpoint("moe")).stdout
     assert "[red]Q\\x1b[2J" in text and "</think>⟦[/b]A<|im_end|>⟧" in text
+    refused = command("data", "check", file, "--model", checkpoint("moe"), "--json", "data.max_length=5")
+    assert (refused.returncode, json.loads(refused.stdout)["rows"]) == (
+        2,
+        0,
+    ) and "no row to learn from" in refused.stderr
 
 
 def test_train_stops_on_sigterm_then_resumes_and_exports(checkpoint, text_file, tmp_path):

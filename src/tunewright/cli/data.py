@@ -7,7 +7,6 @@ from rich.text import Text
 import tunewright
 from tunewright.cli.options import MODEL_HELP, Json, Settings
 from tunewright.cli.output import plain, print_json, results, say
-from tunewright.errors import DataError
 
 app = typer.Typer(help="Look at data as a model will see it.", no_args_is_help=True)
 
@@ -18,6 +17,8 @@ Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 @app.command()
 def check(file: File, model: Model, settings: Settings = None, as_json: Json = False) -> None:
     """Count rows and tokens, and name each row that training would skip."""
+    from tunewright.data.dataset import require_rows  # it imports torch, which --help must not
+
     report = tunewright.check_data(_spec(file, model, settings))
     if as_json:
         print_json(asdict(report))
@@ -30,9 +31,7 @@ def check(file: File, model: Model, settings: Settings = None, as_json: Json = F
         )
         for note in report.notes:
             say(note, "yellow")
-    if not report.rows:
-        first = "".join(f" Line {row.line}: {row.reason}." for row in report.skipped[:1])
-        raise DataError(f"{file} has no row to learn from.{first or ' It is empty.'}")
+    require_rows(report)
 
 
 @app.command()

@@ -49,6 +49,7 @@ class Engine:
             raise DataError(f"{len(example)} tokens and {self.max_new_tokens} new ones exceed the model's {context}")
         return example
 
+    @cached_property
     def base_identity(self) -> list[object]:
         """All that decides the base's answers, beyond rounding."""
         settings = [self.spec.model.weights, self.spec.data.image_processor, sorted(self._encoder.stop_ids)]

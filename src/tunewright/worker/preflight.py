@@ -75,10 +75,11 @@ def prepare(spec: Spec, today: date, from_checkpoint: bool) -> Job:
             note(text)
 
     model = open_model(hub.locate(spec.model, weights=True), spec, device)
+    trained_values = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
     _check_fit(spec, model, data)
     if spec.train.mtp_weight is None:
         spec = spec.updated({"train.mtp_weight": _MTP_WEIGHT if model.has_mtp else 0})
-    plan = _plan(spec, model, data, dtype, device)
+    plan = _plan(spec, model, data, trained_values, dtype, device)
     if plan.storage != "bf16":
         origin = "as the checkpoint stores them" if plan.storage == model.stored_as() else "packed as they load"
         size = f"{plan.storage.upper()} ({FORMATS[plan.storage].BITS} bits a weight)"
@@ -114,7 +115,6 @@ def _read_data(spec: Spec, folder: Path, today: date) -> tuple[Data, list[datase
 
 def _check_fit(spec: Spec, model: Model, data: Data) -> None:
     """That the settings, the tokenizer and the rows suit this model."""
-    lora.select(model.sites(), spec.lora)
     if spec.train.mtp_weight and not model.has_mtp:
         raise SpecError(f"train.mtp_weight={spec.train.mtp_weight}, but this checkpoint has no MTP block. Set it to 0.")
     if (spec.lora.tower or spec.lora.projector) and not any(row.learns_from_images for row in data.training):
@@ -136,17 +136,18 @@ def storage_bytes(spec: Spec, model: Model, dtype: torch.dtype) -> dict[Storage,
         raise SpecError(f"model.weights={spec.model.weights}, but this family's weights cannot be packed. Use auto.")
     if spec.model.weights != "auto":
         return {spec.model.weights: model.weight_bytes(spec.model.weights, dtype)}
-    narrower = [
-        name for name, kind in FORMATS.items() if kind.BITS < FORMATS[model.stored_as()].BITS and model.packable
-    ]
-    return {name: model.weight_bytes(name, dtype) for name in (model.stored_as(), *narrower)}
+    stored = model.stored_as()
+    narrower = [name for name, kind in FORMATS.items() if model.packable and kind.BITS < FORMATS[stored].BITS]
+    return {name: model.weight_bytes(name, dtype) for name in (stored, *narrower)}
 
 
-def _plan(spec: Spec, model: Model, data: Data, dtype: torch.dtype, device: torch.device) -> memory.Plan:
+def _plan(
+    spec: Spec, model: Model, data: Data, trained_values: int, dtype: torch.dtype, device: torch.device
+) -> memory.Plan:
     footprint = memory.Footprint(
         weights=storage_bytes(spec, model, dtype),
         per_token=model.token_bytes(dtype, spec.lora.tower),
-        trained_values=lora.count_values(lora.select(model.sites(), spec.lora), spec.lora),
+        trained_values=trained_values,
     )
     lengths = [len(row) for row in data.training]
     planned = islice(schedule.batches(len(lengths), spec.train), _STEPS_PLANNED)

@@ -23,7 +23,7 @@ class Local:
         return key_for(prompt.ids.tolist(), prompt.image_digest)
 
     def identity(self, side: str) -> object:
-        return self._engine.base_identity()
+        return self._engine.base_identity
 
     def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
         return self._engine.answer([self._prompts[question.line] for question in questions], tuned=side == "model")
