@@ -114,6 +114,12 @@ def test_new_stop_tokens_make_answers_stale(checkpoint, root):
     assert generated == [0, 0, 1, 1]
 
 
+@pytest.mark.parametrize("storage", ["bf16", "nvfp4"])
+def test_answering_from_packed_weights_is_said_plainly(checkpoint, caplog, storage):
+    tunewright.ask(tiny.spec_for(checkpoint("moe"), "", f"model.weights={storage}"), "cost", max_new_tokens=1)
+    assert ("less exact than BF16" in caplog.text) == (storage == "nvfp4")
+
+
 def test_the_report_is_self_contained_and_shows_markup_as_text(root):
     assert "Scores" not in Page(root / "run/report.html").text
     evaluate(root)

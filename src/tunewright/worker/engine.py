@@ -1,5 +1,6 @@
 """A run or a model, ready to answer in this process."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,8 @@ from tunewright.worker.preflight import storage_bytes
 from tunewright.worker.trained import Step, Trained
 
 Subject = Run | Spec | str | Path  # a run, a model's folder or hub id, or a spec that names a model
+
+_log = logging.getLogger("tunewright")
 
 
 class Engine:
@@ -83,4 +86,6 @@ class Engine:
         weights, per_token = storage_bytes(self.spec, model, self._dtype), model.token_bytes(self._dtype, False)
         free = hardware.free_bytes(self._device)
         plan = memory.choose(self.spec, memory.Footprint(weights, per_token, 0), free, longest, longest)
+        if plan.storage != "bf16":
+            _log.warning(f"The experts or MLPs are held in {plan.storage.upper()}, which is less exact than BF16.")
         model.load(plan.storage, self._dtype, self._device)
