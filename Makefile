@@ -11,10 +11,10 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-layouts: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/test_layouts.py tests/test_objectives.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/distributed/test_layouts.py tests/training/test_objectives.py
 
 test-vllm: .venv/vllm/installed
-	VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 .venv/vllm/bin/python -m pytest -m vllm tests/test_vllm.py
+	VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 .venv/vllm/bin/python -m pytest -m vllm tests/exporting/test_vllm.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -16,8 +16,8 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from tunewright.finance.dataprep import bizbench
-from tunewright.finance.dataprep.items import Item
+from tunewright.cookbook.dataprep import bizbench
+from tunewright.cookbook.dataprep.items import Item
 
 
 def check(file: Path, model: str, cache: Path) -> dict[str, float]:

@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 import tunewright
+from tunewright.benchmark.stand_in import SUPER_PATTERN, super_vl_config
+from tunewright.config.architecture import read_architecture
 from tunewright.errors import SpecError
 from tunewright.models import lora
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.plan import memory
-from tunewright.spec.architecture import read_architecture
-from tunewright.worker import hardware
-from tunewright.worker.planning import footprint
-from tunewright.worker.stand_in import SUPER_PATTERN, super_vl_config
+from tunewright.training import hardware
+from tunewright.training.planning import footprint
 
 SETTINGS = ("model.weights=bf16", *sys.argv[1:])
 DEVICE, SPEC = hardware.choose_device("cuda"), tunewright.Spec().updated(*SETTINGS)

@@ -20,12 +20,12 @@ from pathlib import Path
 import torch
 
 import tunewright
-from tunewright.finance.benchmark import write_workload
+from tunewright.benchmark.run import write_workload
+from tunewright.benchmark.stand_in import super_vl_config
 from tunewright.models.families import open_model
 from tunewright.runs.atomic import sync
+from tunewright.training import hardware
 from tunewright.weights.files import write_index, write_tensors
-from tunewright.worker import hardware
-from tunewright.worker.stand_in import super_vl_config
 
 DEVICE = hardware.choose_device()
 

@@ -12,8 +12,8 @@ from statistics import mean
 import torch
 
 import tunewright
-from tunewright.finance.benchmark import write_workload
-from tunewright.worker.stand_in import super_vl_config
+from tunewright.benchmark.run import write_workload
+from tunewright.benchmark.stand_in import super_vl_config
 
 SETTINGS = ("train.max_steps=200", "train.batch_size=8", "train.recompute=selective")
 

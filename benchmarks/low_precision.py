@@ -18,8 +18,8 @@ import tokenizers
 import transformers
 
 import tunewright
-from tunewright.finance.rows import chat_row, write_rows
-from tunewright.worker.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.cookbook.rows import chat_row, write_rows
 
 CONFIG = {
     "model_type": "nemotron_h",

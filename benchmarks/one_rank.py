@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tunewright
-from tunewright.finance.workloads import WORKLOADS, Kind
+from tunewright.benchmark.workloads import WORKLOADS, Kind
 from tunewright.plan.layout import Layout
 from tunewright.training import checks
 from tunewright.training.record import Record
@@ -60,7 +60,7 @@ def run_rank(spec, rank, out):
         patch.object(dist, "all_to_all_single", echo),
         patch.multiple(checks, check_finite=lambda *_: None, prove_gradients=lambda *_: None),
         patch.object(Record, "log", log),
-        patch("tunewright.worker.training.write_run_report"),
+        patch("tunewright.runs.report.write_run_report"),
     ):
         tunewright.train(spec, out)
     dist.destroy_process_group()

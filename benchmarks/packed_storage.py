@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import tunewright
-from tunewright.finance.rows import chat_row, write_rows
+from tunewright.cookbook.rows import chat_row, write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -20,14 +20,14 @@ import torch
 import transformers
 
 import tunewright
-from tunewright.finance.benchmark import write_workload
+from tunewright.benchmark.run import write_workload
+from tunewright.benchmark.timing import WARM_UP_STEPS, measure
 from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.models import lora
+from tunewright.training import hardware
+from tunewright.training.preflight import Job, prepare
 from tunewright.weights.loading import expert_name
-from tunewright.worker import hardware
-from tunewright.worker.preflight import Job, prepare
-from tunewright.worker.timing import WARM_UP_STEPS, measure
 
 SET_UPS = [(16, False), (8, False), (16, True)]  # rows in a pass, and whether layers are recomputed
 
@@ -58,7 +58,7 @@ def use_mamba_kernels() -> None:
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
     from transformers.models.nemotron_h import modeling_nemotron_h as stock
 
-    documents = cache(lambda rows, length, device: Documents([length] * rows, device))
+    documents = cache(lambda rows, length, device: SequenceBoundaries([length] * rows, device))
 
     def convolve(x, weight, bias, **_):
         rows, _, length = x.shape
@@ -90,7 +90,7 @@ def train_with_peft(job: Job, rows: int, recompute: bool, tick: Callable[[float]
     model = peft.get_peft_model(model, adapters(job), autocast_adapter_dtype=False).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], job.spec.train.lr, fused=True)
     ids = torch.stack([torch.tensor(row.ids).long() for row in job.data.training]).to(model.device)
-    first = int(job.data.training[0].supervised.argmax())
+    first = int(job.data.training[0].loss_mask.argmax())
     for batch in ids.split(job.spec.train.batch_size):
         for part in batch.split(rows):
             logits = model(input_ids=part, use_cache=False, logits_to_keep=part.shape[1] - first + 1).logits
@@ -111,7 +111,7 @@ def train_with_trl(job: Job, rows: int, recompute: bool, tick: Callable[[float],
                 tick(float(logs["loss"]))
 
     table = [
-        {"input_ids": r.ids.tolist(), "completion_mask": r.supervised.astype(int).tolist()} for r in job.data.training
+        {"input_ids": r.ids.tolist(), "completion_mask": r.loss_mask.astype(int).tolist()} for r in job.data.training
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.spec.model.path, eos_token="<|im_end|>")
     settings = trl.SFTConfig(

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tunewright.finance.pages import draw_table
-from tunewright.finance.rows import Row, chat_row, write_rows
-from tunewright.worker.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.cookbook.pages import draw_table
+from tunewright.cookbook.rows import Row, chat_row, write_rows
 
 
 def tatqa_rows(file: Path, out: Path) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import tunewright
-from tunewright.worker.stand_in import LIGHTNING, super_vl_config
+from tunewright.benchmark.stand_in import LIGHTNING, super_vl_config
 
 SMALL = {"vocab_size": 8192, "num_nextn_predict_layers": 0}
 SUPER = super_vl_config("MEM*E")["llm_config"] | SMALL

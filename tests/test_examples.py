@@ -9,8 +9,8 @@ import pytest
 from nbclient import NotebookClient
 
 import tunewright
+from tunewright.cookbook.config import read_config
 from tunewright.errors import SpecError
-from tunewright.finance.cookbook.config import read_config
 
 from support.outside import ROOT, shared
 from support.workspace import configure

@@ -8,28 +8,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tunewright.benchmark.run import bench
+    from tunewright.benchmark.shrinking import shrink
+    from tunewright.config.recipes import recipe, recipes
+    from tunewright.config.spec import Spec
+    from tunewright.cookbook.chain import submit_cookbook
+    from tunewright.cookbook.demo import demo
+    from tunewright.cookbook.steps import run_cookbook
+    from tunewright.data.inspection import check_data, show_data
     from tunewright.errors import TunewrightError
+    from tunewright.evaluation.evaluate import evaluate
     from tunewright.evaluation.scoring import score
-    from tunewright.finance.benchmark import bench
-    from tunewright.finance.cookbook.chain import submit_cookbook
-    from tunewright.finance.cookbook.steps import run_cookbook
-    from tunewright.finance.demonstration import demo
-    from tunewright.kube.operating import operate
+    from tunewright.exporting.export import export
+    from tunewright.inference.answering import ask, generate
     from tunewright.launch.cluster import Slurm
     from tunewright.launch.jobs import Jobs
+    from tunewright.operator.operating import operate
     from tunewright.runs.folder import Run
     from tunewright.service.server import serve
-    from tunewright.spec.job import Spec
-    from tunewright.spec.recipes import recipe, recipes
     from tunewright.tracking.following import track
-    from tunewright.worker.answering import ask, generate
-    from tunewright.worker.evaluating import evaluate
-    from tunewright.worker.exporting import export
-    from tunewright.worker.forecasting import plan_training
-    from tunewright.worker.inspection import check_data, show_data
-    from tunewright.worker.shrinking import shrink
-    from tunewright.worker.submitting import submit_training
-    from tunewright.worker.training import train
+    from tunewright.training.forecasting import plan_training
+    from tunewright.training.launch import train
+    from tunewright.training.submit import submit_training
 
 __all__ = [
     "Jobs",
@@ -63,28 +63,28 @@ _HOMES = {
     "Jobs": "launch.jobs",
     "Run": "runs.folder",
     "Slurm": "launch.cluster",
-    "Spec": "spec.job",
+    "Spec": "config.spec",
     "TunewrightError": "errors",
-    "ask": "worker.answering",
-    "bench": "finance.benchmark",
-    "check_data": "worker.inspection",
-    "demo": "finance.demonstration",
-    "evaluate": "worker.evaluating",
-    "export": "worker.exporting",
-    "generate": "worker.answering",
-    "operate": "kube.operating",
-    "plan_training": "worker.forecasting",
-    "recipe": "spec.recipes",
-    "recipes": "spec.recipes",
-    "run_cookbook": "finance.cookbook.steps",
+    "ask": "inference.answering",
+    "bench": "benchmark.run",
+    "check_data": "data.inspection",
+    "demo": "cookbook.demo",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
+    "generate": "inference.answering",
+    "operate": "operator.operating",
+    "plan_training": "training.forecasting",
+    "recipe": "config.recipes",
+    "recipes": "config.recipes",
+    "run_cookbook": "cookbook.steps",
     "score": "evaluation.scoring",
     "serve": "service.server",
-    "show_data": "worker.inspection",
-    "shrink": "worker.shrinking",
-    "submit_cookbook": "finance.cookbook.chain",
-    "submit_training": "worker.submitting",
+    "show_data": "data.inspection",
+    "shrink": "benchmark.shrinking",
+    "submit_cookbook": "cookbook.chain",
+    "submit_training": "training.submit",
     "track": "tracking.following",
-    "train": "worker.training",
+    "train": "training.launch",
 }
 
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import tunewright
+from tunewright.distributed.exchange import gather, scatter_sum, trade
 from tunewright.kernels.choice import forced
 from tunewright.kernels.weight_gradient import weight_gradient
-from tunewright.parallel.exchange import gather, scatter_sum, trade
 
 from support import ranks, tiny
 from support.oracle import assert_near, relative_error

@@ -11,15 +11,15 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import tunewright
-from tunewright.data.packing import Pack
+from tunewright.benchmark.stand_in import super_vl_config, write_stand_in
+from tunewright.config.architecture import read_architecture
+from tunewright.data.packing import MicroBatch
 from tunewright.models.families import open_model
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.nemotron_h.moe import Router
-from tunewright.spec.architecture import read_architecture
+from tunewright.training.hardware import free_bytes
 from tunewright.training.objective import run_batch
 from tunewright.weights.files import write_index
-from tunewright.worker.hardware import free_bytes
-from tunewright.worker.stand_in import super_vl_config, write_stand_in
 
 from support import tiny
 from support.kernel_cases import needs_fp8
@@ -148,7 +148,7 @@ def test_generation_follows_the_uncached_model(folders, judged, record_property)
         prompt = prompts.select([row])
         ids = torch.cat([prompt.ids, torch.tensor(answer[:-1])])
         media = {name: F.pad(x, (0, 15)) if name == "image_mask" else x for name, x in prompt.media[0].items()}
-        logits = model.logits(model(Pack(ids, ids < 0, (len(ids),), (media,))).hidden[-16:]).float()
+        logits = model.logits(model(MicroBatch(ids, ids < 0, (len(ids),), (media,))).hidden[-16:]).float()
         shortfalls += (logits.amax(1) - logits[range(16), answer]).tolist()
     record_property("mean and largest shortfall", (mean(shortfalls), max(shortfalls)))
     assert mean(shortfalls) < 0.05  # a token at random would fall short of the best by 4

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tunewright.evaluation.sampling import Sampler, Transcript
+from tunewright.config.spec import LoraSpec
+from tunewright.inference.chatting import Host
+from tunewright.inference.orders import End, Files, Order
+from tunewright.inference.sampling import Sampler, Transcript
+from tunewright.inference.shelf import Shelf, version_of
 from tunewright.models import lora
-from tunewright.service.inference.asking import ChatRequest
-from tunewright.service.inference.tool_calls import Sieve
-from tunewright.spec.job import LoraSpec
-from tunewright.worker.chatting import Host
-from tunewright.worker.orders import End, Files, Order
-from tunewright.worker.shelf import Shelf, version_of
+from tunewright.service.openai.asking import ChatRequest
+from tunewright.service.openai.tool_calls import Sieve
 
 from support import tiny
 

@@ -19,8 +19,8 @@ from tunewright.plan.cards import CARDS
 from tunewright.service.console import checks, snippets
 from tunewright.service.console.curves import MOST_POINTS, Curves
 from tunewright.service.console.estimates import estimate
+from tunewright.service.console.survey import survey
 from tunewright.service.settings import Settings
-from tunewright.worker.survey import survey
 
 from support.cluster import wait_for
 from support.events import append, event, step, write_run

@@ -25,8 +25,8 @@ from safetensors.torch import load_file, save_file
 import tunewright
 from tunewright.service.database import Database
 from tunewright.service.devices import Devices, claims
-from tunewright.service.inference.inference import MOST_WAITING, Inference
-from tunewright.service.inference.library import KEPT_SECONDS, Library
+from tunewright.service.openai.inference import MOST_WAITING, Inference
+from tunewright.service.openai.library import KEPT_SECONDS, Library
 from tunewright.service.settings import Settings
 from tunewright.service.stores.protocols import DataStore
 
@@ -393,7 +393,7 @@ def models_process(server=None):
     found = []
     for child in psutil.Process(server).children():
         with suppress(psutil.Error):
-            found += [child] if "tunewright.worker.chat_child" in child.cmdline() else []
+            found += [child] if "tunewright.inference.chat_child" in child.cmdline() else []
     return found[0] if found else None
 
 
@@ -438,7 +438,7 @@ def test_it_gives_way_to_training(api, client, checkpoint, endless, tmp_path, mo
     status, code, message = refusal(client, register(api, "large", large))
     assert (status, code) == (503, "no_room") and "Training holds every device" in message
 
-    monkeypatch.setattr("tunewright.service.inference.inference.IDLE_SECONDS", 0)
+    monkeypatch.setattr("tunewright.service.openai.inference.IDLE_SECONDS", 0)
     wait_for(lambda: not models_process(), pause=0.05)
     with database.write() as connection:
         connection.execute(claims.delete())

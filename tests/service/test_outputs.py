@@ -17,13 +17,13 @@ from tunewright.errors import ModelError
 from tunewright.runs.folder import MARKER
 from tunewright.runs.verdict import Verdict
 from tunewright.service.catalogue import checkpoints, identity
-from tunewright.service.inference.library import Library
 from tunewright.service.jobs import publishing
 from tunewright.service.jobs.commands import Commands
 from tunewright.service.jobs.folder import JobFolder
 from tunewright.service.jobs.ledger import Ledger, jobs
 from tunewright.service.jobs.queue import Queue
 from tunewright.service.jobs.retention import Retention
+from tunewright.service.openai.library import Library
 from tunewright.service.stores.protocols import DataStore
 
 from support import clients

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder
-from tunewright.data.packing import make_pack
-from tunewright.worker.trained import Trained
+from tunewright.data.packing import make_micro_batch
+from tunewright.inference.trained import Trained
 
 from support import tiny
 
@@ -48,7 +48,7 @@ def our_prompt(run, question, images=()):
     encoder = Encoder(Path(run.spec.model.path), run.spec.data)
     content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}] if images else question
     row = Conversation([{"role": "user", "content": content}], None, tuple(map(str, images)), frozenset())
-    return make_pack([encoder.encode_prompt(row)], encoder.media)
+    return make_micro_batch([encoder.encode_prompt(row)], encoder.media)
 
 
 @torch.no_grad()

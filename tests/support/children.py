@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from tunewright.runs import atomic
+from tunewright.training.launch import train
 from tunewright.weights import files
-from tunewright.worker.training import train
 
 # Children start from a clean server that has imported everything once. Before Python 3.12.8, it ignores sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))

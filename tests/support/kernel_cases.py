@@ -11,7 +11,7 @@ from tunewright.kernels.attention import attend
 from tunewright.kernels.choice import forced
 from tunewright.kernels.columns import split
 from tunewright.kernels.conv import causal_conv, conv_step
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.kernels.experts import activate, combine, dispatch, grouped_product, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.kernels.norm import branch_off, rms_norm
@@ -29,7 +29,7 @@ class Cases:
     """Each method returns a function and its inputs."""
 
     def __init__(self, lengths, dtype, device):
-        self.documents, self.tokens = Documents(lengths, torch.device(device)), sum(lengths)
+        self.documents, self.tokens = SequenceBoundaries(lengths, torch.device(device)), sum(lengths)
         self.dtype, self.device = dtype, device
 
     def random(self, *shape, exact=False):

@@ -6,10 +6,10 @@ import functools
 
 import yaml
 
-from tunewright.kube.desired import desired
-from tunewright.kube.images import OwnImage
-from tunewright.kube.inputs import Inputs
-from tunewright.kube.spec import read_resource
+from tunewright.operator.desired import desired
+from tunewright.operator.images import OwnImage
+from tunewright.operator.inputs import Inputs
+from tunewright.operator.spec import read_resource
 
 from support.outside import ROOT, shared
 

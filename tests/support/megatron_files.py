@@ -1,4 +1,4 @@
-"""Writes tests/megatron_files with Megatron-Core's own writer, which is too slow to import in every test run.
+"""Writes tests/data/megatron_files with Megatron-Core's own writer, which is too slow to import in every test run.
 
 pip install --no-deps --target /tmp/megatron megatron-core==0.16.1
 PYTHONPATH=/tmp/megatron python tests/support/megatron_files.py
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-FOLDER = Path(__file__).parent.parent / "megatron_files"
+FOLDER = Path(__file__).parents[1] / "data" / "megatron_files"
 # Each document's sentences, by their lengths. No token occurs twice in a file, so each shows where it came from.
 SHAPES = {
     "narrow": [[5], [1], [40], [3, 4, 2], [0], [17], [2], [9, 1, 30], [11]],

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tunewright.distributed import groups, store, watch
+from tunewright.distributed.store import poll
+from tunewright.distributed.world import joined, refusing_together, show
 from tunewright.errors import CheckError, DataError, SpecError, TunewrightError
-from tunewright.parallel import groups, watch
-from tunewright.parallel.store import poll
-from tunewright.parallel.world import joined, refusing_together, show
 
 from support.children import FORKS
 
@@ -90,7 +90,7 @@ def one_fails(mishap, culprit=1, timeout=600, silence=30):
 def one_dies_and_another_is_slow():
     """Rank 2 is late for each look at the store."""
     if os.environ["RANK"] == "2":
-        watch.poll = lambda condition, seconds: poll(lambda: time.sleep(0.4) or condition(), seconds)
+        store.poll = lambda condition, seconds: poll(lambda: time.sleep(0.4) or condition(), seconds)
     watch._GRACE = 20
     one_fails(be_killed)
 
@@ -133,7 +133,7 @@ def refuse_and_go_on():
             raise SpecError("A bad setting.")
 
     def by_the_leader():
-        with joined(CPU, 600) as world, world.leader_first():
+        with joined(CPU, 600) as world, world.main_first():
             raise DataError("A bad row.")
 
     def before_joining():
@@ -192,8 +192,8 @@ def play_one_of_many():
 
 def wait_long_before_working():
     with joined(CPU, 3) as world:
-        with world.leader_first():
-            time.sleep(4 * world.leads)
+        with world.main_first():
+            time.sleep(4 * world.is_main)
         world.advance()
 
 

@@ -29,7 +29,7 @@ def stock_logits(model, pack):
 
 
 def stock_loss(logits, pack):
-    labels = torch.where(pack.supervised, pack.ids, -100).to(logits.device)
+    labels = torch.where(pack.loss_mask, pack.ids, -100).to(logits.device)
     return F.cross_entropy(logits[:-1].float(), labels[1:])  # no document's first token is supervised
 
 

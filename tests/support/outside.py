@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tunewright import TunewrightError
-from tunewright.spec.hub import locate
-from tunewright.spec.job import ModelSpec
+from tunewright.config.hub import locate
+from tunewright.config.spec import ModelSpec
 
 ROOT = Path(__file__).parents[2]
 SMOL_LM, SMOL_VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"

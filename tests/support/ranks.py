@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 import tunewright
+from tunewright.distributed import exchange, host
+from tunewright.distributed.exchange import trade
 from tunewright.models.nemotron_h.mixers import Attention
-from tunewright.parallel import context, host, tensor
-from tunewright.parallel.exchange import trade
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import record
-from tunewright.training.loop import Trainer
+from tunewright.training.trainer import Trainer
 from tunewright.weights.files import Checkpoint
 from tunewright.weights.pieces import Pieces
 
@@ -91,8 +91,8 @@ def share_the_gpu(out):
     """Several ranks on one card are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
     the scatter are made of its all-to-all."""
     host.take_gpu = lambda *_: None
-    context.gather = tensor.gather = lambda x, group: trade(torch.cat([x] * group.size()), group)
-    tensor.scatter_sum = lambda x, group: trade(x, group).unflatten(0, (group.size(), -1)).sum(0)
+    exchange.gather = exchange.gather = lambda x, group: trade(torch.cat([x] * group.size()), group)
+    exchange.scatter_sum = lambda x, group: trade(x, group).unflatten(0, (group.size(), -1)).sum(0)
 
 
 def compare_copies(out):

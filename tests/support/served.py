@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from tunewright import Spec
+from tunewright.config.hub import read_json
 from tunewright.data.encoder import Encoder
 from tunewright.exporting.report import Exported
 from tunewright.exporting.serving import plan_serving, write_stop_tokens
 from tunewright.runs.folder import Run
-from tunewright.spec.hub import read_json
 
 from support import templates
 

@@ -12,15 +12,15 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tunewright import Spec
+from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.config.architecture import read_architecture
+from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.dataset import read_examples
 from tunewright.data.encoder import Encoder
-from tunewright.data.packing import make_pack
-from tunewright.finance.rows import chat_row, write_rows
+from tunewright.data.packing import make_micro_batch
 from tunewright.models.families import open_model
 from tunewright.models.lora import add_adapters
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.spec.architecture import read_architecture
-from tunewright.worker.stand_in import write_stand_in
 
 CPU = torch.device("cpu")
 WORDS = ["revenue", "cost", "rose", "fell", "by", "in", "2019", "7.5", "percent", "net", "cash", "the"]
@@ -249,4 +249,4 @@ def gradients(adapters):
 def packer(folder, file):
     """The file's examples, and a function that packs some."""
     encoder = Encoder(folder, Spec().data)
-    return read_examples(str(file), encoder)[0], lambda rows, filler=0: make_pack(rows, encoder.media, filler)
+    return read_examples(str(file), encoder)[0], lambda rows, padding=0: make_micro_batch(rows, encoder.media, padding)

@@ -1,4 +1,4 @@
-# Written by `python -m tunewright.kube.chart deploy/chart`. Do not edit.
+# Written by `python -m tunewright.operator.chart deploy/chart`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: customizers.apps.tunewright}

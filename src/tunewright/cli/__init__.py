@@ -28,8 +28,8 @@ from tunewright.cli import (
 )
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import TunewrightError
-from tunewright.launch.collector import collect_less
 from tunewright.launch.seat import follows
+from tunewright.runs.child import collect_less
 
 app = typer.Typer(
     help="Fine-tune Nemotron-H and Hugging Face models.",

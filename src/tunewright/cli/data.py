@@ -12,7 +12,7 @@ from tunewright.errors import DataError
 
 if TYPE_CHECKING:
     from tunewright.data.dataset import DataReport
-    from tunewright.worker.inspection import ShownRow
+    from tunewright.data.inspection import ShownRow
 
 app = typer.Typer(help="Look at data as a model will see it.", no_args_is_help=True)
 

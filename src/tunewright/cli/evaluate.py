@@ -8,8 +8,8 @@ import tunewright
 from tunewright.cli.options import Base, Json, Step, Subject, Tolerance
 from tunewright.cli.output import counting_progress, print_json
 from tunewright.cli.scores import say_scores, say_skipped, without_rows
+from tunewright.config.spec import keys_in
 from tunewright.errors import SpecError
-from tunewright.spec.job import keys_in
 
 
 def evaluate(

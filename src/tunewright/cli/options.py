@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import tunewright
+from tunewright.config.spec import UNSET_LAYOUT, keys_in, read_settings
 from tunewright.errors import SpecError
-from tunewright.spec.job import UNSET_LAYOUT, keys_in, read_settings
 
 Change = str | Mapping[str, Any]
 

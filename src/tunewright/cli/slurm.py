@@ -113,7 +113,7 @@ def cancel(target: Target, as_json: Json = False) -> None:
 
 
 def _jobs(target: Path) -> "tunewright.Jobs":
-    from tunewright.finance.cookbook.config import read_config
+    from tunewright.cookbook.config import read_config
     from tunewright.launch.jobs import folder_beside
 
     return tunewright.Jobs(read_config(target).jobs if target.is_file() else folder_beside(target))

@@ -43,7 +43,7 @@ def train(
     except tunewright.TunewrightError:
         if not find_seat():
             raise
-        from tunewright.parallel.world import refusing_together  # a typo need not otherwise wait for torch
+        from tunewright.distributed.world import refusing_together  # a typo need not otherwise wait for torch
 
         with refusing_together():
             raise

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from tunewright.config.spec import DataSpec
 from tunewright.data.files.record import column_name
 from tunewright.data.prompt_template import PromptTemplate, TurnTemplate
 from tunewright.data.values import as_text, is_switch, turns_asked, turns_in
 from tunewright.errors import DataError, SpecError
-from tunewright.spec.job import DataSpec
 
 Mapped = Mapping[str, str | tuple[str, ...]]
 

@@ -88,7 +88,7 @@ def _fill(store: Store, source: Source, encoder: Encoder, kind: RowKind) -> None
             store.add(piece, row.prompt, row.document or (f"row {number}" if len(row.pieces) > 1 else None))
         sides = list(sides_of(row.pieces))
         lengths += map(len, sides)
-        supervised = sum(int(piece.supervised.sum()) for piece in sides)
+        supervised = sum(int(piece.loss_mask.sum()) for piece in sides)
         counts.update(rows=1, examples=len(row.pieces), pairs=bool(row.pieces[0].rejected), supervised=supervised)
         counts.update(images=len(row.pieces[0].images))
         notes.update(row.notes)
@@ -140,7 +140,7 @@ def _digest(examples: Sequence[Example]) -> "hashlib._Hash":
     digest = hashlib.sha256()
     for example in sides_of(examples):
         digest.update(f"{len(example)} {example.image_digest}".encode())
-        digest.update(example.ids.astype("<i4").tobytes() + example.supervised.tobytes())
+        digest.update(example.ids.astype("<i4").tobytes() + example.loss_mask.tobytes())
     return digest
 
 

@@ -15,6 +15,10 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from tokenizers import normalizers
 
+from tunewright.config.architecture import read_architecture
+from tunewright.config.hub import read_json
+from tunewright.config.inert import check_inert
+from tunewright.config.spec import DataSpec
 from tunewright.data.conversation import Conversation
 from tunewright.data.files.record import name_line
 from tunewright.data.images import open_images, pixel_digest
@@ -36,10 +40,6 @@ from tunewright.data.template_source import (
 from tunewright.data.turn_format import TurnFormat
 from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
-from tunewright.spec.architecture import read_architecture
-from tunewright.spec.hub import read_json
-from tunewright.spec.inert import check_inert
-from tunewright.spec.job import DataSpec
 
 Ids = NDArray[np.int32]
 
@@ -54,7 +54,7 @@ class Example:
     """An encoded row. Pixels are not kept: `Encoder.media` reads them when the row's turn comes."""
 
     ids: NDArray[np.int32]
-    supervised: NDArray[np.bool_]  # true where the token is a target
+    loss_mask: NDArray[np.bool_]  # true where the token is a target
     line: int = 0
     images: tuple[str, ...] = ()
     image_digest: str = ""
@@ -284,12 +284,12 @@ class Encoder:
             touched |= (ends > end - len(piece)) & (starts < end) & loss
         begun = self._begun(np.array(encoding.ids, np.int32))
         ids = self._ended(begun, text)
-        supervised = np.full(len(ids), row.pieces[-1][1])
-        supervised[len(begun) - len(touched) : len(begun)] = touched
-        supervised[:1] = False  # nothing comes before it to predict it from
-        if not supervised.any():
+        loss_mask = np.full(len(ids), row.pieces[-1][1])
+        loss_mask[len(begun) - len(touched) : len(begun)] = touched
+        loss_mask[:1] = False  # nothing comes before it to predict it from
+        if not loss_mask.any():
             raise DataError("it has no token to learn from")
-        return Example(ids, supervised)
+        return Example(ids, loss_mask)
 
     def _begun(self, ids: Ids) -> Ids:
         """As the tokenizer begins any text, unless it is so already."""
@@ -340,13 +340,13 @@ class _Draft:
     learns_from_images: bool = False
 
     def example(self, conversation: Conversation, line: int, file: str) -> Example:
-        supervised = np.zeros(len(self.expanded), bool)
+        loss_mask = np.zeros(len(self.expanded), bool)
         for span in self.spans:
-            supervised[span] = True
+            loss_mask[span] = True
         if not self.images:
-            return Example(self.expanded, supervised, line, file=file)
+            return Example(self.expanded, loss_mask, line, file=file)
         images, digest = conversation.images[: len(self.images)], pixel_digest(self.images)
-        return Example(self.expanded, supervised, line, images, digest, self.text, self.learns_from_images, file=file)
+        return Example(self.expanded, loss_mask, line, images, digest, self.text, self.learns_from_images, file=file)
 
 
 def _starts_with(ids: Ids, prefix: Ids) -> bool:

@@ -18,47 +18,47 @@ Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
-class Pack:
+class MicroBatch:
     """Tensors are on the host. Filler is a last document of its own, and counts in nothing."""
 
     ids: Tensor  # [T]
-    supervised: Tensor  # [T]: true where the token is a target
+    loss_mask: Tensor  # [T]: true where the token is a target
     lengths: tuple[int, ...]  # of each document
     media: tuple[Media, ...]  # for each document; empty without images
-    filler: int = 0
+    padding: int = 0
     rows: tuple[Example, ...] = ()  # that the documents were made from, if that is known
 
     @property
     def tokens(self) -> int:
-        return len(self.ids) - self.filler
+        return len(self.ids) - self.padding
 
     def targets(self, ahead: int = 1, among: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """The positions, within `among`, whose own document has a target `ahead` tokens later, and those targets."""
         # The GPU waits for this, and PyTorch would wake its threads for it.
         owner = np.repeat(np.arange(len(self.lengths)), self.lengths)
-        positions = np.flatnonzero((self.supervised.numpy()[ahead:] & (owner[ahead:] == owner[:-ahead]))[among])
+        positions = np.flatnonzero((self.loss_mask.numpy()[ahead:] & (owner[ahead:] == owner[:-ahead]))[among])
         return torch.from_numpy(positions), torch.from_numpy(self.ids.numpy()[ahead:][among][positions])
 
-    def select(self, documents: Sequence[int]) -> "Pack":
+    def select(self, documents: Sequence[int]) -> "MicroBatch":
         """A pack of these documents, none of which is filler."""
-        ids, supervised = (x.split(list(self.lengths)) for x in (self.ids, self.supervised))
-        return Pack(
+        ids, loss_mask = (x.split(list(self.lengths)) for x in (self.ids, self.loss_mask))
+        return MicroBatch(
             ids=torch.cat([ids[index] for index in documents]),
-            supervised=torch.cat([supervised[index] for index in documents]),
+            loss_mask=torch.cat([loss_mask[index] for index in documents]),
             lengths=tuple(self.lengths[index] for index in documents),
             media=tuple(self.media[index] for index in documents),
             rows=tuple(self.rows[index] for index in documents if self.rows),
         )
 
 
-def make_pack(examples: Sequence[Example], media: Callable[[Example], Media], filler: int = 0) -> Pack:
-    rows = [*examples, *([Example(np.zeros(filler, np.int32), np.zeros(filler, bool))] if filler else [])]
-    return Pack(
+def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Media], padding: int = 0) -> MicroBatch:
+    rows = [*examples, *([Example(np.zeros(padding, np.int32), np.zeros(padding, bool))] if padding else [])]
+    return MicroBatch(
         ids=torch.from_numpy(np.concatenate([row.ids for row in rows])).long(),
-        supervised=torch.from_numpy(np.concatenate([row.supervised for row in rows])),
+        loss_mask=torch.from_numpy(np.concatenate([row.loss_mask for row in rows])),
         lengths=tuple(map(len, rows)),
         media=tuple(_media_of(row, media) for row in rows),
-        filler=filler,
+        padding=padding,
         rows=tuple(rows),
     )
 

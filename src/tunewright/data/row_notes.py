@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from tunewright.config.spec import DataSpec
 from tunewright.data.columns import QUESTION_NAMES, is_blank
 from tunewright.data.conversation import Conversation
 from tunewright.data.files.record import column_name
@@ -11,7 +12,6 @@ from tunewright.data.labels import MASK_NAMES
 from tunewright.data.schemas import BUILT_FROM, Row, Text
 from tunewright.data.turns import text_of
 from tunewright.data.typography import oddities
-from tunewright.spec.job import DataSpec
 
 _SUBSTANCE = {"context", "prompt", "instruction", "input", "chosen", "rejected", "reasoning", "chat_template_kwargs"}
 _SUBSTANCE |= {"completion", "output", "response", "rejected_response", "rejected_messages", *MASK_NAMES}

@@ -103,10 +103,10 @@ def _cut(example: Example, encoder: Encoder) -> Example:
     """An example with images stays whole, since its processor makes its tokens again from its text."""
     size, other = encoder.max_length, example.rejected and _cut(example.rejected, encoder)
     turns = [
-        turn if turn.images else replace(turn, ids=turn.ids[:size], supervised=turn.supervised[:size])
+        turn if turn.images else replace(turn, ids=turn.ids[:size], loss_mask=turn.loss_mask[:size])
         for turn in (*example.earlier, example)
     ]
-    if not (kept := [turn for turn in turns if turn.supervised.any()]):
+    if not (kept := [turn for turn in turns if turn.loss_mask.any()]):
         raise DataError(f"{len(example)} tokens, and no answer within the limit of {encoder.limit}")
     return replace(kept[-1], earlier=tuple(kept[:-1]), rejected=other, notes=example.notes)
 
@@ -126,8 +126,8 @@ def windows(example: Example, size: int) -> list[Example]:
         return [example]
     pieces = []
     for start in range(0, len(example) - 1, size - 1):
-        supervised = example.supervised[start : start + size].copy()
-        supervised[0] = False
-        if supervised.any():
-            pieces.append(Example(example.ids[start : start + size], supervised, example.line, file=example.file))
+        loss_mask = example.loss_mask[start : start + size].copy()
+        loss_mask[0] = False
+        if loss_mask.any():
+            pieces.append(Example(example.ids[start : start + size], loss_mask, example.line, file=example.file))
     return pieces

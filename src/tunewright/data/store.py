@@ -135,12 +135,12 @@ def status(path: bytes) -> str:
 
 def _columns(example: Example) -> tuple[bytes, bytes, str]:
     details = json.dumps([getattr(example, name) for name in _DETAILS])
-    return example.ids.astype("<i4").tobytes(), np.packbits(example.supervised).tobytes(), details
+    return example.ids.astype("<i4").tobytes(), np.packbits(example.loss_mask).tobytes(), details
 
 
-def _example(tokens: bytes, supervised: bytes, details: str) -> Example:
+def _example(tokens: bytes, loss_mask: bytes, details: str) -> Example:
     ids = np.frombuffer(tokens, "<i4").astype(np.int32)
-    mask = np.unpackbits(np.frombuffer(supervised, np.uint8), count=len(ids)).astype(bool)
+    mask = np.unpackbits(np.frombuffer(loss_mask, np.uint8), count=len(ids)).astype(bool)
     fields = dict(zip(_DETAILS, json.loads(details), strict=True))
     return Example(ids, mask, images=tuple(fields.pop("images")), **fields)
 

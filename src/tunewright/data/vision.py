@@ -14,9 +14,9 @@ from PIL.Image import new as new_image
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.config.architecture import Tower
+from tunewright.config.spec import DataSpec
 from tunewright.errors import DataError, ModelError, SpecError
-from tunewright.spec.architecture import Tower
-from tunewright.spec.job import DataSpec
 
 Media = dict[str, Tensor]
 

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from tunewright.evaluation.generation import Answer
+from tunewright.inference.generation import Answer
 from tunewright.runs import atomic
 
 

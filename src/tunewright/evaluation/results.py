@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tunewright.data.turns import text_of
-from tunewright.evaluation.generation import Answer
 from tunewright.evaluation.metrics import Score, score_text, suitable_metric
 from tunewright.evaluation.questions import Question, scored_part
+from tunewright.inference.generation import Answer
 
 _RESAMPLES = 10_000
 

@@ -14,7 +14,7 @@ from typing import Any
 from tunewright.data.conversation import Conversation
 from tunewright.data.images import open_image
 from tunewright.errors import RunError, SpecError
-from tunewright.evaluation.generation import Answer
+from tunewright.inference.generation import Answer
 
 _URL = re.compile(r"(?P<origin>https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?)(?P<path>/[\w./~%-]*)?", re.ASCII)
 _PAUSES = (1, 4, 0)  # seconds after each failed try

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewright.config.architecture import read_architecture
+from tunewright.config.spec import Spec
 from tunewright.models.lora import Factors
-from tunewright.models.protocol import Site
-from tunewright.spec.architecture import read_architecture
-from tunewright.spec.job import Spec
+from tunewright.models.protocol import LoraTarget
 from tunewright.training.warm_start import UNAPPLIED
 from tunewright.weights.files import save_tensors, write_tensors
 from tunewright.weights.loading import expert_name
@@ -87,7 +87,7 @@ def _with_both_projections(factors: Factors) -> Factors:
     return factors | zeros
 
 
-def _peft_entries(site: Site, a: Tensor, b: Tensor, parameters: list[str]) -> Iterator[_Entry]:
+def _peft_entries(site: LoraTarget, a: Tensor, b: Tensor, parameters: list[str]) -> Iterator[_Entry]:
     if not site.experts:
         yield from ((module, a, rows) for module, rows in zip(site.modules, b.chunk(len(site.modules)), strict=True))
         return
@@ -98,7 +98,7 @@ def _peft_entries(site: Site, a: Tensor, b: Tensor, parameters: list[str]) -> It
     yield experts + (".base_layer" if inner else ""), a, b.permute(1, 2, 0)
 
 
-def _vllm_entries(site: Site, a: Tensor, b: Tensor) -> Iterator[_Entry]:
+def _vllm_entries(site: LoraTarget, a: Tensor, b: Tensor) -> Iterator[_Entry]:
     if not site.experts:
         yield site.name, a, b
         return
@@ -106,7 +106,7 @@ def _vllm_entries(site: Site, a: Tensor, b: Tensor) -> Iterator[_Entry]:
         yield expert_name(site.name, expert), own_a, own_b
 
 
-def _for_each_expert(site: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _for_each_expert(site: LoraTarget, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.expand(site.experts, -1, -1), b.expand(site.experts, -1, -1)
 
 

@@ -17,8 +17,9 @@ from tunewright.data.vision import NemotronVision, Vision
 from tunewright.errors import CheckError, RunError
 from tunewright.exporting.updates import Update
 from tunewright.runs import atomic
+from tunewright.runs.checksums import seed_for
 from tunewright.weights.files import SINGLE, Checkpoint, write_index, write_tensors
-from tunewright.weights.source import Source, TensorInfo, seed_for
+from tunewright.weights.source import Source, TensorInfo
 
 LEAST_KEPT = 0.9  # of the update
 OTHER_TEMPLATES = "additional_chat_templates"

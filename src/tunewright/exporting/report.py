@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tunewright.config.spec import Spec
 from tunewright.data.encoder import Encoder
 from tunewright.models.lora import Factors
 from tunewright.runs.folder import Run
-from tunewright.spec.job import Spec
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import transformers
 
+from tunewright.config.architecture import read_architecture
+from tunewright.config.hub import WEIGHT_FILES, read_json
 from tunewright.data.encoder import Encoder
 from tunewright.data.template import PROBE_TOOLS, probe_calls
 from tunewright.data.template_source import USE_PROMPT_TEMPLATE
@@ -24,8 +26,6 @@ from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft
 from tunewright.exporting.report import Exported
 from tunewright.plan.cards import find_card
 from tunewright.plan.memory import GIB
-from tunewright.spec.architecture import read_architecture
-from tunewright.spec.hub import WEIGHT_FILES, read_json
 from tunewright.weights.files import INDEX, Checkpoint
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)

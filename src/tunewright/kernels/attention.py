@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunewright.kernels.choice import is_fast
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, *, causal: bool, scale: float | None = None
+    q: Tensor, k: Tensor, v: Tensor, documents: SequenceBoundaries, *, causal: bool, scale: float | None = None
 ) -> Tensor:
     """q: [T, heads, width]; k, v: [T, key heads, width]."""
     if is_fast(q) and q.is_cuda and q.shape[-1] % 8 == 0:

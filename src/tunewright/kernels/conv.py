@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunewright.kernels.choice import is_fast
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents, state: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, documents: SequenceBoundaries, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """x: [T, channels]; weight: [channels, taps].
 
@@ -19,7 +19,7 @@ def causal_conv(
     if state is None:
         return _convolve(x, weight, bias, documents), None
     kept = state.shape[1]
-    longer = Documents([kept + length for length in documents.lengths], x.device)
+    longer = SequenceBoundaries([kept + length for length in documents.lengths], x.device)
     own = longer.bounds[documents.owner] + kept + documents.before
     first = longer.bounds[:-1, None] + torch.arange(kept, device=x.device)
     stream = x.new_empty(len(x) + first.numel(), x.shape[1])
@@ -35,12 +35,12 @@ def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> 
     return F.silu(total if bias is None else total + bias).to(x.dtype)
 
 
-def _delayed(x: Tensor, steps: int, documents: Documents) -> Tensor:
+def _delayed(x: Tensor, steps: int, documents: SequenceBoundaries) -> Tensor:
     """For each token, `x` that many tokens earlier in its document, or zero."""
     return torch.where(documents.before[:, None] >= steps, x.roll(steps, 0), 0)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, documents: SequenceBoundaries) -> Tensor:
     if is_fast(x):
         from tunewright.kernels.triton.conv import Conv
 

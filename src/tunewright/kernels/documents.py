@@ -10,7 +10,7 @@ from torch import Tensor
 CHUNK = 64
 
 
-class Documents:
+class SequenceBoundaries:
     """Index tensors for one pack, built once and shared by every layer.
 
     The scan cuts each document into chunks of its own, so no chunk holds a boundary; a document's last may be short.

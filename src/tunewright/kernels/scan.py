@@ -4,11 +4,18 @@ import torch
 from torch import Tensor
 
 from tunewright.kernels.choice import is_fast
-from tunewright.kernels.documents import CHUNK, Documents
+from tunewright.kernels.documents import CHUNK, SequenceBoundaries
 
 
 def scan(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents, state: Tensor | None = None
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor,
+    documents: SequenceBoundaries,
+    state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """x: [T, heads, width]; dt: [T, heads]; a, d: [heads]; b, c: [T, groups, size]. dt, a and d are float32.
 
@@ -35,7 +42,14 @@ def scan_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor,
 
 
 def _reference(
-    x: Tensor, dt: Tensor, decay: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor | None, documents: Documents
+    x: Tensor,
+    dt: Tensor,
+    decay: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor,
+    state: Tensor | None,
+    documents: SequenceBoundaries,
 ) -> tuple[Tensor, Tensor | None]:
     """Axes: k chunk; i, j tokens of it; h head; p width; n state size. dt and decay are [k, h, i]."""
     heads_per_group = x.shape[1] // b.shape[1]

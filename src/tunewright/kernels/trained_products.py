@@ -13,10 +13,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tunewright.config.spec import Matmul
 from tunewright.kernels import quantisers
 from tunewright.kernels.choice import is_fast
 from tunewright.kernels.weight_gradient import added
-from tunewright.spec.job import Matmul
 
 Quantiser = Callable[[Tensor], Tensor]
 

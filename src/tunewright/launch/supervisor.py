@@ -1,6 +1,5 @@
 """The process that sees one local task through. It outlives the server that started it, and the task dies with it."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -10,16 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewright.runs import atomic
+from tunewright.runs.child import die_with_parent
 
 STOP = "stop"  # a file that asks for it, so that any machine that sees the folder can
 STATUS = "status"
 _GRACE_SECONDS = 5
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def supervise(folder: Path, lock: int, command: list[str]) -> None:

@@ -5,10 +5,10 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.config.spec import Spec
 from tunewright.errors import SpecError
 from tunewright.models.layers import Adapter
 from tunewright.models.protocol import Model
-from tunewright.spec.job import Spec
 
 
 def check_dropout(model: Model, spec: Spec) -> None:

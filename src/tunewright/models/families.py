@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from tunewright.models.hugging_face.model import HuggingFace
+from tunewright.config.architecture import read_architecture
+from tunewright.config.hub import read_json
+from tunewright.config.spec import Spec
+from tunewright.models.hf.model import HuggingFace
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.protocol import Model
-from tunewright.spec.architecture import read_architecture
-from tunewright.spec.hub import read_json
-from tunewright.spec.job import Spec
 from tunewright.weights.files import Checkpoint
 
 

@@ -45,12 +45,12 @@ class Linear(nn.Module):
     """With `experts`, a stack of matrices. A `packable` layer is one that `model.weights` may pack."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, packable: bool = False
+        self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, quantizable: bool = False
     ) -> None:
         super().__init__()
         self.weight: Matrix = Plain(frozen(*([experts] if experts else []), outputs, inputs))
         self.bias = frozen(outputs) if bias else None
-        self.packable = packable
+        self.quantizable = quantizable
         self.adapter: Adapter | None = None
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:

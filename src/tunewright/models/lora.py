@@ -9,18 +9,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from tunewright.config.spec import LoraSpec
+from tunewright.config.targets import MEGATRON, check_reach, matches
 from tunewright.errors import SpecError
 from tunewright.models.layers import Adapter
-from tunewright.models.protocol import Model, Site
-from tunewright.spec.job import LoraSpec
-from tunewright.spec.targets import MEGATRON, check_reach, matches
-from tunewright.weights.source import seed_for
+from tunewright.models.protocol import LoraTarget, Model
+from tunewright.runs.checksums import seed_for
 
-Adapters = dict[Site, Adapter]
-Factors = dict[Site, tuple[Tensor, Tensor]]
+Adapters = dict[LoraTarget, Adapter]
+Factors = dict[LoraTarget, tuple[Tensor, Tensor]]
 
 
-def select(sites: Collection[Site], lora: LoraSpec) -> list[Site]:
+def select(sites: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
     """The sites to adapt. A setting that reaches nothing is an error."""
     language = [site for site in sites if site.part in ("language", "mtp")]
     language = [site for site in language if not site.experts or lora.experts != "none"]
@@ -44,17 +44,17 @@ def select(sites: Collection[Site], lora: LoraSpec) -> list[Site]:
     return chosen
 
 
-def factor_shapes(site: Site, lora: LoraSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def factor_shapes(site: LoraTarget, lora: LoraSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
     *stack, outputs, inputs = site.shape
     stack = stack if lora.experts == "per_expert" else []
     return (*stack, lora.rank, inputs), (*stack, outputs, lora.rank)
 
 
-def count_values(sites: Iterable[Site], lora: LoraSpec) -> int:
+def count_values(sites: Iterable[LoraTarget], lora: LoraSpec) -> int:
     return sum(math.prod(shape) for site in sites for shape in factor_shapes(site, lora))
 
 
-def count_layers(sites: Iterable[Site]) -> dict[str, int]:
+def count_layers(sites: Iterable[LoraTarget]) -> dict[str, int]:
     """How many layers of each kind have an adapter."""
     layers = defaultdict(set)
     for site in sites:
@@ -67,14 +67,14 @@ def add_adapters(model: Model, lora: LoraSpec, seed: int) -> Adapters:
     return attach(model, {site: fresh(site, lora, seed) for site in select(model.sites(), lora)}, lora.scale)
 
 
-def fresh(site: Site, lora: LoraSpec, seed: int) -> tuple[Tensor, Tensor]:
+def fresh(site: LoraTarget, lora: LoraSpec, seed: int) -> tuple[Tensor, Tensor]:
     """A is Xavier-normal, drawn on the host from the seed and the site's name; B is zero."""
     a_shape, b_shape = factor_shapes(site, lora)
     a = torch.randn(a_shape, generator=torch.Generator().manual_seed(seed_for(seed, "lora", site.name)))
     return a * math.sqrt(2 / sum(a_shape[-2:])), torch.zeros(b_shape)
 
 
-def factor_names(site: Site) -> tuple[str, str]:
+def factor_names(site: LoraTarget) -> tuple[str, str]:
     return f"{site.name}.lora_A", f"{site.name}.lora_B"
 
 
@@ -110,10 +110,10 @@ def _add_adapter_output(layer: nn.Module, inputs: tuple[Tensor], output: Tensor)
     return output + layer.get_submodule("adapter")(inputs[0]) if layer.adapter is not None else output
 
 
-def _matches(site: Site, target: str) -> bool:
+def _matches(site: LoraTarget, target: str) -> bool:
     return any(matches(name, target) for name in (site.name, *site.modules))
 
 
-def _short_names(site: Site) -> set[str]:
+def _short_names(site: LoraTarget) -> set[str]:
     *_, parent, leaf = f".{site.name}".split(".")
     return {leaf, f"{parent}.{leaf}"} if parent.endswith("experts") else {leaf}

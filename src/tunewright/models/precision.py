@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
+from tunewright.config.spec import Matmul, TrainSpec
 from tunewright.kernels.trained_products import is_native
 from tunewright.models.layers import Linear
-from tunewright.models.protocol import Model, Part, Site
+from tunewright.models.protocol import LoraTarget, Model, Part
 from tunewright.plan import precision
-from tunewright.spec.job import Matmul, TrainSpec
 
 
 def check_formats(model: Model, train: TrainSpec, parts: Collection[Part]) -> None:
@@ -31,5 +31,5 @@ def formats(model: Model) -> dict[str, tuple[Matmul, bool]]:
     }
 
 
-def _names(site: Site) -> precision.Names:
+def _names(site: LoraTarget) -> precision.Names:
     return site.name, *site.modules

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.data.encoder import Example
-from tunewright.data.packing import Pack
+from tunewright.data.packing import MicroBatch
 from tunewright.models.layers import Linear
-from tunewright.spec.job import Recompute, Storage
-from tunewright.weights.loading import Slot
+from tunewright.weights.loading import WeightSpec
 from tunewright.weights.source import Source
 
 Part = Literal["language", "mtp", "tower", "projector"]
@@ -20,7 +20,7 @@ Chooser = Callable[[Tensor], int | None]  # from logits, [vocabulary], to the ne
 
 
 @dataclass(frozen=True)
-class Site:
+class LoraTarget:
     """A matrix, or one projection of a layer's routed experts, that can take an adapter."""
 
     name: str  # in the checkpoint, without ".weight" or an expert's number
@@ -49,7 +49,7 @@ class Model(nn.Module, ABC):
     vocabulary: int
     layer_count: int
     has_mtp = False
-    packable = True  # whether `model.weights` can pack its experts or MLPs
+    quantizable = True  # whether `model.weights` can pack its experts or MLPs
     casts_in_use = True  # whether its layers take a weight in any dtype
     recompute: Recompute = "none"
     drops = False  # whether training asks for dropout, which recomputation must then repeat
@@ -58,13 +58,13 @@ class Model(nn.Module, ABC):
     device = torch.device("meta")
 
     @abstractmethod
-    def sites(self) -> dict[Site, nn.Module]: ...
+    def sites(self) -> dict[LoraTarget, nn.Module]: ...
 
     @abstractmethod
-    def slots(self) -> list[Slot]: ...
+    def slots(self) -> list[WeightSpec]: ...
 
     @abstractmethod
-    def trainable(self) -> dict[Slot, Part]:
+    def trainable(self) -> dict[WeightSpec, Part]:
         """The weights that a gradient can reach."""
 
     @property
@@ -88,14 +88,14 @@ class Model(nn.Module, ABC):
         return [list(range(len(rows)))]
 
     @abstractmethod
-    def stored_as(self) -> Storage:
+    def stored_as(self) -> WeightFormat:
         """How the checkpoint stores the weights that `model.weights` can pack."""
 
     @abstractmethod
-    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, storage: WeightFormat | None, dtype: torch.dtype) -> int:
         """Memory for the weights, and for unpacking the largest."""
 
-    def layer_bytes(self, storage: Storage | None) -> Sequence[int]:
+    def layer_bytes(self, storage: WeightFormat | None) -> Sequence[int]:
         """How much of that each layer can leave in host memory. Empty for a family that cannot stream."""
         return ()
 
@@ -109,11 +109,11 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def load(
-        self, storage: Storage | None, dtype: torch.dtype, device: torch.device, streamed: Sequence[int] = ()
+        self, storage: WeightFormat | None, dtype: torch.dtype, device: torch.device, streamed: Sequence[int] = ()
     ) -> None:
         """Without a `storage`, weights stay as the checkpoint has them. `streamed` layers stay in host memory."""
 
-    def outline(self, storage: Storage | None, dtype: torch.dtype, device: torch.device) -> None:
+    def outline(self, storage: WeightFormat | None, dtype: torch.dtype, device: torch.device) -> None:
         """In place of `load`, for a caller that fills the slots itself. Any that it could not fill from `source` are
         loaded on the host."""
         self.dtype, self.device = dtype, device
@@ -121,11 +121,11 @@ class Model(nn.Module, ABC):
     def check(self) -> None:
         """What can be checked only once the slots are filled. `load` does it itself."""
 
-    def matmul_sites(self) -> dict[Site, nn.Module]:
+    def matmul_sites(self) -> dict[LoraTarget, nn.Module]:
         """Where `train.matmul` acts with `method=full`: the language model's matrices, but for head and routers."""
         return {}
 
-    def fp8_sites(self) -> list[Site]:
+    def fp8_sites(self) -> list[LoraTarget]:
         """Where `train.matmul=fp8` acts with `method=lora`: the large products of Mamba layers, MLPs and experts."""
         return []
 
@@ -136,18 +136,18 @@ class Model(nn.Module, ABC):
             layer.weight.fp8_products = True
 
     @abstractmethod
-    def forward(self, pack: Pack, mtp_depth: int = 0) -> Output: ...
+    def forward(self, pack: MicroBatch, mtp_depth: int = 0) -> Output: ...
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
 
     @abstractmethod
     def generate(
-        self, prompts: Pack, max_new_tokens: int, stop: Collection[int], pack_tokens: int | None = None
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], pack_tokens: int | None = None
     ) -> list[list[int]]:
         """Each document's greedy continuation, up to and including its stop token. A family that can will read the
         prompts `pack_tokens` at a time."""
 
     @abstractmethod
-    def follow(self, prompt: Pack, max_new_tokens: int, choose: Chooser) -> None:
+    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
         """Continue one document with the tokens that `choose` gives. It is asked at most `max_new_tokens` times."""

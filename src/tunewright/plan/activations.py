@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from tunewright.config.architecture import Architecture, Language, LayerKind
+from tunewright.config.spec import Recompute, Spec
 from tunewright.plan.layout import Layout
 from tunewright.plan.shapes import Block, Shape
-from tunewright.spec.architecture import Architecture, Language, LayerKind
-from tunewright.spec.job import Recompute, Spec
 
 PATCHES_PER_TOKEN = 4
 EXPERT_TOKENS = 32768  # with recomputation, experts that learn take a longer pack in pieces of this size

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from tunewright.config.spec import ParallelSpec, settings
 from tunewright.plan import search
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import Option
-from tunewright.spec.job import ParallelSpec, settings
 
 _MOST_GPUS = 4096
 _CLEARLY_LESS = 0.8

@@ -1,18 +1,18 @@
 """The budget of LoRA on one process, from a shape. It is the one that a built model gives for itself."""
 
+from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.plan import activations
 from tunewright.plan.holdings import hold
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import Footprint
 from tunewright.plan.shapes import LAYERS, Block
-from tunewright.spec.job import Recompute, Storage
 
 
 def footprint(job: Job) -> Footprint:
     shape, size = job.shape, job.itemsize
-    weights: dict[Storage, int] = {}
-    layers: dict[Storage, list[int]] = {}
+    weights: dict[WeightFormat, int] = {}
+    layers: dict[WeightFormat, list[int]] = {}
     for storage in shape.storages(job.spec):
         held = {block: int(hold(job, Layout(), storage, block).frozen_bytes) for block in shape.blocks}
         weights[storage] = weight_bytes(job, storage)
@@ -21,7 +21,7 @@ def footprint(job: Job) -> Footprint:
     return Footprint(weights, per_token, shape.trained_values(job.spec), layers)
 
 
-def weight_bytes(job: Job, storage: Storage) -> int:
+def weight_bytes(job: Job, storage: WeightFormat) -> int:
     """Nemotron-H's include room for one unpacked matrix."""
     blocks = job.shape.blocks
     largest = max(matrix.values for block in blocks for matrix in block.matrices) if job.shape.language else 0

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt, ValidationError
 
+from tunewright.config.architecture import Architecture, Language, LayerKind, Tower, read_architecture
+from tunewright.config.hub import read_json
+from tunewright.config.spec import Spec, WeightFormat
 from tunewright.errors import ModelError
 from tunewright.plan.shapes import Block, Matrix, Shape, as_trained, interned
-from tunewright.spec.architecture import Architecture, Language, LayerKind, Tower, read_architecture
-from tunewright.spec.hub import read_json
-from tunewright.spec.job import Spec, Storage
 
 FUSED = ("llama", "mistral", "qwen2", "qwen3", "granite")  # families that run on our kernels
 _KNOWN = (
@@ -45,7 +45,7 @@ def is_fused(config: dict[str, Any]) -> bool:
     return config.get("model_type") in FUSED and not sliding
 
 
-def nemotron(architecture: Architecture, spec: Spec, stored: Storage) -> Shape:
+def nemotron(architecture: Architecture, spec: Spec, stored: WeightFormat) -> Shape:
     config, tower = architecture.language, architecture.tower
     width, prefix = config.hidden_size, "language_model." if tower else ""
     depth = spec.train.mtp_depth if config.mtp_layers and spec.train.mtp_weight != 0 else 0
@@ -91,14 +91,14 @@ def _layer(config: Language, kind: LayerKind) -> Block:
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
         return Block(kind, _attention(width, queries, keys), width)
     if kind == "mlp":
-        up = Matrix("up_proj", config.intermediate_size, width, tp="outputs", packable=True)
-        down = Matrix("down_proj", width, config.intermediate_size, tp="inputs", packable=True)
+        up = Matrix("up_proj", config.intermediate_size, width, tp="outputs", quantizable=True)
+        down = Matrix("down_proj", width, config.intermediate_size, tp="inputs", quantizable=True)
         return Block(kind, (up, down), width)
     count, inner, latent = config.n_routed_experts, config.moe_intermediate_size, config.expert_width
     matrices = [
         Matrix("gate", count, width, adapter="never"),
-        Matrix("experts.up_proj", inner, latent, count, packable=True),
-        Matrix("experts.down_proj", latent, inner, count, packable=True),
+        Matrix("experts.up_proj", inner, latent, count, quantizable=True),
+        Matrix("experts.down_proj", latent, inner, count, quantizable=True),
         Matrix("shared_experts.up_proj", config.moe_shared_expert_intermediate_size, width),
         Matrix("shared_experts.down_proj", width, config.moe_shared_expert_intermediate_size),
     ]
@@ -192,7 +192,7 @@ def with_scratch(layers: Iterable[Block], config: dict[str, Any]) -> Iterator[Bl
             yield layer
 
 
-def _other(config: dict[str, Any], spec: Spec, stored: Storage, note: Callable[[str], object]) -> Shape:
+def _other(config: dict[str, Any], spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> Shape:
     text, vision = _given(config.get("text_config") or config), _given(config.get("vision_config"))
     try:
         sizes = _Decoder.model_validate(text)
@@ -206,11 +206,11 @@ def _other(config: dict[str, Any], spec: Spec, stored: Storage, note: Callable[[
         note(f"The planner does not know the family {sizes.model_type!r}, and takes its layers to be like Llama's.")
     width, head_dim = sizes.width, sizes.head_dim or sizes.width // sizes.heads
     # transformers loads a 16-bit checkpoint whole, so packing it afterwards does not lower the peak.
-    packable = stored != "bf16" or spec.model.init == "random"
-    layers = [_searched_layer(sizes, head_dim, packable, one) for one in sizes.block_configs]
+    quantizable = stored != "bf16" or spec.model.init == "random"
+    layers = [_searched_layer(sizes, head_dim, quantizable, one) for one in sizes.block_configs]
     if layers:
         note("Only this model's own code can build it, and that is never run, so it can be planned but not trained.")
-    layers = layers or [_decoder_layer(sizes, head_dim, packable, sizes.is_linear(n)) for n in range(sizes.layers)]
+    layers = layers or [_decoder_layer(sizes, head_dim, quantizable, sizes.is_linear(n)) for n in range(sizes.layers)]
     layers = list(with_scratch(layers, config))
     table = Matrix("weight", sizes.vocab_size, width, adapter="never")
     tied = (text | config).get("tie_word_embeddings", sizes.model_type in _TIED)
@@ -231,7 +231,7 @@ def _other(config: dict[str, Any], spec: Spec, stored: Storage, note: Callable[[
     )
 
 
-def _decoder_layer(sizes: _Decoder, head_dim: int, packable: bool, linear: bool = False) -> Block:
+def _decoder_layer(sizes: _Decoder, head_dim: int, quantizable: bool, linear: bool = False) -> Block:
     width, inner = sizes.width, sizes.inner or 4 * sizes.width
 
     def mlp(prefix: str, size: int) -> list[Matrix]:
@@ -254,7 +254,7 @@ def _decoder_layer(sizes: _Decoder, head_dim: int, packable: bool, linear: bool 
         if sizes.shared_expert_intermediate_size:
             matrices += mlp("mlp.shared_expert", sizes.shared_expert_intermediate_size)
     else:
-        matrices += [replace(matrix, packable=packable) for matrix in mlp("mlp", inner)]
+        matrices += [replace(matrix, quantizable=quantizable) for matrix in mlp("mlp", inner)]
     return Block("decoder", tuple(matrices), 2 * width)
 
 
@@ -266,11 +266,11 @@ def _linear_attention(sizes: _Decoder) -> list[Matrix]:
     return [*inward, Matrix("linear_attn.out_proj", sizes.width, values)]
 
 
-def _searched_layer(sizes: _Decoder, head_dim: int, packable: bool, own: _Searched) -> Block:
+def _searched_layer(sizes: _Decoder, head_dim: int, quantizable: bool, own: _Searched) -> Block:
     inner = 256 * math.ceil(2 * (own.ffn_mult or 0) * sizes.width / 3 / 256)
     sizes = sizes.model_copy(update={"inner": inner, "num_key_value_heads": sizes.heads // (own.heads_in_group or 1)})
     halves = tuple(name for name, size in (("self_attn", own.heads_in_group), ("mlp", inner)) if size)
-    matrices = _decoder_layer(sizes, head_dim, packable).matrices
+    matrices = _decoder_layer(sizes, head_dim, quantizable).matrices
     return Block("decoder", tuple(one for one in matrices if one.name.startswith(halves)), len(halves) * sizes.width)
 
 
@@ -288,7 +288,7 @@ def _given(section: object) -> dict[str, Any]:
     return {key: value for key, value in section.items() if value is not None} if isinstance(section, dict) else {}
 
 
-def _stored_as(config: dict[str, Any], folder: Path) -> Storage:
+def _stored_as(config: dict[str, Any], folder: Path) -> WeightFormat:
     """What ModelOpt says that it wrote."""
     side = folder / "hf_quant_config.json"
     stated = str(read_json(side) if side.exists() else config.get("quantization_config")).upper()

@@ -1,6 +1,6 @@
 """The arithmetic that a model's training needs by definition, as NVIDIA counts it for its TFLOP/s."""
 
-from tunewright.spec.architecture import Language, LayerKind
+from tunewright.config.architecture import Language, LayerKind
 
 
 def model_flops(config: Language, length: float, mtp_depth: int) -> float:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.plan import advice, search
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import GIB, Plan
 from tunewright.plan.precision import is_emulated
 from tunewright.plan.shapes import BITS, Shape
-from tunewright.spec.job import Recompute, Storage
 
 _CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
 
@@ -25,7 +25,7 @@ class Forecast:
     gpus: str
     parallel: dict[str, Any]
     dp: int
-    storage: Storage
+    storage: WeightFormat
     recompute: Recompute
     pack_tokens: int
     streamed_layers: int
@@ -116,10 +116,10 @@ def _disk_bytes(job: Job) -> dict[str, float]:
 
 
 def _stored_bytes(shape: Shape) -> float:
-    packable = sum(
-        n * matrix.values for block, n in shape.blocks.items() for matrix in block.matrices if matrix.packable
+    quantizable = sum(
+        n * matrix.values for block, n in shape.blocks.items() for matrix in block.matrices if matrix.quantizable
     )
-    return 2 * shape.values - packable * (16 - BITS[shape.stored]) / 8
+    return 2 * shape.values - quantizable * (16 - BITS[shape.stored]) / 8
 
 
 def _figure(number: float) -> float:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from tunewright.config.spec import WeightFormat
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.shapes import BITS, Block, Matrix, adapter_values
-from tunewright.spec.job import Storage
 
 
 @dataclass
@@ -30,11 +30,11 @@ class Holding:
     experts: Unit = field(default_factory=Unit)
 
 
-def hold(job: Job, layout: Layout, storage: Storage, block: Block) -> Holding:
+def hold(job: Job, layout: Layout, storage: WeightFormat, block: Block) -> Holding:
     small = block.small * block.trained
     holding = Holding((block.small - small) * job.itemsize + 4 * block.constants, small, small)
     for matrix in block.matrices:
-        split, packed = _split(job, layout, matrix), matrix.packable and storage != "bf16"
+        split, packed = _split(job, layout, matrix), matrix.quantizable and storage != "bf16"
         whole = packed or (matrix.tp and split < layout.tp)  # a unit has one mesh, which is that of its split matrices
         values, shards = matrix.values / split, 1 if whole else layout.shards(split)
         per_expert = matrix.experts and job.spec.lora.experts == "per_expert"
@@ -46,7 +46,7 @@ def hold(job: Job, layout: Layout, storage: Storage, block: Block) -> Holding:
         if not block.trained:
             holding.frozen_bytes += values / shards * (BITS[storage] / 8 if packed else job.itemsize)
         holding.packed += values * packed
-        if packed or (matrix.packable and job.spec.frozen_fp8):
+        if packed or (matrix.quantizable and job.spec.frozen_fp8):
             holding.largest_operand = max(holding.largest_operand, values)
 
         unit = holding.experts if matrix.experts and job.shape.language else holding.dense

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from tunewright.config.spec import Spec
 from tunewright.plan.cards import Card
 from tunewright.plan.memory import USABLE_SHARE
 from tunewright.plan.rows import Rows
 from tunewright.plan.shapes import Shape
-from tunewright.spec.job import Spec
 
 _SHARE_AMONG_SEVERAL = 0.9  # NCCL has buffers of its own, and a step that runs out of memory cannot start again
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tunewright.spec.job import ParallelSpec
+from tunewright.config.spec import ParallelSpec
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tunewright.config.spec import Recompute, Spec, WeightFormat
 from tunewright.errors import SpecError
-from tunewright.spec.job import Recompute, Spec, Storage
 
 GIB = 2**30
 _BYTES_PER_TRAINED_VALUE = 16  # float32 value, gradient and two moments
@@ -20,27 +20,29 @@ AMPLE_PACK_TOKENS = 16384  # nor does a GPU gain much from more than this
 class Footprint:
     """What a model needs, in bytes."""
 
-    weights: Mapping[Storage, int]  # for each storage that `auto` may pick, the most exact first
+    weights: Mapping[WeightFormat, int]  # for each storage that `auto` may pick, the most exact first
     per_token: Mapping[Recompute, int]  # activations, the least recomputation first
     trained_values: int
-    layers: Mapping[Storage, Sequence[int]] = field(default_factory=dict)  # of `weights`, what each layer can stream
+    layers: Mapping[WeightFormat, Sequence[int]] = field(
+        default_factory=dict
+    )  # of `weights`, what each layer can stream
     teacher: int = 0
 
-    def fixed(self, storage: Storage, streamed: Sequence[int] = ()) -> int:
+    def fixed(self, storage: WeightFormat, streamed: Sequence[int] = ()) -> int:
         """On the device. Streamed layers take turns in two slots."""
         resident = self.weights[storage] - self.on_host(storage, streamed) + self.slots(storage, streamed)
         return resident + self.teacher + _BYTES_PER_TRAINED_VALUE * self.trained_values
 
-    def slots(self, storage: Storage, streamed: Sequence[int]) -> int:
+    def slots(self, storage: WeightFormat, streamed: Sequence[int]) -> int:
         return 2 * max((self.layers[storage][layer] for layer in streamed), default=0)
 
-    def on_host(self, storage: Storage, streamed: Sequence[int]) -> int:
+    def on_host(self, storage: WeightFormat, streamed: Sequence[int]) -> int:
         return sum(self.layers[storage][layer] for layer in streamed)
 
 
 @dataclass(frozen=True)
 class Plan:
-    storage: Storage
+    storage: WeightFormat
     recompute: Recompute
     pack_tokens: int
     capacity: int  # the most tokens that would fit
@@ -60,7 +62,7 @@ def choose(
     longest_row: int,
     longest_step: int,
     host_bytes: int = 0,
-    ceiling: Callable[[Storage, Recompute, tuple[int, ...]], float] = lambda *_: math.inf,
+    ceiling: Callable[[WeightFormat, Recompute, tuple[int, ...]], float] = lambda *_: math.inf,
 ) -> Plan:
     """The most exact storage that leaves room for a workable pack, then the least recomputation. Failing that, the
     smallest storage, with layers streamed from `host_bytes` of memory. What the spec fixes is kept, but for a pack
@@ -75,7 +77,7 @@ def choose(
     thrifty = modes[1:] or modes
     streamings = list(_streamings(footprint.layers.get(storages[-1], ()), _HOST_SHARE * host_bytes))
 
-    def candidates() -> Iterator[tuple[Storage, Recompute, tuple[int, ...], int]]:
+    def candidates() -> Iterator[tuple[WeightFormat, Recompute, tuple[int, ...], int]]:
         """The best first, each with the fewest tokens that make it worth taking."""
         for storage in storages:
             for mode in modes:
@@ -87,7 +89,7 @@ def choose(
         for storage in storages:
             yield from ((storage, mode, (), wanted if mode == "none" and modes[1:] else longest_row) for mode in modes)
 
-    def capacity(storage: Storage, mode: Recompute, streamed: tuple[int, ...]) -> int:
+    def capacity(storage: WeightFormat, mode: Recompute, streamed: tuple[int, ...]) -> int:
         room = USABLE_SHARE * free_bytes - footprint.fixed(storage, streamed)
         return int(min(room // footprint.per_token[mode], ceiling(storage, mode, streamed)))
 

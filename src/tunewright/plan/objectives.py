@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from tunewright.config.spec import Recompute, Spec, WeightFormat
 from tunewright.errors import ModelError, SpecError
 from tunewright.plan import peak, rules, speed
 from tunewright.plan.holdings import Holding, hold
@@ -12,7 +13,6 @@ from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import Footprint
 from tunewright.plan.shapes import Block, Shape
-from tunewright.spec.job import Recompute, Spec, Storage
 
 _LOSS_CHUNK, _LOGIT_BYTES = 512, 32  # both models' float32 logits, their softmaxes and the gradients
 _FORWARD = {"lora": 1 / 2, "full": 1 / 3}  # of a step's time
@@ -49,7 +49,7 @@ def frozen(shape: Shape) -> Shape:
     return replace(shape, first=first, layers=layers, last=last)
 
 
-def teacher_storage(spec: Spec, teacher: Shape) -> Storage:
+def teacher_storage(spec: Spec, teacher: Shape) -> WeightFormat:
     return spec.distill.weights or teacher.stored
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import mul
 
+from tunewright.config.spec import Recompute
 from tunewright.plan.activations import EXPERT_TOKENS, STREAMS, Values, block_values
 from tunewright.plan.holdings import Holding, Unit
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.precision import is_emulated
 from tunewright.plan.shapes import LAYERS, Block
-from tunewright.spec.job import Recompute
 
 _EMULATION_BYTES = 20  # for each value of the operand that is being quantised: five float32 copies
 _LOSS_CHUNK = 1024  # tokens whose logits exist at once

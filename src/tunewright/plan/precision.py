@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from tunewright.config.spec import Matmul, Spec, TrainSpec
 from tunewright.errors import SpecError
 from tunewright.plan.cards import Card
 from tunewright.plan.shapes import LAYERS, Block, Matrix, Shape, interned
-from tunewright.spec.job import Matmul, Spec, TrainSpec
 
 Names = Sequence[str]  # of one matrix: in the checkpoint, then any that it has in transformers
 

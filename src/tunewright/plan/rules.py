@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 
+from tunewright.config import recipes
+from tunewright.config.architecture import Architecture, Language
+from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec
 from tunewright.errors import SpecError
 from tunewright.plan.layout import Layout
-from tunewright.spec import recipes
-from tunewright.spec.architecture import Architecture, Language
-from tunewright.spec.job import UNSET_LAYOUT, ParallelSpec, Spec
 
 _DEGREES = ("tp", "pp", "cp", "ep")
 _SUGGESTIONS = 3

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.errors import SpecError
 from tunewright.plan import alone, memory, objectives, peak, rules, speed
 from tunewright.plan.holdings import Holding, hold
@@ -12,7 +13,6 @@ from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import CPU_PACK_TOKENS, Plan
 from tunewright.plan.shapes import Block
-from tunewright.spec.job import Recompute, Storage
 
 _MOST_STAGES, _MOST_CP = 16, 64  # that the planner chooses by itself
 _LEAST_SLICE = 256  # tokens of the longest row on each rank, below which the planner does not split it further
@@ -109,16 +109,16 @@ def on_its_own(job: Job, sizes: memory.Footprint | None = None) -> Option:
     sizes, rows = objectives.with_teacher(sizes or alone.footprint(job), job), job.rows
 
     @cache
-    def resident(storage: Storage, mode: Recompute) -> peak.Stage:
+    def resident(storage: WeightFormat, mode: Recompute) -> peak.Stage:
         (stage,) = objectives.stages(job, Layout(), _holdings(job, Layout(), storage), mode)
         return replace(stage, weights=stage.weights + sizes.weights[storage] - alone.weight_bytes(job, storage))
 
-    def stage_for(storage: Storage, mode: Recompute, streamed: tuple[int, ...]) -> peak.Stage:
+    def stage_for(storage: WeightFormat, mode: Recompute, streamed: tuple[int, ...]) -> peak.Stage:
         whole = resident(storage, mode)
         weights = whole.weights - sizes.on_host(storage, streamed)
         return replace(whole, weights=weights, buffers=whole.buffers + sizes.slots(storage, streamed))
 
-    def ceiling(storage: Storage, mode: Recompute, streamed: tuple[int, ...]) -> int:
+    def ceiling(storage: WeightFormat, mode: Recompute, streamed: tuple[int, ...]) -> int:
         return stage_for(storage, mode, streamed).capacity(job.usable_bytes)
 
     plan = memory.choose(job.spec, sizes, job.device_bytes, rows.longest, rows.fullest(1), job.host_bytes, ceiling)
@@ -129,7 +129,7 @@ def on_its_own(job: Job, sizes: memory.Footprint | None = None) -> Option:
     return _option(job, Layout(), plan, [stage], work)
 
 
-def _fitting(job: Job, layout: Layout, storage: Storage) -> Iterator[Option]:
+def _fitting(job: Job, layout: Layout, storage: WeightFormat) -> Iterator[Option]:
     holdings = _holdings(job, layout, storage)
     for mode in _modes(job):
         stages = objectives.stages(job, layout, holdings, mode)
@@ -169,7 +169,7 @@ def _largest(job: Job, layout: Layout, pack_tokens: int) -> int:
     return job.rows.largest_pack(layout.dp, pack_tokens, layout.pp) if job.spec.data.packing else job.rows.longest
 
 
-def _holdings(job: Job, layout: Layout, storage: Storage) -> dict[Block, Holding]:
+def _holdings(job: Job, layout: Layout, storage: WeightFormat) -> dict[Block, Holding]:
     return {block: hold(job, layout, storage, block) for block in job.shape.blocks}
 
 

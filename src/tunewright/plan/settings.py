@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from tunewright.config import recipes
+from tunewright.config.conditions import Facts, unmet
+from tunewright.config.spec import Spec, settings
 from tunewright.errors import SpecError
-from tunewright.spec import recipes
-from tunewright.spec.conditions import Facts, unmet
-from tunewright.spec.job import Spec, settings
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

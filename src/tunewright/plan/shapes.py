@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from tunewright.spec.architecture import Architecture, Language, LayerKind
-from tunewright.spec.job import Matmul, Spec, Storage
-from tunewright.spec.targets import matches
+from tunewright.config.architecture import Architecture, Language, LayerKind
+from tunewright.config.spec import Matmul, Spec, WeightFormat
+from tunewright.config.targets import matches
 
 Kind = LayerKind | Literal["decoder", "embeddings", "head", "mtp_input", "tower", "projector"]
 LAYERS = ("mamba", "attention", "mlp", "moe", "decoder")  # "decoder" is a whole layer of another family
-BITS: dict[Storage, float] = {"bf16": 16, "fp8": 8, "nvfp4": 4.5}
+BITS: dict[WeightFormat, float] = {"bf16": 16, "fp8": 8, "nvfp4": 4.5}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Matrix:
     inputs: int
     experts: int = 0  # in a stack
     tp: Literal["outputs", "inputs", "kv_heads"] | None = None  # what tensor parallelism divides
-    packable: bool = False
+    quantizable: bool = False
     adapter: Literal["default", "if_named", "never"] = "default"
     adapted: bool = False
     matmul: Matmul = "bf16"  # of a trained matrix
@@ -63,7 +63,7 @@ class Shape:
     vocabulary: int
     query_width: int
     chosen_experts: int = 0
-    stored: Storage = "bf16"  # how the checkpoint holds the packable matrices
+    stored: WeightFormat = "bf16"  # how the checkpoint holds the packable matrices
     architecture: Architecture | None = None  # for Nemotron-H
     fused: bool = True  # whether it runs on our kernels
 
@@ -90,14 +90,16 @@ class Shape:
             for block, count in self.blocks.items()
         )
 
-    def storages(self, spec: Spec) -> list[Storage]:
+    def storages(self, spec: Spec) -> list[WeightFormat]:
         """Those to choose from, the most exact first. Unpacking a packed checkpoint would gain no precision."""
         if spec.method == "full":
             return ["bf16"]
         if spec.model.weights != "auto":
             return [spec.model.weights]
-        packable = any(matrix.packable for block in self.blocks for matrix in block.matrices)
-        return [name for name, bits in BITS.items() if name == self.stored or (packable and bits < BITS[self.stored])]
+        quantizable = any(matrix.quantizable for block in self.blocks for matrix in block.matrices)
+        return [
+            name for name, bits in BITS.items() if name == self.stored or (quantizable and bits < BITS[self.stored])
+        ]
 
     def stages(self, counts: tuple[int, ...] | None) -> list[Counter[Block]]:
         """What each stage of a pipeline holds."""

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tunewright.config.spec import Recompute
 from tunewright.plan.activations import PATCHES_PER_TOKEN, block_values
 from tunewright.plan.holdings import Holding
 from tunewright.plan.job import Job
 from tunewright.plan.layout import Layout
 from tunewright.plan.peak import skew
 from tunewright.plan.shapes import LAYERS, Block, Matrix
-from tunewright.spec.job import Recompute
 
 # From an H200.
 _DENSE_EFFICIENCY, _EXPERT_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.69, 0.54, 0.33  # of the card's TFLOP/s

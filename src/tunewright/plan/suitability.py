@@ -1,11 +1,11 @@
 """Settings that a model or a card cannot take. `plan` knows a model by its config, and `train` has opened it."""
 
+from tunewright.config.spec import MoeSpec, Spec
+from tunewright.config.targets import MEGATRON, check_reach, matches
 from tunewright.errors import SpecError
 from tunewright.plan import precision
 from tunewright.plan.cards import Card
 from tunewright.plan.shapes import LAYERS, Shape
-from tunewright.spec.job import MoeSpec, Spec
-from tunewright.spec.targets import MEGATRON, check_reach, matches
 
 
 def check_fp8(card: str, *, has_fp8: bool) -> None:

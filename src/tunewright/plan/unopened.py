@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tunewright.config import hub
+from tunewright.config.conditions import Facts
+from tunewright.config.spec import Spec
 from tunewright.plan import objectives, precision, rules, suitability
 from tunewright.plan.cards import Card
 from tunewright.plan.families import read_shape
@@ -12,9 +15,6 @@ from tunewright.plan.memory import GIB
 from tunewright.plan.rows import Rows
 from tunewright.plan.settings import check_acting
 from tunewright.plan.shapes import Shape
-from tunewright.spec import hub
-from tunewright.spec.conditions import Facts
-from tunewright.spec.job import Spec
 
 # From the spec, the model's config and the notes so far: the spec as the rows allow it, and the rows.
 CountRows = Callable[[Spec, Path, list[str]], tuple[Spec, Rows]]

@@ -47,3 +47,8 @@ def check_file(path: Path, checksum: str) -> None:
             f"{path} is damaged: it does not match its checksum. Restore it from a copy, or move {path.parent.name} "
             "out of the run, which then falls back to its other checkpoints."
         )
+
+
+def seed_for(*parts: object) -> int:
+    """A seed that depends on these parts alone, in every process and release."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tunewright.config.spec import Spec, settings
 from tunewright.errors import Conflict, RunError
 from tunewright.runs import atomic, checksums
-from tunewright.spec.job import Spec, settings
 
 Event = dict[str, Any]
 Step = int | str | None  # a checkpoint's step, "best", "last", or None for the default

@@ -14,8 +14,8 @@ from tunewright.service.database import Database
 from tunewright.service.devices import Devices
 from tunewright.service.guard import Guard
 from tunewright.service.home import open_home
-from tunewright.service.inference.setup import add_inference
 from tunewright.service.jobs.setup import add_jobs
+from tunewright.service.openai.setup import add_inference
 from tunewright.service.settings import Settings
 from tunewright.service.stores.setup import add_stores
 from tunewright.service.telemetry.setup import Telemetry

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunewright.config.spec import settings
 from tunewright.runs.folder import Event, Run
 from tunewright.runs.tail import Tail
-from tunewright.spec.job import settings
 
 SERIES = ("train", "validation", "live")
 Outcome = Literal["running", "finished", "stopped", "failed"]

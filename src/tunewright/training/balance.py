@@ -2,10 +2,10 @@
 
 import torch
 
+from tunewright.config.spec import MoeSpec, Spec
+from tunewright.distributed.passes import Passes
 from tunewright.models.nemotron_h.balancing import Balancer
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.parallel.passes import Passes
-from tunewright.spec.job import MoeSpec, Spec
 
 
 def begin(passes: Passes, settings: MoeSpec, documents: int) -> None:

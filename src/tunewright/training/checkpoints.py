@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewright.distributed.held import local
+from tunewright.distributed.placement import Placement
+from tunewright.distributed.world import ALONE, World
 from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.models.lora import Factors, factor_names
-from tunewright.models.protocol import Site
-from tunewright.parallel.held import local
-from tunewright.parallel.placement import Placement
-from tunewright.parallel.world import ALONE, World
+from tunewright.models.protocol import LoraTarget
 from tunewright.runs import checksums
 from tunewright.runs.folder import read_state
 from tunewright.weights.pieces import Pieces, pieces_of
@@ -102,7 +102,7 @@ def read_factors(folder: Path) -> Factors:
     """Each site's A and B, with no need of the model."""
     verify(folder, ALONE, (_ADAPTER,))
     stored = read_state(folder)["sites"]
-    sites = [Site(**site | {"modules": tuple(site["modules"]), "shape": tuple(site["shape"])}) for site in stored]
+    sites = [LoraTarget(**site | {"modules": tuple(site["modules"]), "shape": tuple(site["shape"])}) for site in stored]
     values = _open(folder, _ADAPTER, {name: None for site in sites for name in factor_names(site)})
     factors = {site: (values.read(a), values.read(b)) for site in sites for a, b in [factor_names(site)]}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):  # where there is no checksum

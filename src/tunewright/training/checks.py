@@ -9,8 +9,8 @@ from operator import itemgetter
 import torch
 
 from tunewright.data.encoder import Example
+from tunewright.distributed.placement import Placement
 from tunewright.errors import CheckError
-from tunewright.parallel.placement import Placement
 
 _LEAST_CONTEXT = (
     4  # tokens before a target. Attention to a single one, as in MTP after two, has no gradient for its keys.
@@ -46,7 +46,7 @@ def prove_gradients(placement: Placement, unproven: set[str], step: int, rows: S
     Those that do leave `unproven`."""
     images, matrices = any(row.learns_from_images for row in rows), placement.learning.matrices
     due = [name for name, part in matrices.items() if name in unproven and (images or part in ("language", "mtp"))]
-    if not (due and any(row.supervised[_LEAST_CONTEXT:].any() for row in rows)):
+    if not (due and any(row.loss_mask[_LEAST_CONTEXT:].any() for row in rows)):
         return
     suffix, what = (".lora_B", "adapters") if placement.learning.sites else ("", "matrices")
     here = [(held := placement.trained.get(name + suffix)) is not None and bool(held.gradient.any()) for name in due]

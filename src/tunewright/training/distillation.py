@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tunewright.config.spec import DistillSpec
 from tunewright.data.encoder import Example
-from tunewright.data.packing import Pack
+from tunewright.data.packing import MicroBatch
+from tunewright.distributed.passes import Passes
 from tunewright.kernels.divergence import summed_entropy_and_divergence
 from tunewright.models.protocol import Output
-from tunewright.parallel.passes import Passes
-from tunewright.spec.job import DistillSpec
 from tunewright.training.objective import Losses, Objective, Supervise
 
 
@@ -22,7 +22,7 @@ class Distillation(Objective):
         self._passes, self._teacher, self._settings = passes, teacher, settings
         passes.models.append(teacher.model)
 
-    def losses(self, rows: Sequence[Example], packs: Sequence[Pack], supervise: Supervise) -> Losses:
+    def losses(self, rows: Sequence[Example], packs: Sequence[MicroBatch], supervise: Supervise) -> Losses:
         passes, ratio, temperature = self._passes, self._settings.ratio, self._settings.temperature
         device, heads = passes.model.device, (passes.model.logits, self._teacher.model.logits)
         targets = [[x.to(device) for x in pack.targets(1, passes.scored(pack))] for pack in packs]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tunewright.data.encoder import Example
-from tunewright.data.packing import Pack
+from tunewright.data.packing import MicroBatch
+from tunewright.distributed.passes import Passes
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.models.protocol import Model, Output
-from tunewright.parallel.passes import Passes
 
 Term = Callable[[int, Tensor], Tensor]  # a numbered pack's part of a loss, from what the head takes
 
@@ -45,8 +45,8 @@ class Losses:
         return sum(ahead) / len(ahead) if ahead else None
 
 
-Supervise = Callable[[Sequence[Pack], Term | None], Losses]  # `run_batch`, for a job's model and MTP
-Survey = Callable[[Iterable[Sequence[Example]], Callable[[Sequence[Example], Sequence[Pack]], None]], None]
+Supervise = Callable[[Sequence[MicroBatch], Term | None], Losses]  # `run_batch`, for a job's model and MTP
+Survey = Callable[[Iterable[Sequence[Example]], Callable[[Sequence[Example], Sequence[MicroBatch]], None]], None]
 
 
 class Objective:
@@ -55,13 +55,17 @@ class Objective:
     def begin(self, batches: Iterable[Sequence[Example]], survey: Survey) -> None:
         """Before a run's first step. `survey` calls a function on each batch and its packs, without gradients."""
 
-    def losses(self, rows: Sequence[Example], packs: Sequence[Pack], supervise: Supervise) -> Losses:
+    def losses(self, rows: Sequence[Example], packs: Sequence[MicroBatch], supervise: Supervise) -> Losses:
         """`rows` are the whole job's, and `packs` this process's."""
         return supervise(packs, None)
 
 
 def run_batch(
-    model: Model | Passes, packs: Sequence[Pack], mtp_weight: float = 0.0, mtp_depth: int = 0, term: Term | None = None
+    model: Model | Passes,
+    packs: Sequence[MicroBatch],
+    mtp_weight: float = 0.0,
+    mtp_depth: int = 0,
+    term: Term | None = None,
 ) -> Losses:
     """Where gradients are enabled, those of loss + mtp_weight * mtp_loss are accumulated, a pack at a time."""
     passes = model if isinstance(model, Passes) else Passes(model)

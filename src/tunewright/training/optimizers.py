@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from tunewright.parallel.held import sum_gradients
-from tunewright.parallel.placement import Placement
-from tunewright.spec.job import Spec, TrainSpec
+from tunewright.config.spec import Spec, TrainSpec
+from tunewright.distributed.held import sum_gradients
+from tunewright.distributed.placement import Placement
 
 
 def adam(placement: Placement, train: TrainSpec) -> torch.optim.Optimizer:

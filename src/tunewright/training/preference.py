@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.config.spec import DpoSpec
 from tunewright.data import dataset
 from tunewright.data.encoder import Example, sides_of
-from tunewright.data.packing import Pack
+from tunewright.data.packing import MicroBatch
+from tunewright.distributed.passes import Passes
 from tunewright.errors import ModelError, RunError
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.models.protocol import Output
-from tunewright.parallel.passes import Passes
 from tunewright.runs import atomic
-from tunewright.spec.job import DpoSpec
 from tunewright.training.objective import Losses, Objective, Supervise, Survey
 from tunewright.training.record import Record
 from tunewright.weights.files import load_tensors, save_with_checksum
@@ -45,12 +45,12 @@ class Preference(Objective):
                 save_with_checksum(draft, {"pairs": keys, "log_probabilities": scores})
                 atomic.sync(draft)
 
-    def losses(self, rows: Sequence[Example], packs: Sequence[Pack], supervise: Supervise) -> Losses:
+    def losses(self, rows: Sequence[Example], packs: Sequence[MicroBatch], supervise: Supervise) -> Losses:
         """A pair's tokens may lie in several packs and processes. So a first pass finds the loss, and its slope in each
         side's log-probability; its gradient is then that of a cross-entropy with those weights."""
         scores, learning = self._scores(rows, packs), torch.is_grad_enabled()
         reference = scores.new_tensor([self._reference[_key(row)] for row in rows])
-        lengths = torch.tensor([int(side.supervised.sum()) for side in sides_of(rows)]).view(-1, 2)
+        lengths = torch.tensor([int(side.loss_mask.sum()) for side in sides_of(rows)]).view(-1, 2)
         with torch.enable_grad():
             loss, figures = _judge(scores.requires_grad_(), reference, lengths.to(scores), self._settings)
             (slopes,) = torch.autograd.grad(loss, scores)
@@ -67,7 +67,7 @@ class Preference(Objective):
         learned = supervise([_supervising(pack, chosen) for pack in packs], weighted)  # for MTP, which imitates
         return replace(found, means=torch.cat([found.means, learned.means[1:]]), expert_loads=learned.expert_loads)
 
-    def _scores(self, rows: Sequence[Example], packs: Sequence[Pack]) -> Tensor:
+    def _scores(self, rows: Sequence[Example], packs: Sequence[MicroBatch]) -> Tensor:
         """[pairs, 2]: the log-probabilities of the chosen and the rejected answers, on every process."""
         places, device = _places(rows), self._passes.model.device
         totals = torch.zeros(len(places) + 1, device=device)
@@ -82,7 +82,7 @@ class Preference(Objective):
             self._passes.run(packs, 0, add)
         return self._passes.total(totals)[:-1].view(-1, 2)
 
-    def _cross_entropies(self, pack: Pack, hidden: Tensor) -> Tensor:
+    def _cross_entropies(self, pack: MicroBatch, hidden: Tensor) -> Tensor:
         """Of each document, summed over those of its targets that are here."""
         among, head = self._passes.scored(pack), self._passes.model.logits
         at, ids = pack.targets(1, among)
@@ -103,7 +103,7 @@ class Preference(Objective):
                 _log.info(f"Scored {len(seen):,} pairs.")
                 told = time.monotonic()
 
-    def _remember(self, rows: Sequence[Example], packs: Sequence[Pack]) -> None:
+    def _remember(self, rows: Sequence[Example], packs: Sequence[MicroBatch]) -> None:
         for row, scores in zip(rows, self._scores(rows, packs).tolist(), strict=True):
             self._reference.setdefault(_key(row), scores)
 
@@ -134,10 +134,10 @@ def _places(rows: Sequence[Example]) -> dict[Example, int]:
     return {side: place for place, side in enumerate(sides_of(rows))}
 
 
-def _supervising(pack: Pack, rows: set[Example]) -> Pack:
+def _supervising(pack: MicroBatch, rows: set[Example]) -> MicroBatch:
     """With targets in these rows alone."""
     kept = torch.tensor([row in rows for row in pack.rows]).repeat_interleave(torch.tensor(pack.lengths))
-    return replace(pack, supervised=pack.supervised & kept)
+    return replace(pack, loss_mask=pack.loss_mask & kept)
 
 
 def _key(pair: Example) -> int:

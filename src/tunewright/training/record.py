@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunewright.distributed.store import poll
+from tunewright.distributed.world import World
 from tunewright.errors import RunError, TunewrightError
-from tunewright.parallel.store import poll
-from tunewright.parallel.world import World
 from tunewright.runs import atomic, checksums
 from tunewright.runs.folder import IDENTITY, STATE, Event, Run, RunWriter, checkpoint_folder, is_claimed, read_inputs
 from tunewright.training.checkpoints import Snapshot
@@ -49,7 +49,7 @@ class Record:
         self.settle(wait=True)
         copied, pool = 2 * snapshot.nbytes < self.host_bytes(), ThreadPoolExecutor(1)
         self._pending = pool.submit(self._write, snapshot.copy_to_host() if copied else snapshot)
-        self._brief = self.world.leads and snapshot.nbytes < _BRIEF_BYTES
+        self._brief = self.world.is_main and snapshot.nbytes < _BRIEF_BYTES
         pool.shutdown(wait=not copied)
 
     def settle(self, *, wait: bool) -> None:
@@ -81,13 +81,13 @@ class Record:
         with self.writer.checkpoint(step) if self.writer else nullcontext(Path()) as draft:
             folder = self.run.path / world.gather(draft.name, name=f"draft {step}")[0]
             for stem, pieces in snapshot.files.items():
-                if pieces or world.leads:
+                if pieces or world.is_main:
                     with atomic.writing(checkpoint_folder(self.run, step)):
                         file = folder / file_name(stem, world.rank)
                         written[file.name] = save_tensors(file, pieces, world.advance)
                         atomic.sync(file)
             everyones = world.gather(written, name=f"written {step}")
-            if world.leads:
+            if world.is_main:
                 files = {name: checksum for ranks in everyones for name, checksum in ranks.items()}
                 own = {IDENTITY: read_inputs(self.run)[IDENTITY], "checksums": files}
                 (folder / STATE).write_text(checksums.dumps(snapshot.state | own))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tunewright.spec.job import TrainSpec
+from tunewright.config.spec import TrainSpec
 
 
 @dataclass

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tunewright.config.hub import read_json
+from tunewright.config.spec import LoraSpec, Spec
 from tunewright.data.template_arguments import may_be_chosen
+from tunewright.distributed.placement import Placement
 from tunewright.errors import SpecError
 from tunewright.models.lora import Factors, factor_names, factor_shapes
-from tunewright.models.protocol import Site
-from tunewright.parallel.placement import Placement
+from tunewright.models.protocol import LoraTarget
 from tunewright.runs.folder import Run, checkpoint_folder, choose_step, run_at, stored_spec
-from tunewright.spec.hub import read_json
-from tunewright.spec.job import LoraSpec, Spec
 from tunewright.training.checkpoints import read_factors
 from tunewright.weights.files import load_tensors
 from tunewright.weights.loading import expert_name
@@ -88,7 +88,7 @@ def start_from(earlier: Earlier, placement: Placement, settings: LoraSpec) -> in
     return filled
 
 
-def read_adapter(path: Path, sites: Iterable[Site]) -> tuple[Factors, float]:
+def read_adapter(path: Path, sites: Iterable[LoraTarget]) -> tuple[Factors, float]:
     """A PEFT or vLLM folder's factors and scale, for answering, which has no use for those of the MTP block."""
     left, rank, scale = _read_peft(path)
     factors = {}
@@ -132,7 +132,7 @@ def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
     return factors, rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _take(site: Site, left: dict[str, Pair], rank: int) -> Pair | None:
+def _take(site: LoraTarget, left: dict[str, Pair], rank: int) -> Pair | None:
     """Remove this site's factors from `left`, whichever of the four ways they are stored."""
     if site.name in left:
         return left.pop(site.name)
@@ -154,7 +154,7 @@ def _take(site: Site, left: dict[str, Pair], rank: int) -> Pair | None:
     return None
 
 
-def _fitted(factor: Tensor, shape: tuple[int, ...], site: Site) -> Tensor:
+def _fitted(factor: Tensor, shape: tuple[int, ...], site: LoraTarget) -> Tensor:
     """A shared factor serves each expert; experts' own can be shared only if they are all the same."""
     if factor.shape[-2:] != shape[-2:] or (factor.dim() == 3 and len(factor) != site.experts):
         raise SpecError(f"lora.init: the adapter of {site.name} is for a model of another shape.")

@@ -12,7 +12,7 @@ Box = tuple[slice, ...]  # with a start and a stop on every axis
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSpec:
     """For each axis, runs of the whole tensor's indices, laid end to end."""
 
     whole: tuple[int, ...]

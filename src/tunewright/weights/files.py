@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewright.config.hub import read_json
 from tunewright.errors import ModelError
-from tunewright.spec.hub import read_json
 from tunewright.weights.cut import Box
 from tunewright.weights.matrix import Stored
 from tunewright.weights.source import Source, TensorInfo

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.kernels.low_precision import NVFP4_BLOCK
-from tunewright.spec.job import Storage
 from tunewright.weights.cut import Box
 from tunewright.weights.files import READERS
 from tunewright.weights.matrix import FORMATS, Matrix, Nvfp4, Plain, Stored
@@ -22,7 +22,7 @@ _EXPERTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
-class Slot:
+class WeightSpec:
     """A place in a model, and the checkpoint's tensors that fill it: one, or one for each expert."""
 
     owner: nn.Module
@@ -50,20 +50,20 @@ class Slot:
         return self.content.parts[0] if isinstance(self.content, Matrix) else self.content
 
     @property
-    def packable(self) -> bool:
-        return isinstance(self.content, Matrix) and bool(self.owner.packable)
+    def quantizable(self) -> bool:
+        return isinstance(self.content, Matrix) and bool(self.owner.quantizable)
 
-    def storage(self, source: Source, wanted: Storage | None) -> Storage:
+    def storage(self, source: Source, wanted: WeightFormat | None) -> WeightFormat:
         """What it is held in. "bf16" unpacks all; otherwise what is stored packed stays so. None packs nothing."""
         if wanted == "bf16" or not isinstance(self.content, Matrix):
             return "bf16"
         stored = {source.storage(name) for name in self.names}
         held = stored.pop() if len(stored) == 1 else "bf16"
-        if wanted and self.packable and FORMATS[wanted].BITS < FORMATS[held].BITS:
+        if wanted and self.quantizable and FORMATS[wanted].BITS < FORMATS[held].BITS:
             return wanted
         return held
 
-    def nbytes(self, source: Source, wanted: Storage | None) -> int:
+    def nbytes(self, source: Source, wanted: WeightFormat | None) -> int:
         storage, stored = self.storage(source, wanted), source.tensors[self.names[0]].dtype
         bits = max(16, 8 * stored.itemsize) if storage == "bf16" else FORMATS[storage].BITS
         return math.ceil(len(self.names) * math.prod(self.info.shape) * bits / 8)
@@ -75,11 +75,11 @@ def expert_name(stack: str, expert: int) -> str:
     return f"{parent}.{expert}.{leaf}"
 
 
-def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[Slot]:
+def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[WeightSpec]:
     """`rename` turns a path in the model into the checkpoint's name."""
     for attribute, tensor in model.named_parameters(recurse=False):
         name = rename(path + attribute)
-        yield Slot(model, attribute, name, (name,), TensorInfo(tuple(tensor.shape), tensor.dtype))
+        yield WeightSpec(model, attribute, name, (name,), TensorInfo(tuple(tensor.shape), tensor.dtype))
     for attribute, child in model.named_children():
         if not isinstance(child, Matrix):
             yield from find_slots(child, rename, f"{path}{attribute}.")
@@ -87,16 +87,16 @@ def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str =
         name = rename(path + attribute).removesuffix(".weight")
         stems = [expert_name(name, expert) for expert in range(child.shape[0])] if len(child.shape) == 3 else [name]
         names = tuple(f"{stem}.weight" for stem in stems)
-        yield Slot(model, attribute, f"{name}.weight", names, TensorInfo(child.shape[-2:], torch.bfloat16))
+        yield WeightSpec(model, attribute, f"{name}.weight", names, TensorInfo(child.shape[-2:], torch.bfloat16))
 
 
-def inventory(slots: Iterable[Slot]) -> dict[str, TensorInfo]:
+def inventory(slots: Iterable[WeightSpec]) -> dict[str, TensorInfo]:
     return {name: slot.info for slot in slots for name in slot.names}
 
 
-def stored_as(slots: Iterable[Slot], source: Source) -> Storage:
+def stored_as(slots: Iterable[WeightSpec], source: Source) -> WeightFormat:
     """The format in which the source keeps most of the packable weights."""
-    formats = Counter(slot.storage(source, None) for slot in slots if slot.packable)
+    formats = Counter(slot.storage(source, None) for slot in slots if slot.quantizable)
     return formats.most_common(1)[0][0] if formats else "bf16"
 
 
@@ -126,19 +126,19 @@ def refuse_mismatch(missing: Collection[str], extra: Collection[str], misshapen:
 
 
 def fill(
-    slots: Iterable[Slot],
+    slots: Iterable[WeightSpec],
     source: Source,
-    wanted: Storage | None,
+    wanted: WeightFormat | None,
     dtype: torch.dtype,
     device: torch.device,
-    streamed: Sequence[Sequence[Slot]] = (),
+    streamed: Sequence[Sequence[WeightSpec]] = (),
 ) -> None:
     """Tensors keep their stored dtype, except that a matrix is never held wider than the `dtype` it is used in.
 
     `streamed` has the matrices that are to stay in host memory, layer by layer in the order of their use.
     """
 
-    def read(slot: Slot) -> Stored:
+    def read(slot: WeightSpec) -> Stored:
         kind = FORMATS[slot.storage(source, wanted)]
         if slot.stacked:
             return read_stack(slot.names, source, kind, dtype, device)
@@ -157,7 +157,7 @@ def fill(
             setattr(slot.owner, slot.attribute, nn.Parameter(tensor, requires_grad=False))
 
 
-def read_box(slot: Slot, source: Source, device: torch.device, box: Box) -> Tensor:
+def read_box(slot: WeightSpec, source: Source, device: torch.device, box: Box) -> Tensor:
     """Part of a slot's values, unpacked."""
 
     def read(name: str, box: Box) -> Tensor:

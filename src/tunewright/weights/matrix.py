@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from tunewright.config.spec import Matmul, WeightFormat
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, low_precision
 from tunewright.kernels.experts import grouped_product, nvfp4_product
 from tunewright.kernels.low_precision import Scaled
 from tunewright.kernels.trained_products import products_for
 from tunewright.kernels.weight_gradient import weight_gradient
-from tunewright.spec.job import Matmul, Storage
-from tunewright.weights.cut import Cut
+from tunewright.weights.cut import ShardSpec
 
 
 class Matrix(nn.Module, ABC):
@@ -80,7 +80,7 @@ class Stored(Matrix):
     @abstractmethod
     def of(cls, dense: Tensor) -> Self: ...
 
-    def part(self, cut: Cut) -> Self:
+    def part(self, cut: ShardSpec) -> Self:
         """Of a single matrix. Where an entry stands for several columns, they must be cut together."""
 
         def part_of(x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Stored(Matrix):
             if any(edge % each for run in cut.runs[1] for edge in (run.start, run.stop)):
                 raise SpecError(f"parallel.tp cuts a packed matrix within a block of {each} columns. Lower it.")
             columns = tuple(range(run.start // each, run.stop // each) for run in cut.runs[1])
-            return Cut(tuple(x.shape), (cut.runs[0], columns)).of(x)
+            return ShardSpec(tuple(x.shape), (cut.runs[0], columns)).of(x)
 
         return type(self)(*(part_of(x) if x.dim() else x for x in self.parts))
 
@@ -157,7 +157,7 @@ class Nvfp4(Stored):
         return (*others, 2 * pairs)
 
 
-FORMATS: dict[Storage, type[Stored]] = {"bf16": Plain, "fp8": Fp8, "nvfp4": Nvfp4}
+FORMATS: dict[WeightFormat, type[Stored]] = {"bf16": Plain, "fp8": Fp8, "nvfp4": Nvfp4}
 
 
 class _FrozenProduct(torch.autograd.Function):

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from tunewright.errors import ModelError
-from tunewright.weights.cut import Box, Cut
+from tunewright.weights.cut import Box, ShardSpec
 from tunewright.weights.files import Checkpoint
 
 _PIECE = re.compile(r"(.*)\[((?:\d+:\d+/\d+,?)+)\]")
 
 
-def pieces_of(name: str, part: Tensor, cut: Cut) -> Iterator[tuple[str, Tensor]]:
+def pieces_of(name: str, part: Tensor, cut: ShardSpec) -> Iterator[tuple[str, Tensor]]:
     for there, here in cut.boxes():
         place = ",".join(f"{axis.start}:{axis.stop}/{size}" for axis, size in zip(there, cut.whole, strict=True))
         yield name if part[here].shape == cut.whole else f"{name}[{place}]", part[here]

@@ -10,15 +10,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.kernels.low_precision import NVFP4_BLOCK
-from tunewright.spec.job import Storage
+from tunewright.runs.checksums import seed_for
 from tunewright.weights.cut import Box
 from tunewright.weights.matrix import FORMATS, Stored
 
 # A quantised checkpoint's other tensors: the weights' scales, and those for activations and the attention cache.
 _SCALES = (".weight_scale", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale")
-_PACKED: dict[torch.dtype, Storage] = {torch.float8_e4m3fn: "fp8", torch.uint8: "nvfp4"}
+_PACKED: dict[torch.dtype, WeightFormat] = {torch.float8_e4m3fn: "fp8", torch.uint8: "nvfp4"}
 _SHARD_BYTES = 5 * 10**9
 
 
@@ -46,18 +47,18 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Changes when the weights do."""
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> WeightFormat:
         """ "bf16" stands for any tensor that is not packed."""
         return _PACKED.get(self.tensors[name].dtype, "bf16") if name.endswith(".weight") else "bf16"
 
     @property
-    def quantised(self) -> bool:
+    def quantized(self) -> bool:
         return any(self.storage(name) != "bf16" for name in self.tensors)
 
     def unpacked(self) -> dict[str, TensorInfo]:
         """The tensors as they would be without quantisation. Checks that each packed one has its scales."""
-        quantised = self.quantised
-        return {name: self._unpacked(name) for name in self.tensors if not (quantised and name.endswith(_SCALES))}
+        quantized = self.quantized
+        return {name: self._unpacked(name) for name in self.tensors if not (quantized and name.endswith(_SCALES))}
 
     def matrix(self, name: str, device: torch.device) -> Stored:
         """A tensor with its scales, in the format it is stored in."""
@@ -116,8 +117,3 @@ class RandomWeights(Source):
         sample = torch.empty(2**22, dtype=torch.bfloat16, device=device).normal_(generator=generator)
         digest = hashlib.sha256(sample.view(torch.uint8).cpu().numpy().data).hexdigest()
         return f"random, seed {self._seed}, drawn on {device.type} by generator {digest[:8]}"
-
-
-def seed_for(*parts: object) -> int:
-    """A seed that depends on these parts alone, in every process and release."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

@@ -27,7 +27,7 @@ class Conveyor:
         if self._stream:
             weakref.finalize(self, _unpin, self._layers, self._stream).atexit = False
 
-    def stow(self, matrices: Sequence[Stored]) -> list["Streamed"]:
+    def stow(self, matrices: Sequence[Stored]) -> list["Offloaded"]:
         """Move the next layer's matrices to the host, as one block. Every layer is stowed before any is used."""
         parts = [part for matrix in matrices for part in matrix.parts]
         *starts, size = accumulate((-(-part.nbytes // _ALIGNMENT) * _ALIGNMENT for part in parts), initial=0)
@@ -37,7 +37,7 @@ class Conveyor:
         self._layers.append(block)
         views = (_view(block, start, part).copy_(part) for start, part in zip(starts, parts, strict=True))
         stowed = [type(matrix)(*(next(views) for _ in matrix.parts)) for matrix in matrices]
-        return [Streamed(matrix, self, len(self._layers) - 1) for matrix in stowed]
+        return [Offloaded(matrix, self, len(self._layers) - 1) for matrix in stowed]
 
     def slot(self, layer: int) -> Tensor:
         return self._slots[layer % 2]
@@ -75,7 +75,7 @@ class Conveyor:
         self._held[layer % 2] = layer
 
 
-class Streamed(Matrix):
+class Offloaded(Matrix):
     """A matrix in any format whose parts are on the host."""
 
     def __init__(self, stowed: Stored, conveyor: Conveyor, layer: int) -> None:

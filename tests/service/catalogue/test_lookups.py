@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.catalogue.objects import GivenConfig
-from tunewright.service.inference.library import Library
+from tunewright.service.openai.library import Library
 from tunewright.service.problems import Invalid, NotFound
 from tunewright.service.stores.protocols import DataStore, EntityStore
 

@@ -94,12 +94,12 @@ class Documents:
         """But for the tokens that stand for an image. Running text has its end-of-text token only where it ends."""
         tokenizer, vision = self.encoder.tokenizer, self.encoder.vision
         ids = row.ids[:-1] if continues and row.ids[-1] == tokenizer.eos_token_id else row.ids
-        supervised = np.arange(len(ids)) > 0
+        loss_mask = np.arange(len(ids)) > 0
         if vision and row.images:
             written = tokenizer(row.text, add_special_tokens=False, verbose=False)["input_ids"]
-            supervised &= np.isin(ids, written) & (ids != tokenizer.convert_tokens_to_ids(vision.placeholder))
-            supervised |= row.supervised
-        return replace(row, ids=ids, supervised=supervised, earlier=(), learns_from_images=bool(row.images))
+            loss_mask &= np.isin(ids, written) & (ids != tokenizer.convert_tokens_to_ids(vision.placeholder))
+            loss_mask |= row.loss_mask
+        return replace(row, ids=ids, loss_mask=loss_mask, earlier=(), learns_from_images=bool(row.images))
 
     def _tallied(self, rows: Iterator[tuple[Encoded, Mark]]) -> Iterator[tuple[Encoded, Mark]]:
         for row, mark in rows:

@@ -63,8 +63,8 @@ def cut(documents: Iterator[Document], length: int, done: int) -> Iterator[tuple
             sample, room = [], length
         while done < len(whole) - 1:
             part = slice(done, done + room)
-            sample.append(piece := replace(whole, ids=whole.ids[part], supervised=whole.supervised[part].copy()))
-            piece.supervised[0] = False
+            sample.append(piece := replace(whole, ids=whole.ids[part], loss_mask=whole.loss_mask[part].copy()))
+            piece.loss_mask[0] = False
             done, room = done + len(piece) - 1, room - len(piece)
             place = [*document.mark, done]
             if room < 2 or whole.images:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from tunewright.config.spec import DataSpec, Spec
 from tunewright.data.corpus import energon
 from tunewright.data.files import reader, splits
 from tunewright.data.files.source import Source, find_rows, local_path
 from tunewright.errors import DataError, SpecError
-from tunewright.spec.job import DataSpec, Spec
 
 _WANTED = {"megatron": "Megatron .idx file", "webdataset": "WebDataset .tar shard"}
 

@@ -6,6 +6,9 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from tunewright.config.architecture import read_architecture
+from tunewright.config.hub import read_json
+from tunewright.config.spec import Spec
 from tunewright.data.columns import Columns
 from tunewright.data.corpus import energon, joining
 from tunewright.data.corpus.blocks import Blocks, row_blocks, text_blocks
@@ -20,9 +23,6 @@ from tunewright.data.encoder import Encoder
 from tunewright.data.files import reader
 from tunewright.data.files.source import Source
 from tunewright.errors import DataError, ModelError, SpecError
-from tunewright.spec.architecture import read_architecture
-from tunewright.spec.hub import read_json
-from tunewright.spec.job import Spec
 
 _PASSAGE_CHARACTERS, _LONGEST_PASSAGE = 16, 2**20  # for each token of a sample, and in all
 _LINES_TO_TELL = 10_000

@@ -9,8 +9,8 @@ from typing import Literal
 import huggingface_hub
 from huggingface_hub import errors
 
+from tunewright.config.downloading import downloading
 from tunewright.errors import DataError
-from tunewright.spec.downloading import downloading
 
 
 class Repository:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tunewright.config.spec import DataSpec
 from tunewright.data.files import customizer, reader, splits
 from tunewright.data.files.record import Record
 from tunewright.data.images import IMAGE_SUFFIX
 from tunewright.errors import DataError, SpecError
-from tunewright.spec.job import DataSpec
 
 _HUB_NAME = re.compile(r"(?:hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 _PARTED = re.compile(r"(.+):((?:[\w.-]+/)*[\w.-]+)")

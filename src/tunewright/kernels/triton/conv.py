@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import tensor
 
 from tunewright.kernels.columns import gradient_room
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.kernels.triton.tiles import with_dense_rows
 
 _ROWS, _COLUMNS, _WARPS, _STAGES = 64, 1024, 4, 4
@@ -88,7 +88,7 @@ def _launch(
 
 class Conv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, documents: SequenceBoundaries) -> Tensor:
         ctx.documents, ctx.room = documents, gradient_room(x)
         x, taps = with_dense_rows(x), weight.T.contiguous()
         ctx.save_for_backward(x, taps, bias)

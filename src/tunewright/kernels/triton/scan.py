@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import tensor
 
 from tunewright.kernels.columns import gradient_room
-from tunewright.kernels.documents import CHUNK, Documents
+from tunewright.kernels.documents import CHUNK, SequenceBoundaries
 from tunewright.kernels.triton.tiles import architecture, block, load_tile, store_tile, with_dense_rows
 
 _HEADS_IN_FLIGHT = 2
@@ -193,7 +193,13 @@ def _sizes(x: Tensor, b: Tensor) -> dict[str, int]:
 
 
 def _states(
-    values: Tensor, keys: Tensor, dt: Tensor, decay: Tensor, first: Tensor | None, documents: Documents, backward: bool
+    values: Tensor,
+    keys: Tensor,
+    dt: Tensor,
+    decay: Tensor,
+    first: Tensor | None,
+    documents: SequenceBoundaries,
+    backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     states = values.new_empty(len(dt), *values.shape[1:], keys.shape[-1])
     first = None if first is None else first.contiguous()
@@ -205,7 +211,7 @@ def _states(
     return states, last
 
 
-def _operands(saved: tuple[Tensor, ...], documents: Documents) -> tuple[Tensor | int, ...]:
+def _operands(saved: tuple[Tensor, ...], documents: SequenceBoundaries) -> tuple[Tensor | int, ...]:
     x, _, _, b, c, _, _ = saved
     return (*saved, documents.chunk_starts, x.stride(0), b.stride(0), c.stride(0))
 
@@ -214,7 +220,7 @@ class Scan(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, dt: Tensor, decay: Tensor, b: Tensor, c: Tensor, d: Tensor,
-        state: Tensor | None, documents: Documents,
+        state: Tensor | None, documents: SequenceBoundaries,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         ctx.rooms = [gradient_room(m) for m in (x, b, c)]
         x, b, c = map(with_dense_rows, (x, b, c))

@@ -9,11 +9,11 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from tunewright.config.hub import SIDE_FILES
 from tunewright.errors import RunError
 from tunewright.launch.kubernetes.settings import Native
 from tunewright.launch.launchers import State
 from tunewright.runs import atomic
-from tunewright.spec.hub import SIDE_FILES
 
 RECORD = "kubernetes.json"
 

@@ -29,8 +29,8 @@ def run(folder: Path, processes: int, arguments: list[str]) -> int:
     link = Link()
     mirror, stopped = Mirror(link, folder), list[float]()
     seat = {name: os.environ.pop(name, default) for name, default in _OF_PODS.items()}
-    leads, several = seat["RANK"] == "0", processes * int(seat["WORLD_SIZE"]) > 1
-    if leads:
+    is_main, several = seat["RANK"] == "0", processes * int(seat["WORLD_SIZE"]) > 1
+    if is_main:
         atomic.remove(folder / OUTPUT)
     command = [*_torchrun(seat, processes), *launchers.COMMAND] if several else launchers.COMMAND
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
@@ -42,13 +42,13 @@ def run(folder: Path, processes: int, arguments: list[str]) -> int:
 
     def send() -> None:
         mirror.send_log()
-        if leads:
+        if is_main:
             mirror.send_run()
 
     signal.signal(signal.SIGTERM, stop)
     (listener := threading.Thread(target=_listen, args=[child.stdout, mirror], daemon=True)).start()
     while child.poll() is None:
-        for work in (mirror.send_log, mirror.send_run)[: 1 + leads]:
+        for work in (mirror.send_log, mirror.send_run)[: 1 + is_main]:
             with suppress(RunError, OSError):
                 work()
         with suppress(subprocess.TimeoutExpired):
@@ -61,7 +61,7 @@ def run(folder: Path, processes: int, arguments: list[str]) -> int:
 
     try:
         link.patiently(send, is_late)
-        if leads and not status:
+        if is_main and not status:
             link.patiently(mirror.send_output, is_late)
     except RunError as error:
         print(said := f"Error: {error}", file=sys.stderr)
@@ -83,7 +83,7 @@ def _torchrun(seat: dict[str, str], processes: int) -> list[str]:
         "rdzv-conf": f"timeout={_MEETING_SECONDS}",
     }
     flags = [f"--{name}={value}" for name, value in options.items()]
-    return [sys.executable, "-P", "-m", "tunewright.worker.torchrun", *flags, "--no-python"]
+    return [sys.executable, "-P", "-m", "tunewright.launch.torchrun", *flags, "--no-python"]
 
 
 def _terminate(child: subprocess.Popen[bytes], is_torchrun: bool) -> None:

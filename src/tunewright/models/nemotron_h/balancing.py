@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tunewright.spec.job import MoeSpec
+from tunewright.config.spec import MoeSpec
 
 if TYPE_CHECKING:
     from tunewright.models.nemotron_h.stream import Stream

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.models.nemotron_h.stream import Cache, Stream
 from tunewright.models.protocol import Chooser
 
@@ -26,7 +26,7 @@ def decode(
 
     def step(ids: Tensor) -> None:
         cache.lengths += 1
-        ids.copy_(advance(ids, Stream(Documents([1] * len(ids), ids.device), len(ids), cache=cache)))
+        ids.copy_(advance(ids, Stream(SequenceBoundaries([1] * len(ids), ids.device), len(ids), cache=cache)))
 
     answers = [[token] for token in ids.tolist()]
     cached, cache.decoding, steps = answers, True, _repeat(partial(step, ids), replay)
@@ -54,7 +54,7 @@ def follow(
 
     def step() -> None:
         cache.lengths += 1
-        logits.copy_(advance(ids, Stream(Documents([1], ids.device), 1, cache=cache)))
+        logits.copy_(advance(ids, Stream(SequenceBoundaries([1], ids.device), 1, cache=cache)))
 
     cache.decoding, steps = True, _repeat(step, replay)
     while (token := choose(logits[0])) is not None and (count := count - 1):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.config.architecture import Language, LayerKind
 from tunewright.models.layers import Linear, frozen
 from tunewright.models.nemotron_h.mixers import Attention, Mamba, Mlp, RMSNorm
 from tunewright.models.nemotron_h.moe import Moe
 from tunewright.models.nemotron_h.stream import Stream
-from tunewright.spec.architecture import Language, LayerKind
 
 
 class Block(nn.Module):
@@ -17,7 +17,7 @@ class Block(nn.Module):
         self.kind = kind
         self.norm = _norm(config)
         self.mixer: nn.Module = (
-            Mlp(config.hidden_size, config.intermediate_size, packable=True)
+            Mlp(config.hidden_size, config.intermediate_size, quantizable=True)
             if kind == "mlp"
             else {"mamba": Mamba, "attention": Attention, "moe": Moe}[kind](config)
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.config.architecture import Language
 from tunewright.kernels.activation import relu_squared
 from tunewright.kernels.attention import attend_to_cache
 from tunewright.kernels.columns import split
@@ -14,7 +15,6 @@ from tunewright.kernels.norm import branch_off, rms_norm
 from tunewright.kernels.scan import scan, scan_step
 from tunewright.models.layers import Linear, frozen
 from tunewright.models.nemotron_h.stream import Stream
-from tunewright.spec.architecture import Language
 
 
 class RMSNorm(nn.Module):
@@ -118,10 +118,10 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, inner: int, packable: bool = False) -> None:
+    def __init__(self, width: int, inner: int, quantizable: bool = False) -> None:
         super().__init__()
-        self.up_proj = Linear(width, inner, packable=packable)
-        self.down_proj = Linear(inner, width, packable=packable)
+        self.up_proj = Linear(width, inner, quantizable=quantizable)
+        self.down_proj = Linear(inner, width, quantizable=quantizable)
 
     def forward(self, hidden: Tensor, stream: Stream) -> Tensor:
         return self.down_proj(relu_squared(self.up_proj(hidden)))

@@ -7,10 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tunewright.data.packing import Pack, group
+from tunewright.config.architecture import Architecture
+from tunewright.config.spec import Recompute, WeightFormat
+from tunewright.data.packing import MicroBatch, group
 from tunewright.errors import ModelError
 from tunewright.kernels.choice import is_fast
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.kernels.experts import has_fast_product
 from tunewright.models.layers import Linear
 from tunewright.models.nemotron_h import names, random_init
@@ -19,14 +21,12 @@ from tunewright.models.nemotron_h.generation import decode, follow
 from tunewright.models.nemotron_h.language import Backbone, Block, Mtp
 from tunewright.models.nemotron_h.stream import Cache, Stream
 from tunewright.models.nemotron_h.vision import Projector, Radio, images_of
-from tunewright.models.protocol import Chooser, Model, Output, Part, Site
+from tunewright.models.protocol import Chooser, LoraTarget, Model, Output, Part
 from tunewright.plan import activations
-from tunewright.spec.architecture import Architecture
-from tunewright.spec.job import Recompute, Storage
 from tunewright.weights import loading
 from tunewright.weights.matrix import Matrix
 from tunewright.weights.source import RandomWeights, Source, TensorInfo
-from tunewright.weights.streaming import Streamed
+from tunewright.weights.streaming import Offloaded
 
 
 class NemotronH(Model):
@@ -65,7 +65,7 @@ class NemotronH(Model):
         if not self.has_mtp:
             self.mtp = None
 
-    def sites(self) -> dict[Site, nn.Module]:
+    def sites(self) -> dict[LoraTarget, nn.Module]:
         blocks = [(path, block.kind, block) for path, block in self.named_modules() if isinstance(block, Block)]
         groups: list[tuple[str, Part, str, nn.Module]] = [
             (path, "mtp" if path.startswith("mtp") else "language", kind, block) for path, kind, block in blocks
@@ -74,7 +74,7 @@ class NemotronH(Model):
             groups += [("tower.blocks", "tower", "tower", self.tower.blocks)]
             groups += [("projector", "projector", "projector", self.projector)]
         return {
-            Site(
+            LoraTarget(
                 name=names.hub_name(path, self.architecture),
                 modules=names.transformers_names(path, self.architecture),
                 part=part,
@@ -87,10 +87,10 @@ class NemotronH(Model):
             if isinstance(layer, Linear)
         }
 
-    def slots(self) -> list[loading.Slot]:
+    def slots(self) -> list[loading.WeightSpec]:
         return list(loading.find_slots(self, partial(names.hub_name, architecture=self.architecture)))
 
-    def trainable(self) -> dict[loading.Slot, Part]:
+    def trainable(self) -> dict[loading.WeightSpec, Part]:
         apart: dict[Part, nn.Module | None] = {"mtp": self.mtp, "tower": self.tower, "projector": self.projector}
         parts = {inner: part for part, outer in apart.items() if outer for inner in outer.modules()}
         parts |= {self.projector.tower_norm: "tower"} if self.projector else {}
@@ -109,15 +109,15 @@ class NemotronH(Model):
         blocks = (block for block in self.blocks() if isinstance(block, Block))
         return [block.get_submodule("mixer.out_proj" if block.kind == "mamba" else "mixer") for block in blocks]
 
-    def stored_as(self) -> Storage:
+    def stored_as(self) -> WeightFormat:
         return loading.stored_as(self.slots(), self.source)
 
-    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, storage: WeightFormat | None, dtype: torch.dtype) -> int:
         slots = self.slots()
         largest = max(len(slot.names) * math.prod(slot.info.shape) for slot in slots)
         return sum(slot.nbytes(self.source, storage) for slot in slots) + largest * dtype.itemsize
 
-    def layer_bytes(self, storage: Storage | None) -> Sequence[int]:
+    def layer_bytes(self, storage: WeightFormat | None) -> Sequence[int]:
         return [sum(slot.nbytes(self.source, storage) for slot in layer) for layer in self._matrices_by_layer()]
 
     def token_bytes(self, dtype: torch.dtype, tower_trained: bool) -> Mapping[Recompute, int]:
@@ -127,27 +127,27 @@ class NemotronH(Model):
     def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
         return activations.cache_bytes(self.architecture.language, dtype.itemsize, length)
 
-    def matmul_sites(self) -> dict[Site, nn.Module]:
+    def matmul_sites(self) -> dict[LoraTarget, nn.Module]:
         sites = {site: layer for site, layer in self.sites().items() if site.part in ("language", "mtp")}
         if self.mtp:
             name, joining = names.hub_name("mtp.eh_proj", self.architecture), self.mtp.eh_proj
-            sites[Site(name, (), "mtp", "other", joining.weight.shape)] = joining
+            sites[LoraTarget(name, (), "mtp", "other", joining.weight.shape)] = joining
         return sites
 
-    def fp8_sites(self) -> list[Site]:
+    def fp8_sites(self) -> list[LoraTarget]:
         return [site for site in self.sites() if site.kind in ("mamba", "mlp", "moe") and "latent" not in site.name]
 
     def load(
-        self, storage: Storage | None, dtype: torch.dtype, device: torch.device, streamed: Sequence[int] = ()
+        self, storage: WeightFormat | None, dtype: torch.dtype, device: torch.device, streamed: Sequence[int] = ()
     ) -> None:
         layers = [slots for layer, slots in enumerate(self._matrices_by_layer()) if layer in streamed]
         loading.fill(self.slots(), self.source, storage, dtype, device, layers)
         self.dtype, self.device = dtype, device
 
-    def forward(self, pack: Pack, mtp_depth: int = 0, entering: Tensor | None = None) -> Output:
+    def forward(self, pack: MicroBatch, mtp_depth: int = 0, entering: Tensor | None = None) -> Output:
         """`entering` is what earlier layers, held elsewhere, made of the pack."""
         spare = self.spare_bytes(len(pack.ids)) if self.spare_bytes else 0
-        stream = self.new_stream(Documents(pack.lengths, self.device), pack.tokens, self.recompute, spare)
+        stream = self.new_stream(SequenceBoundaries(pack.lengths, self.device), pack.tokens, self.recompute, spare)
         ids, stream.balancer, stream.drops = pack.ids.to(self.device, non_blocking=True), self.balancer, self.drops
         hidden = [self.backbone(self._embed(ids, pack, stream) if entering is None else entering, stream)]
         loads = torch.stack(list(stream.expert_loads.values())) if stream.expert_loads else None
@@ -163,7 +163,7 @@ class NemotronH(Model):
 
     @torch.no_grad()
     def generate(
-        self, prompts: Pack, max_new_tokens: int, stop: Collection[int], pack_tokens: int | None = None
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], pack_tokens: int | None = None
     ) -> list[list[int]]:
         cache = Cache(torch.tensor(prompts.lengths, device=self.device), max(prompts.lengths) + max_new_tokens)
         firsts = torch.empty_like(cache.lengths)
@@ -177,14 +177,14 @@ class NemotronH(Model):
         return decode(firsts, cache, advance, max_new_tokens, stop, self._replayable())
 
     @torch.no_grad()
-    def follow(self, prompt: Pack, max_new_tokens: int, choose: Chooser) -> None:
+    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
         cache = Cache(torch.tensor(prompt.lengths, device=self.device), prompt.tokens + max_new_tokens)
         cache.reading = torch.zeros_like(cache.lengths)
         follow(self._read(prompt, cache), cache, self._advance, max_new_tokens, choose, self._replayable())
 
-    def _read(self, prompts: Pack, cache: Cache) -> Tensor:
+    def _read(self, prompts: MicroBatch, cache: Cache) -> Tensor:
         """Fill the cache. Returns the logits after each prompt."""
-        stream = Stream(Documents(prompts.lengths, self.device), prompts.tokens, cache=cache)
+        stream = Stream(SequenceBoundaries(prompts.lengths, self.device), prompts.tokens, cache=cache)
         hidden = self.backbone(self._embed(prompts.ids.to(self.device), prompts, stream), stream)
         return self.logits(hidden[stream.documents.bounds[1:] - 1])
 
@@ -196,11 +196,11 @@ class NemotronH(Model):
         layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
         stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
         stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
-        streamed = any(isinstance(layer.weight, Streamed) for layer in layers)
+        streamed = any(isinstance(layer.weight, Offloaded) for layer in layers)
         fast = self.device.type == "cuda" and is_fast(self.backbone.embeddings.weight, self.dtype)
         return fast and all(map(has_fast_product, stacks)) and not streamed
 
-    def _embed(self, ids: Tensor, pack: Pack, stream: Stream) -> Tensor:
+    def _embed(self, ids: Tensor, pack: MicroBatch, stream: Stream) -> Tensor:
         own = stream.own
         x = self.backbone.embeddings(ids[own], self.dtype)
         if not (images := [one for one in images_of(pack) if one.places[0] < own.stop and one.places[-1] >= own.start]):
@@ -213,6 +213,6 @@ class NemotronH(Model):
         features = self.projector(self.tower(patches, [image.grid for image in images], stream))
         return x.index_copy(0, places, features[inside])
 
-    def _matrices_by_layer(self) -> list[list[loading.Slot]]:
+    def _matrices_by_layer(self) -> list[list[loading.WeightSpec]]:
         matrices = {slot.owner: slot for slot in self.slots() if isinstance(slot.content, Matrix)}
         return [[matrices[part] for part in layer.modules() if part in matrices] for layer in self.backbone.layers]

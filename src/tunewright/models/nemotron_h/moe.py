@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tunewright.config.architecture import Language
 from tunewright.kernels import experts, fp8
 from tunewright.kernels.experts import (
     Routing,
@@ -20,7 +21,6 @@ from tunewright.models.layers import Linear, frozen
 from tunewright.models.nemotron_h.mixers import Mlp
 from tunewright.models.nemotron_h.stream import Stream
 from tunewright.plan.activations import EXPERT_TOKENS
-from tunewright.spec.architecture import Language
 from tunewright.weights.matrix import Matrix, Plain
 
 
@@ -52,8 +52,8 @@ class Experts(nn.Module):
     def __init__(self, config: Language) -> None:
         super().__init__()
         width, inner, count = config.expert_width, config.moe_intermediate_size, config.n_routed_experts
-        self.up_proj = Linear(width, inner, experts=count, packable=True)
-        self.down_proj = Linear(inner, width, experts=count, packable=True)
+        self.up_proj = Linear(width, inner, experts=count, quantizable=True)
+        self.down_proj = Linear(inner, width, experts=count, quantizable=True)
 
     def forward(self, x: Tensor, weights: Tensor, routing: Routing, stream: Stream) -> Tensor:
         up, down = self.up_proj, self.down_proj

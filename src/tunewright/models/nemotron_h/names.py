@@ -2,7 +2,7 @@
 
 import torch
 
-from tunewright.spec.architecture import Architecture, Tower
+from tunewright.config.architecture import Architecture, Tower
 from tunewright.weights.source import TensorInfo
 
 _RADIO = "vision_model.radio_model."

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tunewright.config.spec import Recompute
 from tunewright.kernels.attention import attend
 from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.kernels.scan import scan
 from tunewright.models.nemotron_h.balancing import Balancer
-from tunewright.spec.job import Recompute
 
 Result = TypeVar("Result")
 
@@ -45,7 +45,7 @@ class Cache:
 class Stream:
     """Tokens meet only in `whole`, `convolve`, `scan` and `attend`, which a stream that spans processes replaces."""
 
-    documents: Documents
+    documents: SequenceBoundaries
     tokens: int  # any after these are filler
     recompute: Recompute = "none"
     spare_bytes: int = 0  # what selective recomputation leaves unused

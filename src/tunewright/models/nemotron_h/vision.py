@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.data.packing import Pack
+from tunewright.config.architecture import Architecture, Tower
+from tunewright.data.packing import MicroBatch
 from tunewright.kernels.activation import relu_squared
 from tunewright.kernels.attention import attend
-from tunewright.kernels.documents import Documents
+from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.models.layers import Linear, frozen
 from tunewright.models.nemotron_h.mixers import RMSNorm
 from tunewright.models.nemotron_h.stream import Stream
-from tunewright.spec.architecture import Architecture, Tower
 
 Grid = tuple[int, int]  # an image's height and width in patches
 
@@ -26,7 +26,7 @@ class Image(NamedTuple):
     places: Tensor  # of its tokens, in the pack
 
 
-def images_of(pack: Pack) -> Iterator[Image]:
+def images_of(pack: MicroBatch) -> Iterator[Image]:
     for row, start in zip(pack.media, accumulate(pack.lengths, initial=0), strict=False):
         if row:
             grids = [(height, width) for height, width in row["image_grid_hw"].tolist()]
@@ -55,7 +55,7 @@ class TowerBlock(nn.Module):
         )
         self.mlp = nn.ModuleDict({"fc1": Linear(width, inner, bias=True), "fc2": Linear(inner, width, bias=True)})
 
-    def forward(self, x: Tensor, images: Documents) -> Tensor:
+    def forward(self, x: Tensor, images: SequenceBoundaries) -> Tensor:
         q, k, v = self.attn["qkv"](self.norm1(x)).unflatten(-1, (3, self.heads, -1)).unbind(1)
         x = x + self.attn["proj"](attend(q, k, v, images, causal=False).flatten(1))
         return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
@@ -76,7 +76,7 @@ class Radio(nn.Module):
         embedded = zip(self.embedder(patches).split(sizes), grids, strict=True)
         prefix = self.prefix.to(patches.dtype)
         x = torch.cat([torch.cat([prefix, image + self._positions(grid).to(image.dtype)]) for image, grid in embedded])
-        images = Documents([len(prefix) + size for size in sizes], x.device)
+        images = SequenceBoundaries([len(prefix) + size for size in sizes], x.device)
         for block in self.blocks:  # four patches for each token make these too large to keep, even selectively
             x = stream.run(block, x, images, recomputed_in="selective" if stream.recompute == "selective" else "full")
         features = zip(x.split(images.lengths), grids, strict=True)

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tunewright.config.hub import SIDE_FILES, WEIGHT_FILES, read_json
+from tunewright.config.inert import check_inert
 from tunewright.errors import ModelError
-from tunewright.spec.hub import SIDE_FILES, WEIGHT_FILES, read_json
-from tunewright.spec.inert import check_inert
 
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunewright.config.downloading import network_fault, time_limits
 from tunewright.errors import ModelError
 from tunewright.runs import atomic
 from tunewright.service import problems
@@ -12,7 +13,6 @@ from tunewright.service.catalogue import checkpoints
 from tunewright.service.catalogue.sources import Source
 from tunewright.service.problems import NotFound, Unavailable
 from tunewright.service.stores.protocols import DataStore
-from tunewright.spec.downloading import network_fault, time_limits
 
 
 def pinned_in_store(source: Source, store: DataStore) -> str | None:

@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tunewright.config.hub import WEIGHT_FILES, read_json
 from tunewright.errors import ModelError
-from tunewright.spec.hub import WEIGHT_FILES, read_json
 
 _WHOLE_UP_TO = 2 * 2**30  # bytes of weights
 _SAMPLE, _MOST_HEADER_BYTES = 1024, 2**27

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from fastapi import HTTPException
 
+from tunewright.config.spec import Spec
 from tunewright.service import problems
 from tunewright.service.chores import Chore
 from tunewright.service.console.scratch import scratch
@@ -23,7 +24,6 @@ from tunewright.service.devices import confined_to
 from tunewright.service.jobs.wording import in_api_terms
 from tunewright.service.settings import inheritable
 from tunewright.service.stores.protocols import DataStore
-from tunewright.spec.job import Spec
 
 MOST_WAITING, MOST_SECONDS = 8, 600
 UNWANTED_SECONDS = 3.0  # a page that waits asks twice a second
@@ -124,7 +124,7 @@ class Checks:
         with self._lock:
             if not self._current:
                 raise problems.Unavailable("The check is no longer wanted.")
-            command = [sys.executable, "-P", "-m", "tunewright.worker.survey", *map(str, arguments)]
+            command = [sys.executable, "-P", "-m", "tunewright.service.console.survey", *map(str, arguments)]
             self._child = child = subprocess.Popen(
                 command, env=variables, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
             )

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 
+from tunewright.config.spec import Spec
 from tunewright.errors import TunewrightError
 from tunewright.plan.cards import CARDS, read_gpus
 from tunewright.service import problems
@@ -27,7 +28,6 @@ from tunewright.service.jobs.submissions import Submissions
 from tunewright.service.parts import part
 from tunewright.service.settings import Settings
 from tunewright.service.wire import Wire
-from tunewright.spec.job import Spec
 
 _DOWNLOADING, _CHECKING = {"waiting": "Downloading the model"}, {"waiting": "Checking the rows"}
 _USUAL_CARD = "H100"

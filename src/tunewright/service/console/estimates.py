@@ -7,13 +7,13 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from tunewright.config.spec import Spec, TrainSpec
 from tunewright.launch.limits import free_memory
 from tunewright.plan import objectives
 from tunewright.plan.cards import Card, find_card
 from tunewright.plan.forecast import Forecast
 from tunewright.plan.rows import Rows
 from tunewright.plan.unopened import plan_unopened
-from tunewright.spec.job import Spec, TrainSpec
 
 
 def estimate(spec: Spec, statistics: dict[str, Any], card: Card) -> Forecast:

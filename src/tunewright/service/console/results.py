@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
+from tunewright.config.hub import read_json
 from tunewright.errors import ModelError
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.console.pages import HEADERS, PRIVATE
@@ -21,7 +22,6 @@ from tunewright.service.parts import part
 from tunewright.service.problems import NotFound
 from tunewright.service.settings import Settings
 from tunewright.service.stores.protocols import DataStore
-from tunewright.spec.hub import read_json
 
 _PIECE = 2**20
 

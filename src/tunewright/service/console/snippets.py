@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from tunewright.config.spec import Spec, settings
 from tunewright.errors import SpecError
-from tunewright.spec.job import Spec, settings
 
 _FLAGS = {"model.path": "--model", "data.path": "--data"}
 

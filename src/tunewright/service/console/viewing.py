@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
+from tunewright.config.spec import read_settings
 from tunewright.errors import RunError, TunewrightError
 from tunewright.runs.folder import REPORT, SPEC
 from tunewright.service.console import places
@@ -16,7 +17,6 @@ from tunewright.service.console.pages import HEADERS, PRIVATE, json_reply
 from tunewright.service.parts import part
 from tunewright.service.problems import NotFound
 from tunewright.service.settings import Settings
-from tunewright.spec.job import read_settings
 
 # The report quotes rows and answers. Sandboxed, it has an origin of its own even when it is opened in a tab.
 _SANDBOX = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'self'"

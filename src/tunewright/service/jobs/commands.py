@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from tunewright.config.spec import Spec
+from tunewright.config.targets import as_megatron_means
 from tunewright.errors import RunError, Unanswered
 from tunewright.launch.cluster import Slurm, Task
 from tunewright.launch.kubernetes import placement
@@ -15,13 +17,11 @@ from tunewright.launch.launchers import Launcher, LocalLauncher, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.devices import Devices, confined_to
-from tunewright.service.inference.inference import Inference
 from tunewright.service.jobs import environment
 from tunewright.service.jobs.folder import JobFolder
 from tunewright.service.jobs.job import Job, LauncherName, Step
+from tunewright.service.openai.inference import Inference
 from tunewright.service.settings import Settings
-from tunewright.spec.job import Spec
-from tunewright.spec.targets import as_megatron_means
 
 if TYPE_CHECKING:  # its client is an extra
     from tunewright.launch.kubernetes.launcher import KubernetesLauncher

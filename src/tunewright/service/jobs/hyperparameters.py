@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
-from tunewright.spec.job import DpoSpec, LoraSpec, TrainSpec
+from tunewright.config.spec import DpoSpec, LoraSpec, TrainSpec
 
 _MOST_RANK = 4096
 

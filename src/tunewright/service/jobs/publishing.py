@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunewright.errors import TunewrightError
+from tunewright.inference.orders import VLLM_FOLDER
 from tunewright.runs import atomic
 from tunewright.runs.folder import read_exports
 from tunewright.service.console.scratch import scratch
@@ -17,7 +18,6 @@ from tunewright.service.jobs.job import Job
 from tunewright.service.problems import NotFound
 from tunewright.service.stores.files.digests import sha256_of, weights_digest
 from tunewright.service.stores.protocols import DataStore
-from tunewright.worker.orders import VLLM_FOLDER
 
 _CARD, _CARD_BESIDE_THEIRS, _REPLACED = "README.md", "MODEL_CARD.md", "replaced"
 

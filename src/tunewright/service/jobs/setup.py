@@ -13,7 +13,6 @@ from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.chores import Chore
 from tunewright.service.database import Database
 from tunewright.service.devices import Devices
-from tunewright.service.inference.inference import Inference
 from tunewright.service.jobs import callbacks, workspaces
 from tunewright.service.jobs.commands import Commands
 from tunewright.service.jobs.ledger import Ledger, needs_target
@@ -21,6 +20,7 @@ from tunewright.service.jobs.queue import Queue
 from tunewright.service.jobs.retention import Retention
 from tunewright.service.jobs.routes import router
 from tunewright.service.jobs.submissions import Submissions
+from tunewright.service.openai.inference import Inference
 from tunewright.service.settings import Settings
 from tunewright.service.stores.protocols import DataStore, EntityStore
 

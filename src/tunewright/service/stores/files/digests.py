@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 
+from tunewright.config.hub import WEIGHT_FILES
 from tunewright.errors import RunError
-from tunewright.spec.hub import WEIGHT_FILES
 
 _LARGE = 2**24
 _COARSEST_CLOCK = 2  # seconds, within which a file system may give two writes one time

@@ -1,0 +1,1 @@
+"""Benchmarks, and small models for trying a recipe."""

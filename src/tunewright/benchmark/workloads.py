@@ -1,0 +1,105 @@
+"""What `bench` trains on: model shapes without weights, and made-up rows of set lengths."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+import transformers
+
+from tunewright.benchmark import stand_in
+from tunewright.config import hub
+from tunewright.config.architecture import read_architecture
+from tunewright.config.spec import Spec
+from tunewright.cookbook.pages import draw_table, made_up_table
+from tunewright.cookbook.rows import Row, chat_row, write_rows
+from tunewright.errors import SpecError
+
+_CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
+_TEMPLATE_TOKENS = 9  # and two around an image
+
+
+class Kind(NamedTuple):
+    share: float  # of the rows
+    prompt: int  # mean tokens of text
+    answer: int
+    image: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]
+    settings: Mapping[str, Any]
+    kinds: tuple[Kind, ...]
+    spread: float = 0.0  # lengths lie within this share of their mean
+
+    def write(self, folder: Path, spec: Spec, count: int) -> Spec:
+        """A model folder and `count` rows; returns `spec` with their paths. Its own model lends its config.json."""
+        config = (
+            hub.read_json(hub.locate(spec.model, weights=False) / "config.json") if spec.model.path else self.config
+        )
+        architecture = read_architecture(config)
+        if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
+            config = config["text_config"]
+        if not architecture and ("vision_config" in config or "vocab_size" not in config):
+            raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
+        vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
+        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.tower)
+        model = stand_in.write_stand_in(folder / "model", config, _tokenizer(words))
+        _keep_tokenizer(model)
+        rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))
+        file = write_rows(folder / "rows.jsonl", rows)
+        return spec.updated({"model.path": model, "model.revision": None, "data.path": file})
+
+    def _rows(self, folder: Path, words: list[str], count: int, vision: bool, rng: random.Random) -> Iterator[Row]:
+        """Words follow Zipf's law, as real text does, so that frequent tokens load their experts unevenly."""
+        frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+        limits = list(accumulate(kind.share for kind in self.kinds))
+
+        def text(mean: int) -> str:
+            length = round(mean * rng.uniform(1 - self.spread, 1 + self.spread))
+            return " ".join(rng.choices(words, cum_weights=frequencies, k=length))
+
+        for number in range(count):
+            kind = next(kind for kind, limit in zip(self.kinds, limits, strict=True) if number / count < limit)
+            image = f"{number}.png" if kind.image and vision else None
+            if image:
+                draw_table(made_up_table(rng, 9, 4), _CROP_WIDTH, rng.randint(*_CROP_HEIGHTS)).save(folder / image)
+            prompt = text(kind.prompt - _TEMPLATE_TOKENS - 2 * kind.image)
+            yield chat_row(prompt, f"<think>\n{text(kind.answer - 5)}</think>{text(3)}", image)
+
+
+WORKLOADS = {
+    "finance": Workload(
+        stand_in.super_vl_config(),
+        {"model.weights": "nvfp4"},
+        (Kind(0.364, 82, 58, image=True), Kind(0.294, 367, 62), Kind(0.217, 1067, 64), Kind(0.125, 408, 90)),
+        spread=0.5,
+    ),
+    "eighth": Workload(
+        stand_in.super_vl_config("MEMEMEM*EME")["llm_config"] | {"num_nextn_predict_layers": 0},
+        {"model.weights": "bf16", "lora.experts": "none"},
+        (Kind(1, 960, 64),),
+    ),
+    "lightning": Workload(stand_in.LIGHTNING, {"model.weights": "bf16", "train.batch_size": 4}, (Kind(1, 2048, 2048),)),
+    "llama": Workload(stand_in.LLAMA_8B, {"model.weights": "bf16"}, (Kind(1, 512, 512),)),
+}
+
+
+def _tokenizer(words: list[str]) -> Any:
+    """A token for each word, so that lengths are exact and nothing is downloaded."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["?", *words])}, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.TokenizersBackend(tokenizer_object=backend)
+
+
+def _keep_tokenizer(model: Path) -> None:
+    """For some families, such as Qwen2 and Qwen3.5, transformers would rebuild it as their own, which knows none of the
+    words. It does not where `auto_map` is given, and then takes the class that the file names. No code is run."""
+    file = model / "tokenizer_config.json"
+    settings = hub.read_json(file)
+    file.write_text(json.dumps(settings | {"auto_map": {"AutoTokenizer": [None, settings["tokenizer_class"]]}}))

@@ -1,0 +1,74 @@
+"""NVIDIA's recipes, as YAML over shared bases. A base's name begins with an underscore."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from tunewright.config.conditions import Facts, unmet
+from tunewright.config.spec import Spec, keys_in, read_settings, settings
+from tunewright.errors import SpecError
+
+_FOLDER = Path(__file__).parent
+NO_DATA = {"data.format": "auto", "data.path": "", "data.columns": {}}
+_DEPENDENT: dict[str, Mapping[str, Any]] = {
+    **dict.fromkeys(("data.path", "data.blend", "data.format"), NO_DATA),
+    "parallel.pp": {"parallel.stages": None},
+    "train.matmul": {"train.matmul_exceptions": {}},
+}
+_ABOUT = ("alias", "card", "family", "published")  # keys of a file that are not settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    spec: Spec
+    alias: str  # NVIDIA's name
+    card: str  # that it was made for
+    family: Literal["dense", "moe", "latent", "vision"]
+    published: Mapping[str, float] | None = None  # NVIDIA's figures for each GPU
+
+
+def recipes() -> dict[str, list[str]]:
+    """Each recipe's name, with its aliases."""
+    return {name: [one.alias] for name, one in _all().items()}
+
+
+def recipe(name: str, *changes: str | Mapping[str, Any]) -> Spec:
+    """A recipe's settings by its name or alias, changed as by `Spec.updated`. What went with a changed setting goes."""
+    dropped = [unset for key, unset in _DEPENDENT.items() if key in keys_in(*changes)]
+    spec, asked, defaults = find(name).spec.updated(*dropped, *changes), keys_in(*changes), settings(Spec())
+    for key, condition in list(unmet(spec, Facts())):
+        if condition.harmful and not any(f"{one}.".startswith(f"{key}.") for one in asked):
+            told = (*spec.recipe.differences, f"{key} is left out: it is for {condition.purpose}.")
+            spec = spec.updated({key: defaults[key], "recipe.differences": told})
+    return spec
+
+
+def find(name: str) -> Recipe:
+    known = _all() | {one.alias: one for one in _all().values()}
+    if found := known.get(name) or known.get(f"{name}_config"):
+        return found
+    (nearest,) = difflib.get_close_matches(name[:200], known, n=1, cutoff=0)
+    raise SpecError(f"There is no recipe {name[:200]!r}. Did you mean {nearest}? `tunewright recipes` lists them.")
+
+
+@cache
+def _all() -> dict[str, Recipe]:
+    return {file.stem: _resolve(file.stem) for file in sorted(_FOLDER.glob("[a-z]*.yaml"))}
+
+
+def _resolve(name: str) -> Recipe:
+    layers = list(_layers(name))
+    about = {key: layer.pop(key) for layer in layers for key in _ABOUT if key in layer}
+    differences = [text for layer in layers for text in layer.pop("differences", [])]
+    return Recipe(Spec().updated(*layers, {"recipe": {"name": name, "differences": differences}}), **about)
+
+
+def _layers(name: str) -> Iterator[dict[str, Any]]:
+    """A file's bases in order, then the file itself."""
+    tree = read_settings(_FOLDER / f"{name}.yaml")
+    for base in tree.pop("base", []):
+        yield from _layers(base)
+    yield tree

@@ -1,0 +1,193 @@
+"""The user's own rows, rewritten as the cookbook's, with copies of their images so that the workspace can move."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunewright.config.spec import DataSpec
+from tunewright.cookbook.dataprep.holdout import is_held_out
+from tunewright.cookbook.dataprep.items import Dropped
+from tunewright.cookbook.rows import Row
+from tunewright.data.columns import Columns
+from tunewright.data.conversation import Conversation
+from tunewright.data.files.record import Record, column_name
+from tunewright.data.files.source import Source
+from tunewright.data.images import image_bytes, image_file, split_page
+from tunewright.data.row_notes import notes_on
+from tunewright.data.rows import document_of
+from tunewright.data.schemas import BUILT_FROM, Text, parse_row, template_values
+from tunewright.data.schemas import Row as Parsed
+from tunewright.data.skipped import Skipped, check_skipped, describe_skipped
+from tunewright.data.turns import images_in, text_of
+from tunewright.errors import DataError
+from tunewright.evaluation.questions import parse_question
+from tunewright.runs import atomic
+
+
+@dataclass(frozen=True)
+class Own:
+    """One row, in the forms that it can take."""
+
+    training: Row | None
+    test: Row | None
+    questions: tuple[str, ...]  # a key for each of the user's turns
+    document: str | None
+
+
+class OwnRows:
+    def __init__(self, source: Source, for_training: bool, data: DataSpec) -> None:
+        self.source, self._for_training, self._data = source, for_training, data
+        self.rows: list[Own] = []
+        self._prompts: list[str | None] = []  # a key for all that each row asks; plain text asks nothing
+        self._skipped: list[Skipped] = []
+        self._notes = Counter[str]()
+        self._copies: dict[str, str] = {}  # each image's name in the workspace
+        columns = Columns.of(data.model_copy(update={"tools": ()}))  # train and try add those
+        for record in source.records(columns.known):
+            try:
+                self._add(record, columns)
+            except DataError as error:
+                self._skipped.append(Skipped.of(record.line, record.explain(error), error))
+        if not self.rows:
+            reasons = describe_skipped(source.name, self._skipped)
+            raise DataError(f"{source.name} has no usable row.{reasons or ' It is empty.'}")
+        if data.split_by and for_training and not any(row.document for row in self.rows):
+            raise DataError(f"data.split_by={data.split_by}, but no row of {source.name} has a value for it.")
+
+    @property
+    def dropped(self) -> list[Dropped]:
+        return [Dropped(f"{self.source.name}, line {row.line}", row.reason) for row in self._skipped]
+
+    @property
+    def notes(self) -> list[str]:
+        """Training reads the rewritten rows, so it cannot say what was left unread in these."""
+        among = f"of {len(self.rows):,} rows of {self.source.name}"
+        return [f"In {count:,} {among}, {note}." for note, count in sorted(self._notes.most_common(20))]
+
+    @property
+    def digest(self) -> str:
+        """Covers the images too, since their names are hashes."""
+        return _hash([len(self._skipped), *map(vars, self.rows)])
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it will take in the workspace."""
+        images = sum(file.stat().st_size if (file := image_file(place)) else len(place) for place in self._copies)
+        return images + sum(len(str(row.training or row.test)) for row in self.rows)
+
+    def require_enough(self) -> None:
+        check_skipped(self.source.name, len(self.rows), self._skipped, self._data.max_skipped)
+
+    def copy_images(self, out: Path) -> None:
+        for place, name in self._copies.items():
+            if not (out / name).exists():
+                with atomic.staged(out / name) as draft:
+                    draft.write_bytes(image_bytes(place))
+                    atomic.sync(draft)
+
+    def hold_out(self) -> tuple[list[Own], list[Own]]:
+        """The cookbook's rule, on each row's document or else its question. Equal prompts stay on one side.
+
+        What cannot be scored is trained on, and so is every group with a row that asks the same.
+        """
+        rows = list(zip(self.rows, self._groups(), self._prompts, strict=True))
+        trained = {prompt for row, _, prompt in rows if not row.test}
+        bound = {group for row, group, prompt in rows if row.test and prompt in trained}
+        scorable = sorted({group for row, group, _ in rows if row.test} - bound, key=_hash)
+        held = set(filter(is_held_out, scorable)) or set(scorable[:1])
+        if not held or held == {group for _, group, _ in rows}:
+            raise DataError(f"{self.source.name} has too few questions to hold some out. Give a TEST_FILE.")
+        sides: dict[bool, list[Own]] = {False: [], True: []}
+        for row, group, _ in rows:
+            sides[bool(row.test) and group in held].append(row)
+        return sides[False], sides[True]
+
+    def _groups(self) -> list[str]:
+        """Each row's document or last question, under one name wherever an equal prompt links two of them."""
+        keys = [row.document or _hash(row.questions[-1:]) for row in self.rows]
+        parents, first_asked = {key: key for key in keys}, dict[str, str]()
+
+        def root(key: str) -> str:
+            while parents[key] != key:
+                parents[key] = parents[parents[key]]
+                key = parents[key]
+            return key
+
+        for key, prompt in zip(keys, self._prompts, strict=True):
+            if prompt:
+                low, high = sorted((root(key), root(first_asked.setdefault(prompt, key))))
+                parents[high] = low
+        return list(map(root, keys))
+
+    def _add(self, record: Record, columns: Columns) -> None:
+        row, split_by = parse_row(record.row(), record.folder, columns), self._data.split_by
+        as_turns = self._written(row.content)
+        written = _as_stored(row, as_turns)
+        if self._for_training and row.rejected:
+            raise DataError("it is a preference pair; to train on its better side, set data.columns.completion=chosen")
+        if self._for_training:
+            row.require_answer()
+        try:
+            test = self._test_row(record, columns, row)
+        except DataError:
+            if not self._for_training:
+                raise
+            test = None
+        document = document_of(row, split_by) if split_by else None
+        if document and str(split_by).lower() == "image":
+            document = Path(self._copy_of(document)).stem
+        elif document and column_name(split_by) not in written:  # for data.validation
+            written[str(split_by)] = document
+        self.rows.append(Own(written if self._for_training else None, test, _asked(as_turns, "user"), document))
+        self._prompts.append(_hash(_asked(as_turns, "system", "user", "tool")) if "messages" in as_turns else None)
+        self._notes.update(set(notes_on(row, self._data)))
+
+    def _test_row(self, record: Record, columns: Columns, row: Parsed) -> Row:
+        question = parse_question(record, columns)
+        labels = {"id": str(row.fields.values.get("id") or record.explain(record.line)), "task": question.task}
+        if question.prompt.plain:
+            return labels | template_values(row.fields)
+        return _as_stored(row, self._written(question.prompt)) | labels | {"answer": question.reference}
+
+    def _written(self, content: Conversation | Text) -> Row:
+        if isinstance(content, Text):
+            return {"segments": [{"text": text, "label": loss} for text, loss in content.pieces]}
+        content = content.with_tool_tags()  # how they are rendered depends on the model's template
+        images, messages = map(self._copy_of, content.images), []
+        for index, message in enumerate(content.messages):
+            if not isinstance(parts := message["content"], str):
+                parts = [part if "text" in part else part | {"image": next(images)} for part in parts]
+            unlearned = {"weight": 0} if message["role"] == "assistant" and index not in content.trained else {}
+            messages.append(message | {"content": parts} | unlearned)
+        return {"messages": messages} | ({"tools": content.tools} if content.tools else {})
+
+    def _copy_of(self, place: str) -> str:
+        (whole, page), file = split_page(place), image_file(place)
+        if whole not in self._copies:
+            suffix = file.suffix.lower() if file and file.suffix[1:].isalnum() else ""
+            self._copies[whole] = f"images/{hashlib.sha256(image_bytes(whole)).hexdigest()[:32]}{suffix}"
+        return self._copies[whole] + ("" if page is None else f"#page={page}")
+
+
+def _as_stored(row: Parsed, as_turns: Row) -> Row:
+    """A row that `data.prompt_template` joins stays as that template's columns, since messages would not be joined."""
+    if isinstance(row.content, Conversation) and row.content.plain:
+        return dict(template_values(row.fields))
+    sources = [name for field in row.fields.built for name in row.fields.read[field]]
+    return as_turns | ({BUILT_FROM: sources} if sources else {})
+
+
+def _asked(row: Row, *roles: str) -> tuple[str, ...]:
+    """A key for each turn of these roles. Words and images' content count; case, punctuation and form do not."""
+    keys = []
+    for turn in (message for message in row.get("messages", []) if message["role"] in roles):
+        images = [re.sub(r"\.\w+", "", part["image"]) for part in images_in(turn)]
+        keys.append(_hash([re.findall(r"\w+", text_of(turn).casefold()), images]))
+    return tuple(keys)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,1 +1,0 @@
-"""Finance workloads: drawn pages, the demo and the benchmark's rows."""

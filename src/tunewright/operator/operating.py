@@ -1,0 +1,26 @@
+"""The operator's entry point, which needs none of its packages to be imported."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tunewright.errors import SpecError
+
+
+def operate(
+    image: str | None = None,
+    *,
+    namespaces: Sequence[str] = (),
+    pull_secrets: Sequence[str] = (),
+    own_kind_only: bool = False,
+) -> None:
+    """Serve the NemoCustomizers of these namespaces, or of all, until SIGTERM or Ctrl-C.
+
+    `image` is Tunewright's, which runs in place of NVIDIA's. With `own_kind_only`, it serves Customizers and leaves
+    NemoCustomizers to NVIDIA's operator. `docs/kubernetes.md` has the rest.
+    """
+    try:
+        from tunewright.operator.images import OwnImage
+        from tunewright.operator.watching import run
+    except ModuleNotFoundError as error:
+        raise SpecError(f"The operator needs {error.name}. Run: pip install 'tunewright[kubernetes]'") from None
+    run(OwnImage(image or f"tunewright:{version('tunewright')}", tuple(pull_secrets)), namespaces, own_kind_only)

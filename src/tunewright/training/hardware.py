@@ -1,0 +1,137 @@
+"""The device that a job runs on."""
+
+import gc
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tunewright.config.spec import TrainSpec
+from tunewright.distributed.world import World
+from tunewright.errors import RunError, SpecError
+from tunewright.kernels.choice import HAS_TRITON
+from tunewright.launch.kubernetes.settings import NEEDS_GPU
+from tunewright.launch.limits import free_memory
+from tunewright.plan import suitability
+from tunewright.plan.memory import GIB
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the worst-off process has free. Processes that share a host's memory each have their part of it."""
+
+    device_bytes: int
+    host_bytes: int  # that layers could be streamed from
+    card: str
+    per_node: int  # processes
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise SpecError("train.device=cuda, but PyTorch sees no GPU here.")
+    if wanted == "auto" and os.environ.get(NEEDS_GPU) == "1" and not torch.cuda.is_available():
+        raise RunError(
+            f"The pod holds GPUs, but PyTorch {torch.__version__} cannot use them. Check that the node's driver "
+            f"supports CUDA {torch.version.cuda}, and that the pod has NVIDIA's runtime class if the cluster needs one."
+        )
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def numbered(device: torch.device) -> torch.device:
+    """To any other thread, a plain "cuda" means the first GPU, and not this process's."""
+    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+
+
+@contextmanager
+def using(device: torch.device, memory_gib: float | None) -> Iterator[None]:
+    """Set a GPU's allocator up for a job. Beyond `memory_gib` it fails, as it would on a card of that size."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.reset_peak_memory_stats(device)
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Steps differ in length, so they would fragment fixed segments. The variable is read too early to set here.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    before = torch.cuda.get_per_process_memory_fraction()
+    if memory_gib:
+        torch.cuda.set_per_process_memory_fraction(min(before, memory_gib * GIB / torch.cuda.mem_get_info()[1]))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before)
+
+
+def check_toolchain(device: torch.device, dtype: torch.dtype) -> None:
+    """Triton builds a small C module at its first launch, which is long after the weights began to load."""
+    if not (HAS_TRITON and device.type == "cuda" and dtype != torch.float32):
+        return
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        named = f"CC names {os.environ['CC']!r}, which is not there" if "CC" in os.environ else "there is none here"
+        raise RunError(f"The GPU kernels need a C compiler, and {named}. Install gcc (apt install gcc), or set CC.")
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's has no headers
+    if not (header := Path(sysconfig.get_path("include", scheme)) / "Python.h").exists():
+        package = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
+        raise RunError(f"The GPU kernels need Python's headers, and {header} is missing. Install {package}.")
+
+
+def check_fp8(device: torch.device) -> None:
+    if device.type == "cuda":
+        suitability.check_fp8(describe(device), has_fp8=torch.cuda.get_device_capability(device) >= (8, 9))
+
+
+def choose_dtype(train: TrainSpec, device: torch.device) -> torch.dtype:
+    if train.dtype != "auto":
+        return getattr(torch, train.dtype)
+    native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def free_bytes(device: torch.device, memory_gib: float | None = None) -> int:
+    gc.collect()
+    held = 0
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        held = torch.cuda.memory_reserved(device)
+    # Of memory that it shares, CUDA counts the page cache as used, and reading a model fills that.
+    free = free_memory() if _shares_memory(device) else torch.cuda.mem_get_info(device)[0]
+    return min(free, int(memory_gib * GIB) - held) if memory_gib else free
+
+
+def _shares_memory(device: torch.device) -> bool:
+    """With the host, as DGX Spark's GPU does."""
+    return device.type != "cuda" or bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def host_bytes(device: torch.device) -> int:
+    """Memory that layers could be streamed from."""
+    return 0 if _shares_memory(device) else free_memory()
+
+
+def host_share(world: World) -> int:
+    return free_memory() // world.local_size
+
+
+def room(device: torch.device, memory_gib: float | None, world: World) -> Room:
+    free = free_bytes(device, memory_gib)
+    own = [min(free, host_share(world)) if _shares_memory(device) else free, host_bytes(device) // world.local_size]
+    device_bytes, host = map(min, zip(*world.gather(own), strict=True))
+    return Room(device_bytes, host, *world.gather([describe(device), world.local_size])[0])
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
+
+
+@contextmanager
+def explaining_out_of_memory(remedy: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(f"The GPU ran out of memory. {remedy()}\n{'. '.join(str(error).split('. ')[1:4])}.") from None

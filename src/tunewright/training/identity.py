@@ -1,0 +1,174 @@
+"""Knowing that a run's settings, model and data are the ones it began with."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunewright.config.hub import read_json
+from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec, settings
+from tunewright.config.targets import as_megatron_means
+from tunewright.data.encoder import Encoder
+from tunewright.data.template_arguments import may_be_chosen
+from tunewright.errors import Conflict
+from tunewright.models.protocol import Model
+from tunewright.runs.checksums import digest_of
+from tunewright.runs.folder import SETTINGS, STYLES, Run, read_inputs, stored_spec
+from tunewright.weights.files import Checkpoint
+from tunewright.weights.source import Source
+
+# These change no result beyond rounding, and which values dropout takes.
+# Where the model and data are is free too, since their content is compared.
+_FREE = {"model.path", "model.revision", "data.path", "data.blend", "data.packing", "data.max_skipped"}
+_FREE |= {f"train.{key}" for key in ("save_every", "validate_every", "keep_checkpoints", "patience")}
+_FREE |= {f"train.{key}" for key in ("validate_epochs", "patience_epochs", "min_gain")}
+_FREE |= {f"train.{key}" for key in ("device", "memory_gib", "pack_tokens", "recompute", "offload", "trace")}
+_FREE |= {"recipe.name", "recipe.differences"}
+_FREE |= {f"parallel.{key}" for key in ParallelSpec.model_fields}
+_FREE |= {"distill.teacher", "distill.revision"}
+_RESOLVED = {"model.weights": "auto", "train.dtype": "auto", "train.mtp_weight": None}
+_FOR_A_LAYOUT = {"train.recompute": "auto", "train.pack_tokens": None}
+_NAMES = {
+    "config": "the model's config.json",
+    "processor": "the settings of the model's image processor",
+    "weights": "the model's weights",
+    "weight_ends": "the model's weights",
+    "vocabulary": "the model's tokenizer (its vocabulary or its special tokens)",
+    "tokenizer": "the model's tokenizer (its rules for splitting text)",
+    "teacher": "the teacher",
+    "data": "the training data (its rows, their images, or how the model's tokenizer and template encode them)",
+    "validation": "the validation data",
+}
+_FINGERPRINTED_LATER = {"weight_ends", "vocabulary", "tokenizer"}  # which runs of release 0.1.0 lack
+_TOKENIZER_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
+_SAMPLED_MATRICES, _SAMPLED_VALUES, _LARGEST_SAMPLED = 8, 64, 2**25
+_QUANTIZATION_ERROR = 0.2  # of a matrix's norm; NVFP4's is about 0.1, and another model's 1.4
+_CORRECTED = (
+    ". The run began with an earlier release, and this one corrects faults in how rows are read, held out and "
+    "tokenized, which CHANGELOG.md lists. If the files are unchanged, a corrected fault changes this run's tokens, so "
+    "it cannot continue. It can still be exported and evaluated"
+)
+
+
+def resumed_spec(spec: Spec, run: Run) -> Spec:
+    """`spec`, with what the run resolved for itself. Any other difference is refused."""
+    if changes := changed_settings(spec, run):
+        told = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
+        raise Conflict(f"Cannot resume {run.path} with changed settings: {told}.", "Start a new run instead.")
+    return _resolved(spec, run.spec)
+
+
+def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
+    """What each was and is now, of those that would change the result."""
+    original = stored_spec(run)
+    stored, given = settings(original), settings(_resolved(spec, original))
+    both_files = isinstance(given["data.validation"], str) and isinstance(stored["data.validation"], str)
+    free = _FREE | ({"data.validation"} if both_files else set())
+    if STYLES not in read_inputs(run):  # release 0.1.0 read some rows that now need a mapping
+        free.add("data.columns")
+    changes = {key: (stored[key], value) for key, value in given.items() if value != stored[key] and key not in free}
+    then, arguments = stored["data.template_args"], given["data.template_args"]
+    if then == {name: value for name, value in arguments.items() if name in then or not may_be_chosen(name)}:
+        changes.pop("data.template_args", None)  # if a new one changes any token, the data's fingerprint shows it
+    if as_megatron_means(spec.lora.targets) == as_megatron_means(original.lora.targets):
+        changes.pop("lora.targets", None)  # the checkpoint's adapters show which is meant
+    before, now = (list(one.train.matmul_exceptions) for one in (original, spec))
+    if before != now and set(before) == set(now):  # the first match wins
+        changes.setdefault("train.matmul_exceptions", (f"in the order {before}", f"in the order {now}"))
+    return changes
+
+
+def with_own_template(spec: Spec, run: Run) -> Spec:
+    """With the chat template that the run was trained with, whatever its base has now."""
+    template = read_inputs(run).get("template")
+    return spec.updated({"data.template": template}) if template and not spec.data.template else spec
+
+
+def inputs_of(spec: Spec, model: Model, encoder: Encoder | None) -> dict[str, Any]:
+    """What a run keeps beside its fingerprints."""
+    template = encoder.given_template if encoder and not spec.data.template else None
+    sample = _sample(model.source) if spec.model.init == "checkpoint" else {}
+    fixed = {key: value for key, value in settings(spec, "json").items() if key not in {*_FREE, "data.validation"}}
+    return {SETTINGS: fixed, "template": template, "weight_sample": sample}
+
+
+def _resolved(spec: Spec, original: Spec) -> Spec:
+    stored, given = settings(original), settings(spec)
+    spec = spec.updated({key: stored[key] for key, unset in _RESOLVED.items() if given[key] == unset})
+    chosen = {name: value for name, value in original.data.template_args.items() if may_be_chosen(name)}
+    spec = spec.updated({"data.template_args": chosen | spec.data.template_args})
+    if spec.model.path == stored["model.path"] and spec.model.revision is None:
+        spec = spec.updated({"model.revision": stored["model.revision"]})
+    if any(given[key] not in ("auto", None, stored[key]) for key in ("parallel.processes", *UNSET_LAYOUT)):
+        spec = spec.updated({key: unset for key, unset in _FOR_A_LAYOUT.items() if given[key] == stored[key]})
+    if spec.distill.teacher == stored["distill.teacher"] and spec.distill.revision is None:
+        spec = spec.updated({"distill.revision": stored["distill.revision"]})
+    return spec
+
+
+def model_fingerprints(folder: Path, model: Model) -> dict[str, str]:
+    return config_fingerprints(folder) | {"weights": model.source.fingerprint()}
+
+
+def base_fingerprints(folder: Path, source: Source | None) -> dict[str, str]:
+    """Without a `source`, the weights are left out. Of large ones, only a little of each tensor is read."""
+    weights = {"weights": source.fingerprint()} if source else {}
+    ends = {"weight_ends": source.fingerprint_of_ends()} if isinstance(source, Checkpoint) else {}
+    return config_fingerprints(folder) | weights | ends
+
+
+def config_fingerprints(folder: Path) -> dict[str, str]:
+    def digest(*names: str) -> str:
+        return digest_of([read_json(folder / name) for name in names if (folder / name).exists()])
+
+    return {"config": digest("config.json"), "processor": digest("preprocessor_config.json", "processor_config.json")}
+
+
+def tokenizer_fingerprints(folder: Path, encoder: Encoder | None) -> dict[str, str]:
+    """The rules are taken from the file, since another release of transformers may hold them in another form."""
+    if not encoder:
+        return {}
+    words, file = encoder.tokenizer, folder / "tokenizer.json"
+    rules = [*map(read_json(file).get, _TOKENIZER_RULES)] if file.exists() else None
+    merges = (
+        (folder / "merges.txt").read_text("utf-8").split() if not rules and (folder / "merges.txt").exists() else []
+    )
+    special = [words.bos_token_id, words.eos_token_id, words("a")["input_ids"], words.split_special_tokens]
+    special += [
+        [token.lstrip, token.rstrip, token.single_word] for _, token in sorted(words.added_tokens_decoder.items())
+    ]
+    return {"vocabulary": digest_of([words.get_vocab(), special]), "tokenizer": digest_of([rules, merges])}
+
+
+def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
+    stored = read_inputs(run)
+    for key, now in sorted(fingerprints.items(), key=lambda item: item[0] in ("data", "validation")):
+        if stored.get(key) != now and (key in stored or key not in _FINGERPRINTED_LATER):
+            detail = f" (then: {stored.get(key)}; now: {now})" if now.startswith("random") else ""
+            if key in ("data", "validation") and STYLES not in stored:
+                detail = _CORRECTED
+            raise Conflict(f"Since {run.path} began, {_NAMES[key]} changed{detail}.", "Restore it, or start a new run.")
+
+
+def unlike_base(run: Run, source: Source) -> str | None:
+    """The name of a matrix that shows this to be another model than the run's base. A quantized or tuned copy has
+    other bytes than the base, but its weights are near the base's."""
+    shapes = source.unpacked()
+    for name, values in read_inputs(run).get("weight_sample", {}).items():
+        then = torch.tensor(values)
+        now = source.first_values(name, len(then)) if name in shapes else None
+        if now is None or now.shape != then.shape or (now - then).norm() > _QUANTIZATION_ERROR * then.norm():
+            return name
+    return None
+
+
+def _sample(source: Source) -> dict[str, list[float]]:
+    """The first values of a few matrices from all through the model. A release may leave out the MTP block."""
+    names = [
+        name
+        for name, info in sorted(source.unpacked().items())
+        if len(info.shape) == 2 and math.prod(info.shape) <= _LARGEST_SAMPLED and "mtp." not in name
+    ]
+    spread = names[:: len(names) // _SAMPLED_MATRICES + 1]
+    return {name: source.first_values(name, _SAMPLED_VALUES).tolist() for name in spread}

@@ -1,0 +1,64 @@
+"""The command as a user runs it."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tunewright import Run
+from tunewright.cookbook.rows import chat_row, write_rows
+
+from support.outside import COMMAND, command
+
+
+def test_data_check_and_show(checkpoint, tmp_path):
+    file = write_rows(tmp_path / "rows.jsonl", [chat_row("[red]Q\x1b[2J", "[/b]A"), {"asked": "Q"}])
+    report = json.loads(command("data", "check", file, "--model", checkpoint("moe"), "--json").stdout)
+    shown = command("data", "show", file, "--model", checkpoint("moe"), "--json").stdout
+    good, bad = map(json.loads, shown.splitlines())
+    assert (report["rows"], report["skipped"]) == (1, [{"line": 2, "reason": bad["skipped"]}])
+    assert (report["tokens"], report["supervised_tokens"]) == (len(good["input_ids"]), sum(good["supervised"]))
+    text = command("data", "show", file, "--model", checkpoint("moe")).stdout
+    assert "[red]Q\\x1b[2J" in text and "</think>⟦[/b]A<|im_end|>⟧" in text
+    refused = command("data", "check", file, "--model", checkpoint("moe"), "--json", "data.max_length=5")
+    assert (refused.returncode, json.loads(refused.stdout)["rows"]) == (
+        2,
+        0,
+    ) and "no row to learn from" in refused.stderr
+
+
+def test_train_stops_on_sigterm_then_resumes_and_exports(checkpoint, text_file, tmp_path):
+    (tmp_path / "job.yaml").write_text("train: {max_steps: 60, lr: 0.5, batch_size: 2}")
+    run, files = (
+        tmp_path / "run",
+        ["--model", checkpoint("moe"), "--data", text_file, "--config", tmp_path / "job.yaml"],
+    )
+    arguments = map(str, ["train", *files, "--out", run, "train.lr=0.01"])
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert "left" in next(line for line in process.stderr if line.startswith("step 1/60"))
+        process.send_signal(signal.SIGTERM)
+        assert "--resume" in process.communicate()[0]
+    assert process.returncode == 143 and 0 < Run(run).last_step < 60
+
+    result = json.loads(command("train", "--out", run, "--resume", "--json").stdout)
+    assert (result["step"], result["finished"], Run(run).spec.train.lr) == (60, True, 0.01)
+    assert [event["step"] for event in Run(run).events("step")] == list(range(1, 61))
+    assert "README.md" in command("export", run, "--to", "peft", "--out", tmp_path / "peft").stdout
+    assert "PeftModel.from_pretrained" in (tmp_path / "peft/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--out", "run", "--model", ".", "--data", "rows", "lora.rnak=1"], "Did you mean lora.rank"),
+        (["data", "check", "absent.jsonl", "--model", "."], "absent.jsonl does not exist"),
+        (["export", ".", "--to", "gguf", "--out", "out"], "merged"),
+        (["train", "--out", "typo", "--resume"], "typo is not a run"),
+        (["bench", "chess"], "Choose from finance"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, arguments, message):
+    result = command(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr and "Traceback" not in result.stderr

@@ -1,0 +1,220 @@
+"""The recipes beside the tables that they come from, at full size in the planner, and tiny in training."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tunewright
+from tunewright.benchmark import shrinking
+from tunewright.config import recipes
+from tunewright.config.architecture import read_architecture
+from tunewright.config.hub import read_json
+from tunewright.errors import SpecError
+from tunewright.plan.flops import model_flops
+from tunewright.plan.layout import Layout
+
+from support import ranks
+from support.outside import command, shared
+
+# NVIDIA's name; GPUs and card; tp, pp, cp, ep; stages; length; batch; steps and warm-up; rates;
+# recomputation; what learns, of Language, Tower and Projector; the experts' capacity
+SUPER_VL = """
+pretrain_64gpu_gb200          64  GB200 2,1,1,64  -     8192   512  100,10  6e-6,6e-7 none      LTP -
+sft_64gpu_gb200               64  GB200 2,1,1,64  -     4096   1280 2000,50 6e-6,6e-7 none      LP  1.1
+sft_long_context_128gpu_gb200 128 GB200 1,2,32,64 38,50 131072 8    100,10  5e-6,0    full      LP  -
+peft_16gpu_gb200              16  GB200 2,1,1,16  -     4096   16   100,10  1e-4,0    none      -   -
+pretrain_64gpu_h100           64  H100  1,2,1,32  38,50 4096   1280 100,10  6e-6,6e-7 selective LTP -
+sft_64gpu_h100                64  H100  1,2,1,32  44,44 4096   1280 2000,50 6e-6,6e-7 selective LP  1.1
+peft_16gpu_h100               16  H100  4,2,1,8   38,50 4096   16   100,10  1e-4,0    none      -   -
+"""
+# NVIDIA's name; GPUs; tp, ep; batch; precision; MTP; rates; schedule; weight decay; deviation
+PERFORMANCE = """
+nemotronh_56b_pretrain_64gpu_gb200_fp8cs               64  2,1  192 fp8   0   3e-4,3e-5     cosine 0.033 0.02
+nemotron_3_super_pretrain_64gpu_gb200_bf16             64  2,64 512 bf16  0.3 4.5e-4,4.5e-6 wsd    0.1   0.014
+nemotron_3_super_pretrain_64gpu_gb200_fp8mx            64  2,64 512 mxfp8 0.3 4.5e-4,4.5e-6 wsd    0.1   0.014
+nemotron_3_super_pretrain_64gpu_gb200_nvfp4            64  2,64 512 nvfp4 0.3 4.5e-4,4.5e-6 wsd    0.1   0.014
+nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx           256 2,64 256 mxfp8 0.3 8e-4,8e-6     wsd    0.1   0.0099
+nemotron_3_nano_pretrain_8gpu_gb200_bf16               8   1,8  512 bf16  0   1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_nano_pretrain_8gpu_gb200_fp8mx              8   1,8  512 mxfp8 0   1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_nano_pretrain_8gpu_gb200_nvfp4              8   1,8  512 nvfp4 0   1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_5_lightning_pretrain_8gpu_gb200_bf16        8   1,8  512 bf16  0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_5_lightning_pretrain_8gpu_gb200_fp8mx       8   1,8  512 mxfp8 0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_5_lightning_pretrain_8gpu_gb200_fp8mx_fsdp  8   1,8  384 mxfp8 0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
+nemotron_3_5_lightning_pretrain_8gpu_gb200_nvfp4       8   1,8  512 nvfp4 0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
+"""
+CONFIGS = {
+    "nvidia/Nemotron-H-56B-Base-8K": "nemotron-h-56b",
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron-3-nano-30b-a3b",
+    "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16": "nemotron-3.5-lightning-30b-a3b",
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16": "nemotron-3-super-120b-a12b",
+    "nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16": "nemotron-3.5-super-vl-120b-a12b.reconstructed",
+    "nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16": "nemotron-3-ultra-550b-a55b",
+}
+
+
+def table(text):
+    return [
+        pytest.param(*row, id=row[0])
+        for row in ([line.split()[0], line.split()[1:]] for line in text.strip().splitlines())
+    ]
+
+
+def numbers(cell):
+    return None if cell == "-" else tuple(map(float, cell.split(",")))
+
+
+def config_of(spec):
+    return shared(f"reference/configs/{CONFIGS[spec.model.path]}.json")
+
+
+def check_common(spec, batch, rates):
+    train = spec.train
+    assert train.batch_size == int(batch) and "no fixed micro batch" in " ".join(spec.recipe.differences)
+    assert (train.lr, train.min_lr) == numbers(rates)
+    assert (train.beta1, train.beta2, train.max_grad_norm, train.mtp_depth) == (0.9, 0.95, 1, 2)
+
+
+@pytest.mark.parametrize(("name", "cells"), table(SUPER_VL))
+def test_a_super_vl_recipe_is_nvidias(name, cells):
+    gpus, card, degrees, stages, length, batch, steps, rates, recompute, learning, capacity = cells
+    found = recipes.find(f"nemotron_35_super_vl_{name}_bf16_config")
+    spec, train, layout = found.spec, found.spec.train, Layout.given(found.spec.parallel)
+    check_common(spec, batch, rates)
+    assert (layout.processes, found.card, spec.data.max_length) == (int(gpus), card, int(length))
+    assert ((layout.tp, layout.pp, layout.cp, layout.ep), layout.stages) == (numbers(degrees), numbers(stages))
+    assert (train.max_steps, train.max_steps * train.warmup) == numbers(steps)
+    assert (train.recompute, train.schedule, train.weight_decay, train.mtp_weight) == (recompute, "cosine", 0.1, 0.3)
+    parts = [part for part in ("language", "tower", "projector") if getattr(spec.full, part)]
+    assert ("".join(part[0].upper() for part in parts) if spec.method == "full" else "-") == learning
+    assert (spec.lora.rank, spec.lora.alpha, spec.lora.experts, spec.lora.tower) == (32, 32, "shared", False)
+    assert spec.moe.capacity == (None if capacity == "-" else float(capacity)) and not spec.moe.force_balance
+    assert (spec.moe.balance_weight, spec.moe.bias_rate) == (1e-4, 1e-3 if spec.method == "full" else 0)
+    assert (spec.parallel.reduce_dtype, spec.parallel.overlap, train.offload) == ("float32", False, False)
+    said = " ".join(spec.recipe.differences)
+    assert ("HybridEP" in said) == ("peft" not in name and "long" not in name)
+    assert ("CUDA graphs" in said) == (name == "pretrain_64gpu_gb200") and ("biases" in said) == ("peft" in name)
+
+
+@pytest.mark.parametrize(("name", "cells"), table(PERFORMANCE))
+def test_a_performance_recipe_is_nvidias(name, cells):
+    gpus, degrees, batch, matmul, mtp, rates, schedule, decay, deviation = cells
+    spec = tunewright.recipe(f"{name}_config")
+    train, layout, dense = spec.train, Layout.given(spec.parallel), "56b" in name
+    check_common(spec, batch, rates)
+    assert (layout.processes, layout.tp, layout.ep, layout.pp, layout.cp) == (int(gpus), *numbers(degrees), 1, 1)
+    assert (train.matmul, train.schedule, train.weight_decay, train.mtp_weight) == (
+        matmul,
+        schedule,
+        float(decay),
+        float(mtp),
+    )
+    assert (spec.model.init, spec.model.init_std, spec.method) == ("random", float(deviation), "full")
+    assert (spec.data.format, spec.data.max_length, train.max_steps, train.warmup) == ("mock", 8192, 50, 0.2)
+    assert (spec.parallel.reduce_dtype, train.save, spec.moe.force_balance) == ("bfloat16", False, not dense)
+    assert train.offload == ("ultra" in name) and bool(train.matmul_exceptions) == name.endswith(
+        "super_pretrain_64gpu_gb200_nvfp4"
+    )
+    said = " ".join(spec.recipe.differences)
+    assert ("HybridEP" in said) != dense and ("CUDA graphs" in said) == ("ultra" not in name and "fsdp" not in name)
+    assert ("Attention's core" in said) == (name.endswith("fp8mx") and "ultra" not in name)
+
+
+def test_what_went_with_a_changed_setting_goes():
+    assert tunewright.recipe("super-vl-lora-h100", "parallel.pp=1").parallel.stages is None
+    assert not tunewright.recipe("super-perf-nvfp4", "train.matmul=bf16").train.matmul_exceptions
+    assert not tunewright.recipe("super-vl-long-gb200", "data.format=mock").data.path
+    assert tunewright.recipe("nano-perf-bf16", "data.path=corpus").data.format == "auto"
+
+
+def test_a_plan_refuses_what_training_would():
+    with pytest.raises(SpecError, match=r"above train\.lr"):
+        tunewright.plan_training(tunewright.recipe("super-vl-sft-h100", "train.lr=1e-7"), "64xH100")
+
+
+def test_tiny_models_share_a_folder_and_follow_a_launcher(tmp_path, monkeypatch):
+    with ThreadPoolExecutor(3) as pool:
+        names = "super-vl-sft-h100", "super-vl-sft-gb200", "nano-perf-bf16"
+        first, second, text = pool.map(lambda name: tunewright.shrink(tunewright.recipe(name), tmp_path), names)
+    assert first.model == second.model and len(list(tmp_path.iterdir())) == 2
+    assert "vision_config" not in read_json(Path(text.model.path, "config.json"))
+    monkeypatch.setattr(shrinking, "launched_size", lambda: 2)
+    parallel = tunewright.shrink(tunewright.recipe("super-vl-sft-h100"), tmp_path).parallel
+    assert (first.parallel.processes, parallel.processes, parallel.ep) == (4, 2, "auto")
+
+
+def test_there_are_no_others():
+    assert len(tunewright.recipes()) == len(table(SUPER_VL)) + len(table(PERFORMANCE)) == 19
+    with pytest.raises(SpecError, match="Did you mean super-vl-sft-h100"):
+        tunewright.recipe("super-vl-stf-h100")
+
+
+@pytest.mark.parametrize("name", tunewright.recipes())
+def test_it_fits_its_own_hardware(name):
+    found = recipes.find(name)
+    spec = found.spec.updated({"model.path": config_of(found.spec), "data.path": ""})
+    plan = tunewright.plan_training(spec, f"{spec.parallel.processes}x{found.card}")
+    assert plan.fits, plan.reason
+    assert Layout(**plan.parallel) == Layout.given(spec.parallel)
+
+
+@pytest.mark.parametrize(("gpus", "kept"), [("128xH100", True), ("96xH200", False)])
+def test_a_recipe_rescales_at_the_same_batch(gpus, kept):
+    spec = tunewright.recipe("super-vl-sft-h100")
+    plan = tunewright.plan_training(spec.updated({"model.path": config_of(spec)}), gpus)
+    assert plan.fits and plan.parallel["processes"] == int(gpus.partition("x")[0])
+    assert any("the planner's is used" in note for note in plan.notes) != kept
+    assert not kept or (plan.parallel["pp"], plan.parallel["ep"]) == (2, 32)
+    with pytest.raises(SpecError, match="must divide"):  # the user's own layout is never replaced
+        tunewright.plan_training(spec.updated({"model.path": config_of(spec), "parallel.ep": 64}), "96xH200")
+
+
+@pytest.mark.parametrize(("name", "published"), [("super-vl-sft-gb200", 83.7), ("super-perf-bf16", 84.7)])
+def test_model_flops_are_counted_as_nvidia_does(name, published):
+    spec = tunewright.recipe(name)
+    language = read_architecture(read_json(config_of(spec))).language
+    assert model_flops(language, spec.data.max_length, 2) / 1e9 == pytest.approx(published, rel=0.005)
+
+
+@pytest.mark.parametrize("name", tunewright.recipes())
+def test_it_takes_steps_when_tiny(name, tmp_path):
+    whole = tunewright.recipe(name)
+    run = ranks.train(tunewright.shrink(whole, tmp_path / "tiny"), tmp_path / "run")
+    spec, steps = run.spec, run.events("step")
+    assert len(steps) == 3 and all(step["grad_norm"] > 0 for step in steps)
+    assert all(
+        (getattr(spec.parallel, key) > 1) == (getattr(Layout.given(whole.parallel), key) > 1)
+        for key in ("tp", "pp", "cp", "ep")
+    )
+    assert (spec.moe, spec.full, spec.train.matmul) == (whole.moe, whole.full, whole.train.matmul)
+    assert ("mtp_loss" in steps[0]) == bool(whole.train.mtp_weight) and ("balance_loss" in steps[0]) != ("56b" in name)
+    assert any(step["images"] for step in steps) == (name.startswith("super-vl") and "long" not in name)
+
+
+def answer(*arguments):
+    done = command(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_commands(tmp_path):
+    alias = "nemotron_35_super_vl_peft_16gpu_gb200_bf16_config"
+    assert answer("recipes")["super-vl-lora-gb200"] == [alias]
+    shown = answer("recipes", alias, "lora.rank=8")
+    assert (shown["lora"]["rank"], shown["parallel"]["ep"], shown["recipe"]["name"]) == (8, 16, "super-vl-lora-gb200")
+    done = answer(
+        "train", "--recipe", alias, "--tiny", "--out", tmp_path / "run", "parallel.processes=1", "lora.rank=8"
+    )
+    assert done["finished"] and tunewright.Run(tmp_path / "run").spec.lora.rank == 8
+
+
+def test_bench_sets_a_recipe_beside_nvidias_figure_and_writes_a_trace(tmp_path):
+    settings = "parallel.processes=1", "train.max_steps=6", f"train.trace={tmp_path / 'trace.json'}"
+    result = tunewright.bench("lightning-perf-bf16", *settings, tiny=True)
+    assert (result["steps"], result["forced_balance"], result["max_over_mean_expert_load"]) == (2, True, 1)
+    assert (result["nvidia_tokens_per_s_per_gpu"], result["nvidia_gpus"]) == (28750, "8xGB200")
+    assert result["tokens_per_s_per_gpu"] == pytest.approx(4 * 128 / result["step_s"], rel=0.01)
+    assert any(
+        "aten::mm" in event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    )

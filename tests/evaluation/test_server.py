@@ -1,0 +1,96 @@
+"""Evaluating through an OpenAI-compatible server: transformers' real one, and a scripted one for failures."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import tunewright
+from tunewright.cookbook.rows import chat_row, write_rows
+from tunewright.errors import RunError, SpecError
+from tunewright.evaluation import server
+
+from support.outside import SMOL_LM, hub_model
+
+KEY = "sk-secret-123"
+
+
+def test_a_real_server_gives_our_engines_answers(tmp_path):
+    model = str(hub_model(SMOL_LM, weights=True))
+    rows = [chat_row("What is 2 + 2? Be brief.", "4"), chat_row("Write a long story about a bank.", "The end")]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    process = subprocess.Popen([sys.executable, "-m", "transformers.cli.transformers", "serve", model, *options])
+    try:
+        ours = tunewright.evaluate(
+            tunewright.Spec().updated({"model.path": model, "train.device": "cpu"}),
+            file,
+            out=tmp_path / "ours",
+            max_new_tokens=24,
+        )
+        for _ in range(1200):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0 or process.poll() is not None:
+                    break
+            time.sleep(0.1)
+        url = f"http://127.0.0.1:{port}"
+        theirs = tunewright.evaluate(model, file, out=tmp_path / "theirs", max_new_tokens=24, url=url, batch_size=1)
+    finally:
+        process.kill()
+        process.wait()
+    assert theirs["rows"] == ours["rows"] and theirs["all"]["model"]["cut_off"] == 0.5
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """A server's URL, the requests that it got, and statuses for it to fail with before it answers."""
+    requests, failures = [], []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append((self.path, self.headers["Authorization"], body))
+            status, text = failures.pop(0) if failures else 200, {"old": "1", "new": "so</think>2"}[body["model"]]
+            reply = {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply if status == 200 else {"error": f"bad key {KEY}"}).encode())
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(server, "_PAUSES", (0, 0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever).start()
+        yield f"http://127.0.0.1:{listener.server_port}/v1/", requests, failures
+        listener.shutdown()
+
+
+def test_images_retries_and_the_key(scripted, image_file, tmp_path):
+    url, requests, failures = scripted
+    file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "2", str(image_file.parent / "0.png"))])
+    options = {"out": tmp_path / "eval", "url": url, "served_base": "old"}
+    failures += [503, 429, 200, 401]
+    with pytest.raises(RunError, match=r"status 401.*bad key \*\*\*"):
+        tunewright.evaluate("new", file, **options)
+    assert tunewright.evaluate("new", file, **options)["all"]["fixed"] == 1
+
+    assert [body["model"] for *_, body in requests] == ["old", "old", "old", "new", "new"]
+    path, authorization, body = requests[0]
+    assert (path, authorization, body["temperature"]) == ("/v1/chat/completions", f"Bearer {KEY}", 0)
+    assert body["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
+    assert len(body["messages"]) == 1 and not any(KEY in kept.read_text() for kept in (tmp_path / "eval").iterdir())
+
+
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:8000", "file:///v1", "http://[::1:8000/v1", f"http://me:{KEY}@127.0.0.1/v1"]
+)
+def test_a_bad_url_is_refused_without_being_shown(url):
+    with pytest.raises(SpecError, match="must look like") as refusal:
+        server.Server(url)
+    assert KEY not in str(refusal.value)

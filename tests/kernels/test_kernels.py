@@ -1,0 +1,216 @@
+"""The references against the equations, and the Triton kernels against the references on Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tunewright.kernels import loss
+from tunewright.kernels.choice import forced
+from tunewright.kernels.columns import gradient_room, split
+from tunewright.kernels.conv import causal_conv
+from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.experts import best_experts
+from tunewright.kernels.scan import scan
+
+from support.kernel_cases import Cases, assert_fast_equals_reference, outputs_and_gradients, use_exact_casts
+from support.oracle import assert_near
+
+LENGTHS = [5, 64, 1, 131, 2]
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is only for Linux")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels on the card")
+
+
+def test_scan_is_the_recurrence():
+    function, inputs = Cases(LENGTHS, torch.float32, "cpu").scan(6, 5, 2, 7, state=True)
+
+    def recurrence(xbc, dt, a, d, state):
+        x, b, c = xbc.split([30, 14, 14], dim=1)
+        x, (b, c) = x.view(-1, 6, 5), (m.view(-1, 2, 7).repeat_interleave(3, dim=1) for m in (b, c))
+        ys, leaving = [], []
+        for s, length in zip(state, LENGTHS, strict=True):
+            for t in range(len(ys), len(ys) + length):
+                s = (dt[t] * a).exp()[:, None, None] * s + torch.einsum("h,hp,hn->hpn", dt[t], x[t], b[t])
+                ys.append(torch.einsum("hpn,hn->hp", s, c[t]) + d[:, None] * x[t])
+            leaving.append(s)
+        return torch.stack(ys), torch.stack(leaving)
+
+    assert_near(outputs_and_gradients(function, inputs), outputs_and_gradients(recurrence, inputs), 1e-5)
+
+
+def test_conv_is_torchs_on_each_document():
+    x, weight, bias = torch.randn(sum(LENGTHS), 9), torch.randn(9, 4), torch.randn(9)
+    alone = [F.conv1d(F.pad(part.T, (3, 0)), weight[:, None], bias, groups=9).T for part in x.split(LENGTHS)]
+    assert_near(causal_conv(x, weight, bias, SequenceBoundaries(LENGTHS, x.device))[0], F.silu(torch.cat(alone)), 1e-6)
+
+
+@pytest.mark.parametrize("pieces", [[70, 30], [1, 2, 97], [64, 1, 1, 34]])
+def test_a_document_may_be_fed_in_pieces(pieces):
+    x, dt, b, c = torch.randn(100, 4, 3), torch.rand(100, 4) / 9, torch.randn(100, 2, 5), torch.randn(100, 2, 5)
+    a, d, weight = -torch.rand(4), torch.randn(4), torch.randn(12, 4)
+
+    def run(lengths):
+        conv_state, scan_state, outputs = torch.zeros(1, 3, 12), torch.zeros(1, 4, 3, 5), []
+        for x_, dt_, b_, c_ in zip(*(m.split(lengths) for m in (x, dt, b, c)), strict=True):
+            documents = SequenceBoundaries([len(x_)], x.device)
+            mixed, conv_state = causal_conv(x_.flatten(1), weight, None, documents, conv_state)
+            y, scan_state = scan(mixed.view_as(x_), dt_, a, b_, c_, d, documents, scan_state)
+            outputs.append(y)
+        return {"y": torch.cat(outputs), "conv": conv_state, "scan": scan_state}
+
+    assert_near(run(pieces), run([100]), 1e-5)
+
+
+@pytest.mark.parametrize("users", [1, 2])
+def test_a_slices_gradient_is_written_where_it_belongs(users):
+    written = []
+
+    class Times(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.room, ctx.factor = gradient_room(x), factor
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, dy):
+            written.append(ctx.room().copy_(dy * ctx.factor))
+            return written[-1], None
+
+    x = torch.randn(3, 7, requires_grad=True)
+    first, second, _ = split(x, (2, 2), (1,), (2,))
+    total = sum(Times.apply(first, factor).sum() for factor in (2, 3)[:users]) + second.sum()
+    (one,), (again,) = (torch.autograd.grad(total, x, retain_graph=True) for _ in range(2))
+    assert one.tolist() == again.tolist() == [[2 if users == 1 else 5] * 4 + [1, 0, 0]] * 3
+    assert one.data_ptr() == written[0].data_ptr() != again.data_ptr()
+
+
+def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK", 16)
+    targets, inputs, sizes = torch.randint(91, (53,)), {"hidden": torch.randn(53, 7), "head": torch.randn(7, 91)}, []
+
+    def chunked(hidden, head):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape) or x, lambda x: x):
+            return loss.summed_cross_entropy(hidden, targets, lambda part: part @ head)
+
+    def whole(hidden, head):
+        return F.cross_entropy(hidden @ head, targets, reduction="sum")
+
+    assert_near(outputs_and_gradients(chunked, inputs), outputs_and_gradients(whole, inputs), 1e-6)
+    assert sizes and not any(91 in size for size in sizes)
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("scan", 6, 5, 2, 19, False),
+        ("scan", 2, 17, 1, 7, True),
+        ("conv", 1031, False),
+        ("conv", 21, True, False),
+        ("norm", 45, 3, True),
+        ("residual", 37),
+        ("experts", 7, 3, 11, 1030, True),
+        ("experts", 7, 3, 11, 13, False),
+        ("bare_steps", 7, 3, 40, 136),
+        ("choice", 21, 6),
+        ("relu_squared", 13),
+        ("gated_silu", 13),
+        ("loss", 5, 8201),
+        ("frozen", "bf16", 0, 11, 13),
+        ("frozen", "bf16", 7, 40, 136),
+        ("frozen", "fp8", 7, 48, 24),
+        ("frozen", "nvfp4", 7, 80, 136),
+        ("two_packs", "bf16", 7, 24, 136),
+        ("decoding", 6, 5, 2, 19),
+    ],
+    ids=str,
+)
+def test_triton_equals_the_reference(case):
+    cases = Cases(LENGTHS if case[0] in ("scan", "conv") else [19], torch.float32, "cpu")
+    assert_fast_equals_reference(*getattr(cases, case[0])(*case[1:]), tolerance=2e-5)
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize("lengths", [[61, 1, 1, 66], [63, 2, 63], [64, 3]], ids=str)
+def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
+    function, inputs = Cases(lengths, torch.float32, "cpu").conv(5, False)
+    frozen = {name: inputs.pop(name) for name in ("weight", "bias")}
+    assert_fast_equals_reference(partial(function, **frozen), inputs, tolerance=2e-5)
+
+
+@needs_triton
+@interpreted
+def test_a_program_of_the_scan_may_take_several_heads(monkeypatch):
+    monkeypatch.setattr("tunewright.kernels.triton.scan.architecture", lambda: 90)
+    assert_fast_equals_reference(*Cases([5, 70], torch.float32, "cpu").scan(6, 5, 2, 19, True), tolerance=2e-5)
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize("architecture", [80, 90], ids=["pointers", "the copy engine"])
+def test_an_experts_rows_may_fill_several_tiles(architecture, monkeypatch):
+    monkeypatch.setattr("tunewright.kernels.triton.ragged.architecture", lambda: architecture)
+    assert_fast_equals_reference(*Cases([270], torch.float32, "cpu").frozen("nvfp4", 7, 48, 16), tolerance=2e-5)
+    assert_fast_equals_reference(*Cases([140], torch.float32, "cpu").bare_steps(7, 2, 8, 16), tolerance=2e-5)
+    assert_fast_equals_reference(*Cases([70], torch.float32, "cpu").two_packs("bf16", 7, 8, 16), tolerance=2e-5)
+
+
+@needs_triton
+@interpreted
+def test_equal_or_broken_scores_still_choose_different_experts():
+    scores = torch.tensor([0.5, -torch.inf, torch.nan, -torch.nan])[:, None].expand(-1, 5)
+    with forced(fast=True):
+        assert best_experts(scores, 5, torch.bfloat16).tolist() == [[0, 1, 2, 3, 4]] * 4
+
+
+@pytest.mark.parametrize("count", [0, 7])
+@pytest.mark.parametrize("storage", ["bf16", "fp8", "nvfp4"])
+def test_fp8_products_are_near_exact_ones(storage, count):
+    found = []
+    for fp8_products in (False, True):
+        torch.manual_seed(0)
+        function, inputs = Cases([19], torch.float32, "cpu").frozen(storage, count, 48, 80, fp8_products)
+        inputs["x"] *= 100 ** torch.randn(len(inputs["x"]), 1)  # each row needs a scale of its own
+        inputs["x"][3] = 0
+        found.append(outputs_and_gradients(function, inputs))
+        found[-1]["output 0"] = found[-1]["output 0"] / inputs["x"].norm(dim=1, keepdim=True).clamp(min=1e-20)
+    assert assert_near(found[1], found[0], 0.045) > 0.01
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize(
+    "case",
+    [
+        *[("frozen", storage, 7, 144, 48, True) for storage in ("bf16", "fp8", "nvfp4")],
+        ("fp8_steps", 7, 3, 1030),
+        ("two_packs", "fp8", 7, 32, 48),
+    ],
+    ids=str,
+)
+def test_tritons_fp8_equals_the_reference(case, monkeypatch):
+    use_exact_casts(monkeypatch)
+    assert_fast_equals_reference(*getattr(Cases([9], torch.float32, "cpu"), case[0])(*case[1:]), tolerance=1e-3)
+
+
+@needs_triton
+def test_every_kernel_compiles_and_fits_in_shared_memory():
+    """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the card's KiB."""
+    cards = {"80": (22, 163), "89": (27, 99), "90": (27, 227), "100": (27, 227), "120": (27, 99)}
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
+    command = [sys.executable, "-m", "support.compile_kernels", *cards]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = [line.split() for line in result.stdout.splitlines()]
+    for card, (kernels, shared_kib) in cards.items():
+        shared_bytes = [(name, size) for target, name, size in compiled if target == card]
+        assert len({name for name, _ in shared_bytes}) == kernels, card
+        assert [(card, name, size) for name, size in shared_bytes if int(size) > shared_kib * 1024] == []
