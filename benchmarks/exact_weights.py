@@ -15,11 +15,11 @@ import torch
 
 import tunewright
 from tunewright.benchmark.stand_in import SUPER_PATTERN, super_vl_config
-from tunewright.config.architecture import read_architecture
 from tunewright.errors import SpecError
 from tunewright.models import lora
+from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.plan import memory
+from tunewright.plan import memory, search
 from tunewright.training import hardware
 from tunewright.training.planning import footprint
 
@@ -31,9 +31,12 @@ HOST = hardware.host_bytes(DEVICE) - 2 * memory.GIB  # the rows are yet to be re
 
 def too_many(layers: int) -> bool:
     """For a step to go through in one pack. Each pack copies every streamed layer twice."""
-    model, tokens = NemotronH(read_architecture(super_vl_config(SUPER_PATTERN[:layers]))), memory.AMPLE_PACK_TOKENS
+    model, tokens = (
+        NemotronH(NemotronHFamily(super_vl_config(SUPER_PATTERN[:layers]))),
+        search.AMPLE_MICRO_BATCH_TOKENS,
+    )
     model.use(model.random_weights(0, DEVICE), mtp=True)
-    trained_values = lora.count_values(lora.select(model.sites(), SPEC.lora), SPEC.lora)
+    trained_values = lora.count_values(lora.select(model.lora_targets(), SPEC.lora), SPEC.lora)
     try:
         memory.choose(SPEC, footprint(SPEC, model, torch.bfloat16, trained_values), FREE, tokens, tokens, HOST)
     except SpecError:

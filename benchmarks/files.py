@@ -22,7 +22,7 @@ import torch
 import tunewright
 from tunewright.benchmark.run import write_workload
 from tunewright.benchmark.stand_in import super_vl_config
-from tunewright.models.families import open_model
+from tunewright.models.registry import open_model
 from tunewright.runs.atomic import sync
 from tunewright.training import hardware
 from tunewright.weights.files import write_index, write_tensors

@@ -21,7 +21,7 @@ import tunewright
 from tunewright.benchmark.workloads import WORKLOADS, Kind
 from tunewright.plan.layout import Layout
 from tunewright.training import checks
-from tunewright.training.record import Record
+from tunewright.training.checkpoint import Checkpointer
 
 FINANCE = WORKLOADS["finance"]
 FULL = {"method": "full", "train.lr": 6e-6}
@@ -59,7 +59,7 @@ def run_rank(spec, rank, out):
     with (
         patch.object(dist, "all_to_all_single", echo),
         patch.multiple(checks, check_finite=lambda *_: None, prove_gradients=lambda *_: None),
-        patch.object(Record, "log", log),
+        patch.object(Checkpointer, "log", log),
         patch("tunewright.runs.report.write_run_report"),
     ):
         tunewright.train(spec, out)

@@ -26,13 +26,13 @@ from tunewright.kernels.conv import causal_conv
 from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.training import hardware
-from tunewright.training.preflight import Job, prepare
+from tunewright.training.preflight import PreparedJob, prepare
 from tunewright.weights.loading import expert_name
 
 SET_UPS = [(16, False), (8, False), (16, True)]  # rows in a pass, and whether layers are recomputed
 
 
-def stock_model(job: Job) -> transformers.PreTrainedModel:
+def stock_model(job: PreparedJob) -> transformers.PreTrainedModel:
     config, device = transformers.AutoConfig.from_pretrained(job.spec.model.path), torch.device(job.spec.train.device)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, job.spec.train.dtype))
@@ -46,8 +46,8 @@ def stock_model(job: Job) -> transformers.PreTrainedModel:
     return model
 
 
-def adapters(job: Job) -> peft.LoraConfig:
-    targets = [path for site in lora.select(job.model.sites(), job.spec.lora) for path in site.modules]
+def adapters(job: PreparedJob) -> peft.LoraConfig:
+    targets = [path for site in lora.select(job.model.lora_targets(), job.spec.lora) for path in site.modules]
     return peft.LoraConfig(r=job.spec.lora.rank, lora_alpha=job.spec.lora.alpha, target_modules=targets)
 
 
@@ -79,7 +79,7 @@ def use_mamba_kernels() -> None:
     stock.causal_conv1d_fn, stock.mamba2_scan_forward, stock.NemotronHRMSNormGated.forward = convolve, scan, norm
 
 
-def train_with_peft(job: Job, rows: int, recompute: bool, tick: Callable[[float], None]) -> None:
+def train_with_peft(job: PreparedJob, rows: int, recompute: bool, tick: Callable[[float], None]) -> None:
     """Adapters stay in BF16 and only the answers reach the head, which is the most that a plain loop can do."""
     use_mamba_kernels()
     model = stock_model(job)
@@ -101,7 +101,7 @@ def train_with_peft(job: Job, rows: int, recompute: bool, tick: Callable[[float]
         tick(loss.item())
 
 
-def train_with_trl(job: Job, rows: int, recompute: bool, tick: Callable[[float], None]) -> None:
+def train_with_trl(job: PreparedJob, rows: int, recompute: bool, tick: Callable[[float], None]) -> None:
     import datasets
     import trl
 
@@ -143,7 +143,7 @@ def train_with_trl(job: Job, rows: int, recompute: bool, tick: Callable[[float],
     trainer.train()
 
 
-def time_peer(train: Callable[..., None], job: Job, rows: int, recompute: bool) -> dict:
+def time_peer(train: Callable[..., None], job: PreparedJob, rows: int, recompute: bool) -> dict:
     hardware.free_bytes(torch.device(job.spec.train.device))
     ticks, result = [], {"rows_a_pass": rows, "recompute": recompute}
     try:

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from tunewright.runs.folder import Run
     from tunewright.service.server import serve
     from tunewright.tracking.following import track
-    from tunewright.training.forecasting import plan_training
     from tunewright.training.launch import train
+    from tunewright.training.planning import plan_training
     from tunewright.training.submit import submit_training
 
 __all__ = [

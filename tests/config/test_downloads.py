@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 import tunewright
 from tunewright import TunewrightError
-from tunewright.config.downloading import downloading
+from tunewright.config.hub import downloading
 from tunewright.errors import ModelError
 
 from support import hub_server, tiny

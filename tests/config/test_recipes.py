@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from tunewright.plan.flops import model_flops
 
 import tunewright
 from tunewright.benchmark import shrinking
 from tunewright.config import recipes
-from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import read_json
 from tunewright.errors import SpecError
-from tunewright.plan.flops import model_flops
+from tunewright.models.registry import read_architecture
 from tunewright.plan.layout import Layout
 
 from support import ranks

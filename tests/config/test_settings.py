@@ -14,9 +14,9 @@ from tunewright.config.conditions import CONDITIONS
 from tunewright.config.spec import settings
 from tunewright.errors import SpecError
 from tunewright.models import lora
-from tunewright.models.families import open_model
+from tunewright.models.registry import open_model
+from tunewright.plan import validate
 from tunewright.service.jobs.vetting import vet
-from tunewright.training import refusals
 
 from support import tiny
 from support.outside import ROOT
@@ -125,9 +125,9 @@ def test_a_recipe_takes_another_method_or_objective(name):
     changes = ["method=lora", "method=full", "model.init=checkpoint", "train.schedule=constant", "train.warmup_steps=3"]
     changes += [f"objective={one} data.path=rows.jsonl" for one in ("sft", "dpo", "distill distill.teacher=a/b")]
     for change in changes:
-        refusals.checked(tunewright.recipe(name, *change.split()), processes=1)
+        validate.validated(tunewright.recipe(name, *change.split()), processes=1)
     assert "train.decay=0.5 is for" in refusal(
-        lambda: refusals.checked(tunewright.recipe(name, "train.schedule=linear", "train.decay=0.5"))
+        lambda: validate.validated(tunewright.recipe(name, "train.schedule=linear", "train.decay=0.5"))
     )
 
 
@@ -135,12 +135,12 @@ def test_what_a_recipe_leaves_out_is_said_and_the_users_own_value_is_refused():
     spec = tunewright.recipe("super-vl-sft-h100", "method=lora")
     assert not spec.moe.bias_rate and spec.recipe.differences[-1].startswith("moe.bias_rate is left out")
     asked = tunewright.recipe("super-vl-sft-h100", "method=lora", "moe.bias_rate=0.001")
-    assert refusal(lambda: refusals.checked(asked)).startswith("moe.bias_rate=0.001")
+    assert refusal(lambda: validate.validated(asked)).startswith("moe.bias_rate=0.001")
 
 
 def test_a_workload_takes_another_method(tmp_path):
     spec = write_workload("eighth", tmp_path, "method=full", "train.max_steps=4", "train.batch_size=1")
-    assert refusals.checked(spec).lora == Spec().lora
+    assert validate.validated(spec).lora == Spec().lora
 
 
 def test_a_runs_own_spec_starts_another(checkpoint, text_file, tmp_path):
@@ -165,7 +165,7 @@ def test_a_stored_run_keeps_its_idle_settings_but_takes_no_new_one(tmp_path, mon
 
 def test_a_wildcard_means_the_checkpoints_names(checkpoint):
     spec = tiny.spec_for(checkpoint("llama"), "", "lora.targets=*_proj")
-    sites = lora.select(open_model(checkpoint("llama"), spec, tiny.CPU).sites(), spec.lora)
+    sites = lora.select(open_model(checkpoint("llama"), spec, tiny.CPU).lora_targets(), spec.lora)
     names = {site.name.rpartition(".")[2].removesuffix("_proj") for site in sites}
     assert (len(sites), names) == (14, {"q", "k", "v", "o", "gate", "up", "down"})
 

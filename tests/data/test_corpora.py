@@ -36,7 +36,7 @@ from tunewright.data.corpus.order import permuted
 from tunewright.data.encoder import Example
 from tunewright.data.images import open_image
 from tunewright.data.rows import windows
-from tunewright.distributed.passes import Passes
+from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import CheckError, DataError, RunError, SpecError
 from tunewright.training import checks
 
@@ -399,7 +399,7 @@ def test_coderforge_from_the_hub_in_filled_samples(checkpoint, tmp_path, monkeyp
     answers = learned(data.encoder, data.training[0])
     assert "execute_bash" in answers and "finish" in answers and "setup.py" not in answers
     batch = max(data.feed.batches(spec.train, 0), key=lambda batch: len(batch.rows))
-    (pack,) = Passes(None).pack(batch.rows, 4000, data.media)
+    (pack,) = ModelRunner(None).pack(batch.rows, 4000, data.media)
     assert pack.lengths == tuple(map(len, batch.rows)) and len(pack.lengths) > 1 and batch.fields["samples"] == 1
 
 
@@ -440,7 +440,7 @@ def test_a_blend_resumes_under_another_layout(checkpoint, blend, tmp_path):
 
 def test_processes_that_read_different_rows_stop():
     rows = [Example(np.arange(3, dtype=np.int32), np.ones(3, bool))]
-    checks.check_same_rows(SimpleNamespace(passes=Passes(None)), 1, rows)
+    checks.check_same_rows(SimpleNamespace(passes=ModelRunner(None)), 1, rows)
     with pytest.raises(CheckError, match="different rows"):
         checks.check_same_rows(SimpleNamespace(passes=SimpleNamespace(most=lambda own: max(own, 0))), 1, rows)
 

@@ -16,9 +16,10 @@ from tunewright.distributed import host
 from tunewright.distributed.world import ALONE
 from tunewright.errors import SpecError
 from tunewright.launch import limits
-from tunewright.models import families
-from tunewright.plan import rows, search
-from tunewright.plan.cards import CARDS, find_card
+from tunewright.models import registry
+from tunewright.plan import search
+from tunewright.plan.gpus import GPUS, find_gpu
+from tunewright.plan.job import BatchStats
 from tunewright.plan.memory import GIB
 from tunewright.service.devices import CPU, Devices
 from tunewright.training import hardware, planning
@@ -48,27 +49,27 @@ UUIDS = ["GPU-aa11-0000", "GPU-aa22-1111", "GPU-bb33-2222"]
     ],
 )
 def test_a_card_is_known_by_its_drivers_name(reported, name, nvlink):
-    assert find_card(reported) == CARDS[name] and (CARDS[name].link_gbs >= 300) == nvlink
+    assert find_gpu(reported) == GPUS[name] and (GPUS[name].link_gbs >= 300) == nvlink
 
 
 def test_no_card_is_taken_for_another():
-    assert [card for card in CARDS.values() if find_card(card.name) != card] == []
+    assert [card for card in GPUS.values() if find_gpu(card.name) != card] == []
     others = ("H20", "H800", "A10", "L4", "RTX A6000", "H100 80GB HBM3 MIG 1g.10gb", "GeForce RTX 4090 Laptop GPU")
-    assert [name for name in others if find_card(f"NVIDIA {name}")] == []
+    assert [name for name in others if find_gpu(f"NVIDIA {name}")] == []
 
 
 def test_an_unknown_card_is_planned_without_nvlink_and_said_so(checkpoint, text_file, monkeypatch):
     folder, jobs, notes = checkpoint("moe"), [], []
     spec = tiny.spec_for(folder, text_file, "parallel.processes=2", "train.dtype=float32")
-    model = families.open_model(folder, spec, tiny.CPU)
-    monkeypatch.setattr(planning, "describe_rows", lambda *_: rows.Rows.alike(16, 4, 2))
+    model = registry.open_model(folder, spec, tiny.CPU)
+    monkeypatch.setattr(planning, "describe_rows", lambda *_: BatchStats.alike(16, 4, 2))
     monkeypatch.setattr(search, "best", lambda job, *rest, best=search.best: jobs.append(job) or best(job, *rest))
     for card in ("NVIDIA H100 80GB HBM3", "NVIDIA A40"):
         notes.clear()
-        room = hardware.Room(40 * GIB, 0, card, 2)
+        room = hardware.Resources(40 * GIB, 0, card, 2)
         planning.plan_job(spec.updated("train.device=cuda"), folder, model, None, room, notes.append)
         assert any("does not know the NVIDIA A40" in note for note in notes) == (card == "NVIDIA A40")
-    assert jobs[-1].card.link_gbs == min(card.link_gbs for card in CARDS.values())
+    assert jobs[-1].card.link_gbs == min(card.link_gbs for card in GPUS.values())
     assert jobs[-1].device_bytes == 40 * GIB
 
 
@@ -138,7 +139,7 @@ def test_shared_memory_is_one_pool_that_includes_the_page_cache(integrated, devi
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    assert hardware.room(CUDA, None, ALONE) == hardware.Room(device_gib * GIB, host_gib * GIB, "A card", 1)
+    assert hardware.resources(CUDA, None, ALONE) == hardware.Resources(device_gib * GIB, host_gib * GIB, "A card", 1)
 
 
 def test_a_plan_for_shared_memory_gains_nothing_from_the_host(tmp_path):

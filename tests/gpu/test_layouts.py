@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import tunewright
-from tunewright.distributed.exchange import gather, scatter_sum, trade
+from tunewright.distributed.mesh import all_gather, all_to_all, reduce_scatter
 from tunewright.kernels.choice import forced
 from tunewright.kernels.weight_gradient import weight_gradient
 
@@ -60,7 +60,7 @@ def test_nccl_with_one_process(spec_for, tmp_path, monkeypatch):
         """A layout of one makes none of these exchanges itself."""
         backends.add(dist.get_backend())
         mesh, x = init_device_mesh("cuda", (1,)), torch.randn(5, 3, device="cuda")
-        assert torch.equal(trade(scatter_sum(gather(x, mesh), mesh), mesh, [5], [5]), x)
+        assert torch.equal(all_to_all(reduce_scatter(all_gather(x, mesh), mesh), mesh, [5], [5]), x)
 
     ranks.assert_same(tunewright.train(spec, tmp_path / "joined", on_event=exchange), alone)
     assert backends == {"nccl"}

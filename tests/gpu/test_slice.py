@@ -12,19 +12,19 @@ from torch.nn.utils import parametrize
 
 import tunewright
 from tunewright.benchmark.stand_in import super_vl_config, write_stand_in
-from tunewright.config.architecture import read_architecture
 from tunewright.data.packing import MicroBatch
-from tunewright.models.families import open_model
+from tunewright.models.common.moe import Router
+from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.models.nemotron_h.moe import Router
+from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
-from tunewright.training.objective import run_batch
 from tunewright.weights.files import write_index
 
 from support import tiny
 from support.kernel_cases import needs_fp8
 from support.modelopt import decode, like_super_vl, quantised_tensors
 from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss, stock_model
+from support.tiny import run_batch
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -36,7 +36,7 @@ def folders(tmp_path_factory):
     """The BF16 checkpoint holds the NVFP4 one's values, so transformers can judge both."""
     root, config = tmp_path_factory.mktemp("slice"), super_vl_config("MEM*E")
     folders = {name: write_stand_in(root / name, config, tiny.tokenizer()) for name in ("bf16", "nvfp4")}
-    source, shards = NemotronH(read_architecture(config)).random_weights(0, CUDA), defaultdict(list)
+    source, shards = NemotronH(NemotronHFamily(config)).random_weights(0, CUDA), defaultdict(list)
     for name, file in source.files.items():
         shards[file].append(name)
     infos, files = defaultdict(dict), defaultdict(dict)

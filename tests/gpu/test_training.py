@@ -6,8 +6,8 @@ import torch
 
 import tunewright
 from tunewright.data.encoder import Example
-from tunewright.models.families import open_model
-from tunewright.models.nemotron_h.mixers import Attention
+from tunewright.models.common.layers import Attention
+from tunewright.models.registry import open_model
 
 from support import tiny
 from support.kernel_cases import needs_fp8

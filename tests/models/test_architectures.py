@@ -9,12 +9,12 @@ import torch
 
 from tunewright import Spec
 from tunewright.benchmark.stand_in import LIGHTNING, LLAMA_8B, super_vl_config
-from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import read_json
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora
-from tunewright.models.families import open_model
+from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.models.registry import open_model, read_architecture
 from tunewright.plan import memory
 from tunewright.training.planning import footprint
 
@@ -138,13 +138,13 @@ def test_an_option_that_we_would_get_wrong_is_refused(change):
 
 @pytest.fixture(scope="module")
 def super_vl():
-    model = NemotronH(read_architecture(super_vl_config()))
+    model = NemotronH(NemotronHFamily(super_vl_config()))
     model.use(model.random_weights(0, tiny.CPU), mtp=True)
     return model
 
 
 def test_the_default_adapters_are_nvidias(super_vl):
-    sites = lora.select(super_vl.sites(), Spec().lora)
+    sites = lora.select(super_vl.lora_targets(), Spec().lora)
     assert lora.count_layers(sites) == {"mamba": 40, "moe": 40, "attention": 8, "mtp": 2}
     assert lora.count_values([s for s in sites if s.experts and s.part == "language"], Spec().lora) == 9_502_720
     assert not any(part in site.name for site in sites for part in ("latent", "gate", "eh_proj", "vision", "mlp1"))
@@ -152,7 +152,7 @@ def test_the_default_adapters_are_nvidias(super_vl):
 
 def plan_for(model, gib, *settings, host_gib=0):
     spec = Spec().updated("train.device=cuda", *settings)
-    trained = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
+    trained = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
     sizes, host = footprint(spec, model, torch.bfloat16, trained), host_gib * memory.GIB
     return memory.choose(spec, sizes, int(gib * memory.GIB), longest_row=2600, longest_step=15000, host_bytes=host)
 

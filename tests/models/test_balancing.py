@@ -7,15 +7,14 @@ import torch
 
 import tunewright
 from tunewright.config.spec import MoeSpec, TrainSpec
-from tunewright.distributed import offload
+from tunewright.distributed import parallelize
 from tunewright.errors import SpecError
-from tunewright.models.nemotron_h.balancing import Balancer
-from tunewright.models.nemotron_h.moe import Router
-from tunewright.training import schedule
-from tunewright.training.objective import run_batch
+from tunewright.models.common.moe import LoadBalancer, Router
+from tunewright.training import optimizer
 
 from support import ranks, tiny
 from support.oracle import assert_near, read_all
+from support.tiny import run_batch
 
 FULL = "method=full", "train.lr=1e-3", "train.max_steps=3"
 ALL = "moe.balance_weight=0.1", "moe.bias_rate=0.01", "moe.capacity=1.1"
@@ -47,7 +46,7 @@ def test_the_balancing_loss_is_megatrons_for_each_row(checkpoint, text_file, rec
     run_batch(model, [pack(examples[:3])], 0.3, 2)
     gradients = tiny.gradients(adapters)
 
-    model.recompute, model.balancer = recompute, Balancer(MoeSpec(balance_weight=0.5), documents=3)
+    model.recompute, model.balancer = recompute, LoadBalancer(MoeSpec(balance_weight=0.5), documents=3)
     run_batch(model, [pack(examples[:2], padding=5), pack(examples[2:3])], 0.3, 2)
     assert sum(model.balancer.losses).item() == pytest.approx(want.item(), rel=1e-5)
     assert_near(tiny.gradients(adapters), gradients)
@@ -56,7 +55,7 @@ def test_the_balancing_loss_is_megatrons_for_each_row(checkpoint, text_file, rec
 def test_an_expert_drops_its_lightest_choices_beyond_its_capacity(checkpoint, text_file):
     model, (examples, pack) = tiny.load(checkpoint("latent")), tiny.packer(checkpoint("latent"), text_file)
     _, _, chosen, weights = routed(model, rows := pack(examples[:3]))[0]
-    model.balancer, want = Balancer(MoeSpec(capacity=1.1), documents=3), weights.clone()
+    model.balancer, want = LoadBalancer(MoeSpec(capacity=1.1), documents=3), weights.clone()
     for own, own_weights in zip(chosen.split(rows.lengths), want.split(rows.lengths), strict=True):
         for expert in range(7):
             lighter = own_weights[own == expert].sort(descending=True).values[math.ceil(len(own) * 3 / 7 * 1.1) :]
@@ -70,7 +69,7 @@ def test_the_bias_moves_against_the_load_and_is_exported(checkpoint, text_file, 
     tunewright.export(run, tmp_path / "merged", to="merged")
     model, (examples, pack), merged = tiny.load(folder), tiny.packer(folder, text_file), read_all(tmp_path / "merged")
     seen = routed(model, pack(examples))
-    biases = [slot for slot in model.slots() if slot.attribute == "e_score_correction_bias"]
+    biases = [slot for slot in model.weight_specs() if slot.attribute == "e_score_correction_bias"]
     for slot in biases:
         load = (
             torch.cat([chosen for router, _, chosen, _ in seen if router is slot.owner]).flatten().bincount(minlength=7)
@@ -102,8 +101,12 @@ def test_gradients_can_be_summed_in_bf16(checkpoint, text_file, tmp_path):
 
 @pytest.mark.parametrize(("name", "method"), [("vision", "lora"), ("vision", "full"), ("gemma2", "lora")])
 def test_offloading_changes_nothing(checkpoint, text_file, tmp_path, monkeypatch, name, method):
-    spec, moved, back = tiny.spec_for(checkpoint(name), text_file, *FULL, f"method={method}"), [], offload._back
-    monkeypatch.setattr(offload, "_back", lambda kept: moved.append(isinstance(kept, tuple)) or back(kept))
+    spec, moved, back = (
+        tiny.spec_for(checkpoint(name), text_file, *FULL, f"method={method}"),
+        [],
+        parallelize._to_device,
+    )
+    monkeypatch.setattr(parallelize, "_back", lambda kept: moved.append(isinstance(kept, tuple)) or back(kept))
     plain = tunewright.train(spec, tmp_path / "plain")
     assert not moved
     ranks.assert_same(tunewright.train(spec.updated("train.offload=true"), tmp_path / "run"), plain)
@@ -117,7 +120,7 @@ def test_a_frozen_language_model_leaves_the_projector_to_learn(checkpoint, image
 
 def test_pretraining_starts_from_the_stated_deviation(checkpoint):
     model = tiny.load(checkpoint("moe"), "model.init=random", "model.init_std=0.014")
-    for slot in model.slots():
+    for slot in model.weight_specs():
         if slot.tensor.numel() > 2000:
             writes = any(name in slot.name for name in ("out_proj", "o_proj", "down_proj"))
             assert slot.tensor.float().std() == pytest.approx(0.014 / (math.sqrt(5) if writes else 1), rel=0.1), (
@@ -127,7 +130,7 @@ def test_pretraining_starts_from_the_stated_deviation(checkpoint):
 
 def test_wsd_holds_and_then_falls_by_the_root():
     train = TrainSpec(lr=1.1, min_lr=0.1, schedule="wsd", warmup=0.2, decay=0.3)
-    rates = [schedule.learning_rate(step, 10, train) for step in range(1, 11)]
+    rates = [optimizer.learning_rate(step, 10, train) for step in range(1, 11)]
     assert rates == pytest.approx([0.55, *[1.1] * 6, *(1.1 - math.sqrt(done / 4) for done in (1, 2, 3))])
 
 

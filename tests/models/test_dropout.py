@@ -4,16 +4,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
+from tunewright.models.dropout import add_dropout
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import SpecError
-from tunewright.models.dropout import add_dropout
-from tunewright.models.nemotron_h import moe
-from tunewright.training.objective import run_batch
+from tunewright.models.common import moe
 
 from support import ranks, tiny
 from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss, stock_model
+from support.tiny import run_batch
 
 BOTH = "lora.dropout=0.3", "train.hidden_dropout=0.2"
 

@@ -12,11 +12,11 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHBlock
 from tunewright.data.encoder import Example
 from tunewright.data.packing import make_micro_batch
 from tunewright.kernels.choice import forced
-from tunewright.training.objective import run_batch
 
 from support import tiny
 from support.modelopt import quantise
 from support.oracle import add_to_weights, assert_near, read_all, stock_logits, stock_loss, stock_model
+from support.tiny import run_batch
 
 EVERYTHING = ("lora.tower=true", "lora.projector=true")
 on_both_paths = pytest.mark.parametrize(

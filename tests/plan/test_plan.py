@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tunewright.training.measuring import measured_shape
 
 from tunewright import Spec, plan_training
 from tunewright.benchmark import stand_in
@@ -21,18 +22,14 @@ from tunewright.benchmark.stand_in import LLAMA_8B, super_vl_config
 from tunewright.config.hub import read_json
 from tunewright.data import reading
 from tunewright.errors import ModelError, SpecError
-from tunewright.models import lora
-from tunewright.models.families import open_model
-from tunewright.plan import families
-from tunewright.plan.cards import CARDS, read_gpus
-from tunewright.plan.holdings import hold
-from tunewright.plan.job import Job
+from tunewright.models import lora, registry
+from tunewright.models.registry import open_model
+from tunewright.plan.gpus import GPUS, read_gpus
+from tunewright.plan.job import BatchStats, JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.memory import GIB
-from tunewright.plan.rows import Rows
+from tunewright.plan.memory import GIB, local_weights
 from tunewright.training import planning
-from tunewright.training.hardware import Room
-from tunewright.training.measuring import measured_shape
+from tunewright.training.hardware import Resources
 
 from support import tiny
 from support.outside import SMOL_VLM, command, hub_model, shared
@@ -76,9 +73,9 @@ def super_vl(tmp_path_factory):
 def test_parameters_are_those_of_the_built_model(tmp_path, name):
     shutil.copy(real(name), tmp_path / "config.json")
     spec = spec_of(tmp_path, "model.init=random")
-    model, shape = open_model(tmp_path, spec, tiny.CPU), families.read_shape(real(name), spec, pytest.fail)
+    model, shape = open_model(tmp_path, spec, tiny.CPU), registry.read_shape(real(name), spec, pytest.fail)
     assert shape.values == sum(parameter.numel() for parameter in model.parameters())
-    assert shape.trained_values(spec) == lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
+    assert shape.trained_values(spec) == lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +89,7 @@ def test_parameters_are_those_of_the_built_model(tmp_path, name):
 )
 def test_adapters_are_counted_as_lora_places_them(tmp_path, settings):
     spec = spec_of(written(tmp_path, tiny.VISION), f"model.init=random {settings}")
-    sites = lora.select(open_model(tmp_path, spec, tiny.CPU).sites(), spec.lora)
+    sites = lora.select(open_model(tmp_path, spec, tiny.CPU).lora_targets(), spec.lora)
     assert plan_training(spec, "H100").parameters_trained == lora.count_values(sites, spec.lora)
 
 
@@ -109,7 +106,7 @@ def test_other_families_are_measured_exactly_and_estimated_closely(checkpoint, n
     spec = spec_of(checkpoint(name))
     model = open_model(checkpoint(name), spec, tiny.CPU)
     values = sum(parameter.numel() for parameter in model.parameters())
-    adapters = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
+    adapters = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
     shape, answer = measured_shape(spec, tiny.CONFIGS[name], model), plan_training(spec, "H100")
     assert (shape.values, shape.trained_values(spec), len(shape.layers)) == (values, adapters, 2)
     if name == "lfm2":
@@ -139,10 +136,10 @@ def test_a_real_vision_family_is_measured_exactly_and_estimated_closely():
 )
 def test_the_ranks_together_hold_each_matrix_once_for_each_copy(super_vl, layout, copies):
     spec = spec_of(super_vl, "method=full full.tower=true")
-    shape = families.read_shape(super_vl / "config.json", spec, pytest.fail)
-    job = Job(spec, shape, Rows.alike(8, 1, 1), CARDS["H100"], 0)
+    shape = registry.read_shape(super_vl / "config.json", spec, pytest.fail)
+    job = JobProfile(spec, shape, BatchStats.alike(8, 1, 1), GPUS["H100"], 0)
     for block in shape.blocks:
-        held = hold(job, layout, "bf16", block).trained - block.small
+        held = local_weights(job, layout, "bf16", block).trained - block.small
         assert 8 * held == pytest.approx(copies * sum(matrix.values for matrix in block.matrices))
 
 
@@ -332,7 +329,7 @@ def test_a_config_without_sizes_is_refused(tmp_path):
     ],
 )
 def test_cards_may_be_spelled_many_ways(text, count, name):
-    assert read_gpus(text) == (count, CARDS[name])
+    assert read_gpus(text) == (count, GPUS[name])
 
 
 # Choices
@@ -422,7 +419,7 @@ def test_a_plan_never_contradicts_its_own_peak(seed):
         ["", "", "train.pack_tokens=3000", "train.pack_tokens=65536", "data.packing=false", "train.memory_gib=60"],
     ]
     for file in configs * 3:
-        gpus, settings = f"{rng.choice((1, 1, 1, 2, 4))}x{rng.choice(list(CARDS))}", " ".join(map(rng.choice, choices))
+        gpus, settings = f"{rng.choice((1, 1, 1, 2, 4))}x{rng.choice(list(GPUS))}", " ".join(map(rng.choice, choices))
         answer = plan(file, gpus, settings, host_gib=rng.choice((0, 128, 1000)))
         room = answer.usable_gib - answer.peak_gib - answer.skew_margin_gib
         assert room >= -0.011 if answer.fits else room <= 0.011, (file.name, gpus, settings)  # each figure is rounded
@@ -441,13 +438,13 @@ def test_train_chooses_what_plan_chose_for_other_families(tmp_path, name):
     assert {len(row) for row in data.training} == {1024}
     model = open_model(folder, spec, tiny.CPU)
     for card in ("H200", "RTX PRO 6000"):
-        room = Room(CARDS[card].gib * GIB, 128 * GIB, card, 1)
+        room = Resources(GPUS[card].gib * GIB, 128 * GIB, card, 1)
         _, chosen = planning.plan_job(spec, folder, model, data, room, pytest.fail)
         answer = plan_training(spec, card)
         assert (answer.fits, answer.recompute, answer.pack_tokens) == (True, chosen.recompute, chosen.pack_tokens)
 
     stored = spec.updated("train.recompute=none", "train.pack_tokens=32768")  # as an earlier estimate allowed
-    ample = Room(int(model.weight_bytes("bf16", torch.bfloat16) / 0.95) + 7 * GIB, 0, "H200", 1)
+    ample = Resources(int(model.weight_bytes("bf16", torch.bfloat16) / 0.95) + 7 * GIB, 0, "H200", 1)
     _, resumed = planning.plan_job(stored, folder, model, data, ample, pytest.fail, resumes=True)
     assert 1024 <= resumed.pack_tokens <= resumed.capacity < 32768
 
@@ -461,7 +458,7 @@ def ask(checkpoint, text_file):
         folder = checkpoint(name)
         spec = tiny.spec_for(folder, text_file, "train.dtype=float32", *settings.split())
         data, _ = reading.read_data(spec, folder, date.today())
-        notes, room = [], Room(int(gib * GIB), 0, "CPU", spec.parallel.processes)
+        notes, room = [], Resources(int(gib * GIB), 0, "CPU", spec.parallel.processes)
         planning.check_layout(spec, folder)
         layout, chosen = planning.plan_job(spec, folder, open_model(folder, spec, tiny.CPU), data, room, notes.append)
         return layout, chosen, notes
@@ -508,7 +505,7 @@ def test_plan_and_train_choose_alike_on_one_gpu(workload, gib):
     spec = workload("finance").updated("train.device=cuda", "train.dtype=bfloat16", f"train.memory_gib={gib}")
     folder = Path(spec.model.path)
     data, _ = reading.read_data(spec, folder, date.today())
-    room = Room(gib * GIB, 128 * GIB, "NVIDIA H200", 1)
+    room = Resources(gib * GIB, 128 * GIB, "NVIDIA H200", 1)
     _, chosen = planning.plan_job(spec, folder, open_model(folder, spec, tiny.CPU), data, room, pytest.fail)
     answer = plan_training(spec, "H200")
     assert (answer.recompute, answer.pack_tokens) == (chosen.recompute, chosen.pack_tokens)
@@ -524,7 +521,7 @@ def test_after_running_out_of_memory_smaller_settings_are_named(workload, name):
         {"train.recompute": before.recompute, "train.pack_tokens": before.pack_tokens},
     )
     data, _ = reading.read_data(spec, folder, date.today())
-    sentence = planning.smaller_layout(resolved, folder, data, Room(78 * GIB, 0, "NVIDIA H100 80GB HBM3", 8))
+    sentence = planning.smaller_layout(resolved, folder, data, Resources(78 * GIB, 0, "NVIDIA H100 80GB HBM3", 8))
     after = plan_training(resolved.updated(*pasted(sentence).split()), "H100")
     assert after.fits and after.peak_gib <= 0.8 * before.peak_gib
 

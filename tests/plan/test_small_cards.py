@@ -5,14 +5,14 @@ import torch
 
 import tunewright
 from tunewright.errors import RunError, SpecError
-from tunewright.models.families import open_model
-from tunewright.models.nemotron_h.mixers import Attention
+from tunewright.models.common.layers import Attention
+from tunewright.models.registry import open_model
 from tunewright.training import hardware
-from tunewright.training.objective import run_batch
 from tunewright.weights.streaming import Conveyor
 
 from support import tiny
 from support.oracle import assert_near
+from support.tiny import run_batch
 
 CUDA = torch.device("cuda")
 

@@ -124,7 +124,7 @@ def test_sifting_loses_no_text_however_it_is_cut(answer, size):
 @pytest.mark.parametrize("name", ["phi3", "llava", "latent"])
 def test_following_greed_is_generating_and_an_adapter_leaves_no_trace(checkpoint, text_file, name):
     model, (examples, pack) = tiny.load(checkpoint(name)).eval(), tiny.packer(checkpoint(name), text_file)
-    sites = lora.select(model.sites(), LoraSpec())
+    sites = lora.select(model.lora_targets(), LoraSpec())
     factors = {site: tuple(map(torch.randn, lora.factor_shapes(site, LoraSpec(rank=2)))) for site in sites}
 
     def followed():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tunewright import Spec, TunewrightError, plan_training
 from tunewright.cli.options import changes_from
-from tunewright.plan.cards import CARDS
+from tunewright.plan.gpus import GPUS
 from tunewright.service.console import checks, snippets
 from tunewright.service.console.curves import MOST_POINTS, Curves
 from tunewright.service.console.estimates import estimate
@@ -219,7 +219,7 @@ def test_the_estimate_from_a_checks_statistics_is_the_planners(checkpoint, image
     checked = Spec().updated({"model.path": checkpoint("vision"), "data.path": image_file, "data.validation": 0.1})
     spec = checked.updated("train.batch_size=4", "train.epochs=1", *settings.split())
     statistics = json.loads(json.dumps(survey(checked)["statistics"]))
-    assert estimate(spec, statistics, CARDS["H200"]) == plan_training(spec, "1xH200")
+    assert estimate(spec, statistics, GPUS["H200"]) == plan_training(spec, "1xH200")
 
 
 def test_a_job_that_would_be_refused_is_explained(server):

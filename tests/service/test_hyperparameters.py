@@ -15,13 +15,11 @@ from tunewright.config.spec import TrainSpec, settings
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import SpecError
 from tunewright.models import lora
-from tunewright.models.families import open_model
-from tunewright.plan.families import read_shape
-from tunewright.plan.settings import check_settings
+from tunewright.models.registry import open_model, read_shape
+from tunewright.plan.validate import check_settings
 from tunewright.service.jobs.hyperparameters import DatasetParameters, Hyperparameters
 from tunewright.service.jobs.translation import translate
-from tunewright.training import schedule
-from tunewright.training.stopping import Validations
+from tunewright.training.optimizer import Validations, learning_rate
 
 from support import tiny
 from support.oracle import assert_near, read_all, stock_logits, stock_loss, stock_model
@@ -185,7 +183,7 @@ def test_the_optimizers_are_torchs(checkpoint, text_file, tmp_path, kind):
 def test_warm_up_in_steps_replaces_the_share():
     def rates(steps):
         train = TrainSpec(lr=1, schedule="constant", warmup=0.5, warmup_steps=steps)
-        return [schedule.learning_rate(step, 4, train) for step in range(1, 5)]
+        return [learning_rate(step, 4, train) for step in range(1, 5)]
 
     assert (rates(0), rates(4), rates(8)) == ([1] * 4, [0.25, 0.5, 0.75, 1], [0.125, 0.25, 0.375, 0.5])
 
@@ -240,7 +238,7 @@ def test_small_gains_do_not_renew_patience(rule, last):
 )
 def test_megatrons_targets(checkpoint, name, target, reached):
     spec = tiny.spec_for(checkpoint(name), "", f"lora.targets={target}")
-    sites = lora.select(open_model(checkpoint(name), spec, tiny.CPU).sites(), spec.lora)
+    sites = lora.select(open_model(checkpoint(name), spec, tiny.CPU).lora_targets(), spec.lora)
     assert {site.name.split("layers.")[1] for site in sites} == set(reached.split())
     planned = read_shape(checkpoint(name) / "config.json", spec, print).trained_values(spec)
     assert planned == lora.count_values(sites, spec.lora) and tunewright.plan_training(spec, "1xH100").fits

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import tunewright
-from tunewright.distributed import exchange, host
-from tunewright.distributed.exchange import trade
-from tunewright.models.nemotron_h.mixers import Attention
+from tunewright.distributed import host, mesh
+from tunewright.distributed.mesh import all_to_all
+from tunewright.models.common.layers import Attention
 from tunewright.runs.folder import checkpoint_folder
-from tunewright.training import record
+from tunewright.training import checkpoint as checkpoint_module
 from tunewright.training.trainer import Trainer
 from tunewright.weights.files import Checkpoint
 from tunewright.weights.pieces import Pieces
@@ -63,14 +63,14 @@ def stopping_at(step):
 
 
 def _stop_last_rank(step, out):
-    take_step = Trainer._take_step
+    train_step = Trainer.train_step
 
     def stopping(trainer, *batch):
         if trainer.step == step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return take_step(trainer, *batch)
+        return train_step(trainer, *batch)
 
-    Trainer._take_step = stopping
+    Trainer.train_step = stopping
 
 
 def fill_last_rank(out):
@@ -84,33 +84,33 @@ def fill_last_rank(out):
 def go_apart(folder, out):
     (own := folder / str(dist.get_rank())).mkdir()
     os.chdir(own)
-    record._GRACE_SECONDS = 0.1
+    checkpoint_module._GRACE_SECONDS = 0.1
 
 
 def share_the_gpu(out):
     """Several ranks on one card are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
     the scatter are made of its all-to-all."""
     host.take_gpu = lambda *_: None
-    exchange.gather = exchange.gather = lambda x, group: trade(torch.cat([x] * group.size()), group)
-    exchange.scatter_sum = lambda x, group: trade(x, group).unflatten(0, (group.size(), -1)).sum(0)
+    mesh.all_gather = mesh.all_gather = lambda x, group: all_to_all(torch.cat([x] * group.size()), group)
+    mesh.reduce_scatter = lambda x, group: all_to_all(x, group).unflatten(0, (group.size(), -1)).sum(0)
 
 
 def compare_copies(out):
     """Before and after every step, each rank must have the same trained tensors."""
-    take_step = Trainer._take_step
+    train_step = Trainer.train_step
 
     def compare(trainer):
-        own = torch.cat([held.parameter.detach().flatten() for held in trainer.placement.trained.values()])
+        own = torch.cat([held.parameter.detach().flatten() for held in trainer.parallel.parameters.values()])
         dist.all_gather(everyone := [torch.empty_like(own) for _ in range(dist.get_world_size())], own)
         assert all(torch.equal(own, other) for other in everyone)
 
     def comparing(trainer, *batch):
         compare(trainer)
-        fields = take_step(trainer, *batch)
+        fields = train_step(trainer, *batch)
         compare(trainer)
         return fields
 
-    Trainer._take_step = comparing
+    Trainer.train_step = comparing
 
 
 def count_reads(out):
@@ -124,7 +124,7 @@ def count_reads(out):
     def report(trainer):
         (out.parent / f"read-{dist.get_rank()}.json").write_text(str(sum(sizes)))
 
-    Checkpoint._read, Trainer.run = counting, report
+    Checkpoint._read, Trainer.train = counting, report
 
 
 def saved(run, stem=None):

@@ -13,14 +13,16 @@ from safetensors.torch import save_file
 
 from tunewright import Spec
 from tunewright.benchmark.stand_in import write_stand_in
-from tunewright.config.architecture import read_architecture
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.dataset import read_examples
 from tunewright.data.encoder import Encoder
 from tunewright.data.packing import make_micro_batch
-from tunewright.models.families import open_model
+from tunewright.distributed.runner import ModelRunner
 from tunewright.models.lora import add_adapters
+from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
+from tunewright.models.registry import open_model
+from tunewright.training.trainer import forward_backward
 
 CPU = torch.device("cpu")
 WORDS = ["revenue", "cost", "rose", "fell", "by", "in", "2019", "7.5", "percent", "net", "cash", "the"]
@@ -152,7 +154,7 @@ def write_checkpoint(folder, name, dtype=torch.float32):
             config = transformers.AutoConfig.from_pretrained(folder)
             transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
         return folder
-    source, noise = NemotronH(read_architecture(CONFIGS[name])).random_weights(0, CPU), torch.Generator().manual_seed(1)
+    source, noise = NemotronH(NemotronHFamily(CONFIGS[name])).random_weights(0, CPU), torch.Generator().manual_seed(1)
     tensors = {}
     for key, info in source.tensors.items():
         tensor = source.read(key, CPU)
@@ -250,3 +252,8 @@ def packer(folder, file):
     """The file's examples, and a function that packs some."""
     encoder = Encoder(folder, Spec().data)
     return read_examples(str(file), encoder)[0], lambda rows, padding=0: make_micro_batch(rows, encoder.media, padding)
+
+
+def run_batch(model, micro_batches, mtp_weight=0.0, mtp_depth=0):
+    """The supervised loss on one process, with its gradients where those are enabled."""
+    return forward_backward(ModelRunner(model), micro_batches, mtp_weight=mtp_weight, mtp_depth=mtp_depth)

@@ -5,8 +5,8 @@ import torch
 
 import tunewright
 from tunewright.errors import SpecError
-from tunewright.models.nemotron_h import moe
-from tunewright.training import schedule
+from tunewright.models.common import moe
+from tunewright.training.optimizer import learning_rate
 
 from support import ranks, tiny
 from support.modelopt import quantise
@@ -32,7 +32,7 @@ def test_it_follows_a_plain_loop_and_exports_its_model(checkpoint, text_file, im
         norm = torch.nn.utils.clip_grad_norm_(learning, 1.0)
         assert (event["loss"], event["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
         for group in optimizer.param_groups:
-            group["lr"] = schedule.learning_rate(step, 3, spec.train)
+            group["lr"] = learning_rate(step, 3, spec.train)
         optimizer.step()
 
     report = tunewright.export(run, tmp_path / "merged", to="merged")

@@ -18,7 +18,7 @@ import tunewright
 from tunewright.benchmark.stand_in import LLAMA_8B
 from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
-from tunewright.distributed.passes import Passes
+from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.kernels import divergence
 from tunewright.models import lora
@@ -175,7 +175,7 @@ def test_dpo_with_images_follows_its_equation_from_a_supervised_run(
     rows, pack = tiny.packer(folder, pairs)
     adapters, stock = tiny.adapt(tiny.load(folder, "train.mtp_weight=0"), "lora.projector=true"), stock_model(folder)
     add_to_weights(stock, adapters)
-    factors = lora.named(adapters)
+    factors = lora.named_factors(adapters)
 
     def margins(of):
         for name, values in load_file(checkpoint_folder(of, 1) / "adapter.safetensors").items():
@@ -224,7 +224,7 @@ def test_distillation_matches_trl(
     stock, (rows, pack) = stock_model(folder), tiny.packer(folder, file)
     if method == "lora":
         add_to_weights(stock, adapters := tiny.adapt(tiny.load(folder, "train.mtp_weight=0")))
-    trained = lora.named(adapters) if method == "lora" else dict(stock.named_parameters())
+    trained = lora.named_factors(adapters) if method == "lora" else dict(stock.named_parameters())
     stem = "adapter" if method == "lora" else "weights"
     for name, values in load_file(checkpoint_folder(run, 1) / f"{stem}.safetensors").items():
         trained[name].data.copy_(values)
@@ -304,14 +304,14 @@ def test_packs_and_layouts_change_no_result(job, tmp_path, layout, objective, me
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_a_batch_that_runs_out_of_memory_is_split(job, tmp_path, monkeypatch, caplog, objective):
-    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), Passes.run
+    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), ModelRunner.run
 
     def limited(passes, packs, *rest):
         if torch.is_grad_enabled() and any(len(pack.lengths) > 2 for pack in packs):
             raise torch.OutOfMemoryError
         return run(passes, packs, *rest)
 
-    monkeypatch.setattr(Passes, "run", limited)
+    monkeypatch.setattr(ModelRunner, "run", limited)
     assert_same(tunewright.train(spec.updated("train.pack_tokens=null"), tmp_path), alone)
     assert "ran out of memory" in caplog.text
 

@@ -5,15 +5,15 @@ from collections import Counter
 
 import pytest
 import torch
+from tunewright.models.precision import formats, set_formats
+from tunewright.plan.precision import with_formats
 
 import tunewright
 from tunewright.benchmark.stand_in import super_vl_config
 from tunewright.errors import RunError, SpecError
 from tunewright.kernels import trained_products
-from tunewright.models.precision import formats, set_formats
-from tunewright.plan.families import read_shape
-from tunewright.plan.precision import with_formats
-from tunewright.training.forecasting import plan_training
+from tunewright.models.registry import read_shape
+from tunewright.training.planning import plan_training
 
 from support import ranks, tiny
 

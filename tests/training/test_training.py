@@ -15,12 +15,12 @@ from tunewright.data import loader
 from tunewright.errors import CheckError, DataError, ModelError, RunError, SpecError
 from tunewright.inference.trained import Trained
 from tunewright.models import lora
-from tunewright.models.nemotron_h.mixers import Attention
-from tunewright.training import schedule
-from tunewright.training.objective import run_batch
+from tunewright.models.common.layers import Attention
+from tunewright.training import optimizer
 
 from support import tiny
 from support.oracle import assert_near, read_all
+from support.tiny import run_batch
 
 
 def losses(run, kind="step"):
@@ -58,7 +58,7 @@ def test_packing_and_recomputation_change_no_result(checkpoint, text_file, image
 
 def test_schedules():
     def rates(steps, **settings):
-        return [schedule.learning_rate(step, steps, TrainSpec(lr=1, **settings)) for step in range(1, steps + 1)]
+        return [optimizer.learning_rate(step, steps, TrainSpec(lr=1, **settings)) for step in range(1, steps + 1)]
 
     assert rates(4, schedule="linear") == [1, 0.75, 0.5, 0.25]
     assert rates(4, schedule="constant", warmup=0.5) == [0.5, 1, 1, 1]
@@ -94,7 +94,7 @@ def test_a_setting_that_would_do_nothing_is_refused(checkpoint, text_file, tmp_p
 
 def test_targets_reach_what_they_name(checkpoint):
     def names(*settings):
-        sites = lora.select(tiny.load(checkpoint("vision")).sites(), tiny.spec_for("", "", *settings).lora)
+        sites = lora.select(tiny.load(checkpoint("vision")).lora_targets(), tiny.spec_for("", "", *settings).lora)
         return {site.name.partition("mixer.")[2] or site.name for site in sites}
 
     assert names("lora.targets=q_proj") == {"q_proj"}

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import tunewright
-from tunewright.distributed.passes import deal, spread
+from tunewright.distributed.runner import assign_to_ranks, even_groups
 from tunewright.runs.folder import checkpoint_folder
-from tunewright.training import hardware, record
+from tunewright.training import checkpoint as checkpoint_module
+from tunewright.training import hardware
+from tunewright.training.checkpoint import Snapshot
 from tunewright.weights.cut import ShardSpec
 from tunewright.weights.files import save_tensors
 from tunewright.weights.pieces import Pieces, file_name, pieces_of
@@ -51,10 +53,10 @@ def test_what_one_layout_saves_another_reads(tmp_path_factory, sizes, ways, shar
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 900), st.integers(1, 9), SMALL)
 def test_every_row_is_dealt_once_and_no_group_is_a_pack_ahead(lengths, limit, groups, least):
-    packs = [pack for pack in spread(lengths, limit, groups, least) if pack]
+    packs = [pack for pack in even_groups(lengths, limit, groups, least) if pack]
     sizes = [sum(lengths[row] for row in pack) for pack in packs]
     assert all(size <= limit or len(pack) == 1 for size, pack in zip(sizes, packs, strict=True))
-    hands = deal(sizes, groups, least)
+    hands = assign_to_ranks(sizes, groups, least)
     assert len(hands) == groups and len({len(hand) for hand in hands}) == 1 and len(hands[0]) >= least
     held = [[number for number in hand if number is not None] for hand in hands]
     assert sorted(row for hand in held for number in hand for row in packs[number]) == list(range(len(lengths)))
@@ -77,11 +79,11 @@ def test_training_goes_on_while_a_checkpoint_is_written(checkpoint, text_file, t
             assert tunewright.Run(tmp_path / "slow").last_step == (0 if room else 2)
             next_step.set()
 
-    monkeypatch.setattr(record, "_BRIEF_BYTES", 0)
-    monkeypatch.setattr(record, "save_tensors", slowly)
+    monkeypatch.setattr(checkpoint_module, "_BRIEF_BYTES", 0)
+    monkeypatch.setattr(checkpoint_module, "save_tensors", slowly)
     if not room:
         monkeypatch.setattr(hardware, "host_share", lambda world: 50_000_000)
-        monkeypatch.setattr(record.Snapshot, "nbytes", 30_000_000)
+        monkeypatch.setattr(Snapshot, "nbytes", 30_000_000)
     slow = tunewright.train(spec, tmp_path / "slow", on_event=listen)
     assert overtaken[0] == room and [event["step"] for event in slow.events("checkpoint")] == [2, 4]
     for name in "weights", "optimizer":

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tunewright.errors import ModelError
 from tunewright.kernels.choice import forced
 from tunewright.kernels.low_precision import pack_fp8, pack_nvfp4, unpack_fp8, unpack_nvfp4
-from tunewright.models.families import open_model
+from tunewright.models.registry import open_model
 from tunewright.weights import loading
 from tunewright.weights.files import Checkpoint, load_tensors, save_tensors
 from tunewright.weights.matrix import Fp8, Nvfp4, Plain

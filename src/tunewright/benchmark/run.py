@@ -13,7 +13,7 @@ from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
 from tunewright.config.spec import Spec, keys_in
 from tunewright.errors import SpecError
-from tunewright.plan.settings import check_acting
+from tunewright.plan.validate import check_acting
 from tunewright.runs.folder import Event
 from tunewright.training.launch import train_untracked
 

@@ -4,9 +4,8 @@ from statistics import mean
 from typing import Any
 
 from tunewright.config import hub
-from tunewright.config.architecture import read_architecture
 from tunewright.errors import RunError
-from tunewright.plan.flops import model_flops
+from tunewright.models.registry import find_family
 from tunewright.runs.folder import Run
 
 WARM_UP_STEPS = 3
@@ -26,9 +25,9 @@ def measure(run: Run) -> dict[str, Any]:
         return round(mean(step[key] for step in steps), 4) if key in steps[0] else None
 
     config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
-    architecture, depth = read_architecture(config), spec.train.mtp_depth if spec.train.mtp_weight else 0
+    depth = spec.train.mtp_depth if spec.train.mtp_weight else 0
     each = tokens / seconds / start["world_size"]
-    flops = model_flops(architecture.language, tokens / rows, depth) if architecture and spec.recipe.name else None
+    flops = find_family(config).model_flops(tokens / rows, depth) if spec.recipe.name else None
     return {
         "device": start["device"],
         "tokens_per_s": round(tokens / seconds, 1),

@@ -13,11 +13,11 @@ import transformers
 
 from tunewright.benchmark import stand_in
 from tunewright.config import hub
-from tunewright.config.architecture import read_architecture
 from tunewright.config.spec import Spec
 from tunewright.cookbook.pages import draw_table, made_up_table
 from tunewright.cookbook.rows import Row, chat_row, write_rows
 from tunewright.errors import SpecError
+from tunewright.models.registry import read_architecture
 
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
 _TEMPLATE_TOKENS = 9  # and two around an image
@@ -48,7 +48,7 @@ class Workload:
         if not architecture and ("vision_config" in config or "vocab_size" not in config):
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
-        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.tower)
+        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
         model = stand_in.write_stand_in(folder / "model", config, _tokenizer(words))
         _keep_tokenizer(model)
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))

@@ -1,7 +1,7 @@
-"""When each setting acts. `docs/settings.md` has the same table, and `plan/settings.py` refuses what would not.
+"""The conditions under which each setting acts. `plan/validate.py` refuses a setting whose condition fails.
 
-A setting that has no row here always acts, is a limit that a job need not reach, or depends on what a model is built
-of, which `plan/suitability.py` checks.
+A setting that is not listed here always acts, is a limit that a job need not reach, or depends on what the model is
+built of. An objective adds conditions of its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,11 +10,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tunewright.config.spec import Spec, settings
+from tunewright.training.objectives import OBJECTIVES, objective_of
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What a spec does not say of its job. Each default lets the most settings act, and so stands for "not known"."""
+    """What is known of a job beyond its spec. Each default lets the most settings act, and so means "not known"."""
 
     processes: int | None = None
     data_format: str = "auto"  # as its files show it
@@ -32,7 +33,7 @@ class Condition:
     exempt: object = ...  # a value that is honoured all the same, such as one that turns the thing off
 
 
-def _is_on_hub(name: str | None) -> bool:
+def is_on_hub(name: str | None) -> bool:
     return not (name and (name.startswith((".", "/", "~")) or Path(name).exists()))
 
 
@@ -41,15 +42,19 @@ def _validates(spec: Spec, _: Facts) -> object:
 
 
 def _predicts_ahead(spec: Spec, facts: Facts) -> object:
-    weight = spec.train.mtp_weight
-    return facts.has_mtp and (spec.objective != "dpo" if weight is None else weight)
+    return facts.has_mtp and objective_of(spec).with_defaults(spec).train.mtp_weight != 0
+
+
+def _for_objective(name: str) -> Condition:
+    """Return the condition for the section of the spec that has an objective's name."""
+    return Condition(f"{name}.*", lambda spec, _: spec.objective == name, f"objective={name}", harmful=True)
 
 
 def _reads_rows(spec: Spec, facts: Facts) -> bool:
     return not {spec.data.format, facts.data_format} & {"text", "megatron", "mock"}
 
 
-# The first that fails is the one that is told.
+# The user is told of the first that fails.
 CONDITIONS = (
     Condition(
         "lora.init",
@@ -60,20 +65,14 @@ CONDITIONS = (
     ),
     Condition("lora.*", lambda spec, _: spec.method == "lora", "method=lora"),
     Condition("full.*", lambda spec, _: spec.method == "full", "method=full"),
-    Condition("dpo.*", lambda spec, _: spec.objective == "dpo", "objective=dpo", harmful=True),
-    Condition("distill.*", lambda spec, _: spec.objective == "distill", "objective=distill", harmful=True),
-    Condition(
-        "dpo.beta dpo.average_preference", lambda spec, _: spec.dpo.preference_weight, "a dpo.preference_weight above 0"
-    ),
-    Condition("dpo.average_sft", lambda spec, _: spec.dpo.sft_weight, "a dpo.sft_weight above 0"),
-    Condition("model.revision", lambda spec, _: _is_on_hub(spec.model.path), "a model on the hub, not a folder"),
-    Condition("distill.revision", lambda spec, _: _is_on_hub(spec.distill.teacher), "a teacher on the hub"),
+    *(_for_objective(name) for name in OBJECTIVES if name in Spec.model_fields),
+    Condition("model.revision", lambda spec, _: is_on_hub(spec.model.path), "a model on the hub, not a folder"),
     Condition("model.init_std", lambda spec, _: spec.model.init == "random", "model.init=random", harmful=True),
     Condition(
         "model.weights",
         lambda spec, _: spec.method == "lora",
         "method=lora",
-        "It packs frozen weights, but method=full trains them. Use model.weights=auto.",
+        "It quantizes frozen weights, but method=full trains them. Use model.weights=auto.",
         harmful=True,
         exempt="bf16",
     ),
@@ -83,7 +82,6 @@ CONDITIONS = (
         _reads_rows,
         "rows, not running text or tokens",
     ),
-    Condition("data.fill", lambda spec, _: spec.objective != "dpo", "another objective than dpo", harmful=True),
     Condition("train.min_lr", lambda spec, _: spec.train.schedule != "constant", "a train.schedule that falls"),
     Condition("train.decay", lambda spec, _: spec.train.schedule == "wsd", "train.schedule=wsd"),
     Condition("train.warmup", lambda spec, _: spec.train.warmup_steps is None, "a job without train.warmup_steps"),
@@ -131,22 +129,15 @@ CONDITIONS = (
         "It changes the routers' own weights, which an adapter or a frozen model would not keep. Set it to 0.",
         harmful=True,
     ),
-    Condition(
-        "moe.capacity moe.force_balance",
-        lambda spec, _: spec.objective != "dpo",
-        "another objective than dpo",
-        "These act only in training, so DPO would take their effect for a reward. Leave them unset.",
-        harmful=True,
-    ),
     Condition("parallel.overlap parallel.reduce_dtype", lambda _, facts: facts.processes != 1, "several processes"),
 )
 
 
 def unmet(spec: Spec, facts: Facts) -> Iterator[tuple[str, Condition]]:
-    """Each setting that is not at its default and cannot act, with the condition that fails."""
+    """Yield each setting that is not at its default and cannot act, with the condition that fails."""
     given, defaults = settings(spec), settings(Spec())
     changed = [key for key, value in given.items() if value != defaults[key]]
-    for condition in CONDITIONS:
+    for condition in (*CONDITIONS, *objective_of(spec).conditions):
         keys = [key for key in changed if any(fnmatchcase(key, pattern) for pattern in condition.keys.split())]
         if keys and not condition.holds(spec, facts):
             yield from ((key, condition) for key in keys if given[key] != condition.exempt)

@@ -10,8 +10,8 @@ from tunewright.cookbook.config import Config
 from tunewright.data.encoder import Encoder
 from tunewright.data.files.hub import Repository
 from tunewright.errors import ModelError, RunError
-from tunewright.models.families import open_model
-from tunewright.models.protocol import Model
+from tunewright.models.base import Model
+from tunewright.models.registry import open_model
 from tunewright.runs import atomic
 from tunewright.runs.folder import MARKER
 from tunewright.training import hardware, identity

@@ -14,8 +14,8 @@ from tunewright.data.columns import Columns
 from tunewright.data.files.source import is_on_hub
 from tunewright.data.template_source import template_text
 from tunewright.errors import SpecError
+from tunewright.plan import validate
 from tunewright.runs.folder import Run
-from tunewright.training import refusals
 
 _SOURCES = ("TRAIN_FILE", "TEST_FILE", "TATDQA_DIR", "BIZBENCH_DIR")
 DEFAULTS = {
@@ -141,7 +141,7 @@ def _for_training(path: Path, spec: Spec, run: Run, has_own_rows: bool) -> Spec:
     if has_own_rows and not spec.data.validation and not (begun and begun.spec.data.split_by):
         spec = spec.updated({"data.split_by": None})  # it has divided the test rows from the others
     try:
-        refusals.checked(spec, run=begun)
+        validate.validated(spec, run=begun)
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None
     return spec

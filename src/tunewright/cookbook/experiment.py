@@ -20,7 +20,7 @@ from tunewright.data.encoder import Encoder
 from tunewright.errors import Conflict, ModelError, RoundedAway, RunError
 from tunewright.exporting.export import export
 from tunewright.models import lora
-from tunewright.models.families import open_model
+from tunewright.models.registry import open_model
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event, Run
 from tunewright.training import identity
@@ -66,7 +66,7 @@ class Experiment:
         if spec.method == "full":  # a little too many, if the tower stays frozen
             trained = sum(math.prod(info.shape) for info in model.source.unpacked().values())
         else:
-            trained = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
+            trained = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
         each = _CHECKPOINT_BYTES * trained
         checkpoints = 0 if self.finished else each * ((spec.train.keep_checkpoints or 1) + 2)
         merged = sum(info.nbytes for info in model.source.unpacked().values()) if merging else 0

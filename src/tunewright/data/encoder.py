@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from tokenizers import normalizers
 
-from tunewright.config.architecture import read_architecture
-from tunewright.config.hub import read_json
-from tunewright.config.inert import check_inert
+from tunewright.config.hub import check_inert, read_json
 from tunewright.config.spec import DataSpec
 from tunewright.data.conversation import Conversation
 from tunewright.data.files.record import name_line
@@ -40,6 +38,7 @@ from tunewright.data.template_source import (
 from tunewright.data.turn_format import TurnFormat
 from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.models.registry import read_architecture
 
 Ids = NDArray[np.int32]
 
@@ -96,8 +95,8 @@ class Encoder:
             self.vision = ProcessorVision(processor, data)
         else:
             self.tokenizer, template = _load(transformers.AutoTokenizer, folder), None
-            if architecture and architecture.tower:
-                self.vision = NemotronVision(folder, architecture.tower, self.tokenizer, data)
+            if architecture and architecture.vision:
+                self.vision = NemotronVision(folder, architecture.vision, self.tokenizer, data)
             elif data.image_processor or data.image_tokens:
                 raise SpecError("data.image_processor or data.image_tokens is set, but this model takes no images.")
         if not template and (folder / "chat_template.json").exists():

@@ -13,6 +13,7 @@ from tunewright.data.encoder import Encoder, Example
 from tunewright.data.files.source import find_rows
 from tunewright.data.rows import RowKind, encode_rows
 from tunewright.data.template_arguments import check_given_args
+from tunewright.training.objectives import objective_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def show_data(spec: Spec) -> Iterator[ShownRow]:
         documents = streaming.documents(spec, hub.locate(spec.model, weights=False))
         yield from (_shown(encoder, document.line, document.file, document, None) for document in documents)
     else:
-        rows = encode_rows(find_rows(spec.data.path, spec.data.format), encoder, RowKind(spec.objective == "dpo"))
+        rows = encode_rows(
+            find_rows(spec.data.path, spec.data.format), encoder, RowKind(objective_of(spec).takes_pairs)
+        )
         yield from (
             _shown(encoder, row.line, row.file, row.example, row.skipped.reason if row.skipped else None)
             for row in rows

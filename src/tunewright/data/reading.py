@@ -19,6 +19,7 @@ from tunewright.data.skipped import describe_skipped, is_too_many
 from tunewright.data.store import Examples
 from tunewright.data.template_arguments import check_given_args, describe_template_args, with_template_args
 from tunewright.errors import DataError, SpecError
+from tunewright.training.objectives import objective_of
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def read_split(spec: Spec, encoder: Encoder) -> Split:
 
 def _read(spec: Spec, encoder: Encoder, path: str, split: str) -> tuple[Examples, DataReport]:
     """A few pairs among conversations, or the reverse, are skipped as any bad row is. More refuse the job."""
-    pairs = spec.objective == "dpo"
+    pairs = objective_of(spec).takes_pairs
     examples, report = dataset.read_examples(path, encoder, split, RowKind(pairs))
     unsuitable = report.rows - report.preference_pairs if pairs else report.preference_pairs
     if 0 < unsuitable < report.rows and not is_too_many(unsuitable, report.rows, spec.data.max_skipped):
@@ -100,7 +101,7 @@ def read_data(spec: Spec, folder: Path, today: date, begun: bool = False) -> tup
 
 
 def notes(spec: Spec, data: Data, reports: list[DataReport]) -> Iterator[str]:
-    if spec.objective != "pretrain" and data.encoder and data.encoder.has_plain_template:
+    if not objective_of(spec).trains_on_every_token and data.encoder and data.encoder.has_plain_template:
         yield "The model has no chat template, so a plain one is used (User: ... Assistant: ...). Exports include it."
     for report in reports:
         if report.skipped:
@@ -112,12 +113,12 @@ def notes(spec: Spec, data: Data, reports: list[DataReport]) -> Iterator[str]:
 
 def unsuited(spec: Spec, report: DataReport) -> str | None:
     pairs, others = report.preference_pairs, report.rows - report.preference_pairs
-    if spec.objective != "dpo" and pairs:
+    if not objective_of(spec).takes_pairs and pairs:
         return (
             f"{report.path} holds {pairs:,} preference pairs, which need objective=dpo. "
             "To imitate the preferred answers, set data.columns.completion=chosen."
         )
-    if spec.objective == "dpo" and others:
+    if objective_of(spec).takes_pairs and others:
         return (
             f"objective=dpo needs a chosen and a rejected answer in each row, and {others:,} of {report.rows:,} in "
             f"{report.path} have only one. Remove them, or set data.columns.chosen and data.columns.rejected."

@@ -23,6 +23,7 @@ from tunewright.data.loader import Data, Streamed
 from tunewright.data.skipped import TooManySkipped, check_skipped, group_reasons
 from tunewright.data.template_arguments import check_given_args, with_template_args
 from tunewright.errors import DataError, SpecError
+from tunewright.training.objectives import objective_of
 
 # The most samples and tokens read for each purpose. Stored runs' fingerprints depend on the first and the last.
 _BEFORE_TRAINING, _TO_CHECK, _TO_VALIDATE = (64, 2**20), (1024, 2**23), (256, 2**22)
@@ -69,7 +70,7 @@ def read_data(spec: Spec, folder: Path, today: date, begun: bool) -> tuple[Data,
     reports = [_report([part]) for part in parts]
     for part in parts:
         _judge(spec, part, begun)
-    if opener.encoder and spec.objective != "pretrain":
+    if opener.encoder and not objective_of(spec).trains_on_every_token:
         whole = with_template_args(_report(parts), opener.encoder)
         reports[0] = replace(reports[0], answers=whole.answers, template_args=whole.template_args)
         if not begun:
@@ -91,7 +92,7 @@ def check_data(spec: Spec, folder: Path) -> DataReport:
             _judge(spec, part, begun=False)
     held_out = _validation(spec, opener, parts, begun=True) if parts[0].first else []
     report = _report(parts)
-    if opener.encoder and spec.objective != "pretrain":
+    if opener.encoder and not objective_of(spec).trains_on_every_token:
         report = with_template_args(report, opener.encoder)
     return replace(report, validation=_report(held_out) if held_out else None)
 

@@ -14,9 +14,9 @@ from PIL.Image import new as new_image
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunewright.config.architecture import Tower
 from tunewright.config.spec import DataSpec
 from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.models.nemotron_h.config import VisionConfig
 
 Media = dict[str, Tensor]
 
@@ -42,7 +42,7 @@ class NemotronVision:
     placeholder = "<image>"
     brackets: tuple[str, ...] = ("<img>", "</img>")
 
-    def __init__(self, folder: Path, tower: Tower, tokenizer: Any, data: DataSpec) -> None:
+    def __init__(self, folder: Path, tower: VisionConfig, tokenizer: Any, data: DataSpec) -> None:
         kind = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor
         stored = any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
         self._processor = kind.from_pretrained(folder) if stored else kind()

@@ -1,1 +1,1 @@
-"""Spreading a model and its rows over processes. Model code knows nothing of it."""
+"""Spreading a model and its batches over processes. It knows the shared layers, and no model family."""

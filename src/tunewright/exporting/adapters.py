@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunewright.config.architecture import read_architecture
 from tunewright.config.spec import Spec
+from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors
-from tunewright.models.protocol import LoraTarget
+from tunewright.models.registry import read_architecture
 from tunewright.training.warm_start import UNAPPLIED
 from tunewright.weights.files import save_tensors, write_tensors
 from tunewright.weights.loading import expert_name

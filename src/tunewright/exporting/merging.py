@@ -15,9 +15,9 @@ from tunewright.exporting import updates
 from tunewright.exporting.merged import LEAST_KEPT, Merge, copy_side_files
 from tunewright.exporting.report import ExportReport
 from tunewright.inference.trained import Trained
-from tunewright.models.families import open_model
-from tunewright.models.hf.model import HuggingFace
-from tunewright.models.protocol import Model
+from tunewright.models.base import Model
+from tunewright.models.hf.model import TransformersModel
+from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.training import hardware
 from tunewright.training.probe import probe_logits
@@ -50,7 +50,9 @@ def merge_and_check(
     trained.write_row_settings(draft)
 
     packed = (
-        None if spec.model.weights == "auto" or spec.model.weights in ("bf16", base.stored_as()) else spec.model.weights
+        None
+        if spec.model.weights == "auto" or spec.model.weights in ("bf16", base.stored_format())
+        else spec.model.weights
     )
     notes = [f"Training packed the base to {packed.upper()}; the merge is into its unpacked weights."] if packed else []
     if stochastic:
@@ -88,7 +90,7 @@ def merge_and_check(
 def _merge(trained: Trained, base: Model, float32: bool, loaded_as: torch.dtype, device: torch.device) -> Merge:
     if trained.weights is None:
         changes = updates.from_adapters(trained.factors, trained.spec.lora.scale, device)
-    elif isinstance(base, HuggingFace) and base.renames:
+    elif isinstance(base, TransformersModel) and base.renames_tensors:
         changes = updates.from_tensors(base.as_stored(trained.weights))
     else:
         changes = updates.from_weights(trained.weights, base.source.tensors)
@@ -125,4 +127,4 @@ def _distance(logits: Tensor, other: Tensor) -> float:
 
 
 def _needed(model: Model) -> int:
-    return int(1.1 * model.weight_bytes(None, torch.float32)) + 4096 * model.token_bytes(torch.float32, False)["full"]
+    return int(1.1 * model.weight_bytes(None, torch.float32)) + 4096 * model.token_bytes(torch.float32)

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import transformers
 
-from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import WEIGHT_FILES, read_json
 from tunewright.data.encoder import Encoder
 from tunewright.data.template import PROBE_TOOLS, probe_calls
@@ -24,7 +23,8 @@ from tunewright.data.template_source import USE_PROMPT_TEMPLATE
 from tunewright.data.vision import NemotronVision
 from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft
 from tunewright.exporting.report import Exported
-from tunewright.plan.cards import find_card
+from tunewright.models.registry import read_architecture
+from tunewright.plan.gpus import find_gpu
 from tunewright.plan.memory import GIB
 from tunewright.weights.files import INDEX, Checkpoint
 
@@ -141,7 +141,7 @@ def _size_flags(export: Exported, notes: list[str]) -> list[str]:
     words = ["--max-model-len", str(_length(text, export.spec.data.max_length))]
     if any(kind in json.dumps(export.config) for kind in ("mamba", "linear_attention", "hybrid_override_pattern")):
         words += ["--max-num-seqs", str(_MAMBA_SEQUENCES)]
-    card, size = find_card(export.start.get("device", "")), _weight_bytes(export)
+    card, size = find_gpu(export.start.get("device", "")), _weight_bytes(export)
     memory = max(card.gib * GIB if card else 0, _LEAST_GPU)
     gpus = 2 ** max(math.ceil(math.log2(size / (_WEIGHT_SHARE * memory))), 0)
     if gpus > 1:

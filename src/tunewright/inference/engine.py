@@ -18,12 +18,12 @@ from tunewright.data.template_arguments import arguments_for
 from tunewright.errors import DataError, SpecError
 from tunewright.inference.generation import Answer, answer
 from tunewright.inference.trained import Trained, read_row_settings
-from tunewright.models.families import open_model
-from tunewright.models.protocol import Model
-from tunewright.plan import memory
+from tunewright.models.base import Model
+from tunewright.models.registry import open_model
+from tunewright.plan import search
 from tunewright.runs.folder import Run, Step
 from tunewright.training import hardware, identity
-from tunewright.training.planning import footprint, streaming_note
+from tunewright.training.planning import describe_offloading, plan_generation
 
 Subject = Run | Spec | str | Path  # a run, a model's folder or hub id, or a spec that names a model
 
@@ -62,7 +62,7 @@ class Engine:
         self.spec = spec.updated({"train.mtp_weight": 0, "train.device": self._device.type, "train.recompute": "full"})
         self.max_new_tokens, self.batch_size, self._adapted = max_new_tokens, batch_size or _BATCH_SIZE, False
         self._fills_memory = batch_size is None and self._device.type == "cuda"
-        self._plan: memory.Plan | None = None
+        self._plan: search.Plan | None = None
 
     def arguments(self, style: Style | None) -> dict[str, Any]:
         """The template arguments for a row whose reference is in this style, where the stored ones would not do."""
@@ -97,7 +97,7 @@ class Engine:
             if tuned and self.trained and not self._adapted:
                 self.trained.apply(model)
                 self._adapted = True
-            pack_tokens = max(longest, min(plan.capacity // 4, memory.AMPLE_PACK_TOKENS))
+            pack_tokens = max(longest, min(plan.capacity // 4, search.AMPLE_MICRO_BATCH_TOKENS))
             fitting = plan.spare_bytes(pack_tokens) // model.cache_bytes(self._dtype, longest)
             rows = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
             yield from answer(model, self._encoder, prompts, self.max_new_tokens, rows, pack_tokens)
@@ -122,7 +122,7 @@ class Engine:
             return False
         return model.weight_bytes(spec.model.weights, self._dtype) > _ROOM_FOR_WEIGHTS * free
 
-    def _load(self, model: Model, longest: int) -> memory.Plan:
+    def _load(self, model: Model, longest: int) -> search.Plan:
         free = hardware.free_bytes(self._device, self.spec.train.memory_gib)
         as_it_fits = self._outgrows(model, free) or (self.trained and self.trained.on_quantized_release)
         spec = self.spec.updated({"model.weights": "auto"}) if as_it_fits else self.spec
@@ -131,15 +131,14 @@ class Engine:
 
 def load_to_answer(
     model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int
-) -> memory.Plan:
+) -> search.Plan:
     """As exactly as `free` bytes allow, with room for a row of `longest` tokens."""
     hardware.check_toolchain(device, dtype)
-    sizes, host = footprint(spec, model, dtype, 0), hardware.host_bytes(device)
-    plan = memory.choose(spec, sizes, free, longest, longest, host)
-    if plan.streamed:  # every token then waits for the copies, so it pays to make room for many rows
-        plan = memory.choose(spec, sizes, free, longest, max(longest, memory.AMPLE_PACK_TOKENS), host)
-        _log.warning(streaming_note(plan, model))
-    if plan.storage != "bf16":
-        _log.warning(f"The experts or MLPs are held in {plan.storage.upper()}, which is less exact than BF16.")
-    model.load(plan.storage, dtype, device, plan.streamed)
+    spec = spec.updated({"train.dtype": str(dtype).removeprefix("torch.")})
+    plan = plan_generation(spec, model, longest, free, hardware.host_bytes(device))
+    if plan.offloaded:
+        _log.warning(describe_offloading(plan, model))
+    if plan.weight_format != "bf16":
+        _log.warning(f"The experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16.")
+    model.load(plan.weight_format, dtype, device, plan.offloaded)
     return plan

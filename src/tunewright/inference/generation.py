@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.packing import make_micro_batch, prefetched
 from tunewright.inference.sampling import AnswerReader
-from tunewright.models.protocol import Model
+from tunewright.models.base import Model
 
 
 @dataclass(frozen=True)

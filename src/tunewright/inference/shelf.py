@@ -8,10 +8,11 @@ import torch
 from tunewright.config.spec import Spec
 from tunewright.errors import RunError, SpecError
 from tunewright.inference.engine import load_to_answer
-from tunewright.models.families import open_model
+from tunewright.models.base import Model
 from tunewright.models.lora import Factors
-from tunewright.models.protocol import Model
-from tunewright.plan.memory import CPU_PACK_TOKENS, GIB
+from tunewright.models.registry import open_model
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import CPU_MICRO_BATCH_TOKENS
 from tunewright.training import hardware
 from tunewright.training.warm_start import read_adapter
 
@@ -40,7 +41,7 @@ class Loaded:
 
     def adapter(self, folder: Path | None) -> tuple[Factors, float]:
         if folder and folder not in self._adapters:
-            self._adapters = {folder: read_adapter(folder, self.model.sites())}
+            self._adapters = {folder: read_adapter(folder, self.model.lora_targets())}
         return self._adapters[folder] if folder else ({}, 1.0)
 
 
@@ -64,7 +65,7 @@ class Shelf:
 
     def _load(self, folder: Path) -> Loaded:
         model = open_model(folder, self._spec, self._device)
-        size = model.weight_bytes(model.stored_as(), self._dtype)
+        size = model.weight_bytes(model.stored_format(), self._dtype)
         self._loaded = dict(list(self._loaded.items())[-1:])
         if self._loaded and 2 * size > self._room():
             self._loaded.clear()
@@ -78,7 +79,7 @@ class Shelf:
         if on_cpu and size > room:  # packing them there would make answers too slow
             raise NoRoom(f"{lack}.")
         try:
-            tokens = CPU_PACK_TOKENS if on_cpu else _GPU_TOKENS
+            tokens = CPU_MICRO_BATCH_TOKENS if on_cpu else _GPU_TOKENS
             plan = load_to_answer(model, self._spec, self._device, self._dtype, room, tokens)
         except SpecError:
             raise NoRoom(f"{lack}, which leaves too little for a prompt.") from None

@@ -23,13 +23,14 @@ from tunewright.data.supervision import styles_of
 from tunewright.data.template_source import USE_PROMPT_TEMPLATE
 from tunewright.errors import DataError, ModelError, RunError, TunewrightError
 from tunewright.models import lora
-from tunewright.models.families import open_model
+from tunewright.models.base import Model
 from tunewright.models.lora import Factors
-from tunewright.models.protocol import Model
+from tunewright.models.registry import open_model
 from tunewright.runs.folder import STYLES, Run, Step, checkpoint_folder, choose_step, read_inputs, stored_spec
 from tunewright.runs.verdict import Verdict
 from tunewright.training import identity
-from tunewright.training.checkpoints import open_weights, read_factors
+from tunewright.training.checkpoint import open_weights, read_factors
+from tunewright.training.objectives import objective_of
 from tunewright.training.probe import last_prompt
 from tunewright.weights.files import Checkpoint
 from tunewright.weights.pieces import Pieces
@@ -105,7 +106,7 @@ class Trained:
         if not self.on_quantized_release:
             identity.check_unchanged(self.run, identity.base_fingerprints(folder, model.source))
         elif strays := {(site.name, site.shape) for site in self.factors if site.part != "mtp"} - {
-            (site.name, site.shape) for site in model.sites()
+            (site.name, site.shape) for site in model.lora_targets()
         }:
             raise RunError(f"{folder} is not a release of the base of {self.run.path}: it lacks {min(strays)[0]}.")
         return folder, model
@@ -124,7 +125,7 @@ class Trained:
         lora.attach(
             base, {site: pair for site, pair in self.factors.items() if site.part != "mtp"}, self.spec.lora.scale
         )
-        for slot in base.slots():
+        for slot in base.weight_specs():
             if self.weights and slot.name in self.weights.shapes:
                 tensor = slot.tensor
                 if tensor.itemsize < base.dtype.itemsize:
@@ -180,7 +181,7 @@ def _as_first_released(run: Run, spec: Spec) -> tuple[Spec, list[str]]:
 
 
 def _styles_in_rows(spec: Spec) -> set[str]:
-    styles, columns = set[str](), Columns.of(spec.data, pairs=spec.objective == "dpo")
+    styles, columns = set[str](), Columns.of(spec.data, pairs=objective_of(spec).takes_pairs)
     with suppress(TunewrightError):
         records = () if streams(spec) else find_rows(spec.data.path, spec.data.format).records(columns.known)
         for record in islice(records, _MOST_ROWS):

@@ -1,4 +1,4 @@
-"""Choosing where adapters go, and putting them there."""
+"""LoRA: choosing which matrices get adapters, and attaching them."""
 
 import math
 import re
@@ -9,86 +9,90 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from tunewright.config.matrix_names import MEGATRON, check_reach, matches
 from tunewright.config.spec import LoraSpec
-from tunewright.config.targets import MEGATRON, check_reach, matches
 from tunewright.errors import SpecError
-from tunewright.models.layers import Adapter
-from tunewright.models.protocol import LoraTarget, Model
+from tunewright.models.base import LoraTarget, Model
+from tunewright.models.common.layers import Adapter
 from tunewright.runs.checksums import seed_for
 
 Adapters = dict[LoraTarget, Adapter]
-Factors = dict[LoraTarget, tuple[Tensor, Tensor]]
+Factors = dict[LoraTarget, tuple[Tensor, Tensor]]  # each adapter's A and B
 
 
-def select(sites: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
-    """The sites to adapt. A setting that reaches nothing is an error."""
-    language = [site for site in sites if site.part in ("language", "mtp")]
-    language = [site for site in language if not site.experts or lora.experts != "none"]
+def select(targets: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
+    """Return the targets that the settings choose. A setting that reaches nothing is an error."""
+    language = [target for target in targets if target.part in ("language", "mtp")]
+    language = [target for target in language if not target.experts or lora.experts != "none"]
     if not language:
         raise SpecError("This family has no torch.nn.Linear layers in its language model, so it cannot be adapted.")
-    for target in lora.targets or ():
-        if not any(_matches(site, target) for site in language):
-            valid = ", ".join(sorted({name for site in language for name in _short_names(site)}))
-            given = target.removeprefix(MEGATRON)
+    for pattern in lora.targets or ():
+        if not any(_matches(target, pattern) for target in language):
+            valid = ", ".join(sorted({name for target in language for name in _short_names(target)}))
+            given = pattern.removeprefix(MEGATRON)
             raise SpecError(f"lora.targets: {given!r} matches nothing in this model. Valid targets: {valid}.")
-    chosen = [
-        site
-        for site in language
-        if (site.default if lora.targets is None else any(_matches(site, target) for target in lora.targets))
-    ]
-    check_reach(lora, {site.part for site in sites}, experts=any(site.experts for site in chosen))
+    if lora.targets is None:
+        chosen = [target for target in language if target.default]
+    else:
+        chosen = [target for target in language if any(_matches(target, pattern) for pattern in lora.targets)]
+    check_reach(lora, {target.part for target in targets}, experts=any(target.experts for target in chosen))
     for part, wanted in (("tower", lora.tower), ("projector", lora.projector)):
-        chosen += [site for site in sites if wanted and site.part == part]
+        chosen += [target for target in targets if wanted and target.part == part]
     if not chosen:
         raise SpecError("No layer would be adapted. Name some linear layers in lora.targets.")
     return chosen
 
 
-def factor_shapes(site: LoraTarget, lora: LoraSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    *stack, outputs, inputs = site.shape
+def factor_shapes(target: LoraTarget, lora: LoraSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    *stack, outputs, inputs = target.shape
     stack = stack if lora.experts == "per_expert" else []
     return (*stack, lora.rank, inputs), (*stack, outputs, lora.rank)
 
 
-def count_values(sites: Iterable[LoraTarget], lora: LoraSpec) -> int:
-    return sum(math.prod(shape) for site in sites for shape in factor_shapes(site, lora))
+def factor_names(target: LoraTarget) -> tuple[str, str]:
+    return f"{target.name}.lora_A", f"{target.name}.lora_B"
 
 
-def count_layers(sites: Iterable[LoraTarget]) -> dict[str, int]:
-    """How many layers of each kind have an adapter."""
+def count_values(targets: Iterable[LoraTarget], lora: LoraSpec) -> int:
+    return sum(math.prod(shape) for target in targets for shape in factor_shapes(target, lora))
+
+
+def count_layers(targets: Iterable[LoraTarget]) -> dict[str, int]:
+    """Return how many layers of each kind have an adapter."""
     layers = defaultdict(set)
-    for site in sites:
-        numbered = re.match(r".*?\.\d+\.", site.name)
-        layers[site.kind if site.part == "language" else site.part].add(numbered.group() if numbered else site.part)
+    for target in targets:
+        numbered = re.match(r".*?\.\d+\.", target.name)
+        kind = target.kind if target.part == "language" else target.part
+        layers[kind].add(numbered.group() if numbered else target.part)
     return {kind: len(names) for kind, names in layers.items()}
 
 
 def add_adapters(model: Model, lora: LoraSpec, seed: int) -> Adapters:
-    return attach(model, {site: fresh(site, lora, seed) for site in select(model.sites(), lora)}, lora.scale)
+    """Attach new adapters wherever the settings choose."""
+    factors = {target: initial_factors(target, lora, seed) for target in select(model.lora_targets(), lora)}
+    return attach(model, factors, lora.scale)
 
 
-def fresh(site: LoraTarget, lora: LoraSpec, seed: int) -> tuple[Tensor, Tensor]:
-    """A is Xavier-normal, drawn on the host from the seed and the site's name; B is zero."""
-    a_shape, b_shape = factor_shapes(site, lora)
-    a = torch.randn(a_shape, generator=torch.Generator().manual_seed(seed_for(seed, "lora", site.name)))
+def initial_factors(target: LoraTarget, lora: LoraSpec, seed: int) -> tuple[Tensor, Tensor]:
+    """Return a Xavier-normal A, drawn on the host from the seed and the target's name, and a zero B."""
+    a_shape, b_shape = factor_shapes(target, lora)
+    a = torch.randn(a_shape, generator=torch.Generator().manual_seed(seed_for(seed, "lora", target.name)))
     return a * math.sqrt(2 / sum(a_shape[-2:])), torch.zeros(b_shape)
 
 
-def factor_names(site: LoraTarget) -> tuple[str, str]:
-    return f"{site.name}.lora_A", f"{site.name}.lora_B"
-
-
-def named(adapters: Adapters) -> dict[str, Tensor]:
-    pairs = (zip(factor_names(site), (adapter.a, adapter.b), strict=True) for site, adapter in adapters.items())
+def named_factors(adapters: Adapters) -> dict[str, Tensor]:
+    """Return the adapters' parameters, by their names in a checkpoint."""
+    pairs = (zip(factor_names(target), (adapter.a, adapter.b), strict=True) for target, adapter in adapters.items())
     return {name: factor for pair in pairs for name, factor in pair}
 
 
 def attach(model: Model, factors: Factors, scale: float) -> Adapters:
-    layers = {site.name: layer for site, layer in model.sites().items()}
-    adapters = {site: Adapter(a.to(model.device), b.to(model.device), scale) for site, (a, b) in factors.items()}
-    for site, adapter in adapters.items():
-        layer = layers[site.name]
-        if not hasattr(layer, "adapter"):  # neither one of our own layers, nor one that has had an adapter
+    """Attach adapters with these factors to a loaded model."""
+    layers = {target.name: layer for target, layer in model.lora_targets().items()}
+    adapters = {target: Adapter(a.to(model.device), b.to(model.device), scale) for target, (a, b) in factors.items()}
+    for target, adapter in adapters.items():
+        layer = layers[target.name]
+        if not hasattr(layer, "adapter"):  # it is not our own `Linear`, and has never had an adapter
             layer.register_forward_hook(_add_adapter_output)
         layer.adapter = adapter
     return adapters
@@ -96,12 +100,12 @@ def attach(model: Model, factors: Factors, scale: float) -> Adapters:
 
 @contextmanager
 def attached(model: Model, factors: Factors, scale: float) -> Iterator[None]:
-    """Afterwards the model is the base again."""
+    """Attach adapters for the length of the block, after which the model is the base again."""
     try:
         attach(model, factors, scale)
         yield
     finally:
-        for layer in model.sites().values():
+        for layer in model.lora_targets().values():
             if getattr(layer, "adapter", None):
                 layer.register_module("adapter", None)
 
@@ -110,10 +114,10 @@ def _add_adapter_output(layer: nn.Module, inputs: tuple[Tensor], output: Tensor)
     return output + layer.get_submodule("adapter")(inputs[0]) if layer.adapter is not None else output
 
 
-def _matches(site: LoraTarget, target: str) -> bool:
-    return any(matches(name, target) for name in (site.name, *site.modules))
+def _matches(target: LoraTarget, pattern: str) -> bool:
+    return any(matches(name, pattern) for name in (target.name, *target.modules))
 
 
-def _short_names(site: LoraTarget) -> set[str]:
-    *_, parent, leaf = f".{site.name}".split(".")
+def _short_names(target: LoraTarget) -> set[str]:
+    *_, parent, leaf = f".{target.name}".split(".")
     return {leaf, f"{parent}.{leaf}"} if parent.endswith("experts") else {leaf}

@@ -1,24 +1,36 @@
-"""What `tunewright plan` answers."""
+"""What the planner tells the user: the answer of `tunewright plan`, why a job does not fit, and what would."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from tunewright.config.spec import Recompute, WeightFormat
-from tunewright.plan import advice, search
-from tunewright.plan.job import Job
-from tunewright.plan.layout import Layout
-from tunewright.plan.memory import GIB, Plan
-from tunewright.plan.precision import is_emulated
-from tunewright.plan.shapes import BITS, Shape
+from tunewright.config import hub
+from tunewright.config.conditions import Facts
+from tunewright.config.spec import ParallelSpec, Recompute, Spec, WeightFormat, settings
+from tunewright.models.registry import read_shape
+from tunewright.plan import search
+from tunewright.plan.gpus import Gpu
+from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.layout import Layout, requested_layout
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import Option, Plan
+from tunewright.plan.validate import check_acting, check_shape
+from tunewright.training.objectives import objective_of
 
 _CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
+_MOST_GPUS = 4096
+_CLEARLY_LESS = 0.8
+_LEFT_TO_PLANNER = {"model.weights": "auto", "train.recompute": "auto", "train.pack_tokens": None}
+
+# Given the spec, the model's config file and the notes so far, returns the spec as the data allows it, and the batches.
+DescribeData = Callable[[Spec, Path, list[str]], tuple[Spec, BatchStats]]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`docs/planning.md` explains each field. For a job that does not fit, they describe its leanest form."""
+    """The answer of `plan`, whose fields the manual explains. A job that does not fit is described at its leanest."""
 
     fits: bool
     reason: str | None
@@ -45,83 +57,187 @@ class Forecast:
     notes: list[str]
 
 
-def forecast(job: Job, given: Layout | None, notes: list[str]) -> Forecast:
-    spec, shape, candidates = job.spec, job.shape, search.layouts(job, given)
-    fitting = search.best(job, candidates)
-    option = fitting or search.leanest(job, candidates)
+def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: DescribeData) -> Forecast:
+    """Plan a job from its model's config alone. The data is read last, since that can take minutes."""
+    asked, spec = spec, spec.updated({"train.device": "cuda"})
+    file, notes, objective = hub.locate_config(spec.model), list[str](), objective_of(spec)
+    shape = read_shape(file, spec, notes.append)
+    check_acting(asked, Facts(has_mtp=shape.has_mtp))
+    check_shape(spec, shape, gpu)
+    requested = requested_layout(spec, shape.sharding, notes.append)
+    spec, batches = describe_data(spec, file, notes)
+    shape = shape.as_trained(spec).with_matmul_formats(spec)  # a projector may now be frozen
+    if any(gpu.emulates(matrix.matmul) for matrix in shape.matrices):
+        notes.append(f"Low-precision matmuls are emulated on the {gpu.name}, which is slower than these times allow.")
+    objective.read_configs(spec, shape, notes.append)
+    device_bytes = int(min(gpu.gib, spec.train.memory_gib or gpu.gib) * GIB)
+    job = JobProfile(spec, shape, batches, gpu, device_bytes, 0 if gpu.shares_memory else host_bytes, objective)
+    return _forecast(job, search.candidate_layouts(job, requested), notes)
+
+
+def _forecast(job: JobProfile, layouts: list[Layout], notes: list[str]) -> Forecast:
+    fitting = search.best(job, layouts)
+    option = fitting or search.leanest(job, layouts)
     layout, plan, disk = option.layout, option.plan, _disk_bytes(job)
     return Forecast(
         fits=fitting is not None,
-        reason=None if fitting else f"{advice.shortfall(job, option)} {advice.remedy(job)}",
-        gpus=f"{layout.processes}x{job.card.name}",
+        reason=None if fitting else explain_shortfall(job, option),
+        gpus=f"{layout.processes}x{job.gpu.name}",
         parallel=asdict(layout),
         dp=layout.dp,
-        storage=plan.storage,
+        storage=plan.weight_format,
         recompute=plan.recompute,
-        pack_tokens=plan.pack_tokens,
-        streamed_layers=len(plan.streamed),
-        host_gib=_figure(plan.host_bytes / GIB),
-        peak_gib=_figure(option.peak.total / GIB),
-        memory_gib={part: _figure(size / GIB) for part, size in asdict(option.peak).items()},
-        skew_margin_gib=_figure(option.skew_bytes / GIB),
-        usable_gib=_figure(job.usable_bytes / GIB),
-        disk_gb=_figure(sum(disk.values()) / 1e9),
-        disk_parts_gb={part: _figure(size / 1e9) for part, size in disk.items()},
-        hours=_figure(job.rows.steps * option.seconds / 3600),
-        steps=job.rows.steps,
-        tokens_per_s=round(job.rows.step_tokens / option.seconds),
-        parameters=shape.values,
-        parameters_trained=shape.trained_values(spec),
+        pack_tokens=plan.micro_batch_tokens,
+        streamed_layers=len(plan.offloaded),
+        host_gib=_rounded(plan.host_bytes / GIB),
+        peak_gib=_rounded(option.peak.total / GIB),
+        memory_gib={part: _rounded(size / GIB) for part, size in asdict(option.peak).items()},
+        skew_margin_gib=_rounded(option.skew_bytes / GIB),
+        usable_gib=_rounded(job.usable_bytes / GIB),
+        disk_gb=_rounded(sum(disk.values()) / 1e9),
+        disk_parts_gb={part: _rounded(size / 1e9) for part, size in disk.items()},
+        hours=_rounded(job.batches.steps * option.seconds / 3600),
+        steps=job.batches.steps,
+        tokens_per_s=round(job.batches.step_tokens / option.seconds),
+        parameters=job.shape.values,
+        parameters_trained=job.shape.trained_values(job.spec),
         calibrated=_calibrated(job),
         notes=[*notes, *_caveats(job, layout, plan)] if fitting else notes,
     )
 
 
-def _calibrated(job: Job) -> dict[str, bool]:
-    """Whether jobs of this kind have been measured."""
+def _calibrated(job: JobProfile) -> dict[str, bool]:
+    """Say for each estimate whether jobs of this kind have been measured."""
     spec, shape = job.spec, job.shape
-    usual = shape.fused and job.itemsize == 2 and spec.objective not in ("dpo", "distill") and not spec.train.offload
+    usual = shape.fused and job.itemsize == 2 and job.objective.cost_is_calibrated and not spec.train.offload
     if spec.method == "lora":
         usual = usual and not spec.lora.tower and spec.lora.experts != "per_expert"
     else:
-        matrices = (matrix for block in shape.blocks for matrix in block.matrices)
-        usual = usual and not spec.full.tower and not any(is_emulated(matrix.matmul, job.card) for matrix in matrices)
+        usual = usual and not spec.full.tower and not any(job.gpu.emulates(one.matmul) for one in shape.matrices)
     return {
-        "peak_gib": usual and (job.lora_alone or shape.language is not None),
+        "peak_gib": usual and (job.is_single_process_lora or shape.sharding is not None),
         "skew_margin_gib": False,
-        "hours": usual and job.lora_alone and job.card.name == "H200",
+        "hours": usual and job.is_single_process_lora and job.gpu.name == "H200",
     }
 
 
-def _caveats(job: Job, layout: Layout, plan: Plan) -> Iterator[str]:
+def _caveats(job: JobProfile, layout: Layout, plan: Plan) -> Iterator[str]:
     if layout.dp > (rows := job.spec.train.batch_size):
         yield f"A step has {rows:,} rows for {layout.dp:,} groups of GPUs, so some are idle. Raise train.batch_size."
-    if plan.storage != "bf16":
-        yield f"The frozen experts or MLPs are held in {plan.storage.upper()}, which is less exact than BF16."
-    if plan.streamed:
-        yield f"The host is taken to have {job.host_bytes / GIB:g} GiB free, to stream layers from."
+    if plan.weight_format != "bf16":
+        yield f"The frozen experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16."
+    if plan.offloaded:
+        yield f"The host is taken to have {job.host_bytes / GIB:g} GiB free for offloaded layers."
 
 
-def _disk_bytes(job: Job) -> dict[str, float]:
+def _disk_bytes(job: JobProfile) -> dict[str, float]:
     spec, shape, train = job.spec, job.shape, job.spec.train
-    saves = math.ceil(job.rows.steps / train.save_every) if train.save_every else 1
+    saves = math.ceil(job.batches.steps / train.save_every) if train.save_every else 1
     if train.keep_checkpoints:  # the oldest is removed once the next is whole, and the best is kept too
         saves = min(saves, train.keep_checkpoints + 1 + bool(spec.data.validation))
     return {
-        **({"teacher": _stored_bytes(job.teacher)} if job.teacher else {}),
-        "model": _stored_bytes(shape) * (spec.model.init == "checkpoint"),
+        **job.objective.disk_bytes(),
+        "model": shape.stored_bytes * (spec.model.init == "checkpoint"),
         "checkpoints": saves * _CHECKPOINT_BYTES * shape.trained_values(spec),
         "merged": 2 * shape.values,
     }
 
 
-def _stored_bytes(shape: Shape) -> float:
-    quantizable = sum(
-        n * matrix.values for block, n in shape.blocks.items() for matrix in block.matrices if matrix.quantizable
-    )
-    return 2 * shape.values - quantizable * (16 - BITS[shape.stored]) / 8
-
-
-def _figure(number: float) -> float:
-    """Two decimals, or two figures of a smaller number."""
+def _rounded(number: float) -> float:
+    """Keep two decimals, or two significant figures of a smaller number."""
     return round(float(number), 2) if number >= 0.1 else float(f"{number:.2g}")
+
+
+def explain_choice(job: JobProfile, option: Option) -> str:
+    """Say which layout the planner chose, and why."""
+    chosen = f"No layout was given, so the {option.layout.processes} processes use {option.layout}"
+    if job.spec.train.device == "cpu":
+        return f"{chosen} (FSDP2), since they share one memory."
+    needed = option.needed_bytes / GIB
+    return f"{chosen}. By the estimate it is the fastest that fits, and needs {needed:.1f} GiB on a GPU."
+
+
+def explain_shortfall(job: JobProfile, leanest: Option) -> str:
+    """Say why a job does not fit, and the smallest change that would make it fit."""
+    peak, processes = leanest.peak, leanest.layout.processes
+    where = "It" if processes == 1 else f"With {leanest.layout}, one of its {processes} processes"
+    offloads = job.is_single_process_lora and job.shape.can_offload and job.host_bytes
+    host = f" Offloading layers to {job.host_bytes / GIB:.0f} GiB of host memory is not enough." if offloads else ""
+    return (
+        f"This job does not fit. {where} needs at least {leanest.needed_bytes / GIB:.1f} GiB, of which "
+        f"{(peak.weights + peak.optimizer) / GIB:.1f} are weights and optimizer, but has "
+        f"{job.usable_bytes / GIB:.1f} GiB to use. Its longest row has {job.batches.longest:,} tokens.{host}"
+        f"{job.objective.memory_advice} {_remedy(job)}"
+    )
+
+
+def explain_smaller(job: JobProfile, layout: Layout) -> str:
+    """Suggest settings for a job that ran out of memory, although the estimate said that it would fit.
+
+    Recomputation is full, since selective recomputation would spend whatever the other changes saved.
+    """
+    layouts = search.candidate_layouts(job, layout)
+    before = search.best(job, layouts) or search.leanest(job, layouts)
+    share = _CLEARLY_LESS * min(1, before.peak.total / job.usable_bytes)
+    less = _unconstrained(replace(job, device_bytes=int(share * job.device_bytes), host_bytes=0))
+    less = replace(less, spec=less.spec.updated({"train.recompute": "full"}))
+    if not (found := _best(less)):
+        return f"No settings would need clearly less memory on these processes. {_more_gpus(less, job)}"
+    changes = [_every_degree(found.layout)] if layout.processes > 1 else []
+    if found.plan.weight_format != before.plan.weight_format:
+        changes.append(f"model.weights={found.plan.weight_format} (in a new run)")
+    changes += ["train.recompute=full", f"train.pack_tokens={found.plan.micro_batch_tokens}"]
+    return f"With {' '.join(changes)} it would need about {found.peak.total / before.peak.total:.0%} as much memory."
+
+
+def _remedy(job: JobProfile) -> str:
+    """Try another layout, then the planner's own settings, then more GPUs."""
+    for changed in (_with_processes(job, job.spec.parallel.processes), _unconstrained(job)):
+        if option := _best(changed):
+            return f"It would fit with {_changes(changed, job, option)}."
+    return ("Raise train.memory_gib. " if job.spec.train.memory_gib else "") + _more_gpus(_unconstrained(job), job)
+
+
+def _more_gpus(job: JobProfile, asked: JobProfile) -> str:
+    if job.spec.train.device == "cpu":
+        return "Use a machine with more memory, or lower data.max_length."
+    processes = 2 ** job.spec.parallel.processes.bit_length()
+    least_bytes = job.shape.values / 2 + 15 * job.shape.trained_values(job.spec)  # less than any format takes
+    while processes <= _MOST_GPUS:
+        larger = _with_processes(job, processes)
+        if least_bytes / processes < job.device_bytes and (option := _best(larger)):
+            return f"It would fit on {processes} such GPUs, with {_changes(larger, asked, option)}."
+        processes *= 2
+    return "More such GPUs would not help. Use larger ones, or lower data.max_length or train.pack_tokens."
+
+
+def _best(job: JobProfile) -> Option | None:
+    return search.best(job, search.candidate_layouts(job, None))
+
+
+def _with_processes(job: JobProfile, processes: int) -> JobProfile:
+    """Return the job on so many processes, with its layout left to the planner."""
+    return replace(job, spec=job.spec.model_copy(update={"parallel": ParallelSpec(processes=processes)}))
+
+
+def _unconstrained(job: JobProfile) -> JobProfile:
+    return _with_processes(replace(job, spec=job.spec.updated(_LEFT_TO_PLANNER)), job.spec.parallel.processes)
+
+
+def _changes(changed: JobProfile, job: JobProfile, option: Option) -> str:
+    """Return what must be added to the job's settings to get the option."""
+    now, before = settings(changed.spec), settings(job.spec)
+    changes = [f"{key}={now[key] or 'null'}" for key in _LEFT_TO_PLANNER if now[key] != before[key]]
+    if option.layout.processes > 1:
+        was_given = job.spec.parallel != ParallelSpec(processes=job.spec.parallel.processes)
+        changes.insert(0, _every_degree(option.layout) if was_given else str(option.layout))
+    if option.plan.weight_format != job.shape.weight_formats(job.spec)[0]:
+        changes.append(f"(the frozen weights quantized to {option.plan.weight_format.upper()})")
+    return " ".join(changes)
+
+
+def _every_degree(layout: Layout) -> str:
+    """Return settings that override any earlier layout."""
+    stages = ",".join(map(str, layout.stages or ())) or "null"
+    degrees = (f"parallel.{key}={getattr(layout, key)}" for key in ("tp", "pp", "cp", "ep", "shard"))
+    return " ".join([*degrees, f"parallel.stages={stages}"])

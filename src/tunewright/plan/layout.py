@@ -1,16 +1,26 @@
-"""How a job is spread over its processes. `docs/parallel.md` explains each degree."""
+"""How a job is spread over its processes, and which layouts a model allows. `docs/scaling.md` explains each degree."""
 
+import itertools
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from tunewright.config.spec import ParallelSpec
+from tunewright.config import recipes
+from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec
+from tunewright.errors import SpecError
+
+_DEGREES = ("tp", "pp", "cp", "ep")
+_SUGGESTIONS = 3
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through tp first, then cp, the data-parallel groups, and the stages. A group of `ep` or `shard`
-    is a run of neighbours within a stage."""
+    """The degree of each kind of parallelism.
+
+    Ranks count through tp first, then cp, the data-parallel groups, and the stages. A group of `ep` or `shard` is a
+    run of neighbouring ranks within a stage.
+    """
 
     processes: int = 1
     tp: int = 1
@@ -22,7 +32,7 @@ class Layout:
 
     @classmethod
     def given(cls, parallel: ParallelSpec) -> "Layout":
-        """What is left unsaid is not split, but that weights are sharded over a whole stage. `rules` checks it."""
+        """Read the settings without checking them. `auto` means 1, except that FSDP2 shards over a whole stage."""
         tp, pp, cp, ep = (1 if n == "auto" else n for n in (parallel.tp, parallel.pp, parallel.cp, parallel.ep))
         pp = len(parallel.stages) if parallel.stages and parallel.pp == "auto" else pp
         shard = parallel.processes // pp if parallel.shard == "auto" else parallel.shard
@@ -34,21 +44,132 @@ class Layout:
 
     @property
     def dp(self) -> int:
-        """Groups of processes that take rows of their own."""
+        """The number of data-parallel groups."""
         return self.stage_size // (self.tp * self.cp)
 
     def shards(self, split: int = 1) -> int:
-        """Into how many pieces FSDP2 cuts a matrix that is already split so many ways."""
+        """Return how many shards FSDP2 makes of a matrix that is already split so many ways."""
         return self.shard // math.gcd(self.shard, split)
 
     def settings(self) -> dict[str, Any]:
         return {f"parallel.{key}": value for key, value in asdict(self).items()}
 
     def __str__(self) -> str:
-        """The shortest settings that give these processes this layout."""
+        """Return the shortest settings that give these processes this layout."""
         said: dict[str, object] = {key: n for key in ("tp", "pp", "cp", "ep") if (n := getattr(self, key)) > 1}
         if self.shard != self.stage_size or not said:
             said["shard"] = self.shard
         if self.stages:
             said["stages"] = ",".join(map(str, self.stages))
         return " ".join(f"parallel.{key}={value}" for key, value in said.items())
+
+
+@dataclass(frozen=True)
+class ShardingRules:
+    """What a model requires of a layout, in a family with tensor, context, pipeline and expert parallelism."""
+
+    layers: int
+    tp_divides: Mapping[str, int] = field(default_factory=dict)  # each size, by the words for it in a message
+    experts: int = 0  # routed experts in a layer
+
+
+def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[str], object] = str) -> Layout | None:
+    """Return the layout that the spec asks for, or None if it is left to the planner. Refuse one that cannot run."""
+    parallel = spec.parallel
+    if spec.updated(UNSET_LAYOUT) == spec:
+        return None
+    layout = Layout.given(parallel)
+    if rules is None:
+        lacking = [f"parallel.{key}={getattr(layout, key)}" for key in _DEGREES if getattr(layout, key) > 1]
+        layout = Layout.given(ParallelSpec(processes=parallel.processes, shard=parallel.shard))
+        if lacking:
+            note(f"Only Nemotron-H has {' and '.join(lacking)}, so this model uses FSDP2 over the same processes.")
+    if _process_obstacle(layout) and _is_recipe_layout(spec):
+        note(f"The recipe's layout does not divide {parallel.processes} processes, so the planner's is used.")
+        return None
+    if cause := obstacle(layout, rules):
+        options = "\n".join(f"  {option}" for option in _nearest(layout, rules))
+        raise SpecError(f"{cause} {_remedy(layout, rules)}\n{options}")
+    return layout if layout.pp > 1 else replace(layout, stages=None)
+
+
+def obstacle(layout: Layout, rules: ShardingRules | None) -> str | None:
+    """Return why the layout cannot run, whatever the memory, or None if it can."""
+    return (rules and _model_obstacle(layout, rules)) or _process_obstacle(layout)
+
+
+def possible_layouts(processes: int, rules: ShardingRules | None) -> Iterator[Layout]:
+    """Yield every choice of tp, pp, cp and ep that can run, with weights sharded over a whole stage."""
+    if rules is None:
+        yield Layout(processes, shard=processes)
+        return
+    for pp in divisors(processes):
+        stage_size = processes // pp
+        for tp, ep in itertools.product(divisors(stage_size), repeat=2):
+            layout = Layout(processes, tp=tp, pp=pp, ep=ep, shard=stage_size)
+            if not _model_obstacle(layout, rules):
+                yield from (replace(layout, cp=cp) for cp in divisors(stage_size // tp))
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _is_recipe_layout(spec: Spec) -> bool:
+    """Whether the layout is still a recipe's own, which may have been for another number of processes."""
+    if not spec.recipe.name or spec.recipe.name not in recipes.recipes():
+        return False
+    usual = recipes.find(spec.recipe.name).spec.parallel
+    return Layout.given(usual) == Layout.given(spec.parallel.model_copy(update={"processes": usual.processes}))
+
+
+def _model_obstacle(layout: Layout, rules: ShardingRules) -> str | None:
+    if layout.ep > 1 and not rules.experts:
+        return f"parallel.ep={layout.ep} spreads routed experts, and this model has none."
+    for what, count in rules.tp_divides.items():
+        if count % layout.tp:
+            return f"parallel.tp={layout.tp} does not divide the model's {count} {what}."
+    if rules.experts % layout.ep:
+        return f"parallel.ep={layout.ep} does not divide the model's {rules.experts} routed experts."
+    if layout.pp > rules.layers:
+        return f"parallel.pp={layout.pp} is more than the model's {rules.layers} layers."
+    if layout.stages and len(layout.stages) != layout.pp:
+        return f"parallel.pp={layout.pp} needs as many entries in parallel.stages, which has {len(layout.stages)}."
+    if layout.stages and sum(layout.stages) != rules.layers:
+        return f"parallel.stages adds up to {sum(layout.stages)} layers, but the model has {rules.layers}."
+    return None
+
+
+def _process_obstacle(layout: Layout) -> str | None:
+    if layout.processes % (group := layout.tp * layout.pp * layout.cp):
+        degrees = " x ".join(f"parallel.{key}={n}" for key in ("tp", "pp", "cp") if (n := getattr(layout, key)) > 1)
+        return f"{degrees} needs a multiple of {group} processes, and there {_are(layout.processes)}."
+    for key in ("ep", "shard"):
+        if layout.stage_size % getattr(layout, key):
+            among = "each stage's processes" if layout.pp > 1 else "the processes"
+            return f"parallel.{key}={getattr(layout, key)} must divide {among}, and there {_are(layout.stage_size)}."
+    return None
+
+
+def _remedy(layout: Layout, rules: ShardingRules | None) -> str:
+    needed = layout.pp * math.lcm(layout.tp * layout.cp, layout.ep)
+    if needed > layout.processes and not (rules and _model_obstacle(layout, rules)):
+        return f"It could run with parallel.processes={needed}. In its place, these work on {layout.processes}:"
+    return "In its place, these work:"
+
+
+def _nearest(layout: Layout, rules: ShardingRules | None) -> list[Layout]:
+    """Return the possible layouts that change the fewest degrees, and by the least."""
+
+    def distance(other: Layout) -> tuple[int, float]:
+        ratios = [getattr(other, key) / getattr(layout, key) for key in _DEGREES]
+        return sum(ratio != 1 for ratio in ratios), sum(abs(math.log(ratio)) for ratio in ratios)
+
+    if rules is None:
+        return [Layout(layout.processes, shard=shard) for shard in divisors(layout.processes)[::-1][:_SUGGESTIONS]]
+    return sorted(possible_layouts(layout.processes, rules), key=distance)[:_SUGGESTIONS]
+
+
+def _are(count: int) -> str:
+    return "is 1" if count == 1 else f"are {count}"

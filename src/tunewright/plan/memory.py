@@ -1,145 +1,316 @@
-"""Choosing weight storage, recomputation, streaming and pack size so that a job fits its device."""
+"""The memory estimator: the most that PyTorch will have allocated on a rank.
+
+`estimate` gives a `StageMemory` for each pipeline stage. That says what a micro-batch of a given size needs, and how
+large a micro-batch a given amount of memory allows. `docs/models.md` explains the parts.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import mul
+from typing import Self
 
 from tunewright.config.spec import Recompute, Spec, WeightFormat
-from tunewright.errors import SpecError
+from tunewright.plan.job import JobProfile
+from tunewright.plan.layout import Layout
+from tunewright.plan.shapes import BITS, EXPERT_CHUNK_TOKENS, Activations, Block, MatrixShape, ModelShape, MoeBlock
 
 GIB = 2**30
-_BYTES_PER_TRAINED_VALUE = 16  # float32 value, gradient and two moments
-USABLE_SHARE = 0.95  # the rest is for the allocator's fragments and libraries' workspaces
-_HOST_SHARE = 0.9  # pinned memory cannot be paged out, and the rest of the process needs some
-_WORKABLE_PACK_TOKENS = 8192  # in much smaller packs, most of the time goes on reading and unpacking experts
-CPU_PACK_TOKENS = 2048  # a CPU gains nothing from more
-AMPLE_PACK_TOKENS = 16384  # nor does a GPU gain much from more than this
+_RESIDUAL_COPIES = 8  # of the residual stream and its gradient, that exist outside the layers
+_EMULATION_BYTES = 20  # for each value of an operand that is being quantized: five float32 copies
+_LOSS_CHUNK = 1024  # tokens whose logits exist at once
+_LOAD_VARIATION = 1.2  # deviation over mean of an expert's tokens; the busiest of 512 gets about 8 times the mean
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """What a model needs, in bytes."""
+class Peak:
+    """The parts of the peak in bytes, if every expert gets the same number of tokens."""
 
-    weights: Mapping[WeightFormat, int]  # for each storage that `auto` may pick, the most exact first
-    per_token: Mapping[Recompute, int]  # activations, the least recomputation first
-    trained_values: int
-    layers: Mapping[WeightFormat, Sequence[int]] = field(
-        default_factory=dict
-    )  # of `weights`, what each layer can stream
-    teacher: int = 0
+    weights: float
+    optimizer: float  # gradients and moments
+    buffers: float  # weights gathered, cast or dequantized for use, gradients in transit, and a pipeline's messages
+    activations: float
+    spare: float = 0  # activations that are kept only because there is room
 
-    def fixed(self, storage: WeightFormat, streamed: Sequence[int] = ()) -> int:
-        """On the device. Streamed layers take turns in two slots."""
-        resident = self.weights[storage] - self.on_host(storage, streamed) + self.slots(storage, streamed)
-        return resident + self.teacher + _BYTES_PER_TRAINED_VALUE * self.trained_values
-
-    def slots(self, storage: WeightFormat, streamed: Sequence[int]) -> int:
-        return 2 * max((self.layers[storage][layer] for layer in streamed), default=0)
-
-    def on_host(self, storage: WeightFormat, streamed: Sequence[int]) -> int:
-        return sum(self.layers[storage][layer] for layer in streamed)
+    @property
+    def total(self) -> float:
+        return self.weights + self.optimizer + self.buffers + self.activations + self.spare
 
 
 @dataclass(frozen=True)
-class Plan:
-    storage: WeightFormat
-    recompute: Recompute
-    pack_tokens: int
-    capacity: int  # the most tokens that would fit
-    token_bytes: int
-    streamed: tuple[int, ...] = ()  # the layers whose matrices stay in host memory
-    host_bytes: int = 0
+class StageMemory:
+    """The memory of one rank of a pipeline stage. Sizes are in bytes, and rates in bytes for each token."""
 
-    def spare_bytes(self, tokens: int) -> int:
-        """What a pack of this size leaves for recomputing less."""
-        return (self.capacity - tokens) * self.token_bytes
+    weights: float
+    optimizer: float
+    buffers: float
+    in_flight: int  # micro-batches that have run forward and not yet backward
+    kept_rate: float  # for each of them
+    working_rate: float  # of the largest layer's backward pass
+    skew_rate: float  # the margin for uneven routing
+    optional_rate: float  # what selective recomputation keeps if there is room
+    layer_gradients: float
+    root_gradients: float
+    logits: float
+
+    @property
+    def fixed(self) -> float:
+        return self.weights + self.optimizer + self.buffers
+
+    @property
+    def token_bytes(self) -> float:
+        return self.in_flight * self.kept_rate + self.working_rate + self.skew_rate
+
+    def peak(self, tokens: int, spare: float = 0) -> Peak:
+        """Return the highest of three moments: the loss, the start of the backward pass, and its end."""
+        spare = max(0, min(spare, self.optional_rate * tokens))
+        kept = self.kept_rate * tokens
+        gradients, activations, spare_in_use = max(
+            (0, kept + self.logits, spare),
+            (self.layer_gradients, kept + self.working_rate * tokens, spare),
+            (self.root_gradients, 0, 0),
+            key=sum,
+        )
+        waiting = self.in_flight - 1
+        return Peak(
+            self.weights,
+            self.optimizer,
+            self.buffers + gradients,
+            waiting * kept + activations,
+            waiting * spare + spare_in_use,
+        )
+
+    def capacity(self, memory: float) -> int:
+        """Return the most tokens in a micro-batch for which the peak and the margin for skew fit in `memory`."""
+        memory -= self.fixed
+        rate_at_loss = self.in_flight * self.kept_rate + self.skew_rate
+        limits = (
+            (memory - self.logits, rate_at_loss),
+            (memory - self.layer_gradients, self.token_bytes),
+            (memory - self.root_gradients, rate_at_loss - self.kept_rate),
+        )
+        return int(min(left / rate if rate > 0 else math.inf if left >= 0 else 0 for left, rate in limits))
+
+    def offloading(self, sizes: Sequence[int]) -> Self:
+        """Return the memory when layers of these sizes stay on the host, and take turns in two buffers on the GPU."""
+        return replace(self, weights=self.weights - sum(sizes), buffers=self.buffers + 2 * max(sizes, default=0))
 
 
-def choose(
-    spec: Spec,
-    footprint: Footprint,
-    free_bytes: int,
-    longest_row: int,
-    longest_step: int,
-    host_bytes: int = 0,
-    ceiling: Callable[[WeightFormat, Recompute, tuple[int, ...]], float] = lambda *_: math.inf,
-) -> Plan:
-    """The most exact storage that leaves room for a workable pack, then the least recomputation. Failing that, the
-    smallest storage, with layers streamed from `host_bytes` of memory. What the spec fixes is kept, but for a pack
-    size that nothing makes room for. `ceiling` is a second limit on a pack's tokens, by a finer estimate."""
-    storages = list(footprint.weights) if spec.model.weights == "auto" else [spec.model.weights]
-    modes = list(footprint.per_token) if spec.train.recompute == "auto" else [spec.train.recompute]
-    wanted = spec.train.pack_tokens or (CPU_PACK_TOKENS if spec.train.device == "cpu" else longest_step)
-    wanted = max(longest_row, min(wanted, longest_step)) if spec.data.packing else longest_row
-    workable, ample = (max(longest_row, min(wanted, most)) for most in (_WORKABLE_PACK_TOKENS, AMPLE_PACK_TOKENS))
-    # Splitting a step costs more than selective recomputation, where a model has that, but less than full.
-    selective = "selective" in modes[1:] and footprint.per_token["selective"] > footprint.per_token["full"]
-    thrifty = modes[1:] or modes
-    streamings = list(_streamings(footprint.layers.get(storages[-1], ()), _HOST_SHARE * host_bytes))
+@dataclass
+class FsdpUnit:
+    """Matrices that FSDP2 gathers together, counted in values after any split by tensor or expert parallelism."""
 
-    def candidates() -> Iterator[tuple[WeightFormat, Recompute, tuple[int, ...], int]]:
-        """The best first, each with the fewest tokens that make it worth taking."""
-        for storage in storages:
-            for mode in modes:
-                if storage == storages[-1] and mode == modes[-1]:  # a few copies cost less than full recomputation
-                    yield from ((storage, m, layers, ample) for m in thrifty[:-1] for layers in streamings)
-                yield storage, mode, (), ample if mode == "none" and selective else workable
-        yield from ((storages[-1], modes[-1], layers, ample) for layers in streamings)
-        yield from ((storages[-1], modes[-1], layers, longest_row) for layers in streamings[-1:])
-        for storage in storages:
-            yield from ((storage, mode, (), wanted if mode == "none" and modes[1:] else longest_row) for mode in modes)
+    used: float = 0
+    copied: float = 0  # those that are gathered, or cast from float32, for use
+    trained: float = 0
+    fetched: float = 0  # those that come from other ranks
+    largest: float = 0  # of its trained matrices
 
-    def capacity(storage: WeightFormat, mode: Recompute, streamed: tuple[int, ...]) -> int:
-        room = USABLE_SHARE * free_bytes - footprint.fixed(storage, streamed)
-        return int(min(room // footprint.per_token[mode], ceiling(storage, mode, streamed)))
+    @property
+    def in_use(self) -> float:
+        """The values that are copied at one time. Master weights that FSDP2 does not gather are cast one by one."""
+        return self.copied if self.fetched else min(self.copied, self.largest)
 
-    for storage, mode, streamed, least in candidates():
-        if capacity(storage, mode, streamed) < least:
-            continue
-        if spec.train.pack_tokens:  # which is worth more recomputation, but not a less exact storage
-            mode = next((m for m in modes[modes.index(mode) :] if capacity(storage, m, streamed) >= wanted), mode)
-        tokens, on_host = capacity(storage, mode, streamed), footprint.on_host(storage, streamed)
-        pack_tokens = spec.train.pack_tokens or wanted if wanted <= tokens else tokens
-        return Plan(storage, mode, pack_tokens, tokens, footprint.per_token[mode], streamed, on_host)
 
-    storage, streamed = storages[-1], streamings[-1] if streamings else ()
-    fixed, row = footprint.fixed(storage, streamed), longest_row * footprint.per_token[modes[-1]]
-    row = max(row, int(USABLE_SHARE * free_bytes - fixed))  # it is at least that, if the ceiling is what refuses it
-    raise SpecError(
-        f"This job does not fit: with model.weights={storage} it needs {fixed / GIB:.1f} GiB for weights, adapters "
-        f"and optimizer, and at least {row / GIB:.1f} GiB for its longest row ({longest_row:,} tokens), "
-        f"but the {spec.train.device} device has {USABLE_SHARE * free_bytes / GIB:.1f} GiB to use. "
-        + _remedy(spec, footprint.layers.get(storage, ()) if host_bytes else (), streamed, host_bytes)
+@dataclass
+class LocalWeights:
+    """What one rank holds of a block's weights. All but `frozen_bytes` are counted in values."""
+
+    frozen_bytes: float = 0
+    trained: float = 0  # with the adapters
+    replicated: float = 0  # the trained values that another rank holds too
+    quantized: float = 0
+    largest_operand: float = 0  # the largest matrix that is dequantized or rescaled for each use
+    dense: FsdpUnit = field(default_factory=FsdpUnit)
+    experts: FsdpUnit = field(default_factory=FsdpUnit)
+
+
+def estimate(job: JobProfile, layout: Layout, weight_format: WeightFormat, mode: Recompute) -> list[StageMemory]:
+    """Estimate each pipeline stage's memory, with whatever the job's objective adds."""
+    weights = {block: local_weights(job, layout, weight_format, block) for block in job.shape.blocks}
+    activations = {block: block.activations(job.spec, layout, job.batches.longest) for block in weights}
+    stages = [
+        _stage_memory(job, layout, number, blocks, weights, activations, mode)
+        for number, blocks in enumerate(job.shape.stages(layout.stages))
+    ]
+    if job.is_single_process_lora and (measured := job.shape.measured.get(weight_format)):
+        stages = [replace(stages[0], weights=measured.total + 4 * job.shape.trained_values(job.spec))]
+    return job.objective.add_memory(job, layout, stages)
+
+
+def offloadable_bytes(job: JobProfile, weight_format: WeightFormat) -> Sequence[int]:
+    """Return how much each layer can leave in host memory: all its matrices but a router's."""
+    if measured := job.shape.measured.get(weight_format):
+        return measured.layers
+
+    def size(matrix: MatrixShape) -> float:
+        return matrix.values * _value_bytes(job, matrix, weight_format) * (matrix.adapter != "never")
+
+    return [int(sum(map(size, layer.matrices))) for layer in job.shape.layers] if job.shape.can_offload else []
+
+
+def inference_token_bytes(shape: ModelShape, itemsize: int) -> int:
+    """Return a generous allowance for each token of a forward pass: what training needs with full recomputation."""
+    layers = [layer.activations(Spec(), Layout(), 0) for layer in shape.layers]
+    working = max(layer.whole + layer.gradients for layer in layers)
+    return itemsize * (sum(layer.input for layer in layers) + working + _RESIDUAL_COPIES * shape.width)
+
+
+def routing_skew(job: JobProfile, ep: int) -> float:
+    """Return the busiest rank's routed tokens over the mean: the largest of `ep` sums of independent loads."""
+    if ep == 1 or not job.shape.sharding:
+        return 1
+    deviation = _LOAD_VARIATION / math.sqrt(job.shape.sharding.experts / ep)
+    return min(ep, 1 + deviation * math.sqrt(2 * math.log(ep)))
+
+
+def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, block: Block) -> LocalWeights:
+    """Return what one rank holds of a block under a layout."""
+    small = block.small * block.trained
+    local = LocalWeights((block.small - small) * job.itemsize + 4 * block.constants, trained=small, replicated=small)
+    for matrix in block.matrices:
+        split, quantized = _split_ways(layout, matrix), matrix.quantizable and weight_format != "bf16"
+        # An FSDP2 unit has one mesh, which is that of its split matrices. It leaves the others whole.
+        unsharded = quantized or (matrix.tp_heads is not None and split < layout.tp)
+        values, shards = matrix.values / split, 1 if unsharded else layout.shards(split)
+        per_expert = matrix.experts and job.spec.lora.experts == "per_expert"
+        adapter = matrix.adapter_values(job.spec) / (split if per_expert else 1)
+        trained = block.trained * values / shards
+        local.trained += adapter + trained
+        local.replicated += adapter * (not per_expert or split < layout.stage_size)
+        local.replicated += trained * (split * shards < layout.stage_size)
+        if not block.trained:
+            local.frozen_bytes += values / shards * _value_bytes(job, matrix, weight_format)
+        local.quantized += values * quantized
+        if quantized or (matrix.quantizable and job.spec.frozen_fp8):
+            local.largest_operand = max(local.largest_operand, values)
+
+        unit = local.experts if matrix.experts and isinstance(block, MoeBlock) else local.dense
+        unit.used += values
+        unit.copied += values * (shards > 1 or (block.trained and job.itemsize < 4))
+        unit.trained += values * block.trained
+        unit.largest = max(unit.largest, values * block.trained)
+        unit.fetched += values * (1 - 1 / shards)
+    return local
+
+
+def _value_bytes(job: JobProfile, matrix: MatrixShape, weight_format: WeightFormat) -> float:
+    return BITS[weight_format] / 8 if matrix.quantizable and weight_format != "bf16" else job.itemsize
+
+
+def _split_ways(layout: Layout, matrix: MatrixShape) -> int:
+    if matrix.experts:
+        return layout.ep
+    return layout.tp if matrix.tp_heads is not None and matrix.tp_heads % layout.tp == 0 else 1
+
+
+def _stage_memory(
+    job: JobProfile,
+    layout: Layout,
+    number: int,
+    blocks: Counter[Block],
+    weights: Mapping[Block, LocalWeights],
+    activations: Mapping[Block, Activations],
+    mode: Recompute,
+) -> StageMemory:
+    size, shape, in_flight = job.itemsize, job.shape, layout.pp - number
+    rate = size / (layout.tp * layout.cp)
+    uses = {block: count * block.uses for block, count in blocks.items()}
+    layers = [block for block in blocks if block.role == "layer"]
+    trained = sum(count * weights[block].trained for block, count in blocks.items())
+
+    # FSDP2's root unit stays gathered. Of the other units, one is in use while the next arrives.
+    root = [weights[block].dense for block in blocks if block.role != "layer"]
+    units = [unit for block in layers for unit in (weights[block].dense, weights[block].experts)]
+    gathered = sum(unit.in_use for unit in root) + max(unit.in_use * (2 if unit.fetched else 1) for unit in units)
+
+    operand = max(weights[block].largest_operand for block in blocks) * (1 if job.spec.frozen_fp8 else size)
+    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix.matmul)]
+    operand += _EMULATION_BYTES * max((matrix.outputs * matrix.inputs for matrix in emulated), default=0)
+    emulated_width = max((max(matrix.outputs, matrix.inputs) for matrix in emulated), default=0)
+
+    neighbours = (number > 0) + (number < layout.pp - 1)
+    messages = neighbours * job.batches.most_tokens(layout.dp) * shape.width * rate
+    head = next((block for block in blocks if block.role == "head"), None)
+    head_gradient = size * weights[head].dense.trained if head else 0
+
+    # Each layer has its own busiest rank, so the skew in what several layers keep evens out.
+    moe = max((activations[block] for block in layers), key=lambda layer: layer.routed)
+    kept_layers = sum(count for block, count in uses.items() if activations[block].routed) if mode == "none" else 1
+    skewed = moe.routed * math.sqrt(kept_layers) * (in_flight if mode == "none" else 1) + moe.gradients
+    skew = routing_skew(job, layout.ep) - 1 if moe.routed and not job.spec.moe.force_balance else 0
+
+    kept = [activations[block].kept(mode) for block in uses]
+    optional = sum(count * activations[block].optional for block, count in uses.items())
+    freed = {} if job.offloads_activations else _freed_by_later_layers(job, layout, number, activations, mode)
+    working = max(
+        _working_values(job, layout, block, activations[block], weights[block], mode) - freed.get(block, 0)
+        for block in layers
+    )
+    return StageMemory(
+        weights=sum(count * weights[block].frozen_bytes for block, count in blocks.items()) + 4 * trained,
+        optimizer=12 * trained,
+        buffers=size * gathered + operand + messages + _recurrent_state_bytes(layout, uses, mode),
+        in_flight=in_flight,
+        kept_rate=rate * (max(kept) if job.offloads_activations else sum(map(mul, kept, uses.values()))),
+        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + _EMULATION_BYTES / size * emulated_width),
+        skew_rate=rate * skewed * skew,
+        optional_rate=rate * optional if mode == "selective" else 0,
+        layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
+        root_gradients=(size + 4) * sum(unit.trained for unit in root),
+        logits=head_gradient + _logit_bytes(job, head) if head else 0,
     )
 
 
-def _streamings(sizes: Sequence[int], host_bytes: float) -> Iterator[tuple[int, ...]]:
-    """Ever more layers to stream. The largest go first, evenly spaced, so that those between hide their copies."""
-    taken: list[int] = []
-    for size in sorted(set(sizes), reverse=True):
-        alike = [layer for layer, other in enumerate(sizes) if other == size]
-        for count in range(1, len(alike) + 1):
-            layers = sorted([*taken, *(alike[turn * len(alike) // count] for turn in range(count))])
-            if sum(sizes[layer] for layer in layers) > host_bytes:
-                return
-            if len(layers) > 2:  # two would only fill their slots
-                yield tuple(layers)
-        taken += alike
+def _gradient_bytes(job: JobProfile, block: Block, local: LocalWeights) -> float:
+    """Return the temporary gradients of a block.
+
+    FSDP2 holds a unit's gradients twice. Without it they are accumulated in place, unless one pass uses the matrix
+    several times or its matmul is emulated.
+    """
+    each = 4 * (block.uses > 1) + job.itemsize * any(job.gpu.emulates(matrix.matmul) for matrix in block.matrices)
+    units = local.dense, local.experts
+    return max((job.itemsize + 4) * unit.trained if unit.fetched else each * unit.largest for unit in units)
 
 
-def _remedy(spec: Spec, sizes: Sequence[int], streamed: Sequence[int], host_bytes: int) -> str:
-    remedy = "Use a larger device, or lower data.max_length or lora.rank."
-    if spec.model.weights not in ("auto", "nvfp4"):
-        remedy = "Try model.weights=auto."
-    elif spec.train.recompute not in ("auto", "full"):
-        remedy = "Try train.recompute=auto."
-    elif spec.lora.experts == "per_expert":
-        remedy = "Try lora.experts=shared."
-    elif spec.train.memory_gib:
-        remedy = "Raise train.memory_gib, or lower data.max_length or lora.rank."
-    if spec.objective == "distill":
-        remedy += " The teacher counts among the weights, and distill.weights packs it."
-    if len(streamed) < len(sizes):
-        host = f"The host's {host_bytes / GIB:.1f} GiB of free memory can hold only {len(streamed)} of its layers"
-        return f"{host}; with more, more would be streamed from there. {remedy}"
-    return remedy
+def _working_values(
+    job: JobProfile, layout: Layout, block: Block, activations: Activations, local: LocalWeights, mode: Recompute
+) -> float:
+    """Return what a layer's backward pass adds for each token.
+
+    Experts that take a long micro-batch in chunks hold only one chunk's activations, and that chunk's weight gradient.
+    """
+    tokens = job.batches.longest / (layout.tp * layout.cp)
+    chunked = isinstance(block, MoeBlock) and block.trained and layout.ep == 1 and mode != "none"
+    if not (chunked and tokens > EXPERT_CHUNK_TOKENS):
+        return activations.working(mode)
+    other_chunks = (1 - EXPERT_CHUNK_TOKENS / tokens) * (activations.routed + activations.gradients)
+    return activations.working(mode) - other_chunks + 4 * local.experts.largest / job.itemsize / tokens
+
+
+def _freed_by_later_layers(
+    job: JobProfile, layout: Layout, number: int, activations: Mapping[Block, Activations], mode: Recompute
+) -> dict[Block, int]:
+    """Return what has been freed by the time the backward pass reaches the stage's last layer of each kind."""
+    counts = layout.stages or (len(job.shape.layers),)
+    backward = job.shape.layers[sum(counts[:number]) : sum(counts[: number + 1])][::-1]
+    return {
+        block: sum(activations[later].kept(mode) for later in backward[: backward.index(block)])
+        for block in set(backward)
+    }
+
+
+def _logit_bytes(job: JobProfile, head: Block) -> int:
+    """Return the size of the logits and their gradient. A trained head needs three float32 copies."""
+    tokens = min(_LOSS_CHUNK, job.batches.most_tokens(1))
+    return tokens * job.shape.vocabulary * (12 if head.trained else 2 * job.itemsize)
+
+
+def _recurrent_state_bytes(layout: Layout, uses: Mapping[Block, int], mode: Recompute) -> float:
+    """Under context parallelism a recurrent layer gathers every rank's float32 state. Gradients take one more set."""
+    if layout.cp == 1:
+        return 0
+    largest = max(block.state_values() for block in uses)
+    kept = sum(count * block.state_values() for block, count in uses.items()) if mode == "none" else largest
+    return (kept + largest) * layout.cp * 4 / layout.tp

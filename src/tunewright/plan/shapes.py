@@ -1,49 +1,92 @@
-"""A model as the planner sees it: the sizes of its matrices, and which of them a job adapts or trains."""
+"""A model as the planner sees it: the sizes of its matrices, and what each layer costs for each token.
 
+A family describes its model as a `ModelShape` made of `Block`s. The blocks of the shared layers (attention, MLP and
+mixture of experts) are here. A family subclasses `Block` for any layer of its own.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
-from tunewright.config.architecture import Architecture, Language, LayerKind
-from tunewright.config.spec import Matmul, Spec, WeightFormat
-from tunewright.config.targets import matches
+from tunewright.config.matrix_names import matches, matmul_format, trains_in_low_precision
+from tunewright.config.spec import Matmul, Recompute, Spec, WeightFormat
+from tunewright.plan.layout import Layout, ShardingRules
 
-Kind = LayerKind | Literal["decoder", "embeddings", "head", "mtp_input", "tower", "projector"]
-LAYERS = ("mamba", "attention", "mlp", "moe", "decoder")  # "decoder" is a whole layer of another family
+Role = Literal["layer", "embeddings", "head", "mtp_input", "tower", "projector"]
 BITS: dict[WeightFormat, float] = {"bf16": 16, "fp8": 8, "nvfp4": 4.5}
+EXPERT_CHUNK_TOKENS = 32768  # with recomputation, trained experts take a longer micro-batch in chunks of this size
+_PATCHES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixShape:
+    """One weight matrix, or one stack of experts' matrices."""
+
     name: str  # within its block
     outputs: int
     inputs: int
-    experts: int = 0  # in a stack
-    tp: Literal["outputs", "inputs", "kv_heads"] | None = None  # what tensor parallelism divides
+    experts: int = 0  # how many matrices are stacked
+    top_k: int = 1  # how many of them each token goes through
+    tp_heads: int | None = None  # tensor parallelism splits the matrix if it divides this number; 0 means always
     quantizable: bool = False
     adapter: Literal["default", "if_named", "never"] = "default"
     adapted: bool = False
-    matmul: Matmul = "bf16"  # of a trained matrix
+    matmul: Matmul = "bf16"  # the format that it multiplies in, if it is trained
 
     @property
     def values(self) -> int:
         return max(1, self.experts) * self.outputs * self.inputs
 
+    def adapter_values(self, spec: Spec) -> int:
+        copies = self.experts if self.experts and spec.lora.experts == "per_expert" else 1
+        return self.adapted * copies * spec.lora.rank * (self.outputs + self.inputs)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How many values a block keeps for the backward pass, for each token in the residual stream."""
+
+    whole: int  # without recomputation
+    selective: int  # with selective recomputation
+    input: int  # with full recomputation
+    gradients: int  # that exist beside `whole` during the block's backward pass
+    routed: int = 0  # the part of `whole` that grows with the tokens routed to this rank
+    optional: int = 0  # what selective recomputation also keeps if there is memory to spare
+
+    def kept(self, mode: Recompute) -> int:
+        return {"none": self.whole, "selective": self.selective, "full": self.input}[mode]
+
+    def working(self, mode: Recompute) -> int:
+        """Return what the block needs beyond `kept` while its backward pass runs."""
+        return self.whole - self.kept(mode) + self.gradients
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One exchange between ranks in a block's forward pass."""
+
+    values: float  # that a rank sends for each of its tokens
+    ranks: int  # the neighbouring ranks that the group spans
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A layer, or another part of the model. Layers that are alike are one object, so each is costed once."""
+    """A layer, or another part of the model. By default it keeps no activations and exchanges nothing."""
 
-    kind: Kind
-    matrices: tuple[Matrix, ...]
+    role: Role
+    matrices: tuple[MatrixShape, ...]
     small: int = 0  # values in norms, biases and convolutions
     constants: int = 0  # values that no method trains
-    uses: int = 1  # in one forward pass
-    trained: bool = False
-    scratch: int = 0  # values that it keeps for each token, beyond what its matrices account for
-    scored_heads: int = 0  # those of its attention, if each keeps a score for every pair of a row's tokens
+    uses: int = 1  # how many times it runs in one forward pass
+    trained: bool = False  # whether `method=full` trains it
+    query_width: int = 0  # of its attention, if it has any
+
+    selective_share: ClassVar[float] = 1  # how much of it selective recomputation runs again
+    has_fp8_matmuls: ClassVar[bool] = False  # whether `train.matmul=fp8` speeds it up under LoRA
+    sublayers: ClassVar[int] = 1
 
     @property
     def values(self) -> int:
@@ -53,56 +96,271 @@ class Block:
     def learns(self) -> bool:
         return self.trained or any(matrix.adapted for matrix in self.matrices)
 
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        """Return what training keeps. `longest` is the length of the longest example."""
+        return Activations(0, 0, 0, 0)
 
-@dataclass(frozen=True, eq=False)
-class Shape:
-    first: tuple[Block, ...]  # what the first stage of a pipeline has beside its layers
-    layers: tuple[Block, ...]
-    last: tuple[Block, ...]
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        """Return the exchanges of a forward pass. `skew` is the busiest rank's routed tokens over the mean."""
+        return []
+
+    def tokens_per_token(self, image_share: float) -> float:
+        """Return how many tokens go through it for each token of the micro-batch."""
+        return 1
+
+    def state_values(self) -> int:
+        """Return the size of the recurrent state that context parallelism passes between ranks."""
+        return 0
+
+    def cache_bytes(self, itemsize: int, length: int) -> int:
+        """Return its part of the KV cache for one sequence of this length."""
+        return 0
+
+
+def tensor_parallel_collectives(layout: Layout, width: int) -> list[Collective]:
+    """Return the all-gather before a tensor-parallel layer and the reduce-scatter after it."""
+    return 2 * [Collective((layout.tp - 1) * width, layout.tp)] if layout.tp > 1 else []
+
+
+def layer_inputs(layout: Layout, width: int) -> int:
+    """Return the values that a layer keeps of its input, before and after the norm.
+
+    Under tensor parallelism a rank works on tp times its tokens at 1/tp of the width, so only the gathered input grows.
+    """
+    return (1 + layout.tp) * width
+
+
+def attention_matrices(width: int, heads: int, kv_heads: int, head_dim: int, prefix: str = "") -> list[MatrixShape]:
+    return [
+        MatrixShape(f"{prefix}q_proj", heads * head_dim, width, tp_heads=0),
+        MatrixShape(f"{prefix}k_proj", kv_heads * head_dim, width, tp_heads=kv_heads),
+        MatrixShape(f"{prefix}v_proj", kv_heads * head_dim, width, tp_heads=kv_heads),
+        MatrixShape(f"{prefix}o_proj", width, heads * head_dim, tp_heads=0),
+    ]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionBlock(Block):
+    """A norm followed by `models.common.layers.Attention`."""
+
     width: int
-    vocabulary: int
-    query_width: int
-    chosen_experts: int = 0
-    stored: WeightFormat = "bf16"  # how the checkpoint holds the packable matrices
-    architecture: Architecture | None = None  # for Nemotron-H
-    fused: bool = True  # whether it runs on our kernels
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    selective_share = 0
+
+    @classmethod
+    def of(cls, width: int, heads: int, kv_heads: int, head_dim: int) -> Self:
+        matrices = tuple(attention_matrices(width, heads, kv_heads, head_dim))
+        return cls(
+            "layer",
+            matrices,
+            small=width,
+            query_width=heads * head_dim,
+            width=width,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+        )
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        inputs, ranks = layer_inputs(layout, self.width), layout.tp * layout.cp
+        queries = math.ceil(self.heads / ranks) * ranks * self.head_dim
+        # Under context parallelism, the output exists on both sides of the exchange.
+        with_copied_keys = inputs + (5 if layout.cp > 1 else 4) * queries
+        with_shared_keys = inputs + 2 * queries + 2 * self.kv_heads * self.head_dim
+        whole = with_copied_keys if layout.cp > 1 or self.kv_heads % layout.tp else with_shared_keys
+        return Activations(whole, whole, self.width, with_copied_keys)
+
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        all_to_all = Collective(self.query_width * (1 - 1 / layout.cp), layout.tp * layout.cp)
+        return tensor_parallel_collectives(layout, self.width) + (4 * [all_to_all] if layout.cp > 1 else [])
+
+    def cache_bytes(self, itemsize: int, length: int) -> int:
+        return 2 * itemsize * length * self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MlpBlock(Block):
+    """A norm followed by `models.common.layers.Mlp`."""
+
+    width: int
+    inner: int
+
+    selective_share = 0
+    has_fp8_matmuls = True
+
+    @classmethod
+    def of(cls, width: int, inner: int) -> Self:
+        up = MatrixShape("up_proj", inner, width, tp_heads=0, quantizable=True)
+        down = MatrixShape("down_proj", width, inner, tp_heads=0, quantizable=True)
+        return cls("layer", (up, down), small=width, width=width, inner=inner)
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        whole = layer_inputs(layout, self.width) + self.inner
+        return Activations(whole, whole, self.width, whole)
+
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        return tensor_parallel_collectives(layout, self.width)
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    """The sizes and routing options of a mixture of experts."""
+
+    width: int
+    experts: int
+    top_k: int
+    inner: int
+    shared_inner: int  # of the shared expert
+    latent: int | None = None  # the narrower width that the routed experts work in, if there is one
+    normalize_top_k: bool = True
+    routing_scale: float = 1.0
 
     @property
-    def language(self) -> Language | None:
-        return self.architecture.language if self.architecture else None
+    def expert_width(self) -> int:
+        return self.latent or self.width
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MoeBlock(Block):
+    """A norm followed by `models.common.moe.Moe`."""
+
+    config: MoeConfig
+
+    selective_share = 0.5  # only the routed experts are recomputed
+    has_fp8_matmuls = True
+
+    @classmethod
+    def of(cls, config: MoeConfig) -> Self:
+        width, inner, latent = config.width, config.inner, config.expert_width
+        matrices = [
+            MatrixShape("gate", config.experts, width, adapter="never"),
+            MatrixShape("experts.up_proj", inner, latent, config.experts, config.top_k, quantizable=True),
+            MatrixShape("experts.down_proj", latent, inner, config.experts, config.top_k, quantizable=True),
+            MatrixShape("shared_experts.up_proj", config.shared_inner, width),
+            MatrixShape("shared_experts.down_proj", width, config.shared_inner),
+        ]
+        if config.latent:
+            matrices.append(MatrixShape("fc1_latent_proj", latent, width, adapter="if_named"))
+            matrices.append(MatrixShape("fc2_latent_proj", width, latent, adapter="if_named"))
+        return cls("layer", tuple(matrices), small=width, constants=config.experts, config=config)
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        config, exchanged = self.config, layout.ep > 1
+        routing = 2 * config.experts + 20 * config.top_k
+        dense = 2 * config.width + config.shared_inner + config.expert_width + routing
+        hidden, latent = config.top_k * config.inner, config.top_k * config.expert_width
+        routed, gradients = hidden, 2 * hidden + (2 if exchanged else 1) * latent
+        adapted = any(matrix.experts and matrix.adapted for matrix in self.matrices)
+        if self.trained or (adapted and spec.lora.experts == "per_expert"):
+            # Both matmuls keep their inputs, and the second's input makes way for a gradient.
+            routed += hidden + latent
+            gradients -= 0 if exchanged else hidden
+        elif adapted and exchanged:  # a shared adapter's terms then exist for each routed token
+            routed += 2 * hidden + latent
+            gradients += 2 * hidden
+        elif adapted:
+            dense += 2 * config.inner
+        return Activations(dense + routed, dense, config.width, gradients, routed)
+
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        sent = self.config.top_k * self.config.expert_width * (1 - 1 / layout.ep) * skew
+        return 2 * [Collective(sent, layout.ep)] if layout.ep > 1 else []
+
+
+class VisionBlock(Block):
+    """A whole vision encoder, or its projector. Its activations are counted as if every token were in an image."""
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        whole = self.learns * sum(matrix.outputs + matrix.inputs for matrix in self.matrices)
+        if self.role == "projector":
+            return Activations(whole, whole, whole, 0)
+        inputs = _PATCHES_PER_TOKEN * whole // 16  # a layer's input is a sixteenth of what it keeps
+        return Activations(inputs + _PATCHES_PER_TOKEN * whole, inputs, inputs, 0)
+
+    def tokens_per_token(self, image_share: float) -> float:
+        return image_share * (_PATCHES_PER_TOKEN if self.role == "tower" else 1)
+
+
+def vision_layer_matrices(width: int, inner: int) -> tuple[MatrixShape, ...]:
+    sizes = {"qkv": (3 * width, width), "proj": (width, width), "fc1": (inner, width), "fc2": (width, inner)}
+    return tuple(MatrixShape(name, *size) for name, size in sizes.items())
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """The bytes of a model's frozen weights in one format."""
+
+    total: int
+    layers: Sequence[int] = ()  # how much of that each layer can offload to host memory
+
+
+@dataclass(frozen=True, eq=False)
+class ModelShape:
+    """All the blocks of a model. Blocks that are alike are one object, so that each is costed only once."""
+
+    first: tuple[Block, ...]  # what the first stage of a pipeline holds beside its layers
+    layers: tuple[Block, ...]
+    last: tuple[Block, ...]  # and the last stage
+    paths: Sequence[Sequence[str]]  # for each of `layers` and `last`, its names in the checkpoint and in transformers
+    width: int
+    vocabulary: int
+    stored: WeightFormat = "bf16"  # how the checkpoint holds the quantizable matrices
+    sharding: ShardingRules | None = None  # without rules, only FSDP2 can spread the model
+    fused: bool = True  # whether it runs on our kernels
+    can_offload: bool = False  # whether frozen layers can stay in host memory
+    has_attention_dropout: bool = False
+    measured: Mapping[WeightFormat, WeightSizes] = field(default_factory=dict)  # exact sizes, from the checkpoint
 
     @property
     def has_mtp(self) -> bool:
-        return any(block.kind == "mtp_input" for block in self.last)
+        return any(block.role == "mtp_input" for block in self.last)
+
+    @property
+    def has_router(self) -> bool:
+        """Whether it has our own mixture of experts, on which the `moe.*` settings act."""
+        return any(isinstance(block, MoeBlock) for block in self.layers)
 
     @cached_property
     def blocks(self) -> Counter[Block]:
         return Counter((*self.first, *self.layers, *self.last))
 
     @property
+    def matrices(self) -> list[MatrixShape]:
+        """Those of each distinct block."""
+        return [matrix for block in self.blocks for matrix in block.matrices]
+
+    @property
     def values(self) -> int:
         return sum(count * block.values for block, count in self.blocks.items())
+
+    @property
+    def stored_bytes(self) -> float:
+        """The size of the checkpoint's files."""
+        quantizable = sum(n * m.values for block, n in self.blocks.items() for m in block.matrices if m.quantizable)
+        return 2 * self.values - quantizable * (16 - BITS[self.stored]) / 8
 
     def trained_values(self, spec: Spec) -> int:
         return sum(
             count * (block.values - block.constants if block.trained else 0)
-            + count * sum(adapter_values(matrix, spec) for matrix in block.matrices)
+            + count * sum(matrix.adapter_values(spec) for matrix in block.matrices)
             for block, count in self.blocks.items()
         )
 
-    def storages(self, spec: Spec) -> list[WeightFormat]:
-        """Those to choose from, the most exact first. Unpacking a packed checkpoint would gain no precision."""
+    def weight_formats(self, spec: Spec) -> list[WeightFormat]:
+        """Return the formats to choose from, the most exact first. None is wider than the checkpoint's own."""
         if spec.method == "full":
             return ["bf16"]
         if spec.model.weights != "auto":
             return [spec.model.weights]
-        quantizable = any(matrix.quantizable for block in self.blocks for matrix in block.matrices)
-        return [
-            name for name, bits in BITS.items() if name == self.stored or (quantizable and bits < BITS[self.stored])
-        ]
+        if not any(matrix.quantizable for matrix in self.matrices):
+            return [self.stored]
+        return [name for name, bits in BITS.items() if bits <= BITS[self.stored]]
 
     def stages(self, counts: tuple[int, ...] | None) -> list[Counter[Block]]:
-        """What each stage of a pipeline holds."""
+        """Return the blocks of each pipeline stage, given each stage's number of layers."""
         if not counts:
             return [self.blocks]
         layers = iter(self.layers)
@@ -110,39 +368,83 @@ class Shape:
         stages[0].update(self.first)
         stages[-1].update(self.last)
         if self.has_mtp:
-            stages[-1].update(block for block in self.first if block.kind == "embeddings")
+            stages[-1].update(block for block in self.first if block.role == "embeddings")
         return stages
 
+    def as_trained(self, spec: Spec) -> Self:
+        """Return the shape with the blocks that the job trains, or the matrices that it adapts, marked."""
+        return self._with(
+            first=(_as_trained(block, (), spec) for block in self.first),
+            others=(_as_trained(block, paths, spec) for block, paths in self._with_paths()),
+        )
 
-def adapter_values(matrix: Matrix, spec: Spec) -> int:
-    copies = matrix.experts if matrix.experts and spec.lora.experts == "per_expert" else 1
-    return matrix.adapted * copies * spec.lora.rank * (matrix.outputs + matrix.inputs)
+    def as_frozen(self) -> Self:
+        """Return the shape of the same model when nothing in it learns."""
+
+        def frozen(block: Block) -> Block:
+            matrices = tuple(replace(matrix, adapted=False) for matrix in block.matrices)
+            return replace(block, trained=False, matrices=matrices)
+
+        return self._with(map(frozen, self.first), map(frozen, (*self.layers, *self.last)))
+
+    def with_matmul_formats(self, spec: Spec) -> Self:
+        """Return the shape with the format that each trained matrix multiplies in marked."""
+        if not trains_in_low_precision(spec):
+            return self
+
+        def marked(block: Block, paths: Sequence[str], matrix: MatrixShape) -> MatrixShape:
+            names = _matmul_names(block, paths, matrix)
+            return replace(matrix, matmul=matmul_format(names, len(self.layers), spec.train)) if names else matrix
+
+        others = (
+            replace(block, matrices=tuple(marked(block, paths, matrix) for matrix in block.matrices))
+            for block, paths in self._with_paths()
+        )
+        return self._with(self.first, others)
+
+    def matmul_names(self) -> list[Sequence[str]]:
+        """Return the names of each matrix that can be trained in low precision."""
+        names = (_matmul_names(block, paths, m) for block, paths in self._with_paths() for m in block.matrices)
+        return list(filter(None, names)) if self.fused else []
+
+    def _with_paths(self) -> Iterable[tuple[Block, Sequence[str]]]:
+        return zip((*self.layers, *self.last), self.paths, strict=True)
+
+    def _with(self, first: Iterable[Block], others: Iterable[Block]) -> Self:
+        others, count = tuple(others), len(self.layers)
+        return replace(self, first=tuple(first), layers=interned(others[:count]), last=others[count:])
 
 
-def is_wanted(kind: Kind, spec: Spec) -> bool:
-    """Whether the job may change such a block."""
-    return spec.trains(kind) if kind == "tower" or kind == "projector" else spec.method == "lora" or spec.full.language
+def interned(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    """Return the same blocks, with one object for those that are alike."""
+    seen: dict[object, Block] = {}
+    return tuple(seen.setdefault((type(block), *vars(block).values()), block) for block in blocks)
 
 
-def as_trained(block: Block, spec: Spec, *paths: str) -> Block:
-    """With what the job adapts or trains marked. `paths` are the block's names, which `lora.targets` may spell out."""
-    wanted = is_wanted(block.kind, spec)
+def may_learn(role: Role, spec: Spec) -> bool:
+    """Whether the job's settings let a block with this role change."""
+    if role == "tower" or role == "projector":
+        return spec.trains(role)
+    return spec.method == "lora" or spec.full.language
+
+
+def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
     if spec.method == "full":
-        return replace(block, trained=wanted)
+        return replace(block, trained=may_learn(block.role, spec))
 
-    def adapted(matrix: Matrix) -> bool:
+    def is_adapted(matrix: MatrixShape) -> bool:
         if matrix.adapter == "never" or (matrix.experts and spec.lora.experts == "none"):
             return False
-        if block.kind not in LAYERS:
-            return wanted
+        if block.role != "layer":
+            return may_learn(block.role, spec)
         if spec.lora.targets is None:
             return matrix.adapter == "default"
         return any(matches(f"{path}.{matrix.name}", target) for path in paths for target in spec.lora.targets)
 
-    return replace(block, matrices=tuple(replace(matrix, adapted=adapted(matrix)) for matrix in block.matrices))
+    return replace(block, matrices=tuple(replace(matrix, adapted=is_adapted(matrix)) for matrix in block.matrices))
 
 
-def interned(blocks: Iterable[Block]) -> tuple[Block, ...]:
-    """The same blocks, with one object for those that are alike."""
-    seen: dict[object, Block] = {}
-    return tuple(seen.setdefault(tuple(vars(block).values()), block) for block in blocks)
+def _matmul_names(block: Block, paths: Sequence[str], matrix: MatrixShape) -> Sequence[str]:
+    """Return no names for the head, a router or a frozen matrix, since those take no format."""
+    takes_format = block.role == "mtp_input" or (block.role == "layer" and matrix.adapter != "never")
+    return [f"{path}.{matrix.name}" for path in paths] if takes_format and block.trained else []

@@ -1,1 +1,1 @@
-"""The training loop, its checkpoints and its self-checks."""
+"""Training: `launch.py` starts a job, `job.py` and `preflight.py` set it up, and `trainer.py` takes the steps."""

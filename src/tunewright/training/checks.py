@@ -1,4 +1,4 @@
-"""What a step must show before its update is made."""
+"""The self-checks that a step must pass before its update is made."""
 
 import math
 import zlib
@@ -9,12 +9,12 @@ from operator import itemgetter
 import torch
 
 from tunewright.data.encoder import Example
-from tunewright.distributed.placement import Placement
+from tunewright.distributed.parallelize import ParallelModel
+from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import CheckError
 
-_LEAST_CONTEXT = (
-    4  # tokens before a target. Attention to a single one, as in MTP after two, has no gradient for its keys.
-)
+# Tokens before a target. Attention to a single token, as in MTP after two, gives its keys no gradient.
+_LEAST_CONTEXT = 4
 
 
 def check_finite(values: dict[str, float | None], step: int, rows: Sequence[Example], path: str) -> None:
@@ -32,25 +32,31 @@ def _lines_of(rows: Sequence[Example]) -> str:
     return "; ".join(f"{lines} of {file}" if file else lines for file, lines in listed.items())
 
 
-def check_same_rows(placement: Placement, step: int, rows: Sequence[Example]) -> None:
-    """Each process reads a stream for itself, and takes its part of what it finds."""
+def check_same_rows(runner: ModelRunner, step: int, rows: Sequence[Example]) -> None:
+    """Stop if the processes, which each read streamed data for themselves, got different rows."""
     own = zlib.crc32(b"".join(row.ids.tobytes() for row in rows))
-    if placement.passes.most(own) != -placement.passes.most(-own):
+    if runner.all_reduce_max(own) != -runner.all_reduce_max(-own):
         raise CheckError(
             f"Step {step}: the processes read different rows. Give every node the same files, and then --resume."
         )
 
 
-def prove_gradients(placement: Placement, unproven: set[str], step: int, rows: Sequence[Example]) -> None:
-    """Each adapter's B, or each trained matrix, must get a gradient the first time tokens reach it, on some process.
-    Those that do leave `unproven`."""
-    images, matrices = any(row.learns_from_images for row in rows), placement.learning.matrices
+def check_gradients_arrive(parallel: ParallelModel, unproven: set[str], step: int, rows: Sequence[Example]) -> None:
+    """Stop unless each adapter's B, or each trained matrix, gets a gradient the first time that tokens reach it.
+
+    Those that do are removed from `unproven`.
+    """
+    images, matrices = any(row.learns_from_images for row in rows), parallel.trainable.matrices
     due = [name for name, part in matrices.items() if name in unproven and (images or part in ("language", "mtp"))]
     if not (due and any(row.loss_mask[_LEAST_CONTEXT:].any() for row in rows)):
         return
-    suffix, what = (".lora_B", "adapters") if placement.learning.sites else ("", "matrices")
-    here = [(held := placement.trained.get(name + suffix)) is not None and bool(held.gradient.any()) for name in due]
-    reached = placement.passes.total(torch.tensor(here, dtype=torch.int32, device=placement.model.device)).tolist()
+    suffix, what = (".lora_B", "adapters") if parallel.trainable.targets else ("", "matrices")
+    here = [
+        (param := parallel.parameters.get(name + suffix)) is not None and bool(param.gradient.any()) for name in due
+    ]
+    reached = parallel.runner.all_reduce_sum(
+        torch.tensor(here, dtype=torch.int32, device=parallel.model.device)
+    ).tolist()
     if dead := [name for name, count in zip(due, reached, strict=True) if not count]:
         keys = "lora.targets, lora.tower or lora.projector" if suffix else "full.tower or full.projector"
         raise CheckError(

@@ -1,4 +1,4 @@
-"""The device that a job runs on."""
+"""The device that a job runs on, and the memory that is free there."""
 
 import gc
 import os
@@ -19,17 +19,17 @@ from tunewright.errors import RunError, SpecError
 from tunewright.kernels.choice import HAS_TRITON
 from tunewright.launch.kubernetes.settings import NEEDS_GPU
 from tunewright.launch.limits import free_memory
-from tunewright.plan import suitability
+from tunewright.plan import validate
 from tunewright.plan.memory import GIB
 
 
 @dataclass(frozen=True)
-class Room:
+class Resources:
     """What the worst-off process has free. Processes that share a host's memory each have their part of it."""
 
     device_bytes: int
-    host_bytes: int  # that layers could be streamed from
-    card: str
+    host_bytes: int  # to which layers could be offloaded
+    gpu: str
     per_node: int  # processes
 
 
@@ -44,14 +44,14 @@ def choose_device(wanted: str = "auto") -> torch.device:
     return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def numbered(device: torch.device) -> torch.device:
-    """To any other thread, a plain "cuda" means the first GPU, and not this process's."""
+def with_index(device: torch.device) -> torch.device:
+    """Name the GPU by its index. To any other thread, a plain "cuda" means the first GPU, and not this process's."""
     return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
 
 
 @contextmanager
 def using(device: torch.device, memory_gib: float | None) -> Iterator[None]:
-    """Set a GPU's allocator up for a job. Beyond `memory_gib` it fails, as it would on a card of that size."""
+    """Set a GPU's allocator up for a job. Beyond `memory_gib` it fails, as it would on a GPU of that size."""
     if device.type != "cuda":
         yield
         return
@@ -69,7 +69,7 @@ def using(device: torch.device, memory_gib: float | None) -> Iterator[None]:
 
 
 def check_toolchain(device: torch.device, dtype: torch.dtype) -> None:
-    """Triton builds a small C module at its first launch, which is long after the weights began to load."""
+    """Make sure that Triton can build its small C module, which it would first try long after the weights load."""
     if not (HAS_TRITON and device.type == "cuda" and dtype != torch.float32):
         return
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
@@ -83,7 +83,7 @@ def check_toolchain(device: torch.device, dtype: torch.dtype) -> None:
 
 def check_fp8(device: torch.device) -> None:
     if device.type == "cuda":
-        suitability.check_fp8(describe(device), has_fp8=torch.cuda.get_device_capability(device) >= (8, 9))
+        validate.check_fp8(describe(device), has_fp8=torch.cuda.get_device_capability(device) >= (8, 9))
 
 
 def choose_dtype(train: TrainSpec, device: torch.device) -> torch.dtype:
@@ -105,12 +105,12 @@ def free_bytes(device: torch.device, memory_gib: float | None = None) -> int:
 
 
 def _shares_memory(device: torch.device) -> bool:
-    """With the host, as DGX Spark's GPU does."""
+    """Whether the device uses the host's memory, as a CPU or DGX Spark's GPU does."""
     return device.type != "cuda" or bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def host_bytes(device: torch.device) -> int:
-    """Memory that layers could be streamed from."""
+    """Return the host memory to which layers could be offloaded."""
     return 0 if _shares_memory(device) else free_memory()
 
 
@@ -118,11 +118,11 @@ def host_share(world: World) -> int:
     return free_memory() // world.local_size
 
 
-def room(device: torch.device, memory_gib: float | None, world: World) -> Room:
+def resources(device: torch.device, memory_gib: float | None, world: World) -> Resources:
     free = free_bytes(device, memory_gib)
     own = [min(free, host_share(world)) if _shares_memory(device) else free, host_bytes(device) // world.local_size]
     device_bytes, host = map(min, zip(*world.gather(own), strict=True))
-    return Room(device_bytes, host, *world.gather([describe(device), world.local_size])[0])
+    return Resources(device_bytes, host, *world.gather([describe(device), world.local_size])[0])
 
 
 def describe(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""Knowing that a run's settings, model and data are the ones it began with."""
+"""Checking that a run's settings, model and data are still the ones that it began with."""
 
 import math
 from pathlib import Path
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from tunewright.config.hub import read_json
+from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec, settings
-from tunewright.config.targets import as_megatron_means
 from tunewright.data.encoder import Encoder
 from tunewright.data.template_arguments import may_be_chosen
 from tunewright.errors import Conflict
-from tunewright.models.protocol import Model
+from tunewright.models.base import Model
 from tunewright.runs.checksums import digest_of
 from tunewright.runs.folder import SETTINGS, STYLES, Run, read_inputs, stored_spec
 from tunewright.weights.files import Checkpoint
@@ -52,7 +52,7 @@ _CORRECTED = (
 
 
 def resumed_spec(spec: Spec, run: Run) -> Spec:
-    """`spec`, with what the run resolved for itself. Any other difference is refused."""
+    """Return `spec` with what the run resolved for itself. Any other difference from the run's is refused."""
     if changes := changed_settings(spec, run):
         told = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
         raise Conflict(f"Cannot resume {run.path} with changed settings: {told}.", "Start a new run instead.")
@@ -60,7 +60,7 @@ def resumed_spec(spec: Spec, run: Run) -> Spec:
 
 
 def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
-    """What each was and is now, of those that would change the result."""
+    """Return the old and new value of each changed setting that would change the run's result."""
     original = stored_spec(run)
     stored, given = settings(original), settings(_resolved(spec, original))
     both_files = isinstance(given["data.validation"], str) and isinstance(stored["data.validation"], str)
@@ -80,13 +80,13 @@ def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
 
 
 def with_own_template(spec: Spec, run: Run) -> Spec:
-    """With the chat template that the run was trained with, whatever its base has now."""
+    """Return the spec with the chat template that the run was trained with, whatever its base has now."""
     template = read_inputs(run).get("template")
     return spec.updated({"data.template": template}) if template and not spec.data.template else spec
 
 
 def inputs_of(spec: Spec, model: Model, encoder: Encoder | None) -> dict[str, Any]:
-    """What a run keeps beside its fingerprints."""
+    """Return what a run stores in inputs.json beside its fingerprints."""
     template = encoder.given_template if encoder and not spec.data.template else None
     sample = _sample(model.source) if spec.model.init == "checkpoint" else {}
     fixed = {key: value for key, value in settings(spec, "json").items() if key not in {*_FREE, "data.validation"}}
@@ -112,7 +112,7 @@ def model_fingerprints(folder: Path, model: Model) -> dict[str, str]:
 
 
 def base_fingerprints(folder: Path, source: Source | None) -> dict[str, str]:
-    """Without a `source`, the weights are left out. Of large ones, only a little of each tensor is read."""
+    """Hash a base model's config and, given a `source`, its weights. Of large ones, a little of each tensor is read."""
     weights = {"weights": source.fingerprint()} if source else {}
     ends = {"weight_ends": source.fingerprint_of_ends()} if isinstance(source, Checkpoint) else {}
     return config_fingerprints(folder) | weights | ends
@@ -126,7 +126,7 @@ def config_fingerprints(folder: Path) -> dict[str, str]:
 
 
 def tokenizer_fingerprints(folder: Path, encoder: Encoder | None) -> dict[str, str]:
-    """The rules are taken from the file, since another release of transformers may hold them in another form."""
+    """Hash the tokenizer. Its rules come from the file, since transformers may change how it holds them."""
     if not encoder:
         return {}
     words, file = encoder.tokenizer, folder / "tokenizer.json"
@@ -152,8 +152,10 @@ def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
 
 
 def unlike_base(run: Run, source: Source) -> str | None:
-    """The name of a matrix that shows this to be another model than the run's base. A quantized or tuned copy has
-    other bytes than the base, but its weights are near the base's."""
+    """Return the name of a matrix that shows this to be a different model from the run's base, if one does.
+
+    A quantized or tuned copy has other bytes than the base, but its weights are close to the base's.
+    """
     shapes = source.unpacked()
     for name, values in read_inputs(run).get("weight_sample", {}).items():
         then = torch.tensor(values)
@@ -164,7 +166,7 @@ def unlike_base(run: Run, source: Source) -> str | None:
 
 
 def _sample(source: Source) -> dict[str, list[float]]:
-    """The first values of a few matrices from all through the model. A release may leave out the MTP block."""
+    """Return the first values of a few matrices from all through the model. A release may leave out the MTP block."""
     names = [
         name
         for name, info in sorted(source.unpacked().items())

@@ -1,6 +1,7 @@
-"""One training job, from a spec to a run folder."""
+"""One process's part of a training job: it prepares the job, claims the run folder, loads the model and trains."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
@@ -10,32 +11,27 @@ from typing import Any
 
 import torch
 
+from tunewright.config.matrix_names import trains_in_low_precision
 from tunewright.config.spec import Spec
 from tunewright.data.dataset import DataReport
 from tunewright.data.loader import total_steps
 from tunewright.data.packing import make_micro_batch
 from tunewright.data.template_source import template_text
-from tunewright.distributed.frozen import place_frozen
-from tunewright.distributed.placement import Placement, base_values, place
+from tunewright.distributed.parallelize import ParallelModel, base_values, parallelize
 from tunewright.distributed.world import World
 from tunewright.errors import RunError, TunewrightError
 from tunewright.models import lora
 from tunewright.plan.memory import GIB
-from tunewright.plan.objectives import teacher_layout, teacher_storage
 from tunewright.runs.folder import STYLES, Event, Run, check_available, checkpoint_folder, claim, read_inputs
 from tunewright.runs.report import write_run_report
-from tunewright.training import checkpoints, hardware, identity, precision
-from tunewright.training.distillation import Distillation
-from tunewright.training.objective import Objective
+from tunewright.training import checkpoint, hardware, identity, planning
+from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.overlap import save_prompts
-from tunewright.training.preference import Preference
-from tunewright.training.preflight import Job, prepare
+from tunewright.training.preflight import PreparedJob, prepare
 from tunewright.training.probe import save_probe
-from tunewright.training.record import Record
 from tunewright.training.trainer import Trainer
 from tunewright.training.warm_start import start_from
 
-_ALONE_OUT_OF_MEMORY = "Set train.recompute=full and --resume, or lower data.max_length."
 _MOST_REASONS = 20
 _log = logging.getLogger("tunewright")
 
@@ -43,76 +39,99 @@ _log = logging.getLogger("tunewright")
 def run_job(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None] | None, world: World) -> None:
     if world.is_main:
         check_available(run, resume)
-    resuming = run.exists()
-    spec = spec.updated({"data.template": template_text(spec.data.template)})
-    spec = identity.resumed_spec(spec, run) if resuming else spec
-    today = date.fromisoformat(world.gather(read_inputs(run)["date"] if resuming else date.today().isoformat())[0])
-    if (step := world.gather(run.last_step if resuming else 0)[0]) and run.last_step == step:
-        checkpoints.verify(checkpoint_folder(run, step), world)
-    world.gather()
-    job = prepare(
-        identity.with_own_template(spec, run) if step else spec, today, step > 0, world, run if resuming else None
-    )
-    job = replace(job, spec=job.spec.updated({"data.template": spec.data.template}))
+    job, today = _prepare(spec, run, world)
     with claim(run, resume) if world.is_main else nullcontext() as writer:
         if writer and run.exists():  # it may have appeared while the data was read
             identity.resumed_spec(job.spec, run)
             identity.check_unchanged(run, job.fingerprints)
         if len(set(world.gather(run.last_step))) > 1:
             raise RunError(f"{run.path} differs between the nodes. It must be on a file system that they all share.")
-        room = partial(hardware.host_share, world)
-        record = Record(run, writer, world, on_event or (lambda event: None), spec.train.keep_checkpoints, room)
-        if spec.train.save and world.size > 1:
-            record.check_shared()
+        checkpointer = Checkpointer(run, writer, world, on_event, job.spec.train.keep_checkpoints)
+        if job.spec.train.save and world.size > 1:
+            checkpointer.check_shared()
         with (
-            hardware.using(job.device, spec.train.memory_gib),
-            hardware.explaining_out_of_memory(job.smaller if world.size > 1 else lambda: _ALONE_OUT_OF_MEMORY),
+            hardware.using(job.device, job.spec.train.memory_gib),
+            hardware.explaining_out_of_memory(partial(_out_of_memory_advice, job)),
         ):
-            _run(job, record, today)
+            _load_and_train(job, checkpointer, today)
 
 
-def _run(job: Job, record: Record, today: date) -> None:
-    spec, data, world = job.spec, job.data, record.world
-    size = job.model.weight_bytes(job.plan.storage, getattr(torch, spec.train.dtype)) / GIB
+def _prepare(spec: Spec, run: Run, world: World) -> tuple[PreparedJob, date]:
+    """Prepare the job as its run began, if it has begun. Also return the date that chat templates are given."""
+    resuming = run.exists()
+    spec = spec.updated({"data.template": template_text(spec.data.template)})
+    spec = identity.resumed_spec(spec, run) if resuming else spec
+    today = date.fromisoformat(world.gather(read_inputs(run)["date"] if resuming else date.today().isoformat())[0])
+    step = world.gather(run.last_step if resuming else 0)[0]
+    if step and run.last_step == step:
+        checkpoint.verify(checkpoint_folder(run, step), world)
+    world.gather()
+    as_trained = identity.with_own_template(spec, run) if step else spec
+    job = prepare(as_trained, today, step > 0, world, run if resuming else None)
+    return replace(job, spec=job.spec.updated({"data.template": spec.data.template})), today
+
+
+def _load_and_train(job: PreparedJob, checkpointer: Checkpointer, today: date) -> None:
+    spec, data, run, world = job.spec, job.data, checkpointer.run, checkpointer.world
+    size = job.model.weight_bytes(job.plan.weight_format, getattr(torch, spec.train.dtype)) / GIB
     over = f", over {world.size} processes" if world.size > 1 else ""
     _log.info(f"Loading {size:.1f} GiB on {hardware.describe(job.device)}{over}.")
-    placement = place(job.model, spec, job.plan, job.parts, job.device, world)
-    if job.earlier:
-        filled = start_from(job.earlier, placement, spec.lora)
-        _log.info(f"{filled} of {len(placement.learning.sites)} adapters start from {job.earlier.path}.")
-    objective = _objective(job, placement, record)
-    trainer, facts = Trainer(spec, placement, data, record, objective), _facts(job, placement, world)
+    parallel = parallelize(job.model, spec, job.plan, job.parts, job.device, world)
+    if job.initial_adapters:
+        filled = start_from(job.initial_adapters, parallel, spec.lora)
+        _log.info(f"{filled} of {len(parallel.trainable.targets)} adapters start from {job.initial_adapters.path}.")
+    trainer = Trainer(spec, parallel, data, job.objective, checkpointer)
+    fields = _start_fields(job, parallel, world)
 
-    if record.writer:
+    if checkpointer.writer:
         inputs = {"date": today.isoformat(), STYLES: [*job.reports[0].answers]}
-        record.writer.begin(spec, job.fingerprints | inputs | identity.inputs_of(spec, job.model, data.encoder))
+        checkpointer.writer.begin(spec, job.fingerprints | inputs | identity.inputs_of(spec, job.model, data.encoder))
         probe = min(data.training, key=lambda row: (not row.learns_from_images, len(row)))
-        save_probe(record.run.path, make_micro_batch([probe], data.media))
-        save_prompts(record.run, spec, data.training, world.advance)
+        save_probe(run.path, make_micro_batch([probe], data.media))
+        save_prompts(run, spec, data.training, world.advance)
     if trainer.step:
-        record.log("resume", step=trainer.step, **facts)
+        checkpointer.log("resume", step=trainer.step, **fields)
     else:
-        record.log("start", **facts)
+        checkpointer.log("start", **fields)
     try:
-        trainer.run()
+        trainer.train()
     except TunewrightError as error:
         with suppress(TunewrightError):  # the disk may be what failed
-            record.log("error", step=trainer.step, message=str(error))
+            checkpointer.log("error", step=trainer.step, message=str(error))
         raise
     finally:
-        if record.writer:
+        if checkpointer.writer:
             with suppress(RunError):  # the checkpoint matters more, and a full disk has been reported
-                write_run_report(record.run)
+                write_run_report(run)
 
 
-def _objective(job: Job, placement: Placement, record: Record) -> Objective:
-    spec = job.spec
-    if job.teacher:
-        layout, storage = teacher_layout(job.layout, job.teacher.shape), teacher_storage(spec, job.teacher.shape)
-        _log.info(f"Loading the teacher, {spec.distill.teacher}.")
-        teacher = place_frozen(job.teacher.model, spec, layout, storage, job.device, record.world)
-        return Distillation(placement.passes, teacher, spec.distill)
-    return Preference(placement.passes, spec.dpo, record) if spec.objective == "dpo" else Objective()
+def _out_of_memory_advice(job: PreparedJob) -> str:
+    if job.layout.processes == 1:
+        return "Set train.recompute=full and --resume, or lower data.max_length."
+    return planning.suggest_smaller(job.profile, planning.as_data_allows(job.spec, job.data))
+
+
+def _start_fields(job: PreparedJob, parallel: ParallelModel, world: World) -> dict[str, Any]:
+    """Return the fields of the `start` or `resume` event."""
+    targets, rows = parallel.trainable.targets, job.data.feed.count(job.spec.train)
+    adapters = sum(one.shard.count for one in parallel.parameters.values()) if targets else 0
+    return {
+        "world_size": world.size,
+        "parallel": asdict(job.layout),
+        "parameters": base_values(job.model),
+        "parameters_held": world.gather(parallel.base_values + adapters),
+        "parameters_trained": parallel.trainable.count(job.spec),
+        "layers": job.model.layer_count,
+        "adapted_layers": lora.count_layers(targets),
+        "device": hardware.describe(job.device),
+        "storage": job.spec.model.weights,
+        "streamed_layers": len(job.plan.offloaded),
+        "rows": rows,
+        "steps": total_steps(rows, job.spec.train),
+        "data": [_summary(report) for report in job.reports],
+        "notes": job.notes,
+        **(_matmul_formats(job, world) if trains_in_low_precision(job.spec) else {}),
+    }
 
 
 def _summary(report: DataReport) -> dict[str, Any]:
@@ -120,23 +139,18 @@ def _summary(report: DataReport) -> dict[str, Any]:
     return asdict(shortened) | {"skipped": len(report.skipped)}
 
 
-def _facts(job: Job, placement: Placement, world: World) -> dict[str, Any]:
-    sites = placement.learning.sites
-    adapters = sum(held.cut.count for held in placement.trained.values()) if sites else 0
-    return {
-        "world_size": world.size,
-        "parallel": asdict(job.layout),
-        "parameters": base_values(job.model),
-        "parameters_held": world.gather(placement.base_values + adapters),
-        "parameters_trained": placement.learning.count(job.spec),
-        "layers": job.model.layer_count,
-        "adapted_layers": lora.count_layers(sites),
-        "device": hardware.describe(job.device),
-        "storage": job.spec.model.weights,
-        "streamed_layers": len(job.plan.streamed),
-        "rows": job.data.feed.count(job.spec.train),
-        "steps": total_steps(job.data.feed.count(job.spec.train), job.spec.train),
-        "data": [_summary(report) for report in job.reports],
-        "notes": job.notes,
-        **precision.announce(job, world),
-    }
+def _matmul_formats(job: PreparedJob, world: World) -> dict[str, Any]:
+    """Say which formats the trained matrices got. That depends on their sizes after the layout has split them."""
+    found = {name: tuple(kind) for own in world.gather(job.model.matmul_formats()) for name, kind in own.items()}
+    counts = Counter(found.values()).most_common()
+
+    def describe(matmul: str, emulated: bool) -> str:
+        return matmul if matmul == "bf16" else f"{matmul} ({'emulated' if emulated else 'native'})"
+
+    listed = ", ".join(f"{count} in {describe(*kind)}" for kind, count in counts)
+    text = f"The layers' matrices multiply in these formats: {listed}."
+    if any(emulated for _, emulated in found.values()):
+        text += " Emulation has the format's rounding, and is slower than BF16."
+    _log.warning(text)
+    formats = [{"format": matmul, "emulated": emulated, "matrices": count} for (matmul, emulated), count in counts]
+    return {"products": formats, "notes": [*job.notes, text]}

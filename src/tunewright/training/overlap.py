@@ -23,6 +23,7 @@ from tunewright.data.turns import Message, images_in, text_of
 from tunewright.errors import DataError, TunewrightError
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run, run_at
+from tunewright.training.objectives import objective_of
 
 PROMPTS = "prompts.bin"  # the digests in order, and then the SHA-256 of them all
 _DIGEST_BYTES, _CHECKSUM_BYTES = 8, 32
@@ -105,7 +106,7 @@ def _from_its_data(run: Run) -> set[bytes]:
 def _records(spec: Spec) -> Iterator[Record]:
     """None of a corpus that is large, or that is not all rows."""
     data, names = spec.data, list(spec.data.blend) or [spec.data.path]
-    if spec.objective == "pretrain" or {format_of(name, data.format) for name in names} - {
+    if objective_of(spec).trains_on_every_token or {format_of(name, data.format) for name in names} - {
         "auto",
         "rows",
         "customizer",
@@ -122,7 +123,7 @@ def _digests_in(
     records: Iterable[Record], spec: Spec, kept: Mapping[str, str] | None, on_each: Callable[[], None]
 ) -> set[bytes]:
     """`kept` has the digest of the images of each row to take, by its origin. Without it, every row is taken."""
-    columns, digests = Columns.of(spec.data, pairs=spec.objective == "dpo"), set[bytes]()
+    columns, digests = Columns.of(spec.data, pairs=objective_of(spec).takes_pairs), set[bytes]()
     for record in records:
         on_each()
         origin = name_line(record.line, record.file)

@@ -1,183 +1,190 @@
-"""Asking the planner about a job whose model and rows are at hand."""
+"""Asking the planner: from a config alone for `tunewright plan`, or from an opened model and its rows for `train`.
+
+torch is imported only once data is read, so that `plan` answers quickly without it.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from datetime import date
 from itertools import chain, cycle, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+from tunewright.config.spec import Spec
+from tunewright.data.corpus.locating import streams
+from tunewright.errors import SpecError
+from tunewright.models.registry import read_family
+from tunewright.plan import forecast, search
+from tunewright.plan.forecast import Forecast
+from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
+from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.layout import Layout, requested_layout
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import Plan
+from tunewright.plan.validate import validated
+from tunewright.training.objectives import Objective, objective_of
 
-from tunewright.config.architecture import Architecture, read_architecture
-from tunewright.config.hub import read_json
-from tunewright.config.spec import Spec, WeightFormat
-from tunewright.data import loader
-from tunewright.data.encoder import sides_of
-from tunewright.data.loader import Data, Streamed
-from tunewright.data.vision import NemotronVision
-from tunewright.errors import ModelError, SpecError
-from tunewright.models import lora
-from tunewright.models.families import open_model
-from tunewright.models.protocol import Model
-from tunewright.plan import advice, families, memory, precision, rules, search
-from tunewright.plan.cards import CARDS, find_card, stand_in
-from tunewright.plan.job import Job
-from tunewright.plan.layout import Layout
-from tunewright.plan.rows import Rows
-from tunewright.plan.shapes import Shape
-from tunewright.training.hardware import Room
-from tunewright.training.measuring import measured_shape
-from tunewright.weights.matrix import FORMATS
+if TYPE_CHECKING:
+    from tunewright.data.loader import Data
+    from tunewright.models.base import Model
+    from tunewright.training.hardware import Resources
 
-_CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
+_ASSUMED_STEPS = 1000
+_MOST_ROWS = 100_000  # in a step, since the planner assigns each one to a rank
 _STEPS_PLANNED = 10_000  # a longer step after these is merely split
+
+
+def plan_training(spec: Spec, gpus: str, *, host_gib: float = 128) -> Forecast:
+    """Say whether a job fits on `gpus`, such as "8xH100", and give its layout, memory, disk and hours.
+
+    No weight is read. `host_gib` is the free host memory to which a single GPU could offload layers.
+    """
+    count, gpu = read_gpus(gpus)
+    if not 0 <= host_gib < 2**40:
+        raise SpecError(f"The host's memory should be a number of GiB, 0 or more, not {host_gib}.")
+    processes = count or spec.parallel.processes
+    spec = validated(spec, processes=processes).updated({"parallel.processes": processes})
+    return forecast.forecast_from_config(spec, gpu, int(host_gib * GIB), _read_or_assume_data)
+
+
+def _read_or_assume_data(spec: Spec, config: Path, notes: list[str]) -> tuple[Spec, BatchStats]:
+    if not spec.data.path or streams(spec):
+        return spec, _assumed_batches(spec, notes)
+    if config.name != "config.json":
+        raise SpecError(f"Counting the data's tokens needs the model's folder or hub id, not only {config.name}.")
+    from tunewright.data import reading
+
+    data, _ = reading.read_data(reading.pinned(spec), config.parent, date.today())
+    return as_data_allows(spec, data), describe_batches(spec, data)
+
+
+def _assumed_batches(spec: Spec, notes: list[str]) -> BatchStats:
+    train, length = spec.train, spec.data.max_length
+    if train.batch_size > _MOST_ROWS:
+        raise SpecError(f"train.batch_size counts rows, not tokens, and a plan is for at most {_MOST_ROWS:,} a step.")
+    steps = train.max_steps or _ASSUMED_STEPS
+    reason = "This data is read only as training goes, so" if spec.data.path or spec.data.blend else "Without data,"
+    notes.append(
+        f"{reason} the plan is for {steps:,} steps (train.max_steps) of {train.batch_size:,} rows "
+        f"(train.batch_size), each of {length:,} tokens (data.max_length), all with loss."
+    )
+    return BatchStats.alike(length, train.batch_size * (2 if objective_of(spec).takes_pairs else 1), steps)
 
 
 def check_layout(spec: Spec, folder: Path) -> None:
     """Refuse an impossible layout, from the model's config alone."""
-    rules.given(spec, _architecture(folder))
+    requested_layout(spec, read_family(folder).sharding)
 
 
-def plan_job(
-    spec: Spec,
-    folder: Path,
-    model: Model,
-    data: Data,
-    room: Room,
-    note: Callable[[str], None],
-    teacher: Shape | None = None,
-    resumes: bool = False,
-) -> tuple[Layout, memory.Plan]:
-    """Every process gets the same answer."""
-    given, rows = rules.given(spec, _architecture(folder), note), describe_rows(spec, data)
-    _check_packable(spec, model)
-    job = replace(_job(spec, _shape(as_data_allows(spec, data), folder, model), rows, room, teacher), resumes=resumes)
-    if job.lora_alone:
-        trained = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
-        sizes = footprint(spec, model, getattr(torch, spec.train.dtype), trained)
-        is_estimated = not job.shape.architecture and _estimated_shape(spec, folder, model)
-        choose = partial(search.on_its_own, sizes=None if is_estimated else sizes)
+def profile_job(
+    spec: Spec, model: Model, batches: BatchStats, resources: Resources, objective: Objective, resumes: bool = False
+) -> JobProfile:
+    """Describe a job whose model is open to the planner. A CPU is planned with the speeds of an H100."""
+    _check_quantizable(spec, model)
+    usual = GPUS["H100"]
+    gpu = usual if spec.train.device == "cpu" else find_gpu(resources.gpu) or unknown_gpu(resources.gpu)
+    if gpu.domain <= usual.domain:  # only a rack's NVLink reaches beyond a node
+        gpu = replace(gpu, domain=resources.per_node)
+    shape = model.shape(spec).with_matmul_formats(spec)
+    return JobProfile(spec, shape, batches, gpu, resources.device_bytes, resources.host_bytes, objective, resumes)
+
+
+def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Plan]:
+    """Choose the job's layout and plan, or refuse it. Every process gets the same answer."""
+    spec, requested = job.spec, requested_layout(job.spec, job.shape.sharding, note)
+    if job.is_single_process_lora:
         try:
-            return Layout(), choose(job).plan
+            return Layout(), search.plan_single_process(job)
         except SpecError:
-            if not resumes:
+            if not job.resumes:
                 raise
         # What the run once chose no longer fits, and recomputing more changes no result.
-        return Layout(), choose(replace(job, spec=spec.updated({"train.recompute": "auto"}))).plan
+        return Layout(), search.plan_single_process(replace(job, spec=spec.updated({"train.recompute": "auto"})))
 
-    if spec.train.device == "cuda" and not find_card(room.card):
+    if job.gpu.name not in GPUS:
         note(
-            f"The planner does not know the {room.card}. It uses the free memory that it found, and assumes an A100's "
-            "speed without NVLink. If your GPUs have faster links, a layout that you set in parallel.* may be faster."
+            f"The planner does not know the {job.gpu.name}. It uses the free memory that it found, and assumes an "
+            "A100's speed without NVLink. If your GPUs have faster links, a layout that you set in parallel.* may be "
+            "faster."
         )
-    candidates = search.layouts(job, given)
-    if not (option := search.best(job, candidates)):
-        raise SpecError(f"{advice.shortfall(job, search.leanest(job, candidates))} {advice.remedy(job)}")
-    if not given and spec.parallel.processes > 1:
-        note(advice.chosen(job, option))
+    layouts = search.candidate_layouts(job, requested)
+    if not (option := search.best(job, layouts)):
+        raise SpecError(forecast.explain_shortfall(job, search.leanest(job, layouts)))
+    if not requested and spec.parallel.processes > 1:
+        note(forecast.explain_choice(job, option))
     return option.layout, option.plan
 
 
-def smaller_layout(job_spec: Spec, folder: Path, data: Data, room: Room, teacher: Shape | None = None) -> str:
-    """For a resolved job that ran out of memory: a sentence with settings that would take clearly less of it.
+def plan_generation(spec: Spec, model: Model, longest: int, device_bytes: int, host_bytes: int) -> Plan:
+    """Choose the most exact weights that leave room for a sequence of `longest` tokens, on one process.
 
-    `room` is what the job was planned for, before its weights loaded. No other process is asked.
+    The frozen model is estimated as if it trained with full recomputation, which is a safe bound.
     """
-    job_spec = as_data_allows(job_spec, data)
-    if architecture := _architecture(folder):
-        shape = families.nemotron(architecture, job_spec, "bf16")
-    else:
-        weightless = job_spec.updated({"model.init": "random"})
-        shape = _shape(job_spec, folder, open_model(folder, weightless, torch.device("cpu")))
-    if job_spec.model.weights != "auto":  # only a narrower storage takes less
-        shape = replace(shape, stored=job_spec.model.weights)
-    job = _job(job_spec, shape, describe_rows(job_spec, data), room, teacher)
-    return advice.smaller(replace(job, resumes=True), Layout.given(job_spec.parallel))
+    _check_quantizable(spec, model)
+    shape = model.shape(spec.updated("method=full")).as_frozen()
+    spec = spec.updated("method=lora", "parallel.processes=1", "train.recompute=full", "train.offload=false")
+
+    def plan_for(sequences: int) -> Plan:
+        batches = BatchStats.alike(longest, sequences, steps=1)
+        return search.plan_single_process(JobProfile(spec, shape, batches, GPUS["H100"], device_bytes, host_bytes))
+
+    plan = plan_for(1)
+    # With offloading every token waits for the copies, so it pays to make room for many sequences.
+    return plan_for(math.ceil(search.AMPLE_MICRO_BATCH_TOKENS / longest)) if plan.offloaded else plan
+
+
+def _check_quantizable(spec: Spec, model: Model) -> None:
+    if not model.quantizable and spec.model.weights not in ("auto", "bf16"):
+        raise SpecError(f"model.weights={spec.model.weights}, but this family's weights cannot be quantized. Use auto.")
+
+
+def suggest_smaller(job: JobProfile, resolved: Spec) -> str:
+    """For a job that ran out of memory with the `resolved` settings, name settings that need clearly less."""
+    shape = job.shape
+    if resolved.model.weights != "auto":  # only a narrower format takes less
+        shape = replace(shape, stored=resolved.model.weights)
+    job = replace(job, spec=resolved, shape=shape, resumes=True)
+    return forecast.explain_smaller(job, Layout.given(resolved.parallel))
+
+
+def describe_offloading(plan: Plan, model: Model) -> str:
+    return (
+        f"{len(plan.offloaded)} of {model.layer_count} layers ({plan.host_bytes / GIB:.1f} GiB) are offloaded to host "
+        "memory, for lack of room on the GPU. That takes longer, and changes no result."
+    )
 
 
 def as_data_allows(spec: Spec, data: Data) -> Spec:
-    """`method=full` leaves the projector alone if no row has an image to learn from."""
+    """Return the spec with the projector frozen, if `method=full` has no image to train it on."""
     if spec.method == "full" and not (data.vision and any(row.learns_from_images for row in data.training)):
         return spec.updated({"full.projector": False})
     return spec
 
 
-def describe_rows(spec: Spec, data: Data) -> Rows:
-    vision, lengths, supervised, pictured = data.vision, list[list[int]](), 0, 0
+def describe_batches(spec: Spec, data: Data) -> BatchStats:
+    from tunewright.data import loader
+    from tunewright.data.encoder import sides_of
+
+    image_token = getattr(data.vision, "token_id", None)
+    lengths, supervised, in_images = list[list[int]](), 0, 0
     for row in data.training:
         lengths.append([len(example) for example in sides_of([row])])
         for example in sides_of([row]):
             supervised += int(example.loss_mask.sum())
-            pictured += int((example.ids == vision.token_id).sum()) if isinstance(vision, NemotronVision) else 0
+            in_images += 0 if image_token is None else int((example.ids == image_token).sum())
     tokens = sum(map(sum, lengths))
-    shares = {"supervised_share": supervised / tokens, "image_share": pictured / tokens}
-    if isinstance(data.feed, Streamed):  # any later sample may be one document of the full length
+    shares = {"supervised_share": supervised / tokens, "image_share": in_images / tokens}
+    if isinstance(data.feed, loader.Streamed):  # any later sample may be one document of the full length
         size, longest = spec.train.batch_size, spec.data.max_length
         typical = [length for sample in islice(cycle(data.feed.opening), size) for length in sample]
-        return Rows([typical], [[longest] * size], longest, spec.train.max_steps or 0, **shares)
+        return BatchStats([typical], [[longest] * size], longest, spec.train.max_steps or 0, **shares)
     planned = islice(loader.batches(len(data.training), spec.train), _STEPS_PLANNED)
-    return Rows.sampled(
+    return BatchStats.sampled(
         ([length for row in batch for length in lengths[row]] for batch in planned),
         longest=max(chain(map(max, lengths), map(len, sides_of(data.validation)))),
         steps=loader.total_steps(len(data.training), spec.train),
         **shares,
     )
-
-
-def storage_bytes(spec: Spec, model: Model, dtype: torch.dtype) -> dict[WeightFormat, int]:
-    """The weights' size in each storage to choose from. Unpacking a packed checkpoint would gain no precision."""
-    _check_packable(spec, model)
-    if spec.model.weights != "auto":
-        return {spec.model.weights: model.weight_bytes(spec.model.weights, dtype)}
-    stored = model.stored_as()
-    narrower = [name for name, kind in FORMATS.items() if model.quantizable and kind.BITS < FORMATS[stored].BITS]
-    return {name: model.weight_bytes(name, dtype) for name in (stored, *narrower)}
-
-
-def footprint(spec: Spec, model: Model, dtype: torch.dtype, trained_values: int) -> memory.Footprint:
-    weights = storage_bytes(spec, model, dtype)
-    per_token = model.token_bytes(dtype, spec.lora.tower and trained_values > 0)
-    return memory.Footprint(weights, per_token, trained_values, {name: model.layer_bytes(name) for name in weights})
-
-
-def streaming_note(plan: memory.Plan, model: Model) -> str:
-    return (
-        f"{len(plan.streamed)} of {model.layer_count} layers ({plan.host_bytes / memory.GIB:.1f} GiB) stay in host "
-        "memory and are streamed to the GPU, for lack of room there. That takes longer, and changes no result."
-    )
-
-
-def _check_packable(spec: Spec, model: Model) -> None:
-    if not model.quantizable and spec.model.weights not in ("auto", "bf16"):
-        raise SpecError(f"model.weights={spec.model.weights}, but this family's weights cannot be packed. Use auto.")
-
-
-def _architecture(folder: Path) -> Architecture | None:
-    return read_architecture(read_json(folder / "config.json"))
-
-
-def _job(spec: Spec, shape: Shape, rows: Rows, room: Room, teacher: Shape | None) -> Job:
-    """A CPU has no speeds of its own, and is planned as the usual GPU. Only a rack's NVLink reaches beyond a node."""
-    card = CARDS["H100"] if spec.train.device == "cpu" else find_card(room.card) or stand_in(room.card)
-    card = card if card.domain > CARDS["H100"].domain else replace(card, domain=room.per_node)
-    return Job(spec, precision.with_formats(shape, spec), rows, card, room.device_bytes, room.host_bytes, teacher)
-
-
-def _shape(spec: Spec, folder: Path, model: Model) -> Shape:
-    if architecture := _architecture(folder):
-        spec = spec if model.has_mtp else spec.updated({"train.mtp_weight": 0})
-        return families.nemotron(architecture, spec, model.stored_as())
-    return _estimated_shape(spec, folder, model) or measured_shape(spec, read_json(folder / "config.json"), model)
-
-
-def _estimated_shape(spec: Spec, folder: Path, model: Model) -> Shape | None:
-    """The one that `plan` reads from the config, if the built model bears it out. Both then choose alike."""
-    try:
-        shape = families.read_shape(folder / "config.json", spec, str)
-    except ModelError:
-        return None
-    measured = measured_shape(spec, read_json(folder / "config.json"), model)
-    counts = (shape.values, measured.values), (shape.trained_values(spec), measured.trained_values(spec))
-    is_close = all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts)
-    return shape if is_close and shape.stored == measured.stored == "bf16" else None

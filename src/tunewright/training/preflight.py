@@ -1,78 +1,85 @@
 """Everything that can be checked and decided before a weight loads."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import torch
 
 from tunewright.config import hub
 from tunewright.config.conditions import Facts
+from tunewright.config.matrix_names import MEGATRON, as_megatron_means, trains_in_low_precision
 from tunewright.config.spec import Spec
-from tunewright.config.targets import MEGATRON, as_megatron_means
 from tunewright.data import dataset, reading
 from tunewright.data.encoder import sides_of
 from tunewright.data.loader import Data, total_steps
-from tunewright.data.vision import NemotronVision
 from tunewright.distributed.world import ALONE, World
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
-from tunewright.models.dropout import check_dropout
-from tunewright.models.families import open_model
-from tunewright.models.hf.model import HuggingFace
-from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.models.precision import check_formats
-from tunewright.models.protocol import Model, Part
-from tunewright.plan import memory, precision, suitability
+from tunewright.models.base import Model, Part
+from tunewright.models.common.moe import Router
+from tunewright.models.registry import open_model
+from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.settings import check_acting
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import Plan
+from tunewright.plan.shapes import BITS
+from tunewright.plan.validate import check_acting, check_features, validated
 from tunewright.runs.folder import Run, checkpoint_folder, read_inputs, read_state
-from tunewright.training import hardware, identity, planning, refusals, teaching
-from tunewright.training.warm_start import Earlier, read_earlier
-from tunewright.weights.matrix import FORMATS
+from tunewright.training import hardware, identity, planning
+from tunewright.training.objectives import Objective, objective_of
+from tunewright.training.warm_start import InitialAdapters, read_initial_adapters
 
 _MTP_WEIGHT = 0.3
 _log = logging.getLogger("tunewright")
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedJob:
+    """A job that has passed every check, and only has to load its weights."""
+
     spec: Spec  # resolved: no "auto" is left
-    model: Model  # not yet loaded
+    objective: Objective
+    model: Model
     device: torch.device
     data: Data
     parts: frozenset[Part]  # whose own weights `method=full` trains
     layout: Layout
-    plan: memory.Plan
-    smaller: Callable[[], str]  # advice, if it runs out of memory all the same
+    plan: Plan
+    profile: JobProfile  # what the plan was made for
     fingerprints: dict[str, str]
     notes: list[str]
     reports: list[dataset.DataReport]
-    earlier: Earlier | None
-    teacher: teaching.Teacher | None
+    initial_adapters: InitialAdapters | None
 
 
-def prepare(spec: Spec, today: date, from_checkpoint: bool, world: World = ALONE, run: Run | None = None) -> Job:
-    """`run` is the one that the job continues, if any."""
+def prepare(
+    spec: Spec, today: date, from_checkpoint: bool, world: World = ALONE, run: Run | None = None
+) -> PreparedJob:
+    """Check a job, with the quickest checks first. `run` is the one that it continues, if any."""
     notes: list[str] = []
 
     def note(text: str) -> None:
         _log.warning(text)
         notes.append(text)
 
-    device = hardware.numbered(hardware.choose_device(spec.train.device))
+    # The machine and the settings
+    device = hardware.with_index(hardware.choose_device(spec.train.device))
     dtype = hardware.choose_dtype(spec.train, device)
     hardware.check_toolchain(device, dtype)
     if spec.frozen_fp8:
         hardware.check_fp8(device)
-    spec = refusals.checked(spec, note, run, world.size)
-    earlier = read_earlier(spec) if spec.lora.init and not from_checkpoint else None
-    if earlier and spec.objective == "dpo" and not spec.train.mtp_weight:
-        earlier = _without_mtp(earlier, note)
+    spec, objective = validated(spec, note, run, world.size), objective_of(spec)
+    initial = read_initial_adapters(spec) if spec.lora.init and not from_checkpoint else None
+    if initial and not (objective.trains_mtp or spec.train.mtp_weight):
+        initial = _without_mtp(initial, note)
+
+    # The model's config and the data
     spec = reading.pinned(spec)
     with world.main_first():
         folder = hub.locate(spec.model, weights=False)
@@ -88,85 +95,113 @@ def prepare(spec: Spec, today: date, from_checkpoint: bool, world: World = ALONE
         note(text)
     if (warmup := spec.train.warmup_steps or 0) > (steps := total_steps(data.feed.count(spec.train), spec.train)):
         note(f"The warm-up of {warmup:,} steps outlasts the run's {steps:,}, so the rate never reaches its peak.")
-    if spec.objective == "distill":
-        spec = teaching.check_reading(spec, folder, data, world, note)
+    spec = objective.check_data(spec, folder, data, world, note)
 
+    # The model, built without its weights
     with world.main_first():
         hub.locate(spec.model, weights=True)
     model = open_model(folder, spec, device)
     check_acting(spec, Facts(has_mtp=model.has_mtp), run.spec if run else None)
     if run and from_checkpoint:
-        spec = _with_its_adapters(spec, model, run)
-    if earlier and earlier.run:
-        vocabulary = identity.tokenizer_fingerprints(folder, data.encoder).get("vocabulary")
-        is_retokenized = vocabulary and read_inputs(earlier.run).get("vocabulary", vocabulary) != vocabulary
-        if part := "tokenizer" if is_retokenized else identity.unlike_base(earlier.run, model.source):
-            raise SpecError(
-                f"lora.init: {earlier.path} was trained on another base than {folder}, whose {part} differs."
-            )
+        spec = _with_saved_targets(spec, model, run)
+    if initial:
+        _check_same_base(initial, folder, model, data)
     _check_model(spec, model, hardware.host_share(world))
     parts = _trained_parts(spec, model, data, note)
-    _check_fit(spec, model, data)
-    check_dropout(model, spec)
-    if precision.is_used(spec):
-        check_formats(model, spec.train, parts)
+    _check_tokens(spec, model, data)
+    model.check_dropout(spec.train)
+    if trains_in_low_precision(spec):
+        model.check_matmul_formats(spec.train, parts)
     if spec.train.mtp_weight is None:
         spec = spec.updated({"train.mtp_weight": _MTP_WEIGHT if model.has_mtp else 0})
-    teacher = teaching.open_teacher(spec, model, device, world) if spec.objective == "distill" else None
-    beside = teacher.shape if teacher else None
-    room = hardware.room(device, spec.train.memory_gib, world)
-    layout, plan = planning.plan_job(spec, folder, model, data, room, note, beside, from_checkpoint)
-    if plan.storage != "bf16":
-        origin = "as the checkpoint stores them" if plan.storage == model.stored_as() else "packed as they load"
-        size = f"{plan.storage.upper()} ({FORMATS[plan.storage].BITS} bits a weight)"
-        note(f"The frozen experts or MLPs are held in {size}, {origin}. That is less exact than BF16.")
-    if plan.streamed:
-        note(planning.streaming_note(plan, model))
-    if spec.frozen_fp8:
-        emulated = "" if device.type == "cuda" and dtype == torch.bfloat16 else " Here they are emulated, and slower."
-        note(f"The large frozen products are in FP8 (train.matmul=fp8). That is less exact than BF16.{emulated}")
-    if spec.model.init == "random" and not spec.model.init_std:
-        note("The base weights are random (model.init=random), so this run tests the machinery and nothing more.")
-    spec = spec.updated(
-        {"model.weights": plan.storage, "train.recompute": plan.recompute, "train.pack_tokens": plan.pack_tokens},
-        layout.settings(),
+    objective.open_models(spec, model, device, world)
+
+    # Memory
+    resources, batches = hardware.resources(device, spec.train.memory_gib, world), planning.describe_batches(spec, data)
+    profile = planning.profile_job(
+        planning.as_data_allows(spec, data), model, batches, resources, objective, from_checkpoint
     )
+    layout, plan = planning.plan_job(profile, note)
+    for text in _caveats(spec, model, plan):
+        note(text)
+    spec = spec.updated(
+        {"model.weights": plan.weight_format, "train.recompute": plan.recompute},
+        {"train.pack_tokens": plan.micro_batch_tokens, **layout.settings()},
+    )
+
     fingerprints = {"data": data.feed.fingerprint(), "validation": dataset.fingerprint(data.validation)}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise DataError(f"The rows of {reports[0].path} differ between the nodes. Give them all the same files.")
     if world.is_main:
         fingerprints |= identity.base_fingerprints(folder, model.source)
-        fingerprints |= identity.tokenizer_fingerprints(folder, data.encoder)
-        fingerprints |= {"teacher": teacher.fingerprint()} if teacher else {}
-    smaller = partial(planning.smaller_layout, spec, folder, data, room, beside)
-    return Job(spec, model, device, data, parts, layout, plan, smaller, fingerprints, notes, reports, earlier, teacher)
+        fingerprints |= identity.tokenizer_fingerprints(folder, data.encoder) | objective.fingerprints()
+    return PreparedJob(
+        spec, objective, model, device, data, parts, layout, plan, profile, fingerprints, notes, reports, initial
+    )
 
 
-def _with_its_adapters(spec: Spec, model: Model, run: Run) -> Spec:
-    """Release 0.1.0 gave a target such as `*_proj` Megatron's meaning, and a run goes on with the adapters it has."""
+def _caveats(spec: Spec, model: Model, plan: Plan) -> Iterator[str]:
+    if (weight_format := plan.weight_format) != "bf16":
+        origin = "as the checkpoint stores them" if weight_format == model.stored_format() else "quantized as they load"
+        size = f"{weight_format.upper()} ({BITS[weight_format]} bits a weight)"
+        yield f"The frozen experts or MLPs are held in {size}, {origin}. That is less exact than BF16."
+    if plan.offloaded:
+        yield planning.describe_offloading(plan, model)
+    if spec.frozen_fp8:
+        is_native = spec.train.device == "cuda" and spec.train.dtype == "bfloat16"
+        emulated = "" if is_native else " Here they are emulated, and slower."
+        yield f"The large frozen matmuls are in FP8 (train.matmul=fp8). That is less exact than BF16.{emulated}"
+    if spec.model.init == "random" and not spec.model.init_std:
+        yield "The base weights are random (model.init=random), so this run tests the machinery and nothing more."
+
+
+def _with_saved_targets(spec: Spec, model: Model, run: Run) -> Spec:
+    """Keep the adapters that a run has. Release 0.1.0 gave a target such as `*_proj` Megatron's meaning."""
     meanings = run.spec.lora.targets, as_megatron_means(run.spec.lora.targets)
     if spec.method != "lora" or not any(MEGATRON in target for target in meanings[1] or ()):
         return spec
     with suppress(SpecError):  # a meaning may match nothing
         saved = read_state(checkpoint_folder(run, run.last_step))["sites"]
         for option in (spec.updated({"lora.targets": targets}) for targets in meanings):
-            if len(lora.select(model.sites(), option.lora)) == len(saved):
+            if len(lora.select(model.lora_targets(), option.lora)) == len(saved):
                 return option
     return spec
 
 
-def _without_mtp(earlier: Earlier, note: Callable[[str], None]) -> Earlier:
-    factors = {name: pair for name, pair in earlier.factors.items() if "mtp." not in name}
-    if len(factors) < len(earlier.factors):
-        note(f"The MTP block's adapters in {earlier.path} are left out. With train.mtp_weight, they go on learning.")
-    return replace(earlier, factors=factors)
+def _without_mtp(initial: InitialAdapters, note: Callable[[str], None]) -> InitialAdapters:
+    factors = {name: pair for name, pair in initial.factors.items() if "mtp." not in name}
+    if len(factors) < len(initial.factors):
+        note(f"The MTP block's adapters in {initial.path} are left out. With train.mtp_weight, they go on learning.")
+    return replace(initial, factors=factors)
+
+
+def _check_same_base(initial: InitialAdapters, folder: Path, model: Model, data: Data) -> None:
+    """Refuse the adapters of a run that had another base model."""
+    if not initial.run:
+        return
+    vocabulary = identity.tokenizer_fingerprints(folder, data.encoder).get("vocabulary")
+    is_retokenized = vocabulary and read_inputs(initial.run).get("vocabulary", vocabulary) != vocabulary
+    if part := "tokenizer" if is_retokenized else identity.unlike_base(initial.run, model.source):
+        raise SpecError(f"lora.init: {initial.path} was trained on another base than {folder}, whose {part} differs.")
+
+
+def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
+    if model.loads_on_host and spec.parallel.processes > 1:
+        needed = model.weight_bytes(None, getattr(torch, "float32" if spec.method == "full" else spec.train.dtype))
+        if needed > host_bytes:
+            raise SpecError(
+                f"transformers renames this family's tensors, so each process loads all {needed / GIB:.1f} GiB "
+                f"into host memory, and has {host_bytes / GIB:.1f} GiB. Use fewer processes on each node."
+            )
+    has_router = any(isinstance(module, Router) for module in model.modules())
+    check_features(spec, has_mtp=model.has_mtp, has_fp8=bool(model.fp8_targets()), has_router=has_router)
 
 
 def _trained_parts(spec: Spec, model: Model, data: Data, note: Callable[[str], None]) -> frozenset[Part]:
-    """A part that no row reaches is left frozen, since weight decay alone would wear it down."""
+    """Return the parts that `method=full` trains. One that no row reaches stays frozen, safe from weight decay."""
     has_images = partial(any, (row.learns_from_images for row in data.training))
     if spec.method == "lora":
-        lora.select(model.sites(), spec.lora)
+        lora.select(model.lora_targets(), spec.lora)
         if (spec.lora.tower or spec.lora.projector) and not has_images():
             raise SpecError("lora.tower and lora.projector need rows with images to learn from, and the data has none.")
         return frozenset()
@@ -174,35 +209,20 @@ def _trained_parts(spec: Spec, model: Model, data: Data, note: Callable[[str], N
     vision = {part for part in present if part in ("tower", "projector") and spec.trains(part)}
     images = bool(vision) and has_images()
     if spec.full.tower and not ("tower" in present and images):
-        raise SpecError("full.tower=true needs a model with a vision tower, and rows with images to learn from.")
+        raise SpecError("full.tower=true needs a model with a vision encoder, and rows with images to learn from.")
     if vision and not images:
         note("No row has an image to learn from, so the projector stays as it is.")
     if not (spec.full.language or images):
-        raise SpecError("With full.language=false, only a projector or a tower can learn, from rows with images.")
+        raise SpecError(
+            "With full.language=false, only a projector or a vision encoder can learn, from rows with images."
+        )
     return frozenset({*(("language", "mtp") if spec.full.language else ()), *(vision if images else ())})
 
 
-def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
-    if isinstance(model, HuggingFace) and model.renames and spec.parallel.processes > 1:
-        needed = model.weight_bytes(None, getattr(torch, "float32" if spec.method == "full" else spec.train.dtype))
-        if needed > host_bytes:
-            raise SpecError(
-                f"transformers renames this family's tensors, so each process loads all {needed / memory.GIB:.1f} GiB "
-                f"into host memory, and has {host_bytes / memory.GIB:.1f} GiB. Use fewer processes on each node."
-            )
-    routes = isinstance(model, NemotronH) and "moe" in model.architecture.language.layers
-    suitability.check_model(spec, has_mtp=model.has_mtp, has_fp8=bool(model.fp8_sites()), routes=routes)
-
-
-def _check_fit(spec: Spec, model: Model, data: Data) -> None:
-    """That the tokenizer and the rows suit this model."""
-    rows = sides_of(chain(data.training, data.validation))
-    if (largest := max(int(row.ids.max()) for row in rows)) >= model.vocabulary:
+def _check_tokens(spec: Spec, model: Model, data: Data) -> None:
+    """Refuse a tokenizer that does not suit the model."""
+    examples = sides_of(chain(data.training, data.validation))
+    if (largest := max(int(example.ids.max()) for example in examples)) >= model.vocabulary:
         raise ModelError(f"The tokenizer gives id {largest}, but the model's vocabulary has {model.vocabulary} tokens.")
-    vision = data.vision
-    if isinstance(model, NemotronH) and isinstance(vision, NemotronVision) and spec.model.init == "checkpoint":
-        stated = model.architecture.image_token_id
-        if stated not in (None, vision.token_id):
-            raise ModelError(
-                f"config.json gives <image> the id {stated}, but the tokenizer gives it {vision.token_id}."
-            )
+    if spec.model.init == "checkpoint":
+        model.check_tokenizer(data.vision)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tunewright.data.packing import MicroBatch
-from tunewright.models.protocol import Model
+from tunewright.models.base import Model
 from tunewright.runs import atomic
 from tunewright.weights.files import load_tensors, save_with_checksum
 

@@ -1,240 +1,475 @@
-"""The training loop."""
+"""The training loop. One step is `Trainer.train_step`, whose forward and backward passes are `forward_backward`."""
 
 import gc
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
 from signal import Signals
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from tunewright.config.spec import Spec
-from tunewright.data import loader
+from tunewright.config.spec import MoeSpec, Spec
 from tunewright.data.encoder import Example, sides_of
-from tunewright.data.loader import Batch, Data, Streamed
+from tunewright.data.loader import Data, total_steps
 from tunewright.data.packing import MicroBatch, group, prefetched
 from tunewright.data.skipped import TooManySkipped
-from tunewright.distributed.placement import Placement
+from tunewright.distributed.fsdp import all_reduce_gradients
+from tunewright.distributed.parallelize import ParallelModel
+from tunewright.distributed.runner import DistributedRunner, ModelRunner
+from tunewright.kernels.loss import summed_cross_entropy
+from tunewright.models.common.moe import LoadBalancer
+from tunewright.plan.memory import GIB
+from tunewright.plan.shapes import MoeBlock
+from tunewright.runs import atomic
 from tunewright.runs.checksums import seed_for
 from tunewright.runs.folder import checkpoint_folder, validation_losses
-from tunewright.training import balance, checkpoints, checks, optimizers, schedule
-from tunewright.training.objective import Losses, Objective, Term, run_batch
-from tunewright.training.record import Record
+from tunewright.training import checkpoint, checks
+from tunewright.training.checkpoint import Checkpointer
+from tunewright.training.objectives import Objective
+from tunewright.training.optimizer import Validations, build_optimizer, learning_rate
 from tunewright.training.signals import stop_requests
-from tunewright.training.stopping import Validations
-from tunewright.training.tracing import traced
 
 Result = TypeVar("Result")
 _log = logging.getLogger("tunewright")
 
 
+@dataclass(frozen=True)
+class PackedBatch:
+    """One step's rows for the whole job, and this process's micro-batches of them."""
+
+    rows: Sequence[Example]
+    micro_batches: Sequence[MicroBatch]
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """Every example of the rows. A preference pair has two, and a conversation may have several."""
+        return list(sides_of(self.rows))
+
+    def positions_of(self, micro_batch: MicroBatch) -> list[int]:
+        """Return where each of a micro-batch's sequences is in `examples`, with -1 for the padding."""
+        positions = {example: position for position, example in enumerate(self.examples)}
+        return [positions.get(example, -1) for example in micro_batch.rows]
+
+
+@dataclass(frozen=True)
+class LossInput:
+    """What a loss function gets for one micro-batch. It covers only the tokens in the loss mask."""
+
+    index: int  # of the micro-batch
+    batch: MicroBatch
+    hidden: Tensor  # [targets, width]: the head's input
+    targets: Tensor  # [targets]: the token that follows each
+    positions: Tensor  # [targets]: in the micro-batch, on the host
+    batch_targets: int  # how many the whole step has, over all micro-batches and processes
+    head: Callable[[Tensor], Tensor]  # from hidden states to logits
+
+    def sequence_log_probs(self) -> Tensor:
+        """Return each sequence's log-probability, summed over those of its targets that are in this process."""
+        ends = torch.searchsorted(self.positions, torch.tensor(self.batch.lengths).cumsum(0))
+        counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        sequences = zip(self.hidden.split(counts), self.targets.split(counts), strict=True)
+        return -torch.stack([summed_cross_entropy(hidden, targets, self.head) for hidden, targets in sequences])
+
+
+LossFunction = Callable[[LossInput], Tensor]  # returns the micro-batch's share of the step's loss
+
+
+def cross_entropy(inputs: LossInput) -> Tensor:
+    """Divide by the whole step's targets, so that the loss does not depend on how the batch is split."""
+    return summed_cross_entropy(inputs.hidden, inputs.targets, inputs.head) / inputs.batch_targets
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    """A whole batch's losses. Reading one waits for the GPU, so it is best to queue other work first."""
+
+    means: Tensor  # the loss, and then that of each depth of multi-token prediction (MTP)
+    supervised_tokens: int
+    expert_loads: Tensor | None = None
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # an objective's own, for the event
+    pairs: int = 0  # if there are any, the loss and the metrics are means over pairs and not over tokens
+
+    @property
+    def loss(self) -> float:
+        return self.means[0].item()
+
+    @property
+    def mtp_loss(self) -> float | None:
+        ahead = self.means[1:].tolist()
+        return sum(ahead) / len(ahead) if ahead else None
+
+    @property
+    def fields(self) -> dict[str, float]:
+        return {"loss": self.loss} | {name: metric.item() for name, metric in self.metrics.items()}
+
+
+def forward_backward(
+    runner: ModelRunner,
+    micro_batches: Sequence[MicroBatch],
+    loss_function: LossFunction = cross_entropy,
+    mtp_weight: float = 0.0,
+    mtp_depth: int = 0,
+    mtp_batches: Sequence[MicroBatch] | None = None,
+) -> StepLoss:
+    """Run each micro-batch forward and, where gradients are enabled, backward. This is gradient accumulation.
+
+    The gradient is that of loss + mtp_weight * mtp_loss. `mtp_batches` may give MTP a different loss mask.
+    """
+    model, depth = runner.model, mtp_depth if mtp_weight else 0
+    send = partial(Tensor.to, device=model.device, non_blocking=True)
+    # For the next token and then for each depth of MTP: each micro-batch's positions with a target, and those targets.
+    on_host = [
+        [batch.targets(1 + ahead, runner.scored(batch)) for batch in (ahead and mtp_batches) or micro_batches]
+        for ahead in range(1 + depth)
+    ]
+    on_device = [[(send(positions), send(targets)) for positions, targets in each] for each in on_host]
+    local_counts = torch.tensor([sum(len(targets) for _, targets in each) for each in on_host])
+    counts = runner.all_reduce_sum(send(local_counts)).clamp(min=1).tolist()
+    weights = send(torch.tensor([1.0, *[mtp_weight / max(1, depth)] * depth]))
+    totals, expert_loads = torch.zeros_like(weights), []
+
+    def forward(index: int, previous_stage: Tensor | None) -> Tensor:
+        batch = micro_batches[index]
+        with runner.saving_activations():
+            output = model(batch, depth if runner.is_last_stage else 0, previous_stage)
+        if output.expert_loads is not None:
+            expert_loads.append(output.expert_loads)
+        if not runner.is_last_stage:
+            return output.hidden
+        losses = []
+        for ahead, hidden in enumerate((output.hidden, *output.lookahead)):
+            rows, targets = on_device[ahead][index]
+            positions = on_host[ahead][index][0] + runner.scored(batch).start
+            inputs = LossInput(
+                index, batch, hidden.index_select(0, rows), targets, positions, counts[ahead], model.logits
+            )
+            losses.append(cross_entropy(inputs) if ahead else loss_function(inputs))
+        means = torch.stack(losses)
+        totals.add_(means.detach())
+        return (means * weights).sum()
+
+    if isinstance(runner, DistributedRunner) and runner.meshes.layout.pp > 1:
+        runner.run_pipeline(micro_batches, lambda index, hidden: runner.call(partial(forward, index, hidden)))
+    else:
+        for index in range(len(micro_batches)):
+            loss = runner.call(partial(forward, index, None))
+            if loss.requires_grad:
+                loss.backward()
+    loads = runner.finish_batch(expert_loads)
+    return StepLoss(runner.all_reduce_sum(totals), counts[0], loads)
+
+
 class Trainer:
-    """Every process runs this, and takes the same decisions."""
+    """Takes a run's steps, validates and saves. Every process has one, and they all make the same decisions."""
 
-    def __init__(self, spec: Spec, placement: Placement, data: Data, record: Record, objective: Objective) -> None:
-        """Continues from the run's latest checkpoint, if it has one."""
-        self.spec, self.placement, self.data, self.record = spec, placement, data, record
-        self.model, self.passes, self.log = placement.model, placement.passes, record.log
-        self.objective = objective
-        train, run = spec.train, record.run
-        self.pack_tokens = train.pack_tokens if spec.data.packing else 1
-        self.optimizer = optimizers.adam(placement, train)
-        self.steps, self.step = loader.total_steps(data.feed.count(train), train), run.last_step
-        self.saved_step = self.step
-        self.unproven = set(placement.learning.matrices)
-        self.losses = {step: loss for step, loss in validation_losses(run).items() if self.step and step <= self.step}
-        self.validations = Validations.of(train, data.feed.count(train), [x for x in self.losses.items() if x[0]])
-        self.position: dict[str, Any] = {}  # in a stream, after the latest step
+    def __init__(
+        self, spec: Spec, parallel: ParallelModel, data: Data, objective: Objective, checkpointer: Checkpointer
+    ) -> None:
+        """Continue from the run's latest checkpoint, if it has one."""
+        self.spec, self.parallel, self.data, self.objective = spec, parallel, data, objective
+        self.model, self.runner = parallel.model, parallel.runner
+        self.checkpointer, self.log = checkpointer, checkpointer.log
+        self.run, self.world = checkpointer.run, checkpointer.world
+        self.micro_batch_tokens = spec.train.pack_tokens if spec.data.packing else 1
+        self.optimizer = build_optimizer(parallel, spec.train)
+        self.steps = total_steps(data.feed.count(spec.train), spec.train)
+        self.step = self.saved_step = self.run.last_step
+        losses = {step: loss for step, loss in validation_losses(self.run).items() if self.step and step <= self.step}
+        self.validations = Validations.of(spec.train, data.feed.count(spec.train), losses)
+        self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
+        self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
+        objective.setup(self)
         if self.step:
-            folder = checkpoint_folder(run, self.step)
-            state = checkpoints.restore(folder, placement, self.optimizer, record.world.advance)
-            self.unproven, self.position = set(state["unproven"]), state.get("position", {})
+            state = checkpoint.restore(
+                checkpoint_folder(self.run, self.step), parallel, self.optimizer, self.world.advance
+            )
+            self.without_gradient, self.data_position = set(state["unproven"]), state.get("position", {})
 
-    def run(self) -> None:
-        train, past = self.spec.train, self.record.run.events("step") if self.step else []
-        past = [{"step": self.step, **self.position}] if self.position else past
-        remaining = () if self.validations.out_of_patience else self.data.feed.batches(train, self.step, past)
-        if self.step == 0:
-            self.objective.begin(self._all_batches(), self._survey)
+    def train_step(self, batch: PackedBatch) -> dict[str, Any]:
+        """Take one step, from a batch to the optimizer's update. Return the fields of its `step` event."""
+        batch = self.objective.make_batch(self, batch)
+        loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
+
+        grad_norm = self._reduce_and_clip_gradients()
+        routing = _routing_metrics(
+            loss.expert_loads
+        )  # the first to wait for the GPU, so its own work is queued in time
+        values = {"loss": loss.loss, "MTP loss": loss.mtp_loss, "gradient norm": grad_norm.item()}
+        checks.check_finite(values, self.step, batch.rows, self.spec.data.path)
+        checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
+
+        lr = learning_rate(self.step, self.steps, self.spec.train)
+        for param_group in self.optimizer.param_groups:
+            param_group["lr"] = lr
+        self.optimizer.step()
+        balance = self._balance_experts()
+
+        return {
+            **loss.fields,
+            **({} if loss.mtp_loss is None else {"mtp_loss": loss.mtp_loss}),
+            **balance,
+            "grad_norm": values["gradient norm"],
+            "lr": lr,
+            "rows": len(batch.rows),
+            "images": sum(len(example.images) for example in batch.examples),
+            "tokens": sum(map(len, batch.examples)),
+            "supervised_tokens": loss.supervised_tokens,
+            "packs": len(batch.micro_batches),
+            **routing,
+            **self._peak_memory(),
+        }
+
+    def _accumulate_gradients(self, batch: PackedBatch) -> StepLoss:
+        _seed(seed_for(self.spec.train.seed, "step", self.step) + self.world.rank, self.model.device)  # for dropout
+        self.optimizer.zero_grad()
+        if self.spec.moe != MoeSpec():
+            self.model.balancer = LoadBalancer(self.spec.moe, len(batch.examples))
+        return self.objective.compute_loss(self, batch)  # which calls `forward_backward`
+
+    def _reduce_and_clip_gradients(self) -> Tensor:
+        """Sum the gradients over their replicas, and clip them. Return the whole job's norm before clipping."""
+        parameters, max_norm = self.parallel.parameters.values(), self.spec.train.max_grad_norm
+        all_reduce_gradients(parameters, getattr(torch, self.spec.parallel.reduce_dtype))
+        local = torch.nn.utils.get_total_norm([one.gradient for one in parameters if one.is_primary])
+        norm = self.runner.all_reduce_sum(local.to(self.model.device, torch.float64).square()).sqrt().float()
+        if max_norm and parameters:
+            torch._foreach_mul_([one.gradient for one in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def _balance_experts(self) -> dict[str, float]:
+        """Move the routers' biases, and return the balancing loss as a mean over the MoE layers."""
+        balancer, self.model.balancer = self.model.balancer, None
+        if balancer is None:
+            return {}
+        balancer.update_biases(self.runner.all_reduce_in_stage)
+        if not self.spec.moe.balance_weight:
+            return {}
+        total = torch.stack([torch.zeros((), device=self.model.device), *balancer.losses]).sum()
+        return {"balance_loss": self.runner.all_reduce_sum(total).item() / self._moe_layers}
+
+    # What objectives call
+
+    def forward_backward(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        loss_function: LossFunction = cross_entropy,
+        mtp_batches: Sequence[MicroBatch] | None = None,
+    ) -> StepLoss:
+        """Call `forward_backward` for this job's model. MTP counts only in training."""
+        mtp_weight = (self.model.training and self.spec.train.mtp_weight) or 0.0
+        return forward_backward(
+            self.runner, micro_batches, loss_function, mtp_weight, self.spec.train.mtp_depth, mtp_batches
+        )
+
+    @torch.no_grad()
+    def forward_only(
+        self, micro_batches: Sequence[MicroBatch], visit: Callable[[LossInput], None], runner: ModelRunner | None = None
+    ) -> None:
+        """Show each micro-batch's output to `visit`, without gradients. `runner` may be another model's."""
+
+        def no_loss(inputs: LossInput) -> Tensor:
+            visit(inputs)
+            return torch.zeros((), device=self.model.device)
+
+        forward_backward(runner or self.runner, micro_batches, no_loss)
+
+    def log_probs(self, batch: PackedBatch) -> Tensor:
+        """Return the log-probability of each example's targets, on every process and without gradients.
+
+        The random state is left as it was, so that a later pass drops out the same values.
+        """
+        device = self.model.device
+        totals = torch.zeros(len(batch.examples) + 1, device=device)  # the last is for padding
+
+        def add(inputs: LossInput) -> None:
+            totals[batch.positions_of(inputs.batch)] += inputs.sequence_log_probs()
+
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            self.forward_only(batch.micro_batches, add)
+        return self.runner.all_reduce_sum(totals)[:-1]
+
+    def pack(self, rows: Sequence[Example]) -> PackedBatch:
+        """Pack a step's rows into this process's micro-batches, and read their images."""
+        examples = list(sides_of(rows))
+        limit = self.micro_batch_tokens or sum(map(len, examples))
+        return PackedBatch(rows, self.runner.pack(examples, limit, self._pinned_media))
+
+    @torch.no_grad()
+    def evaluate_batches(
+        self, batches: Iterable[Sequence[Example]], work: Callable[[PackedBatch], Result]
+    ) -> list[Result]:
+        """Call `work` on each batch, with the model in evaluation mode and without gradients."""
+        self.model.eval()
+        self.optimizer.zero_grad()
+        results = [self._retry_if_out_of_memory(work, batch)[0] for batch in prefetched(self.pack, batches)]
         self.model.train()
-        with stop_requests() as signals, self.record.saving():
+        return results
+
+    def all_batches(self) -> Iterator[Sequence[Example]]:
+        """Yield the rows of every step of the run, and then those of validation."""
+        yield from (batch.rows for batch in self.data.feed.batches(self.spec.train, 0))
+        yield from self._validation_batches()
+
+    # The loop around the steps
+
+    def train(self) -> None:
+        """Take the run's remaining steps, until the last, early stopping or a signal."""
+        settings = self.spec.train
+        if self.step == 0:
+            self.objective.before_first_step(self)
+        self.model.train()
+        with stop_requests() as signals, self.checkpointer.finishing():
             if self.step == 0:
-                self._validate()
+                self.validate()
             started = time.perf_counter()
-            for batch, packs in self._saving_if_refused(prefetched(self._packed, remaining)):
-                self.step, self.position = self.step + 1, batch.fields
-                if isinstance(self.data.feed, Streamed):
-                    checks.check_same_rows(self.placement, self.step, batch.rows)
-                with traced(train.trace if self.step == self.steps and self.record.writer else None):
-                    fields = self._take_step(batch.rows, packs) | batch.fields
-                self.record.settle(wait=False)
+            for position, batch in self._remaining_batches():
+                self.step, self.data_position = self.step + 1, position
+                is_last = self.step == self.steps
+                if position:  # each process reads streamed data for itself
+                    checks.check_same_rows(self.runner, self.step, batch.rows)
+                with _profiled(settings.trace if is_last and self.world.is_main else None):
+                    fields = self.train_step(batch) | position
+                self.checkpointer.announce(wait=False)
                 self.log("step", step=self.step, **fields, seconds=round(time.perf_counter() - started, 4))
-                best = (self._due(train.validate_every) or self.validations.ends_share(self.step)) and self._validate()
-                ending = self.step == self.steps or self.validations.out_of_patience
-                stopping = self._stop_signal(signals)
-                if train.save and (best or ending or stopping or self._due(train.save_every)):
+
+                is_best = (is_last or self.validations.is_due(self.step)) and self.validate()
+                ending = is_last or self.validations.out_of_patience
+                stop_signal = self.runner.all_reduce_max(signals[0] if signals else 0)
+                is_due = settings.save_every and self.step % settings.save_every == 0
+                if settings.save and (is_best or ending or stop_signal or is_due):
                     self._save()
                 if ending:
                     break
-                if stopping:
-                    self.record.settle(wait=True)
-                    self.log("stop", step=self.step, signal=stopping.name)
+                if stop_signal:
+                    self.checkpointer.announce(wait=True)
+                    self.log("stop", step=self.step, signal=Signals(stop_signal).name)
                     return
                 started = time.perf_counter()
-        self.record.prune()  # a process killed after its last save may have left some
+        self.checkpointer.prune()  # a process that was killed after its last save may have left some
         self.log("end", step=self.step, early=self.step < self.steps)
 
-    def _saving_if_refused(self, batches: Iterator[Result]) -> Iterator[Result]:
-        """A stream may turn out to have too many bad rows. What was learned before that is kept."""
+    def validate(self) -> bool:
+        """Log the validation loss, and return whether it is the lowest that training has reached."""
+        if not self.data.validation:
+            return False
+        self.checkpointer.announce(wait=True)  # pruning must not yet know of a best step that has no checkpoint
+        file = self.spec.data.validation if isinstance(self.spec.data.validation, str) else self.spec.data.path
+
+        def measure(batch: PackedBatch) -> StepLoss:
+            loss = self.objective.compute_loss(self, self.objective.make_batch(self, batch))
+            checks.check_finite({"validation loss": loss.loss}, self.step, batch.rows, file)
+            return loss
+
+        losses = self.evaluate_batches(self._validation_batches(), measure)
+        weights = [loss.pairs or loss.supervised_tokens for loss in losses]
+        means = {
+            name: sum(loss.fields[name] * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights)
+            for name in losses[0].fields
+        }
+        tokens = sum(loss.supervised_tokens for loss in losses)
+        self.log("validation", step=self.step, **means, rows=len(self.data.validation), supervised_tokens=tokens)
+        self.validations.losses[self.step] = means["loss"]
+        return self.validations.last_is_best
+
+    def _remaining_batches(self) -> Iterator[tuple[dict[str, Any], PackedBatch]]:
+        """Yield each step's position in the data and its batch, which is packed while the step before it runs."""
+        if self.validations.out_of_patience:
+            return
+        past = self.run.events("step") if self.step else []
+        past = [{"step": self.step, **self.data_position}] if self.data_position else past
+        batches = self.data.feed.batches(self.spec.train, self.step, past)
         try:
-            yield from batches
-        except TooManySkipped as error:
+            yield from prefetched(lambda batch: (batch.fields, self.pack(batch.rows)), batches)
+        except TooManySkipped as error:  # streamed data has turned out bad, but what was learned until now is kept
             if not (self.spec.train.save and self.step):
                 raise
             if self.saved_step < self.step:
                 self._save()
-            self.record.settle(wait=True)
+            self.checkpointer.announce(wait=True)
             raise TooManySkipped(f"{error} Step {self.step} is saved, and --resume continues from it.") from None
-
-    def _save(self) -> None:
-        progress = {"unproven": sorted(self.unproven), "validations": [*self.losses.items()], "position": self.position}
-        self.record.save(checkpoints.snapshot(self.step, self.placement, self.optimizer, progress))
-        self.saved_step = self.step
-
-    def _take_step(self, rows: Sequence[Example], packs: Sequence[MicroBatch]) -> dict[str, Any]:
-        train, sides = self.spec.train, list(sides_of(rows))
-        losses, packs = self._run(packs, partial(self._losses, rows, train.mtp_weight or 0.0), len(sides))
-        norm = optimizers.finish_gradients(self.placement, self.spec)
-        routing = _routing(losses.expert_loads)  # the first to wait for the GPU, so that its own work is queued in time
-        values = {"loss": losses.loss, "MTP loss": losses.mtp_loss, "gradient norm": norm.item()}
-        checks.check_finite(values, self.step, rows, self.spec.data.path)
-        checks.prove_gradients(self.placement, self.unproven, self.step, rows)
-        rate = schedule.learning_rate(self.step, self.steps, train)
-        for settings in self.optimizer.param_groups:
-            settings["lr"] = rate
-        self.optimizer.step()
-        return {
-            **losses.fields,
-            **({} if losses.mtp_loss is None else {"mtp_loss": losses.mtp_loss}),
-            **balance.finish(self.passes, self.spec),
-            "grad_norm": values["gradient norm"],
-            "lr": rate,
-            "rows": len(rows),
-            "images": sum(len(row.images) for row in sides),
-            "tokens": sum(map(len, sides)),
-            "supervised_tokens": losses.supervised_tokens,
-            "packs": len(packs),
-            **routing,
-            **self._peak(),
-        }
-
-    def _peak(self) -> dict[str, float]:
-        if self.model.device.type != "cuda":
-            return {}
-        return {"peak_gib": round(self.passes.most(torch.cuda.max_memory_allocated(self.model.device)) / 2**30, 2)}
-
-    def _stop_signal(self, received: Sequence[Signals]) -> Signals | None:
-        """One that any process has had."""
-        number = self.passes.most(received[0] if received else 0)
-        return Signals(number) if number else None
-
-    def _losses(self, rows: Sequence[Example], mtp_weight: float, packs: Sequence[MicroBatch]) -> Losses:
-        def supervise(packs: Sequence[MicroBatch], term: Term | None) -> Losses:
-            return run_batch(self.passes, packs, mtp_weight, self.spec.train.mtp_depth, term)
-
-        return self.objective.losses(rows, packs, supervise)
-
-    @torch.no_grad()
-    def _survey(
-        self, batches: Iterable[Sequence[Example]], look: Callable[[Sequence[Example], Sequence[MicroBatch]], None]
-    ) -> None:
-        self.model.eval()
-        for rows, packs in prefetched(self._packs, batches):
-            self._run(packs, partial(look, rows))
-
-    def _run(
-        self, packs: Sequence[MicroBatch], work: Callable[[Sequence[MicroBatch]], Result], documents: int = 0
-    ) -> tuple[Result, Sequence[MicroBatch]]:
-        """A batch that outgrows the estimate of its memory starts again in smaller packs, as do all after it.
-        Only a process on its own can do that: others would be left waiting for it."""
-        world = self.record.world
-        while True:
-            if self.model.training:  # for dropout
-                _seed(seed_for(self.spec.train.seed, "step", self.step) + world.rank, self.model.device)
-            self.optimizer.zero_grad()
-            if self.model.training:
-                balance.begin(self.passes, self.spec.moe, documents)
-            try:
-                return work(packs), packs
-            except torch.OutOfMemoryError:
-                longest = max((pack.tokens for pack in packs if len(pack.lengths) > 1), default=0)
-                if world.size > 1 or (not longest and self.model.spare_bytes is None):
-                    raise
-            gc.collect()  # the failed pass's activations
-            limit = 3 * (longest or max(pack.tokens for pack in packs)) // 4 or 1
-            self.pack_tokens, self.model.spare_bytes = min(limit, self.pack_tokens or limit), None
-            _log.warning(f"Step {self.step} ran out of memory. Packs are now of at most {limit:,} tokens, or one row.")
-            packs = [pack.select(rows) for pack in packs for rows in group(pack.lengths, limit)]
-
-    @torch.no_grad()
-    def _validate(self) -> bool:
-        """Whether the loss is the lowest that training has reached."""
-        if not (validation := self.data.validation):
-            return False
-        self.record.settle(wait=True)  # pruning must not yet know of a best step that has no checkpoint
-        self.model.eval()
-        totals, weight, tokens, path = defaultdict[str, float](float), 0, 0, self.spec.data.validation
-        for rows, packs in prefetched(self._packs, self._validation_batches()):
-            losses, _ = self._run(packs, partial(self._losses, rows, 0.0))
-            file = path if isinstance(path, str) else self.spec.data.path
-            checks.check_finite({"validation loss": losses.loss}, self.step, rows, file)
-            weight, tokens = weight + losses.weight, tokens + losses.supervised_tokens
-            for name, value in losses.fields.items():
-                totals[name] += value * losses.weight
-        self.model.train()
-        means = {name: total / weight for name, total in totals.items()}
-        self.log("validation", step=self.step, **means, rows=len(validation), supervised_tokens=tokens)
-        self.losses[self.step] = means["loss"]
-        self.validations.losses += [(self.step, means["loss"])] if self.step else []
-        return self.validations.last_is_best
-
-    def _all_batches(self) -> Iterator[Sequence[Example]]:
-        yield from (batch.rows for batch in self.data.feed.batches(self.spec.train, 0))
-        yield from self._validation_batches()
 
     def _validation_batches(self) -> Iterator[Sequence[Example]]:
         validation, size = self.data.validation, self.spec.train.batch_size
         return (validation[start : start + size] for start in range(0, len(validation), size))
 
-    def _due(self, every: int) -> bool:
-        return self.step == self.steps or (every > 0 and self.step % every == 0)
+    def _retry_if_out_of_memory(
+        self, work: Callable[[PackedBatch], Result], batch: PackedBatch
+    ) -> tuple[Result, PackedBatch]:
+        """Run a batch that outgrows the estimate of its memory again in smaller micro-batches, and all later ones too.
 
-    def _packed(self, batch: Batch) -> tuple[Batch, list[MicroBatch]]:
-        return batch, self._packs(batch.rows)[1]
+        Only a single process can do that, since others would be left waiting for it.
+        """
+        while True:
+            try:
+                return work(batch), batch
+            except torch.OutOfMemoryError:
+                splittable = max((one.tokens for one in batch.micro_batches if len(one.lengths) > 1), default=0)
+                if self.world.size > 1 or (not splittable and self.model.spare_bytes is None):
+                    raise
+            gc.collect()  # the failed pass's activations
+            limit = 3 * (splittable or max(one.tokens for one in batch.micro_batches)) // 4 or 1
+            self.micro_batch_tokens, self.model.spare_bytes = min(limit, self.micro_batch_tokens or limit), None
+            _log.warning(
+                f"Step {self.step} ran out of memory. Micro-batches now have at most {limit:,} tokens, or one row."
+            )
+            smaller = [one.select(some) for one in batch.micro_batches for some in group(one.lengths, limit)]
+            batch = PackedBatch(batch.rows, smaller)
 
-    def _packs(self, rows: Sequence[Example]) -> tuple[Sequence[Example], list[MicroBatch]]:
-        sides = list(sides_of(rows))
-        return rows, self.passes.pack(sides, self.pack_tokens or sum(map(len, sides)), self._media)
+    def _save(self) -> None:
+        progress = {
+            "unproven": sorted(self.without_gradient),
+            "validations": [*self.validations.losses.items()],
+            "position": self.data_position,
+        }
+        self.checkpointer.save(checkpoint.snapshot(self.step, self.parallel, self.optimizer, progress))
+        self.saved_step = self.step
 
-    def _media(self, row: Example) -> dict[str, Tensor]:
-        media = self.data.media(row)
+    def _pinned_media(self, example: Example) -> dict[str, Tensor]:
+        media = self.data.media(example)
         return {name: x.pin_memory() for name, x in media.items()} if self.model.device.type == "cuda" else media
+
+    def _peak_memory(self) -> dict[str, float]:
+        if self.model.device.type != "cuda":
+            return {}
+        return {
+            "peak_gib": round(self.runner.all_reduce_max(torch.cuda.max_memory_allocated(self.model.device)) / GIB, 2)
+        }
+
+    @cached_property
+    def _moe_layers(self) -> int:
+        """How many times a forward pass of the whole model goes through a mixture of experts."""
+        blocks = self.model.family.shape(self.spec, "bf16", str).blocks
+        return sum(count * block.uses for block, count in blocks.items() if isinstance(block, MoeBlock))
 
 
 def _seed(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed` also formats a traceback for each kind of device that is not in use."""
+    """Seed only this device. `torch.manual_seed` also formats a traceback for each kind that is not in use."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
-def _routing(loads: Tensor | None) -> dict[str, float]:
-    """Both are means over the MoE layers."""
+def _routing_metrics(loads: Tensor | None) -> dict[str, float]:
+    """Return how unevenly the experts were used, as means over the MoE layers."""
     if loads is None:
         return {}
     idle, skew = (loads == 0).float().mean(), (loads.amax(1) / loads.float().mean(1)).mean()
     return {"idle_experts": round(idle.item(), 5), "max_over_mean_expert_load": round(skew.item(), 3)}
+
+
+@contextmanager
+def _profiled(file: str | None) -> Iterator[None]:
+    """Write a trace in Chrome's format, which Perfetto reads. Without a file, nothing is profiled."""
+    if not file:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    with atomic.staged(Path(file).expanduser()) as draft:
+        profiler.export_chrome_trace(str(draft))

@@ -12,12 +12,12 @@ from torch import Tensor
 from tunewright.config.hub import read_json
 from tunewright.config.spec import LoraSpec, Spec
 from tunewright.data.template_arguments import may_be_chosen
-from tunewright.distributed.placement import Placement
+from tunewright.distributed.parallelize import ParallelModel
 from tunewright.errors import SpecError
+from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors, factor_names, factor_shapes
-from tunewright.models.protocol import LoraTarget
 from tunewright.runs.folder import Run, checkpoint_folder, choose_step, run_at, stored_spec
-from tunewright.training.checkpoints import read_factors
+from tunewright.training.checkpoint import read_factors
 from tunewright.weights.files import load_tensors
 from tunewright.weights.loading import expert_name
 
@@ -29,14 +29,16 @@ Pair = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Earlier:
+class InitialAdapters:
+    """The adapters that `lora.init` names."""
+
     path: Path
     factors: dict[str, Pair]  # by whatever name their files use
     scale: float
     run: Run | None  # if they are a run's
 
 
-def read_earlier(spec: Spec) -> Earlier:
+def read_initial_adapters(spec: Spec) -> InitialAdapters:
     lora = spec.lora
     path = Path(lora.init or "").expanduser()
     run = run_at(path)
@@ -51,7 +53,7 @@ def read_earlier(spec: Spec) -> Earlier:
             raise SpecError(f"lora.init: {path} is not saved. The run's checkpoints: {run.saved_steps or 'none yet'}.")
         if _prompt_settings(run.spec) != _prompt_settings(spec):
             _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
-        factors = {site.name: pair for site, pair in read_factors(folder).items()}
+        factors = {target.name: pair for target, pair in read_factors(folder).items()}
         earlier = stored_spec(run).lora
         rank, scale = earlier.rank, earlier.scale
     elif (path / "adapter_config.json").exists():
@@ -60,44 +62,44 @@ def read_earlier(spec: Spec) -> Earlier:
         raise SpecError(f"lora.init: {path} is neither a run, one of its checkpoints, nor a PEFT adapter's folder.")
     if rank != lora.rank:
         raise SpecError(f"lora.init: the adapters in {path} have rank {rank}. Set lora.rank={rank}.")
-    return Earlier(path, factors, scale, run if run.exists() else None)
+    return InitialAdapters(path, factors, scale, run if run.exists() else None)
 
 
 def _prompt_settings(spec: Spec) -> tuple[object, ...]:
-    """Without the arguments that each run chooses from its own rows."""
+    """Return the template's settings, without the arguments that each run chooses from its own rows."""
     return spec.data.template, {name: x for name, x in spec.data.template_args.items() if not may_be_chosen(name)}
 
 
-def start_from(earlier: Earlier, placement: Placement, settings: LoraSpec) -> int:
-    """Returns how many adapters it filled; the rest stay fresh. An earlier adapter with no place is an error."""
-    left, filled = dict(earlier.factors), 0
-    for site in placement.learning.sites:
-        if pair := _take(site, left, settings.rank):
-            pair = pair[0], pair[1] * (earlier.scale / settings.scale)  # the same update under another alpha
-            for name, factor, shape in zip(factor_names(site), pair, factor_shapes(site, settings), strict=True):
-                whole = _fitted(factor, shape, site).expand(shape)
-                if held := placement.trained.get(name):
-                    held.cut.fill(held.parameter.detach(), whole.__getitem__)
+def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: LoraSpec) -> int:
+    """Copy the adapters into the model, and return how many were filled. One with no place in it is an error."""
+    left, filled = dict(initial.factors), 0
+    for target in parallel.trainable.targets:
+        if pair := _take(target, left, settings.rank):
+            pair = pair[0], pair[1] * (initial.scale / settings.scale)  # the same update under another alpha
+            for name, factor, shape in zip(factor_names(target), pair, factor_shapes(target, settings), strict=True):
+                whole = _fitted(factor, shape, target).expand(shape)
+                if param := parallel.parameters.get(name):
+                    param.shard.fill(param.parameter.detach(), whole.__getitem__)
             filled += 1
     if left:
         raise SpecError(
-            f"lora.init: {len(left)} adapters in {earlier.path} have no place in this run, such as {min(left)}. "
+            f"lora.init: {len(left)} adapters in {initial.path} have no place in this run, such as {min(left)}. "
             "Check the model, and adapt the same layers (lora.targets, lora.experts, lora.tower, lora.projector, "
             "train.mtp_weight)."
         )
     return filled
 
 
-def read_adapter(path: Path, sites: Iterable[LoraTarget]) -> tuple[Factors, float]:
-    """A PEFT or vLLM folder's factors and scale, for answering, which has no use for those of the MTP block."""
+def read_adapter(path: Path, targets: Iterable[LoraTarget]) -> tuple[Factors, float]:
+    """Read a PEFT or vLLM folder's factors and scale for generation, which has no use for the MTP block's."""
     left, rank, scale = _read_peft(path)
     factors = {}
-    for site in sites:
-        if pair := _take(site, left, rank):
+    for target in targets:
+        if pair := _take(target, left, rank):
             shared = all(factor.dim() == 2 or (factor == factor[0]).all() for factor in pair)
-            shapes = factor_shapes(site, LoraSpec(rank=rank, experts="shared" if shared else "per_expert"))
-            a, b = (_fitted(factor, shape, site) for factor, shape in zip(pair, shapes, strict=True))
-            factors[site] = a.contiguous().clone(), b.contiguous().clone()  # a view would keep every expert's copy
+            shapes = factor_shapes(target, LoraSpec(rank=rank, experts="shared" if shared else "per_expert"))
+            a, b = (_fitted(factor, shape, target) for factor, shape in zip(pair, shapes, strict=True))
+            factors[target] = a.contiguous().clone(), b.contiguous().clone()  # a view would keep every expert's copy
     if strays := [name for name in left if "mtp." not in name]:
         raise SpecError(f"{len(strays)} adapters in {path} have no place in its base model, such as {min(strays)}.")
     if not factors:
@@ -132,34 +134,34 @@ def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
     return factors, rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _take(site: LoraTarget, left: dict[str, Pair], rank: int) -> Pair | None:
-    """Remove this site's factors from `left`, whichever of the four ways they are stored."""
-    if site.name in left:
-        return left.pop(site.name)
-    each = [expert_name(site.name, expert) for expert in range(site.experts)]
+def _take(target: LoraTarget, left: dict[str, Pair], rank: int) -> Pair | None:
+    """Remove this target's factors from `left`, whichever of the four ways they are stored."""
+    if target.name in left:
+        return left.pop(target.name)
+    each = [expert_name(target.name, expert) for expert in range(target.experts)]
     if each and all(name in left for name in each):
         a, b = map(torch.stack, zip(*map(left.pop, each), strict=True))
         return a, b
-    if site.experts and site.modules:  # PEFT's stacks, told apart by their shapes, the inner one first
-        owner, (experts, outputs, inputs) = site.modules[0].rpartition(".")[0], site.shape
+    if target.experts and target.modules:  # PEFT's stacks, told apart by their shapes, the inner one first
+        owner, (experts, outputs, inputs) = target.modules[0].rpartition(".")[0], target.shape
         for name in (f"{owner}.base_layer", owner):
             if name in left and [x.shape for x in left[name]] == [(experts * rank, inputs), (outputs, rank * experts)]:
                 a, b = left.pop(name)
                 return a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)
-    elif site.modules and all(module in left for module in site.modules):
-        as_, bs = zip(*map(left.pop, site.modules), strict=True)
+    elif target.modules and all(module in left for module in target.modules):
+        as_, bs = zip(*map(left.pop, target.modules), strict=True)
         if not all(torch.equal(a, as_[0]) for a in as_):
-            raise SpecError(f"lora.init: {site.name} takes one A, but the adapter has one for each of q, k and v.")
+            raise SpecError(f"lora.init: {target.name} takes one A, but the adapter has one for each of q, k and v.")
         return as_[0], torch.cat(bs)
     return None
 
 
-def _fitted(factor: Tensor, shape: tuple[int, ...], site: LoraTarget) -> Tensor:
-    """A shared factor serves each expert; experts' own can be shared only if they are all the same."""
-    if factor.shape[-2:] != shape[-2:] or (factor.dim() == 3 and len(factor) != site.experts):
-        raise SpecError(f"lora.init: the adapter of {site.name} is for a model of another shape.")
+def _fitted(factor: Tensor, shape: tuple[int, ...], target: LoraTarget) -> Tensor:
+    """Check a factor's shape. A shared one serves each expert, and experts' own can be shared only if all are equal."""
+    if factor.shape[-2:] != shape[-2:] or (factor.dim() == 3 and len(factor) != target.experts):
+        raise SpecError(f"lora.init: the adapter of {target.name} is for a model of another shape.")
     if factor.dim() <= len(shape):
         return factor
     if (factor != factor[0]).any():
-        raise SpecError(f"lora.init: each expert of {site.name} has its own adapter. Set lora.experts=per_expert.")
+        raise SpecError(f"lora.init: each expert of {target.name} has its own adapter. Set lora.experts=per_expert.")
     return factor[0]

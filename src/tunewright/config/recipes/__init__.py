@@ -31,12 +31,15 @@ class Recipe:
 
 
 def recipes() -> dict[str, list[str]]:
-    """Each recipe's name, with its aliases."""
+    """Return each recipe's name, with its aliases."""
     return {name: [one.alias] for name, one in _all().items()}
 
 
 def recipe(name: str, *changes: str | Mapping[str, Any]) -> Spec:
-    """A recipe's settings by its name or alias, changed as by `Spec.updated`. What went with a changed setting goes."""
+    """Return a recipe's settings by its name or alias, changed as by `Spec.updated`.
+
+    The recipe's settings that depended on a changed one return to their defaults.
+    """
     dropped = [unset for key, unset in _DEPENDENT.items() if key in keys_in(*changes)]
     spec, asked, defaults = find(name).spec.updated(*dropped, *changes), keys_in(*changes), settings(Spec())
     for key, condition in list(unmet(spec, Facts())):
@@ -67,7 +70,7 @@ def _resolve(name: str) -> Recipe:
 
 
 def _layers(name: str) -> Iterator[dict[str, Any]]:
-    """A file's bases in order, then the file itself."""
+    """Yield a file's bases in order, then the file itself."""
     tree = read_settings(_FOLDER / f"{name}.yaml")
     for base in tree.pop("base", []):
         yield from _layers(base)

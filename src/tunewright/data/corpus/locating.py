@@ -9,6 +9,7 @@ from tunewright.data.corpus import energon
 from tunewright.data.files import reader, splits
 from tunewright.data.files.source import Source, find_rows, local_path
 from tunewright.errors import DataError, SpecError
+from tunewright.training.objectives import objective_of
 
 _WANTED = {"megatron": "Megatron .idx file", "webdataset": "WebDataset .tar shard"}
 
@@ -16,7 +17,7 @@ _WANTED = {"megatron": "Megatron .idx file", "webdataset": "WebDataset .tar shar
 def streams(spec: Spec) -> bool:
     """Whether the data is read as training goes. It need not be there, if the settings say so."""
     data = spec.data
-    if spec.objective == "pretrain" or data.fill or data.blend:
+    if objective_of(spec).trains_on_every_token or data.fill or data.blend:
         return True
     return format_of(data.path, data.format) not in ("auto", "rows", "customizer")
 

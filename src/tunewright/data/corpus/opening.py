@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import read_json
 from tunewright.config.spec import Spec
 from tunewright.data.columns import Columns
@@ -23,6 +22,8 @@ from tunewright.data.encoder import Encoder
 from tunewright.data.files import reader
 from tunewright.data.files.source import Source
 from tunewright.errors import DataError, ModelError, SpecError
+from tunewright.models.registry import read_architecture
+from tunewright.training.objectives import objective_of
 
 _PASSAGE_CHARACTERS, _LONGEST_PASSAGE = 16, 2**20  # for each token of a sample, and in all
 _LINES_TO_TELL = 10_000
@@ -53,16 +54,20 @@ class Opener:
             summary += ", read by their members' names, as no sample_loader is run" if described.has_loader else ""
         else:
             files = {name: self._blocks(file, kind, encoder) for name, file in source.files.items()}
-        every_token = self._spec.objective == "pretrain" or kind == "text"
+        every_token = objective_of(self._spec).trains_on_every_token or kind == "text"
         join = joining.filled if data.fill else joining.cut if every_token else joining.alone
         return Documents(source.name, summary, Shuffle(files, seed, share), encoder, join, every_token, tally)
 
     def _blocks(self, file: Path, kind: str, encoder: Encoder) -> Blocks:
-        is_prose = kind == "auto" and self._spec.objective == "pretrain" and reader.suffix_of(file.name) == reader.TEXT
+        is_prose = (
+            kind == "auto"
+            and objective_of(self._spec).trains_on_every_token
+            and reader.suffix_of(file.name) == reader.TEXT
+        )
         if kind == "text" or is_prose:
             return text_blocks(file, min(_PASSAGE_CHARACTERS * encoder.max_length, _LONGEST_PASSAGE))
         columns = Columns.of(encoder.data).known
-        if kind == "auto" and self._spec.objective == "pretrain":
+        if kind == "auto" and objective_of(self._spec).trains_on_every_token:
             _check_is_rows(file, columns)
         return row_blocks(file, columns)
 

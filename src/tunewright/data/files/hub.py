@@ -9,7 +9,7 @@ from typing import Literal
 import huggingface_hub
 from huggingface_hub import errors
 
-from tunewright.config.downloading import downloading
+from tunewright.config.hub import downloading
 from tunewright.errors import DataError
 
 

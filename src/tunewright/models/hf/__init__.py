@@ -1,1 +1,1 @@
-"""Any other family: the transformers model, behind the same protocol."""
+"""Every family without a folder of its own, run by transformers' code."""

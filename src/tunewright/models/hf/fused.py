@@ -1,6 +1,6 @@
 """Our layers and kernels inside transformers' Llama and its close kin.
 
-In these families only attention mixes tokens, so with ours a pack runs as one stream, without padding.
+In these families only attention mixes tokens, so with our attention a micro-batch runs packed, without padding.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from tunewright.kernels.activation import gated_silu
 from tunewright.kernels.attention import attend
 from tunewright.kernels.documents import SequenceBoundaries
 from tunewright.kernels.norm import rms_norm
-from tunewright.models.layers import Linear
-from tunewright.plan.families import FUSED
+from tunewright.models.common.layers import Linear
+from tunewright.models.hf.family import FUSED
 from tunewright.weights.matrix import Plain
 
 _ATTENTION = "tunewright"
 
 
-def suits(config: Any) -> bool:
+def can_fuse(config: Any) -> bool:
     options = any(getattr(config, name, None) for name in ("sliding_window", "attention_dropout"))
     return config.model_type in FUSED and config.hidden_act == "silu" and not options
 
@@ -44,16 +44,16 @@ def fuse(net: Any) -> None:
     net.config._attn_implementation = _ATTENTION
 
 
-def run_stream(net: Any, ids: Tensor, documents: SequenceBoundaries, dtype: torch.dtype) -> Tensor:
-    """What the head takes, for each token."""
+def run_packed(net: Any, ids: Tensor, sequences: SequenceBoundaries, dtype: torch.dtype) -> Tensor:
+    """Return the head's input for each token."""
     embedded = net.get_input_embeddings()(ids[None]).to(dtype)
-    inputs = {"inputs_embeds": embedded, "position_ids": documents.before[None], "documents": documents}
+    inputs = {"inputs_embeds": embedded, "position_ids": sequences.before[None], "sequences": sequences}
     return net.model(**inputs, use_cache=False).last_hidden_state[0]
 
 
 @contextmanager
-def side_by_side(net: Any) -> Iterator[None]:
-    """transformers' own attention, for its padded batches and its cache."""
+def stock_attention(net: Any) -> Iterator[None]:
+    """Switch to transformers' own attention, which its padded batches and its cache need."""
     before = net.config._attn_implementation
     if before == _ATTENTION:
         net.config._attn_implementation = "sdpa"
@@ -90,16 +90,16 @@ def _attention(
     mask: None,
     *,
     scaling: float,
-    documents: SequenceBoundaries,
+    sequences: SequenceBoundaries,
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """q, k, v: [1, heads, T, width]."""
     if dropout:  # which our kernel lacks
-        rows = zip(*(m.split(list(documents.lengths), dim=2) for m in (q, k, v)), strict=True)
+        rows = zip(*(m.split(list(sequences.lengths), dim=2) for m in (q, k, v)), strict=True)
         each = partial(
             F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True
         )
         return torch.cat([each(*row).transpose(1, 2) for row in rows], dim=1), None
     q, k, v = (m.squeeze(0).transpose(0, 1) for m in (q, k, v))
-    return attend(q, k, v, documents, causal=True, scale=scaling)[None], None
+    return attend(q, k, v, sequences, causal=True, scale=scaling)[None], None

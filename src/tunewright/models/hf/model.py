@@ -1,11 +1,14 @@
-"""A transformers model behind the protocol.
+"""A transformers model behind our `Model` interface.
 
-Restarting position ids does not keep packed rows apart in every family. So, but for those that `fused` knows, a pack's
-rows run side by side, padded on the right, where padding cannot reach a causal model's earlier tokens.
+Restarting the position ids does not keep quantized sequences apart in every family. So, except in those that `fused`
+handles, a micro-indices's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,41 +19,51 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tunewright.config.inert import check_inert
-from tunewright.config.spec import Recompute, WeightFormat
+from tunewright.config.hub import check_inert
+from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.models import lora
+from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
+from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.hf import fused
-from tunewright.models.hf.pretrained import as_stored, has_own_head, load_pretrained, stored_name
-from tunewright.models.hf.sites import find_parts, find_sites
-from tunewright.models.layers import Adapter, Linear
-from tunewright.models.protocol import Chooser, LoraTarget, Model, Output, Part
-from tunewright.plan.activations import decoder_budget
-from tunewright.plan.families import FUSED
+from tunewright.models.hf.family import FUSED, transformer_shape
+from tunewright.models.hf.loading import (
+    as_stored,
+    find_lora_targets,
+    find_parts,
+    has_own_head,
+    load_pretrained,
+    stored_name,
+)
+from tunewright.models.registry import Family
+from tunewright.plan.memory import inference_token_bytes
+from tunewright.plan.shapes import BITS, Block, MatrixShape, ModelShape, Role, VisionBlock, WeightSizes, may_learn
 from tunewright.weights import loading
 from tunewright.weights.files import Checkpoint
+from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import FORMATS, Plain
 from tunewright.weights.pieces import Pieces
-from tunewright.weights.source import RandomWeights, TensorInfo
+from tunewright.weights.source import RandomWeights
 
-_LEAST_FILL = 0.85  # of a padded batch's longest row
+_LEAST_FILL = 0.85  # of a padded batch's longest example
+_CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
 
 
-class _Enough(Exception):
+class _StopGenerating(Exception):
     """Ends transformers' loop from within."""
 
 
-class HuggingFace(Model):
-    casts_in_use = False
+class TransformersModel(Model):
+    casts_weights = False
 
-    def __init__(
-        self, folder: Path, checkpoint: Checkpoint | None, seed: int, device: torch.device, std: float | None = None
-    ) -> None:
-        super().__init__()
+    def __init__(self, family: Family, folder: Path, spec: Spec, device: torch.device) -> None:
+        super().__init__(family)
+        checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
         self._renamed: dict[str, str] = {}
-        self._held = self.dtype  # of the weights
+        self._weight_dtype = self.dtype  # of the weights
         check_inert(folder)
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -66,37 +79,38 @@ class HuggingFace(Model):
         self._tied = _is_tied(self.net)
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._values = sum(parameter.numel() for parameter in self.net.parameters())
-        draw = partial(_draw, std=std or 0.02)
-        self.source = checkpoint or RandomWeights(loading.inventory(self.slots()), draw, seed, device)
+        draw = partial(draw_normal, std=spec.model.init_std)
+        self.source = checkpoint or RandomWeights(loading.inventory(self.weight_specs()), draw, spec.train.seed, device)
         # transformers can neither draw weights from our seed nor read ModelOpt's files.
         self._pretrained = checkpoint if checkpoint and not checkpoint.quantized else None
         stored = {name: info.shape for name, info in self.source.tensors.items()}
-        wanted = {name: info.shape for name, info in loading.inventory(self.slots()).items()}
-        self.renames = self._pretrained is not None and stored != wanted  # or stacks, or drops
+        wanted = {name: info.shape for name, info in loading.inventory(self.weight_specs()).items()}
+        self.renames_tensors = self._pretrained is not None and stored != wanted  # or stacks them, or drops some
+        self.loads_on_host = self.renames_tensors
         if not self._pretrained:
             self._use_own_loader()
         elif getattr(self._config, "quantization_config", None):
-            raise ModelError(f"{folder} is quantised, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
+            raise ModelError(f"{folder} is quantized, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
         stacked = any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
-        self.quantizable = bool(self._mlp_sites()) and not stacked
-        # These position encodings change with the longest row of a batch, so a row must not be padded.
+        self.quantizable = bool(self._mlp_targets()) and not stacked
+        # These position encodings change with the longest example of a batch, so a example must not be padded.
         self._pads = not any(
             kind in str(getattr(self._text, "rope_parameters", "")) for kind in ("longrope", "dynamic")
         )
-        self._fused = self._pads and fused.suits(self._config)
+        self._fused = self._pads and fused.can_fuse(self._config)
         self._least_fill = _LEAST_FILL if self._pads else 1
 
-    def sites(self) -> dict[LoraTarget, nn.Module]:
-        return find_sites(self.net, self._has_vision, self._renamed)
+    def lora_targets(self) -> dict[LoraTarget, nn.Module]:
+        return find_lora_targets(self.net, self._has_vision, self._renamed)
 
-    def slots(self) -> list[loading.WeightSpec]:
-        """A tied head is not stored."""
+    def weight_specs(self) -> list[WeightSpec]:
+        """Leave out a tied head, which is not stored."""
         tied = (self.net.get_output_embeddings(), "weight") if self._tied else None
-        return [slot for slot in loading.find_slots(self.net) if (slot.owner, slot.attribute) != tied]
+        return [weight for weight in loading.find_slots(self.net) if (weight.owner, weight.attribute) != tied]
 
-    def trainable(self) -> dict[loading.WeightSpec, Part]:
+    def trainable(self) -> dict[WeightSpec, Part]:
         parts = find_parts(self.net, self._has_vision)
-        return {slot: parts[slot.owner] for slot in self.slots() if slot.owner in parts}
+        return {weight: parts[weight.owner] for weight in self.weight_specs() if weight.owner in parts}
 
     @property
     def embeddings(self) -> nn.Module:
@@ -106,96 +120,157 @@ class HuggingFace(Model):
         stacks = (child for child in self.net.get_decoder().children() if isinstance(child, nn.ModuleList))
         return next((list(stack) for stack in stacks if len(stack) == self.layer_count), [])
 
-    def branch_ends(self) -> list[nn.Module]:
+    def residual_branches(self) -> list[nn.Module]:
         return [block.get_submodule(end) for block in self._plain_blocks() for end in ("self_attn.o_proj", "mlp")]
 
     def attention_layers(self) -> list[Any]:
         return [block.self_attn for block in self._plain_blocks()]
 
-    def passes(self, rows: Sequence[Example]) -> list[list[int]]:
+    def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         if self._fused:
-            return super().passes(rows)
-        return _batches([len(row) for row in rows], [row.images for row in rows], self._least_fill)
+            return super().sub_batches(examples)
+        return _padded_batches(
+            [len(example) for example in examples], [example.images for example in examples], self._least_fill
+        )
 
-    def stored_as(self) -> WeightFormat:
-        return loading.stored_as(self.slots(), self.source) if self._pretrained is None else "bf16"
+    def stored_format(self) -> WeightFormat:
+        return loading.stored_as(self.weight_specs(), self.source) if self._pretrained is None else "bf16"
 
-    def weight_bytes(self, storage: WeightFormat | None, dtype: torch.dtype) -> int:
-        if self._pretrained:  # packing comes after loading, so it does not lower the peak
+    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+        if self._pretrained:  # quantizing comes after loading, so it does not lower the peak
             return self._values * dtype.itemsize
-        return sum(slot.nbytes(self.source, storage) for slot in self.slots()) * dtype.itemsize // 2
+        return sum(weight.nbytes(self.source, weight_format) for weight in self.weight_specs()) * dtype.itemsize // 2
 
-    def token_bytes(self, dtype: torch.dtype, tower_trained: bool) -> Mapping[Recompute, int]:
-        sites = [site for site in self.sites() if site.part == "language" or tower_trained]
-        kept = sum(sum(site.shape) * (1 if site.part == "language" else 16) for site in sites)
-        values = decoder_budget(kept, self.layer_count, self._text.hidden_size, self._fused)
-        return {mode: count * dtype.itemsize for mode, count in values.items()}
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return inference_token_bytes(self.measured_shape(Spec(method="full")), dtype.itemsize)
 
-    def matmul_sites(self) -> dict[LoraTarget, nn.Module]:
-        return self.sites() if self._fused else {}
+    def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
+        """transformers reads all the prompts at once, so a forward pass's activations count beside the KV cache."""
+        return length * (self.token_bytes(dtype) + self.layer_count * self._text.hidden_size * dtype.itemsize)
 
-    def fp8_sites(self) -> list[LoraTarget]:
-        return list(self._mlp_sites()) if self._fused else []
+    def shape(self, spec: Spec) -> ModelShape:
+        """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
+        measured = self.measured_shape(spec)
+        with suppress(ModelError):
+            estimated = self.family.shape(spec, "bf16", str).as_trained(spec)
+            counts = (
+                (estimated.values, measured.values),
+                (estimated.trained_values(spec), measured.trained_values(spec)),
+            )
+            if measured.stored == "bf16" and all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
+                return estimated
+        dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
+        sizes = {name: WeightSizes(self.weight_bytes(name, dtype)) for name in BITS}
+        return replace(measured, measured=sizes)
+
+    def measured_shape(self, spec: Spec) -> ModelShape:
+        """Count the built model's weights. The language model's that are outside its layers go with the head."""
+        targets, parts, stored = self.lora_targets(), self.trainable(), self.stored_format()
+        adapted = {targets[target] for target in lora.select(targets, spec.lora)} if spec.method == "lora" else set()
+        linear = {layer for target, layer in targets.items() if target.part == "language"}
+        layers = [set(block.modules()) for block in self.blocks()] or [linear]
+        numbers = {module: number for number, layer in enumerate(layers) for module in layer}
+        top_k = getattr(self._text, "num_experts_per_tok", None) or 2
+
+        groups: dict[tuple[Role, int], list[WeightSpec]] = defaultdict(list)
+        for weight in self.weight_specs():
+            if weight.owner in numbers:
+                groups["layer", numbers[weight.owner]].append(weight)
+            else:
+                part = parts.get(weight, "tower")  # or anything else that the language model does not need
+                groups[part if part == "tower" or part == "projector" else "head", 0].append(weight)
+
+        def matrix(weight: WeightSpec) -> MatrixShape:
+            *stack, outputs, inputs = weight.shape
+            name = ".".join(weight.name.removesuffix(".weight").split(".")[-2:])
+            quantizable = weight.quantizable and stored != "bf16"  # a 16-bit checkpoint is loaded whole in any case
+            shape = MatrixShape(name, outputs, inputs, quantizable=quantizable, adapted=weight.owner in adapted)
+            return replace(shape, experts=stack[0], top_k=top_k) if stack else shape
+
+        def block(role: Role, weights: list[WeightSpec]) -> Block:
+            matrices = tuple(matrix(weight) for weight in weights if _is_matrix(weight))
+            small = sum(math.prod(weight.shape) for weight in weights if not _is_matrix(weight))
+            kind = VisionBlock if role in ("tower", "projector") else Block
+            return kind(role, matrices, small, trained=spec.method == "full" and may_learn(role, spec))
+
+        blocks = [block(role, weights) for (role, _), weights in groups.items()]
+        width = self.embeddings.get_parameter("weight").shape[1]
+        return transformer_shape(self.family.config, blocks, width, width, self.vocabulary, stored)
+
+    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
+        return self.lora_targets() if self._fused else {}
+
+    def fp8_targets(self) -> list[LoraTarget]:
+        return list(self._mlp_targets()) if self._fused else []
 
     def load(
-        self, storage: WeightFormat | None, dtype: torch.dtype, device: torch.device, streamed: Sequence[int] = ()
+        self,
+        weight_format: WeightFormat | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        offloaded: Sequence[int] = (),
     ) -> None:
-        self.dtype, self._held, self.device = dtype, dtype, device
+        self.dtype, self._weight_dtype, self.device = dtype, dtype, device
         if self._pretrained is None:
             self._rebuild()
-            loading.fill(self.slots(), self.source, storage, dtype, device)
-            for slot in self.slots():
-                if isinstance(slot.content, Tensor):
-                    slot.content.data = slot.content.data.to(dtype)
+            loading.fill(self.weight_specs(), self.source, weight_format, dtype, device)
+            for weight in self.weight_specs():
+                if isinstance(weight.content, Tensor):
+                    weight.content.data = weight.content.data.to(dtype)
             self.net.tie_weights()
             self.net.to(device)
         else:
             self.net = load_pretrained(self._auto, self._pretrained, dtype, device)
-            weights = {site.name: layer.get_parameter("weight") for site, layer in self.sites().items()}
+            weights = {target.name: layer.get_parameter("weight") for target, layer in self.lora_targets().items()}
             self._renamed = {path: stored_name(self._pretrained, path, weight) for path, weight in weights.items()}
         self.net.requires_grad_(False).eval()
-        if storage not in (None, "bf16"):
-            self._pack(storage)
-        self.check()
+        if weight_format not in (None, "bf16"):
+            self._quantize(weight_format)
+        self.check_loaded()
         if self._fused:
             fused.fuse(self.net)
 
-    def outline(self, storage: WeightFormat | None, dtype: torch.dtype, device: torch.device) -> None:
-        if self.renames:
-            self.load(storage, dtype, torch.device("cpu"))
+    def prepare_for_sharding(
+        self, weight_format: WeightFormat | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        if self.loads_on_host:
+            self.load(weight_format, dtype, torch.device("cpu"))
         else:
-            self._held = dtype
+            self._weight_dtype = dtype
             self._rebuild()
-            for site, layer in self._mlp_sites().items():
-                if isinstance(layer, nn.Linear) and storage not in (None, "bf16"):
-                    self._replace(site)
+            for target, layer in self._mlp_targets().items():
+                if isinstance(layer, nn.Linear) and weight_format not in (None, "bf16"):
+                    self._replace(target)
             if self._fused:
                 fused.fuse(self.net)
         for buffer in self.net.buffers():
             buffer.data = buffer.to(device)
-        super().outline(storage, dtype, device)
+        super().prepare_for_sharding(weight_format, dtype, device)
 
     def train(self, mode: bool = True) -> Self:
-        """Only dropout and recomputation act. In training mode other layers are not the ones that are served: PhiMoE
-        draws its experts at random, and Gemma 3n and fused Mamba kernels read a weight past its adapter."""
-        self.training, ends = mode, set(self.branch_ends())
+        """Put only dropout and recomputation into training mode.
+
+        Other layers would then differ from the ones that are served. PhiMoE draws its experts at random, and Gemma 3n
+        and the fused Mamba kernels read a weight directly, past its adapter.
+        """
+        self.training, ends = mode, set(self.residual_branches())
         for module in self.net.modules():
             module.training = mode and (module in ends or _drops_or_recomputes(module))
         return self
 
-    def forward(self, pack: MicroBatch, mtp_depth: int = 0) -> Output:
+    def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
         if self.recompute != "none" and not self.net.is_activation_checkpointing:
             self.net.activation_checkpointing_enable()
         if self._fused:
-            documents = SequenceBoundaries(pack.lengths, self.device)
-            return Output(fused.run_stream(self.net, pack.ids.to(self.device), documents, self.dtype))
-        rows, hidden = pack.ids.split(list(pack.lengths)), dict[int, Tensor]()
-        for batch in _batches(pack.lengths, pack.media, self._least_fill):
-            ids = pad_sequence([rows[index] for index in batch], batch_first=True).to(self.device)
+            sequences = SequenceBoundaries(batch.lengths, self.device)
+            return ModelOutput(fused.run_packed(self.net, batch.ids.to(self.device), sequences, self.dtype))
+        examples, outputs = batch.ids.split(list(batch.lengths)), dict[int, Tensor]()
+        for indices in _padded_batches(batch.lengths, batch.media, self._least_fill):
+            ids = pad_sequence([examples[index] for index in indices], batch_first=True).to(self.device)
             with self._at_the_head() as seen, self._autocast():
-                self.net(input_ids=ids, use_cache=False, **self._media(pack, batch))
-            hidden |= {index: row[: pack.lengths[index]] for index, row in zip(batch, seen[0], strict=True)}
-        return Output(torch.cat([hidden[index] for index in range(len(rows))]))
+                self.net(input_ids=ids, use_cache=False, **self._media(batch, indices))
+            outputs |= {index: example[: batch.lengths[index]] for index, example in zip(indices, seen[0], strict=True)}
+        return ModelOutput(torch.cat([outputs[index] for index in range(len(examples))]))
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():
@@ -208,31 +283,31 @@ class HuggingFace(Model):
 
     @torch.no_grad()
     def generate(
-        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], pack_tokens: int | None = None
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
     ) -> list[list[int]]:
-        rows, answers = prompts.ids.split(list(prompts.lengths)), {}
+        examples, answers = prompts.ids.split(list(prompts.lengths)), {}
         self._be_greedy(max_new_tokens, stop)
-        for batch in _batches(prompts.lengths, prompts.media, 0 if self._pads else 1):
+        for indices in _padded_batches(prompts.lengths, prompts.media, 0 if self._pads else 1):
             ids, mask = (
                 pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
-                for parts in ([rows[i] for i in batch], [torch.ones_like(rows[i]) for i in batch])
+                for parts in ([examples[i] for i in indices], [torch.ones_like(examples[i]) for i in indices])
             )
-            with fused.side_by_side(self.net):
-                output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, batch))
-            for index, tokens in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
+            with fused.stock_attention(self.net):
+                output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices))
+            for index, tokens in zip(indices, output[:, ids.shape[1] :].tolist(), strict=True):
                 answers[index] = tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stop), None)]
-        return [answers[index] for index in range(len(rows))]
+        return [answers[index] for index in range(len(examples))]
 
     @torch.no_grad()
     def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
         def force(_: Tensor, logits: Tensor) -> Tensor:
             if (token := choose(logits[0])) is None:
-                raise _Enough
+                raise _StopGenerating
             return nn.functional.one_hot(torch.tensor([token], device=self.device), logits.shape[1]).float()
 
         self._be_greedy(max_new_tokens, ())
         ids, media = prompt.ids[None].to(self.device), self._media(prompt, [0])
-        with fused.side_by_side(self.net), suppress(_Enough):
+        with fused.stock_attention(self.net), suppress(_StopGenerating):
             self.net.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[force], **media)
 
     def as_stored(self, weights: Pieces) -> dict[str, Tensor]:
@@ -244,11 +319,11 @@ class HuggingFace(Model):
         return self._auto is transformers.AutoModelForImageTextToText
 
     def _plain_blocks(self) -> list[nn.Module]:
-        """If each is attention and an MLP, whose outputs nothing normalises."""
+        """Return the layers if each is attention and an MLP whose outputs nothing normalizes, and otherwise none."""
         return self.blocks() if self._text.model_type in (*FUSED, "phi3") else []
 
     def _be_greedy(self, max_new_tokens: int, stop: Collection[int]) -> None:
-        """This replaces the checkpoint's sampling settings, which would otherwise fill in whatever is left unsaid."""
+        """Replace the checkpoint's sampling settings, which would otherwise fill in whatever is left unset."""
         self.net.generation_config = transformers.GenerationConfig(
             max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=sorted(stop) or None, pad_token_id=0
         )
@@ -260,50 +335,54 @@ class HuggingFace(Model):
         return net
 
     def _autocast(self) -> torch.autocast:
-        """For float32 master weights."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != self._held)
+        """Run in BF16 if the weights are float32 master weights."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != self._weight_dtype)
 
     def _rebuild(self) -> None:
-        """Buffers are made in the dtype that a model is built with."""
-        self.net = self._build(self._held).requires_grad_(False).eval()
-        self._replace_quantised()
+        """Build the model again in the dtype of its weights, which also decides that of its buffers."""
+        self.net = self._build(self._weight_dtype).requires_grad_(False).eval()
+        self._replace_quantized()
 
-    def _replace_quantised(self) -> None:
-        for site in self.sites():
-            if f"{site.name}.weight_scale" in self.source.tensors:
-                self._replace(site)
+    def _replace_quantized(self) -> None:
+        for target in self.lora_targets():
+            if f"{target.name}.weight_scale" in self.source.tensors:
+                self._replace(target)
 
     def _use_own_loader(self) -> None:
-        self._replace_quantised()
+        self._replace_quantized()
         try:
-            loading.verify(self.source, loading.inventory(self.slots()), {})
+            loading.verify(self.source, loading.inventory(self.weight_specs()), {})
         except ModelError as error:
             raise ModelError(
-                f"{error} If the files are whole, use the 16-bit model: a quantised one of a family whose tensors "
-                "transformers renames or stacks cannot be read."
+                f"{error} If the files are whole, use the 16-bit model: a quantized one of a family whose tensors "
+                "transformers loads_on_host or stacks cannot be read."
             ) from None
 
-    def _mlp_sites(self) -> dict[LoraTarget, nn.Module]:
-        sites = self.sites().items()
+    def _mlp_targets(self) -> dict[LoraTarget, nn.Module]:
+        targets = self.lora_targets().items()
         return {
-            site: layer for site, layer in sites if (site.part, site.kind, site.default) == ("language", "mlp", True)
+            target: layer
+            for target, layer in targets
+            if (target.part, target.kind, target.default) == ("language", "mlp", True)
         }
 
-    def _pack(self, storage: WeightFormat) -> None:
-        for site, layer in self._mlp_sites().items():
+    def _quantize(self, weight_format: WeightFormat) -> None:
+        for target, layer in self._mlp_targets().items():
             if isinstance(layer, nn.Linear):
-                packed = self._replace(site)
-                packed.weight = loading.convert(Plain(layer.weight.data), FORMATS[storage], self.dtype, site.name)
-                packed.bias = layer.bias
+                quantized = self._replace(target)
+                quantized.weight = loading.convert(
+                    Plain(layer.weight.data), FORMATS[weight_format], self.dtype, target.name
+                )
+                quantized.bias = layer.bias
 
-    def _replace(self, site: LoraTarget) -> Linear:
-        (outputs, inputs), (path,) = site.shape, site.modules
+    def _replace(self, target: LoraTarget) -> Linear:
+        (outputs, inputs), (path,) = target.shape, target.modules
         bias = self.net.get_submodule(path).bias is not None
-        self.net.set_submodule(path, layer := Linear(inputs, outputs, bias=bias, quantizable=site.kind == "mlp"))
+        self.net.set_submodule(path, layer := Linear(inputs, outputs, bias=bias, quantizable=target.kind == "mlp"))
         return layer
 
-    def _media(self, pack: MicroBatch, batch: list[int]) -> dict[str, Tensor]:
-        media = pack.media[batch[0]].items()
+    def _media(self, batch: MicroBatch, indices: list[int]) -> dict[str, Tensor]:
+        media = batch.media[indices[0]].items()
         return {name: x.to(self.device, self.dtype if x.is_floating_point() else x.dtype) for name, x in media}
 
     @contextmanager
@@ -319,16 +398,20 @@ class HuggingFace(Model):
             yield seen
 
     @torch.no_grad()
-    def check(self) -> None:
+    def check_loaded(self) -> None:
         """Some families rescale their logits. Refuse one that does so in a way that `logits` does not know."""
         width = self.net.get_output_embeddings().in_features
         hidden = (10 * torch.arange(width, device=self.device).sin()).to(self.dtype)[None, None]
-        with self._at_the_head(hidden), self._autocast(), fused.side_by_side(self.net):
+        with self._at_the_head(hidden), self._autocast(), fused.stock_attention(self.net):
             theirs = self.net(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.device), use_cache=False).logits
         if (self.logits(hidden).float() - theirs).norm() > 0.02 * theirs.float().norm():
             raise CheckError(
                 f"{self._config.model_type} changes its logits after the head in a way that is not supported."
             )
+
+
+def _is_matrix(weight: WeightSpec) -> bool:
+    return len(weight.shape) == 2 or (len(weight.shape) == 3 and "experts" in weight.name)
 
 
 def _is_tied(net: Any) -> bool:
@@ -340,8 +423,8 @@ def _drops_or_recomputes(module: nn.Module) -> bool:
     return drops or hasattr(module, "gradient_checkpointing")
 
 
-def _batches(lengths: Sequence[int], images: Sequence[Sized], least_fill: float) -> list[list[int]]:
-    """Rows with images run alone, and the others with rows of similar length."""
+def _padded_batches(lengths: Sequence[int], images: Sequence[Sized], least_fill: float) -> list[list[int]]:
+    """Group the examples by similar length. One with images runs alone."""
     batches: list[list[int]] = []
     for index in sorted((i for i, media in enumerate(images) if not media), key=lambda i: -lengths[i]):
         if batches and lengths[index] >= least_fill * lengths[batches[-1][0]]:
@@ -349,10 +432,3 @@ def _batches(lengths: Sequence[int], images: Sequence[Sized], least_fill: float)
         else:
             batches.append([index])
     return batches + [[index] for index, media in enumerate(images) if media]
-
-
-def _draw(name: str, info: TensorInfo, generator: torch.Generator, *, std: float) -> Tensor:
-    tensor = torch.empty(info.shape, device=generator.device)
-    if len(info.shape) > 1:
-        return tensor.normal_(0, std, generator=generator)
-    return tensor.fill_(0 if name.endswith("bias") else 1)

@@ -1,1 +1,1 @@
-"""Nemotron-H on one packed stream of tokens."""
+"""Nemotron-H: Mamba-2, attention, MLP and mixture-of-experts layers, for text and images."""

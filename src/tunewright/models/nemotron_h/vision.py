@@ -1,4 +1,4 @@
-"""The RADIO vision tower and the projector. All of a pack's images are one stream, each a document."""
+"""The RADIO vision encoder and the projector. A micro-batch's images are packed, each as a sequence of its own."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -8,44 +8,47 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.config.architecture import Architecture, Tower
 from tunewright.data.packing import MicroBatch
 from tunewright.kernels.activation import relu_squared
 from tunewright.kernels.attention import attend
 from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.models.layers import Linear, frozen
-from tunewright.models.nemotron_h.mixers import RMSNorm
-from tunewright.models.nemotron_h.stream import Stream
+from tunewright.models.common.context import ForwardContext
+from tunewright.models.common.layers import Linear, RMSNorm, empty_parameter
+from tunewright.models.nemotron_h.config import NemotronHConfig, VisionConfig
 
 Grid = tuple[int, int]  # an image's height and width in patches
 
 
-class Image(NamedTuple):
+class ImagePatches(NamedTuple):
     patches: Tensor
     grid: Grid
-    places: Tensor  # of its tokens, in the pack
+    positions: Tensor  # of its tokens, in the micro-batch
 
 
-def images_of(pack: MicroBatch) -> Iterator[Image]:
-    for row, start in zip(pack.media, accumulate(pack.lengths, initial=0), strict=False):
+def images_of(batch: MicroBatch) -> Iterator[ImagePatches]:
+    for row, start in zip(batch.media, accumulate(batch.lengths, initial=0), strict=False):
         if row:
             grids = [(height, width) for height, width in row["image_grid_hw"].tolist()]
             patches = row["pixel_values"].split([height * width for height, width in grids])
-            places = (row["image_mask"].nonzero()[:, 0] + start).split([len(image) // 4 for image in patches])
-            yield from map(Image, patches, grids, places)
+            positions = (row["image_mask"].nonzero()[:, 0] + start).split([len(image) // 4 for image in patches])
+            yield from map(ImagePatches, patches, grids, positions)
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, config: Tower) -> None:
+    def __init__(self, config: VisionConfig) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = frozen(config.hidden_size), frozen(config.hidden_size), config.layer_norm_eps
+        self.weight, self.bias, self.eps = (
+            empty_parameter(config.hidden_size),
+            empty_parameter(config.hidden_size),
+            config.layer_norm_eps,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
-class TowerBlock(nn.Module):
-    def __init__(self, config: Tower) -> None:
+class EncoderBlock(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         width, inner = config.hidden_size, int(config.hidden_size * config.mlp_ratio)
         self.heads = config.num_attention_heads
@@ -62,49 +65,49 @@ class TowerBlock(nn.Module):
 
 
 class Radio(nn.Module):
-    def __init__(self, config: Tower) -> None:
+    def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.side = config.max_img_size // config.patch_size
         self.embedder = Linear(3 * config.patch_size**2, config.hidden_size)
-        self.pos_embed = frozen(1, self.side**2, config.hidden_size)
-        self.prefix = frozen(config.num_cls_tokens + config.num_registers, config.hidden_size)
-        self.blocks = nn.ModuleList(TowerBlock(config) for _ in range(config.num_hidden_layers))
+        self.pos_embed = empty_parameter(1, self.side**2, config.hidden_size)
+        self.prefix = empty_parameter(config.num_cls_tokens + config.num_registers, config.hidden_size)
+        self.blocks = nn.ModuleList(EncoderBlock(config) for _ in range(config.num_hidden_layers))
 
-    def forward(self, patches: Tensor, grids: Sequence[Grid], stream: Stream) -> list[Tensor]:
-        """Each image's features, [height, width, channels]."""
+    def forward(self, patches: Tensor, grids: Sequence[Grid], context: ForwardContext) -> list[Tensor]:
+        """Return each image's features, [height, width, channels]."""
         sizes = [height * width for height, width in grids]
         embedded = zip(self.embedder(patches).split(sizes), grids, strict=True)
         prefix = self.prefix.to(patches.dtype)
         x = torch.cat([torch.cat([prefix, image + self._positions(grid).to(image.dtype)]) for image, grid in embedded])
         images = SequenceBoundaries([len(prefix) + size for size in sizes], x.device)
         for block in self.blocks:  # four patches for each token make these too large to keep, even selectively
-            x = stream.run(block, x, images, recomputed_in="selective" if stream.recompute == "selective" else "full")
+            x = context.run(block, x, images, recomputed_in="selective" if context.recompute == "selective" else "full")
         features = zip(x.split(images.lengths), grids, strict=True)
         return [image[len(prefix) :].unflatten(0, grid) for image, grid in features]
 
     def _positions(self, grid: Grid) -> Tensor:
-        """The table is resized to a square of the longer side, then cropped."""
+        """Return the position embeddings: the table resized to a square of the longer side, and then cropped."""
         table = self.pos_embed.unflatten(1, (self.side, self.side)).permute(0, 3, 1, 2).float()
         square = F.interpolate(table, size=max(grid), mode="bilinear", align_corners=False)
         return square[0, :, : grid[0], : grid[1]].permute(1, 2, 0).flatten(0, 1)
 
 
 class Projector(nn.Module):
-    def __init__(self, architecture: Architecture, tower: Tower) -> None:
+    def __init__(self, architecture: NemotronHConfig, vision: VisionConfig) -> None:
         super().__init__()
-        language, merged = architecture.language, 4 * tower.hidden_size
-        # Megatron gives the tower a final norm exactly when the language model has an MTP block.
-        self.tower_norm = LayerNorm(tower) if language.mtp_layers else nn.Identity()
+        language, merged = architecture.language, 4 * vision.hidden_size
+        # Megatron gives the encoder a final norm exactly when the language model has an MTP block.
+        self.encoder_norm = LayerNorm(vision) if language.mtp_layers else nn.Identity()
         self.layer_norm = RMSNorm(merged, eps=1e-5)
         self.linear_1 = Linear(merged, architecture.projector_hidden_size)
         self.linear_2 = Linear(architecture.projector_hidden_size, language.hidden_size)
 
     def forward(self, images: Sequence[Tensor]) -> Tensor:
-        tokens = torch.cat([_merge_squares(self.tower_norm(image)) for image in images])
+        tokens = torch.cat([_merge_squares(self.encoder_norm(image)) for image in images])
         return self.linear_2(relu_squared(self.linear_1(self.layer_norm(tokens))))
 
 
 def _merge_squares(image: Tensor) -> Tensor:
-    """Each 2 x 2 square of patches becomes one token, in reading order."""
+    """Make one token of each 2 x 2 square of patches, in reading order."""
     height, width, channels = image.shape
     return image.view(height // 2, 2, width // 2, 2, channels).transpose(1, 2).reshape(-1, 4 * channels)

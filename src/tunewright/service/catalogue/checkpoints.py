@@ -10,8 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tunewright.config.hub import SIDE_FILES, WEIGHT_FILES, read_json
-from tunewright.config.inert import check_inert
+from tunewright.config.hub import SIDE_FILES, WEIGHT_FILES, check_inert, read_json
 from tunewright.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunewright.config.downloading import network_fault, time_limits
+from tunewright.config.hub import network_fault, time_limits
 from tunewright.errors import ModelError
 from tunewright.runs import atomic
 from tunewright.service import problems

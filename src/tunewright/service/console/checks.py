@@ -24,6 +24,7 @@ from tunewright.service.devices import confined_to
 from tunewright.service.jobs.wording import in_api_terms
 from tunewright.service.settings import inheritable
 from tunewright.service.stores.protocols import DataStore
+from tunewright.training.objectives import objective_of
 
 MOST_WAITING, MOST_SECONDS = 8, 600
 UNWANTED_SECONDS = 3.0  # a page that waits asks twice a second
@@ -61,7 +62,7 @@ class Checks:
 
     def result(self, dataset: str, pinned_url: str, spec: Spec) -> Survey | None:
         """None until it is ready. Only what decides how rows are read counts, so one check serves many jobs."""
-        objective = "dpo" if spec.objective == "dpo" else "sft"  # a row may be a pair beside its messages
+        objective = "dpo" if objective_of(spec).takes_pairs else "sft"  # a row may be a pair beside its messages
         settings = Spec(model=spec.model, data=spec.data, objective=objective).updated({"data.confined": True})
         question = _Question(pinned_url, settings.model_dump_json(), dataset)
         with self._lock:

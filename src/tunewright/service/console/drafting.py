@@ -13,7 +13,7 @@ from pydantic import Field
 
 from tunewright.config.spec import Spec
 from tunewright.errors import TunewrightError
-from tunewright.plan.cards import CARDS, read_gpus
+from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.service import problems
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.console import snippets
@@ -78,7 +78,7 @@ class Drafts:
         return answer | {
             "plan": asdict(estimate(spec, found["statistics"], card)),
             "card": card.name,
-            "cards": list(CARDS),
+            "cards": list(GPUS),
             "own_card": own and own.name,
             "on_cpu": not on_cluster and self._devices.all == (CPU,),
         }

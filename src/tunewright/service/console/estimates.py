@@ -9,33 +9,32 @@ from typing import Any
 
 from tunewright.config.spec import Spec, TrainSpec
 from tunewright.launch.limits import free_memory
-from tunewright.plan import objectives
-from tunewright.plan.cards import Card, find_card
-from tunewright.plan.forecast import Forecast
-from tunewright.plan.rows import Rows
-from tunewright.plan.unopened import plan_unopened
+from tunewright.plan.forecast import Forecast, forecast_from_config
+from tunewright.plan.gpus import Gpu, find_gpu
+from tunewright.plan.job import BatchStats
+from tunewright.training.objectives import objective_of
 
 
-def estimate(spec: Spec, statistics: dict[str, Any], card: Card) -> Forecast:
-    def count_rows(spec: Spec, *_: object) -> tuple[Spec, Rows]:
+def estimate(spec: Spec, statistics: dict[str, Any], card: Gpu) -> Forecast:
+    def count_rows(spec: Spec, *_: object) -> tuple[Spec, BatchStats]:
         blind = spec.method == "full" and not statistics["learns_from_images"]
         return spec.updated({"full.projector": False} if blind else {}), _rows(statistics, spec.train)
 
-    return plan_unopened(objectives.checked(spec), card, free_memory(), count_rows)
+    return forecast_from_config(objective_of(spec).with_defaults(spec), card, free_memory(), count_rows)
 
 
 @cache
-def own_card() -> Card | None:
+def own_card() -> Gpu | None:
     """This machine's first, if it has one that the planner knows."""
     try:
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         names = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
         return None
-    return find_card(names.partition("\n")[0])
+    return find_gpu(names.partition("\n")[0])
 
 
-def _rows(statistics: dict[str, Any], train: TrainSpec) -> Rows:
+def _rows(statistics: dict[str, Any], train: TrainSpec) -> BatchStats:
     """The first epoch stands for the others."""
     lengths, size = statistics["lengths"], train.batch_size
     in_epochs = math.ceil(statistics["rows"] / size) * train.epochs if train.epochs else None
@@ -45,4 +44,4 @@ def _rows(statistics: dict[str, Any], train: TrainSpec) -> Rows:
         for start in range(0, len(lengths), size):
             yield [length for sides in lengths[start : start + size] for length in sides]
 
-    return Rows.sampled(islice(batches(), steps), statistics["longest"], steps, **statistics["shares"])
+    return BatchStats.sampled(islice(batches(), steps), statistics["longest"], steps, **statistics["shares"])

@@ -59,7 +59,7 @@ def _histogram(lengths: list[int]) -> dict[str, Any]:
 
 def _statistics(spec: Spec, data: Data) -> dict[str, Any]:
     """`lengths` has each row's sides, in the first epoch's order."""
-    rows, order = planning.describe_rows(spec, data), loader.shuffled(len(data.training), spec.train.seed, 0)
+    rows, order = planning.describe_batches(spec, data), loader.shuffled(len(data.training), spec.train.seed, 0)
     return {
         "rows": len(order),
         "lengths": [[len(side) for side in sides_of([data.training[row]])] for row in order[:_MOST_LENGTHS]],

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import Spec
-from tunewright.config.targets import as_megatron_means
 from tunewright.errors import RunError, Unanswered
 from tunewright.launch.cluster import Slurm, Task
 from tunewright.launch.kubernetes import placement

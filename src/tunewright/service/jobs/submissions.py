@@ -6,7 +6,7 @@ from contextlib import suppress
 from fastapi import HTTPException
 
 from tunewright.errors import SpecError
-from tunewright.plan.settings import check_settings
+from tunewright.plan.validate import check_settings
 from tunewright.runs import atomic
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.catalogue.objects import Config, TrainingOption

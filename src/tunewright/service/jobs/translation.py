@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunewright.config.targets import as_megatron_means
+from tunewright.config.matrix_names import as_megatron_means
 from tunewright.data.prompt_template import PromptTemplate
 from tunewright.errors import SpecError
 from tunewright.service.jobs.hyperparameters import DatasetParameters, DpoParameters, Hyperparameters, LoraParameters

@@ -14,8 +14,8 @@ from tunewright.errors import ModelError, SpecError
 from tunewright.exporting.export import export
 from tunewright.inference.orders import VLLM_FOLDER
 from tunewright.models import lora
-from tunewright.models.families import open_model
-from tunewright.training import refusals
+from tunewright.models.registry import open_model
+from tunewright.plan import validate
 
 _log = logging.getLogger("tunewright")
 
@@ -23,10 +23,10 @@ _log = logging.getLogger("tunewright")
 def vet(spec: Spec) -> list[str]:
     """Raises what `train` would of the settings and the rows, and gives its notes on them. The rows stay encoded."""
     notes: list[str] = []
-    spec = reading.pinned(refusals.checked(spec, notes.append))
+    spec = reading.pinned(validate.validated(spec, notes.append))
     folder = hub.locate(spec.model, weights=True)
     if spec.method == "lora":
-        lora.select(open_model(folder, spec, torch.device("cpu")).sites(), spec.lora)
+        lora.select(open_model(folder, spec, torch.device("cpu")).lora_targets(), spec.lora)
     return [*notes, *reading.notes(spec, *reading.read_data(spec, folder, date.today()))]
 
 

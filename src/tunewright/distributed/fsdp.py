@@ -1,0 +1,257 @@
+"""Loading each process's shard of every weight, handing the matrices to FSDP2, and summing the other gradients."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from tunewright.config.spec import LoraSpec, ParallelSpec, WeightFormat
+from tunewright.distributed.mesh import INPUTS, OUTPUTS, Meshes, Split
+from tunewright.models import lora
+from tunewright.models.base import LoraTarget, Model
+from tunewright.models.common.moe import Experts
+from tunewright.weights import loading
+from tunewright.weights.cut import ShardSpec
+from tunewright.weights.loading import WeightSpec
+from tunewright.weights.matrix import FORMATS, Matrix, Plain, Stored
+
+Result = TypeVar("Result")
+_BUCKET_VALUES = 2**25
+
+
+@dataclass(frozen=True)
+class ModelSplit:
+    """What a family's tensor, expert and pipeline parallelism did to a model. By default, nothing is split."""
+
+    modules: dict[nn.Module, Split] = field(default_factory=dict)  # how each one's own weights are divided
+    shared_by_ends: nn.Module | None = None  # a module that the first and last stages both hold
+    prefetch_order: Sequence[nn.Module] = ()  # layers that always run one after another
+    moe_layers_elsewhere: tuple[int, int] = (0, 0)  # how many come before this stage, and after it
+
+
+@dataclass(frozen=True)
+class ShardedParam:
+    """This process's part of a trained tensor."""
+
+    parameter: Tensor  # a DTensor if FSDP2 shards it
+    shard: ShardSpec
+    replicas: tuple[dist.ProcessGroup, ...] = ()  # over which its gradient must still be summed after backward
+    is_primary: bool = True  # among its replicas; only the primary is counted and saved
+
+    @classmethod
+    def whole(cls, parameter: Tensor) -> Self:
+        return cls(parameter, ShardSpec.all_of(parameter.shape))
+
+    @property
+    def gradient(self) -> Tensor:
+        """The local gradient. A step without images gives the vision encoder a zero gradient, and does not skip it."""
+        if self.parameter.grad is None:
+            self.parameter.grad = torch.zeros_like(self.parameter)
+        return to_local(self.parameter.grad)
+
+
+def to_local(x: Tensor) -> Tensor:
+    """Return the values that are in this process, to read or to change in place."""
+    return (x.to_local() if isinstance(x, DTensor) else x).detach()
+
+
+def all_reduce_gradients(parameters: Iterable[ShardedParam], dtype: torch.dtype) -> None:
+    """Sum the gradients that FSDP2 does not. Replicas then have the same bits, and so never drift apart."""
+    alike: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        alike[parameter.replicas].append(parameter.gradient)
+    for groups, gradients in alike.items():
+        for bucket in _buckets(gradients) if groups else ():
+            flat = (bucket[0].view(-1) if len(bucket) == 1 else torch.cat([x.flatten() for x in bucket])).to(dtype)
+            for process_group in groups:
+                dist.all_reduce(flat, group=process_group)
+            torch._foreach_copy_([x.view(-1) for x in bucket], flat.split([x.numel() for x in bucket]))
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Group small tensors so that they travel together. A large one goes alone."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET_VALUES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    yield bucket
+
+
+class FsdpRoot(nn.Module):
+    """FSDP2's outermost unit. It holds the weights outside the layers, which stay gathered while `work` runs."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+    def gather(self) -> None:
+        if isinstance(self, FSDPModule):
+            self.unshard()
+
+    def release(self) -> None:
+        """Free the gathered weights. After work without a backward pass they would otherwise go stale."""
+        if isinstance(self, FSDPModule):
+            self.reshard()
+
+
+@dataclass(frozen=True)
+class Sharder:
+    """Fills a model that has been split, but has no weights yet, with this process's shards."""
+
+    root: FsdpRoot
+    meshes: Meshes
+    split: ModelSplit
+    weight_format: WeightFormat
+    trained: Collection[WeightSpec]
+    settings: ParallelSpec
+
+    @property
+    def model(self) -> Model:
+        return self.root.model
+
+    def load(self, on_progress: Callable[[], None]) -> dict[WeightSpec, ShardedParam]:
+        """Load one FSDP2 unit at a time, the innermost first."""
+        left, loaded = self.model.weight_specs(), dict[WeightSpec, ShardedParam]()
+        experts = [module for module in self.model.modules() if isinstance(module, Experts)]
+        for unit in [*experts, *self.model.blocks(), self.root]:
+            inside = set(unit.modules())
+            loaded |= self._load_unit(unit, [weight for weight in left if weight.owner in inside])
+            left = [weight for weight in left if weight.owner not in inside]
+            on_progress()
+        self._set_prefetching()
+        self.root(self.model.check_loaded)
+        self.root.release()
+        return loaded
+
+    def add_adapters(self, targets: Collection[LoraTarget], settings: LoraSpec, seed: int) -> dict[str, ShardedParam]:
+        """Attach new adapters to those targets that are in this process. They are too small for FSDP2 to shard."""
+        layers = {target.name: layer for target, layer in self.model.lora_targets().items()}
+        factors, shards = {}, {}
+        for target in (target for target in targets if target.name in layers):
+            split, pair = self.split.modules.get(layers[target.name]), []
+            initial = lora.initial_factors(target, settings, seed)
+            for name, whole, axis in zip(lora.factor_names(target), initial, (INPUTS, OUTPUTS), strict=True):
+                followed = split if split and (whole.dim() == 3 or split.axis == axis) else None
+                shard = _shard_of(tuple(whole.shape), followed)
+                shards[name] = shard, followed.mesh.size() if followed else 1
+                pair.append(shard.of(whole))
+            factors[target] = pair[0], pair[1]
+        adapters = lora.attach(self.model, factors, settings.scale)
+        return {name: self._describe(factor, *shards[name]) for name, factor in lora.named_factors(adapters).items()}
+
+    def _load_unit(self, unit: nn.Module, weights: Sequence[WeightSpec]) -> dict[WeightSpec, ShardedParam]:
+        """FSDP2 takes its shard from a tensor of the full size, of which only that shard has been read."""
+        ways = max(map(self._ways, weights), default=1)
+        mesh = self.meshes.by_ways[ways].fsdp
+        sharded = {weight for weight in weights if mesh and self._ways(weight) == ways and self._is_shardable(weight)}
+        shards = {}
+        for weight in weights:
+            after_split = _shard_of(weight.shape, self.split.modules.get(weight.owner))
+            shards[weight], rows = after_split, slice(None)
+            if mesh and weight in sharded:
+                shards[weight], rows = after_split.chunk(mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])
+            self._fill(weight, after_split, shards[weight], rows)
+        if mesh and (sharded or unit is self.root):
+            ignored = set(unit.parameters()) - {weight.tensor for weight in sharded}
+            precision = MixedPrecisionPolicy(
+                param_dtype=self.model.dtype if self.trained else None,
+                reduce_dtype=getattr(torch, self.settings.reduce_dtype),
+                cast_forward_inputs=False,
+            )
+            module = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=ignored)
+            module.set_gradient_divide_factor(1)  # the loss has been divided by the whole step's tokens
+            module.set_force_sum_reduction_for_comms(True)
+        return {
+            weight: self._describe(weight.tensor, shard, self._ways(weight), weight.owner is self.split.shared_by_ends)
+            for weight, shard in shards.items()
+        }
+
+    def _set_prefetching(self) -> None:
+        """Apply `parallel.overlap`.
+
+        By itself FSDP2 gathers one unit ahead in backward. In forward it does so only while the host runs ahead of
+        the GPU, which the experts' all-to-all prevents.
+        """
+        if not self.settings.overlap:
+            for unit in _units_in(self.model):
+                unit.set_modules_to_backward_prefetch([unit])
+            return
+        for layer, following in pairwise(layer for layer in self.split.prefetch_order if _units_in(layer)):
+            if isinstance(layer, FSDPModule):
+                layer.set_modules_to_forward_prefetch([*_units_in(layer)[1:], *_units_in(following)[:1]])
+
+    def _describe(self, parameter: Tensor, shard: ShardSpec, ways: int, in_both_ends: bool = False) -> ShardedParam:
+        same, sharded = self.meshes.by_ways[ways].same, isinstance(parameter, DTensor)
+        replicas = [] if sharded or same.size() == 1 else [same.get_group()]
+        if in_both_ends and self.meshes.ends:
+            replicas.append(self.meshes.ends)
+        is_primary = same.get_local_rank() < (self.meshes.layout.shards(ways) if sharded else 1)
+        return ShardedParam(
+            parameter, shard, tuple(replicas), is_primary and (self.meshes.is_first or not in_both_ends)
+        )
+
+    def _ways(self, weight: WeightSpec) -> int:
+        return split.mesh.size() if (split := self.split.modules.get(weight.owner)) else 1
+
+    def _is_shardable(self, weight: WeightSpec) -> bool:
+        """FSDP2 shards by rows, so a tensor with a single row would only be padded for each process."""
+        return len(weight.shape) > 1 and weight.shape[0] > 1 and self._format(weight) is Plain
+
+    def _format(self, weight: WeightSpec) -> type[Stored]:
+        if weight.tensor.is_meta:
+            return FORMATS[weight.storage(self.model.source, self.weight_format)]
+        return type(weight.content) if isinstance(weight.content, Stored) else Plain
+
+    def _fill(self, weight: WeightSpec, after_split: ShardSpec, own: ShardSpec, rows: slice) -> None:
+        """Give the weight the shape of `after_split`, and read only `own` into those `rows` of it."""
+        device, kind = self.model.device, self._format(weight)
+        if not weight.tensor.is_meta:  # it was loaded on the host
+            for part in weight.content.parts if isinstance(weight.content, Matrix) else [weight.content]:
+                part.data = part.data.to(device)
+        elif kind is not Plain:
+            setattr(weight.owner, weight.attribute, self._read_quantized(weight, kind, after_split))
+        else:
+            values = torch.empty(after_split.shape, dtype=self._dtype(weight), device=device)
+            read = partial(loading.read_box, weight, self.model.source, device)
+            own.fill(values[rows] if after_split.shape else values, read)
+            torch.utils.swap_tensors(weight.tensor, nn.Parameter(values, requires_grad=False))  # a tied head follows
+        weight.tensor.requires_grad_(weight in self.trained)
+
+    def _dtype(self, weight: WeightSpec) -> torch.dtype:
+        """Return the dtype that one process would hold the weight in."""
+        source, dtype = self.model.source, self.model.dtype
+        if weight in self.trained or not self.model.casts_weights or source.storage(weight.names[0]) != "bf16":
+            return torch.float32 if self.trained else dtype
+        stored = source.tensors[weight.names[0]].dtype
+        return dtype if isinstance(weight.content, Matrix) and stored.itemsize > dtype.itemsize else stored
+
+    def _read_quantized(self, weight: WeightSpec, kind: type[Stored], shard: ShardSpec) -> Stored:
+        """A matrix's scale is that of the whole, so it is quantized before it is split."""
+        source, dtype, device = self.model.source, self.model.dtype, self.model.device
+        if weight.stacked:
+            names = tuple(weight.names[expert] for expert in shard.runs[0][0])
+            return loading.read_stack(names, source, kind, dtype, device)
+        return loading.convert(source.matrix(weight.name, device), kind, dtype, weight.name).part(shard)
+
+
+def _units_in(module: nn.Module) -> list[FSDPModule]:
+    return [inner for inner in module.modules() if isinstance(inner, FSDPModule)]
+
+
+def _shard_of(shape: tuple[int, ...], split: Split | None) -> ShardSpec:
+    return split.shard(shape) if split else ShardSpec.all_of(shape)

@@ -1,0 +1,180 @@
+"""Loading a model onto a job's processes, ready to train."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from tunewright.config.spec import Spec, WeightFormat
+from tunewright.distributed.fsdp import FsdpRoot, ModelSplit, ShardedParam, Sharder
+from tunewright.distributed.mesh import Meshes
+from tunewright.distributed.runner import DistributedRunner, ModelRunner
+from tunewright.distributed.world import World
+from tunewright.models import lora
+from tunewright.models.base import LoraTarget, Model, Part
+from tunewright.models.common.moe import ROUTER_BIAS
+from tunewright.plan.layout import Layout
+from tunewright.plan.search import Plan
+from tunewright.weights.loading import WeightSpec
+
+_VISION = ("tower", "projector")
+_LEAST_OFFLOADED_VALUES = 2**12
+
+
+@dataclass(frozen=True)
+class Trainable:
+    """What the whole job trains: either adapters on some targets, or some of the model's own weights."""
+
+    targets: list[LoraTarget]
+    weights: dict[WeightSpec, Part]
+    router_biases: list[WeightSpec]  # if they follow the experts' loads
+
+    @classmethod
+    def of(cls, model: Model, spec: Spec, parts: Collection[Part]) -> Self:
+        if spec.method == "lora":
+            return cls(lora.select(model.lora_targets(), spec.lora), {}, [])
+        weights = {weight: part for weight, part in model.trainable().items() if part in parts}
+        biases = [weight for weight in model.weight_specs() if spec.moe.bias_rate and weight.attribute == ROUTER_BIAS]
+        return cls([], weights, biases)
+
+    @property
+    def matrices(self) -> dict[str, Part]:
+        named = {weight.name: part for weight, part in self.weights.items() if len(weight.shape) > 1}
+        return named | {target.name: target.part for target in self.targets}
+
+    def count(self, spec: Spec) -> int:
+        return lora.count_values(self.targets, spec.lora) + sum(math.prod(weight.shape) for weight in self.weights)
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    """A loaded model, and this process's part of what the job trains."""
+
+    runner: ModelRunner
+    trainable: Trainable
+    parameters: dict[str, ShardedParam]  # by their names in a checkpoint
+    router_biases: dict[str, ShardedParam]  # which are saved too, but have no gradient
+    base_values: int  # how many of the base model's values this process holds
+
+    @property
+    def model(self) -> Model:
+        return self.runner.model
+
+
+def parallelize(
+    model: Model, spec: Spec, plan: Plan, parts: Collection[Part], device: torch.device, world: World
+) -> ParallelModel:
+    """Load the model for a resolved spec. With `method=full`, the weights of `parts` become float32 master weights."""
+    dtype = getattr(torch, spec.train.dtype)
+    widest = torch.float32 if spec.method == "full" else dtype
+    if world.size == 1:
+        model.load(plan.weight_format, widest, device, plan.offloaded)
+        model.dtype = dtype
+        parallel = _on_one_process(model, spec, parts)
+    else:
+        model.prepare_for_sharding(plan.weight_format, widest, device)
+        model.dtype = dtype
+        parallel = _on_meshes(model, spec, Meshes(Layout.given(spec.parallel), device), plan, parts, world)
+    if spec.train.offload:
+        parallel.runner.saving_activations = partial(saved_tensors_hooks, _to_host, _to_device)
+    for bias in parallel.router_biases.values():
+        bias.parameter.data = bias.parameter.float()
+    if spec.method == "full":
+        model.set_matmul_formats(spec.train)
+    elif spec.frozen_fp8:
+        model.multiply_in_fp8()
+    model.add_dropout(spec)
+    model.recompute, model.spare_bytes = plan.recompute, plan.spare_bytes
+    return parallel
+
+
+def parallelize_frozen(
+    model: Model, spec: Spec, layout: Layout, weight_format: WeightFormat, device: torch.device, world: World
+) -> ModelRunner:
+    """Load a second model that only runs forward, such as a teacher. `spec` is the job's, resolved."""
+    dtype = getattr(torch, spec.train.dtype)
+    if world.size == 1:
+        model.load(weight_format, dtype, device)
+        return ModelRunner(model.eval())
+    model.prepare_for_sharding(weight_format, dtype, device)
+    meshes, root = Meshes(layout, device), FsdpRoot(model.eval())
+    split = model.split(meshes) or ModelSplit()
+    Sharder(root, meshes, split, weight_format, (), spec.parallel).load(world.advance)
+    return DistributedRunner(root, meshes, split, world)
+
+
+def base_values(model: Model) -> int:
+    """Return the number of values in the whole checkpoint, without an MTP block that is switched off."""
+    tensors = model.source.unpacked().items()
+    return sum(math.prod(info.shape) for name, info in tensors if model.has_mtp or "mtp." not in name)
+
+
+def _on_one_process(model: Model, spec: Spec, parts: Collection[Part]) -> ParallelModel:
+    trainable = Trainable.of(model, spec, parts)
+    for weight in trainable.weights:
+        weight.tensor.data = weight.tensor.data.float()
+    tensors = {weight.name: weight.tensor.requires_grad_() for weight in trainable.weights}
+    if trainable.targets:
+        tensors = lora.named_factors(lora.add_adapters(model, spec.lora, spec.train.seed))
+    parameters = {name: ShardedParam.whole(tensor) for name, tensor in tensors.items()}
+    biases = {weight.name: ShardedParam.whole(weight.tensor) for weight in trainable.router_biases}
+    return ParallelModel(ModelRunner(model), trainable, parameters, biases, base_values(model))
+
+
+def _on_meshes(
+    model: Model, spec: Spec, meshes: Meshes, plan: Plan, parts: Collection[Part], world: World
+) -> ParallelModel:
+    trainable = Trainable.of(model, spec, parts)
+    split = model.split(meshes) or ModelSplit()
+    local = Trainable.of(model, spec, parts) if spec.method == "full" else Trainable([], {}, [])
+    sharder = Sharder(FsdpRoot(model), meshes, split, plan.weight_format, local.weights, spec.parallel)
+    loaded = sharder.load(world.advance)
+
+    parameters = {weight.name: loaded[weight] for weight in local.weights}
+    parameters |= sharder.add_adapters(trainable.targets, spec.lora, spec.train.seed)
+    if meshes.is_first and (meshes.layout.pp > 1 or any(part in _VISION for part in trainable.matrices.values())):
+        vision = [weight for weight, part in local.weights.items() if part in _VISION]
+        model.embeddings.register_forward_hook(partial(_join_to_graph, vision))
+    biases = {weight.name: loaded[weight] for weight in local.router_biases}
+    runner = DistributedRunner(sharder.root, meshes, split, world)
+    return ParallelModel(runner, trainable, parameters, biases, sum(one.shard.count for one in loaded.values()))
+
+
+def _join_to_graph(vision: list[WeightSpec], layer: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
+    """Make every process go backward through the same layers, whether or not its micro-batch has an image.
+
+    FSDP2 needs the same gradients from all of them.
+    """
+    if not torch.is_grad_enabled():
+        return embedded
+    return _WithZeroGradients.apply(embedded.requires_grad_(), *(weight.tensor for weight in vision))
+
+
+class _WithZeroGradients(torch.autograd.Function):
+    """Returns its first input, and gives the others a zero gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.likes = [(weight.shape, weight.dtype) for weight in weights]
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+        return dy, *(dy.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.likes)
+
+
+def _to_host(x: Tensor) -> Tensor | tuple[Tensor, torch.device]:
+    """Offload an activation that backward needs, for `train.offload`. Weights and small tensors stay."""
+    if isinstance(x if x._base is None else x._base, nn.Parameter) or x.numel() < _LEAST_OFFLOADED_VALUES:
+        return x.detach()
+    host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
+    return host.copy_(x.detach(), non_blocking=True), x.device
+
+
+def _to_device(saved: Tensor | tuple[Tensor, torch.device]) -> Tensor:
+    return saved if isinstance(saved, Tensor) else saved[0].to(saved[1], non_blocking=True)

@@ -1,0 +1,254 @@
+"""`Model`: what the trainer, generation and the exporter ask of any model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tunewright.config.matrix_names import check_matmul_exceptions, matmul_format
+from tunewright.config.spec import Matmul, Recompute, Spec, TrainSpec, WeightFormat
+from tunewright.data.encoder import Example
+from tunewright.data.packing import MicroBatch
+from tunewright.data.vision import Vision
+from tunewright.errors import SpecError
+from tunewright.kernels.trained_products import is_native
+from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.registry import Family
+from tunewright.plan.shapes import ModelShape
+from tunewright.weights.loading import WeightSpec
+from tunewright.weights.source import Source, TensorInfo
+
+if TYPE_CHECKING:
+    from tunewright.distributed.fsdp import ModelSplit
+    from tunewright.distributed.mesh import Meshes
+    from tunewright.models.common.moe import LoadBalancer
+
+Part = Literal["language", "mtp", "tower", "projector"]  # checkpoints store these names; "tower" is the vision encoder
+Chooser = Callable[[Tensor], int | None]  # from logits, [vocabulary], to the next token, or to None to stop
+
+
+@dataclass(frozen=True)
+class LoraTarget:
+    """A matrix, or one projection of a layer's routed experts, that can take an adapter."""
+
+    name: str  # in the checkpoint, without ".weight" or an expert's number
+    modules: tuple[str, ...]  # in transformers; several where it splits the rows into equal parts
+    part: Part
+    kind: str  # of the layer that it is in
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in]
+    default: bool = True  # whether it is adapted without being named in lora.targets
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 0
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    hidden: Tensor  # [T, width], ready for the head
+    lookahead: tuple[Tensor, ...] = ()  # the same for each depth of multi-token prediction (MTP)
+    expert_loads: Tensor | None = None  # [MoE layers, experts]: the tokens routed to each, without padding
+
+
+class Model(nn.Module, ABC):
+    """A model that is built without weights, so that its names and sizes can be checked before `load`."""
+
+    source: Source  # of its weights
+    vocabulary: int
+    layer_count: int
+    has_mtp = False
+    quantizable = True  # whether `model.weights` can quantize its experts or MLPs
+    casts_weights = True  # whether its layers take a weight in any dtype
+    loads_on_host = False  # whether each of several processes must first load all of it into host memory
+    least_tokens_per_rank = 1  # under context parallelism
+
+    # Loading and training set these.
+    dtype = torch.bfloat16
+    device = torch.device("meta")
+    recompute: Recompute = "none"
+    has_dropout = False  # which recomputation must then repeat
+    spare_bytes: Callable[[int], int] | None = None  # the memory that a micro-batch of so many tokens leaves unused
+    balancer: LoadBalancer | None = None
+
+    def __init__(self, family: Family) -> None:
+        super().__init__()
+        self.family = family
+
+    # Running it
+
+    @abstractmethod
+    def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
+        """Run the layers, but not the head. In a pipeline, `hidden` is the output of the stage before."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def generate(
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
+    ) -> list[list[int]]:
+        """Return each prompt's greedy continuation, up to and including its stop token.
+
+        A family that can will read the prompts `prefill_tokens` at a time.
+        """
+
+    @abstractmethod
+    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
+        """Continue one prompt with the tokens that `choose` picks. It is called at most `max_new_tokens` times."""
+
+    def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
+        """Return which of a micro-batch's examples go through the layers together."""
+        return [list(range(len(examples)))]
+
+    # Its parts
+
+    @abstractmethod
+    def lora_targets(self) -> dict[LoraTarget, nn.Module]: ...
+
+    @abstractmethod
+    def weight_specs(self) -> list[WeightSpec]: ...
+
+    @abstractmethod
+    def trainable(self) -> dict[WeightSpec, Part]:
+        """Return the weights that a gradient can reach."""
+
+    @property
+    @abstractmethod
+    def embeddings(self) -> nn.Module: ...
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """Return the layers that every forward pass goes through, whatever its examples are."""
+
+    def residual_branches(self) -> list[nn.Module]:
+        """Return the modules whose outputs join the residual stream, or none if this family's are not known."""
+        return []
+
+    def attention_layers(self) -> list[Any]:
+        """Return the attention layers that obey their `attention_dropout`."""
+        return []
+
+    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
+        """Return where `train.matmul` acts with `method=full`: the language model, without its head and routers."""
+        return {}
+
+    def fp8_targets(self) -> list[LoraTarget]:
+        """Return where `train.matmul=fp8` acts with `method=lora`: the large matmuls outside attention."""
+        return []
+
+    # Its memory
+
+    @abstractmethod
+    def shape(self, spec: Spec) -> ModelShape:
+        """Describe the opened model to the planner, with what the job trains marked."""
+
+    @abstractmethod
+    def stored_format(self) -> WeightFormat:
+        """Return how the checkpoint stores the weights that `model.weights` can quantize."""
+
+    @abstractmethod
+    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+        """Return the memory for the weights, and for dequantizing the largest."""
+
+    @abstractmethod
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """Return an allowance for each token of a forward pass without gradients."""
+
+    @abstractmethod
+    def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
+        """Return what generation needs for each sequence of this length, its answer included."""
+
+    # Loading it
+
+    @abstractmethod
+    def load(
+        self,
+        weight_format: WeightFormat | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        offloaded: Sequence[int] = (),
+    ) -> None:
+        """Read the weights. Without a format they stay as stored. The `offloaded` layers stay in host memory."""
+
+    def prepare_for_sharding(
+        self, weight_format: WeightFormat | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Take the place of `load` for a caller that reads each process's shards itself."""
+        self.dtype, self.device = dtype, device
+
+    def split(self, meshes: Meshes) -> ModelSplit | None:
+        """Cut the model, before it has weights, down to this process's part. Only a family with `sharding` does."""
+        return None
+
+    def check_loaded(self) -> None:
+        """Make the checks that need the weights. `load` calls this itself."""
+
+    def check_tokenizer(self, vision: Vision | None) -> None:
+        """Refuse image tokens that differ from those in the checkpoint's config."""
+
+    # Setting it up for training
+
+    def check_dropout(self, train: TrainSpec) -> None:
+        if train.hidden_dropout and not self.residual_branches():
+            raise SpecError("train.hidden_dropout is for Nemotron-H, Llama and its close kin, and Phi-3. Set it to 0.")
+        if train.attention_dropout and not self.attention_layers():
+            raise SpecError("train.attention_dropout is for Llama and its close kin, and Phi-3. Set it to 0.")
+
+    def add_dropout(self, spec: Spec) -> None:
+        """Turn on the dropout that the job asks for. Call this after the adapters are added."""
+        self.has_dropout = spec.drops
+        for module in self.modules():
+            if isinstance(module, Adapter):
+                module.dropout = spec.lora.dropout
+        if probability := spec.train.hidden_dropout:
+            for branch in self.residual_branches():
+                branch.register_forward_hook(partial(_drop_output, probability))
+        if probability := spec.train.attention_dropout:
+            for layer in self.attention_layers():
+                layer.attention_dropout = probability
+
+    def multiply_in_fp8(self) -> None:
+        """Switch the large frozen matmuls to FP8. Call this after the weights have loaded."""
+        for layer in map(self.lora_targets().get, self.fp8_targets()):
+            assert isinstance(layer, Linear)
+            layer.weight.fp8_products = True
+
+    def check_matmul_formats(self, train: TrainSpec, parts: Collection[Part]) -> None:
+        """Refuse formats that reach nothing in the trained `parts`. Call this before the model is split."""
+        names = [(target.name, *target.modules) for target in self.matmul_targets() if target.part in parts]
+        check_matmul_exceptions(names, self.layer_count, train)
+
+    def set_matmul_formats(self, train: TrainSpec) -> None:
+        """Give each trained matrix the format that it multiplies in. Call this after the weights have loaded."""
+        for target, layer in self.matmul_targets().items():
+            assert isinstance(layer, Linear)
+            if not layer.weight.frozen:
+                layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
+
+    def matmul_formats(self) -> dict[str, tuple[Matmul, bool]]:
+        """Return each matrix's format, and whether that format is emulated."""
+        formats = {}
+        for target, layer in self.matmul_targets().items():
+            assert isinstance(layer, Linear)
+            matmul = layer.weight.matmul
+            formats[target.name] = matmul, matmul != "bf16" and not is_native(matmul, layer.weight.parts[0], self.dtype)
+        return formats
+
+
+def draw_normal(name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
+    """Draw a tensor for `model.init=random`: normal matrices, zero biases, and ones for the norms."""
+    tensor = torch.empty(info.shape, device=generator.device)
+    if len(info.shape) > 1:
+        return tensor.normal_(0, std or 0.02, generator=generator)
+    return tensor.fill_(0 if name.endswith("bias") else 1)
+
+
+def _drop_output(probability: float, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return F.dropout(output, probability, layer.training)

@@ -1,0 +1,1 @@
+"""The layers, and the model around them, that our own families are built from."""

@@ -1,0 +1,113 @@
+"""What every layer is told about the micro-batch that passes through it, and the cache that generation keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tunewright.config.spec import Recompute
+from tunewright.kernels.attention import attend
+from tunewright.kernels.conv import causal_conv
+from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.scan import scan
+
+if TYPE_CHECKING:
+    from tunewright.models.common.moe import LoadBalancer
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class KvCache:
+    """Attention's keys and values, and recurrent layers' states. Each tensor has a row for each sequence."""
+
+    lengths: Tensor  # of each sequence so far, with the tokens that are now passing through
+    max_length: int
+    layers: dict[nn.Module, tuple[Tensor, ...]] = field(default_factory=dict)
+    prefilling: Tensor | None = None  # the sequences whose prompts are now passing through
+    decoding: bool = False  # whether the prompts have been read, and each pass has one new token for each sequence
+
+    def store(self, layer: nn.Module, *tensors: Tensor) -> None:
+        """Keep what a layer made of the prompts that are being read."""
+        if layer not in self.layers:
+            self.layers[layer] = tuple(x.new_empty(len(self.lengths), *x.shape[1:]) for x in tensors)
+        for whole, x in zip(self.layers[layer], tensors, strict=True):
+            whole[self.prefilling] = x
+
+    def keep(self, sequences: Tensor) -> None:
+        """Drop all the other sequences."""
+        self.lengths = self.lengths[sequences]
+        for layer, tensors in self.layers.items():
+            self.layers[layer] = tuple(tensor[sequences] for tensor in tensors)
+
+
+@dataclass
+class ForwardContext:
+    """The state of one forward pass over packed sequences.
+
+    Tokens affect one another only through `gather_tokens`, `convolve`, `scan` and `attend`. Context parallelism
+    overrides those, so the layers need know nothing of it.
+    """
+
+    sequences: SequenceBoundaries
+    tokens: int  # any after these are padding
+    recompute: Recompute = "none"
+    spare_bytes: int = 0  # that selective recomputation may spend on keeping more
+    cache: KvCache | None = None
+    expert_loads: dict[nn.Module, Tensor] = field(default_factory=dict)
+    balancer: LoadBalancer | None = None
+    has_dropout: bool = False
+    finished: bool = False  # a layer that runs after the pass has finished is being recomputed
+
+    @property
+    def decoding(self) -> bool:
+        return self.cache is not None and self.cache.decoding
+
+    @property
+    def span(self) -> slice:
+        """The tokens that a Mamba, attention or MLP layer works on in this process."""
+        return slice(0, sum(self.sequences.lengths))
+
+    @property
+    def local(self) -> slice:
+        """The tokens that this process holds between the layers."""
+        return self.span
+
+    @property
+    def unpadded(self) -> int:
+        """How many of the local tokens come before the padding."""
+        return max(0, min(self.tokens, self.local.stop) - self.local.start)
+
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        """Given a row for each local token, return the rows of the whole micro-batch."""
+        return x
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return causal_conv(x, weight, bias, self.sequences)[0]
+
+    def scan(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+        return scan(x, dt, a, b, c, d, self.sequences)[0]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, self.sequences, causal=True)
+
+    def count_routed(self, chosen: Tensor, experts: int) -> Tensor:
+        """Return how many local tokens chose each expert, without the padding."""
+        counted = chosen[: self.unpadded].flatten()
+        return chosen.new_zeros(experts).scatter_add_(0, counted, torch.ones_like(counted))
+
+    def reserve(self, token_bytes: int) -> bool:
+        """Take this much of the spare memory for each token of the span, and return whether it was there."""
+        self.spare_bytes -= (self.span.stop - self.span.start) * token_bytes
+        return self.spare_bytes >= 0
+
+    def run(self, function: Callable[..., Result], *inputs: Any, recomputed_in: Recompute) -> Result:
+        """Call `function`, with gradient checkpointing if the pass has that mode of recomputation."""
+        if self.recompute == recomputed_in and torch.is_grad_enabled():
+            return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=self.has_dropout)
+        return function(*inputs)

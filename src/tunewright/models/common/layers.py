@@ -1,0 +1,182 @@
+"""The dense layers that families share: linear layers with LoRA adapters, norms, attention, the MLP and the trunk.
+
+Each is built on the meta device, and takes packed sequences as one [tokens, width] tensor.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tunewright.kernels.activation import relu_squared
+from tunewright.kernels.attention import attend_to_cache
+from tunewright.kernels.dropout import dropped_product
+from tunewright.kernels.experts import grouped_product
+from tunewright.kernels.norm import branch_off, rms_norm
+from tunewright.models.common.context import ForwardContext
+from tunewright.weights.matrix import Matrix, Plain
+
+
+def empty_parameter(*shape: int, dtype: torch.dtype = torch.bfloat16) -> nn.Parameter:
+    """Return a frozen placeholder, in the checkpoint's dtype, for loading to fill."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+
+
+class Adapter(nn.Module):
+    """A LoRA update, scale * B A, with float32 factors.
+
+    A is [rank, in] and B is [out, rank]. With an adapter for each expert, both have a leading axis of experts.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor, scale: float) -> None:
+        super().__init__()
+        self.a, self.b, self.scale = nn.Parameter(a), nn.Parameter(b), scale
+        self.dropout = 0.0  # of its input
+
+    @property
+    def drops(self) -> bool:
+        return self.dropout > 0 and self.training
+
+    @property
+    def per_expert(self) -> bool:
+        return self.a.dim() == 3
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return A and the scaled B."""
+        return self.a.to(dtype), (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        a, b = self.factors(x.dtype)
+        if ends is None:
+            return F.linear(dropped_product(x, a, self.dropout) if self.drops else F.linear(x, a), b)
+        x = F.dropout(x, self.dropout) if self.drops else x
+        return grouped_product(grouped_product(x, a.mT, ends), b.mT, ends)
+
+
+class Linear(nn.Module):
+    """A linear layer whose weight may be quantized or offloaded. With `experts`, it is a stack of matrices."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, quantizable: bool = False
+    ) -> None:
+        super().__init__()
+        self.weight: Matrix = Plain(empty_parameter(*([experts] if experts else []), outputs, inputs))
+        self.bias = empty_parameter(outputs) if bias else None
+        self.quantizable = quantizable  # whether `model.weights` may quantize it
+        self.adapter: Adapter | None = None
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """For a stack, `ends` says where each expert's tokens end, and a shared adapter is left to the caller."""
+        if x.dim() != 2:
+            return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        if self.adapter is None or not (ends is None or self.adapter.per_expert):
+            if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
+                # In a frozen vision encoder, the matmul can add the bias itself.
+                return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
+            y = self.weight.multiply(x, ends)
+        elif ends is None and self.weight.frozen and not self.adapter.drops:
+            y = self.weight.multiply_adapted(x, *self.adapter.factors(x.dtype))
+        else:
+            y = self.adapter(x, ends) + self.weight.multiply(x, ends)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, groups: int = 1) -> None:
+        super().__init__()
+        self.weight, self.eps, self.groups = empty_parameter(width), eps, groups
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, gate, self.groups)
+
+    def branch_off(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the normalized input and the residual, whose gradients one kernel then adds."""
+        return branch_off(x, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    """Causal grouped-query attention, with no positional encoding."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.q_proj = Linear(width, heads * head_dim)
+        self.k_proj = Linear(width, kv_heads * head_dim)
+        self.v_proj = Linear(width, kv_heads * head_dim)
+        self.o_proj = Linear(heads * head_dim, width)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        q, k, v = (
+            layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        cache, sequences = context.cache, context.sequences
+        if cache and cache.decoding:
+            keys, values = cache.layers[self]
+            rows, last = torch.arange(len(k), device=k.device), cache.lengths - 1
+            keys[rows, :, last], values[rows, :, last] = k, v
+            return self.o_proj(attend_to_cache(q, keys, values, cache.lengths).flatten(1))
+        if cache:
+            keys, values = k.new_zeros(2, len(sequences), k.shape[1], cache.max_length, self.head_dim)
+            keys[sequences.owner, :, sequences.before] = k
+            values[sequences.owner, :, sequences.before] = v
+            cache.store(self, keys, values)
+        return self.o_proj(context.attend(q, k, v).flatten(1))
+
+
+class Mlp(nn.Module):
+    """Two linear layers with a squared ReLU between them."""
+
+    def __init__(self, width: int, inner: int, quantizable: bool = False) -> None:
+        super().__init__()
+        self.up_proj = Linear(width, inner, quantizable=quantizable)
+        self.down_proj = Linear(inner, width, quantizable=quantizable)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self.down_proj(relu_squared(self.up_proj(hidden)))
+
+
+class ResidualLayer(nn.Module):
+    """x + mixer(norm(x)). The mixer is attention, an MLP, a mixture of experts or a family's own, as `kind` says."""
+
+    def __init__(self, kind: str, mixer: nn.Module, width: int, eps: float) -> None:
+        super().__init__()
+        self.kind = kind
+        self.norm = RMSNorm(width, eps)
+        self.mixer = mixer
+
+    @property
+    def branch(self) -> nn.Module:
+        """The module whose output joins the residual stream."""
+        return self.mixer
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return context.run(self.mix, x, context, recomputed_in="full")
+
+    def mix(self, x: Tensor, context: ForwardContext) -> Tensor:
+        normed, x = self.norm.branch_off(x)
+        return x + self.mixer(normed, context)
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.weight = empty_parameter(vocabulary, width)
+
+    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return F.embedding(ids, self.weight).to(dtype)
+
+
+class Backbone(nn.Module):
+    """The embeddings, the layers and the final norm. `forward` takes tokens that are already embedded."""
+
+    def __init__(self, vocabulary: int, width: int, layers: Iterable[nn.Module], eps: float) -> None:
+        super().__init__()
+        self.embeddings = Embedding(vocabulary, width)
+        self.layers = nn.ModuleList(layers)
+        self.norm_f = RMSNorm(width, eps)
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, context)
+        return self.norm_f(x)

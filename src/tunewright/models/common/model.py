@@ -1,0 +1,263 @@
+"""`PackedModel`: a language model made of our own layers, which runs packed sequences without padding.
+
+A family that subclasses it gets LoRA, quantized and offloaded weights, recomputation, FSDP2 and generation.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.config.spec import Spec, WeightFormat
+from tunewright.data.packing import MicroBatch, group
+from tunewright.kernels.choice import is_fast
+from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.experts import has_fast_product
+from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
+from tunewright.models.common.context import ForwardContext, KvCache
+from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
+from tunewright.models.common.moe import ROUTER_BIAS
+from tunewright.models.registry import Family
+from tunewright.plan.memory import inference_token_bytes
+from tunewright.plan.shapes import BITS, ModelShape, WeightSizes, interned
+from tunewright.weights import loading
+from tunewright.weights.files import Checkpoint
+from tunewright.weights.loading import WeightSpec
+from tunewright.weights.matrix import Matrix
+from tunewright.weights.source import RandomWeights, Source
+from tunewright.weights.streaming import Offloaded
+
+_MOST_FINISHED = 0.5  # of the sequences in the cache. Dropping them copies it, so many are dropped at a time.
+
+
+class PackedModel(Model):
+    """A backbone and a head. By default, the checkpoint names each tensor by its path in the model."""
+
+    def __init__(self, family: Family, backbone: Backbone) -> None:
+        super().__init__(family)
+        self.vocabulary, self.width = backbone.embeddings.weight.shape
+        self.layer_count = len(backbone.layers)
+        self.backbone = backbone
+        self.lm_head = Linear(self.width, self.vocabulary)
+        self.new_context: Callable[..., ForwardContext] = ForwardContext
+
+    # Running it
+
+    def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
+        spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
+        context = self.new_context(
+            SequenceBoundaries(batch.lengths, self.device),
+            batch.tokens,
+            self.recompute,
+            spare_bytes,
+            balancer=self.balancer,
+            has_dropout=self.has_dropout,
+        )
+        ids = batch.ids.to(self.device, non_blocking=True)
+        hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
+        loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
+        lookahead = self.predict_ahead(ids, hidden, context, mtp_depth)
+        context.finished = True
+        return ModelOutput(hidden, lookahead, loads)
+
+    def embed(self, ids: Tensor, batch: MicroBatch, context: ForwardContext) -> Tensor:
+        """Return the embeddings of this process's tokens."""
+        return self.backbone.embeddings(ids[context.local], self.dtype)
+
+    def predict_ahead(self, ids: Tensor, hidden: Tensor, context: ForwardContext, depth: int) -> tuple[Tensor, ...]:
+        """Return the head's input for each depth of multi-token prediction, in a family that has it."""
+        return ()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    # Generating
+
+    @torch.no_grad()
+    def generate(
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
+    ) -> list[list[int]]:
+        cache = KvCache(torch.tensor(prompts.lengths, device=self.device), max(prompts.lengths) + max_new_tokens)
+        ids = torch.empty_like(cache.lengths)
+        for some in group(prompts.lengths, prefill_tokens or prompts.tokens):
+            cache.prefilling = torch.tensor(some, device=self.device)
+            ids[cache.prefilling] = self._prefill(prompts.select(some), cache).argmax(-1)
+
+        def step(ids: Tensor) -> None:
+            ids.copy_(self._decode(ids, cache).argmax(-1))
+
+        answers = [[token] for token in ids.tolist()]
+        cached, steps = answers, self._repeat(partial(step, ids))
+        for _ in range(max_new_tokens - 1):
+            going = [row for row, answer in enumerate(cached) if answer[-1] not in stop]
+            if not going:
+                break
+            if len(going) <= (1 - _MOST_FINISHED) * len(cached):
+                rows = torch.tensor(going, device=self.device)
+                cache.keep(rows)
+                ids, cached = ids[rows], [cached[row] for row in going]
+                steps = self._repeat(partial(step, ids))
+            next(steps)
+            for answer, token in zip(cached, ids.tolist(), strict=True):
+                if answer[-1] not in stop:
+                    answer.append(token)
+        return answers
+
+    @torch.no_grad()
+    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
+        cache = KvCache(torch.tensor(prompt.lengths, device=self.device), prompt.tokens + max_new_tokens)
+        cache.prefilling = torch.zeros_like(cache.lengths)
+        logits, ids = self._prefill(prompt, cache), torch.zeros_like(cache.lengths)
+        steps = self._repeat(lambda: logits.copy_(self._decode(ids, cache)))
+        for remaining in reversed(range(max_new_tokens)):
+            if (token := choose(logits[0])) is None or not remaining:
+                break
+            ids.fill_(token)
+            next(steps)
+
+    def _prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
+        """Fill the cache, and return the logits after each prompt."""
+        context = ForwardContext(SequenceBoundaries(prompts.lengths, self.device), prompts.tokens, cache=cache)
+        hidden = self.backbone(self.embed(prompts.ids.to(self.device), prompts, context), context)
+        return self.logits(hidden[context.sequences.bounds[1:] - 1])
+
+    def _decode(self, ids: Tensor, cache: KvCache) -> Tensor:
+        """Add one token to each sequence, and return the logits after it."""
+        cache.decoding = True
+        cache.lengths += 1
+        context = ForwardContext(SequenceBoundaries([1] * len(ids), ids.device), len(ids), cache=cache)
+        return self.logits(self.backbone(self.backbone.embeddings(ids, self.dtype), context))
+
+    def _repeat(self, step: Callable[[], object]) -> Iterator[object]:
+        """Take a decoding step each time that the iterator is advanced.
+
+        Launching a step's thousands of kernels takes longer than running them. So once a first step has compiled
+        them, they are captured in a CUDA graph and replayed.
+        """
+        yield step()
+        if self._can_capture():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                step()
+            step = graph.replay
+        while True:
+            yield step()
+
+    def _can_capture(self) -> bool:
+        """Whether a step never waits for the GPU, as offloading and the experts' reference matmul both do."""
+        layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
+        stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
+        stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
+        offloads = any(isinstance(layer.weight, Offloaded) for layer in layers)
+        fast = self.device.type == "cuda" and is_fast(self.backbone.embeddings.weight, self.dtype)
+        return fast and all(map(has_fast_product, stacks)) and not offloads
+
+    # Its parts
+
+    def checkpoint_name(self, path: str) -> str:
+        """Return the checkpoint's name for the module or tensor at a path in the model."""
+        return path
+
+    def lora_target(self, path: str, layer: Linear, part: Part, kind: str) -> LoraTarget:
+        """Describe the linear layer at a path in the model."""
+        return LoraTarget(self.checkpoint_name(path), (path,), part, kind, layer.weight.shape)
+
+    def lora_targets(self) -> dict[LoraTarget, nn.Module]:
+        return {
+            self.lora_target(path, layer, "mtp" if path.startswith("mtp") else "language", block.kind): layer
+            for prefix, block in self.named_modules()
+            if isinstance(block, ResidualLayer)
+            for path, layer in block.named_modules(prefix=prefix)
+            if isinstance(layer, Linear)
+        }
+
+    def weight_specs(self) -> list[WeightSpec]:
+        return list(loading.find_slots(self, self.checkpoint_name))
+
+    def trainable(self) -> dict[WeightSpec, Part]:
+        return {weight: "language" for weight in self.weight_specs() if weight.attribute != ROUTER_BIAS}
+
+    @property
+    def embeddings(self) -> nn.Module:
+        return self.backbone.embeddings
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, ResidualLayer)]
+
+    def residual_branches(self) -> list[nn.Module]:
+        return [module.branch for module in self.modules() if isinstance(module, ResidualLayer)]
+
+    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
+        return {target: layer for target, layer in self.lora_targets().items() if target.part in ("language", "mtp")}
+
+    def fp8_targets(self) -> list[LoraTarget]:
+        language = (target for target in self.lora_targets() if target.part in ("language", "mtp"))
+        return [target for target in language if target.kind != "attention" and target.default]
+
+    # Its memory
+
+    def shape(self, spec: Spec) -> ModelShape:
+        spec = spec if self.has_mtp else spec.updated({"train.mtp_weight": 0})
+        shape = self.family.shape(spec, self.stored_format(), str).as_trained(spec)
+        weights, layers = self.weight_specs(), self._matrices_by_layer()
+
+        def measure(weight_format: WeightFormat) -> WeightSizes:
+            sizes = {weight: weight.nbytes(self.source, weight_format) for weight in weights}
+            return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
+
+        return replace(shape, measured={name: measure(name) for name in BITS})
+
+    def stored_format(self) -> WeightFormat:
+        return loading.stored_as(self.weight_specs(), self.source)
+
+    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+        weights = self.weight_specs()
+        largest = max(math.prod(weight.shape) for weight in weights)
+        return sum(weight.nbytes(self.source, weight_format) for weight in weights) + largest * dtype.itemsize
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return inference_token_bytes(self.family.shape(Spec(), "bf16", str), dtype.itemsize)
+
+    def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
+        """Count one more layer of each kind than there are, since dropping sequences copies a layer at a time."""
+        layers = Counter(interned(self.family.shape(Spec(), "bf16", str).layers))
+        return sum((count + 1) * layer.cache_bytes(dtype.itemsize, length) for layer, count in layers.items())
+
+    # Loading it
+
+    def open_weights(self, folder: Path, spec: Spec, device: torch.device) -> Self:
+        """Take the weights from the folder's checkpoint or from the seed, as `model.init` says. None is read yet."""
+        if spec.model.init == "checkpoint":
+            source: Source = Checkpoint(folder)
+        else:
+            source = self.random_weights(spec.train.seed, device, spec.model.init_std)
+        self.use(source, mtp=spec.train.mtp_weight != 0)
+        return self
+
+    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> Source:
+        return RandomWeights(loading.inventory(self.weight_specs()), partial(draw_normal, std=std), seed, device)
+
+    def use(self, source: Source, mtp: bool) -> None:
+        """Check the source's tensors against the model. An MTP block is kept only if `mtp` is true."""
+        loading.verify(source, loading.inventory(self.weight_specs()), {})
+        self.source = source
+
+    def load(
+        self,
+        weight_format: WeightFormat | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        offloaded: Sequence[int] = (),
+    ) -> None:
+        layers = [matrices for number, matrices in enumerate(self._matrices_by_layer()) if number in offloaded]
+        loading.fill(self.weight_specs(), self.source, weight_format, dtype, device, layers)
+        self.dtype, self.device = dtype, device
+
+    def _matrices_by_layer(self) -> list[list[WeightSpec]]:
+        matrices = {weight.owner: weight for weight in self.weight_specs() if isinstance(weight.content, Matrix)}
+        return [[matrices[part] for part in layer.modules() if part in matrices] for layer in self.backbone.layers]

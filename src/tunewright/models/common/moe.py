@@ -1,0 +1,268 @@
+"""The mixture of experts: the router, the routed experts, and keeping their loads even in training."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tunewright.config.spec import MoeSpec
+from tunewright.kernels import experts, fp8
+from tunewright.kernels.experts import (
+    Routing,
+    activate,
+    combine,
+    dispatch,
+    grouped_product,
+    router_logits,
+    sort_by_expert,
+)
+from tunewright.models.common.context import ForwardContext
+from tunewright.models.common.layers import Linear, Mlp, empty_parameter
+from tunewright.plan.shapes import EXPERT_CHUNK_TOKENS, MoeConfig
+from tunewright.weights.matrix import Matrix, Plain
+
+ROUTER_BIAS = "e_score_correction_bias"
+
+
+class Moe(nn.Module):
+    """Routed experts beside one shared expert. With a latent width, the routed experts work in that narrower space."""
+
+    def __init__(self, config: MoeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gate = Router(config)
+        self.fc1_latent_proj = Linear(config.width, config.latent) if config.latent else nn.Identity()
+        self.experts = Experts(config)
+        self.fc2_latent_proj = Linear(config.latent, config.width) if config.latent else nn.Identity()
+        self.shared_experts = Mlp(config.width, config.shared_inner)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        chosen, weights = self.gate(hidden, context)
+        if context.cache is None:
+            context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
+        routing = sort_by_expert(chosen, self.config.experts)
+        routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, context)
+        return self.fc2_latent_proj(routed) + self.shared_experts(hidden, context)
+
+
+class Router(nn.Module):
+    """A sigmoid top-k router with a bias for each expert."""
+
+    def __init__(self, config: MoeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = empty_parameter(config.experts, config.width)
+        self.e_score_correction_bias = empty_parameter(config.experts, dtype=torch.float32)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their float32 weights."""
+        scores = router_logits(hidden, self.weight).sigmoid()
+        chosen = self.choose(scores.detach(), hidden.dtype)
+        if (balancer := context.balancer) and balancer.settings.force_balance:
+            chosen = _round_robin(scores, chosen.shape[1], context)
+        weights = scores.gather(1, chosen)
+        if self.config.normalize_top_k:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights * self.config.routing_scale
+        return chosen, balancer.apply(self, scores, chosen, weights, context) if balancer else weights
+
+    def choose(self, scores: Tensor, dtype: torch.dtype) -> Tensor:
+        """Pick each token's experts. The bias steers the choice, but not the weights."""
+        return experts.best_experts(scores + self.e_score_correction_bias, self.config.top_k, dtype)
+
+
+class Experts(nn.Module):
+    """The routed experts: two stacks of matrices with a squared ReLU between them."""
+
+    def __init__(self, config: MoeConfig) -> None:
+        super().__init__()
+        self.up_proj = Linear(config.expert_width, config.inner, experts=config.experts, quantizable=True)
+        self.down_proj = Linear(config.inner, config.expert_width, experts=config.experts, quantizable=True)
+
+    def forward(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
+        """Compute `routed`, by whichever way is fastest for what learns and what is recomputed."""
+        up, down = self.up_proj, self.down_proj
+        if context.cache is None and _is_bare(up) and _is_bare(down):
+            return _BareExperts.apply(x, weights, routing, up.weight, down.weight, context.recompute != "selective")
+        learns = _learns_per_expert(up) or _learns_per_expert(down)
+        if learns and context.recompute != "none" and len(x) > EXPERT_CHUNK_TOKENS:
+            return self._in_chunks(x, weights, routing, context.has_dropout)
+        if learns or context.recompute != "selective":
+            return context.run(self.routed, x, weights, routing, recomputed_in="selective")
+        y, total = _FrozenExperts.apply(x, weights, _shared_adapter(up, x), routing, up.weight, down.weight)
+        return _plus(y, _shared_adapter(down, total))
+
+    def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+        """Send each token through its experts, and sum the results.
+
+        The routing weights act before the down projection, so the backward pass never needs that matmul again.
+        """
+        shift = _shared_adapter(self.up_proj, x)
+        active, total = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, shift, routing)
+        shared = _shared_adapter(self.down_proj, total)
+        return _plus(combine(self.down_proj(active, routing.ends), routing), shared)
+
+    def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, has_dropout: bool) -> Tensor:
+        """Take a very long micro-batch in chunks, since its routed tokens would not fit even for one layer."""
+        chosen, outputs = torch.searchsorted(routing.ends, routing.rows.int(), right=True), []
+        chunks = zip(*(whole.split(EXPERT_CHUNK_TOKENS) for whole in (x, weights, chosen)), strict=True)
+        for tokens, their_weights, their_experts in chunks:
+            inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends))
+            outputs.append(checkpoint(self.routed, *inputs, use_reentrant=False, preserve_rng_state=has_dropout))
+        return torch.cat(outputs)
+
+
+class _FrozenExperts(torch.autograd.Function):
+    """`Experts.routed` for frozen experts, with its recomputation written by hand.
+
+    The up projection is dequantized only once, the activation is not redone, and each kernel writes FP8 itself if the
+    next matmul takes that.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, up: Matrix, down: Matrix
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weights, shift)
+        ctx.routing, ctx.matrices, steps = routing, (up, down), fp8 if up.fp8_products else experts
+        active, total = steps.activate(up.product(steps.dispatch(x, routing), routing.ends), weights, shift, routing)
+        return combine(down.product(active, routing.ends), routing), total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weights, shift), routing, (up, down) = ctx.saved_tensors, ctx.routing, ctx.matrices
+        steps = fp8 if up.fp8_products else experts
+        dactive = down.product(steps.dispatch(dy, routing), routing.ends, backward=True)
+        up = up if up.fp8_products else Plain(up.dense(x.dtype))
+        hidden = up.product(steps.dispatch(x, routing), routing.ends)
+        dhidden, dweights, dshift = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
+        del hidden, dactive
+        return combine(up.product(dhidden, routing.ends, backward=True), routing), dweights, dshift, None, None, None
+
+
+class _BareExperts(torch.autograd.Function):
+    """`Experts.routed` for frozen experts without adapters.
+
+    No adapter comes between the two matmuls, so they apply the activation themselves. The routing weights act on the
+    narrow outputs, as those are summed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, up: Matrix, down: Matrix, keep: bool) -> Tensor:
+        squares = experts.squared_product(dispatch(x, routing), up.dense(x.dtype).mT, routing.ends)
+        ctx.save_for_backward(squares if keep else x, weights)
+        ctx.routing, ctx.matrices, ctx.keep = routing, (up, down), keep
+        return experts.weighted_sum(grouped_product(squares, down.dense(x.dtype).mT, routing.ends), weights, routing)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (saved, weights), routing, (up, down) = ctx.saved_tensors, ctx.routing, ctx.matrices
+        ends = routing.ends
+        squares = saved if ctx.keep else experts.squared_product(dispatch(saved, routing), up.dense(dy.dtype).mT, ends)
+        dhidden, dweights = experts.square_gradients(dispatch(dy, routing), down.dense(dy.dtype), ends, squares)
+        del squares
+        dx = experts.weighted_sum(up.product(dhidden, ends, backward=True), weights, routing)
+        return dx, dweights[routing.rows], None, None, None, None
+
+
+def _is_bare(stack: Linear) -> bool:
+    return stack.adapter is None and stack.weight.frozen and not stack.weight.fp8_products
+
+
+def _shared_adapter(stack: Linear, x: Tensor) -> Tensor | None:
+    """Apply an adapter that all experts share. It is linear and the same for each, so it runs once for a token."""
+    return None if stack.adapter is None or stack.adapter.per_expert else stack.adapter(x)
+
+
+def _plus(y: Tensor, shared: Tensor | None) -> Tensor:
+    return y if shared is None else y + shared
+
+
+def _learns_per_expert(stack: Linear) -> bool:
+    return any(parameter.requires_grad and parameter.dim() == 3 for parameter in stack.parameters())
+
+
+@dataclass
+class LoadBalancer:
+    """Applies the `moe.*` settings during one step. `docs/recipes.md` has the formulas.
+
+    It works sequence by sequence, so that packing and the layout change nothing.
+    """
+
+    settings: MoeSpec
+    sequences: int  # in the whole step
+    losses: list[Tensor] = field(default_factory=list)  # this process's part of each layer's, for each micro-batch
+    loads: dict[Router, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+    def apply(self, router: Router, scores: Tensor, chosen: Tensor, weights: Tensor, context: ForwardContext) -> Tensor:
+        """Return the routing weights, limited to the capacity and carrying the balancing loss into backward."""
+        settings, count = self.settings, scores.shape[1]
+        is_first_pass = torch.is_grad_enabled() and not context.finished  # a recomputed layer must not count again
+        if settings.bias_rate and is_first_pass:
+            self.loads[router].append(context.count_routed(chosen, count))
+        if settings.capacity:
+            weights = weights * _within_capacity(chosen, weights.detach(), count, settings.capacity, context)
+        if settings.balance_weight and torch.is_grad_enabled():
+            loss = _imbalance(scores, chosen.shape[1], context) / self.sequences
+            if is_first_pass:
+                self.losses.append(loss.detach())
+            weights = _WithAuxiliaryLoss.apply(weights, settings.balance_weight * loss)
+        return weights
+
+    def update_biases(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
+        """Move each router's bias towards an even load. `all_reduce` sums over the processes with these layers."""
+        if not self.loads:
+            return
+        loads = all_reduce(torch.stack([torch.stack(counts).sum(0) for counts in self.loads.values()]))
+        for router, load in zip(self.loads, loads, strict=True):
+            direction = (load.sum() - load * len(load)).sign()  # in whole numbers, so that a tie is exact
+            router.e_score_correction_bias.add_(direction * self.settings.bias_rate)
+
+
+def _round_robin(scores: Tensor, top_k: int, context: ForwardContext) -> Tensor:
+    """Let the tokens take the experts in turn, whatever their scores."""
+    turns = torch.arange(context.local.start * top_k, context.local.stop * top_k, device=scores.device)
+    return turns.view(-1, top_k) % scores.shape[1]
+
+
+def _imbalance(scores: Tensor, top_k: int, context: ForwardContext) -> Tensor:
+    """Return the balancing loss, summed over sequences. An evenly routed one gives 1, and the bias plays no part."""
+    sequences, count = context.sequences, scores.shape[1]
+    best = context.gather_tokens(scores.detach().topk(top_k, sorted=False).indices)
+    loads = scores.new_zeros(len(sequences) * count)
+    loads.scatter_add_(0, _queue_numbers(best, count, context), scores.new_ones(best.numel()))
+    loads = loads.view(-1, count) * (count / top_k / sequences.bounds.diff().float().square())[:, None]
+    shares = scores / (scores.sum(-1, keepdim=True) + 1e-20)
+    return (shares * loads[sequences.owner[context.local]])[: context.unpadded].sum()
+
+
+def _within_capacity(chosen: Tensor, weights: Tensor, count: int, factor: float, context: ForwardContext) -> Tensor:
+    """Return whether each choice is among the heaviest that its sequence sends to that expert."""
+    top_k = chosen.shape[1]
+    order = context.gather_tokens(weights).flatten().argsort(descending=True, stable=True)
+    queues, within = _queue_numbers(context.gather_tokens(chosen), count, context)[order].sort(stable=True)
+    ranks = torch.arange(len(queues), device=queues.device) - torch.searchsorted(queues, queues)
+    limits = (context.sequences.bounds.diff().double() * top_k / count * factor).ceil()
+    kept = torch.empty_like(ranks, dtype=torch.bool).scatter_(0, order[within], ranks < limits[queues // count])
+    return kept.view(-1, top_k)[context.local]
+
+
+def _queue_numbers(chosen: Tensor, count: int, context: ForwardContext) -> Tensor:
+    """Give each pair of a sequence and an expert its own number."""
+    return (chosen + count * context.sequences.owner[:, None]).flatten()
+
+
+class _WithAuxiliaryLoss(torch.autograd.Function):
+    """Returns its first input, and adds the second to the loss. A pipeline's earlier stages have no other way to."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return dy, dy.new_ones(())

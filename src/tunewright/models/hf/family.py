@@ -1,0 +1,267 @@
+"""Any family that transformers builds, as the registry and the planner see it.
+
+Its shape is estimated from the keys that most configs have, and `train` checks that against the built model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import starmap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import AliasPath, BaseModel, Field, PositiveInt, ValidationError
+
+from tunewright.config.spec import Spec, WeightFormat
+from tunewright.errors import ModelError
+from tunewright.models.registry import Family, aliased
+from tunewright.plan.layout import Layout
+from tunewright.plan.shapes import (
+    Activations,
+    Block,
+    MatrixShape,
+    ModelShape,
+    VisionBlock,
+    attention_matrices,
+    interned,
+    vision_layer_matrices,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+    from tunewright.models.base import Model
+
+
+FUSED = ("llama", "mistral", "qwen2", "qwen3", "granite")  # families that run on our kernels
+_KNOWN = (
+    *FUSED,
+    "phi3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "smollm3",
+    "olmo2",
+    "gpt_oss",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)
+_DELTA_RULE_VALUES = (
+    32  # transformers' linear attention keeps this many values for each of a token's own, mostly in float32
+)
+_TIED = ("gemma", "gemma2", "gemma3_text", "smollm3")  # unless the config says otherwise
+_UNFUSED = 1.75  # transformers' own norms and activations keep more than our kernels do
+_SCORE_COPIES = 3  # of attention's scores, that exist for a moment beside those that are kept
+_SHARING_AN_INPUT = ("k_proj", "v_proj", "up_proj")
+
+
+class TransformersFamily(Family):
+    def open(self, folder: Path, spec: Spec, device: torch.device) -> Model:
+        from tunewright.models.hf.model import TransformersModel  # which imports torch
+
+        return TransformersModel(self, folder, spec, device)
+
+    def shape(self, spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> ModelShape:
+        config = self.config
+        text = _given(config.get("text_config") or config)
+        try:
+            sizes = _Decoder.model_validate(text)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ModelError(
+                f"This model's size cannot be told from config.json. {problem['loc'][0]}: {problem['msg']}. "
+                "`tunewright train` measures the model itself, before any weight loads."
+            ) from None
+        if sizes.model_type not in _KNOWN:
+            note(f"The planner does not know the family {sizes.model_type!r}, and takes its layers to be like Llama's.")
+        width, head_dim = sizes.width, sizes.head_dim or sizes.width // sizes.heads
+        # transformers loads a 16-bit checkpoint whole, so quantizing it afterwards does not lower the peak.
+        quantizable = stored != "bf16" or spec.model.init == "random"
+        if sizes.block_configs:
+            note(
+                "Only this model's own code can build it, and that is never run, so it can be planned but not trained."
+            )
+            layers = [_searched_layer(sizes, head_dim, quantizable, one) for one in sizes.block_configs]
+        else:
+            layers = [_decoder_layer(sizes, head_dim, quantizable, sizes.is_linear(n)) for n in range(sizes.layers)]
+        table = MatrixShape("weight", sizes.vocab_size, width, adapter="never")
+        tied = (text | config).get("tie_word_embeddings", sizes.model_type in _TIED)
+        blocks = [Block("embeddings", () if tied else (table,)), *layers, Block("head", (table,), width)]
+        if "vision_config" in config:
+            note("The vision encoder is taken to be a plain transformer, of base size where the config is silent.")
+            blocks += _vision_blocks(_given(config["vision_config"]), width)
+        return transformer_shape(config, blocks, width, sizes.heads * head_dim, sizes.vocab_size, stored)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DecoderBlock(Block):
+    """The planner's view of a whole transformer layer: attention and an MLP or a mixture of experts."""
+
+    width: int
+    fused: bool
+    scratch: int = 0  # values that it keeps for each token, beyond what its matrices account for
+    scored_heads: int = 0  # those of its attention, if each keeps a score for every pair of a sequence's tokens
+
+    has_fp8_matmuls = True
+    sublayers = 2
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        whole = sum(
+            matrix.top_k * (matrix.outputs + (0 if matrix.name.endswith(_SHARING_AN_INPUT) else matrix.inputs))
+            for matrix in self.matrices
+        )
+        scores = self.scored_heads * longest
+        whole = (whole if self.fused else int(_UNFUSED * whole)) + self.scratch + scores
+        return Activations(whole, self.width, self.width, whole + _SCORE_COPIES * scores)
+
+
+def transformer_shape(
+    config: dict[str, Any], blocks: Sequence[Block], width: int, query_width: int, vocabulary: int, stored: WeightFormat
+) -> ModelShape:
+    """Put a shape together from blocks that are estimated or measured, and give its layers their activations."""
+    sliding = config.get("sliding_window") and config.get("use_sliding_window", True)
+    fused = config.get("model_type") in FUSED and not sliding
+
+    def as_decoder(number: int, block: Block) -> DecoderBlock:
+        scratch, scored_heads = _extra_activations(config, number)
+        return DecoderBlock(
+            "layer",
+            block.matrices,
+            block.small,
+            trained=block.trained,
+            query_width=query_width,
+            width=width,
+            fused=fused,
+            scratch=scratch,
+            scored_heads=scored_heads,
+        )
+
+    layers = interned(starmap(as_decoder, enumerate(block for block in blocks if block.role == "layer")))
+    last = tuple(block for block in blocks if block.role == "head")
+    return ModelShape(
+        first=tuple(block for block in blocks if block.role not in ("layer", "head")),
+        layers=layers,
+        last=last,
+        paths=[[f"model.layers.{number}"] for number in range(len(layers))] + [[]] * len(last),
+        width=width,
+        vocabulary=vocabulary,
+        stored=stored,
+        fused=fused,
+        has_attention_dropout=True,
+    )
+
+
+def _extra_activations(config: dict[str, Any], layer: int) -> tuple[int, int]:
+    """Return a layer's `scratch` and `scored_heads`, as counted in the tensors that transformers' code saves."""
+    try:
+        sizes = _Decoder.model_validate(_given(config.get("text_config") or config))
+    except ValidationError:
+        return 0, 0
+    if sizes.is_linear(layer):
+        return _DELTA_RULE_VALUES * sizes.linear_num_value_heads * sizes.linear_value_head_dim, 0
+    if sizes.model_type == "gpt_oss":  # its experts clamp their values, and its attention has no fused kernel
+        return 2 * sizes.num_experts_per_tok * (sizes.inner or 0), sizes.heads
+    return 0, 0
+
+
+class _Sizes(BaseModel):
+    """The sizes of a transformer: the language model, or a vision encoder."""
+
+    model_type: str = "unnamed"
+    width: PositiveInt = aliased(..., "hidden_size", "n_embd", "d_model")
+    layers: PositiveInt = aliased(..., "num_hidden_layers", "n_layer", "num_layers", "depth")
+    inner: PositiveInt | None = aliased(None, "intermediate_size", "n_inner", "ffn_dim")
+
+
+class _SearchedLayer(BaseModel):
+    """A layer of DeciLM (Llama Nemotron Super), in which each half has a size of its own, or is left out."""
+
+    heads_in_group: PositiveInt | None = Field(None, validation_alias=AliasPath("attention", "n_heads_in_group"))
+    ffn_mult: float | None = Field(None, ge=0, le=1000, validation_alias=AliasPath("ffn", "ffn_mult"))
+
+
+class _Decoder(_Sizes):
+    vocab_size: PositiveInt
+    heads: PositiveInt = aliased(1, "num_attention_heads", "n_head")
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    experts: int = aliased(0, "num_local_experts", "num_experts", "n_routed_experts")
+    num_experts_per_tok: PositiveInt = 2
+    moe_intermediate_size: PositiveInt | None = None
+    shared_expert_intermediate_size: int = 0
+    block_configs: list[_SearchedLayer] = []
+    layer_types: list[str] = []
+    linear_num_key_heads: int = 0
+    linear_key_head_dim: int = 0
+    linear_num_value_heads: int = 0
+    linear_value_head_dim: int = 0
+
+    def is_linear(self, layer: int) -> bool:
+        """Whether Qwen3.5's gated delta rule takes the place of its attention."""
+        return bool(self.linear_num_value_heads) and self.layer_types[layer : layer + 1] == ["linear_attention"]
+
+
+def _decoder_layer(sizes: _Decoder, head_dim: int, quantizable: bool, linear: bool = False) -> Block:
+    width, inner = sizes.width, sizes.inner or 4 * sizes.width
+
+    def mlp(prefix: str, size: int) -> list[MatrixShape]:
+        shapes = {"gate_proj": (size, width), "up_proj": (size, width), "down_proj": (width, size)}
+        return [MatrixShape(f"{prefix}.{name}", *shape) for name, shape in shapes.items()]
+
+    kv_heads = sizes.num_key_value_heads or sizes.heads
+    queries, keys = sizes.heads * head_dim, kv_heads * head_dim
+    matrices = attention_matrices(width, sizes.heads, kv_heads, head_dim, "self_attn.")
+    if linear:
+        matrices = _linear_attention(sizes)
+    elif sizes.linear_num_value_heads:  # beside the queries it makes a gate for the output
+        matrices[0] = replace(matrices[0], outputs=2 * queries)
+    if sizes.model_type == "phi3":
+        matrices[:3] = [MatrixShape("self_attn.qkv_proj", queries + 2 * keys, width)]
+        matrices += [MatrixShape("mlp.gate_up_proj", 2 * inner, width), MatrixShape("mlp.down_proj", width, inner)]
+    elif sizes.experts:
+        stacks = mlp("mlp.experts", sizes.moe_intermediate_size or inner)
+        matrices += [
+            replace(matrix, experts=sizes.experts, top_k=sizes.num_experts_per_tok, adapter="never")
+            for matrix in stacks
+        ]
+        matrices += [MatrixShape("mlp.gate", sizes.experts, width, adapter="never")]
+        if sizes.shared_expert_intermediate_size:
+            matrices += mlp("mlp.shared_expert", sizes.shared_expert_intermediate_size)
+    else:
+        matrices += [replace(matrix, quantizable=quantizable) for matrix in mlp("mlp", inner)]
+    return Block("layer", tuple(matrices), 2 * width)
+
+
+def _linear_attention(sizes: _Decoder) -> list[MatrixShape]:
+    heads, keys = sizes.linear_num_value_heads, sizes.linear_num_key_heads * sizes.linear_key_head_dim
+    values = heads * sizes.linear_value_head_dim
+    outputs = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    inward = [MatrixShape(f"linear_attn.in_proj_{name}", size, sizes.width) for name, size in outputs.items()]
+    return [*inward, MatrixShape("linear_attn.out_proj", sizes.width, values)]
+
+
+def _searched_layer(sizes: _Decoder, head_dim: int, quantizable: bool, own: _SearchedLayer) -> Block:
+    inner = 256 * math.ceil(2 * (own.ffn_mult or 0) * sizes.width / 3 / 256)
+    sizes = sizes.model_copy(update={"inner": inner, "num_key_value_heads": sizes.heads // (own.heads_in_group or 1)})
+    halves = tuple(name for name, size in (("self_attn", own.heads_in_group), ("mlp", inner)) if size)
+    matrices = _decoder_layer(sizes, head_dim, quantizable).matrices
+    return Block("layer", tuple(one for one in matrices if one.name.startswith(halves)), len(halves) * sizes.width)
+
+
+def _vision_blocks(config: dict[str, Any], language_width: int) -> list[Block]:
+    try:
+        sizes = _Sizes.model_validate({"d_model": 768, "depth": 12} | config)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ModelError(f"config.json has a bad vision_config. {problem['loc'][0]}: {problem['msg']}.") from None
+    encoder = VisionBlock("tower", vision_layer_matrices(sizes.width, sizes.inner or 4 * sizes.width) * sizes.layers)
+    return [encoder, VisionBlock("projector", (MatrixShape("linear", language_width, 4 * sizes.width),))]
+
+
+def _given(section: object) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value is not None} if isinstance(section, dict) else {}

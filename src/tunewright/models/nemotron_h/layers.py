@@ -1,0 +1,128 @@
+"""Nemotron-H's own language layers: Mamba-2 and the multi-token prediction block. Attributes have the hub's names."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tunewright.kernels.columns import split
+from tunewright.kernels.conv import causal_conv, conv_step
+from tunewright.kernels.scan import scan, scan_step
+from tunewright.models.common.context import ForwardContext
+from tunewright.models.common.layers import Attention, Linear, Mlp, ResidualLayer, RMSNorm, empty_parameter
+from tunewright.models.common.moe import Moe
+from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind
+
+
+def build_layer(config: LanguageConfig, kind: LayerKind) -> ResidualLayer:
+    width, eps = config.hidden_size, config.layer_norm_epsilon
+    if kind == "mamba":
+        return MambaLayer(kind, Mamba(config), width, eps)
+    if kind == "attention":
+        return ResidualLayer(kind, Attention(*config.attention_sizes), width, eps)
+    if kind == "mlp":
+        return ResidualLayer(kind, Mlp(width, config.intermediate_size, quantizable=True), width, eps)
+    return ResidualLayer(kind, Moe(config.moe), width, eps)
+
+
+class CausalConv(nn.Module):
+    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = empty_parameter(channels, 1, taps)
+        self.bias = empty_parameter(channels) if bias else None
+
+    def forward(self, x: Tensor, context: ForwardContext, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the output and, after reading prompts, the state to cache."""
+        if state is None:
+            return context.convolve(x, self.weight[:, 0], self.bias), None
+        if context.decoding:
+            return conv_step(x, self.weight[:, 0], self.bias, state), None
+        return causal_conv(x, self.weight[:, 0], self.bias, context.sequences, state)
+
+
+class Mamba(nn.Module):
+    """The Mamba-2 mixer: a projection, a short convolution, the scan, a gated norm and a projection back."""
+
+    def __init__(self, config: LanguageConfig) -> None:
+        super().__init__()
+        self.config = config
+        heads = config.mamba_num_heads
+        self.in_proj = Linear(config.hidden_size, config.in_proj_width)
+        self.conv1d = CausalConv(config.conv_width, config.conv_kernel, config.use_conv_bias)
+        self.A_log, self.D, self.dt_bias = empty_parameter(heads), empty_parameter(heads), empty_parameter(heads)
+        self.norm = RMSNorm(config.mamba_width, config.layer_norm_epsilon, config.n_groups)
+        self.out_proj = Linear(config.mamba_width, config.hidden_size)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self.after_projection(self.in_proj(hidden), context)
+
+    def after_projection(self, projected: Tensor, context: ForwardContext) -> Tensor:
+        config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
+        conv_state, scan_state = self._states(projected, context)
+        gate, xbc, dt = split(projected, (config.mamba_width,), (config.conv_width,), (heads,))
+        xbc, conv_state = self.conv1d(xbc, context, conv_state)
+        x, b, c = split(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
+        dt = F.softplus(dt.float() + self.dt_bias)
+        if config.time_step_limit != (0.0, math.inf):
+            dt = dt.clamp(*(min(limit, torch.finfo().max) for limit in config.time_step_limit))
+        inputs = x, dt, -self.A_log.float().exp(), b, c, self.D.float()
+        if scan_state is None:
+            y = context.scan(*inputs)
+        elif context.decoding:
+            y = scan_step(*inputs, scan_state)
+        else:
+            y, scan_state = scan(*inputs, context.sequences, scan_state)
+        if context.cache and conv_state is not None and scan_state is not None:
+            context.cache.store(self, conv_state, scan_state)
+        return self.out_proj(self.norm(y.flatten(1), gate))
+
+    def _states(self, like: Tensor, context: ForwardContext) -> tuple[Tensor | None, ...]:
+        if context.cache is None:
+            return None, None
+        if context.decoding:
+            return context.cache.layers[self]
+        config, rows = self.config, len(context.sequences)
+        return (
+            like.new_zeros(rows, config.conv_kernel - 1, config.conv_width),
+            like.new_zeros(rows, len(self.D), config.mamba_head_dim, config.ssm_state_size, dtype=torch.float32),
+        )
+
+
+class MambaLayer(ResidualLayer):
+    """A Mamba layer's activations are over ten times its input, so selective recomputation does not keep them."""
+
+    mixer: Mamba
+
+    @property
+    def branch(self) -> nn.Module:
+        """The last projection, since recomputation may call a part of the mixer and not the mixer itself."""
+        return self.mixer.out_proj
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if context.recompute != "selective":
+            return super().forward(x, context)
+        # The output of in_proj costs the most to recompute, so it is kept if there is memory to spare.
+        if context.reserve(sum(self.mixer.in_proj.weight.shape) * x.itemsize):
+            normed, x = self.norm.branch_off(x)
+            projected = self.mixer.in_proj(normed)
+            return x + context.run(self.mixer.after_projection, projected, context, recomputed_in="selective")
+        return context.run(self.mix, x, context, recomputed_in="selective")
+
+
+class Mtp(nn.Module):
+    """The multi-token prediction block, which is applied once for each depth."""
+
+    def __init__(self, config: LanguageConfig) -> None:
+        super().__init__()
+        width, eps = config.hidden_size, config.layer_norm_epsilon
+        self.enorm, self.hnorm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.eh_proj = Linear(2 * width, width)
+        self.layers = nn.ModuleList(build_layer(config, kind) for kind in config.mtp_layers)
+        self.final_layernorm = RMSNorm(width, eps)
+
+    def forward(self, embedded: Tensor, hidden: Tensor, context: ForwardContext) -> Tensor:
+        x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
+        for layer in self.layers:
+            x = layer(x, context)
+        return self.final_layernorm(x)

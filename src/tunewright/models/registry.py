@@ -1,0 +1,91 @@
+"""The model families, and finding the one that a checkpoint belongs to.
+
+To add a family, subclass `Family` and name the class in `FAMILIES`. Any package may import this module. Neither it nor
+a family's `Family` class imports torch until a model is opened, so that planning a job stays quick.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from pydantic import AliasChoices, Field
+
+from tunewright.config.hub import read_json
+from tunewright.config.spec import Spec, WeightFormat
+
+if TYPE_CHECKING:
+    import torch
+
+    from tunewright.models.base import Model
+    from tunewright.plan.layout import ShardingRules
+    from tunewright.plan.shapes import ModelShape
+
+# Each key is how the `model_type` of a family's config.json begins, in lower case.
+FAMILIES = {
+    "nemotron_h": "tunewright.models.nemotron_h.family:NemotronHFamily",
+    "nemotronh": "tunewright.models.nemotron_h.family:NemotronHFamily",
+}
+_ANY_OTHER = "tunewright.models.hf.family:TransformersFamily"
+
+
+class Family(ABC):
+    """What can be told of a checkpoint from its config.json, and how to open it."""
+
+    sharding: ShardingRules | None = None  # for a family that has more than FSDP2
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+
+    @abstractmethod
+    def shape(self, spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> ModelShape:
+        """Describe the model to the planner, with nothing yet marked as trained. `note` is told of any guess."""
+
+    @abstractmethod
+    def open(self, folder: Path, spec: Spec, device: torch.device) -> Model:
+        """Build the model without its weights, and check it against the checkpoint's headers."""
+
+    @property
+    def context_length(self) -> int | None:
+        """The longest sequence that the model takes, if it has a limit."""
+        return (self.config.get("text_config") or self.config).get("max_position_embeddings")
+
+    def model_flops(self, length: float, mtp_depth: int) -> float | None:
+        """Return the FLOPs for each token of training on sequences of this length, if they are known."""
+        return None
+
+
+def aliased(default: Any, *names: str) -> Any:
+    """Declare a pydantic field that configs spell in several ways. The first name that is present wins."""
+    return Field(default=default, validation_alias=AliasChoices(*names))
+
+
+def find_family(config: dict[str, Any]) -> Family:
+    """Return the family for the contents of a config.json."""
+    model_type = str(config.get("model_type", "")).lower()
+    name = next((name for prefix, name in FAMILIES.items() if model_type.startswith(prefix)), _ANY_OTHER)
+    return resolve_name(name)(config)
+
+
+def read_family(folder: Path) -> Family:
+    return find_family(read_json(folder / "config.json"))
+
+
+def open_model(folder: Path, spec: Spec, device: torch.device) -> Model:
+    """Return the model in a folder, without its weights."""
+    return read_family(folder).open(folder, spec, device)
+
+
+def read_shape(file: Path, spec: Spec, note: Callable[[str], object]) -> ModelShape:
+    """Return the shape that a config.json describes, with what the job trains marked."""
+    config, side_file = read_json(file), file.with_name("hf_quant_config.json")
+    quantization = str(read_json(side_file) if side_file.exists() else config.get("quantization_config")).upper()
+    stored: WeightFormat = "nvfp4" if "NVFP4" in quantization else "fp8" if "FP8" in quantization else "bf16"
+    return find_family(config).shape(spec, stored, note).as_trained(spec)
+
+
+def read_architecture(config: dict[str, Any]) -> Any:  # TEMPORARY
+    return getattr(find_family(config), "architecture", None)

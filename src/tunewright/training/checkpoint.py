@@ -1,0 +1,237 @@
+"""Saving and restoring checkpoints. `docs/training.md` gives their format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.distributed.fsdp import to_local
+from tunewright.distributed.parallelize import ParallelModel
+from tunewright.distributed.store import poll
+from tunewright.distributed.world import ALONE, World
+from tunewright.errors import CheckError, ModelError, RunError, TunewrightError
+from tunewright.models.base import LoraTarget
+from tunewright.models.lora import Factors, factor_names
+from tunewright.runs import atomic, checksums
+from tunewright.runs.folder import (
+    IDENTITY,
+    STATE,
+    Event,
+    Run,
+    RunWriter,
+    checkpoint_folder,
+    is_claimed,
+    read_inputs,
+    read_state,
+)
+from tunewright.training import hardware
+from tunewright.weights.files import save_tensors
+from tunewright.weights.pieces import Pieces, file_name, pieces_of
+
+_ADAPTER, _WEIGHTS, _OPTIMIZER = "adapter", "weights", "optimizer"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_SMALL_BYTES = 2**30
+_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One process's part of a checkpoint.
+
+    The order of the rows, the learning rate and the random state all follow from the step, so none of them is saved.
+    """
+
+    step: int
+    files: dict[str, dict[str, Tensor]]  # by their stems
+    state: dict[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for pieces in self.files.values() for piece in pieces.values())
+
+    def copy_to_host(self) -> "Snapshot":
+        files = {stem: {k: x.to("cpu", copy=True) for k, x in pieces.items()} for stem, pieces in self.files.items()}
+        return Snapshot(self.step, files, self.state)
+
+
+def snapshot(
+    step: int, parallel: ParallelModel, optimizer: torch.optim.Optimizer, progress: Mapping[str, Any]
+) -> Snapshot:
+    """Return views of the live tensors. Of those that several processes hold, only the primary's are included.
+
+    `progress` is what else the loop needs to go on, which `restore` gives back.
+    """
+    files: dict[str, dict[str, Tensor]] = {_stem(parallel): {}, _OPTIMIZER: {}}
+    for name, param in parallel.parameters.items():
+        tensors = [(_stem(parallel), name, param.parameter)]
+        tensors += [(_OPTIMIZER, f"{name}.{moment}", optimizer.state[param.parameter][moment]) for moment in _MOMENTS]
+        for stem, key, tensor in tensors if param.is_primary else ():
+            if not to_local(tensor).isfinite().all():
+                raise CheckError(
+                    f"Step {step}: {key} is not finite after the update, so it was not saved. Lower train.lr."
+                )
+            files[stem].update(pieces_of(key, to_local(tensor), param.shard))
+    files[_stem(parallel)] |= {name: bias.parameter for name, bias in parallel.router_biases.items() if bias.is_primary}
+    state = {"step": step, **progress, "sites": [asdict(target) for target in parallel.trainable.targets]}
+    weights = [weight.name for weight in (*parallel.trainable.weights, *parallel.trainable.router_biases)]
+    state |= {"weights": weights} if weights else {}
+    return Snapshot(step, files, state)
+
+
+def restore(
+    folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimizer, on_each: Callable[[], None]
+) -> dict[str, Any]:
+    """Load a verified checkpoint of any layout, and return its state. Anything missing is an error."""
+    state, trainable = read_state(folder), parallel.trainable
+    names = [
+        *(weight.name for weight in trainable.weights),
+        *(name for target in trainable.targets for name in factor_names(target)),
+    ]
+    shapes = dict.fromkeys(names) | {name: param.shard.whole for name, param in parallel.parameters.items()}
+    # Release 0.1.0 did not train a head that the config called tied. It begins now, from the base's.
+    unsaved = set() if state["checksums"] else {weight.name for weight in trainable.weights} - {*state["weights"]}
+    shapes = {name: shape for name, shape in shapes.items() if name not in unsaved}
+    values = _open(folder, _stem(parallel), shapes | {weight.name: weight.shape for weight in trainable.router_biases})
+    for name, bias in parallel.router_biases.items():
+        bias.parameter.copy_(values.read(name))
+    moments = _open(folder, _OPTIMIZER, {f"{name}.{m}": shape for name, shape in shapes.items() for m in _MOMENTS})
+    for name, param in parallel.parameters.items():
+        if name in unsaved:
+            continue
+        param.shard.fill(to_local(param.parameter), partial(values.read, name))
+        kept = optimizer.state[param.parameter] = {moment: torch.zeros_like(param.parameter) for moment in _MOMENTS}
+        for moment, tensor in kept.items():
+            param.shard.fill(to_local(tensor), partial(moments.read, f"{name}.{moment}"))
+        on_each()
+        kept["step"] = torch.tensor(float(state["step"]), device=param.parameter.device)
+    return state
+
+
+def verify(folder: Path, world: World, stems: tuple[str, ...] = (_ADAPTER, _WEIGHTS, _OPTIMIZER)) -> None:
+    """Compare the files of these kinds with their checksums. Each process reads its share of them."""
+    files = [file for file in read_state(folder)["checksums"].items() if file[0].startswith(stems)]
+    for name, checksum in files[world.rank :: world.size]:
+        checksums.check_file(folder / name, checksum)
+
+
+def read_factors(folder: Path) -> Factors:
+    """Read each adapter's A and B, with no need of the model."""
+    verify(folder, ALONE, (_ADAPTER,))
+    stored = read_state(folder)["sites"]
+    targets = [
+        LoraTarget(**target | {"modules": tuple(target["modules"]), "shape": tuple(target["shape"])})
+        for target in stored
+    ]
+    values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target)})
+    factors = {target: (values.read(a), values.read(b)) for target in targets for a, b in [factor_names(target)]}
+    if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):  # where there is no checksum
+        raise RunError(f"{folder / _ADAPTER}.safetensors is damaged: it holds values that are not finite.")
+    return factors
+
+
+def open_weights(folder: Path) -> Pieces:
+    """Open the weights that `method=full` trained."""
+    verify(folder, ALONE, (_WEIGHTS,))
+    return _open(folder, _WEIGHTS, dict.fromkeys(read_state(folder)["weights"]))
+
+
+def _stem(parallel: ParallelModel) -> str:
+    return _ADAPTER if parallel.trainable.targets else _WEIGHTS
+
+
+def _open(folder: Path, stem: str, shapes: Mapping[str, tuple[int, ...] | None]) -> Pieces:
+    try:
+        pieces = Pieces(folder, stem)
+    except ModelError as error:
+        raise RunError(f"The checkpoint is not whole. {error}") from None
+    for name in sorted(pieces.shapes.keys() | shapes.keys()):
+        if name not in pieces.shapes or name not in shapes or shapes[name] not in (None, pieces.shapes[name]):
+            path = folder / f"{stem}.safetensors"
+            raise RunError(f"{path} does not match the run: {name} is missing, unknown or of another shape.")
+    return pieces
+
+
+@dataclass
+class Checkpointer:
+    """Writes a run's events, and its checkpoints while training goes on.
+
+    Only the main rank has a `writer`. The others add their files to its checkpoints, and write nothing else.
+    """
+
+    run: Run
+    writer: RunWriter | None
+    world: World
+    on_event: Callable[[Event], None] | None
+    keep_checkpoints: int | None
+    _pending: Future[int] | None = field(default=None, init=False)
+    _is_small: bool = field(default=False, init=False)
+
+    def check_shared(self) -> None:
+        """Make sure that every process sees the folder that the main rank claimed. NFS may be slow to show it."""
+        self.world.gather()
+        if not poll(lambda: is_claimed(self.run), _GRACE_SECONDS):
+            raise RunError(f"{self.run.path} is not the folder that rank 0 has. It must be on a shared file system.")
+
+    def log(self, kind: str, **fields: Any) -> None:
+        if self.writer:
+            event = self.writer.log(kind, **fields)
+            if self.on_event:
+                self.on_event(event)
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Start writing. Return once the tensors may change: when they are copied or, failing that, written."""
+        self.announce(wait=True)
+        copied, pool = 2 * snapshot.nbytes < hardware.host_share(self.world), ThreadPoolExecutor(1)
+        self._pending = pool.submit(self._write, snapshot.copy_to_host() if copied else snapshot)
+        self._is_small = self.world.is_main and snapshot.nbytes < _SMALL_BYTES
+        pool.shutdown(wait=not copied)
+
+    def announce(self, *, wait: bool) -> None:
+        """Log the `checkpoint` event of one that has now been written. A small one is always waited for."""
+        if self._pending and (wait or self._is_small or self._pending.done()):
+            pending, self._pending = self._pending, None
+            self.log("checkpoint", step=pending.result())
+            self.prune()
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Finish the checkpoint that is being written when the block ends, even if a later step has failed.
+
+        Other processes must soon hear of a failure, so with several that wait is limited.
+        """
+        try:
+            yield
+        except Exception:
+            if self._pending and futures.wait([self._pending], _GRACE_SECONDS if self.world.size > 1 else None).done:
+                with suppress(TunewrightError):
+                    self.announce(wait=True)
+            raise
+        self.announce(wait=True)
+
+    def prune(self) -> None:
+        if self.writer and self.keep_checkpoints:
+            self.writer.prune(self.keep_checkpoints)
+
+    def _write(self, snapshot: Snapshot) -> int:
+        world, step, written = self.world, snapshot.step, {}
+        with self.writer.checkpoint(step) if self.writer else nullcontext(Path()) as draft:
+            folder = self.run.path / world.gather(draft.name, name=f"draft {step}")[0]
+            for stem, pieces in snapshot.files.items():
+                if pieces or world.is_main:
+                    with atomic.writing(checkpoint_folder(self.run, step)):
+                        file = folder / file_name(stem, world.rank)
+                        written[file.name] = save_tensors(file, pieces, world.advance)
+                        atomic.sync(file)
+            everyones = world.gather(written, name=f"written {step}")
+            if world.is_main:
+                files = {name: checksum for ranks in everyones for name, checksum in ranks.items()}
+                own = {IDENTITY: read_inputs(self.run)[IDENTITY], "checksums": files}
+                (folder / STATE).write_text(checksums.dumps(snapshot.state | own))
+        return step

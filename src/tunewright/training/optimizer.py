@@ -1,0 +1,88 @@
+"""The optimizer, its learning-rate schedule, and the schedule of validation and early stopping."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tunewright.config.spec import TrainSpec
+from tunewright.distributed.parallelize import ParallelModel
+
+
+def build_optimizer(parallel: ParallelModel, train: TrainSpec) -> torch.optim.Optimizer:
+    """Return Adam or AdamW over this process's parameters. Vectors, such as norms and biases, get no weight decay."""
+    alike: dict[tuple[bool, object], list[Tensor]] = defaultdict(list)  # one fused call takes tensors sharded alike
+    for one in parallel.parameters.values():
+        alike[one.parameter.dim() > 1, getattr(one.parameter, "device_mesh", None)].append(one.parameter)
+    groups = [{"params": some, "weight_decay": train.weight_decay * decays} for (decays, _), some in alike.items()]
+    kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
+    return kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
+
+
+def learning_rate(step: int, steps: int, train: TrainSpec) -> float:
+    """Return a step's learning rate.
+
+    It reaches `lr` at the last warm-up step. It would reach `min_lr` one step after the last, so no step is wasted.
+    """
+    warmup = max(1, math.floor(round(steps * train.warmup, 6)) if train.warmup_steps is None else train.warmup_steps)
+    if step <= warmup:
+        return train.lr * step / warmup
+    progress = (step - warmup) / (steps - warmup + 1)
+    decaying = min(steps - warmup, math.ceil(round(steps * train.decay, 6)))
+    shares = {
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "linear": 1 - progress,
+        "constant": 1.0,
+        "wsd": 1 - math.sqrt(max(0, step - (steps - decaying)) / (decaying + 1)),
+    }
+    return train.min_lr + (train.lr - train.min_lr) * shares[train.schedule]
+
+
+@dataclass
+class Validations:
+    """A run's validation losses. They decide when it has a new best checkpoint, and when it stops early."""
+
+    train: TrainSpec
+    epoch_steps: int
+    losses: dict[int, float]  # by step
+
+    @classmethod
+    def of(cls, train: TrainSpec, rows: int, losses: dict[int, float]) -> Self:
+        return cls(train, math.ceil(rows / train.batch_size), losses)
+
+    def is_due(self, step: int) -> bool:
+        """Whether the step completes another `train.validate_every` steps, or another `train.validate_epochs`."""
+        if self.train.validate_every and step % self.train.validate_every == 0:
+            return True
+        if not self.train.validate_epochs:
+            return False
+        steps = max(1, self.train.validate_epochs * self.epoch_steps)
+        return math.floor(round(step / steps, 6)) > math.floor(round((step - 1) / steps, 6))
+
+    @property
+    def last_is_best(self) -> bool:
+        losses = [loss for _, loss in self._trained]
+        return all(loss > losses[-1] for loss in losses[:-1])
+
+    @property
+    def out_of_patience(self) -> bool:
+        """Whether to stop early. An improvement is measured from the last one that counted, so small ones add up."""
+        train, losses, best = self.train, self._trained, 0
+        if not losses:
+            return False
+        for number, (_, loss) in enumerate(losses):
+            if loss < losses[best][1] - train.min_gain:
+                best = number
+        validations_since, steps_since = len(losses) - 1 - best, losses[-1][0] - losses[best][0]
+        return (
+            validations_since >= (train.patience or math.inf)
+            or steps_since >= (train.patience_epochs or math.inf) * self.epoch_steps
+        )
+
+    @property
+    def _trained(self) -> list[tuple[int, float]]:
+        """The steps and their losses, without the validation before the first step."""
+        return [(step, loss) for step, loss in self.losses.items() if step]
