@@ -159,7 +159,7 @@ def test_a_stopped_run_continues_in_a_moved_workspace_with_no_network(own, check
     ]
     assert losses[0] == losses[1]
     assert result["base_evaluation"]["rows"][0]["model"] == result["evaluation"]["rows"][0]["base"]
-    monkeypatch.delattr(loading, "fill")
+    monkeypatch.delattr(loading, "load_weights")
     assert set(own(WORKSPACE=new, HF_MODEL="owner/copied-by-hand")["steps"].values()) == {"skipped"}
 
 

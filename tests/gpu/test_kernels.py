@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tunewright.kernels import low_precision
-from tunewright.kernels.choice import forced
+from tunewright.kernels import quantization
+from tunewright.kernels.backend import forced
 
 from support.kernel_cases import FP8_TRUE_WIDTHS, TRUE_WIDTHS, Cases, assert_fast_equals_reference, needs_fp8
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def give_memory_back():
-    """A reference can take tens of gigabytes, and other processes may share the card."""
+    """A reference can take tens of gigabytes, and other processes may share the GPU."""
     yield
     torch.cuda.empty_cache()
 
@@ -33,9 +33,11 @@ def test_fast_equals_reference(case, lengths, record_property):
     record_property("error", assert_fast_equals_reference(function, inputs, tolerance=0.015))
 
 
-@pytest.mark.parametrize("case", [("bare_steps", 16, 6, 2688, 1856), ("two_packs", "bf16", 16, 1024, 2688)], ids=str)
-def test_the_products_of_cards_before_hopper(case, monkeypatch):
-    monkeypatch.setattr("tunewright.kernels.triton.ragged.architecture", lambda: 80)
+@pytest.mark.parametrize(
+    "case", [("bare_steps", 16, 6, 2688, 1856), ("two_micro_batches", "bf16", 16, 1024, 2688)], ids=str
+)
+def test_the_matmuls_of_gpus_before_hopper(case, monkeypatch):
+    monkeypatch.setattr("tunewright.kernels.triton.tiles.architecture", lambda: 80)
     assert_fast_equals_reference(*getattr(Cases([1039], torch.bfloat16, "cuda"), case[0])(*case[1:]), tolerance=0.015)
 
 
@@ -47,10 +49,10 @@ def test_fp8_equals_its_emulation(case, record_property):
 
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])
-def test_unpacking_is_bit_exact(name):
-    pack, unpack = getattr(low_precision, f"pack_{name}"), getattr(low_precision, f"unpack_{name}")
-    parts = pack(torch.randn(33, 2688, 1024, device="cuda") * torch.randn(33, 2688, 1, device="cuda").exp())
+def test_dequantizing_is_bit_exact(name):
+    quantize, dequantize = getattr(quantization, f"quantize_{name}"), getattr(quantization, f"dequantize_{name}")
+    parts = quantize(torch.randn(33, 2688, 1024, device="cuda") * torch.randn(33, 2688, 1, device="cuda").exp())
     with forced(fast=False):
-        want = unpack(*parts, torch.bfloat16)
+        want = dequantize(*parts, torch.bfloat16)
     with forced(fast=True):
-        assert torch.equal(unpack(*parts, torch.bfloat16), want)
+        assert torch.equal(dequantize(*parts, torch.bfloat16), want)

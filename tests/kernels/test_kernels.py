@@ -11,19 +11,17 @@ import torch
 from torch.nn import functional as F
 
 from tunewright.kernels import loss
-from tunewright.kernels.choice import forced
-from tunewright.kernels.columns import gradient_room, split
-from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.backend import forced
 from tunewright.kernels.experts import best_experts
-from tunewright.kernels.scan import scan
+from tunewright.kernels.mamba import causal_conv, gradient_allocator, scan, split_columns
+from tunewright.kernels.sequences import SequenceBoundaries
 
 from support.kernel_cases import Cases, assert_fast_equals_reference, outputs_and_gradients, use_exact_casts
 from support.oracle import assert_near
 
 LENGTHS = [5, 64, 1, 131, 2]
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is only for Linux")
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels on the card")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels on the GPU")
 
 
 def test_scan_is_the_recurrence():
@@ -43,23 +41,23 @@ def test_scan_is_the_recurrence():
     assert_near(outputs_and_gradients(function, inputs), outputs_and_gradients(recurrence, inputs), 1e-5)
 
 
-def test_conv_is_torchs_on_each_document():
+def test_conv_is_torchs_on_each_sequence():
     x, weight, bias = torch.randn(sum(LENGTHS), 9), torch.randn(9, 4), torch.randn(9)
     alone = [F.conv1d(F.pad(part.T, (3, 0)), weight[:, None], bias, groups=9).T for part in x.split(LENGTHS)]
     assert_near(causal_conv(x, weight, bias, SequenceBoundaries(LENGTHS, x.device))[0], F.silu(torch.cat(alone)), 1e-6)
 
 
 @pytest.mark.parametrize("pieces", [[70, 30], [1, 2, 97], [64, 1, 1, 34]])
-def test_a_document_may_be_fed_in_pieces(pieces):
+def test_a_sequence_may_be_fed_in_pieces(pieces):
     x, dt, b, c = torch.randn(100, 4, 3), torch.rand(100, 4) / 9, torch.randn(100, 2, 5), torch.randn(100, 2, 5)
     a, d, weight = -torch.rand(4), torch.randn(4), torch.randn(12, 4)
 
     def run(lengths):
         conv_state, scan_state, outputs = torch.zeros(1, 3, 12), torch.zeros(1, 4, 3, 5), []
         for x_, dt_, b_, c_ in zip(*(m.split(lengths) for m in (x, dt, b, c)), strict=True):
-            documents = SequenceBoundaries([len(x_)], x.device)
-            mixed, conv_state = causal_conv(x_.flatten(1), weight, None, documents, conv_state)
-            y, scan_state = scan(mixed.view_as(x_), dt_, a, b_, c_, d, documents, scan_state)
+            sequences = SequenceBoundaries([len(x_)], x.device)
+            mixed, conv_state = causal_conv(x_.flatten(1), weight, None, sequences, conv_state)
+            y, scan_state = scan(mixed.view_as(x_), dt_, a, b_, c_, d, sequences, scan_state)
             outputs.append(y)
         return {"y": torch.cat(outputs), "conv": conv_state, "scan": scan_state}
 
@@ -73,16 +71,16 @@ def test_a_slices_gradient_is_written_where_it_belongs(users):
     class Times(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, factor):
-            ctx.room, ctx.factor = gradient_room(x), factor
+            ctx.allocate, ctx.factor = gradient_allocator(x), factor
             return x * factor
 
         @staticmethod
         def backward(ctx, dy):
-            written.append(ctx.room().copy_(dy * ctx.factor))
+            written.append(ctx.allocate().copy_(dy * ctx.factor))
             return written[-1], None
 
     x = torch.randn(3, 7, requires_grad=True)
-    first, second, _ = split(x, (2, 2), (1,), (2,))
+    first, second, _ = split_columns(x, (2, 2), (1,), (2,))
     total = sum(Times.apply(first, factor).sum() for factor in (2, 3)[:users]) + second.sum()
     (one,), (again,) = (torch.autograd.grad(total, x, retain_graph=True) for _ in range(2))
     assert one.tolist() == again.tolist() == [[2 if users == 1 else 5] * 4 + [1, 0, 0]] * 3
@@ -126,7 +124,7 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
         ("frozen", "bf16", 7, 40, 136),
         ("frozen", "fp8", 7, 48, 24),
         ("frozen", "nvfp4", 7, 80, 136),
-        ("two_packs", "bf16", 7, 24, 136),
+        ("two_micro_batches", "bf16", 7, 24, 136),
         ("decoding", 6, 5, 2, 19),
     ],
     ids=str,
@@ -148,18 +146,18 @@ def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
 @needs_triton
 @interpreted
 def test_a_program_of_the_scan_may_take_several_heads(monkeypatch):
-    monkeypatch.setattr("tunewright.kernels.triton.scan.architecture", lambda: 90)
+    monkeypatch.setattr("tunewright.kernels.triton.mamba.architecture", lambda: 90)
     assert_fast_equals_reference(*Cases([5, 70], torch.float32, "cpu").scan(6, 5, 2, 19, True), tolerance=2e-5)
 
 
 @needs_triton
 @interpreted
-@pytest.mark.parametrize("architecture", [80, 90], ids=["pointers", "the copy engine"])
-def test_an_experts_rows_may_fill_several_tiles(architecture, monkeypatch):
-    monkeypatch.setattr("tunewright.kernels.triton.ragged.architecture", lambda: architecture)
+@pytest.mark.parametrize("architecture", [80, 90], ids=["pointers", "TMA"])
+def test_an_experts_tokens_may_fill_several_tiles(architecture, monkeypatch):
+    monkeypatch.setattr("tunewright.kernels.triton.tiles.architecture", lambda: architecture)
     assert_fast_equals_reference(*Cases([270], torch.float32, "cpu").frozen("nvfp4", 7, 48, 16), tolerance=2e-5)
     assert_fast_equals_reference(*Cases([140], torch.float32, "cpu").bare_steps(7, 2, 8, 16), tolerance=2e-5)
-    assert_fast_equals_reference(*Cases([70], torch.float32, "cpu").two_packs("bf16", 7, 8, 16), tolerance=2e-5)
+    assert_fast_equals_reference(*Cases([70], torch.float32, "cpu").two_micro_batches("bf16", 7, 8, 16), tolerance=2e-5)
 
 
 @needs_triton
@@ -171,12 +169,12 @@ def test_equal_or_broken_scores_still_choose_different_experts():
 
 
 @pytest.mark.parametrize("count", [0, 7])
-@pytest.mark.parametrize("storage", ["bf16", "fp8", "nvfp4"])
-def test_fp8_products_are_near_exact_ones(storage, count):
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4"])
+def test_fp8_matmuls_are_near_exact_ones(weight_format, count):
     found = []
-    for fp8_products in (False, True):
+    for fp8_matmuls in (False, True):
         torch.manual_seed(0)
-        function, inputs = Cases([19], torch.float32, "cpu").frozen(storage, count, 48, 80, fp8_products)
+        function, inputs = Cases([19], torch.float32, "cpu").frozen(weight_format, count, 48, 80, fp8_matmuls)
         inputs["x"] *= 100 ** torch.randn(len(inputs["x"]), 1)  # each row needs a scale of its own
         inputs["x"][3] = 0
         found.append(outputs_and_gradients(function, inputs))
@@ -189,9 +187,9 @@ def test_fp8_products_are_near_exact_ones(storage, count):
 @pytest.mark.parametrize(
     "case",
     [
-        *[("frozen", storage, 7, 144, 48, True) for storage in ("bf16", "fp8", "nvfp4")],
+        *[("frozen", weight_format, 7, 144, 48, True) for weight_format in ("bf16", "fp8", "nvfp4")],
         ("fp8_steps", 7, 3, 1030),
-        ("two_packs", "fp8", 7, 32, 48),
+        ("two_micro_batches", "fp8", 7, 32, 48),
     ],
     ids=str,
 )
@@ -202,15 +200,15 @@ def test_tritons_fp8_equals_the_reference(case, monkeypatch):
 
 @needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
-    """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the card's KiB."""
-    cards = {"80": (22, 163), "89": (27, 99), "90": (27, 227), "100": (27, 227), "120": (27, 99)}
+    """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
+    gpus = {"80": (22, 163), "89": (27, 99), "90": (27, 227), "100": (27, 227), "120": (27, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
-    command = [sys.executable, "-m", "support.compile_kernels", *cards]
+    command = [sys.executable, "-m", "support.compile_kernels", *gpus]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [line.split() for line in result.stdout.splitlines()]
-    for card, (kernels, shared_kib) in cards.items():
-        shared_bytes = [(name, size) for target, name, size in compiled if target == card]
-        assert len({name for name, _ in shared_bytes}) == kernels, card
-        assert [(card, name, size) for name, size in shared_bytes if int(size) > shared_kib * 1024] == []
+    for gpu, (kernels, shared_kib) in gpus.items():
+        shared_bytes = [(name, size) for target, name, size in compiled if target == gpu]
+        assert len({name for name, _ in shared_bytes}) == kernels, gpu
+        assert [(gpu, name, size) for name, size in shared_bytes if int(size) > shared_kib * 1024] == []

@@ -1,4 +1,4 @@
-"""Compile every Triton kernel at true widths for the cards named on the command line (90 is Hopper), with no card."""
+"""Compile every Triton kernel at true widths for the GPUs named on the command line (90 is Hopper), with no GPU."""
 
 import multiprocessing
 import sys
@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tunewright.kernels.choice import forced
+from tunewright.kernels.backend import forced
 from tunewright.kernels.experts import best_experts
 
 from support.kernel_cases import Cases, outputs_and_gradients
@@ -54,10 +54,10 @@ every = [
     many_rows.frozen("fp8", 7, 1024, 2688),
     cases.trained("bf16", 7, 1024, 2688),
 ]
-with_fp8 = [cases.frozen(storage, 7, 1024, 2688, True) for storage in ("bf16", "fp8", "nvfp4")]
+with_fp8 = [cases.frozen(weight_format, 7, 1024, 2688, True) for weight_format in ("bf16", "fp8", "nvfp4")]
 with_fp8 += [cases.fp8_steps(26, 22, 2688), cases.trained("fp8", 7, 1024, 2688)]
 
 for architecture in sys.argv[1:]:  # each in a copy of this process, since the inputs take long to make
-    (card := multiprocessing.get_context("fork").Process(target=compile_for, args=(int(architecture),))).start()
-    card.join()
-    assert card.exitcode == 0, f"compiling for {architecture} failed"
+    (child := multiprocessing.get_context("fork").Process(target=compile_for, args=(int(architecture),))).start()
+    child.join()
+    assert child.exitcode == 0, f"compiling for {architecture} failed"

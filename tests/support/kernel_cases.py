@@ -6,22 +6,20 @@ import pytest
 import torch
 
 from tunewright.kernels import experts, fp8
-from tunewright.kernels.activation import gated_silu, relu_squared
 from tunewright.kernels.attention import attend
-from tunewright.kernels.choice import forced
-from tunewright.kernels.columns import split
-from tunewright.kernels.conv import causal_conv, conv_step
-from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.kernels.experts import activate, combine, dispatch, grouped_product, router_logits, sort_by_expert
+from tunewright.kernels.backend import forced
+from tunewright.kernels.elementwise import gated_silu, relu_squared, rms_norm, rms_norm_with_residual
+from tunewright.kernels.experts import activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
-from tunewright.kernels.norm import branch_off, rms_norm
-from tunewright.kernels.scan import scan, scan_step
+from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
+from tunewright.kernels.matmul import grouped_matmul
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.weights.matrix import FORMATS
 
 from support.oracle import assert_near
 
 needs_fp8 = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="this card has no FP8"
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
 )
 
 
@@ -29,7 +27,7 @@ class Cases:
     """Each method returns a function and its inputs."""
 
     def __init__(self, lengths, dtype, device):
-        self.documents, self.tokens = SequenceBoundaries(lengths, torch.device(device)), sum(lengths)
+        self.sequences, self.tokens = SequenceBoundaries(lengths, torch.device(device)), sum(lengths)
         self.dtype, self.device = dtype, device
 
     def random(self, *shape, exact=False):
@@ -42,8 +40,8 @@ class Cases:
 
     def scan(self, heads, width, groups, size, state):
         def function(xbc, dt, a, d, state=None):  # x, b and c are slices of one tensor, as in the model
-            x, b, c = split(xbc, (heads, width), (groups, size), (groups, size))
-            return scan(x, dt, a, b, c, d, self.documents, state)
+            x, b, c = split_columns(xbc, (heads, width), (groups, size), (groups, size))
+            return scan(x, dt, a, b, c, d, self.sequences, state)
 
         inputs = {
             "xbc": self.random(self.tokens, heads * width + 2 * groups * size),
@@ -51,34 +49,35 @@ class Cases:
             "a": -(1.5 * self.random(heads, exact=True)).exp(),
             "d": self.random(heads, exact=True),
         }
-        incoming = {"state": self.random(len(self.documents), heads, width, size, exact=True)} if state else {}
+        incoming = {"state": self.random(len(self.sequences), heads, width, size, exact=True)} if state else {}
         return function, inputs | incoming
 
     def conv(self, channels, state, bias=True):
         def function(wide, weight, bias=None, state=None):
-            return causal_conv(split(wide, (16,), (channels,))[1], weight, bias, self.documents, state)
+            return causal_conv(split_columns(wide, (16,), (channels,))[1], weight, bias, self.sequences, state)
 
         inputs = {"wide": self.random(self.tokens, 16 + channels), "weight": self.random(channels, 4)}
         inputs |= {"bias": self.random(channels)} if bias else {}
-        return function, inputs | ({"state": self.random(len(self.documents), 3, channels)} if state else {})
+        return function, inputs | ({"state": self.random(len(self.sequences), 3, channels)} if state else {})
 
     def norm(self, channels, groups, gated):
         def function(x, weight, wide=None):
-            return rms_norm(x, weight, 1e-5, None if wide is None else split(wide, (channels,), (16,))[0], groups)
+            gate = None if wide is None else split_columns(wide, (channels,), (16,))[0]
+            return rms_norm(x, weight, 1e-5, gate, groups)
 
         inputs = {"x": self.random(self.tokens, channels), "weight": self.random(channels)}
         return function, inputs | ({"wide": self.random(self.tokens, channels + 16)} if gated else {})
 
     def residual(self, channels):
-        return partial(branch_off, eps=1e-5), self.norm(channels, 1, gated=False)[1]
+        return partial(rms_norm_with_residual, eps=1e-5), self.norm(channels, 1, gated=False)[1]
 
     def experts(self, count, k, width, inner, shift):
         routing = self.routing(count, k)
 
         def function(x, weights, up, down, shift=None):
-            hidden = grouped_product(dispatch(x, routing), up.mT, routing.ends)
+            hidden = grouped_matmul(dispatch(x, routing), up.mT, routing.ends)
             active, total = activate(hidden, weights, shift, routing)
-            return combine(grouped_product(active, down.mT, routing.ends), routing), total
+            return combine(grouped_matmul(active, down.mT, routing.ends), routing), total
 
         inputs = {
             "x": self.random(self.tokens, width),
@@ -93,8 +92,8 @@ class Cases:
         routing = self.routing(count, k)
 
         def function(rows, weights, up, down):
-            squares = experts.squared_product(rows, up.mT, routing.ends)
-            gradients = experts.square_gradients(rows, down, routing.ends, squares)
+            squares = experts.relu_squared_matmul(rows, up.mT, routing.ends)
+            gradients = experts.relu_squared_gradients(rows, down, routing.ends, squares)
             return squares, *gradients, experts.weighted_sum(rows, weights, routing)
 
         inputs = self.experts(count, k, width, inner, shift=False)[1]
@@ -103,7 +102,7 @@ class Cases:
 
     def attention(self, heads, key_heads, width, causal):
         inputs = {name: self.random(self.tokens, heads if name == "q" else key_heads, width) for name in "qkv"}
-        return lambda q, k, v: attend(q, k, v, self.documents, causal=causal), inputs
+        return lambda q, k, v: attend(q, k, v, self.sequences, causal=causal), inputs
 
     def router(self, width, count):
         return router_logits, {"x": self.random(self.tokens, width), "weight": self.random(count, width)}
@@ -129,10 +128,10 @@ class Cases:
 
         return function, {"hidden": self.random(self.tokens, width)}
 
-    def frozen(self, storage, count, width, inner, fp8_products=False):
+    def frozen(self, weight_format, count, width, inner, fp8_matmuls=False):
         """A stack of experts or, with a count of 0, one matrix with an adapter."""
-        matrix = FORMATS[storage].of(self.random(*([count] if count else []), inner, width) * width**-0.5)
-        matrix.fp8_products = fp8_products
+        matrix = FORMATS[weight_format].of(self.random(*([count] if count else []), inner, width) * width**-0.5)
+        matrix.fp8_matmuls = fp8_matmuls
         if not count:
             factors = {"a": self.random(32, width) * width**-0.5, "b": self.random(inner, 32) / 6}
             return matrix.multiply_adapted, {"x": self.random(self.tokens, width)} | factors
@@ -140,7 +139,7 @@ class Cases:
         return lambda x: matrix.multiply(x, routing.ends), {"x": self.random(3 * self.tokens, width)}
 
     def trained(self, matmul, count, inputs, outputs):
-        """A float32 master's three products. Each expert's rows and weights have a size of their own."""
+        """A float32 master's three matmuls. Each expert's tokens and weights have a size of their own."""
         self.ends = self.routing(count, 2).ends if count else None
         x, weight = self.random(self.tokens * (2 if count else 1), inputs), self.random(outputs, inputs, exact=True)
         x *= torch.linspace(1, 9, len(x), device=self.device)[:, None]
@@ -155,14 +154,14 @@ class Cases:
 
         return function, {"x": x, "weight": weight}
 
-    def two_packs(self, *sizes):
+    def two_micro_batches(self, *sizes):
         """The weight's gradient after one backward pass, and after another has added to it."""
         multiply, inputs = self.trained(*sizes)
 
         def function(x, weight, dy):
             weight, found = weight.detach().requires_grad_(), []
-            for pack in x, x.flip(1):
-                multiply(pack, weight).backward(dy)
+            for micro_batch in x, x.flip(1):
+                multiply(micro_batch, weight).backward(dy)
                 found.append(weight.grad.clone())
             return tuple(found)
 
@@ -183,8 +182,8 @@ class Cases:
         return torch.no_grad()(function), inputs
 
     def decoding(self, heads, width, groups, size):
-        """Outside autograd: one token for each document."""
-        rows, channels = len(self.documents), heads * width + 2 * groups * size
+        """Outside autograd: one token for each sequence."""
+        rows, channels = len(self.sequences), heads * width + 2 * groups * size
 
         def function(xbc, weight, conv_state, dt, a, d, state):
             conv_state, state = conv_state.clone(), state.clone()
@@ -260,10 +259,10 @@ TRUE_WIDTHS = [
     ("frozen", "bf16", 16, 2688, 1856),
     ("frozen", "fp8", 16, 1856, 2688),
     ("frozen", "nvfp4", 16, 1024, 2688),
-    ("frozen", "nvfp4", 256, 2688, 1024),  # few rows for each expert
-    ("two_packs", "bf16", 0, 2688, 10304),
-    ("two_packs", "bf16", 16, 1024, 2688),
-    ("two_packs", "bf16", 16, 1856, 2688),
+    ("frozen", "nvfp4", 256, 2688, 1024),  # few tokens for each expert
+    ("two_micro_batches", "bf16", 0, 2688, 10304),
+    ("two_micro_batches", "bf16", 16, 1024, 2688),
+    ("two_micro_batches", "bf16", 16, 1856, 2688),
     ("decoding", 128, 64, 8, 128),
 ]
 FP8_TRUE_WIDTHS = [

@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from tunewright.kernels.low_precision import pack_fp8, pack_nvfp4
+from tunewright.kernels.quantization import quantize_fp8, quantize_nvfp4
 
 from support import tiny
 from support.oracle import read_all
@@ -22,7 +22,7 @@ def like_super_vl(name):
 
 
 def quantised_tensors(name, tensor, storage):
-    parts = {"fp8": pack_fp8, "nvfp4": pack_nvfp4}[storage](tensor)
+    parts = {"fp8": quantize_fp8, "nvfp4": quantize_nvfp4}[storage](tensor)
     tensors = dict(zip((name, f"{name}_scale", f"{name}_scale_2"), parts, strict=False))
     tensors[name.replace(".weight", ".input_scale")] = torch.tensor(0.01)
     return tensors | ({name.replace(".weight", ".k_scale"): torch.tensor(1.0)} if "k_proj" in name else {})

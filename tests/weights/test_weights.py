@@ -1,4 +1,4 @@
-"""Quantisers, safetensors files, and loading."""
+"""Quantization, safetensors files, and loading."""
 
 import json
 import shutil
@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tunewright.errors import ModelError
-from tunewright.kernels.choice import forced
-from tunewright.kernels.low_precision import pack_fp8, pack_nvfp4, unpack_fp8, unpack_nvfp4
+from tunewright.kernels.backend import forced
+from tunewright.kernels.quantization import dequantize_fp8, dequantize_nvfp4, quantize_fp8, quantize_nvfp4
 from tunewright.models.families import open_model
 from tunewright.weights import loading
-from tunewright.weights.files import Checkpoint, load_tensors, save_tensors
-from tunewright.weights.matrix import Fp8, Nvfp4, Plain
+from tunewright.weights.io import Checkpoint, load_tensors, save_tensors
+from tunewright.weights.matrix import DenseMatrix, Fp8Matrix, Nvfp4Matrix
 
 from support import tiny
 from support.modelopt import E2M1, decode, decode_all, quantise, quantised_tensors
@@ -36,8 +36,8 @@ def matrices(draw):
 
 @given(matrices())
 def test_nvfp4_takes_the_nearest_code(matrix):
-    _, block_scales, scale = parts = pack_nvfp4(matrix)
-    values = unpack_nvfp4(*parts, torch.float32)
+    _, block_scales, scale = parts = quantize_nvfp4(matrix)
+    values = dequantize_nvfp4(*parts, torch.float32)
     torch.testing.assert_close(
         values, decode(quantised_tensors("w.weight", matrix, "nvfp4"), "w.weight"), rtol=3e-7, atol=0
     )
@@ -49,26 +49,26 @@ def test_nvfp4_takes_the_nearest_code(matrix):
 
 @given(matrices())
 def test_fp8_is_within_half_a_step(matrix):
-    values, scale = pack_fp8(matrix)
-    assert ((unpack_fp8(values, scale, torch.float32) - matrix).abs() <= matrix.abs() / 15.9 + scale * 2**-10).all()
+    values, scale = quantize_fp8(matrix)
+    assert ((dequantize_fp8(values, scale, torch.float32) - matrix).abs() <= matrix.abs() / 15.9 + scale * 2**-10).all()
 
 
 def test_nvfp4_bytes_and_ties():
     row = torch.tensor([[6, -0.5, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -5, 0, 1, 1.5, 2, 3, -6]]) * 448
-    codes, block_scales, scale = pack_nvfp4(row)
+    codes, block_scales, scale = quantize_nvfp4(row)
     assert bytes(codes[0].tolist()).hex(" ") == "97 20 42 64 e6 20 43 f5"
     assert (block_scales.item(), scale.item()) == (448, 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_triton_unpacks_every_byte_as_the_reference_does():
+def test_triton_dequantizes_every_byte_as_the_reference_does():
     every_byte, scales = torch.arange(256, dtype=torch.uint8), torch.tensor([0.37, 2.1, 1e-4])
     e4m3 = every_byte.view(torch.float8_e4m3fn).expand(3, 1, 256).contiguous()
     codes = torch.stack([every_byte[torch.randperm(256)].repeat(8)[None] for _ in range(3)])
-    for unpack, parts in ((unpack_fp8, (e4m3, scales)), (unpack_nvfp4, (codes, e4m3, scales))):
-        want = unpack(*parts, torch.float32)
+    for dequantize, parts in ((dequantize_fp8, (e4m3, scales)), (dequantize_nvfp4, (codes, e4m3, scales))):
+        want = dequantize(*parts, torch.float32)
         with forced(fast=True):
-            torch.testing.assert_close(unpack(*parts, torch.float32), want, rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(dequantize(*parts, torch.float32), want, rtol=0, atol=0, equal_nan=True)
 
 
 dtypes = st.sampled_from([torch.bfloat16, torch.float32, torch.float16, torch.int64, torch.uint8, torch.bool])
@@ -89,7 +89,7 @@ def test_our_files_and_the_librarys_agree(tmp_path_factory, described):
 
 
 @pytest.mark.parametrize(
-    ("name", "storage_of"),
+    ("name", "format_of"),
     [
         ("vision", None),
         ("moe", lambda name: "fp8" if "proj" in name else None),
@@ -98,8 +98,8 @@ def test_our_files_and_the_librarys_agree(tmp_path_factory, described):
         ("llama", lambda name: "fp8" if "proj" in name else None),
     ],
 )
-def test_a_quantised_checkpoint_gives_its_decoded_twins_logits(checkpoint, text_file, tmp_path, name, storage_of):
-    folder = quantise(checkpoint(name), tmp_path, *filter(None, [storage_of]))
+def test_a_quantized_checkpoint_gives_its_decoded_twins_logits(checkpoint, text_file, tmp_path, name, format_of):
+    folder = quantise(checkpoint(name), tmp_path, *filter(None, [format_of]))
     twin = shutil.copytree(checkpoint(name), tmp_path / "twin")
     tiny.write_shards(twin, decode_all(folder))
     examples, pack = tiny.packer(folder, text_file)
@@ -107,17 +107,17 @@ def test_a_quantised_checkpoint_gives_its_decoded_twins_logits(checkpoint, text_
     for storage in (None, "bf16"):
         model = tiny.load(folder, storage=storage)
         assert_near(model.logits(model(pack).hidden), stock_logits(stock_model(twin), pack), 1e-5)
-        assert any(isinstance(module, Fp8 | Nvfp4) for module in model.modules()) == (storage is None)
+        assert any(isinstance(module, Fp8Matrix | Nvfp4Matrix) for module in model.modules()) == (storage is None)
 
 
-@pytest.mark.parametrize(("storage", "kind"), [("fp8", Fp8), ("nvfp4", Nvfp4)])
-def test_experts_are_packed_a_few_at_a_time_as_they_load(checkpoint, monkeypatch, storage, kind):
+@pytest.mark.parametrize(("storage", "kind"), [("fp8", Fp8Matrix), ("nvfp4", Nvfp4Matrix)])
+def test_experts_are_quantized_a_few_at_a_time_as_they_load(checkpoint, monkeypatch, storage, kind):
     monkeypatch.setattr(loading, "_EXPERTS_AT_ONCE", 3)
-    folder, packed, pack = checkpoint("latent", torch.bfloat16), [], kind.of
-    monkeypatch.setattr(kind, "of", lambda dense: packed.append(len(dense)) or pack(dense))
+    folder, counts, quantize = checkpoint("latent", torch.bfloat16), [], kind.of
+    monkeypatch.setattr(kind, "of", lambda dense: counts.append(len(dense)) or quantize(dense))
     moe = tiny.load(folder, storage=storage).backbone.layers[1].mixer
-    assert set(packed) == {3, 1}
-    assert isinstance(moe.experts.up_proj.weight, kind) and isinstance(moe.shared_experts.up_proj.weight, Plain)
+    assert set(counts) == {3, 1}
+    assert isinstance(moe.experts.up_proj.weight, kind) and isinstance(moe.shared_experts.up_proj.weight, DenseMatrix)
     want = decode(quantised_tensors(EXPERT, read_all(folder)[EXPERT], storage), EXPERT)
     assert_near(moe.experts.up_proj.weight.dense(torch.float32)[3], want, 1e-6)
 

@@ -15,7 +15,7 @@ from tunewright.models.protocol import Model
 from tunewright.runs import atomic
 from tunewright.runs.folder import MARKER
 from tunewright.training import hardware, identity
-from tunewright.weights.files import Checkpoint
+from tunewright.weights.io import Checkpoint
 
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".nemo")
 _log = logging.getLogger("tunewright")

@@ -64,12 +64,12 @@ class Experiment:
     def needs(self, merging: bool) -> list[Need]:
         model, spec = self._base.open(), self._spec
         if spec.method == "full":  # a little too many, if the tower stays frozen
-            trained = sum(math.prod(info.shape) for info in model.source.unpacked().values())
+            trained = sum(math.prod(info.shape) for info in model.source.dequantized_tensors().values())
         else:
             trained = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
         each = _CHECKPOINT_BYTES * trained
         checkpoints = 0 if self.finished else each * ((spec.train.keep_checkpoints or 1) + 2)
-        merged = sum(info.nbytes for info in model.source.unpacked().values()) if merging else 0
+        merged = sum(info.nbytes for info in model.source.dequantized_tensors().values()) if merging else 0
         return [("train", self.run.path, checkpoints), ("merge", self.merged, merged * (not self.merged.exists()))]
 
     def prepare(self) -> bool:

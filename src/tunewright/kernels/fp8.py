@@ -1,54 +1,57 @@
-"""Products in FP8, outside autograd. Both operands are E4M3, scaled from their present values: one scale for each row
-of activations or gradients, and one for each matrix.
+"""FP8 matmuls with frozen weights, outside autograd.
 
-The steps of a mixture of experts that feed a product are here too, with the signatures of `experts`.
+Both operands are E4M3, scaled from their current values: activations and gradients have one scale for each token, and
+weights one for each matrix. The steps of a mixture of experts that feed a matmul are here too. They take the same
+arguments as those in `experts.py`, and write FP8 directly.
 """
 
 import torch
 from torch import Tensor
 
 from tunewright.kernels import experts
-from tunewright.kernels.choice import is_fast
+from tunewright.kernels.backend import is_fast
 from tunewright.kernels.experts import Routing
-from tunewright.kernels.low_precision import E4M3_MAX, LEAST_SCALE, Scaled, to_e4m3
+from tunewright.kernels.matmul import looped_matmul
+from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, Fp8Tensor, to_e4m3
 
 
-def scale_rows(x: Tensor) -> Scaled:
+def scale_rows(x: Tensor) -> Fp8Tensor:
+    """Quantize [tokens, width] to E4M3, with one scale for each token."""
     if is_fast(x):
-        from tunewright.kernels.triton import low_precision
+        from tunewright.kernels.triton import quantization as fast
 
-        return low_precision.scale_rows(x)
-    scales = (x.abs().amax(1).float() / E4M3_MAX).clamp(min=LEAST_SCALE)
-    return Scaled(to_e4m3(x.float() / scales[:, None]), scales, x.dtype)
+        return fast.scale_rows(x)
+    scales = (x.abs().amax(1).float() / E4M3_MAX).clamp(min=MIN_SCALE)
+    return Fp8Tensor(to_e4m3(x.float() / scales[:, None]), scales, x.dtype)
 
 
-def product(rows: Scaled, matrix: Scaled, ends: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """rows @ matrix'. rows: [R, in]; matrix: [out, in] or, with `ends`, [experts, out, in]."""
-    left, right = rows.values, matrix.values
-    if is_fast(left, rows.dtype) and not any(size % 16 for size in right.shape[-2:]):
+def scaled_matmul(x: Fp8Tensor, matrix: Fp8Tensor, ends: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Return x @ matrix'. x: [tokens, in]; matrix: [out, in] or, with `ends`, [experts, out, in]."""
+    left, right = x.values, matrix.values
+    if is_fast(left, x.dtype) and not any(size % 16 for size in right.shape[-2:]):
         if ends is not None:
-            from tunewright.kernels.triton import products
+            from tunewright.kernels.triton.matmul import grouped
 
-            return products.grouped(left, right.mT, ends, rows.dtype, rows.scales, matrix.scales)
+            return grouped(left, right.mT, ends, x.dtype, x.scales, matrix.scales)
         if left.is_cuda:
-            scales = rows.scales[:, None], matrix.scales.expand(1, len(right)).contiguous()
-            return torch._scaled_mm(left, right.T, *scales, out_dtype=rows.dtype, use_fast_accum=True, out=out)
-    left, right = left.float() * rows.scales[:, None], right.float().mT * matrix.scales[..., None, None]
-    result = left @ right if ends is None else experts.looped_product(left, right, ends)
-    return result.to(rows.dtype) if out is None else out.copy_(result)
+            scales = x.scales[:, None], matrix.scales.expand(1, len(right)).contiguous()
+            return torch._scaled_mm(left, right.T, *scales, out_dtype=x.dtype, use_fast_accum=True, out=out)
+    left, right = left.float() * x.scales[:, None], right.float().mT * matrix.scales[..., None, None]
+    result = left @ right if ends is None else looped_matmul(left, right, ends)
+    return result.to(x.dtype) if out is None else out.copy_(result)
 
 
-def dispatch(x: Tensor, routing: Routing) -> Scaled:
+def dispatch(x: Tensor, routing: Routing) -> Fp8Tensor:
     values, scales, dtype = scale_rows(x)
-    spread = experts.dispatch(values.view(torch.uint8), routing).view(values.dtype)
-    return Scaled(spread, scales[routing.tokens], dtype)
+    routed = experts.dispatch(values.view(torch.uint8), routing).view(values.dtype)
+    return Fp8Tensor(routed, scales[routing.tokens], dtype)
 
 
-def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Scaled, Tensor]:
+def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Fp8Tensor, Tensor]:
     if is_fast(hidden):
         from tunewright.kernels.triton.experts import activate_into
 
-        scaled = Scaled.empty_like(hidden)
+        scaled = Fp8Tensor.empty_like(hidden)
         return scaled, activate_into(scaled.values, scaled.scales, hidden, weights, shift, routing)
     active, total = experts.activate(hidden, weights, shift, routing)
     return scale_rows(active), total
@@ -56,11 +59,11 @@ def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Rou
 
 def activate_gradients(
     hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
-) -> tuple[Scaled, Tensor, Tensor | None]:
+) -> tuple[Fp8Tensor, Tensor, Tensor | None]:
     if is_fast(hidden):
         from tunewright.kernels.triton.experts import gradients_into
 
-        scaled = Scaled.empty_like(hidden)
+        scaled = Fp8Tensor.empty_like(hidden)
         return scaled, *gradients_into(scaled.values, scaled.scales, hidden, weights, shift, dactive, dtotal, routing)
     dhidden, dweights, dshift = experts.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
     return scale_rows(dhidden), dweights, dshift

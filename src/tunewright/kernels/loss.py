@@ -1,4 +1,4 @@
-"""Cross-entropy that never holds all logits."""
+"""Cross-entropy and KL divergence, computed in chunks so that a micro-batch's logits never all exist at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tunewright.kernels.choice import is_fast
+from tunewright.kernels.backend import is_fast
 
-CHUNK = 1024
+CHUNK = 1024  # tokens whose logits exist at once
+DIVERGENCE_CHUNK = 512  # the same, with a teacher
+
+Head = Callable[[Tensor], Tensor]
 
 
-def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
-    """The sum over tokens, in float32. Logits exist for CHUNK tokens at a time."""
+def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """Return the float32 cross-entropy of `head(hidden)`, summed over tokens."""
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
@@ -25,17 +28,43 @@ def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Callable[[Tensor
     return torch.stack([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
+def summed_entropy_and_divergence(
+    hidden: Tensor, teacher_hidden: Tensor, targets: Tensor, head: Head, teacher_head: Head, temperature: float
+) -> Tensor:
+    """Return the student's cross-entropy and KL(teacher || student), as [2] in float32, each summed over tokens.
+
+    The temperature applies to both distributions of the divergence, but not to the cross-entropy.
+    """
+
+    def chunk_losses(hidden: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
+        with torch.no_grad():
+            teacher_log_probs = (teacher_head(teacher_hidden).float() / temperature).log_softmax(-1)
+        logits = head(hidden).float()
+        divergence = F.kl_div(
+            (logits / temperature).log_softmax(-1), teacher_log_probs, reduction="sum", log_target=True
+        )
+        return torch.stack([F.cross_entropy(logits, targets, reduction="sum"), divergence])
+
+    chunks = zip(
+        hidden.split(DIVERGENCE_CHUNK),
+        teacher_hidden.split(DIVERGENCE_CHUNK),
+        targets.split(DIVERGENCE_CHUNK),
+        strict=True,
+    )
+    return torch.stack([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
+
+
 class _FrozenHead(torch.autograd.Function):
-    """Finds the gradient along with the loss, so that backward need not make the logits again."""
+    """Cross-entropy that computes its gradient in the forward pass, so that the logits are computed only once."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
-        from tunewright.kernels.triton.loss import loss_and_gradient
+    def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+        from tunewright.kernels.triton.elementwise import loss_and_gradient
 
         with torch.enable_grad():
             logits = head(hidden := hidden.detach().requires_grad_())
         loss, dlogits = loss_and_gradient(logits.detach(), targets)
-        with torch.autograd.set_multithreading_enabled(False):  # one product is not worth another thread
+        with torch.autograd.set_multithreading_enabled(False):  # one matmul is not worth another thread
             ctx.save_for_backward(*torch.autograd.grad(logits, hidden, dlogits))
         return loss
 

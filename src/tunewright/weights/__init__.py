@@ -1,1 +1,1 @@
-"""Reading, holding and writing weights, packed or not."""
+"""Reading, writing, holding, quantizing and offloading weights."""

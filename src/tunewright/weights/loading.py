@@ -1,4 +1,4 @@
-"""Filling a model that was built on the meta device, and packing its weights as they arrive."""
+"""Loading weights into a model that was built on the meta device, quantizing them as they arrive."""
 
 import math
 from collections import Counter
@@ -11,25 +11,23 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
-from tunewright.kernels.low_precision import NVFP4_BLOCK
-from tunewright.weights.cut import Box
-from tunewright.weights.files import READERS
-from tunewright.weights.matrix import FORMATS, Matrix, Nvfp4, Plain, Stored
-from tunewright.weights.source import Source, TensorInfo
-from tunewright.weights.streaming import Conveyor
+from tunewright.kernels.quantization import NVFP4_BLOCK
+from tunewright.weights.io import READERS, TensorInfo, WeightSource
+from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, Nvfp4Matrix, Region, StoredMatrix
+from tunewright.weights.offload import LayerOffloader
 
 _EXPERTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """A place in a model, and the checkpoint's tensors that fill it: one, or one for each expert."""
+    """One weight of a model, and the checkpoint's tensors that fill it: a single one, or one for each expert."""
 
     owner: nn.Module
     attribute: str
     name: str  # for a stack, without an expert's number
     names: tuple[str, ...]
-    info: TensorInfo  # of each
+    info: TensorInfo  # of each tensor in `names`
 
     @property
     def content(self) -> Tensor | Matrix:
@@ -41,48 +39,47 @@ class WeightSpec:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the whole, however little of it this process holds."""
+        """The full shape, even if this rank holds only a shard."""
         return (len(self.names), *self.info.shape) if self.stacked else self.info.shape
 
     @property
     def tensor(self) -> Tensor:
-        """Its values, if it is not packed."""
+        """The values of an unquantized weight."""
         return self.content.parts[0] if isinstance(self.content, Matrix) else self.content
 
     @property
     def quantizable(self) -> bool:
         return isinstance(self.content, Matrix) and bool(self.owner.quantizable)
 
-    def storage(self, source: Source, wanted: WeightFormat | None) -> WeightFormat:
-        """What it is held in. "bf16" unpacks all; otherwise what is stored packed stays so. None packs nothing."""
+    def weight_format(self, source: WeightSource, wanted: WeightFormat | None) -> WeightFormat:
+        """Return the format that this weight is held in once it is loaded.
+
+        If `wanted` is "bf16", every weight is dequantized. If it is None, each keeps its stored format. Otherwise a
+        quantizable weight takes the smaller of its stored format and the wanted one.
+        """
         if wanted == "bf16" or not isinstance(self.content, Matrix):
             return "bf16"
-        stored = {source.storage(name) for name in self.names}
+        stored = {source.weight_format(name) for name in self.names}
         held = stored.pop() if len(stored) == 1 else "bf16"
         if wanted and self.quantizable and FORMATS[wanted].BITS < FORMATS[held].BITS:
             return wanted
         return held
 
-    def nbytes(self, source: Source, wanted: WeightFormat | None) -> int:
-        storage, stored = self.storage(source, wanted), source.tensors[self.names[0]].dtype
-        bits = max(16, 8 * stored.itemsize) if storage == "bf16" else FORMATS[storage].BITS
+    def nbytes(self, source: WeightSource, wanted: WeightFormat | None) -> int:
+        """Return the weight's size once it is loaded."""
+        held, stored = self.weight_format(source, wanted), source.tensors[self.names[0]].dtype
+        bits = max(16, 8 * stored.itemsize) if held == "bf16" else FORMATS[held].BITS
         return math.ceil(len(self.names) * math.prod(self.info.shape) * bits / 8)
 
 
-def expert_name(stack: str, expert: int) -> str:
-    """`experts.up_proj` of expert 3 is `experts.3.up_proj`."""
-    parent, _, leaf = stack.rpartition(".")
-    return f"{parent}.{expert}.{leaf}"
-
-
-def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[WeightSpec]:
-    """`rename` turns a path in the model into the checkpoint's name."""
+def find_weights(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[WeightSpec]:
+    """Yield every weight of a model. `rename` turns a path in the model into the checkpoint's name for it."""
     for attribute, tensor in model.named_parameters(recurse=False):
         name = rename(path + attribute)
         yield WeightSpec(model, attribute, name, (name,), TensorInfo(tuple(tensor.shape), tensor.dtype))
     for attribute, child in model.named_children():
         if not isinstance(child, Matrix):
-            yield from find_slots(child, rename, f"{path}{attribute}.")
+            yield from find_weights(child, rename, f"{path}{attribute}.")
             continue
         name = rename(path + attribute).removesuffix(".weight")
         stems = [expert_name(name, expert) for expert in range(child.shape[0])] if len(child.shape) == 3 else [name]
@@ -90,20 +87,27 @@ def find_slots(model: nn.Module, rename: Callable[[str], str] = str, path: str =
         yield WeightSpec(model, attribute, f"{name}.weight", names, TensorInfo(child.shape[-2:], torch.bfloat16))
 
 
-def inventory(slots: Iterable[WeightSpec]) -> dict[str, TensorInfo]:
-    return {name: slot.info for slot in slots for name in slot.names}
+def expert_name(stack: str, expert: int) -> str:
+    """Name one expert of a stack: expert 3 of `experts.up_proj` is `experts.3.up_proj`."""
+    parent, _, leaf = stack.rpartition(".")
+    return f"{parent}.{expert}.{leaf}"
 
 
-def stored_as(slots: Iterable[WeightSpec], source: Source) -> WeightFormat:
-    """The format in which the source keeps most of the packable weights."""
-    formats = Counter(slot.storage(source, None) for slot in slots if slot.quantizable)
+def expected_tensors(weights: Iterable[WeightSpec]) -> dict[str, TensorInfo]:
+    """Describe the tensors that a checkpoint must have to fill these weights."""
+    return {name: weight.info for weight in weights for name in weight.names}
+
+
+def stored_format(weights: Iterable[WeightSpec], source: WeightSource) -> WeightFormat:
+    """Return the format in which the source stores most of the quantizable weights."""
+    formats = Counter(weight.weight_format(source, None) for weight in weights if weight.quantizable)
     return formats.most_common(1)[0][0] if formats else "bf16"
 
 
-def verify(source: Source, needed: Mapping[str, TensorInfo], optional: Mapping[str, TensorInfo]) -> None:
-    """Refuse a source with a tensor missing, left over, or of the wrong shape or kind."""
-    found, known = source.unpacked(), {**optional, **needed}
-    refuse_mismatch(
+def verify_tensors(source: WeightSource, needed: Mapping[str, TensorInfo], optional: Mapping[str, TensorInfo]) -> None:
+    """Refuse a source in which a tensor is missing, unexpected, or of the wrong shape or type."""
+    found, known = source.dequantized_tensors(), {**optional, **needed}
+    raise_on_mismatch(
         missing=[name for name in needed if name not in found],
         extra=[name for name in found if name not in known],
         misshapen=[
@@ -115,7 +119,7 @@ def verify(source: Source, needed: Mapping[str, TensorInfo], optional: Mapping[s
     )
 
 
-def refuse_mismatch(missing: Collection[str], extra: Collection[str], misshapen: Collection[str]) -> None:
+def raise_on_mismatch(missing: Collection[str], extra: Collection[str], misshapen: Collection[str]) -> None:
     problems = [
         f"{label}: {'; '.join(sorted(names)[:5])}" + (f" and {len(names) - 5:,} more." if len(names) > 5 else ".")
         for label, names in (("Missing", missing), ("Not expected", extra), ("Wrong shape or type", misshapen))
@@ -125,79 +129,84 @@ def refuse_mismatch(missing: Collection[str], extra: Collection[str], misshapen:
         raise ModelError(" ".join(["The checkpoint's tensors do not match its config.json.", *problems]))
 
 
-def fill(
-    slots: Iterable[WeightSpec],
-    source: Source,
+def load_weights(
+    weights: Iterable[WeightSpec],
+    source: WeightSource,
     wanted: WeightFormat | None,
     dtype: torch.dtype,
     device: torch.device,
-    streamed: Sequence[Sequence[WeightSpec]] = (),
+    offloaded: Sequence[Sequence[WeightSpec]] = (),
 ) -> None:
-    """Tensors keep their stored dtype, except that a matrix is never held wider than the `dtype` it is used in.
+    """Read each weight from the source, convert it to its format, and put it in the model.
 
-    `streamed` has the matrices that are to stay in host memory, layer by layer in the order of their use.
+    Tensors keep their stored dtype, except that a matrix is never held in a wider one than `dtype`, in which it is
+    used. `offloaded` lists the matrices that stay in host memory, layer by layer in the order of their use.
     """
 
-    def read(slot: WeightSpec) -> Stored:
-        kind = FORMATS[slot.storage(source, wanted)]
-        if slot.stacked:
-            return read_stack(slot.names, source, kind, dtype, device)
-        return convert(source.matrix(slot.names[0], device), kind, dtype, slot.names[0])
+    def read(weight: WeightSpec) -> StoredMatrix:
+        kind = FORMATS[weight.weight_format(source, wanted)]
+        if weight.stacked:
+            return read_stack(weight.names, source, kind, dtype, device)
+        return convert(source.matrix(weight.names[0], device), kind, dtype, weight.names[0])
 
-    conveyor, stowed = Conveyor(device), {slot for layer in streamed for slot in layer}
-    for layer in streamed:
-        for slot, matrix in zip(layer, conveyor.stow([read(slot) for slot in layer]), strict=True):
-            setattr(slot.owner, slot.attribute, matrix)
-    for slot in (slot for slot in slots if slot not in stowed):
-        if isinstance(slot.content, Matrix):
-            setattr(slot.owner, slot.attribute, read(slot))
+    offloader = LayerOffloader(device)
+    on_host = {weight for layer in offloaded for weight in layer}
+    for layer in offloaded:
+        for weight, matrix in zip(layer, offloader.add_layer([read(weight) for weight in layer]), strict=True):
+            setattr(weight.owner, weight.attribute, matrix)
+    for weight in weights:
+        if weight in on_host:
+            continue
+        if isinstance(weight.content, Matrix):
+            setattr(weight.owner, weight.attribute, read(weight))
         else:
-            stored = source.matrix(slot.names[0], device)
-            tensor = stored.parts[0].data if isinstance(stored, Plain) else stored.dense(dtype)
-            setattr(slot.owner, slot.attribute, nn.Parameter(tensor, requires_grad=False))
-
-
-def read_box(slot: WeightSpec, source: Source, device: torch.device, box: Box) -> Tensor:
-    """Part of a slot's values, unpacked."""
-
-    def read(name: str, box: Box) -> Tensor:
-        if source.storage(name) == "bf16":
-            return source.read_box(name, box, device)
-        return source.matrix(name, device).dense(torch.float32)[box]
-
-    if not slot.stacked:
-        return read(slot.name, box)
-    with ThreadPoolExecutor(READERS) as pool:  # a new thread would launch its unpacking on the first GPU
-        each = pool.map if all(source.storage(name) == "bf16" for name in slot.names) else map
-        return torch.stack(list(each(lambda name: read(name, box[1:]), slot.names[box[0]])))
-
-
-def convert(matrix: Stored, kind: type[Stored], dtype: torch.dtype, name: str) -> Stored:
-    stored = matrix.parts[0].dtype
-    if isinstance(matrix, kind) and stored.itemsize <= dtype.itemsize:
-        return matrix
-    if kind is Nvfp4 and matrix.shape[-1] % NVFP4_BLOCK:
-        raise ModelError(
-            f"{name} has {matrix.shape[-1]} columns, and NVFP4 needs a multiple of {NVFP4_BLOCK}. "
-            "Use model.weights=fp8 or bf16."
-        )
-    if kind is Plain:
-        return Plain(matrix.dense(dtype))
-    return kind.of(matrix.dense(stored if isinstance(matrix, Plain) else torch.float32))
+            stored = source.matrix(weight.names[0], device)
+            tensor = stored.parts[0].data if isinstance(stored, DenseMatrix) else stored.dense(dtype)
+            setattr(weight.owner, weight.attribute, nn.Parameter(tensor, requires_grad=False))
 
 
 def read_stack(
-    names: tuple[str, ...], source: Source, kind: type[Stored], dtype: torch.dtype, device: torch.device
-) -> Stored:
-    """Experts are converted a few at a time, so an unpacked stack never exists."""
+    names: tuple[str, ...], source: WeightSource, kind: type[StoredMatrix], dtype: torch.dtype, device: torch.device
+) -> StoredMatrix:
+    """Read a stack of experts. They are converted a few at a time, so the whole stack never exists dequantized."""
     whole: list[Tensor] = []
-    alike = len({source.tensors[name].dtype for name in names}) == 1
+    same_dtype = len({source.tensors[name].dtype for name in names}) == 1
     for start in range(0, len(names), _EXPERTS_AT_ONCE):
         experts = source.matrices(names[start : start + _EXPERTS_AT_ONCE], device)
-        experts = experts if alike else [Plain(expert.dense(dtype)) for expert in experts]
+        experts = experts if same_dtype else [DenseMatrix(expert.dense(dtype)) for expert in experts]
         stack = type(experts[0])(*map(torch.stack, zip(*(expert.parts for expert in experts), strict=True)))
         parts = convert(stack, kind, dtype, names[start]).parts
         whole = whole or [part.new_empty(len(names), *part.shape[1:]) for part in parts]
         for target, part in zip(whole, parts, strict=True):
             target[start : start + len(part)] = part
     return kind(*whole)
+
+
+def read_region(weight: WeightSpec, source: WeightSource, device: torch.device, region: Region) -> Tensor:
+    """Read part of a weight, dequantized."""
+
+    def read(name: str, region: Region) -> Tensor:
+        if source.weight_format(name) == "bf16":
+            return source.read_region(name, region, device)
+        return source.matrix(name, device).dense(torch.float32)[region]
+
+    if not weight.stacked:
+        return read(weight.name, region)
+    with ThreadPoolExecutor(READERS) as pool:  # a new thread would dequantize on the first GPU
+        each = pool.map if all(source.weight_format(name) == "bf16" for name in weight.names) else map
+        return torch.stack(list(each(lambda name: read(name, region[1:]), weight.names[region[0]])))
+
+
+def convert(matrix: StoredMatrix, kind: type[StoredMatrix], dtype: torch.dtype, name: str) -> StoredMatrix:
+    """Return the matrix in the format `kind`, and no wider than `dtype`. `name` is for error messages."""
+    stored = matrix.parts[0].dtype
+    if isinstance(matrix, kind) and stored.itemsize <= dtype.itemsize:
+        return matrix
+    if kind is Nvfp4Matrix and matrix.shape[-1] % NVFP4_BLOCK:
+        raise ModelError(
+            f"{name} has {matrix.shape[-1]} columns, and NVFP4 needs a multiple of {NVFP4_BLOCK}. "
+            "Use model.weights=fp8 or bf16."
+        )
+    if kind is DenseMatrix:
+        return DenseMatrix(matrix.dense(dtype))
+    return kind.of(matrix.dense(stored if isinstance(matrix, DenseMatrix) else torch.float32))

@@ -1,7 +1,15 @@
-"""The object through which a layer gets its weight, however the weight is held."""
+"""`Matrix`, through which a layer uses its weight in any format, and `ShardSpec`, the part of a tensor on one rank.
 
+Model code is the same for BF16, FP8 and NVFP4 weights. Frozen weights are dequantized again in the backward pass, so a
+BF16 copy is never kept.
+"""
+
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, product
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,30 +17,91 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import Matmul, WeightFormat
 from tunewright.errors import SpecError
-from tunewright.kernels import fp8, low_precision
-from tunewright.kernels.experts import grouped_product, nvfp4_product
-from tunewright.kernels.low_precision import Scaled
-from tunewright.kernels.trained_products import products_for
-from tunewright.kernels.weight_gradient import weight_gradient
-from tunewright.weights.cut import ShardSpec
+from tunewright.kernels import fp8, quantization
+from tunewright.kernels.matmul import grouped_matmul, low_precision_matmuls, nvfp4_matmul, weight_gradient
+from tunewright.kernels.quantization import Fp8Tensor
+
+Region = tuple[slice, ...]  # a rectangular part of a tensor, with a start and a stop on every axis
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """The part of a tensor that one rank holds: for each axis, ranges of the full tensor's indices, concatenated."""
+
+    full_shape: tuple[int, ...]
+    ranges: tuple[tuple[range, ...], ...]
+
+    @classmethod
+    def all_of(cls, shape: Sequence[int]) -> Self:
+        """Return the shard that is the whole of a tensor."""
+        return cls(tuple(shape), tuple((range(size),) for size in shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, ranges)) for ranges in self.ranges)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def along(self, axis: int, ranges: Sequence[range]) -> Self:
+        """Return a copy with these ranges on one axis."""
+        changed = list(self.ranges)
+        changed[axis] = tuple(ranges)
+        return replace(self, ranges=tuple(changed))
+
+    def chunk(self, number: int, count: int) -> tuple[Self, slice]:
+        """Divide this shard's rows as `torch.chunk` does. Return one part, which may be empty, and its rows here."""
+        size = -(-self.shape[0] // count)
+        start, stop = (min(edge * size, self.shape[0]) for edge in (number, number + 1))
+        ranges = [
+            span[max(0, start - at.start) : max(0, stop - at.start)] for span, at in _with_offsets(self.ranges[0])
+        ]
+        return self.along(0, ranges), slice(start, stop)
+
+    def regions(self) -> Iterator[tuple[Region, Region]]:
+        """Yield each contiguous block's region in the full tensor, and its region in the shard."""
+        for block in product(*map(_with_offsets, self.ranges)):
+            if all(span for span, _ in block):
+                yield tuple(slice(span.start, span.stop) for span, _ in block), tuple(place for _, place in block)
+
+    def fill(self, shard: Tensor, read: Callable[[Region], Tensor]) -> Tensor:
+        """Fill `shard` in place, calling `read` for each region of the full tensor that it covers."""
+        for in_full, in_shard in self.regions():
+            shard[in_shard] = read(in_full)
+        return shard
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Copy this shard out of the full tensor."""
+        return self.fill(tensor.new_empty(self.shape), tensor.__getitem__)
+
+
+def _with_offsets(ranges: Sequence[range]) -> list[tuple[range, slice]]:
+    """Pair each range with the slice that it takes up once the ranges are concatenated."""
+    ends = accumulate(map(len, ranges))
+    return [(span, slice(end - len(span), end)) for span, end in zip(ranges, ends, strict=True)]
 
 
 class Matrix(nn.Module, ABC):
-    """[out, in], or a stack of experts' matrices, [experts, out, in]."""
+    """A linear layer's weight, [out, in], or a stack of experts' weights, [experts, out, in].
 
-    fp8_products = False  # for a frozen matrix
-    matmul: Matmul = "bf16"  # for a trained one
+    `parts` holds the values, and then the scales of a quantized format.
+    """
+
+    fp8_matmuls = False  # whether a frozen matrix is multiplied in FP8
+    matmul: Matmul = "bf16"  # the format of a trained matrix's matmuls
 
     def __init__(self, *parts: Tensor) -> None:
         super().__init__()
         self.parts = nn.ParameterList(nn.Parameter(part, requires_grad=False) for part in parts)
 
     @abstractmethod
-    def dense(self, dtype: torch.dtype) -> Tensor: ...
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """Return the weight as an ordinary tensor, dequantized if need be."""
 
     @abstractmethod
-    def operand(self, transposed: bool) -> Scaled:
-        """For an FP8 product."""
+    def operand(self, transposed: bool) -> Fp8Tensor:
+        """Return the weight as an operand of an FP8 matmul."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,57 +112,63 @@ class Matrix(nn.Module, ABC):
         return not self.parts[0].requires_grad
 
     def multiply(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """x @ W'. For a stack, `ends` says where each expert's rows of x end."""
+        """Return x @ W'. For a stack, `ends` says where each expert's tokens end in x."""
         if self.matmul != "bf16":
-            return _QuantisedProduct.apply(x, *self.parts, self, ends)
-        return _FrozenProduct.apply(x, self, ends) if self.frozen else _TrainedProduct.apply(x, *self.parts, self, ends)
+            return _LowPrecisionMatmul.apply(x, *self.parts, self, ends)
+        if self.frozen:
+            return _FrozenMatmul.apply(x, self, ends)
+        return _TrainedMatmul.apply(x, *self.parts, self, ends)
 
     def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """x @ (W + B A)', for a frozen matrix."""
-        y, low = _AdaptedProduct.apply(x, a, b, self)
-        # Recomputation stops once backward has all that it needs, and so never gets to a layer's last large product.
+        """Return x @ (W + B A)', for a frozen matrix with a LoRA adapter."""
+        y, low = _LoraMatmul.apply(x, a, b, self)
+        # Gradient checkpointing stops recomputing once the backward pass has its saved tensors. They are saved
+        # above, so a layer's last large matmul is never recomputed.
         with torch.no_grad():
-            self.product_plus(x, low, b.T, y.detach())
+            self.raw_matmul_plus(x, low, b.T, y.detach())
         return y
 
-    def product(self, x: Tensor | Scaled, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
-        """x @ W' or, going backward, x @ W. This is for use outside autograd."""
-        if isinstance(x, Scaled) or self.fp8_products:
-            return fp8.product(x if isinstance(x, Scaled) else fp8.scale_rows(x), self.operand(backward), ends)
+    def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
+        """Return x @ W' or, with `backward`, x @ W, outside autograd."""
+        if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
+            return fp8.scaled_matmul(x if isinstance(x, Fp8Tensor) else fp8.scale_rows(x), self.operand(backward), ends)
         right = self.dense(x.dtype) if backward else self.dense(x.dtype).mT
-        return x @ right if ends is None else grouped_product(x, right, ends)
+        return x @ right if ends is None else grouped_matmul(x, right, ends)
 
-    def product_plus(self, x: Tensor, low: Tensor, factor: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
-        """`product(x) + low @ factor`, in `out`."""
-        if self.fp8_products:
-            return fp8.product(fp8.scale_rows(x), self.operand(backward), out=out).addmm_(low, factor)
+    def raw_matmul_plus(self, x: Tensor, low: Tensor, factor: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
+        """Write `raw_matmul(x) + low @ factor` to `out`."""
+        if self.fp8_matmuls:
+            return fp8.scaled_matmul(fp8.scale_rows(x), self.operand(backward), out=out).addmm_(low, factor)
         return torch.mm(low, factor, out=out).addmm_(x, self.dense(x.dtype) if backward else self.dense(x.dtype).T)
 
 
-class Stored(Matrix):
-    """A matrix in one of a checkpoint's formats."""
+class StoredMatrix(Matrix):
+    """A matrix in one of the weight formats that a checkpoint can store."""
 
     SUFFIXES: ClassVar[tuple[str, ...]]  # what a checkpoint adds to the weight's name for each part
-    BITS: ClassVar[float]
+    BITS: ClassVar[float]  # for each weight
 
     @classmethod
     @abstractmethod
-    def of(cls, dense: Tensor) -> Self: ...
+    def of(cls, dense: Tensor) -> Self:
+        """Convert an ordinary tensor to this format."""
 
-    def part(self, cut: ShardSpec) -> Self:
-        """Of a single matrix. Where an entry stands for several columns, they must be cut together."""
+    def shard(self, spec: ShardSpec) -> Self:
+        """Return a shard of a single matrix. Columns that share a byte or a scale must stay together."""
 
-        def part_of(x: Tensor) -> Tensor:
-            each = self.shape[1] // x.shape[1]
-            if any(edge % each for run in cut.runs[1] for edge in (run.start, run.stop)):
-                raise SpecError(f"parallel.tp cuts a packed matrix within a block of {each} columns. Lower it.")
-            columns = tuple(range(run.start // each, run.stop // each) for run in cut.runs[1])
-            return ShardSpec(tuple(x.shape), (cut.runs[0], columns)).of(x)
+        def shard_of(x: Tensor) -> Tensor:
+            block = self.shape[1] // x.shape[1]
+            if any(edge % block for span in spec.ranges[1] for edge in (span.start, span.stop)):
+                raise SpecError(f"parallel.tp splits a quantized matrix within a block of {block} columns. Lower it.")
+            columns = tuple(range(span.start // block, span.stop // block) for span in spec.ranges[1])
+            return ShardSpec(tuple(x.shape), (spec.ranges[0], columns)).of(x)
 
-        return type(self)(*(part_of(x) if x.dim() else x for x in self.parts))
+        return type(self)(*(shard_of(x) if x.dim() else x for x in self.parts))
 
 
-class Plain(Stored):
+class DenseMatrix(StoredMatrix):
+    """An unquantized weight, in any floating-point dtype."""
+
     SUFFIXES = ("",)
     BITS = 16
 
@@ -104,52 +179,56 @@ class Plain(Stored):
     def dense(self, dtype: torch.dtype) -> Tensor:
         return self.parts[0].to(dtype)
 
-    def operand(self, transposed: bool) -> Scaled:
-        return low_precision.as_operand(self.parts[0], None, self._scale, transposed)
+    def operand(self, transposed: bool) -> Fp8Tensor:
+        return quantization.as_fp8_operand(self.parts[0], None, self._scale, transposed)
 
     @cached_property
     def _scale(self) -> Tensor:
-        return low_precision.matrix_scale(self.parts[0])
+        return quantization.matrix_scale(self.parts[0])
 
 
-class Fp8(Stored):
+class Fp8Matrix(StoredMatrix):
+    """E4M3 values, with one scale for each matrix."""
+
     SUFFIXES = ("", "_scale")
     BITS = 8
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
-        return cls(*low_precision.pack_fp8(dense))
+        return cls(*quantization.quantize_fp8(dense))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         values, scale = self.parts
-        return low_precision.unpack_fp8(values, scale, dtype)
+        return quantization.dequantize_fp8(values, scale, dtype)
 
-    def operand(self, transposed: bool) -> Scaled:
+    def operand(self, transposed: bool) -> Fp8Tensor:
         values, scale = self.parts
-        return low_precision.as_operand(values, None, scale, transposed)
+        return quantization.as_fp8_operand(values, None, scale, transposed)
 
 
-class Nvfp4(Stored):
+class Nvfp4Matrix(StoredMatrix):
+    """4-bit codes, with a scale for each block of 16 and another for each matrix."""
+
     SUFFIXES = ("", "_scale", "_scale_2")
     BITS = 4.5
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
-        return cls(*low_precision.pack_nvfp4(dense))
+        return cls(*quantization.quantize_nvfp4(dense))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         codes, block_scales, scale = self.parts
-        return low_precision.unpack_nvfp4(codes, block_scales, scale, dtype)
+        return quantization.dequantize_nvfp4(codes, block_scales, scale, dtype)
 
-    def operand(self, transposed: bool) -> Scaled:
+    def operand(self, transposed: bool) -> Fp8Tensor:
         codes, block_scales, scale = self.parts
-        return low_precision.as_operand(codes, block_scales, scale, transposed)
+        return quantization.as_fp8_operand(codes, block_scales, scale, transposed)
 
-    def product(self, x: Tensor | Scaled, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
-        if isinstance(x, Scaled) or self.fp8_products or ends is None or backward:
-            return super().product(x, ends, backward=backward)
+    def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
+        if isinstance(x, Fp8Tensor) or self.fp8_matmuls or ends is None or backward:
+            return super().raw_matmul(x, ends, backward=backward)
         codes, block_scales, scale = self.parts
-        return nvfp4_product(x, codes, block_scales, scale, ends)
+        return nvfp4_matmul(x, codes, block_scales, scale, ends)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,59 +236,63 @@ class Nvfp4(Stored):
         return (*others, 2 * pairs)
 
 
-FORMATS: dict[WeightFormat, type[Stored]] = {"bf16": Plain, "fp8": Fp8, "nvfp4": Nvfp4}
+FORMATS: dict[WeightFormat, type[StoredMatrix]] = {"bf16": DenseMatrix, "fp8": Fp8Matrix, "nvfp4": Nvfp4Matrix}
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """Unpacks again in backward, where autograd would have kept an unpacked copy of every matrix."""
+class _FrozenMatmul(torch.autograd.Function):
+    """A matmul that dequantizes again in the backward pass. Autograd would keep a dequantized copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
-        return matrix.product(x, ends)
+        return matrix.raw_matmul(x, ends)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.matrix.product(dy.contiguous(), ctx.ends, backward=True), None, None
+        return ctx.matrix.raw_matmul(dy.contiguous(), ctx.ends, backward=True), None, None
 
 
-class _TrainedProduct(torch.autograd.Function):
-    """Likewise casts a float32 master weight again, where autograd would have kept a 16-bit copy. Once the weight
-    has a gradient, later ones are added to it as they are made, and autograd gets none."""
+class _TrainedMatmul(torch.autograd.Function):
+    """A matmul that casts a float32 master weight again in the backward pass. Autograd would keep a 16-bit copy.
+
+    Once the weight has a gradient, later gradients are added to it within the matmul, and autograd is given none.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
         ctx.save_for_backward(x)
-        return matrix.product(x, ends)
+        return matrix.raw_matmul(x, ends)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), dy, weight = ctx.saved_tensors, dy.contiguous(), ctx.matrix.parts[0]
-        dx = ctx.matrix.product(dy, ctx.ends, backward=True) if ctx.needs_input_grad[0] else None
+        (x,) = ctx.saved_tensors
+        dy, weight = dy.contiguous(), ctx.matrix.parts[0]
+        dx = ctx.matrix.raw_matmul(dy, ctx.ends, backward=True) if ctx.needs_input_grad[0] else None
         dweight = weight_gradient(dy, x, ctx.ends, weight, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None
 
 
-class _QuantisedProduct(torch.autograd.Function):
-    """`_TrainedProduct` in a low-precision format. It too asks for the weight again, which FSDP2 may have moved."""
+class _LowPrecisionMatmul(torch.autograd.Function):
+    """`_TrainedMatmul` in a low-precision format. It too looks the weight up again, as FSDP2 may have moved it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
-        ctx.matrix, ctx.ends, ctx.products = matrix, ends, products_for(matrix.matmul, weight, x.dtype)
-        y, kept = ctx.products.forward(x, weight, ends)
-        ctx.save_for_backward(*kept)
+        ctx.matrix, ctx.ends = matrix, ends
+        ctx.matmuls = low_precision_matmuls(matrix.matmul, weight, x.dtype)
+        y, saved = ctx.matmuls.forward(x, weight, ends)
+        ctx.save_for_backward(*saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight = ctx.saved_tensors, ctx.matrix.parts[0]
-        dx, dweight = ctx.products.backward(dy, weight, ctx.ends, kept, weight.grad)
+        saved, weight = ctx.saved_tensors, ctx.matrix.parts[0]
+        dx, dweight = ctx.matmuls.backward(dy, weight, ctx.ends, saved, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None
 
 
-class _AdaptedProduct(torch.autograd.Function):
-    """The backward pass of x @ (W + B A)'. Forward returns x @ A', and an output for the caller to fill."""
+class _LoraMatmul(torch.autograd.Function):
+    """The backward pass of x @ (W + B A)'. Forward returns an empty output for the caller to fill, and x @ A'."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
@@ -224,5 +307,5 @@ class _AdaptedProduct(torch.autograd.Function):
         (x, low, a, b), dy = ctx.saved_tensors, dy.contiguous()
         dlow, dx = dy @ b, None
         if ctx.needs_input_grad[0]:
-            dx = ctx.matrix.product_plus(dy, dlow, a, x.new_empty(x.shape), backward=True)
+            dx = ctx.matrix.raw_matmul_plus(dy, dlow, a, x.new_empty(x.shape), backward=True)
         return dx, dlow.T @ x, dy.T @ low, None

@@ -1,4 +1,7 @@
-"""The elementwise steps of a mixture of experts. A program takes BLOCK columns of one token's K rows."""
+"""The steps of a mixture of experts other than its matmuls.
+
+Except in `_choose`, a program takes BLOCK columns of the K routed copies of one token.
+"""
 
 from typing import Any
 
@@ -9,129 +12,31 @@ from torch import Tensor
 from triton.language import tensor
 
 from tunewright.kernels.experts import Routing
-from tunewright.kernels.triton.low_precision import store_row
+from tunewright.kernels.triton.quantization import store_row
 from tunewright.kernels.triton.tiles import block
 
 _BLOCK = 1024
 _TAKEN = tl.constexpr(-(2**31))
 
 
-@triton.jit
-def _choose(scores: tensor, chosen: tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Scores are compared as integers of the same order, so that even NaNs give K different experts."""
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    bits = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS).to(tl.int32, bitcast=True)
-    ranks = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
-    for choice in range(K):
-        best = tl.min(tl.where(ranks == tl.max(ranks, 0), experts, BLOCK), 0)
-        tl.store(chosen + token * K + choice, best)
-        ranks = tl.where(experts == best, _TAKEN, ranks)
-
-
-@triton.jit
-def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tensor:
-    blocks = (WIDTH + BLOCK - 1) // BLOCK
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    return tl.program_id(0).to(tl.int64) // blocks, columns, columns < WIDTH
-
-
-@triton.jit
-def _spread(xs: tensor, outs: tensor, rows: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token, columns, inside = _place(WIDTH, BLOCK)
-    x = tl.load(xs + token * WIDTH + columns, mask=inside)
-    for choice in range(K):
-        tl.store(outs + tl.load(rows + token * K + choice) * WIDTH + columns, x, mask=inside)
-
-
-@triton.jit
-def _sum(
-    xs: tensor, weights: tensor, outs: tensor, rows: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    token, columns, inside = _place(WIDTH, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.static_range(K):
-        x = tl.load(xs + tl.load(rows + token * K + choice) * WIDTH + columns, mask=inside, other=0.0)
-        total += x if weights is None else x * tl.load(weights + token * K + choice)
-    tl.store(outs + token * WIDTH + columns, total, mask=inside)
-
-
-@triton.jit
-def _activate(
-    hiddens: tensor, weights: tensor, shifts: tensor, actives: tensor, scales: tensor, totals: tensor, rows: tensor,
-    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    token, columns, inside = _place(WIDTH, BLOCK)
-    shift, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    if shifts is not None:
-        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
-    for choice in tl.range(K, num_stages=STAGES):
-        row = tl.load(rows + token * K + choice)
-        here = row * WIDTH + columns
-        hidden = tl.load(hiddens + here, mask=inside, other=0.0) + shift
-        positive = tl.where(hidden < 0, 0.0, hidden)  # unlike a maximum, this keeps a NaN
-        active = positive * positive * tl.load(weights + token * K + choice)
-        store_row(actives, scales, row, here, active, inside)
-        total += active
-    tl.store(totals + token * WIDTH + columns, total, mask=inside)
-
-
-@triton.jit
-def _activate_gradients(
-    hiddens: tensor, weights: tensor, shifts: tensor, dactives: tensor, dtotals: tensor,
-    dhiddens: tensor, scales: tensor, dweights: tensor, dshifts: tensor, rows: tensor,
-    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    token, columns, inside = _place(WIDTH, BLOCK)
-    shift, dshift = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    if shifts is not None:
-        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
-    dtotal = tl.load(dtotals + token * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    for choice in tl.range(K, num_stages=STAGES):
-        row = tl.load(rows + token * K + choice)
-        here = row * WIDTH + columns
-        positive = tl.maximum(tl.load(hiddens + here, mask=inside, other=0.0) + shift, 0.0)
-        slope = (tl.load(dactives + here, mask=inside, other=0.0) + dtotal) * positive
-        tl.store(dweights + tl.program_id(0).to(tl.int64) * K + choice, tl.sum(slope * positive, 0))
-        dhidden = 2 * slope * tl.load(weights + token * K + choice)
-        store_row(dhiddens, scales, row, here, dhidden, inside)
-        dshift += dhidden
-    if shifts is not None:
-        tl.store(dshifts + token * WIDTH + columns, dshift, mask=inside)
-
-
-def _launch(
-    kernel: Any, routing: Routing, first: Tensor, *others: Tensor | None, size: int = _BLOCK, **constants: int
-) -> None:
-    (tokens, k), width = routing.rows.shape, first.shape[1]
-    kernel[(tokens * triton.cdiv(width, size),)](
-        first, *others, routing.rows, k, width, size, **constants, num_warps=max(size // 1024, 4)
-    )
-
-
-def _blocking(hidden: Tensor, scales: Tensor | None) -> dict[str, int]:
-    """A row's scale needs the whole row in one program. Rows are loaded ahead, as many as shared memory holds."""
-    size = _BLOCK if scales is None else block(hidden.shape[1])
-    return {"size": size, "STAGES": min(max(16384 // size, 1), 4)}
-
-
 class Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, routing: Routing) -> Tensor:
         ctx.routing = routing
-        out = x.new_empty(routing.rows.numel(), x.shape[1])
+        out = x.new_empty(routing.positions.numel(), x.shape[1])
         _launch(_spread, routing, x.contiguous(), out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
-        return Combine.apply(drows, ctx.routing), None
+    def backward(ctx: Any, drouted: Tensor) -> tuple[Tensor, None]:
+        return Combine.apply(drouted, ctx.routing), None
 
 
 class Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
+    def forward(ctx: Any, routed: Tensor, routing: Routing) -> Tensor:
         ctx.routing = routing
-        return sum_rows(rows, None, routing)
+        return sum_routed(routed, None, routing)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
@@ -162,17 +67,17 @@ def choose(scores: Tensor, k: int) -> Tensor:
     return chosen
 
 
-def sum_rows(rows: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
-    out = rows.new_empty(len(routing.rows), rows.shape[1])
-    _launch(_sum, routing, rows.contiguous(), *_dense(weights), out)
+def sum_routed(routed: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
+    out = routed.new_empty(len(routing.positions), routed.shape[1])
+    _launch(_sum, routing, routed.contiguous(), *_contiguous(weights), out)
     return out
 
 
 def activate_into(
     active: Tensor, scales: Tensor | None, hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing
 ) -> Tensor:
-    """Returns each token's sum. With `scales`, `active` is in E4M3."""
-    total, given = hidden.new_empty(len(weights), hidden.shape[1]), _dense(weights, shift)
+    """Write the activations into `active`, in E4M3 if `scales` is given, and return each token's sum."""
+    total, given = hidden.new_empty(len(weights), hidden.shape[1]), _contiguous(weights, shift)
     _launch(_activate, routing, hidden.contiguous(), *given, active, scales, total, **_blocking(hidden, scales))
     return total
 
@@ -181,13 +86,123 @@ def gradients_into(
     dhidden: Tensor, scales: Tensor | None,
     hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """Returns the gradients of the weights and the shift."""
-    blocking, given = _blocking(hidden, scales), _dense(weights, shift, dactive, dtotal)
+    """Write hidden's gradient into `dhidden`, and return the gradients of the weights and the shift."""
+    blocking, given = _blocking(hidden, scales), _contiguous(weights, shift, dactive, dtotal)
     dshift = None if shift is None else shift.new_empty(shift.shape)
     dweights = weights.new_empty(len(weights), triton.cdiv(hidden.shape[1], blocking["size"]), weights.shape[1])
     _launch(_activate_gradients, routing, hidden.contiguous(), *given, dhidden, scales, dweights, dshift, **blocking)
     return dweights.sum(1), dshift
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+def _launch(
+    kernel: Any, routing: Routing, first: Tensor, *others: Tensor | None, size: int = _BLOCK, **constants: int
+) -> None:
+    (tokens, k), width = routing.positions.shape, first.shape[1]
+    kernel[(tokens * triton.cdiv(width, size),)](
+        first, *others, routing.positions, k, width, size, **constants, num_warps=max(size // 1024, 4)
+    )
+
+
+def _blocking(hidden: Tensor, scales: Tensor | None) -> dict[str, int]:
+    """Choose the block size and the number of loads in flight, which is as many as shared memory holds.
+
+    An FP8 scale needs all of a token's columns in one program.
+    """
+    size = _BLOCK if scales is None else block(hidden.shape[1])
+    return {"size": size, "STAGES": min(max(16384 // size, 1), 4)}
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
+
+
+@triton.jit
+def _choose(scores: tensor, chosen: tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Find one token's top K. Scores are compared as integers, so that even NaNs give K different experts."""
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    bits = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS).to(tl.int32, bitcast=True)
+    ranks = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
+    for choice in range(K):
+        best = tl.min(tl.where(ranks == tl.max(ranks, 0), experts, BLOCK), 0)
+        tl.store(chosen + token * K + choice, best)
+        ranks = tl.where(experts == best, _TAKEN, ranks)
+
+
+@triton.jit
+def _spread(
+    xs: tensor, outs: tensor, positions: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, columns, inside = _place(WIDTH, BLOCK)
+    x = tl.load(xs + token * WIDTH + columns, mask=inside)
+    for choice in range(K):
+        tl.store(outs + tl.load(positions + token * K + choice) * WIDTH + columns, x, mask=inside)
+
+
+@triton.jit
+def _sum(
+    xs: tensor,
+    weights: tensor,
+    outs: tensor,
+    positions: tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns, inside = _place(WIDTH, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(K):
+        x = tl.load(xs + tl.load(positions + token * K + choice) * WIDTH + columns, mask=inside, other=0.0)
+        total += x if weights is None else x * tl.load(weights + token * K + choice)
+    tl.store(outs + token * WIDTH + columns, total, mask=inside)
+
+
+@triton.jit
+def _activate(
+    hiddens: tensor, weights: tensor, shifts: tensor, actives: tensor, scales: tensor, totals: tensor,
+    positions: tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns, inside = _place(WIDTH, BLOCK)
+    shift, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if shifts is not None:
+        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
+    for choice in tl.range(K, num_stages=STAGES):
+        row = tl.load(positions + token * K + choice)
+        here = row * WIDTH + columns
+        hidden = tl.load(hiddens + here, mask=inside, other=0.0) + shift
+        positive = tl.where(hidden < 0, 0.0, hidden)  # unlike a maximum, this keeps a NaN
+        active = positive * positive * tl.load(weights + token * K + choice)
+        store_row(actives, scales, row, here, active, inside)
+        total += active
+    tl.store(totals + token * WIDTH + columns, total, mask=inside)
+
+
+@triton.jit
+def _activate_gradients(
+    hiddens: tensor, weights: tensor, shifts: tensor, dactives: tensor, dtotals: tensor,
+    dhiddens: tensor, scales: tensor, dweights: tensor, dshifts: tensor, positions: tensor,
+    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns, inside = _place(WIDTH, BLOCK)
+    shift, dshift = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if shifts is not None:
+        shift += tl.load(shifts + token * WIDTH + columns, mask=inside, other=0.0)
+    dtotal = tl.load(dtotals + token * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    for choice in tl.range(K, num_stages=STAGES):
+        row = tl.load(positions + token * K + choice)
+        here = row * WIDTH + columns
+        positive = tl.maximum(tl.load(hiddens + here, mask=inside, other=0.0) + shift, 0.0)
+        slope = (tl.load(dactives + here, mask=inside, other=0.0) + dtotal) * positive
+        tl.store(dweights + tl.program_id(0).to(tl.int64) * K + choice, tl.sum(slope * positive, 0))
+        dhidden = 2 * slope * tl.load(weights + token * K + choice)
+        store_row(dhiddens, scales, row, here, dhidden, inside)
+        dshift += dhidden
+    if shifts is not None:
+        tl.store(dshifts + token * WIDTH + columns, dshift, mask=inside)
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tensor:
+    """Return this program's token, its columns, and a mask of the columns that exist."""
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return tl.program_id(0).to(tl.int64) // blocks, columns, columns < WIDTH

@@ -1,4 +1,4 @@
-"""Cutting tensors and dealing rows, on seeded random cases; and saving in the background."""
+"""Sharding tensors and dealing examples, on seeded random cases; and saving in the background."""
 
 import threading
 from itertools import accumulate
@@ -13,9 +13,8 @@ import tunewright
 from tunewright.distributed.passes import deal, spread
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import hardware, record
-from tunewright.weights.cut import ShardSpec
-from tunewright.weights.files import save_tensors
-from tunewright.weights.pieces import Pieces, file_name, pieces_of
+from tunewright.weights.io import ShardedCheckpoint, named_shards, save_tensors, shard_file_name
+from tunewright.weights.matrix import ShardSpec
 
 from support import tiny
 
@@ -27,11 +26,11 @@ def parts(whole, sections, ways, shards, axis):
     for way in range(ways):
         starts = accumulate(sections, initial=0)
         runs = [range(s + way * n // ways, s + (way + 1) * n // ways) for s, n in zip(starts, sections, strict=False)]
-        cut = ShardSpec.all_of(whole.shape).along(axis, runs)
+        spec = ShardSpec.all_of(whole.shape).along(axis, runs)
         split = torch.cat([section.chunk(ways, axis)[way] for section in whole.split(sections, axis)], axis)
         chunks = [*split.chunk(shards), *[split[:0]] * shards]
         for shard in range(shards):
-            own, rows = cut.chunk(shard, shards)
+            own, rows = spec.chunk(shard, shards)
             assert torch.equal(split[rows], chunks[shard])
             yield own, chunks[shard]
 
@@ -40,13 +39,13 @@ def parts(whole, sections, ways, shards, axis):
 def test_what_one_layout_saves_another_reads(tmp_path_factory, sizes, ways, shards, other_shards, axis):
     sections, folder = [size * ways for size in sizes], tmp_path_factory.mktemp("pieces")
     whole = torch.randn(sum(sections), 5).transpose(0, axis)
-    for rank, (cut, part) in enumerate(parts(whole, sections, ways, shards, axis)):
-        assert torch.equal(cut.of(whole), part)
-        save_tensors(folder / file_name("weights", rank), dict(pieces_of("w", part, cut)))
-    pieces = Pieces(folder, "weights")
-    assert torch.equal(pieces.read("w"), whole)
-    for cut, part in parts(whole, [sum(sections)], 1, other_shards, axis):
-        assert torch.equal(cut.fill(torch.empty(cut.shape), lambda box: pieces.read("w", box)), part)
+    for rank, (spec, part) in enumerate(parts(whole, sections, ways, shards, axis)):
+        assert torch.equal(spec.of(whole), part)
+        save_tensors(folder / shard_file_name("weights", rank), dict(named_shards("w", part, spec)))
+    saved = ShardedCheckpoint(folder, "weights")
+    assert torch.equal(saved.read("w"), whole)
+    for spec, part in parts(whole, [sum(sections)], 1, other_shards, axis):
+        assert torch.equal(spec.fill(torch.empty(spec.shape), lambda region: saved.read("w", region)), part)
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 900), st.integers(1, 9), SMALL)

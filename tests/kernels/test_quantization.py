@@ -1,4 +1,4 @@
-"""The training formats against torchao and their stated rules, and the three products that are made of them."""
+"""The training formats against torchao and their stated rules, and the three matmuls that are made of them."""
 
 import sys
 
@@ -15,8 +15,9 @@ from torchao.prototype.mx_formats.kernels import f4_unpacked_to_f32, f32_to_f4_u
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
-from tunewright.kernels import quantisers
-from tunewright.kernels.choice import forced
+from tunewright.kernels import quantization
+from tunewright.kernels.backend import forced
+from tunewright.kernels.quantization import fake_quantize_fp8, fake_quantize_mxfp8, fake_quantize_nvfp4
 
 from support.kernel_cases import Cases, outputs_and_gradients, use_exact_casts
 from support.oracle import assert_near
@@ -78,24 +79,24 @@ def matrices(draw, octaves):
 
 @given(matrices(octaves=38), st.sampled_from([E4M3, E5M2]))
 def test_fp8_is_torchaos(x, element):
-    assert_same_bits(quantisers.fp8(x, element), their_fp8(x, element))
+    assert_same_bits(fake_quantize_fp8(x, element), their_fp8(x, element))
 
 
 @given(matrices(octaves=60))
 def test_mxfp8_is_torchaos(x):
-    assert_same_bits(quantisers.mxfp8(x), their_mxfp8(x))
+    assert_same_bits(fake_quantize_mxfp8(x), their_mxfp8(x))
 
 
 @given(matrices(octaves=14))  # beyond that, torchao keeps a block's scale from becoming subnormal
 def test_nvfp4_is_torchaos(x):
-    assert_same_bits(quantisers.nvfp4(x), their_nvfp4(x))
-    assert_same_bits(quantisers.nvfp4(x, square=True), their_square_nvfp4(x))
-    assert_same_bits(quantisers.nvfp4(x.T, square=True), quantisers.nvfp4(x, square=True).T)
+    assert_same_bits(fake_quantize_nvfp4(x), their_nvfp4(x))
+    assert_same_bits(fake_quantize_nvfp4(x, square=True), their_square_nvfp4(x))
+    assert_same_bits(fake_quantize_nvfp4(x.T, square=True), fake_quantize_nvfp4(x, square=True).T)
 
 
 @given(matrices(octaves=8))
 def test_the_rotation_is_torchaos_and_cancels(x):
-    rotated = quantisers.hadamard(x)
+    rotated = quantization.hadamard(x)
     assert_same_bits(rotated, their_hadamard(x))
     assert_near(rotated @ rotated.T, x.float() @ x.float().T, 1e-5)
 
@@ -109,28 +110,28 @@ def with_unit_scales(values):
 def test_e2m1_ties_go_to_even():
     ties, even = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], [0, 1, 1, 2, 2, 4, 4]])
     for sign in 1, -1:
-        assert torch.equal(quantisers.nvfp4(with_unit_scales(sign * ties))[:-1, 0], sign * even)
+        assert torch.equal(fake_quantize_nvfp4(with_unit_scales(sign * ties))[:-1, 0], sign * even)
     near = torch.cat([ties.nextafter(ties - 1), ties.nextafter(ties + 1), torch.linspace(-6, 6, 999)])
-    assert_same_bits(quantisers.nvfp4(with_unit_scales(near))[:-1, 0], f4_unpacked_to_f32(f32_to_f4_unpacked(near)))
+    assert_same_bits(fake_quantize_nvfp4(with_unit_scales(near))[:-1, 0], f4_unpacked_to_f32(f32_to_f4_unpacked(near)))
 
 
 def test_an_nvfp4_block_s_scale_may_be_subnormal_or_zero():
     x = torch.tensor([[448.0], [3 * 2.0**-9], [2.0**-9], [2.0**-11]]) * torch.tensor([6, -1.5, 0.5, 0])
-    assert torch.equal(quantisers.nvfp4(x), x * torch.tensor([[1], [1], [1], [0]]))
+    assert torch.equal(fake_quantize_nvfp4(x), x * torch.tensor([[1], [1], [1], [0]]))
 
 
 def test_an_mxfp8_scale_rounds_up_and_stops_at_its_least():
     """The second value survives a scale of 1 but not one of 2."""
     above = torch.tensor(448.0).nextafter(torch.tensor(449.0)).item()
     x = torch.tensor([[448, 2.0**-9], [above, 2.0**-9], [2.0**-136, 2.0**-138]])
-    assert quantisers.mxfp8(x).tolist() == [[448, 2.0**-9], [448, 0], [2.0**-136, 0]]
+    assert fake_quantize_mxfp8(x).tolist() == [[448, 2.0**-9], [448, 0], [2.0**-136, 0]]
 
 
 def test_stochastic_rounding_is_unbiased_and_seeded():
     values, draws = torch.linspace(-6, 6, 121), 2000
     x = with_unit_scales(values.repeat(draws))
     torch.manual_seed(1)
-    got = quantisers.nvfp4(x, stochastic=True)[:-1, 0].view(draws, -1)
+    got = fake_quantize_nvfp4(x, stochastic=True)[:-1, 0].view(draws, -1)
     grid = f4_unpacked_to_f32(torch.arange(16, dtype=torch.uint8)).unique()
     below, above = grid[torch.searchsorted(grid, values, right=True) - 1], grid[torch.searchsorted(grid, values)]
     assert ((got == below) | (got == above)).all()
@@ -139,29 +140,34 @@ def test_stochastic_rounding_is_unbiased_and_seeded():
     for weights in torch.ones_like(values), values.sign():  # neither up nor away from zero
         assert (errors * weights).sum().abs() < 4 * variances.sum().sqrt()
     torch.manual_seed(1)
-    again, later = (quantisers.nvfp4(x[-500:], stochastic=True) for _ in range(2))
+    again, later = (fake_quantize_nvfp4(x[-500:], stochastic=True) for _ in range(2))
     torch.manual_seed(1)
-    assert torch.equal(quantisers.nvfp4(x[-500:], stochastic=True), again) and not torch.equal(again, later)
+    assert torch.equal(fake_quantize_nvfp4(x[-500:], stochastic=True), again) and not torch.equal(again, later)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_extremes_stay_finite_and_faults_stay_visible(name):
-    quantise, x = getattr(quantisers, name), torch.randn(3, 40)
-    assert not quantise(torch.zeros(3, 40)).any()
+    quantize, x = getattr(quantization, f"fake_quantize_{name}"), torch.randn(3, 40)
+    assert not quantize(torch.zeros(3, 40)).any()
     for size in 1e-44, 1e-38, 1e-34, 1e37:
         before = x * size
-        assert quantise(before).abs().max() <= 2 * before.abs().max()
+        assert quantize(before).abs().max() <= 2 * before.abs().max()
     for fault in torch.inf, torch.nan:
         x[1, 7] = fault
-        assert quantise(x)[1, 7].isnan()
+        assert quantize(x)[1, 7].isnan()
 
 
-def three_products(name, x, weight, dy):
-    """Each operand is quantised afresh, along the axis that is summed."""
+def three_matmuls(name, x, weight, dy):
+    """Each operand is quantized afresh, along the axis that is summed."""
     inputs, weights, gradients, rotate = {
         "fp8": (their_fp8, their_fp8, lambda dy: their_fp8(dy, E5M2), torch.clone),
         "mxfp8": (their_mxfp8, their_mxfp8, their_mxfp8, torch.clone),
-        "nvfp4": (their_nvfp4, their_square_nvfp4, lambda dy: quantisers.nvfp4(dy, stochastic=True), their_hadamard),
+        "nvfp4": (
+            their_nvfp4,
+            their_square_nvfp4,
+            lambda dy: fake_quantize_nvfp4(dy, stochastic=True),
+            their_hadamard,
+        ),
     }[name]
     if not len(x):
         return dy, x, torch.zeros_like(weight)
@@ -172,7 +178,7 @@ def three_products(name, x, weight, dy):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("experts", [0, 7])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_trained_matrix_takes_all_three_products_in_its_format(name, experts, dtype):
+def test_a_trained_matrix_takes_all_three_matmuls_in_its_format(name, experts, dtype):
     cases = Cases([45], dtype, "cpu")
     function, inputs = cases.trained(name, experts, 70, 50)
     x, weight = (inputs[key].requires_grad_() for key in ("x", "weight"))
@@ -186,7 +192,7 @@ def test_a_trained_matrix_takes_all_three_products_in_its_format(name, experts, 
     layers = x.detach().tensor_split(edges), weight.detach().to(dtype).view(-1, 50, 70), dy.tensor_split(edges)
     want = [
         torch.cat(parts)
-        for parts in zip(*(three_products(name, *one) for one in zip(*layers, strict=True)), strict=True)
+        for parts in zip(*(three_matmuls(name, *one) for one in zip(*layers, strict=True)), strict=True)
     ]
     for ours, theirs in zip(got, want, strict=True):
         assert_near(ours.float().view_as(theirs), theirs.float(), 1e-6 if dtype == torch.float32 else 1e-4)

@@ -1,0 +1,202 @@
+"""Matmuls: grouped ones for experts, weight gradients, LoRA's dropout, and training in low precision.
+
+A stack holds one matrix for each expert. Its input holds routed tokens, sorted by expert, and `ends` says where each
+expert's tokens end. Where `ends` may be None, None means a single matrix. FP8 matmuls with frozen weights are in
+`fp8.py`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tunewright.config.spec import Matmul
+from tunewright.kernels import quantization
+from tunewright.kernels.backend import is_fast
+from tunewright.kernels.quantization import dequantize_nvfp4
+
+Quantizer = Callable[[Tensor], Tensor]
+_FEW_TOKENS = 20  # for each expert; up to this many, NVFP4 is dequantized within the matmul
+
+
+def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's tokens by its own matrix. routed: [tokens, in]; matrices: [experts, in, out]."""
+    if is_fast(routed) and has_fast_matmul(matrices.shape):
+        if not (torch.is_grad_enabled() and (routed.requires_grad or matrices.requires_grad)):
+            from tunewright.kernels.triton.matmul import grouped
+
+            return grouped(routed, matrices, ends, routed.dtype)
+        if routed.is_cuda:
+            return F.grouped_mm(routed, matrices, offs=ends)
+    return looped_matmul(routed, matrices, ends)
+
+
+def nvfp4_matmul(routed: Tensor, codes: Tensor, block_scales: Tensor, scale: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's tokens by the transpose of its NVFP4 matrix, [experts, out, in], outside autograd.
+
+    With few tokens, as in generation, dequantizing every expert first would cost more than the matmul.
+    """
+    if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
+        from tunewright.kernels.triton.matmul import grouped_nvfp4
+
+        return grouped_nvfp4(routed, codes, block_scales, scale, ends)
+    return grouped_matmul(routed, dequantize_nvfp4(codes, block_scales, scale, routed.dtype).mT, ends)
+
+
+def has_fast_matmul(stack: Sequence[int]) -> bool:
+    """Return whether a stack of this shape suits the fast grouped matmul, which loads 16 bytes at a time."""
+    return not any(size % 8 for size in stack[1:])
+
+
+def looped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """The reference for `grouped_matmul`."""
+    return torch.cat([group @ matrix for group, matrix in zip(split_by_expert(routed, ends), matrices, strict=True)])
+
+
+def split_by_expert(routed: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return routed.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+
+
+def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor | None, weight: Tensor, accumulated: Tensor | None) -> Tensor:
+    """Return dy' @ x in the weight's dtype, outside autograd. If `accumulated` is given, add to it in place.
+
+    For a float32 master weight the cast and the addition are fused into the matmul, since as passes of their own they
+    would take longer than it does.
+    """
+    master = is_fast(x) and weight.dtype == torch.float32
+    if ends is None:
+        if not (master and x.is_cuda):
+            return accumulate_gradient(dy.T @ x, weight, accumulated)
+        if accumulated is None:
+            return torch.mm(dy.T, x, out_dtype=weight.dtype)
+        return torch.addmm(accumulated, dy.T, x, out_dtype=weight.dtype, out=accumulated)
+    if master and has_fast_matmul(weight.shape):
+        from tunewright.kernels.triton.matmul import grouped_weight_gradient
+
+        out = weight.new_empty(weight.shape) if accumulated is None else accumulated
+        return grouped_weight_gradient(dy, x, ends, out, add=accumulated is not None)
+    if is_fast(x) and x.is_cuda and has_fast_matmul(weight.shape):
+        return accumulate_gradient(F.grouped_mm(dy.T, x, offs=ends), weight, accumulated)
+    pairs = zip(split_by_expert(dy, ends), split_by_expert(x, ends), strict=True)
+    return accumulate_gradient(torch.stack([left.T @ right for left, right in pairs]), weight, accumulated)
+
+
+def accumulate_gradient(gradient: Tensor, weight: Tensor, accumulated: Tensor | None) -> Tensor:
+    """Add `gradient` to `accumulated` in place or, if there is none, cast it to the weight's dtype."""
+    return gradient.to(weight.dtype) if accumulated is None else accumulated.add_(gradient)
+
+
+def dropout_matmul(x: Tensor, a: Tensor, p: float) -> Tensor:
+    """Return `F.linear(F.dropout(x, p), a)`. The mask is drawn again in the backward pass, so it is never kept."""
+    return _DropoutMatmul.apply(x.reshape(-1, x.shape[-1]), a / (1 - p), p).unflatten(0, x.shape[:-1])
+
+
+class _DropoutMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, p: float) -> Tensor:
+        generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+        ctx.save_for_backward(x, a)
+        ctx.p, ctx.state = p, generator.get_state()
+        return F.linear(x * _dropout_mask(x, p, generator), a)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, a = ctx.saved_tensors
+        mask = _dropout_mask(x, ctx.p, torch.Generator(x.device).set_state(ctx.state))
+        dx = (dy @ a).mul_(mask) if ctx.needs_input_grad[0] else None
+        return dx, dy.T @ (x * mask), None
+
+
+def _dropout_mask(x: Tensor, p: float, generator: torch.Generator) -> Tensor:
+    return torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - p, generator=generator)
+
+
+class LowPrecisionMatmuls(Protocol):
+    """A trained matrix's three matmuls, outside autograd: Y = X W', dX = dY W and dW = dY' X.
+
+    In a stack, each expert is a linear layer of its own, with its own scales and blocks. W is rounded to X's dtype
+    before it is quantized, as FSDP2 rounds the weights that it gathers. Every result is rounded to that dtype.
+    """
+
+    def forward(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return Y, and the tensors to save for `backward`."""
+
+    def backward(
+        self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return dX and dW. If `accumulated` is given, dW is added to it in place."""
+
+
+def low_precision_matmuls(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> LowPrecisionMatmuls:
+    """Return the format's native matmuls if this weight can use them, and otherwise their emulation."""
+    if is_native(matmul, weight, dtype):
+        from tunewright.kernels.triton.matmul import NativeFp8
+
+        return NativeFp8()
+    return _EMULATED[matmul]
+
+
+def is_native(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether this GPU's tensor cores can multiply `weight` in this format. They load 16 bytes at a time."""
+    if matmul != "fp8" or not is_fast(weight, dtype) or any(size % 16 for size in weight.shape[-2:]):
+        return False
+    return not weight.is_cuda or torch.cuda.get_device_capability(weight.device) >= (8, 9)
+
+
+@dataclass(frozen=True)
+class _Emulated:
+    """The reference: each operand is fake-quantized along the axis that is summed, and multiplied in float32."""
+
+    inputs: Quantizer
+    weights: Quantizer
+    gradients: Quantizer
+    rotate: Quantizer = torch.Tensor.contiguous  # applied to both operands of dW, along their tokens
+
+    def forward(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
+        y = x.new_empty(len(x), weight.shape[-2])
+        for expert, tokens in _expert_slices(ends):
+            y[tokens] = self.inputs(x[tokens]) @ self.weights(weight[expert].to(x.dtype)).T
+        return y, [x]
+
+    def backward(
+        self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        (x,) = saved
+        dx, dweight = x.new_empty(x.shape), x.new_zeros(weight.shape)
+        for expert, tokens in _expert_slices(ends):
+            dx[tokens] = self.gradients(dy[tokens]) @ self.weights(weight[expert].to(x.dtype).T).T
+            dweight[expert] = self.gradients(self.rotate(dy[tokens].T)) @ self.inputs(self.rotate(x[tokens].T)).T
+        return dx, accumulate_gradient(dweight, weight, accumulated)
+
+
+_EMULATED: dict[Matmul, _Emulated] = {
+    "fp8": _Emulated(
+        quantization.fake_quantize_fp8,
+        quantization.fake_quantize_fp8,
+        partial(quantization.fake_quantize_fp8, element=torch.float8_e5m2),
+    ),
+    "mxfp8": _Emulated(
+        quantization.fake_quantize_mxfp8, quantization.fake_quantize_mxfp8, quantization.fake_quantize_mxfp8
+    ),
+    "nvfp4": _Emulated(
+        inputs=quantization.fake_quantize_nvfp4,
+        weights=partial(quantization.fake_quantize_nvfp4, square=True),
+        gradients=partial(quantization.fake_quantize_nvfp4, stochastic=True),
+        rotate=quantization.hadamard,
+    ),
+}
+
+
+def _expert_slices(ends: Tensor | None) -> Iterator[tuple[int | slice, slice]]:
+    """Yield each expert that has tokens, with the slice of those. Without `ends`, yield one pair of full slices."""
+    if ends is None:
+        yield slice(None), slice(None)
+        return
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            yield expert, slice(start, end)

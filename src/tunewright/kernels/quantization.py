@@ -1,0 +1,187 @@
+"""Number formats: FP8 and NVFP4 weights, and the rounding of operands for training in FP8, MXFP8 and NVFP4.
+
+The `quantize_` and `dequantize_` functions use ModelOpt's layout. A matrix is [..., out, in], and each has one float32
+scale, [...].
+
+The `fake_quantize_` functions round a matrix to a training format and return it in float32; `docs/models.md` has the
+rules. The last axis is the one that the matmul sums, and a partial block is padded with zeros. An infinity or a NaN
+comes out as NaN, so that a run which diverges is stopped.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tunewright.kernels.backend import is_fast
+
+NVFP4_BLOCK = 16
+E4M3_MAX = 448.0
+FLOAT32_MAX = torch.finfo(torch.float32).max
+MIN_SCALE = 1e-30  # for a row of zeros
+NVFP4_UNIT = 8.0  # a code times its block's scale, divided by this, fits in E4M3
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_MX_BLOCK = 32
+_E2M1_MAX = 6.0
+_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)  # of the Hadamard rotation's rows
+_EXPONENT_BITS = 0x7F800000
+
+
+class Fp8Tensor(NamedTuple):
+    """An operand of an FP8 matmul: E4M3 values, with a float32 scale for each token or for each matrix."""
+
+    values: Tensor
+    scales: Tensor
+    dtype: torch.dtype = torch.float32  # of the input before quantization, and of the matmul's result
+
+    @classmethod
+    def empty_like(cls, x: Tensor) -> "Fp8Tensor":
+        values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        return cls(values, x.new_empty(len(x), dtype=torch.float32), x.dtype)
+
+
+def quantize_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the E4M3 values and the matrix's scale."""
+    scale = matrix_scale(matrix)
+    return to_e4m3(matrix.float() / scale[..., None, None]), scale
+
+
+def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_fast(values):
+        from tunewright.kernels.triton import quantization as fast
+
+        return fast.dequantize_fp8(values, scale, dtype)
+    return (values.float() * scale[..., None, None]).to(dtype)
+
+
+def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the 4-bit codes, an E4M3 scale for each block of 16, and the matrix's scale.
+
+    A byte holds two codes, with the even column in its low half.
+    """
+    scale = matrix_scale(matrix, E4M3_MAX * _E2M1[-1])
+    blocks = matrix.unflatten(-1, (-1, NVFP4_BLOCK))
+    block_scales = to_e4m3(blocks.abs().amax(-1).float() / (_E2M1[-1] * scale[..., None, None]))
+    step = block_scales.float() * scale[..., None, None]
+    size = blocks.abs() / torch.where(step > 0, step, torch.inf)[..., None]
+    codes = (blocks < 0).to(torch.uint8) * 8
+    for code in range(1, len(_E2M1)):
+        middle = (_E2M1[code - 1] + _E2M1[code]) / 2
+        codes += size > middle if code % 2 else size >= middle  # a tie goes to the even code
+    codes = codes.flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, block_scales, scale
+
+
+def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_fast(codes):
+        from tunewright.kernels.triton import quantization as fast
+
+        return fast.dequantize_nvfp4(codes, block_scales, scale, dtype)
+    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
+    values = table[torch.stack([codes & 15, codes >> 4], dim=-1).int()].view(*block_scales.shape, NVFP4_BLOCK)
+    return (values * (block_scales.float() * scale[..., None, None])[..., None]).flatten(-2).to(dtype)
+
+
+def as_fp8_operand(values: Tensor, block_scales: Tensor | None, scale: Tensor, transposed: bool) -> Fp8Tensor:
+    """Convert a weight to E4M3, transposed in memory if the matmul reads it that way.
+
+    With `block_scales`, `values` are NVFP4 codes. Otherwise they are FP8 values, or an unquantized matrix whose
+    `matrix_scale` is `scale`.
+    """
+    if values.dtype == torch.float8_e4m3fn and not transposed:
+        return Fp8Tensor(values, scale)
+    if is_fast(values):
+        from tunewright.kernels.triton import quantization as fast
+
+        values = fast.as_e4m3(values, block_scales, scale, transposed)
+    else:
+        if block_scales is not None:
+            values = to_e4m3(
+                dequantize_nvfp4(values, block_scales, torch.full_like(scale, 1 / NVFP4_UNIT), torch.float32)
+            )
+        elif values.dtype != torch.float8_e4m3fn:
+            values = to_e4m3(values.float() / scale[..., None, None])
+        values = values.mT.contiguous() if transposed else values
+    return Fp8Tensor(values, scale if block_scales is None else scale * NVFP4_UNIT)
+
+
+def matrix_scale(matrix: Tensor, largest: float = E4M3_MAX) -> Tensor:
+    """Return the scale that maps each matrix's largest magnitude to `largest`."""
+    scale = matrix.abs().amax((-2, -1)).float() / largest
+    return torch.where(scale == 0, 1.0, scale)
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def fake_quantize_fp8(x: Tensor, element: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    """Round to FP8, with one scale for the whole matrix."""
+    largest, amax = torch.finfo(element).max, x.abs().amax().float()
+    scale = torch.where(amax == 0, 1.0, torch.full_like(amax, largest) / amax).clamp(max=FLOAT32_MAX)
+    return (x.float() * scale).clamp_(-largest, largest).to(element).float().div_(scale)
+
+
+def fake_quantize_mxfp8(x: Tensor) -> Tensor:
+    """Round to E4M3, with a power-of-two scale for each block of 32 columns."""
+    blocks = _to_blocks(x, 1, _MX_BLOCK)
+    amax = blocks.abs().amax(-1, keepdim=True)
+    # 448 is 0.875 * 2^9. A logarithm in float32 would misjudge an amax just above such a value.
+    fraction, exponent = amax.frexp()
+    biased = (exponent - 9 + (fraction > 0.875) + 127).clamp(min=0)
+    scales = torch.where(amax.isfinite(), biased, 255).to(torch.uint8).view(torch.float8_e8m0fnu).float()
+    return _from_blocks(to_e4m3(blocks / scales).float().mul_(scales), x)
+
+
+def fake_quantize_nvfp4(x: Tensor, *, square: bool = False, stochastic: bool = False) -> Tensor:
+    """Round to NVFP4, in blocks of 1 x 16, or 16 x 16 if `square`.
+
+    Stochastic rounding draws from the device's default generator.
+    """
+    blocks = _to_blocks(x, NVFP4_BLOCK if square else 1, NVFP4_BLOCK)
+    amax = blocks.abs().amax((1, 3), keepdim=True)
+    global_scale = _divide(amax.amax(), _E2M1_MAX * E4M3_MAX)
+    global_scale = torch.where(global_scale == 0, 1.0, global_scale)
+    scales = to_e4m3(_divide(amax, _E2M1_MAX) / global_scale).float()
+    # The order of these divisions decides which way a near tie falls. It is torchao's.
+    elements = _to_e2m1(blocks * (global_scale.reciprocal() / scales).clamp(max=FLOAT32_MAX), stochastic)
+    return _from_blocks(elements.mul_(scales).mul_(global_scale), x)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Apply a random Hadamard rotation to each block of 16 columns. The result keeps the last block's padding."""
+    return (_to_blocks(x, 1, len(_SIGNS)) @ _rotation(x.device)).flatten(1)
+
+
+def _to_e2m1(x: Tensor, stochastic: bool) -> Tensor:
+    """Round `x` to E2M1, overwriting it. The values are 0.5 apart below 2, then 1 apart below 4, then 2 apart."""
+    x.clamp_(-_E2M1_MAX, _E2M1_MAX)
+    gaps = (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(min=1).mul_(0.5)
+    x.div_(gaps)
+    if not stochastic:
+        return x.round_().mul_(gaps)
+    below = x.floor()
+    return below.add_(x.sub_(below).gt_(torch.rand_like(x))).mul_(gaps)
+
+
+@cache
+def _rotation(device: torch.device) -> Tensor:
+    sylvester = [[(-1) ** (row & column).bit_count() for column in range(16)] for row in range(16)]
+    return (torch.tensor(_SIGNS)[:, None] * torch.tensor(sylvester) / 4).to(device)
+
+
+def _to_blocks(x: Tensor, height: int, width: int) -> Tensor:
+    """Pad and reshape a matrix to [blocks down, height, blocks across, width], in float32."""
+    padded = F.pad(x.contiguous(), (0, -x.shape[1] % width, 0, -len(x) % height)).float()
+    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+
+
+def _from_blocks(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.flatten(2).flatten(0, 1)[: len(like), : like.shape[1]]
+
+
+def _divide(x: Tensor, number: float) -> Tensor:
+    """Divide exactly. Given a Python number, CUDA would multiply by its reciprocal."""
+    return x / x.new_full((), number)

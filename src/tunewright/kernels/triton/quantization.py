@@ -1,0 +1,142 @@
+"""Kernels that dequantize FP8 and NVFP4 weights, and that make the operands of FP8 matmuls.
+
+Both formats are decoded through the bits of a float16, so only FP8 matmuls need a GPU with FP8 instructions.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, NVFP4_UNIT, Fp8Tensor
+from tunewright.kernels.triton.tiles import block, with_dense_rows
+
+_VALUES = 4096  # for each program
+_SIDE = 128  # of a tile that is transposed
+_MAX, _MIN_SCALE, UNIT = tl.constexpr(E4M3_MAX), tl.constexpr(MIN_SCALE), tl.constexpr(NVFP4_UNIT)
+
+
+def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(values, dtype=dtype)
+    size = values.numel() // scale.numel()
+    _dequantize_fp8[triton.cdiv(size, _VALUES), scale.numel()](values.view(torch.uint8), scale, out, size, _VALUES)
+    return out
+
+
+def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    out = codes.new_empty(*codes.shape[:-1], 2 * codes.shape[-1], dtype=dtype)
+    words, each = codes.numel() // 4 // scale.numel(), _VALUES // 8
+    _dequantize_nvfp4[triton.cdiv(words, each), scale.numel()](
+        codes.view(torch.int32), block_scales.view(torch.uint8), scale, out, words, each
+    )
+    return out
+
+
+def as_e4m3(values: Tensor, block_scales: Tensor | None, scale: Tensor, transposed: bool) -> Tensor:
+    *stack, height, width = values.shape
+    divisor = None if values.itemsize == 1 else scale
+    if block_scales is not None:
+        values, block_scales, width = values.view(torch.int32), block_scales.view(torch.uint8), 2 * width
+    out = values.new_empty(*stack, *((width, height) if transposed else (height, width)), dtype=torch.float8_e4m3fn)
+    _as_e4m3[triton.cdiv(width, _SIDE), triton.cdiv(height, _SIDE), scale.numel()](
+        values, block_scales, divisor, out, transposed, height, width, _SIDE, num_warps=4 if transposed else 8
+    )
+    return out
+
+
+def scale_rows(x: Tensor) -> Fp8Tensor:
+    x, out, size = with_dense_rows(x), Fp8Tensor.empty_like(x), block(x.shape[1])
+    warps = min(max(size // 1024, 4), 32)
+    _scale_rows[(len(x),)](x, out.values, out.scales, x.stride(0), x.shape[1], size, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _dequantize_fp8(values: tensor, scales: tensor, outs: tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    matrix, places = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = _e4m3(tl.load(values + matrix * SIZE + places, mask=places < SIZE, other=0))
+    tl.store(outs + matrix * SIZE + places, value * tl.load(scales + matrix), mask=places < SIZE)
+
+
+@triton.jit
+def _dequantize_nvfp4(
+    words: tensor, block_scales: tensor, scales: tensor, outs: tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Decode BLOCK 32-bit words. A word holds eight codes, which is half of an NVFP4 block."""
+    matrix, local = tl.program_id(1).to(tl.int64), (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    places, inside, nibbles = matrix * WORDS + local, local < WORDS, tl.arange(0, 8)[None, :]
+    codes = tl.load(words + places, mask=inside, other=0) >> (4 * nibbles)
+    step = _e4m3(tl.load(block_scales + places // 2, mask=inside, other=0)) * tl.load(scales + matrix)
+    value = _as_half((codes & 7) << 9 | (codes & 8) << 12).to(tl.float32) * (step * 16384.0)
+    tl.store(outs + places * 8 + nibbles, value, mask=inside)
+
+
+@triton.jit
+def _as_e4m3(
+    values: tensor, block_scales: tensor, scales: tensor, outs: tensor,
+    TRANSPOSED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    matrix, column = tl.program_id(2).to(tl.int64), tl.program_id(0) * SIDE
+    rows, columns = tl.program_id(1) * SIDE + tl.arange(0, SIDE), column + tl.arange(0, SIDE)
+    inside, places = (rows < N)[:, None] & (columns < K)[None, :], rows[:, None] * K + columns[None, :]
+    if block_scales is not None:
+        values, block_scales = values + matrix * (N * K // 8), block_scales + matrix * (N * K // 16)
+        tile = load_nvfp4(values, block_scales, rows, rows < N, column, K, SIDE)
+    else:
+        tile = tl.load(values + matrix * (N * K) + places, mask=inside)
+        if scales is not None:
+            tile = tile.to(tl.float32) * (1 / tl.load(scales + matrix))
+    tile = tile.to(outs.dtype.element_ty)
+    if TRANSPOSED:
+        tl.store(outs + matrix * (N * K) + columns[:, None] * N + rows[None, :], tile.T, mask=inside.T)
+    else:
+        tl.store(outs + matrix * (N * K) + places, tile, mask=inside)
+
+
+@triton.jit
+def _scale_rows(
+    xs: tensor, outs: tensor, scales: tensor, stride: tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.load(xs + row * stride + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    store_row(outs, scales, row, row * WIDTH + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def load_nvfp4(
+    words: tensor, block_scales: tensor, rows: tensor, valid: tensor, column: tensor, K: tl.constexpr, BK: tl.constexpr
+) -> tensor:
+    """Decode BK columns of these rows exactly, to float16. Multiply by UNIT and the matrix's scale for the weights."""
+    blocks, places = (column // 16 + tl.arange(0, BK // 16))[None, :], (column // 8 + tl.arange(0, BK // 8))[None, :]
+    steps = tl.load(block_scales + rows[:, None] * (K // 16) + blocks, valid[:, None] & (blocks < K // 16), other=0)
+    word = tl.load(words + rows[:, None] * (K // 8) + places, valid[:, None] & (places < K // 8), other=0)
+    pairs = word[:, :, None] >> (4 * tl.arange(0, 4))[None, None, :]  # two codes at a time, four places apart
+    pairs = (pairs & 0x70007) << 9 | (pairs & 0x80008) << 12
+    codes = tl.join(_as_half(pairs), _as_half(pairs >> 16)).permute(0, 1, 3, 2).reshape(rows.shape[0], BK // 8, 8)
+    steps = (_e4m3(tl.interleave(steps, steps)) * (1 / UNIT)).to(tl.float16)
+    return (codes * tl.full((), 16384, tl.float16) * steps[:, :, None]).reshape(rows.shape[0], BK)
+
+
+@triton.jit
+def store_row(outs: tensor, scales: tensor, row: tensor, places: tensor, x: tensor, inside: tensor) -> None:
+    """Store `x` unchanged or, with `scales`, in E4M3. It must then be a whole row, and zero where not `inside`."""
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(x), 0) / _MAX, _MIN_SCALE)
+        tl.store(scales + row, scale)
+        x *= 1 / scale
+    # Eight values a thread, as BF16 was loaded, so that none has to change thread.
+    tl.store(tl.max_contiguous(outs + places, 8), x.to(outs.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _e4m3(byte: tensor) -> tensor:
+    """Decode E4M3 bytes to float32."""
+    bits = byte.to(tl.int32)
+    value = _as_half((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float32) * 256.0
+    return tl.where((bits & 0x7F) == 0x7F, float("nan"), value)
+
+
+@triton.jit
+def _as_half(bits: tensor) -> tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
