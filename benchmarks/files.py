@@ -25,7 +25,7 @@ from tunewright.benchmark.stand_in import super_vl_config
 from tunewright.models.registry import open_model
 from tunewright.runs.atomic import sync
 from tunewright.training import hardware
-from tunewright.weights.files import write_index, write_tensors
+from tunewright.weights.io import write_index, write_tensors
 
 DEVICE = hardware.choose_device()
 

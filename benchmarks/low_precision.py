@@ -18,7 +18,7 @@ import tokenizers
 import transformers
 
 import tunewright
-from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_debug_model
 from tunewright.cookbook.rows import chat_row, write_rows
 
 CONFIG = {
@@ -68,7 +68,7 @@ def write_job(file: Path, folder: Path) -> tunewright.Spec:
     words.train_from_iterator(passages, CONFIG["vocab_size"] - 8, show_progress=False)
     tokenizer = transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer.from_str(words.to_str()))
     rows = write_rows(folder / "rows.jsonl", [chat_row(".", passage) for passage in dict.fromkeys(passages)])
-    paths = {"model.path": write_stand_in(folder / "model", CONFIG, tokenizer), "data.path": rows}
+    paths = {"model.path": write_debug_model(folder / "model", CONFIG, tokenizer), "data.path": rows}
     return tunewright.Spec().updated(paths, SETTINGS)
 
 

@@ -22,8 +22,8 @@ import transformers
 import tunewright
 from tunewright.benchmark.run import write_workload
 from tunewright.benchmark.timing import WARM_UP_STEPS, measure
-from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.mamba import causal_conv
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.training import hardware
 from tunewright.training.preflight import PreparedJob, prepare

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_debug_model
 from tunewright.cookbook.pages import draw_table
 from tunewright.cookbook.rows import Row, chat_row, write_rows
 
@@ -49,7 +49,7 @@ parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct"
 arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
-write_stand_in(arguments.out / "model", json.loads(arguments.config.read_bytes()), tokenizer)
+write_debug_model(arguments.out / "model", json.loads(arguments.config.read_bytes()), tokenizer)
 rows = [
     *tatqa_rows(arguments.tatqa, arguments.out),
     *random.Random(0).sample([*bizbench_rows(arguments.bizbench)], 400),

@@ -106,7 +106,7 @@ def test_each_bad_row_is_named_and_the_rest_are_kept(checkpoint, tmp_path):
 
 
 def test_a_cut_through_an_image_is_caught_before_weights_load(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.delattr(loading, "fill")
+    monkeypatch.delattr(loading, "load_weights")
     Image.new("RGB", (192, 192)).save(tmp_path / "a.png")
     parts = [{"type": "text", "text": "x" * 30}, {"type": "image", "image": "a.png"}]
     file = write_rows(tmp_path / "rows.jsonl", [json.loads(answered({"role": "user", "content": parts}))])
@@ -139,7 +139,7 @@ def test_a_bad_image_option_is_refused(checkpoint, image_file, option, message):
 
 
 def test_rows_past_the_models_context_are_skipped(tmp_path):
-    tiny.write_stand_in(tmp_path, tiny.LLAMA | {"max_position_embeddings": 40}, tiny.tokenizer())
+    tiny.write_debug_model(tmp_path, tiny.LLAMA | {"max_position_embeddings": 40}, tiny.tokenizer())
     file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A"), chat_row("x" * 50, "A")])
     (row,) = tunewright.check_data(tiny.spec_for(tmp_path, file)).skipped
     assert row.line == 2 and "limit of 40 (model context)" in row.reason

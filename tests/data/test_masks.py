@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tunewright import Spec
-from tunewright.benchmark.stand_in import super_vl_config, write_stand_in
+from tunewright.benchmark.stand_in import super_vl_config, write_debug_model
 from tunewright.data.conversation import parse_conversation
 from tunewright.data.encoder import Encoder
 from tunewright.errors import DataError, ModelError
@@ -47,7 +47,7 @@ def taught(encoder, example):
 def nemotron(tmp_path_factory):
     """The full-size stand-in's tokenizer, template and image processor."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(hub_model(SMOL_LM))
-    return Encoder(write_stand_in(tmp_path_factory.mktemp("stand-in"), super_vl_config(), tokenizer), Spec().data)
+    return Encoder(write_debug_model(tmp_path_factory.mktemp("stand-in"), super_vl_config(), tokenizer), Spec().data)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def with_template(tmp_path):
     def make(template, **options):
         tokenizer = tiny.tokenizer()
         tokenizer.add_tokens(["<s>", "</s>", "<|end|>", "<|user|>", "<|assistant|>"], special_tokens=True)
-        write_stand_in(tmp_path, tiny.LLAMA, tokenizer)
+        write_debug_model(tmp_path, tiny.LLAMA, tokenizer)
         (tmp_path / "chat_template.jinja").write_text(template)
         return Encoder(tmp_path, Spec().data, **options)
 

@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tunewright
 from tunewright.distributed.mesh import all_gather, all_to_all, reduce_scatter
-from tunewright.kernels.choice import forced
-from tunewright.kernels.weight_gradient import weight_gradient
+from tunewright.kernels.backend import forced
+from tunewright.kernels.matmul import weight_gradient
 
 from support import ranks, tiny
 from support.oracle import assert_near, relative_error

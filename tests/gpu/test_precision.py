@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tunewright
-from tunewright.kernels import quantisers
-from tunewright.kernels.choice import forced
-from tunewright.kernels.trained_products import is_native
+from tunewright.kernels import quantization
+from tunewright.kernels.backend import forced
+from tunewright.kernels.matmul import is_native
 
 from support import tiny
 from support.kernel_cases import Cases, needs_fp8, outputs_and_gradients
@@ -41,7 +41,7 @@ def test_native_fp8_equals_its_emulation(tokens, experts, inputs, outputs, recor
 @needs_fp8
 @pytest.mark.parametrize("experts", [0, 16])
 def test_native_fp8_adds_to_an_earlier_gradient(experts):
-    case = Cases([1039], torch.bfloat16, "cuda").two_packs("fp8", experts, 1024, 2688)
+    case = Cases([1039], torch.bfloat16, "cuda").two_micro_batches("fp8", experts, 1024, 2688)
     with forced(fast=False):
         want = outputs_and_gradients(*case)
     assert_near(outputs_and_gradients(*case), want, 0.01)
@@ -50,16 +50,22 @@ def test_native_fp8_adds_to_an_earlier_gradient(experts):
 @needs_fp8
 @pytest.mark.parametrize("element", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_native_operands_are_the_quantiser_s(element):
-    from tunewright.kernels.triton.current_scaling import quantise_rows
+    from tunewright.kernels.triton.matmul import quantize_rows
 
     x = (torch.randn(1039, 1856, device="cuda") * torch.randn(1039, 1, device="cuda").mul(3).exp()).bfloat16()
-    got, want = quantise_rows(x, None, element), quantisers.fp8(x.cpu(), element)
+    got, want = quantize_rows(x, None, element), quantization.fake_quantize_fp8(x.cpu(), element)
     torch.testing.assert_close((got.straight.float() * got.units).cpu(), want, rtol=3e-7, atol=0)
     assert torch.equal(got.transposed.float(), torch.nn.functional.pad(got.straight.float().T, (0, 1)))
 
 
 @pytest.mark.parametrize(
-    "quantise", [quantisers.fp8, quantisers.mxfp8, quantisers.nvfp4, partial(quantisers.nvfp4, square=True)]
+    "quantise",
+    [
+        quantization.fake_quantize_fp8,
+        quantization.fake_quantize_mxfp8,
+        quantization.fake_quantize_nvfp4,
+        partial(quantization.fake_quantize_nvfp4, square=True),
+    ],
 )
 def test_the_quantisers_give_the_cpu_s_bits(quantise):
     x = (torch.randn(333, 1000) * torch.randn(333, 1).mul(3).exp()).bfloat16()

@@ -11,14 +11,14 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import tunewright
-from tunewright.benchmark.stand_in import super_vl_config, write_stand_in
+from tunewright.benchmark.stand_in import super_vl_config, write_debug_model
 from tunewright.data.packing import MicroBatch
 from tunewright.models.common.moe import Router
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
-from tunewright.weights.files import write_index
+from tunewright.weights.io import write_index
 
 from support import tiny
 from support.kernel_cases import needs_fp8
@@ -35,7 +35,7 @@ SETTINGS = ("train.device=cuda", "lora.rank=32", "lora.alpha=32", "train.lr=1e-3
 def folders(tmp_path_factory):
     """The BF16 checkpoint holds the NVFP4 one's values, so transformers can judge both."""
     root, config = tmp_path_factory.mktemp("slice"), super_vl_config("MEM*E")
-    folders = {name: write_stand_in(root / name, config, tiny.tokenizer()) for name in ("bf16", "nvfp4")}
+    folders = {name: write_debug_model(root / name, config, tiny.tokenizer()) for name in ("bf16", "nvfp4")}
     source, shards = NemotronH(NemotronHFamily(config)).random_weights(0, CUDA), defaultdict(list)
     for name, file in source.files.items():
         shards[file].append(name)

@@ -47,7 +47,7 @@ FAMILIES = {
 
 def write_model(folder, family, **changes):
     settings = {key: value for key, value in tiny.LLAMA.items() if key != "model_type"} | changes
-    tiny.write_stand_in(folder, {}, tiny.tokenizer())
+    tiny.write_debug_model(folder, {}, tiny.tokenizer())
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     for weight in model.parameters():
         if not weight.any():  # some start at zero, which no gradient passes

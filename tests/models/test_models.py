@@ -11,7 +11,7 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHBlock
 
 from tunewright.data.encoder import Example
 from tunewright.data.packing import make_micro_batch
-from tunewright.kernels.choice import forced
+from tunewright.kernels.backend import forced
 
 from support import tiny
 from support.modelopt import quantise

@@ -8,7 +8,7 @@ from tunewright.errors import RunError, SpecError
 from tunewright.models.common.layers import Attention
 from tunewright.models.registry import open_model
 from tunewright.training import hardware
-from tunewright.weights.streaming import Conveyor
+from tunewright.weights.offload import LayerOffloader
 
 from support import tiny
 from support.oracle import assert_near
@@ -25,7 +25,7 @@ def loaded(folder, storage, recompute, streamed):
 
 
 @pytest.mark.parametrize(
-    ("name", "storage", "recompute", "fp8_products"),
+    ("name", "storage", "recompute", "fp8_matmuls"),
     [
         ("latent", "nvfp4", "selective", False),
         ("latent", "fp8", "full", False),
@@ -33,12 +33,12 @@ def loaded(folder, storage, recompute, streamed):
         ("dense", "bf16", "none", False),
     ],
 )
-def test_streaming_changes_no_bit(checkpoint, text_file, name, storage, recompute, fp8_products):
+def test_streaming_changes_no_bit(checkpoint, text_file, name, storage, recompute, fp8_matmuls):
     (examples, pack), found = tiny.packer(checkpoint(name), text_file), []
     for streamed in ((), (0, 1, 2, 4)):
         model = loaded(checkpoint(name), storage, recompute, streamed)
         adapters = tiny.adapt(model)
-        if fp8_products:
+        if fp8_matmuls:
             model.multiply_in_fp8()
         loss = run_batch(model, [pack(examples[:2]), pack(examples[2:3])], 0.3 * model.has_mtp, 2).loss
         found.append((loss, tiny.gradients(adapters), model.generate(pack(examples[:2]), 3, stop=())))
@@ -51,14 +51,14 @@ def test_each_layer_is_sent_before_it_is_needed(checkpoint, text_file, recompute
         loaded(checkpoint("moe"), None, recompute, range(5)),
         tiny.packer(checkpoint("moe"), text_file),
     )
-    fetch, late, used = Conveyor.fetch, [], []
+    fetch, late, used = LayerOffloader.fetch, [], []
 
     def watched(self, layer):
         late.extend([layer] if layer not in self._held else [])
         used.extend([layer] if used[-1:] != [layer] else [])
         fetch(self, layer)
 
-    monkeypatch.setattr(Conveyor, "fetch", watched)
+    monkeypatch.setattr(LayerOffloader, "fetch", watched)
     tiny.adapt(model)
     run_batch(model, [pack(examples[:1])] * 2)
     assert used == [0, 1, 2, 3, 4, 3, 2, 1] * 2 + [0] and late == [0]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunewright.runs import atomic
 from tunewright.training.launch import train
-from tunewright.weights import files
+from tunewright.weights import io
 
 # Children start from a clean server that has imported everything once. Before Python 3.12.8, it ignores sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
@@ -38,7 +38,7 @@ def die_at_operation(moment, spec, folder):
 
 
 def die_while_writing(name, spec, folder):
-    write, count = files.write_tensors, itertools.count(1)
+    write, count = io.write_tensors, itertools.count(1)
 
     def dying(path, tensors, make, *others, **metadata):
         def make_or_die(key):
@@ -48,7 +48,7 @@ def die_while_writing(name, spec, folder):
 
         write(path, tensors, make_or_die, *others, **metadata)
 
-    files.write_tensors = dying
+    io.write_tensors = dying
     train(spec, folder)
 
 

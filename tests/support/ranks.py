@@ -18,8 +18,7 @@ from tunewright.models.common.layers import Attention
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import checkpoint as checkpoint_module
 from tunewright.training.trainer import Trainer
-from tunewright.weights.files import Checkpoint
-from tunewright.weights.pieces import Pieces
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 
 from support.children import FORKS
 
@@ -129,7 +128,7 @@ def count_reads(out):
 
 def saved(run, stem=None):
     stem = stem or ("adapter" if run.spec.method == "lora" else "weights")
-    pieces = Pieces(checkpoint_folder(run, run.last_step), stem)
+    pieces = ShardedCheckpoint(checkpoint_folder(run, run.last_step), stem)
     return {name: pieces.read(name) for name in pieces.shapes}
 
 

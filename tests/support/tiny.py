@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tunewright import Spec
-from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_debug_model
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.dataset import read_examples
 from tunewright.data.encoder import Encoder
@@ -137,7 +137,7 @@ def tokenizer():
 
 def write_folder(folder, name):
     """Everything but the weights."""
-    write_stand_in(folder, CONFIGS[name], tokenizer())
+    write_debug_model(folder, CONFIGS[name], tokenizer())
     if "vision" in name:
         processor = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=160)
         processor.save_pretrained(folder)
@@ -169,7 +169,7 @@ def write_checkpoint(folder, name, dtype=torch.float32):
 def write_llava(folder):
     """LLaVA is stored under other names than it has in memory, and its tower and decoder share layer names."""
     words = tokenizer()
-    write_stand_in(folder, LLAMA, words)
+    write_debug_model(folder, LLAMA, words)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
     options = {"vision_feature_select_strategy": "default", "chat_template": words.chat_template}
     transformers.LlavaProcessor(images, words, 14, num_additional_image_tokens=1, **options).save_pretrained(folder)

@@ -22,7 +22,7 @@ from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.exporting import adapters, export
 from tunewright.runs.verdict import Verdict
-from tunewright.weights import files
+from tunewright.weights import io
 
 from support import tiny
 from support.children import FORKS, die_while_filling, fill
@@ -287,8 +287,8 @@ def test_a_changed_tokenizer_or_weight_is_refused_by_every_reader(own, tmp_path,
     with pytest.raises(ModelError, match="has no tokenizer"):
         tunewright.export(run, tmp_path / "out", to="peft")
     shutil.copytree(kept, base, dirs_exist_ok=True)
-    monkeypatch.setattr(files, "_HASH_WHOLE_UP_TO", 0)  # as for a large base
-    monkeypatch.setattr(files, "_HASH_SAMPLE", 16)
+    monkeypatch.setattr(io, "_HASH_WHOLE_UP_TO", 0)  # as for a large base
+    monkeypatch.setattr(io, "_HASH_SAMPLE", 16)
     run = tunewright.train(run.spec.updated("train.max_steps=1"), tmp_path / "large")
     change_a_weight(base)
     with pytest.raises(RunError, match="weights changed"):

@@ -20,7 +20,7 @@ from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
 from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import ModelError, RunError, SpecError
-from tunewright.kernels import divergence
+from tunewright.kernels import loss as loss_module
 from tunewright.models import lora
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.plan.memory import GIB
@@ -216,7 +216,7 @@ def distilled(student, teacher, pack, temperature, ratio):
 def test_distillation_matches_trl(
     checkpoint, image_rows, text_pairs, tmp_path, last_gradients, monkeypatch, record_property, student, teacher, method
 ):
-    monkeypatch.setattr(divergence, "CHUNK", 16)
+    monkeypatch.setattr(loss_module, "DIVERGENCE_CHUNK", 16)
     folder, file = checkpoint(student), image_rows if student == "vision" else text_pairs.with_name("rows.jsonl")
     settings = {"objective": "distill", "distill": {"teacher": checkpoint(teacher), "temperature": 1.7, "ratio": 0.8}}
     settings |= {"method": method, "train": {"max_steps": 2, "batch_size": 7, "pack_tokens": 200, "mtp_weight": 0}}
@@ -235,7 +235,7 @@ def test_distillation_matches_trl(
 
 def test_distillation_holds_one_chunk_of_logits(checkpoint, text_file, tmp_path, monkeypatch):
     made, kept, logits = [], [], NemotronH.logits
-    monkeypatch.setattr(divergence, "CHUNK", 16)
+    monkeypatch.setattr(loss_module, "DIVERGENCE_CHUNK", 16)
     monkeypatch.setattr(NemotronH, "logits", lambda model, hidden: made.append(len(hidden)) or logits(model, hidden))
     spec = tiny.spec_for(checkpoint("dense"), text_file, "objective=distill", f"distill.teacher={checkpoint('moe')}")
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):

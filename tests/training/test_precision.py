@@ -11,7 +11,7 @@ from tunewright.plan.precision import with_formats
 import tunewright
 from tunewright.benchmark.stand_in import super_vl_config
 from tunewright.errors import RunError, SpecError
-from tunewright.kernels import trained_products
+from tunewright.kernels.matmul import _Emulated
 from tunewright.models.registry import read_shape
 from tunewright.training.planning import plan_training
 
@@ -46,8 +46,8 @@ def test_validation_too_takes_every_product_in_its_format(checkpoint, text_file,
     """Without gradients, a layer with a bias has another way to multiply."""
     model, (examples, pack) = tiny.load(checkpoint(name)), tiny.packer(checkpoint(name), text_file)
     set_formats(model.requires_grad_(), tiny.spec_for("", "", "train.matmul=mxfp8").train)
-    seen, forward = [], trained_products._Emulated.forward
-    monkeypatch.setattr(trained_products._Emulated, "forward", lambda *given: seen.append(1) or forward(*given))
+    seen, forward = [], _Emulated.forward
+    monkeypatch.setattr(_Emulated, "forward", lambda *given: seen.append(1) or forward(*given))
     with torch.no_grad():
         model.logits(model(pack(examples[:1]), model.has_mtp).hidden)
     assert len(seen) == matrices

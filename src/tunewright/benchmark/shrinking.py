@@ -14,7 +14,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tunewright.benchmark.stand_in import write_stand_in
+from tunewright.benchmark.stand_in import write_debug_model
 from tunewright.config import recipes
 from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.distributed.world import launched_size
@@ -116,7 +116,7 @@ def _write_model(folder: Path, family: str, mtp: bool) -> None:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    write_stand_in(folder, config, transformers.TokenizersBackend(tokenizer_object=backend))
+    write_debug_model(folder, config, transformers.TokenizersBackend(tokenizer_object=backend))
     if family == "vision":
         processor = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=64)
         processor.save_pretrained(folder)

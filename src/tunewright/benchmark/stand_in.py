@@ -58,7 +58,7 @@ def super_vl_config(pattern: str = SUPER_PATTERN) -> dict[str, Any]:
     }
 
 
-def write_stand_in(folder: Path, config: dict[str, Any], tokenizer: Any) -> Path:
+def write_debug_model(folder: Path, config: dict[str, Any], tokenizer: Any) -> Path:
     """`tokenizer` gains the turn, think and image tokens that it lacks, and Nemotron's chat conventions."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<image>", "<img>", "</img>"], special_tokens=True)

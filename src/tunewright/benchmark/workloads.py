@@ -49,7 +49,7 @@ class Workload:
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
         words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
-        model = stand_in.write_stand_in(folder / "model", config, _tokenizer(words))
+        model = stand_in.write_debug_model(folder / "model", config, _tokenizer(words))
         _keep_tokenizer(model)
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))
         file = write_rows(folder / "rows.jsonl", rows)

@@ -14,9 +14,8 @@ from torch.nn import functional as F
 from tunewright.distributed import mesh as collectives
 from tunewright.distributed.mesh import Meshes, local_slice
 from tunewright.kernels.attention import attend
-from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.kernels.scan import scan
+from tunewright.kernels.mamba import causal_conv, scan
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.context import ForwardContext
 
 

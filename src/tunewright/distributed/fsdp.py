@@ -19,9 +19,8 @@ from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model
 from tunewright.models.common.moe import Experts
 from tunewright.weights import loading
-from tunewright.weights.cut import ShardSpec
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.matrix import FORMATS, Matrix, Plain, Stored
+from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, ShardSpec, StoredMatrix
 
 Result = TypeVar("Result")
 _BUCKET_VALUES = 2**25
@@ -210,12 +209,12 @@ class Sharder:
 
     def _is_shardable(self, weight: WeightSpec) -> bool:
         """FSDP2 shards by rows, so a tensor with a single row would only be padded for each process."""
-        return len(weight.shape) > 1 and weight.shape[0] > 1 and self._format(weight) is Plain
+        return len(weight.shape) > 1 and weight.shape[0] > 1 and self._format(weight) is DenseMatrix
 
-    def _format(self, weight: WeightSpec) -> type[Stored]:
+    def _format(self, weight: WeightSpec) -> type[StoredMatrix]:
         if weight.tensor.is_meta:
-            return FORMATS[weight.storage(self.model.source, self.weight_format)]
-        return type(weight.content) if isinstance(weight.content, Stored) else Plain
+            return FORMATS[weight.weight_format(self.model.source, self.weight_format)]
+        return type(weight.content) if isinstance(weight.content, StoredMatrix) else DenseMatrix
 
     def _fill(self, weight: WeightSpec, after_split: ShardSpec, own: ShardSpec, rows: slice) -> None:
         """Give the weight the shape of `after_split`, and read only `own` into those `rows` of it."""
@@ -223,11 +222,11 @@ class Sharder:
         if not weight.tensor.is_meta:  # it was loaded on the host
             for part in weight.content.parts if isinstance(weight.content, Matrix) else [weight.content]:
                 part.data = part.data.to(device)
-        elif kind is not Plain:
+        elif kind is not DenseMatrix:
             setattr(weight.owner, weight.attribute, self._read_quantized(weight, kind, after_split))
         else:
             values = torch.empty(after_split.shape, dtype=self._dtype(weight), device=device)
-            read = partial(loading.read_box, weight, self.model.source, device)
+            read = partial(loading.read_region, weight, self.model.source, device)
             own.fill(values[rows] if after_split.shape else values, read)
             torch.utils.swap_tensors(weight.tensor, nn.Parameter(values, requires_grad=False))  # a tied head follows
         weight.tensor.requires_grad_(weight in self.trained)
@@ -235,18 +234,18 @@ class Sharder:
     def _dtype(self, weight: WeightSpec) -> torch.dtype:
         """Return the dtype that one process would hold the weight in."""
         source, dtype = self.model.source, self.model.dtype
-        if weight in self.trained or not self.model.casts_weights or source.storage(weight.names[0]) != "bf16":
+        if weight in self.trained or not self.model.casts_weights or source.weight_format(weight.names[0]) != "bf16":
             return torch.float32 if self.trained else dtype
         stored = source.tensors[weight.names[0]].dtype
         return dtype if isinstance(weight.content, Matrix) and stored.itemsize > dtype.itemsize else stored
 
-    def _read_quantized(self, weight: WeightSpec, kind: type[Stored], shard: ShardSpec) -> Stored:
+    def _read_quantized(self, weight: WeightSpec, kind: type[StoredMatrix], shard: ShardSpec) -> StoredMatrix:
         """A matrix's scale is that of the whole, so it is quantized before it is split."""
         source, dtype, device = self.model.source, self.model.dtype, self.model.device
         if weight.stacked:
-            names = tuple(weight.names[expert] for expert in shard.runs[0][0])
+            names = tuple(weight.names[expert] for expert in shard.ranges[0][0])
             return loading.read_stack(names, source, kind, dtype, device)
-        return loading.convert(source.matrix(weight.name, device), kind, dtype, weight.name).part(shard)
+        return loading.convert(source.matrix(weight.name, device), kind, dtype, weight.name).shard(shard)
 
 
 def _units_in(module: nn.Module) -> list[FSDPModule]:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from tunewright.plan.layout import Layout
-from tunewright.weights.cut import ShardSpec
+from tunewright.weights.matrix import ShardSpec
 
 OUTPUTS, INPUTS = -2, -1  # a matrix's axes
 

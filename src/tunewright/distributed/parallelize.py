@@ -110,7 +110,7 @@ def parallelize_frozen(
 
 def base_values(model: Model) -> int:
     """Return the number of values in the whole checkpoint, without an MTP block that is switched off."""
-    tensors = model.source.unpacked().items()
+    tensors = model.source.dequantized_tensors().items()
     return sum(math.prod(info.shape) for name, info in tensors if model.has_mtp or "mtp." not in name)
 
 

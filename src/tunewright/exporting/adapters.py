@@ -15,9 +15,8 @@ from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors
 from tunewright.models.registry import read_architecture
 from tunewright.training.warm_start import UNAPPLIED
-from tunewright.weights.files import save_tensors, write_tensors
+from tunewright.weights.io import TensorInfo, save_tensors, write_tensors
 from tunewright.weights.loading import expert_name
-from tunewright.weights.source import TensorInfo
 
 _PARTS = {"mtp": "the MTP block", "tower": "the vision tower", "projector": "the projector"}
 

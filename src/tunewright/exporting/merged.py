@@ -18,8 +18,7 @@ from tunewright.errors import CheckError, RunError
 from tunewright.exporting.updates import Update
 from tunewright.runs import atomic
 from tunewright.runs.checksums import seed_for
-from tunewright.weights.files import SINGLE, Checkpoint, write_index, write_tensors
-from tunewright.weights.source import Source, TensorInfo
+from tunewright.weights.io import SINGLE_FILE, Checkpoint, TensorInfo, WeightSource, write_index, write_tensors
 
 LEAST_KEPT = 0.9  # of the update
 OTHER_TEMPLATES = "additional_chat_templates"
@@ -29,11 +28,11 @@ _SHARDS_AT_ONCE = 4  # so that reading, arithmetic and writing overlap
 _VALUES_AT_ONCE = 2**28  # in their largest matrices together; checking one takes several float32 copies
 
 
-def merged_tensors(source: Source, float32: bool) -> dict[str, TensorInfo]:
+def merged_tensors(source: WeightSource, float32: bool) -> dict[str, TensorInfo]:
     """Each keeps its dtype, and a packed one becomes BF16, unless all are to be `float32`."""
     return {
         name: TensorInfo(info.shape, torch.float32) if float32 and info.dtype.is_floating_point else info
-        for name, info in source.unpacked().items()
+        for name, info in source.dequantized_tensors().items()
     }
 
 
@@ -42,7 +41,12 @@ class Merge:
     that would lose much of its update in that way is rounded stochastically, which keeps it on average."""
 
     def __init__(
-        self, source: Source, updates: Mapping[str, Update], float32: bool, loaded_as: torch.dtype, device: torch.device
+        self,
+        source: WeightSource,
+        updates: Mapping[str, Update],
+        float32: bool,
+        loaded_as: torch.dtype,
+        device: torch.device,
     ) -> None:
         """`loaded_as` is the dtype to which transformers casts the merged model's matrices."""
         self._source, self._updates, self._loaded_as, self._device = source, updates, loaded_as, device
@@ -61,7 +65,7 @@ class Merge:
         largest = max((math.prod(self.tensors[name].shape) for name in self._updates), default=1)
         with ThreadPoolExecutor(min(max(_VALUES_AT_ONCE // largest, 1), _SHARDS_AT_ONCE)) as pool:
             sums = torch.stack(list(pool.map(self._write_shard, map(folder.joinpath, shards), shards.values()))).sum(0)
-        if list(shards) != [SINGLE]:
+        if list(shards) != [SINGLE_FILE]:
             write_index(folder, self.tensors, self._source.files)
         kept, whole = sums.tolist()
         return kept / whole if whole else 1.0
@@ -76,7 +80,7 @@ class Merge:
 
     def _merged(self, name: str) -> Tensor:
         if name not in self._updates:
-            is_packed = self._source.storage(name) != "bf16"
+            is_packed = self._source.weight_format(name) != "bf16"
             return self._base(name) if is_packed else self._source.read(name, torch.device("cpu"))
         base, dtype = self._base(name), self._dtype(name)
         exact = self._updates[name].applied(base)  # in float32; writing rounds it, once

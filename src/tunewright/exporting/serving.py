@@ -26,7 +26,7 @@ from tunewright.exporting.report import Exported
 from tunewright.models.registry import read_architecture
 from tunewright.plan.gpus import find_gpu
 from tunewright.plan.memory import GIB
-from tunewright.weights.files import INDEX, Checkpoint
+from tunewright.weights.io import INDEX_FILE, Checkpoint
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 TEMPLATE = "chat_template.jinja"
@@ -174,7 +174,9 @@ def _length(text: Any, trained: int) -> int:
 def _weight_bytes(export: Exported) -> int:
     """A base on the hub may have only its index here."""
     folder = export.source if export.is_adapter else export.draft
-    stated = read_json(folder / INDEX).get("metadata", {}).get("total_size") if (folder / INDEX).exists() else None
+    stated = (
+        read_json(folder / INDEX_FILE).get("metadata", {}).get("total_size") if (folder / INDEX_FILE).exists() else None
+    )
     size = stated or sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
     return size + ((export.draft / ADAPTER).stat().st_size if export.is_adapter else 0)
 

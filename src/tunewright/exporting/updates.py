@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tunewright.models.lora import Factors
-from tunewright.weights.cut import Box
+from tunewright.weights.io import ShardedCheckpoint
 from tunewright.weights.loading import expert_name
-from tunewright.weights.pieces import Pieces
+from tunewright.weights.matrix import Region
 
 
 class Update(Protocol):
@@ -36,9 +36,9 @@ class _LowRank:
 
 @dataclass(frozen=True)
 class _Replacement:
-    weights: Pieces
+    weights: ShardedCheckpoint
     name: str
-    box: Box | None = None
+    box: Region | None = None
 
     def applied(self, base: Tensor) -> Tensor:
         return self.weights.read(self.name, self.box).view(base.shape).to(base.device)
@@ -74,7 +74,7 @@ def from_adapters(factors: Factors, scale: float, device: torch.device) -> dict[
     return updates
 
 
-def from_weights(weights: Pieces, stored: Container[str]) -> dict[str, Update]:
+def from_weights(weights: ShardedCheckpoint, stored: Container[str]) -> dict[str, Update]:
     """A run keeps a layer's experts in one stack, where the `stored` names have a tensor for each."""
     updates: dict[str, Update] = {}
     for name, shape in weights.shapes.items():

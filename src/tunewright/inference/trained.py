@@ -32,8 +32,7 @@ from tunewright.training import identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.objectives import objective_of
 from tunewright.training.probe import last_prompt
-from tunewright.weights.files import Checkpoint
-from tunewright.weights.pieces import Pieces
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 
 _ROW_SETTINGS = "tunewright.json"
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
@@ -48,7 +47,7 @@ class Trained:
     step: int
     styles: list[str]  # in which the rows' answers were trained
     factors: Factors
-    weights: Pieces | None  # in their place, with `method=full`
+    weights: ShardedCheckpoint | None  # in their place, with `method=full`
     may_be_quantized: bool = False  # whether a quantized release may stand in for the base
 
     @classmethod

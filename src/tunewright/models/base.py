@@ -18,12 +18,12 @@ from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
 from tunewright.errors import SpecError
-from tunewright.kernels.trained_products import is_native
+from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
 from tunewright.plan.shapes import ModelShape
+from tunewright.weights.io import TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.source import Source, TensorInfo
 
 if TYPE_CHECKING:
     from tunewright.distributed.fsdp import ModelSplit
@@ -60,7 +60,7 @@ class ModelOutput:
 class Model(nn.Module, ABC):
     """A model that is built without weights, so that its names and sizes can be checked before `load`."""
 
-    source: Source  # of its weights
+    source: WeightSource  # of its weights
     vocabulary: int
     layer_count: int
     has_mtp = False
@@ -218,7 +218,7 @@ class Model(nn.Module, ABC):
         """Switch the large frozen matmuls to FP8. Call this after the weights have loaded."""
         for layer in map(self.lora_targets().get, self.fp8_targets()):
             assert isinstance(layer, Linear)
-            layer.weight.fp8_products = True
+            layer.weight.fp8_matmuls = True
 
     def check_matmul_formats(self, train: TrainSpec, parts: Collection[Part]) -> None:
         """Refuse formats that reach nothing in the trained `parts`. Call this before the model is split."""

@@ -32,8 +32,7 @@ from tunewright.runs.folder import (
     read_state,
 )
 from tunewright.training import hardware
-from tunewright.weights.files import save_tensors
-from tunewright.weights.pieces import Pieces, file_name, pieces_of
+from tunewright.weights.io import ShardedCheckpoint, named_shards, save_tensors, shard_file_name
 
 _ADAPTER, _WEIGHTS, _OPTIMIZER = "adapter", "weights", "optimizer"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -77,7 +76,7 @@ def snapshot(
                 raise CheckError(
                     f"Step {step}: {key} is not finite after the update, so it was not saved. Lower train.lr."
                 )
-            files[stem].update(pieces_of(key, to_local(tensor), param.shard))
+            files[stem].update(named_shards(key, to_local(tensor), param.shard))
     files[_stem(parallel)] |= {name: bias.parameter for name, bias in parallel.router_biases.items() if bias.is_primary}
     state = {"step": step, **progress, "sites": [asdict(target) for target in parallel.trainable.targets]}
     weights = [weight.name for weight in (*parallel.trainable.weights, *parallel.trainable.router_biases)]
@@ -94,7 +93,7 @@ def restore(
         *(weight.name for weight in trainable.weights),
         *(name for target in trainable.targets for name in factor_names(target)),
     ]
-    shapes = dict.fromkeys(names) | {name: param.shard.whole for name, param in parallel.parameters.items()}
+    shapes = dict.fromkeys(names) | {name: param.shard.full_shape for name, param in parallel.parameters.items()}
     # Release 0.1.0 did not train a head that the config called tied. It begins now, from the base's.
     unsaved = set() if state["checksums"] else {weight.name for weight in trainable.weights} - {*state["weights"]}
     shapes = {name: shape for name, shape in shapes.items() if name not in unsaved}
@@ -136,7 +135,7 @@ def read_factors(folder: Path) -> Factors:
     return factors
 
 
-def open_weights(folder: Path) -> Pieces:
+def open_weights(folder: Path) -> ShardedCheckpoint:
     """Open the weights that `method=full` trained."""
     verify(folder, ALONE, (_WEIGHTS,))
     return _open(folder, _WEIGHTS, dict.fromkeys(read_state(folder)["weights"]))
@@ -146,9 +145,9 @@ def _stem(parallel: ParallelModel) -> str:
     return _ADAPTER if parallel.trainable.targets else _WEIGHTS
 
 
-def _open(folder: Path, stem: str, shapes: Mapping[str, tuple[int, ...] | None]) -> Pieces:
+def _open(folder: Path, stem: str, shapes: Mapping[str, tuple[int, ...] | None]) -> ShardedCheckpoint:
     try:
-        pieces = Pieces(folder, stem)
+        pieces = ShardedCheckpoint(folder, stem)
     except ModelError as error:
         raise RunError(f"The checkpoint is not whole. {error}") from None
     for name in sorted(pieces.shapes.keys() | shapes.keys()):
@@ -226,7 +225,7 @@ class Checkpointer:
             for stem, pieces in snapshot.files.items():
                 if pieces or world.is_main:
                     with atomic.writing(checkpoint_folder(self.run, step)):
-                        file = folder / file_name(stem, world.rank)
+                        file = folder / shard_file_name(stem, world.rank)
                         written[file.name] = save_tensors(file, pieces, world.advance)
                         atomic.sync(file)
             everyones = world.gather(written, name=f"written {step}")

@@ -16,7 +16,7 @@ import torch
 from tunewright.config.spec import TrainSpec
 from tunewright.distributed.world import World
 from tunewright.errors import RunError, SpecError
-from tunewright.kernels.choice import HAS_TRITON
+from tunewright.kernels.backend import HAS_TRITON
 from tunewright.launch.kubernetes.settings import NEEDS_GPU
 from tunewright.launch.limits import free_memory
 from tunewright.plan import validate

@@ -15,8 +15,7 @@ from tunewright.errors import Conflict
 from tunewright.models.base import Model
 from tunewright.runs.checksums import digest_of
 from tunewright.runs.folder import SETTINGS, STYLES, Run, read_inputs, stored_spec
-from tunewright.weights.files import Checkpoint
-from tunewright.weights.source import Source
+from tunewright.weights.io import Checkpoint, WeightSource
 
 # These change no result beyond rounding, and which values dropout takes.
 # Where the model and data are is free too, since their content is compared.
@@ -111,7 +110,7 @@ def model_fingerprints(folder: Path, model: Model) -> dict[str, str]:
     return config_fingerprints(folder) | {"weights": model.source.fingerprint()}
 
 
-def base_fingerprints(folder: Path, source: Source | None) -> dict[str, str]:
+def base_fingerprints(folder: Path, source: WeightSource | None) -> dict[str, str]:
     """Hash a base model's config and, given a `source`, its weights. Of large ones, a little of each tensor is read."""
     weights = {"weights": source.fingerprint()} if source else {}
     ends = {"weight_ends": source.fingerprint_of_ends()} if isinstance(source, Checkpoint) else {}
@@ -151,12 +150,12 @@ def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
             raise Conflict(f"Since {run.path} began, {_NAMES[key]} changed{detail}.", "Restore it, or start a new run.")
 
 
-def unlike_base(run: Run, source: Source) -> str | None:
+def unlike_base(run: Run, source: WeightSource) -> str | None:
     """Return the name of a matrix that shows this to be a different model from the run's base, if one does.
 
     A quantized or tuned copy has other bytes than the base, but its weights are close to the base's.
     """
-    shapes = source.unpacked()
+    shapes = source.dequantized_tensors()
     for name, values in read_inputs(run).get("weight_sample", {}).items():
         then = torch.tensor(values)
         now = source.first_values(name, len(then)) if name in shapes else None
@@ -165,11 +164,11 @@ def unlike_base(run: Run, source: Source) -> str | None:
     return None
 
 
-def _sample(source: Source) -> dict[str, list[float]]:
+def _sample(source: WeightSource) -> dict[str, list[float]]:
     """Return the first values of a few matrices from all through the model. A release may leave out the MTP block."""
     names = [
         name
-        for name, info in sorted(source.unpacked().items())
+        for name, info in sorted(source.dequantized_tensors().items())
         if len(info.shape) == 2 and math.prod(info.shape) <= _LARGEST_SAMPLED and "mtp." not in name
     ]
     spread = names[:: len(names) // _SAMPLED_MATRICES + 1]

@@ -8,7 +8,7 @@ from torch import Tensor
 from tunewright.data.packing import MicroBatch
 from tunewright.models.base import Model
 from tunewright.runs import atomic
-from tunewright.weights.files import load_tensors, save_with_checksum
+from tunewright.weights.io import load_tensors, save_with_checksum
 
 PROBE = "probe.safetensors"
 _POSITIONS = 256

@@ -18,7 +18,7 @@ from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors, factor_names, factor_shapes
 from tunewright.runs.folder import Run, checkpoint_folder, choose_step, run_at, stored_spec
 from tunewright.training.checkpoint import read_factors
-from tunewright.weights.files import load_tensors
+from tunewright.weights.io import load_tensors
 from tunewright.weights.loading import expert_name
 
 UNAPPLIED = "unapplied_adapters.safetensors"

@@ -12,9 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tunewright.config.spec import Recompute
 from tunewright.kernels.attention import attend
-from tunewright.kernels.conv import causal_conv
-from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.kernels.scan import scan
+from tunewright.kernels.mamba import causal_conv, scan
+from tunewright.kernels.sequences import SequenceBoundaries
 
 if TYPE_CHECKING:
     from tunewright.models.common.moe import LoadBalancer

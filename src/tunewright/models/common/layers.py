@@ -9,13 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.kernels.activation import relu_squared
 from tunewright.kernels.attention import attend_to_cache
-from tunewright.kernels.dropout import dropped_product
-from tunewright.kernels.experts import grouped_product
-from tunewright.kernels.norm import branch_off, rms_norm
+from tunewright.kernels.elementwise import relu_squared, rms_norm, rms_norm_with_residual
+from tunewright.kernels.matmul import dropout_matmul, grouped_matmul
 from tunewright.models.common.context import ForwardContext
-from tunewright.weights.matrix import Matrix, Plain
+from tunewright.weights.matrix import DenseMatrix, Matrix
 
 
 def empty_parameter(*shape: int, dtype: torch.dtype = torch.bfloat16) -> nn.Parameter:
@@ -49,9 +47,9 @@ class Adapter(nn.Module):
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         a, b = self.factors(x.dtype)
         if ends is None:
-            return F.linear(dropped_product(x, a, self.dropout) if self.drops else F.linear(x, a), b)
+            return F.linear(dropout_matmul(x, a, self.dropout) if self.drops else F.linear(x, a), b)
         x = F.dropout(x, self.dropout) if self.drops else x
-        return grouped_product(grouped_product(x, a.mT, ends), b.mT, ends)
+        return grouped_matmul(grouped_matmul(x, a.mT, ends), b.mT, ends)
 
 
 class Linear(nn.Module):
@@ -61,7 +59,7 @@ class Linear(nn.Module):
         self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, quantizable: bool = False
     ) -> None:
         super().__init__()
-        self.weight: Matrix = Plain(empty_parameter(*([experts] if experts else []), outputs, inputs))
+        self.weight: Matrix = DenseMatrix(empty_parameter(*([experts] if experts else []), outputs, inputs))
         self.bias = empty_parameter(outputs) if bias else None
         self.quantizable = quantizable  # whether `model.weights` may quantize it
         self.adapter: Adapter | None = None
@@ -92,7 +90,7 @@ class RMSNorm(nn.Module):
 
     def branch_off(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the normalized input and the residual, whose gradients one kernel then adds."""
-        return branch_off(x, self.weight, self.eps)
+        return rms_norm_with_residual(x, self.weight, self.eps)
 
 
 class Attention(nn.Module):
@@ -118,8 +116,8 @@ class Attention(nn.Module):
             return self.o_proj(attend_to_cache(q, keys, values, cache.lengths).flatten(1))
         if cache:
             keys, values = k.new_zeros(2, len(sequences), k.shape[1], cache.max_length, self.head_dim)
-            keys[sequences.owner, :, sequences.before] = k
-            values[sequences.owner, :, sequences.before] = v
+            keys[sequences.seq_idx, :, sequences.position_ids] = k
+            values[sequences.seq_idx, :, sequences.position_ids] = v
             cache.store(self, keys, values)
         return self.o_proj(context.attend(q, k, v).flatten(1))
 

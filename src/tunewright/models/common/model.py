@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.packing import MicroBatch, group
-from tunewright.kernels.choice import is_fast
-from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.kernels.experts import has_fast_product
+from tunewright.kernels.backend import is_fast
+from tunewright.kernels.matmul import has_fast_matmul
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
 from tunewright.models.common.context import ForwardContext, KvCache
 from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
@@ -27,11 +27,10 @@ from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import BITS, ModelShape, WeightSizes, interned
 from tunewright.weights import loading
-from tunewright.weights.files import Checkpoint
+from tunewright.weights.io import Checkpoint, RandomWeights, WeightSource
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import Matrix
-from tunewright.weights.source import RandomWeights, Source
-from tunewright.weights.streaming import Offloaded
+from tunewright.weights.offload import OffloadedMatrix
 
 _MOST_FINISHED = 0.5  # of the sequences in the cache. Dropping them copies it, so many are dropped at a time.
 
@@ -125,7 +124,7 @@ class PackedModel(Model):
         """Fill the cache, and return the logits after each prompt."""
         context = ForwardContext(SequenceBoundaries(prompts.lengths, self.device), prompts.tokens, cache=cache)
         hidden = self.backbone(self.embed(prompts.ids.to(self.device), prompts, context), context)
-        return self.logits(hidden[context.sequences.bounds[1:] - 1])
+        return self.logits(hidden[context.sequences.cu_seqlens[1:] - 1])
 
     def _decode(self, ids: Tensor, cache: KvCache) -> Tensor:
         """Add one token to each sequence, and return the logits after it."""
@@ -153,9 +152,9 @@ class PackedModel(Model):
         layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
         stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
         stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
-        offloads = any(isinstance(layer.weight, Offloaded) for layer in layers)
+        offloads = any(isinstance(layer.weight, OffloadedMatrix) for layer in layers)
         fast = self.device.type == "cuda" and is_fast(self.backbone.embeddings.weight, self.dtype)
-        return fast and all(map(has_fast_product, stacks)) and not offloads
+        return fast and all(map(has_fast_matmul, stacks)) and not offloads
 
     # Its parts
 
@@ -177,7 +176,7 @@ class PackedModel(Model):
         }
 
     def weight_specs(self) -> list[WeightSpec]:
-        return list(loading.find_slots(self, self.checkpoint_name))
+        return list(loading.find_weights(self, self.checkpoint_name))
 
     def trainable(self) -> dict[WeightSpec, Part]:
         return {weight: "language" for weight in self.weight_specs() if weight.attribute != ROUTER_BIAS}
@@ -213,7 +212,7 @@ class PackedModel(Model):
         return replace(shape, measured={name: measure(name) for name in BITS})
 
     def stored_format(self) -> WeightFormat:
-        return loading.stored_as(self.weight_specs(), self.source)
+        return loading.stored_format(self.weight_specs(), self.source)
 
     def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
         weights = self.weight_specs()
@@ -233,18 +232,18 @@ class PackedModel(Model):
     def open_weights(self, folder: Path, spec: Spec, device: torch.device) -> Self:
         """Take the weights from the folder's checkpoint or from the seed, as `model.init` says. None is read yet."""
         if spec.model.init == "checkpoint":
-            source: Source = Checkpoint(folder)
+            source: WeightSource = Checkpoint(folder)
         else:
             source = self.random_weights(spec.train.seed, device, spec.model.init_std)
         self.use(source, mtp=spec.train.mtp_weight != 0)
         return self
 
-    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> Source:
-        return RandomWeights(loading.inventory(self.weight_specs()), partial(draw_normal, std=std), seed, device)
+    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> WeightSource:
+        return RandomWeights(loading.expected_tensors(self.weight_specs()), partial(draw_normal, std=std), seed, device)
 
-    def use(self, source: Source, mtp: bool) -> None:
+    def use(self, source: WeightSource, mtp: bool) -> None:
         """Check the source's tensors against the model. An MTP block is kept only if `mtp` is true."""
-        loading.verify(source, loading.inventory(self.weight_specs()), {})
+        loading.verify_tensors(source, loading.expected_tensors(self.weight_specs()), {})
         self.source = source
 
     def load(
@@ -255,7 +254,7 @@ class PackedModel(Model):
         offloaded: Sequence[int] = (),
     ) -> None:
         layers = [matrices for number, matrices in enumerate(self._matrices_by_layer()) if number in offloaded]
-        loading.fill(self.weight_specs(), self.source, weight_format, dtype, device, layers)
+        loading.load_weights(self.weight_specs(), self.source, weight_format, dtype, device, layers)
         self.dtype, self.device = dtype, device
 
     def _matrices_by_layer(self) -> list[list[WeightSpec]]:

@@ -11,19 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
-from tunewright.kernels.experts import (
-    Routing,
-    activate,
-    combine,
-    dispatch,
-    grouped_product,
-    router_logits,
-    sort_by_expert,
-)
+from tunewright.kernels.experts import Routing, activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.matmul import grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, Mlp, empty_parameter
 from tunewright.plan.shapes import EXPERT_CHUNK_TOKENS, MoeConfig
-from tunewright.weights.matrix import Matrix, Plain
+from tunewright.weights.matrix import DenseMatrix, Matrix
 
 ROUTER_BIAS = "e_score_correction_bias"
 
@@ -108,7 +101,7 @@ class Experts(nn.Module):
 
     def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, has_dropout: bool) -> Tensor:
         """Take a very long micro-batch in chunks, since its routed tokens would not fit even for one layer."""
-        chosen, outputs = torch.searchsorted(routing.ends, routing.rows.int(), right=True), []
+        chosen, outputs = torch.searchsorted(routing.ends, routing.positions.int(), right=True), []
         chunks = zip(*(whole.split(EXPERT_CHUNK_TOKENS) for whole in (x, weights, chosen)), strict=True)
         for tokens, their_weights, their_experts in chunks:
             inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends))
@@ -128,20 +121,20 @@ class _FrozenExperts(torch.autograd.Function):
         ctx: Any, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, up: Matrix, down: Matrix
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weights, shift)
-        ctx.routing, ctx.matrices, steps = routing, (up, down), fp8 if up.fp8_products else experts
-        active, total = steps.activate(up.product(steps.dispatch(x, routing), routing.ends), weights, shift, routing)
-        return combine(down.product(active, routing.ends), routing), total
+        ctx.routing, ctx.matrices, steps = routing, (up, down), fp8 if up.fp8_matmuls else experts
+        active, total = steps.activate(up.raw_matmul(steps.dispatch(x, routing), routing.ends), weights, shift, routing)
+        return combine(down.raw_matmul(active, routing.ends), routing), total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, shift), routing, (up, down) = ctx.saved_tensors, ctx.routing, ctx.matrices
-        steps = fp8 if up.fp8_products else experts
-        dactive = down.product(steps.dispatch(dy, routing), routing.ends, backward=True)
-        up = up if up.fp8_products else Plain(up.dense(x.dtype))
-        hidden = up.product(steps.dispatch(x, routing), routing.ends)
+        steps = fp8 if up.fp8_matmuls else experts
+        dactive = down.raw_matmul(steps.dispatch(dy, routing), routing.ends, backward=True)
+        up = up if up.fp8_matmuls else DenseMatrix(up.dense(x.dtype))
+        hidden = up.raw_matmul(steps.dispatch(x, routing), routing.ends)
         dhidden, dweights, dshift = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
         del hidden, dactive
-        return combine(up.product(dhidden, routing.ends, backward=True), routing), dweights, dshift, None, None, None
+        return combine(up.raw_matmul(dhidden, routing.ends, backward=True), routing), dweights, dshift, None, None, None
 
 
 class _BareExperts(torch.autograd.Function):
@@ -153,24 +146,26 @@ class _BareExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, up: Matrix, down: Matrix, keep: bool) -> Tensor:
-        squares = experts.squared_product(dispatch(x, routing), up.dense(x.dtype).mT, routing.ends)
+        squares = experts.relu_squared_matmul(dispatch(x, routing), up.dense(x.dtype).mT, routing.ends)
         ctx.save_for_backward(squares if keep else x, weights)
         ctx.routing, ctx.matrices, ctx.keep = routing, (up, down), keep
-        return experts.weighted_sum(grouped_product(squares, down.dense(x.dtype).mT, routing.ends), weights, routing)
+        return experts.weighted_sum(grouped_matmul(squares, down.dense(x.dtype).mT, routing.ends), weights, routing)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (saved, weights), routing, (up, down) = ctx.saved_tensors, ctx.routing, ctx.matrices
         ends = routing.ends
-        squares = saved if ctx.keep else experts.squared_product(dispatch(saved, routing), up.dense(dy.dtype).mT, ends)
-        dhidden, dweights = experts.square_gradients(dispatch(dy, routing), down.dense(dy.dtype), ends, squares)
+        squares = (
+            saved if ctx.keep else experts.relu_squared_matmul(dispatch(saved, routing), up.dense(dy.dtype).mT, ends)
+        )
+        dhidden, dweights = experts.relu_squared_gradients(dispatch(dy, routing), down.dense(dy.dtype), ends, squares)
         del squares
-        dx = experts.weighted_sum(up.product(dhidden, ends, backward=True), weights, routing)
-        return dx, dweights[routing.rows], None, None, None, None
+        dx = experts.weighted_sum(up.raw_matmul(dhidden, ends, backward=True), weights, routing)
+        return dx, dweights[routing.positions], None, None, None, None
 
 
 def _is_bare(stack: Linear) -> bool:
-    return stack.adapter is None and stack.weight.frozen and not stack.weight.fp8_products
+    return stack.adapter is None and stack.weight.frozen and not stack.weight.fp8_matmuls
 
 
 def _shared_adapter(stack: Linear, x: Tensor) -> Tensor | None:
@@ -235,9 +230,9 @@ def _imbalance(scores: Tensor, top_k: int, context: ForwardContext) -> Tensor:
     best = context.gather_tokens(scores.detach().topk(top_k, sorted=False).indices)
     loads = scores.new_zeros(len(sequences) * count)
     loads.scatter_add_(0, _queue_numbers(best, count, context), scores.new_ones(best.numel()))
-    loads = loads.view(-1, count) * (count / top_k / sequences.bounds.diff().float().square())[:, None]
+    loads = loads.view(-1, count) * (count / top_k / sequences.cu_seqlens.diff().float().square())[:, None]
     shares = scores / (scores.sum(-1, keepdim=True) + 1e-20)
-    return (shares * loads[sequences.owner[context.local]])[: context.unpadded].sum()
+    return (shares * loads[sequences.seq_idx[context.local]])[: context.unpadded].sum()
 
 
 def _within_capacity(chosen: Tensor, weights: Tensor, count: int, factor: float, context: ForwardContext) -> Tensor:
@@ -246,14 +241,14 @@ def _within_capacity(chosen: Tensor, weights: Tensor, count: int, factor: float,
     order = context.gather_tokens(weights).flatten().argsort(descending=True, stable=True)
     queues, within = _queue_numbers(context.gather_tokens(chosen), count, context)[order].sort(stable=True)
     ranks = torch.arange(len(queues), device=queues.device) - torch.searchsorted(queues, queues)
-    limits = (context.sequences.bounds.diff().double() * top_k / count * factor).ceil()
+    limits = (context.sequences.cu_seqlens.diff().double() * top_k / count * factor).ceil()
     kept = torch.empty_like(ranks, dtype=torch.bool).scatter_(0, order[within], ranks < limits[queues // count])
     return kept.view(-1, top_k)[context.local]
 
 
 def _queue_numbers(chosen: Tensor, count: int, context: ForwardContext) -> Tensor:
     """Give each pair of a sequence and an expert its own number."""
-    return (chosen + count * context.sequences.owner[:, None]).flatten()
+    return (chosen + count * context.sequences.seq_idx[:, None]).flatten()
 
 
 class _WithAuxiliaryLoss(torch.autograd.Function):

@@ -13,13 +13,12 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.kernels.activation import gated_silu
 from tunewright.kernels.attention import attend
-from tunewright.kernels.documents import SequenceBoundaries
-from tunewright.kernels.norm import rms_norm
+from tunewright.kernels.elementwise import gated_silu, rms_norm
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.layers import Linear
 from tunewright.models.hf.family import FUSED
-from tunewright.weights.matrix import Plain
+from tunewright.weights.matrix import DenseMatrix
 
 _ATTENTION = "tunewright"
 
@@ -34,7 +33,7 @@ def fuse(net: Any) -> None:
     for path, module in reversed(list(net.model.named_modules())):  # children first
         if isinstance(module, nn.Linear):
             layer = Linear(module.in_features, module.out_features, quantizable=".mlp." in path)
-            layer.weight, layer.bias = Plain(module.weight.data), module.bias
+            layer.weight, layer.bias = DenseMatrix(module.weight.data), module.bias
             net.model.set_submodule(path, layer)
         elif type(module).__name__.endswith("RMSNorm"):
             net.model.set_submodule(path, _Norm(module))
@@ -47,7 +46,7 @@ def fuse(net: Any) -> None:
 def run_packed(net: Any, ids: Tensor, sequences: SequenceBoundaries, dtype: torch.dtype) -> Tensor:
     """Return the head's input for each token."""
     embedded = net.get_input_embeddings()(ids[None]).to(dtype)
-    inputs = {"inputs_embeds": embedded, "position_ids": sequences.before[None], "sequences": sequences}
+    inputs = {"inputs_embeds": embedded, "position_ids": sequences.position_ids[None], "sequences": sequences}
     return net.model(**inputs, use_cache=False).last_hidden_state[0]
 
 

@@ -14,9 +14,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from tunewright.errors import ModelError
 from tunewright.models.base import LoraTarget, Part
 from tunewright.models.common.layers import Linear
-from tunewright.weights.files import Checkpoint
-from tunewright.weights.loading import refuse_mismatch
-from tunewright.weights.pieces import Pieces
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint
+from tunewright.weights.loading import raise_on_mismatch
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ROWS_AT_ONCE = 4096
@@ -42,11 +41,11 @@ def load_pretrained(auto: Any, checkpoint: Checkpoint, dtype: torch.dtype, devic
     except RuntimeError as error:
         raise ModelError(f"transformers cannot load the weights in {checkpoint.folder}: {error}") from None
     misshapen = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]]
-    refuse_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
+    raise_on_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
     return net
 
 
-def as_stored(auto: Any, checkpoint: Checkpoint, weights: Pieces) -> dict[str, Tensor]:
+def as_stored(auto: Any, checkpoint: Checkpoint, weights: ShardedCheckpoint) -> dict[str, Tensor]:
     """Return the trained tensors under the checkpoint's own names. transformers undoes its renaming and stacking."""
     net = load_pretrained(auto, checkpoint, torch.float32, torch.device("cpu"))
     parameters = dict(net.named_parameters(remove_duplicate=False))
@@ -79,7 +78,7 @@ def has_own_head(checkpoint: Checkpoint, net: Any) -> bool:
         return False
     for start in range(0, shape[0], _ROWS_AT_ONCE):
         box = slice(start, min(start + _ROWS_AT_ONCE, shape[0])), slice(0, shape[1])
-        if not torch.equal(*(checkpoint.read_box(name, box, torch.device("cpu")).float() for name in (head, table))):
+        if not torch.equal(*(checkpoint.read_region(name, box, torch.device("cpu")).float() for name in (head, table))):
             return True
     return False
 
@@ -113,7 +112,7 @@ def _check_experts(checkpoint: Checkpoint) -> None:
         ((usual, _),) = Counter(shapes.values()).most_common(1)
         missing += [f"{layer}.{expert}.{leaf}" for expert in range(counts[layer]) if expert not in shapes]
         misshapen += [f"{layer}.{e}.{leaf} is {list(s)}, not {list(usual)}" for e, s in shapes.items() if s != usual]
-    refuse_mismatch(missing, [], misshapen)
+    raise_on_mismatch(missing, [], misshapen)
 
 
 def find_parts(net: Any, vision: bool) -> dict[nn.Module, Part]:

@@ -24,7 +24,7 @@ from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.errors import CheckError, ModelError
-from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
 from tunewright.models.common.layers import Adapter, Linear
@@ -42,11 +42,9 @@ from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import BITS, Block, MatrixShape, ModelShape, Role, VisionBlock, WeightSizes, may_learn
 from tunewright.weights import loading
-from tunewright.weights.files import Checkpoint
+from tunewright.weights.io import Checkpoint, RandomWeights, ShardedCheckpoint
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.matrix import FORMATS, Plain
-from tunewright.weights.pieces import Pieces
-from tunewright.weights.source import RandomWeights
+from tunewright.weights.matrix import FORMATS, DenseMatrix
 
 _LEAST_FILL = 0.85  # of a padded batch's longest example
 _CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
@@ -80,11 +78,13 @@ class TransformersModel(Model):
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._values = sum(parameter.numel() for parameter in self.net.parameters())
         draw = partial(draw_normal, std=spec.model.init_std)
-        self.source = checkpoint or RandomWeights(loading.inventory(self.weight_specs()), draw, spec.train.seed, device)
+        self.source = checkpoint or RandomWeights(
+            loading.expected_tensors(self.weight_specs()), draw, spec.train.seed, device
+        )
         # transformers can neither draw weights from our seed nor read ModelOpt's files.
         self._pretrained = checkpoint if checkpoint and not checkpoint.quantized else None
         stored = {name: info.shape for name, info in self.source.tensors.items()}
-        wanted = {name: info.shape for name, info in loading.inventory(self.weight_specs()).items()}
+        wanted = {name: info.shape for name, info in loading.expected_tensors(self.weight_specs()).items()}
         self.renames_tensors = self._pretrained is not None and stored != wanted  # or stacks them, or drops some
         self.loads_on_host = self.renames_tensors
         if not self._pretrained:
@@ -106,7 +106,7 @@ class TransformersModel(Model):
     def weight_specs(self) -> list[WeightSpec]:
         """Leave out a tied head, which is not stored."""
         tied = (self.net.get_output_embeddings(), "weight") if self._tied else None
-        return [weight for weight in loading.find_slots(self.net) if (weight.owner, weight.attribute) != tied]
+        return [weight for weight in loading.find_weights(self.net) if (weight.owner, weight.attribute) != tied]
 
     def trainable(self) -> dict[WeightSpec, Part]:
         parts = find_parts(self.net, self._has_vision)
@@ -134,7 +134,7 @@ class TransformersModel(Model):
         )
 
     def stored_format(self) -> WeightFormat:
-        return loading.stored_as(self.weight_specs(), self.source) if self._pretrained is None else "bf16"
+        return loading.stored_format(self.weight_specs(), self.source) if self._pretrained is None else "bf16"
 
     def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
         if self._pretrained:  # quantizing comes after loading, so it does not lower the peak
@@ -213,7 +213,7 @@ class TransformersModel(Model):
         self.dtype, self._weight_dtype, self.device = dtype, dtype, device
         if self._pretrained is None:
             self._rebuild()
-            loading.fill(self.weight_specs(), self.source, weight_format, dtype, device)
+            loading.load_weights(self.weight_specs(), self.source, weight_format, dtype, device)
             for weight in self.weight_specs():
                 if isinstance(weight.content, Tensor):
                     weight.content.data = weight.content.data.to(dtype)
@@ -310,7 +310,7 @@ class TransformersModel(Model):
         with fused.stock_attention(self.net), suppress(_StopGenerating):
             self.net.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[force], **media)
 
-    def as_stored(self, weights: Pieces) -> dict[str, Tensor]:
+    def as_stored(self, weights: ShardedCheckpoint) -> dict[str, Tensor]:
         assert self._pretrained
         return as_stored(self._auto, self._pretrained, weights)
 
@@ -351,7 +351,7 @@ class TransformersModel(Model):
     def _use_own_loader(self) -> None:
         self._replace_quantized()
         try:
-            loading.verify(self.source, loading.inventory(self.weight_specs()), {})
+            loading.verify_tensors(self.source, loading.expected_tensors(self.weight_specs()), {})
         except ModelError as error:
             raise ModelError(
                 f"{error} If the files are whole, use the 16-bit model: a quantized one of a family whose tensors "
@@ -371,7 +371,7 @@ class TransformersModel(Model):
             if isinstance(layer, nn.Linear):
                 quantized = self._replace(target)
                 quantized.weight = loading.convert(
-                    Plain(layer.weight.data), FORMATS[weight_format], self.dtype, target.name
+                    DenseMatrix(layer.weight.data), FORMATS[weight_format], self.dtype, target.name
                 )
                 quantized.bias = layer.bias
 

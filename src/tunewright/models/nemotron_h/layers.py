@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.kernels.columns import split
-from tunewright.kernels.conv import causal_conv, conv_step
-from tunewright.kernels.scan import scan, scan_step
+from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Attention, Linear, Mlp, ResidualLayer, RMSNorm, empty_parameter
 from tunewright.models.common.moe import Moe
@@ -60,9 +58,9 @@ class Mamba(nn.Module):
     def after_projection(self, projected: Tensor, context: ForwardContext) -> Tensor:
         config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
         conv_state, scan_state = self._states(projected, context)
-        gate, xbc, dt = split(projected, (config.mamba_width,), (config.conv_width,), (heads,))
+        gate, xbc, dt = split_columns(projected, (config.mamba_width,), (config.conv_width,), (heads,))
         xbc, conv_state = self.conv1d(xbc, context, conv_state)
-        x, b, c = split(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
+        x, b, c = split_columns(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
         dt = F.softplus(dt.float() + self.dt_bias)
         if config.time_step_limit != (0.0, math.inf):
             dt = dt.clamp(*(min(limit, torch.finfo().max) for limit in config.time_step_limit))

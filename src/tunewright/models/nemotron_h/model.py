@@ -19,8 +19,8 @@ from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.layers import Mtp, build_layer
 from tunewright.models.nemotron_h.vision import Projector, Radio, images_of
 from tunewright.weights import loading
+from tunewright.weights.io import RandomWeights, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.source import RandomWeights, Source, TensorInfo
 
 
 class NemotronH(PackedModel):
@@ -93,18 +93,18 @@ class NemotronH(PackedModel):
 
     def hub_tensors(self) -> dict[str, TensorInfo]:
         """Return every tensor of this architecture's BF16 release."""
-        return loading.inventory(self.weight_specs()) | weights.unused_tensors(self.architecture.vision)
+        return loading.expected_tensors(self.weight_specs()) | weights.unused_tensors(self.architecture.vision)
 
-    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> Source:
+    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> WeightSource:
         return RandomWeights(self.hub_tensors(), partial(weights.draw, layers=self.layer_count, std=std), seed, device)
 
-    def use(self, source: Source, mtp: bool) -> None:
+    def use(self, source: WeightSource, mtp: bool) -> None:
         vision = self.architecture.vision
         if not any("mtp." in name for name in source.tensors):  # transformers saves without it, but leaves the config
             self.mtp = None
         scales = weights.layer_scales(vision)
         optional = weights.unused_tensors(vision) | weights.moved_tensors(vision) | scales
-        loading.verify(source, loading.inventory(self.weight_specs()), optional)
+        loading.verify_tensors(source, loading.expected_tensors(self.weight_specs()), optional)
         for name in scales.keys() & source.tensors.keys():
             if (source.read(name, torch.device("cpu")) != 1).any():
                 raise ModelError(f"{name} is not all ones, and the RADIO vision encoder has no layer scale.")

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tunewright.data.packing import MicroBatch
-from tunewright.kernels.activation import relu_squared
 from tunewright.kernels.attention import attend
-from tunewright.kernels.documents import SequenceBoundaries
+from tunewright.kernels.elementwise import relu_squared
+from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, RMSNorm, empty_parameter
 from tunewright.models.nemotron_h.config import NemotronHConfig, VisionConfig

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tunewright.models.nemotron_h.config import NemotronHConfig, VisionConfig
-from tunewright.weights.source import TensorInfo
+from tunewright.weights.io import TensorInfo
 
 _RADIO = "vision_model.radio_model."
 _PATCHES = f"{_RADIO}model.patch_generator."

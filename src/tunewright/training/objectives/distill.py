@@ -59,7 +59,7 @@ class Distillation(Objective):
         """Run the teacher first and keep its head's input. Both heads then work on a few tokens at a time."""
         import torch
 
-        from tunewright.kernels.divergence import summed_entropy_and_divergence
+        from tunewright.kernels.loss import summed_entropy_and_divergence
 
         ratio, temperature = trainer.spec.distill.ratio, trainer.spec.distill.temperature
         teacher_hidden, totals = dict[int, torch.Tensor](), torch.zeros(2, device=trainer.model.device)

@@ -91,7 +91,7 @@ class Dpo(Objective):
         """Score every pair with the untrained model, and save the scores."""
         import torch
 
-        from tunewright.weights.files import save_with_checksum
+        from tunewright.weights.io import save_with_checksum
 
         def remember(batch: PackedBatch) -> None:
             for row, pair in zip(batch.rows, trainer.log_probs(batch).view(-1, 2).tolist(), strict=True):
@@ -107,7 +107,7 @@ class Dpo(Objective):
 
     def setup(self, trainer: Trainer) -> None:
         """Read the reference's scores, if the run is resuming."""
-        from tunewright.weights.files import load_tensors
+        from tunewright.weights.io import load_tensors
 
         if not trainer.step:
             return
