@@ -1,4 +1,4 @@
-"""Time the finance workload on BF16 weights, with as many of Super VL's layers as the card and the host hold together.
+"""Time the finance workload on BF16 weights, with as many of Super VL's layers as the GPU and the host hold together.
 
     python benchmarks/exact_weights.py [KEY=VALUE...]
 
@@ -11,17 +11,15 @@ import tempfile
 from bisect import bisect
 from pathlib import Path
 
-import torch
-
 import tunewright
 from tunewright.benchmark.stand_in import SUPER_PATTERN, super_vl_config
 from tunewright.errors import SpecError
-from tunewright.models import lora
-from tunewright.models.nemotron_h.family import NemotronHFamily
-from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.plan import memory, search
+from tunewright.models.registry import find_family
+from tunewright.plan import memory
+from tunewright.plan.gpus import GPUS
+from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, plan_single_process
 from tunewright.training import hardware
-from tunewright.training.planning import footprint
 
 SETTINGS = ("model.weights=bf16", *sys.argv[1:])
 DEVICE, SPEC = hardware.choose_device("cuda"), tunewright.Spec().updated(*SETTINGS)
@@ -30,15 +28,11 @@ HOST = hardware.host_bytes(DEVICE) - 2 * memory.GIB  # the rows are yet to be re
 
 
 def too_many(layers: int) -> bool:
-    """For a step to go through in one pack. Each pack copies every streamed layer twice."""
-    model, tokens = (
-        NemotronH(NemotronHFamily(super_vl_config(SUPER_PATTERN[:layers]))),
-        search.AMPLE_MICRO_BATCH_TOKENS,
-    )
-    model.use(model.random_weights(0, DEVICE), mtp=True)
-    trained_values = lora.count_values(lora.select(model.lora_targets(), SPEC.lora), SPEC.lora)
+    """Whether a step needs more than one micro-batch. Each of those copies every offloaded layer twice."""
+    shape = find_family(super_vl_config(SUPER_PATTERN[:layers])).shape(SPEC, "bf16", print).as_trained(SPEC)
+    batches = BatchStats.alike(AMPLE_MICRO_BATCH_TOKENS, 1, steps=1)
     try:
-        memory.choose(SPEC, footprint(SPEC, model, torch.bfloat16, trained_values), FREE, tokens, tokens, HOST)
+        plan_single_process(JobProfile(SPEC, shape, batches, GPUS["H200"], FREE, HOST))
     except SpecError:
         return True
     return False

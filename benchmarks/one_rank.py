@@ -1,4 +1,4 @@
-"""Run one rank of each stage of a many-GPU job on one card, and compare its peak memory with the plan's.
+"""Run one rank of each stage of a many-GPU job on one gpu, and compare its peak memory with the plan's.
 
     python benchmarks/one_rank.py cookbook|sft|long [KEY=VALUE...]
 
@@ -25,7 +25,7 @@ from tunewright.training.checkpoint import Checkpointer
 
 FINANCE = WORKLOADS["finance"]
 FULL = {"method": "full", "train.lr": 6e-6}
-CASES = {  # rows, and settings; the cards are those of NVIDIA's recipes, but that an H200 stands in for a GB200
+CASES = {  # rows, and settings; the gpus are those of NVIDIA's recipes, but that an H200 stands in for a GB200
     "cookbook": (FINANCE, "H200", {"parallel": {"processes": 8, "tp": 2, "ep": 8}}),
     "sft": (
         replace(FINANCE, kinds=(Kind(0.5, 1300, 2000, image=True), Kind(0.5, 2096, 2000)), spread=0),
@@ -51,16 +51,16 @@ def echo(output, rows, *_):
 def run_rank(spec, rank, out):
     steps = []
 
-    def log(record, kind, **fields):
+    def log(checkpointer, kind, **fields):
         if kind == "step":
             steps.append(fields)
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=spec.parallel.processes)
     with (
         patch.object(dist, "all_to_all_single", echo),
-        patch.multiple(checks, check_finite=lambda *_: None, prove_gradients=lambda *_: None),
+        patch.multiple(checks, check_finite=lambda *_: None, check_gradients_arrive=lambda *_: None),
         patch.object(Checkpointer, "log", log),
-        patch("tunewright.runs.report.write_run_report"),
+        patch("tunewright.training.job.write_run_report"),
     ):
         tunewright.train(spec, out)
     dist.destroy_process_group()
@@ -69,12 +69,12 @@ def run_rank(spec, rank, out):
 
 
 def main(case, *settings):
-    workload, card, given = CASES[case]
-    usual = {"model.init": "random", "train.max_steps": STEPS, "train.memory_gib": MEMORY_GIB[card]}
+    workload, gpu, given = CASES[case]
+    usual = {"model.init": "random", "train.max_steps": STEPS, "train.memory_gib": MEMORY_GIB[gpu]}
     spec = tunewright.Spec().updated(usual, {"moe.force_balance": True, "train.save": False}, given, *settings)
     with tempfile.TemporaryDirectory() as name:
         spec = workload.write(Path(name), spec, spec.train.batch_size)
-        plan = tunewright.plan_training(spec, f"{spec.parallel.processes}x{card}")
+        plan = tunewright.plan_training(spec, f"{spec.parallel.processes}x{gpu}")
         chosen = {
             "parallel": plan.parallel,
             "model.weights": plan.storage,

@@ -73,7 +73,7 @@ _HOMES = {
     "export": "exporting.export",
     "generate": "inference.answering",
     "operate": "operator.operating",
-    "plan_training": "training.forecasting",
+    "plan_training": "training.planning",
     "recipe": "config.recipes",
     "recipes": "config.recipes",
     "run_cookbook": "cookbook.steps",

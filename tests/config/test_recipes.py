@@ -5,14 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from tunewright.plan.flops import model_flops
 
 import tunewright
 from tunewright.benchmark import shrinking
 from tunewright.config import recipes
 from tunewright.config.hub import read_json
 from tunewright.errors import SpecError
-from tunewright.models.registry import read_architecture
+from tunewright.models.registry import find_family
 from tunewright.plan.layout import Layout
 
 from support import ranks
@@ -173,8 +172,8 @@ def test_a_recipe_rescales_at_the_same_batch(gpus, kept):
 @pytest.mark.parametrize(("name", "published"), [("super-vl-sft-gb200", 83.7), ("super-perf-bf16", 84.7)])
 def test_model_flops_are_counted_as_nvidia_does(name, published):
     spec = tunewright.recipe(name)
-    language = read_architecture(read_json(config_of(spec))).language
-    assert model_flops(language, spec.data.max_length, 2) / 1e9 == pytest.approx(published, rel=0.005)
+    family = find_family(read_json(config_of(spec)))
+    assert family.model_flops(spec.data.max_length, 2) / 1e9 == pytest.approx(published, rel=0.005)
 
 
 @pytest.mark.parametrize("name", tunewright.recipes())

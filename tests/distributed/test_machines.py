@@ -23,6 +23,7 @@ from tunewright.plan.job import BatchStats
 from tunewright.plan.memory import GIB
 from tunewright.service.devices import CPU, Devices
 from tunewright.training import hardware, planning
+from tunewright.training.objectives import Objective
 
 from support import tiny
 
@@ -62,14 +63,16 @@ def test_an_unknown_card_is_planned_without_nvlink_and_said_so(checkpoint, text_
     folder, jobs, notes = checkpoint("moe"), [], []
     spec = tiny.spec_for(folder, text_file, "parallel.processes=2", "train.dtype=float32")
     model = registry.open_model(folder, spec, tiny.CPU)
-    monkeypatch.setattr(planning, "describe_rows", lambda *_: BatchStats.alike(16, 4, 2))
     monkeypatch.setattr(search, "best", lambda job, *rest, best=search.best: jobs.append(job) or best(job, *rest))
     for card in ("NVIDIA H100 80GB HBM3", "NVIDIA A40"):
         notes.clear()
         room = hardware.Resources(40 * GIB, 0, card, 2)
-        planning.plan_job(spec.updated("train.device=cuda"), folder, model, None, room, notes.append)
+        job = planning.profile_job(
+            spec.updated("train.device=cuda"), model, BatchStats.alike(16, 4, 2), room, Objective()
+        )
+        planning.plan_job(job, notes.append)
         assert any("does not know the NVIDIA A40" in note for note in notes) == (card == "NVIDIA A40")
-    assert jobs[-1].card.link_gbs == min(card.link_gbs for card in GPUS.values())
+    assert jobs[-1].gpu.link_gbs == min(card.link_gbs for card in GPUS.values())
     assert jobs[-1].device_bytes == 40 * GIB
 
 

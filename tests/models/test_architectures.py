@@ -5,7 +5,6 @@ import math
 from dataclasses import astuple
 
 import pytest
-import torch
 
 from tunewright import Spec
 from tunewright.benchmark.stand_in import LIGHTNING, LLAMA_8B, super_vl_config
@@ -14,9 +13,11 @@ from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.models.registry import open_model, read_architecture
-from tunewright.plan import memory
-from tunewright.training.planning import footprint
+from tunewright.models.registry import find_family, open_model
+from tunewright.plan.gpus import GPUS
+from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import plan_single_process
 
 from support import tiny
 from support.outside import shared
@@ -25,7 +26,7 @@ SUPER_VL = "nemotron-3.5-super-vl-120b-a12b.reconstructed"
 
 
 def real(name):
-    return read_architecture(read_json(shared(f"reference/configs/{name}.json")))
+    return NemotronHFamily(read_json(shared(f"reference/configs/{name}.json")))
 
 
 @pytest.mark.parametrize(
@@ -88,14 +89,14 @@ def test_super_vl_has_the_hubs_names_shapes_and_bytes():
 
 
 def test_the_benchmarks_model_is_super_vl():
-    ours, theirs = read_architecture(super_vl_config()), real(SUPER_VL)
+    ours, theirs = NemotronHFamily(super_vl_config()), real(SUPER_VL)
     assert NemotronH(ours).hub_tensors() == NemotronH(theirs).hub_tensors()
-    assert ours.language.model_copy(update={"intermediate_size": 2688}) == theirs.language
+    assert ours.architecture.language.model_copy(update={"intermediate_size": 2688}) == theirs.architecture.language
 
 
 def test_the_other_benchmarks_models_are_lightning_and_llama(tmp_path):
-    ours, theirs = read_architecture(LIGHTNING), real("nemotron-3.5-lightning-30b-a3b")
-    assert ours.language.model_copy(update={"intermediate_size": 1856}) == theirs.language
+    ours, theirs = NemotronHFamily(LIGHTNING), real("nemotron-3.5-lightning-30b-a3b")
+    assert ours.architecture.language.model_copy(update={"intermediate_size": 1856}) == theirs.architecture.language
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     tensors = open_model(tmp_path, Spec().updated("model.init=random"), tiny.CPU).source.tensors
     assert sum(math.prod(info.shape) for info in tensors.values()) == 8_030_261_248
@@ -118,7 +119,7 @@ def test_llama_is_built_by_transformers(tmp_path, name, count):
 )
 def test_every_spelling_of_a_config_reads_the_same(spelling):
     rest = {key: value for key, value in tiny.LATENT.items() if key != "hybrid_override_pattern"}
-    assert read_architecture(rest | spelling) == read_architecture(tiny.LATENT)
+    assert find_family(rest | spelling).architecture == find_family(tiny.LATENT).architecture
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_every_spelling_of_a_config_reads_the_same(spelling):
 )
 def test_an_option_that_we_would_get_wrong_is_refused(change):
     with pytest.raises(ModelError, match=next(iter(change))):
-        read_architecture(tiny.VISION | {"llm_config": tiny.LATENT | change})
+        NemotronHFamily(tiny.VISION | {"llm_config": tiny.LATENT | change})
 
 
 @pytest.fixture(scope="module")
@@ -152,17 +153,19 @@ def test_the_default_adapters_are_nvidias(super_vl):
 
 def plan_for(model, gib, *settings, host_gib=0):
     spec = Spec().updated("train.device=cuda", *settings)
-    trained = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
-    sizes, host = footprint(spec, model, torch.bfloat16, trained), host_gib * memory.GIB
-    return memory.choose(spec, sizes, int(gib * memory.GIB), longest_row=2600, longest_step=15000, host_bytes=host)
+    batches = BatchStats([[2500] * 6], [[2500] * 6], longest=2600, steps=1)
+    return plan_single_process(JobProfile(spec, model.shape(spec), batches, GPUS["H200"], gib * GIB, host_gib * GIB))
 
 
 def test_auto_takes_the_most_exact_storage_that_leaves_room_to_work(super_vl):
     assert astuple(plan_for(super_vl, 139))[:3] == ("nvfp4", "selective", 15000)
-    assert plan_for(super_vl, 178).storage == "fp8"
+    assert plan_for(super_vl, 178).weight_format == "fp8"
     assert astuple(plan_for(super_vl, 800))[:3] == ("bf16", "none", 15000)
     squeezed = plan_for(super_vl, 139, "model.weights=fp8")
-    assert (squeezed.storage, squeezed.recompute) == ("fp8", "full") and 2600 <= squeezed.pack_tokens < 8192
+    assert (squeezed.weight_format, squeezed.recompute) == (
+        "fp8",
+        "full",
+    ) and 2600 <= squeezed.micro_batch_tokens < 8192
 
 
 @pytest.mark.parametrize(
@@ -189,15 +192,15 @@ def test_a_job_that_cannot_fit_is_refused(super_vl, gib, setting, remedy):
         (23, "auto", "nvfp4", "full", {"moe", "mamba", "attention"}),
     ],
 )
-def test_what_does_not_fit_is_streamed(super_vl, gib, weights, storage, recompute, kinds):
+def test_what_does_not_fit_is_offloaded(super_vl, gib, weights, storage, recompute, kinds):
     plan = plan_for(super_vl, gib, f"model.weights={weights}", host_gib=250)
-    assert (plan.storage, plan.recompute) == (storage, recompute)
-    assert {super_vl.architecture.language.layers[layer] for layer in plan.streamed} == kinds
-    assert plan.pack_tokens == 15000 if gib > 23 else 2600 <= plan.pack_tokens < 15000
+    assert (plan.weight_format, plan.recompute) == (storage, recompute)
+    assert {super_vl.architecture.language.layers[layer] for layer in plan.offloaded} == kinds
+    assert plan.micro_batch_tokens == 15000 if gib > 23 else 2600 <= plan.micro_batch_tokens < 15000
     assert plan_for(super_vl, gib, f"model.weights={storage}", f"train.recompute={recompute}", host_gib=250) == plan
 
 
-def test_no_more_is_streamed_than_the_host_holds(super_vl):
-    assert plan_for(super_vl, 78, host_gib=40).host_bytes < 40 * memory.GIB
+def test_no_more_is_offloaded_than_the_host_holds(super_vl):
+    assert plan_for(super_vl, 78, host_gib=40).host_bytes < 40 * GIB
     with pytest.raises(SpecError, match=r"does not fit.*host's 60.0 GiB.*only 10 of its layers"):
         plan_for(super_vl, 139, "model.weights=bf16", host_gib=60)

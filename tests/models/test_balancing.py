@@ -46,7 +46,7 @@ def test_the_balancing_loss_is_megatrons_for_each_row(checkpoint, text_file, rec
     run_batch(model, [pack(examples[:3])], 0.3, 2)
     gradients = tiny.gradients(adapters)
 
-    model.recompute, model.balancer = recompute, LoadBalancer(MoeSpec(balance_weight=0.5), documents=3)
+    model.recompute, model.balancer = recompute, LoadBalancer(MoeSpec(balance_weight=0.5), sequences=3)
     run_batch(model, [pack(examples[:2], padding=5), pack(examples[2:3])], 0.3, 2)
     assert sum(model.balancer.losses).item() == pytest.approx(want.item(), rel=1e-5)
     assert_near(tiny.gradients(adapters), gradients)
@@ -55,7 +55,7 @@ def test_the_balancing_loss_is_megatrons_for_each_row(checkpoint, text_file, rec
 def test_an_expert_drops_its_lightest_choices_beyond_its_capacity(checkpoint, text_file):
     model, (examples, pack) = tiny.load(checkpoint("latent")), tiny.packer(checkpoint("latent"), text_file)
     _, _, chosen, weights = routed(model, rows := pack(examples[:3]))[0]
-    model.balancer, want = LoadBalancer(MoeSpec(capacity=1.1), documents=3), weights.clone()
+    model.balancer, want = LoadBalancer(MoeSpec(capacity=1.1), sequences=3), weights.clone()
     for own, own_weights in zip(chosen.split(rows.lengths), want.split(rows.lengths), strict=True):
         for expert in range(7):
             lighter = own_weights[own == expert].sort(descending=True).values[math.ceil(len(own) * 3 / 7 * 1.1) :]

@@ -4,7 +4,6 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
-from tunewright.models.dropout import add_dropout
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
@@ -22,7 +21,7 @@ def ours(folder, pack, *settings, recompute="none"):
     """The adapters, and the loss and gradients of one pass."""
     model = tiny.load(folder)
     adapters = tiny.adapt(model, *settings)
-    add_dropout(model, tiny.spec_for("", "", *settings))
+    model.add_dropout(tiny.spec_for("", "", *settings))
     model.train().recompute = recompute
     torch.manual_seed(5)
     loss = run_batch(model, [pack], 0.3 * model.has_mtp, 2).means[0]
@@ -94,7 +93,7 @@ def test_recomputation_drops_the_same_values(checkpoint, packs, name, setting):
 
 
 def test_experts_in_pieces_drop_the_same_values_again(checkpoint, packs, monkeypatch):
-    monkeypatch.setattr(moe, "EXPERT_TOKENS", 50)
+    monkeypatch.setattr(moe, "EXPERT_CHUNK_TOKENS", 50)
     job = checkpoint("moe"), packs[1], *BOTH, "lora.experts=per_expert"
     _, got = ours(*job, recompute="selective")
     monkeypatch.setattr(moe, "checkpoint", lambda function, *inputs, **_: function(*inputs))

@@ -13,13 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from tunewright.training.measuring import measured_shape
 
 from tunewright import Spec, plan_training
 from tunewright.benchmark import stand_in
 from tunewright.benchmark.run import write_workload
 from tunewright.benchmark.stand_in import LLAMA_8B, super_vl_config
-from tunewright.config.hub import read_json
 from tunewright.data import reading
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
@@ -30,6 +28,7 @@ from tunewright.plan.layout import Layout
 from tunewright.plan.memory import GIB, local_weights
 from tunewright.training import planning
 from tunewright.training.hardware import Resources
+from tunewright.training.objectives import objective_of
 
 from support import tiny
 from support.outside import SMOL_VLM, command, hub_model, shared
@@ -55,6 +54,16 @@ def spec_of(model, settings=""):
 
 def plan(model, gpus, settings="", **options):
     return plan_training(spec_of(model, settings), gpus, **options)
+
+
+def profile(spec, model, data, room, resumes=False):
+    batches = planning.describe_batches(spec, data)
+    return planning.profile_job(planning.as_data_allows(spec, data), model, batches, room, objective_of(spec), resumes)
+
+
+def planned(spec, model, data, room, note, resumes=False):
+    """What `train` would choose."""
+    return planning.plan_job(profile(spec, model, data, room, resumes), note)
 
 
 def pasted(text):
@@ -93,7 +102,9 @@ def test_adapters_are_counted_as_lora_places_them(tmp_path, settings):
     assert plan_training(spec, "H100").parameters_trained == lora.count_values(sites, spec.lora)
 
 
-@pytest.mark.parametrize(("settings", "frozen"), [("", ("tower.", "e_score")), ("full.tower=true", ("e_score",))])
+@pytest.mark.parametrize(
+    ("settings", "frozen"), [("", ("vision_encoder.", "e_score")), ("full.tower=true", ("e_score",))]
+)
 def test_full_training_leaves_out_what_is_frozen(tmp_path, settings, frozen):
     spec = spec_of(written(tmp_path, tiny.VISION), f"model.init=random method=full {settings}")
     named = open_model(tmp_path, spec, tiny.CPU).named_parameters()
@@ -107,7 +118,7 @@ def test_other_families_are_measured_exactly_and_estimated_closely(checkpoint, n
     model = open_model(checkpoint(name), spec, tiny.CPU)
     values = sum(parameter.numel() for parameter in model.parameters())
     adapters = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
-    shape, answer = measured_shape(spec, tiny.CONFIGS[name], model), plan_training(spec, "H100")
+    shape, answer = model.measured_shape(spec), plan_training(spec, "H100")
     assert (shape.values, shape.trained_values(spec), len(shape.layers)) == (values, adapters, 2)
     if name == "lfm2":
         assert "does not know the family 'lfm2'" in answer.notes[0]
@@ -120,7 +131,7 @@ def test_a_real_vision_family_is_measured_exactly_and_estimated_closely():
     spec = spec_of(folder, "model.init=random method=full")
     model = open_model(folder, spec, tiny.CPU)
     trained = sum(math.prod(slot.shape) for slot, part in model.trainable().items() if part != "tower")
-    shape = measured_shape(spec, read_json(folder / "config.json"), model)
+    shape = model.measured_shape(spec)
     assert (shape.values, shape.trained_values(spec)) == (256_484_928, trained)
     assert plan(SMOL_VLM, "H100").parameters == pytest.approx(shape.values, rel=0.05)
 
@@ -285,7 +296,7 @@ def test_an_impossible_layout_is_refused_with_some_that_work(tmp_path, config, p
         ("H100", "train.matmul=nvfp4", "is for method=full"),
         ("A100", "train.matmul=fp8", "not the A100"),
         ("H100", "lora.targets=in_porj", "'in_porj' matches nothing"),
-        ("H100", "lora.tower=true", "no vision tower"),
+        ("H100", "lora.tower=true", "no vision encoder"),
         ("H100", "train.mtp_weight=0.3", "no MTP block"),
         ("H100", "objective=dpo data.fill=true", "file of pairs"),
         ("H100", "objective=pretrain data.split_by=id", "split_by needs every row"),
@@ -439,14 +450,18 @@ def test_train_chooses_what_plan_chose_for_other_families(tmp_path, name):
     model = open_model(folder, spec, tiny.CPU)
     for card in ("H200", "RTX PRO 6000"):
         room = Resources(GPUS[card].gib * GIB, 128 * GIB, card, 1)
-        _, chosen = planning.plan_job(spec, folder, model, data, room, pytest.fail)
+        _, chosen = planned(spec, model, data, room, pytest.fail)
         answer = plan_training(spec, card)
-        assert (answer.fits, answer.recompute, answer.pack_tokens) == (True, chosen.recompute, chosen.pack_tokens)
+        assert (answer.fits, answer.recompute, answer.pack_tokens) == (
+            True,
+            chosen.recompute,
+            chosen.micro_batch_tokens,
+        )
 
     stored = spec.updated("train.recompute=none", "train.pack_tokens=32768")  # as an earlier estimate allowed
     ample = Resources(int(model.weight_bytes("bf16", torch.bfloat16) / 0.95) + 7 * GIB, 0, "H200", 1)
-    _, resumed = planning.plan_job(stored, folder, model, data, ample, pytest.fail, resumes=True)
-    assert 1024 <= resumed.pack_tokens <= resumed.capacity < 32768
+    _, resumed = planned(stored, model, data, ample, pytest.fail, resumes=True)
+    assert 1024 <= resumed.micro_batch_tokens <= resumed.capacity < 32768
 
 
 # What `train` asks
@@ -460,7 +475,7 @@ def ask(checkpoint, text_file):
         data, _ = reading.read_data(spec, folder, date.today())
         notes, room = [], Resources(int(gib * GIB), 0, "CPU", spec.parallel.processes)
         planning.check_layout(spec, folder)
-        layout, chosen = planning.plan_job(spec, folder, open_model(folder, spec, tiny.CPU), data, room, notes.append)
+        layout, chosen = planned(spec, open_model(folder, spec, tiny.CPU), data, room, notes.append)
         return layout, chosen, notes
 
     return prepare
@@ -470,7 +485,7 @@ def ask(checkpoint, text_file):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_processes_on_a_cpu_use_fsdp_and_say_so(ask, name, method):
     layout, chosen, (note,) = ask(name, f"parallel.processes=4 method={method}")
-    assert (layout, chosen.storage, chosen.recompute) == (Layout(4, shard=4), "bf16", "none")
+    assert (layout, chosen.weight_format, chosen.recompute) == (Layout(4, shard=4), "bf16", "none")
     assert "parallel.shard=4" in note
 
 
@@ -506,10 +521,10 @@ def test_plan_and_train_choose_alike_on_one_gpu(workload, gib):
     folder = Path(spec.model.path)
     data, _ = reading.read_data(spec, folder, date.today())
     room = Resources(gib * GIB, 128 * GIB, "NVIDIA H200", 1)
-    _, chosen = planning.plan_job(spec, folder, open_model(folder, spec, tiny.CPU), data, room, pytest.fail)
+    _, chosen = planned(spec, open_model(folder, spec, tiny.CPU), data, room, pytest.fail)
     answer = plan_training(spec, "H200")
-    assert (answer.recompute, answer.pack_tokens) == (chosen.recompute, chosen.pack_tokens)
-    assert answer.streamed_layers == len(chosen.streamed)
+    assert (answer.recompute, answer.pack_tokens) == (chosen.recompute, chosen.micro_batch_tokens)
+    assert answer.streamed_layers == len(chosen.offloaded)
 
 
 @pytest.mark.parametrize("name", ["finance", "llama"])
@@ -521,7 +536,8 @@ def test_after_running_out_of_memory_smaller_settings_are_named(workload, name):
         {"train.recompute": before.recompute, "train.pack_tokens": before.pack_tokens},
     )
     data, _ = reading.read_data(spec, folder, date.today())
-    sentence = planning.smaller_layout(resolved, folder, data, Resources(78 * GIB, 0, "NVIDIA H100 80GB HBM3", 8))
+    room = Resources(78 * GIB, 0, "NVIDIA H100 80GB HBM3", 8)
+    sentence = planning.suggest_smaller(profile(spec, open_model(folder, spec, tiny.CPU), data, room), resolved)
     after = plan_training(resolved.updated(*pasted(sentence).split()), "H100")
     assert after.fits and after.peak_gib <= 0.8 * before.peak_gib
 
@@ -529,8 +545,10 @@ def test_after_running_out_of_memory_smaller_settings_are_named(workload, name):
 # The command
 
 
-def test_the_command_needs_only_a_config_and_never_imports_torch(super_vl):
+@pytest.mark.parametrize("objective", ["sft", "dpo", "distill distill.teacher={}"])
+def test_the_command_needs_only_a_config_and_never_imports_torch(super_vl, objective):
     arguments = ["plan", "--model", super_vl, "--gpus", "8xH100", "--json", "method=full"]
+    arguments += f"objective={objective}".format(super_vl).split()
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "tunewright", *arguments], capture_output=True, text=True
     )

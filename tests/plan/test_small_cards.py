@@ -81,8 +81,8 @@ def run_out_of_memory_beyond(tokens, monkeypatch):
     def fail(gradient):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. It has 1")
 
-    def limited(self, hidden, stream):
-        out = forward(self, hidden, stream)
+    def limited(self, hidden, context):
+        out = forward(self, hidden, context)
         if len(hidden) > tokens:
             out.register_hook(fail) if out.requires_grad else fail(None)
         return out

@@ -90,7 +90,7 @@ def share_the_gpu(out):
     """Several ranks on one card are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
     the scatter are made of its all-to-all."""
     host.take_gpu = lambda *_: None
-    mesh.all_gather = mesh.all_gather = lambda x, group: all_to_all(torch.cat([x] * group.size()), group)
+    mesh.all_gather = lambda x, group: all_to_all(torch.cat([x] * group.size()), group)
     mesh.reduce_scatter = lambda x, group: all_to_all(x, group).unflatten(0, (group.size(), -1)).sum(0)
 
 

@@ -57,7 +57,7 @@ def test_what_is_frozen_stays_and_all_else_learns(checkpoint, image_file, tmp_pa
 def test_experts_take_a_long_pack_in_pieces(checkpoint, text_file, tmp_path, monkeypatch, recompute):
     spec, routed, sizes = tiny.spec_for(checkpoint("latent"), text_file, *FULL), moe.Experts.routed, []
     whole = tunewright.train(spec, tmp_path / "whole")
-    monkeypatch.setattr(moe, "EXPERT_TOKENS", 100)
+    monkeypatch.setattr(moe, "EXPERT_CHUNK_TOKENS", 100)
     monkeypatch.setattr(moe.Experts, "routed", lambda self, x, *rest: sizes.append(len(x)) or routed(self, x, *rest))
     ranks.assert_same(tunewright.train(spec.updated(f"train.recompute={recompute}"), tmp_path / "pieces"), whole)
     assert max(sizes) == 100 < whole.events("step")[0]["tokens"]
@@ -109,7 +109,11 @@ def test_a_run_answers_as_its_export_does(checkpoint, text_file, tmp_path, name)
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [("model.weights=nvfp4", "packs frozen"), ("full.tower=true", "vision tower"), ("lora.init=x", "method=lora")],
+    [
+        ("model.weights=nvfp4", "quantizes frozen"),
+        ("full.tower=true", "vision encoder"),
+        ("lora.init=x", "method=lora"),
+    ],
 )
 def test_settings_that_it_cannot_honour_are_refused(checkpoint, text_file, tmp_path, setting, message):
     with pytest.raises(SpecError, match=message):

@@ -18,14 +18,14 @@ import tunewright
 from tunewright.benchmark.stand_in import LLAMA_8B
 from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
-from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.kernels import loss as loss_module
 from tunewright.models import lora
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import checkpoint_folder
-from tunewright.training import optimizers
+from tunewright.training import trainer as training
+from tunewright.training.trainer import Trainer
 
 from support import ranks, tiny
 from support.oracle import add_to_weights, assert_near, read_all, stock_logits, stock_model
@@ -55,15 +55,15 @@ def image_rows(tmp_path_factory):
 @pytest.fixture
 def last_gradients(monkeypatch):
     """Those of the latest step, by their names in a checkpoint."""
-    found, finish = {}, optimizers.finish_gradients
+    found, finish = {}, Trainer._reduce_and_clip_gradients
 
-    def keeping(placement, spec):
-        norm = finish(placement, spec)
+    def keeping(trainer):
+        norm = finish(trainer)
         found.clear()
-        found.update({name: held.gradient.clone() for name, held in placement.trained.items()})
+        found.update({name: one.gradient.clone() for name, one in trainer.parallel.parameters.items()})
         return norm
 
-    monkeypatch.setattr(optimizers, "finish_gradients", keeping)
+    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", keeping)
     return found
 
 
@@ -304,14 +304,14 @@ def test_packs_and_layouts_change_no_result(job, tmp_path, layout, objective, me
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_a_batch_that_runs_out_of_memory_is_split(job, tmp_path, monkeypatch, caplog, objective):
-    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), ModelRunner.run
+    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), training.forward_backward
 
-    def limited(passes, packs, *rest):
+    def limited(runner, packs, *rest):
         if torch.is_grad_enabled() and any(len(pack.lengths) > 2 for pack in packs):
             raise torch.OutOfMemoryError
-        return run(passes, packs, *rest)
+        return run(runner, packs, *rest)
 
-    monkeypatch.setattr(ModelRunner, "run", limited)
+    monkeypatch.setattr(training, "forward_backward", limited)
     assert_same(tunewright.train(spec.updated("train.pack_tokens=null"), tmp_path), alone)
     assert "ran out of memory" in caplog.text
 

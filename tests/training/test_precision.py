@@ -5,8 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-from tunewright.models.precision import formats, set_formats
-from tunewright.plan.precision import with_formats
 
 import tunewright
 from tunewright.benchmark.stand_in import super_vl_config
@@ -45,7 +43,7 @@ def test_each_format_follows_bf16_and_says_that_it_is_emulated(
 def test_validation_too_takes_every_product_in_its_format(checkpoint, text_file, name, matrices, monkeypatch):
     """Without gradients, a layer with a bias has another way to multiply."""
     model, (examples, pack) = tiny.load(checkpoint(name)), tiny.packer(checkpoint(name), text_file)
-    set_formats(model.requires_grad_(), tiny.spec_for("", "", "train.matmul=mxfp8").train)
+    model.requires_grad_().set_matmul_formats(tiny.spec_for("", "", "train.matmul=mxfp8").train)
     seen, forward = [], _Emulated.forward
     monkeypatch.setattr(_Emulated, "forward", lambda *given: seen.append(1) or forward(*given))
     with torch.no_grad():
@@ -57,8 +55,8 @@ def test_the_first_matching_exception_wins(checkpoint):
     exceptions = {"first:1": "fp8", "q_proj": "mxfp8", "last:2": "bf16", "experts.up_proj": "mxfp8", "mtp": "fp8"}
     spec = tiny.spec_for(checkpoint("vision"), "", *FULL, "train.matmul=nvfp4", {"train.matmul_exceptions": exceptions})
     model = tiny.load(checkpoint("vision")).requires_grad_()
-    set_formats(model, spec.train)
-    got = {name.removeprefix("language_model."): matmul for name, (matmul, _) in formats(model).items()}
+    model.set_matmul_formats(spec.train)
+    got = {name.removeprefix("language_model."): matmul for name, (matmul, _) in model.matmul_formats().items()}
     want = {  # the layers are MEM*E, and MTP's are *E
         "backbone.layers.0.mixer.out_proj": "fp8",
         "backbone.layers.1.mixer.experts.up_proj": "mxfp8",
@@ -75,7 +73,7 @@ def test_the_first_matching_exception_wins(checkpoint):
     assert want.items() <= got.items()
     assert model.lm_head.weight.matmul == model.projector.linear_1.weight.matmul == "bf16"
 
-    shape = with_formats(read_shape(checkpoint("vision") / "config.json", spec, print), spec)
+    shape = read_shape(checkpoint("vision") / "config.json", spec, print).with_matmul_formats(spec)
     planned = Counter(matrix.matmul for block in shape.blocks.elements() for matrix in block.matrices)
     assert all(planned[matmul] == Counter(got.values())[matmul] for matmul in ("fp8", "mxfp8", "nvfp4"))
 

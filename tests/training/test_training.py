@@ -79,7 +79,7 @@ def test_the_order_of_rows_is_fixed_for_good():
         ("moe", "lora.targets=proj", "matches nothing"),
         ("llama", "lora.targets=in_proj", "Valid targets: down_proj, gate_proj"),
         ("dense", "lora.experts=per_expert", "no routed experts"),
-        ("moe", "lora.tower=true", "no vision tower"),
+        ("moe", "lora.tower=true", "no vision encoder"),
         ("vision", "lora.projector=true", "the data has none"),
         ("mixtral", "model.weights=nvfp4", "cannot be packed"),
         ("moe", "train.mtp_weight=0.3", "no MTP block"),

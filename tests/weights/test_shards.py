@@ -78,7 +78,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(checkpoint, text_file, t
             assert tunewright.Run(tmp_path / "slow").last_step == (0 if room else 2)
             next_step.set()
 
-    monkeypatch.setattr(checkpoint_module, "_BRIEF_BYTES", 0)
+    monkeypatch.setattr(checkpoint_module, "_SMALL_BYTES", 0)
     monkeypatch.setattr(checkpoint_module, "save_tensors", slowly)
     if not room:
         monkeypatch.setattr(hardware, "host_share", lambda world: 50_000_000)

@@ -11,6 +11,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from tunewright.errors import SpecError
+from tunewright.training.objectives import OBJECTIVES
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,12 @@ def _layers_or_name(key: str) -> str:
     if not re.fullmatch(r"(first|last):[1-9][0-9]{0,5}|[\w.]+", key):
         raise ValueError("should be first:N or last:N with N at least 1, mtp, or a matrix's name such as q_proj")
     return key
+
+
+def _known_objective(name: str) -> str:
+    if name not in OBJECTIVES:
+        raise ValueError(f"should be one of {', '.join(OBJECTIVES)}")
+    return name
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -190,7 +197,7 @@ class Spec(_Section):
 
     format_version: One = 1
     method: Literal["lora", "full"] = "lora"
-    objective: Literal["sft", "pretrain", "dpo", "distill"] = "sft"
+    objective: Annotated[str, AfterValidator(_known_objective)] = "sft"
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
     lora: LoraSpec = LoraSpec()

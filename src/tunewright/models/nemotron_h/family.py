@@ -60,7 +60,7 @@ class NemotronHFamily(Family):
         paths = [[f"{stem}.{number}.mixer" for stem in stems] for number in range(len(config.layers))] + [[]]
         if depth:
             joining = MatrixShape("eh_proj", width, 2 * width, adapter="never")
-            last.append(Block("mtp_input", (joining,), small=3 * width, uses=depth))
+            last.append(MtpInputBlock("mtp_input", (joining,), small=3 * width, uses=depth))
             last += [replace(blocks[kind], uses=depth) for kind in config.mtp_layers]
             paths.append([f"{prefix}mtp.layers.0"])
             paths += [[f"{prefix}mtp.layers.{number}.mixer"] for number in range(len(config.mtp_layers))]
@@ -133,6 +133,14 @@ class MambaBlock(Block):
 
     def cache_bytes(self, itemsize: int, length: int) -> int:
         return 4 * self.state_values() + itemsize * self.config.conv_kernel * self.config.conv_width
+
+
+class MtpInputBlock(Block):
+    """The two norms and the projection that join a token's embedding to the hidden state before it."""
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        kept = (5 if self.trained else 2) * self.matrices[0].outputs
+        return Activations(kept, kept, kept, 0)
 
 
 def _layer_block(config: LanguageConfig, kind: LayerKind) -> Block:
