@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunewright.cookbook.config import DEFAULTS, read_config
-from tunewright.cookbook.layout import choose_layout
-from tunewright.cookbook.shell import Assignments
+from tunewright.cookbook.config import DEFAULTS, ShellAssignments, read_config
+from tunewright.cookbook.experiment import choose_layout
 from tunewright.errors import SpecError
 
 from support.outside import ROOT
@@ -37,7 +36,7 @@ def test_values_are_those_that_bash_gives(tmp_path_factory, lines, ending, encod
     file.write_bytes(text.replace("\n", ending).encode(encoding))
     script = f'{text}\nprintf "%s\\0" "$A" "$B" "$C"'
     printed = subprocess.run(["bash", "--norc", "-c", script], env=ENVIRONMENT, capture_output=True, check=True).stdout
-    values = Assignments(file, ENVIRONMENT).values
+    values = ShellAssignments(file, ENVIRONMENT).values
     assert [values.get(name, "") for name in "ABC"] == printed.decode().split("\0")[:3]
 
 
@@ -89,7 +88,7 @@ def test_keys_become_the_cookbooks_settings(tmp_path):
         tmp_path / "here/space/trained/finance-lora",
         tmp_path / "here/space/model",
     )
-    assert (config.recipe.path("TRAIN_FILE"), config.recipe.path("TEST_FILE")) == (tmp_path / "data/a.csv", None)
+    assert (config.dataprep.path("TRAIN_FILE"), config.dataprep.path("TEST_FILE")) == (tmp_path / "data/a.csv", None)
     train = config.spec.train
     assert (train.epochs, train.max_steps, train.batch_size, train.lr, config.spec.lora.rank) == (2, None, 16, 2e-4, 8)
 

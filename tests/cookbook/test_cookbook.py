@@ -13,7 +13,6 @@ import transformers
 
 import tunewright
 from tunewright import Run
-from tunewright.cookbook import room
 from tunewright.cookbook.rows import write_rows
 from tunewright.data.encoder import Encoder
 from tunewright.errors import DataError, ModelError, RunError, SpecError
@@ -192,7 +191,7 @@ def test_what_would_fail_later_fails_first(own, checkpoint, tmp_path, monkeypatc
             own(HF_MODEL="owner/model", HF_TOKEN="hf_secret\nX")
         assert "hf_secret" not in str(refusal.value)
         size = sum(file.stat().st_size for file in checkpoint("vision").iterdir())
-        monkeypatch.setattr(room.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1.5 * size))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1.5 * size))
         with pytest.raises(RunError, match=r"B free.*for download.*for merge"):
             own(HF_MODEL="owner/model")
         assert not any("resolve" in path for _, path in hub.requests) and not (tmp_path / "work").exists()

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import tunewright
-from tunewright.cookbook.dataprep import bizbench, evidence, holdout, tatdqa
-from tunewright.cookbook.dataprep.items import Item
+from tunewright.cookbook import finance
+from tunewright.cookbook.finance import FinanceQuestion
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data import pdf
 from tunewright.errors import DataError, RunError, SpecError
@@ -38,12 +38,12 @@ def prepare(folder, **keys):
 
 def test_bands_equal_the_check_values(sample):
     entry, page = sample
-    assert {question["order"]: evidence.band(page, question) for question in entry["questions"]} == {
+    assert {question["order"]: finance.evidence_band(page, question) for question in entry["questions"]} == {
         1: (748, 1168), 2: (775, 1195), 3: (801, 1221), 4: (114, 534), 6: (801, 1221), 8: (854, 1274),
     }  # fmt: skip
     top = {"bbox": [0, 0, 100, 1000], "blocks": [{"uuid": "a", "bbox": [0, 10, 100, 20]}]}
-    assert evidence.band(top, {"block_mapping": [{"a": [0, 1]}]}) == (0, 270)
-    assert evidence.band(top, {"block_mapping": [{"elsewhere": [0, 1]}]}) == (0, 1000)
+    assert finance.evidence_band(top, {"block_mapping": [{"a": [0, 1]}]}) == (0, 270)
+    assert finance.evidence_band(top, {"block_mapping": [{"elsewhere": [0, 1]}]}) == (0, 1000)
 
 
 @pytest.mark.parametrize(
@@ -57,17 +57,19 @@ def test_bands_equal_the_check_values(sample):
     ],
 )
 def test_an_answer_gets_its_scale_once(answer, scale, text):
-    assert evidence.answer_text({"answer": answer, "scale": scale}) == text
+    assert finance.answer_text({"answer": answer, "scale": scale}) == text
 
 
 def test_the_split_equals_the_check_values():
     entries = json.loads(shared("data/tatdqa/tatdqa_dataset_dev.json").read_bytes())
     items = [
-        Item(e["doc"]["uid"], "", "dev", e["doc"]["source"], "", "", "", "") for e in entries for _ in e["questions"]
+        FinanceQuestion(e["doc"]["uid"], "", "dev", e["doc"]["source"], "", "", "", "")
+        for e in entries
+        for _ in e["questions"]
     ]
-    _, test, _ = holdout.by_cookbook(items)
+    _, test, _ = finance.split_by_cookbook(items)
     assert (len({item.document for item in test}), len({item.id for item in test}), len(test)) == (14, 29, 174)
-    assert holdout.is_held_out("adtran-inc_2019.pdf") and not holdout.is_held_out("cts-corporation_2019.pdf")
+    assert finance.is_held_out("adtran-inc_2019.pdf") and not finance.is_held_out("cts-corporation_2019.pdf")
 
 
 def test_rows_have_the_cookbooks_form(tmp_path, sample):
@@ -101,7 +103,7 @@ def copy_with(folder, splits, members=()):
     folder.mkdir()
     with zipfile.ZipFile(shared("data/tatdqa_one_page/tatdqa_docs_dev.zip")) as real:
         for split, entries in splits.items():
-            questions, pages = tatdqa.FILES[split]
+            questions, pages = finance.TATDQA_FILES[split]
             (folder / questions).write_text(json.dumps(entries))
             with zipfile.ZipFile(folder / pages, "w", zipfile.ZIP_DEFLATED) as archive:
                 for uid in {entry["doc"]["uid"] for entry in entries} - {"absent", "bomb"}:
@@ -120,7 +122,9 @@ def variant(entry, uid, source, *questions):
 def test_the_official_mode_shares_no_question_or_report_and_shows_whole_pages(tmp_path, sample):
     entry = sample[0]
     twin = next(
-        item for item in bizbench.read(shared("data/bizbench")) if item.task == "CodeTAT-QA" and item.official == "test"
+        item
+        for item in finance.read_bizbench(shared("data/bizbench"))
+        if item.task == "CodeTAT-QA" and item.official_split == "test"
     )
     splits = {
         "train": [variant(entry, "kept", "a.pdf", "Cash?", "what was DEBT ?"), variant(entry, "near", "b.pdf", "Tax?")],
@@ -181,13 +185,13 @@ def test_the_pinned_revisions_come_from_the_hub(tmp_path, monkeypatch, sample):
     prepare(tmp_path, **sources)
     local, repositories = (
         read_rows(tmp_path),
-        {tatdqa.NAME: sources["TATDQA_DIR"], bizbench.NAME: sources["BIZBENCH_DIR"]},
+        {finance.TATDQA.repository: sources["TATDQA_DIR"], finance.BIZBENCH.repository: sources["BIZBENCH_DIR"]},
     )
     with hub_server.serving(monkeypatch, tmp_path / "unused", repositories) as hub:
         assert prepare(tmp_path)["steps"] == {"dataprep": "done"} and read_rows(tmp_path) == local
         assert {path.split("/")[5] for _, path in hub.requests if "resolve" in path} == {
-            tatdqa.REVISION,
-            bizbench.REVISION,
+            finance.TATDQA.revision,
+            finance.BIZBENCH.revision,
         }
         hub.requests.clear()
         assert prepare(tmp_path)["steps"] == {"dataprep": "skipped"} and not hub.requests
@@ -332,7 +336,9 @@ def test_equal_prompts_are_never_on_both_sides(tmp_path, settings):
 
 
 def test_a_prompt_that_two_reports_share_is_not_trained_on_if_one_is_held_out():
-    held = Item("held", "", "dev", "adtran-inc_2019.pdf", "Q", "passage", "", "")
+    held = FinanceQuestion("held", "", "dev", "adtran-inc_2019.pdf", "Q", "passage", "", "")
     same = replace(held, id="same", document="cts-corporation_2019.pdf")
-    training, test, dropped = holdout.by_cookbook([held, same, other := replace(same, id="other", request="another")])
+    training, test, dropped = finance.split_by_cookbook(
+        [held, same, other := replace(same, id="other", request="another")]
+    )
     assert (training, test, [row.what for row in dropped]) == ([other], [held], ["same"])

@@ -15,7 +15,7 @@ def test_the_tuned_model_beats_the_base(tmp_path, record_property):
     hub_model(SMOL_VLM, weights=True)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", ROOT]
     subprocess.run(install, check=True)
-    assert (tmp_path / "site/tunewright/worker/stand_in.jinja").exists()
+    assert (tmp_path / "site/tunewright/benchmark/debug_model.jinja").exists()
 
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     demo = [sys.executable, tmp_path / "site/bin/tunewright", "demo", "--workspace", "my demo"]

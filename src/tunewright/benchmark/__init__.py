@@ -1,1 +1,1 @@
-"""Benchmarks, and small models for trying a recipe."""
+"""`tunewright bench`, its workloads, and debug models for trying a recipe at a tiny size."""

@@ -1,32 +1,35 @@
-"""`bench`: ordinary training on a workload, timed."""
+"""`bench`: run ordinary training on a workload or a recipe, and measure its speed from the run's events."""
 
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
-from tunewright.benchmark.shrinking import shrink
-from tunewright.benchmark.timing import WARM_UP_STEPS, measure
+from tunewright.benchmark.debug_model import shrink
 from tunewright.benchmark.workloads import WORKLOADS
-from tunewright.config import recipes
+from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
+from tunewright.config.architecture import read_architecture
 from tunewright.config.conditions import Facts, unmet
 from tunewright.config.spec import Spec, keys_in
-from tunewright.errors import SpecError
+from tunewright.errors import RunError, SpecError
+from tunewright.plan.flops import model_flops
 from tunewright.plan.settings import check_acting
-from tunewright.runs.folder import Event
+from tunewright.runs.folder import Event, Run
 from tunewright.training.launch import train_untracked
 
 _DEFAULTS = {"model.init": "random", "train.max_steps": 23, "train.save": False}
 _MOCK = {"data": {"format": "mock", "fill": False}, "objective": "pretrain", "full.tower": False}
+WARM_UP_STEPS = 3
 
 
 def bench(
     workload: str, *settings: str, tiny: bool = False, on_event: Callable[[Event], None] | None = None
 ) -> dict[str, Any]:
-    """Time a workload or a recipe, changed by `KEY=VALUE` settings. `model.path` lends another model's config.json.
+    """Time a workload or a recipe, changed by `KEY=VALUE` settings. Only the config.json of `model.path` is used.
 
-    Under a launcher every process calls this, and all but rank 0 get an empty answer.
+    Under a launcher every process calls this, and all but the main rank get an empty result.
     """
     if workload in WORKLOADS and tiny:
         raise SpecError(f"--tiny shrinks a recipe, and {workload} is not one.")
@@ -40,8 +43,69 @@ def bench(
         return {"workload": workload} | measure(run) | about if run.exists() else {}
 
 
+def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
+    """Write a workload's model folder and rows, and return the spec that trains on them."""
+    spec = Spec().updated(_DEFAULTS, WORKLOADS[workload].settings, *settings)
+    defaults, own = spec_module.settings(Spec()), WORKLOADS[workload].settings.keys() - keys_in(*settings)
+    spec = spec.updated(
+        {key: defaults[key] for key, _ in unmet(spec, Facts()) if key in own}
+    )  # they suit another method
+    check_acting(spec, Facts())
+    if spec.data.path or spec.model.init != "random" or spec.train.epochs:
+        raise SpecError(
+            "The benchmark makes its own rows and weights: leave out data.path, model.init and train.epochs."
+        )
+    return WORKLOADS[workload].write(folder, spec, _check_steps(spec) * spec.train.batch_size)
+
+
+def measure(run: Run) -> dict[str, Any]:
+    """Summarize the steps after the warm-up, in which kernels compile. A step's time includes any wait for data."""
+    (start,), all_steps, spec = run.events("start"), run.events("step"), run.spec
+    if len(all_steps) < start["steps"]:
+        raise RunError(f"The benchmark was stopped after {len(all_steps)} of {start['steps']} steps.")
+    steps = all_steps[WARM_UP_STEPS : -1 if spec.train.trace else None]  # the profiler slows the last
+    seconds, tokens, rows, images = (
+        sum(step[key] for step in steps) for key in ("seconds", "tokens", "rows", "images")
+    )
+
+    def average(key: str) -> float | None:
+        return round(mean(step[key] for step in steps), 4) if key in steps[0] else None
+
+    config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
+    architecture, depth = read_architecture(config), spec.train.mtp_depth if spec.train.mtp_weight else 0
+    per_gpu = tokens / seconds / start["world_size"]
+    flops = model_flops(architecture.language, tokens / rows, depth) if architecture and spec.recipe.name else None
+    return {
+        "device": start["device"],
+        "tokens_per_s": round(tokens / seconds, 1),
+        "processes": start["world_size"],
+        "step_s": round(seconds / len(steps), 4),
+        "tokens_per_s_per_gpu": round(per_gpu, 1),
+        "tflops_per_gpu": flops and float(f"{per_gpu * flops / 1e12:.4g}"),
+        "rows_per_s": round(rows / seconds, 2),
+        "peak_gib": steps[-1].get("peak_gib"),
+        "layers": start["layers"],
+        "parameters": start["parameters"],
+        "parameters_trained": start["parameters_trained"],
+        "storage": start["storage"],
+        "streamed_layers": start["streamed_layers"],
+        "matmul": spec.train.matmul,
+        "mtp_depth": depth,
+        "forced_balance": spec.moe.force_balance,
+        **({"products": start["products"]} if "products" in start else {}),
+        "recompute": spec.train.recompute,
+        "steps": len(steps),
+        "rows": rows,
+        "images": images,
+        "mean_row_length": round(tokens / rows, 1),
+        "idle_experts": average("idle_experts"),
+        "max_over_mean_expert_load": average("max_over_mean_expert_load"),
+        "first_step_s": all_steps[0]["seconds"],
+    }
+
+
 def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple[Spec, dict[str, Any]]:
-    """On mock tokens, unless it is given data. Beside it, what NVIDIA publishes."""
+    """Return a recipe's spec, on mock tokens unless it is given data, and the figures that NVIDIA publishes for it."""
     try:
         found = recipes.find(name)
     except SpecError as error:
@@ -54,20 +118,8 @@ def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple
     return spec, published | {"nvidia_gpus": f"{found.spec.parallel.processes}x{found.card}"}
 
 
-def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
-    """Write its model folder and rows, and return the job that trains on them."""
-    spec = Spec().updated(_DEFAULTS, WORKLOADS[workload].settings, *settings)
-    defaults, own = spec_module.settings(Spec()), WORKLOADS[workload].settings.keys() - keys_in(*settings)
-    spec = spec.updated({key: defaults[key] for key, _ in unmet(spec, Facts()) if key in own})  # for another method
-    check_acting(spec, Facts())
-    if spec.data.path or spec.model.init != "random" or spec.train.epochs:
-        raise SpecError(
-            "The benchmark makes its own rows and weights: leave out data.path, model.init and train.epochs."
-        )
-    return WORKLOADS[workload].write(folder, spec, _check_steps(spec) * spec.train.batch_size)
-
-
 def _check_steps(spec: Spec) -> int:
+    """Return the number of steps, which must leave at least one to time."""
     untimed = WARM_UP_STEPS + bool(spec.train.trace)
     if (steps := spec.train.max_steps or 0) <= untimed:
         raise SpecError(f"train.max_steps must be more than the {untimed} steps of warm-up and tracing.")

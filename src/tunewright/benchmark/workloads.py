@@ -11,19 +11,20 @@ from typing import Any, NamedTuple
 import tokenizers
 import transformers
 
-from tunewright.benchmark import stand_in
+from tunewright.benchmark import debug_model
 from tunewright.config import hub
 from tunewright.config.architecture import read_architecture
 from tunewright.config.spec import Spec
-from tunewright.cookbook.pages import draw_table, made_up_table
-from tunewright.cookbook.rows import Row, chat_row, write_rows
+from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import SpecError
 
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
-_TEMPLATE_TOKENS = 9  # and two around an image
+_TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more around an image
 
 
-class Kind(NamedTuple):
+class RowKind(NamedTuple):
+    """One kind of row in a workload."""
+
     share: float  # of the rows
     prompt: int  # mean tokens of text
     answer: int
@@ -32,16 +33,21 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """A model's config, its settings, and the mix of rows to train it on."""
+
     config: dict[str, Any]
     settings: Mapping[str, Any]
-    kinds: tuple[Kind, ...]
+    kinds: tuple[RowKind, ...]
     spread: float = 0.0  # lengths lie within this share of their mean
 
     def write(self, folder: Path, spec: Spec, count: int) -> Spec:
-        """A model folder and `count` rows; returns `spec` with their paths. Its own model lends its config.json."""
-        config = (
-            hub.read_json(hub.locate(spec.model, weights=False) / "config.json") if spec.model.path else self.config
-        )
+        """Write a model folder and `count` rows, and return `spec` with their paths.
+
+        If `spec` names a model, its config.json replaces the workload's.
+        """
+        config = self.config
+        if spec.model.path:
+            config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
         architecture = read_architecture(config)
         if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
             config = config["text_config"]
@@ -49,14 +55,14 @@ class Workload:
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
         words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.tower)
-        model = stand_in.write_stand_in(folder / "model", config, _tokenizer(words))
+        model = debug_model.write_debug_model(folder / "model", config, _tokenizer(words))
         _keep_tokenizer(model)
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))
         file = write_rows(folder / "rows.jsonl", rows)
         return spec.updated({"model.path": model, "model.revision": None, "data.path": file})
 
     def _rows(self, folder: Path, words: list[str], count: int, vision: bool, rng: random.Random) -> Iterator[Row]:
-        """Words follow Zipf's law, as real text does, so that frequent tokens load their experts unevenly."""
+        """Yield made-up rows. Words follow Zipf's law, as in real text, so the experts are loaded unevenly."""
         frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
         limits = list(accumulate(kind.share for kind in self.kinds))
 
@@ -75,31 +81,40 @@ class Workload:
 
 WORKLOADS = {
     "finance": Workload(
-        stand_in.super_vl_config(),
+        debug_model.super_vl_config(),
         {"model.weights": "nvfp4"},
-        (Kind(0.364, 82, 58, image=True), Kind(0.294, 367, 62), Kind(0.217, 1067, 64), Kind(0.125, 408, 90)),
+        (
+            RowKind(0.364, 82, 58, image=True),
+            RowKind(0.294, 367, 62),
+            RowKind(0.217, 1067, 64),
+            RowKind(0.125, 408, 90),
+        ),
         spread=0.5,
     ),
     "eighth": Workload(
-        stand_in.super_vl_config("MEMEMEM*EME")["llm_config"] | {"num_nextn_predict_layers": 0},
+        debug_model.super_vl_config("MEMEMEM*EME")["llm_config"] | {"num_nextn_predict_layers": 0},
         {"model.weights": "bf16", "lora.experts": "none"},
-        (Kind(1, 960, 64),),
+        (RowKind(1, 960, 64),),
     ),
-    "lightning": Workload(stand_in.LIGHTNING, {"model.weights": "bf16", "train.batch_size": 4}, (Kind(1, 2048, 2048),)),
-    "llama": Workload(stand_in.LLAMA_8B, {"model.weights": "bf16"}, (Kind(1, 512, 512),)),
+    "lightning": Workload(
+        debug_model.LIGHTNING, {"model.weights": "bf16", "train.batch_size": 4}, (RowKind(1, 2048, 2048),)
+    ),
+    "llama": Workload(debug_model.LLAMA_8B, {"model.weights": "bf16"}, (RowKind(1, 512, 512),)),
 }
 
 
 def _tokenizer(words: list[str]) -> Any:
-    """A token for each word, so that lengths are exact and nothing is downloaded."""
+    """Return a tokenizer with one token for each word, so that lengths are exact and nothing is downloaded."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["?", *words])}, "?"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.TokenizersBackend(tokenizer_object=backend)
 
 
 def _keep_tokenizer(model: Path) -> None:
-    """For some families, such as Qwen2 and Qwen3.5, transformers would rebuild it as their own, which knows none of the
-    words. It does not where `auto_map` is given, and then takes the class that the file names. No code is run."""
+    """Stop transformers from replacing the tokenizer with the family's own, as it would for Qwen2 and Qwen3.5.
+
+    Given an `auto_map`, it uses the class that the file names. No code is run.
+    """
     file = model / "tokenizer_config.json"
     settings = hub.read_json(file)
     file.write_text(json.dumps(settings | {"auto_map": {"AutoTokenizer": [None, settings["tokenizer_class"]]}}))

@@ -1,1 +1,1 @@
-"""`tunewright run`: the finance cookbook's settings and steps."""
+"""The finance cookbook, which `tunewright run` follows from a `config.env`, and the demo. Start at `steps.py`."""

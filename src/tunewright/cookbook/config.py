@@ -1,50 +1,86 @@
-"""The cookbook's `config.env`: NVIDIA's keys and a few of ours. `docs/finance.md` explains each."""
+"""The cookbook's `config.env`: its keys, their checks, and the shell parser that reads it.
+
+The keys are NVIDIA's, with a few additions. `docs/recipes.md` explains each.
+"""
 
 import difflib
 import logging
+import os
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunewright.config.spec import Spec, keys_in
-from tunewright.cookbook.dataprep.recipe import Recipe
-from tunewright.cookbook.shell import Assignments
+from tunewright.config.spec import DataSpec, Spec, keys_in
 from tunewright.data.columns import Columns
 from tunewright.data.files.source import is_on_hub
+from tunewright.data.files.text import is_utf8, open_text
 from tunewright.data.template_source import template_text
 from tunewright.errors import SpecError
 from tunewright.runs.folder import Run
 from tunewright.training import refusals
 
-_SOURCES = ("TRAIN_FILE", "TEST_FILE", "TATDQA_DIR", "BIZBENCH_DIR")
+DEGREE_KEYS = {"TRAIN_TP": "parallel.tp", "TRAIN_PP": "parallel.pp", "TRAIN_EP": "parallel.ep"}
+_LAYOUT_KEYS = ("GPUS_PER_NODE", *DEGREE_KEYS)
+_SOURCE_KEYS = ("TRAIN_FILE", "TEST_FILE", "TATDQA_DIR", "BIZBENCH_DIR")
+_OTHER_KEYS = (
+    "CONTAINER_IMAGE", "WORKSPACE", "MODEL_DIR", "HF_HOME", "HF_TOKEN", "HF_REVISION",
+    "MAX_STEPS", "SETTINGS", "MAX_NEW_TOKENS", "TRY_BATCH_SIZE",
+)  # fmt: skip
 DEFAULTS = {
     "HF_MODEL": "nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16",
     "EXPERIMENT_NAME": "finance-lora",
     "DATA_MODE": "cookbook",
     "EPOCHS": "1",
-} | dict.fromkeys(
-    (
-        *("CONTAINER_IMAGE", "WORKSPACE", "MODEL_DIR", "HF_HOME", "HF_TOKEN", "HF_REVISION", "MAX_STEPS"),
-        *("GPUS_PER_NODE", "TRAIN_TP", "TRAIN_PP", "TRAIN_EP"),
-        *(*_SOURCES, "SETTINGS", "MAX_NEW_TOKENS", "TRY_BATCH_SIZE"),
-    ),
-    "",
-)
+} | dict.fromkeys((*_OTHER_KEYS, *_LAYOUT_KEYS, *_SOURCE_KEYS), "")
 _PLACEHOLDER = "/path/to/"
-_FINANCE_LENGTH = 8192  # an excerpt has up to three pages of about 2,100 tokens, or as much text
+_FINANCE_LENGTH = 8192  # tokens: an excerpt has up to three pages of about 2,100 tokens, or as much text
+
+_MAX_SIZE = 2**20  # characters, of the file and of a value
+_NAME = r"[A-Za-z_][A-Za-z_0-9]*"
+_SKIPPED = re.compile(r"(?:[\s;]+|#.*|set[ \t]+[-+][a-z]+(?: pipefail)?(?=\s|$))*")
+_ASSIGNMENT = re.compile(rf"(?:export[ \t]+)?({_NAME})=")
+_EXPORT = re.compile(rf"export(?:[ \t]+{_NAME})+[ \t]*(?=[#;\n]|$)")
+_VARIABLE = re.compile(rf"\$(?:(?P<bare>{_NAME})|\{{(?P<name>{_NAME})(?:(?P<operator>:?-)|\}}))")
+_END = re.compile(r"[\s;]|$")
+
 _log = logging.getLogger("tunewright")
 
 
 @dataclass(frozen=True)
-class Config:
+class DataprepOptions:
+    """What the dataprep step is asked to make, and from which sources."""
+
+    official: bool  # DATA_MODE=official: hold out the authors' test sets, and show whole pages
+    names: dict[str, str]  # those of TRAIN_FILE, TEST_FILE, TATDQA_DIR and BIZBENCH_DIR that are set, as written
+    home: Path  # where relative names start
+    data: DataSpec
+    hub_cache: Path
+    token: str | None = field(repr=False)
+
+    def path(self, key: str) -> Path | None:
+        """Return the local path that a source's key names, or None if it is unset or names a Hub data set."""
+        name = self.names.get(key)
+        return None if not name or (key.endswith("_FILE") and is_on_hub(name, self.home)) else self.home / name
+
+    def is_here(self, key: str) -> bool:
+        """Return whether a source exists on this machine, with or without a :SPLIT after its name."""
+        path = self.path(key)
+        return path is not None and (path.exists() or Path(str(path).rpartition(":")[0] or path).exists())
+
+
+@dataclass(frozen=True)
+class CookbookConfig:
+    """A checked `config.env`, with its paths resolved and its training settings as a `Spec`."""
+
     workspace: Path
-    model: str | Path  # a hub id, or a folder that is used where it lies
+    model: str | Path  # a Hub id, or a local folder that is used in place
     revision: str | None
     model_dir: Path
     run: Path
     jobs: Path  # Slurm's scripts and logs
-    recipe: Recipe
+    dataprep: DataprepOptions
     spec: Spec
     layout: dict[str, int]  # the GPUs and the parallel degrees that the file asks for
     settings: set[str]  # the keys in SETTINGS
@@ -54,11 +90,11 @@ class Config:
     token: str | None = field(repr=False)
 
 
-def read_config(path: Path) -> Config:
-    """Relative paths start at the file's folder."""
-    file, values, home = Assignments(path), DEFAULTS.copy(), path.absolute().parent
+def read_config(path: Path) -> CookbookConfig:
+    """Read and check a `config.env`. Relative paths start at the file's folder."""
+    file, home = ShellAssignments(path), path.absolute().parent
     _check_names(path, [name for name in file.values if name not in DEFAULTS and name not in file.used])
-    values |= {name: value.strip() for name, value in file.values.items() if value.strip()}
+    values = DEFAULTS | {name: value.strip() for name, value in file.values.items() if value.strip()}
 
     def folder(key: str, default: Path | None = None) -> Path:
         return default if default and not values[key] else home / values[key]
@@ -83,17 +119,18 @@ def read_config(path: Path) -> Config:
         "model.path": folder("HF_MODEL") if is_local else model_dir,
         "data.path": workspace / "dataprep" / "train.jsonl",
     }
-    usual = {
+    defaults = {
         "train.epochs": count("EPOCHS"),
         "train.max_steps": count("MAX_STEPS") or None,
         "train.keep_checkpoints": 2,
     }
-    # A run that began with NVIDIA's limit, which leaves the longest rows out, keeps it.
+    # A run that began with NVIDIA's length limit, which leaves out the longest rows, keeps that limit.
     run = Run(workspace / "trained" / name)
-    has_usual_limit = mode == "cookbook" and run.exists() and run.spec.data.max_length == Spec().data.max_length
-    usual |= {} if values["TRAIN_FILE"] or has_usual_limit else {"data.max_length": _FINANCE_LENGTH}
-    settings = _settings(path, values["SETTINGS"])
-    spec = Spec().updated(fixed, usual, *settings)
+    has_nvidias_limit = mode == "cookbook" and run.exists() and run.spec.data.max_length == Spec().data.max_length
+    if not (values["TRAIN_FILE"] or has_nvidias_limit):
+        defaults["data.max_length"] = _FINANCE_LENGTH
+    settings = _split_settings(path, values["SETTINGS"])
+    spec = Spec().updated(fixed, defaults, *settings)
     if not spec.train.save and "train.keep_checkpoints" not in keys_in(*settings):
         spec = spec.updated({"train.keep_checkpoints": None})
     if spec != spec.updated(fixed):
@@ -101,27 +138,26 @@ def read_config(path: Path) -> Config:
     if isinstance(spec.data.validation, str) and is_on_hub(spec.data.validation):
         raise SpecError(f"{path}: data.validation must be a share or a path here, since train uses no network.")
     Columns.of(spec.data)  # a mistake in a mapping or a template should not wait for the download
-    run = Run(workspace / "trained" / name)
     if is_local and values["HF_REVISION"] and not run.exists():
         raise SpecError(f"{path}: HF_REVISION would have no effect, since HF_MODEL is a folder. Leave it out.")
-    recipe = Recipe(
+    dataprep = DataprepOptions(
         official=mode == "official",
-        names={key: values[key] for key in _SOURCES if values[key]},
+        names={key: values[key] for key in _SOURCE_KEYS if values[key]},
         home=home,
         data=spec.data,
         hub_cache=folder("HF_HOME", workspace / "hf") / "hub",
         token=token,
     )
-    return Config(
+    return CookbookConfig(
         workspace=workspace,
         model=folder("HF_MODEL") if is_local else values["HF_MODEL"],
         revision=values["HF_REVISION"] or None,
         model_dir=model_dir,
         run=run.path,
         jobs=workspace / "slurm" / name,
-        recipe=recipe,
-        spec=_for_training(path, spec, run, has_own_rows=bool(values["TRAIN_FILE"] or values["TEST_FILE"])),
-        layout={key: count(key) for key in ("GPUS_PER_NODE", "TRAIN_TP", "TRAIN_PP", "TRAIN_EP") if values[key]},
+        dataprep=dataprep,
+        spec=_for_training(path, spec, run, has_user_rows=bool(values["TRAIN_FILE"] or values["TEST_FILE"])),
+        layout={key: count(key) for key in _LAYOUT_KEYS if values[key]},
         settings=keys_in(*settings),
         image=values["CONTAINER_IMAGE"] or None,
         max_new_tokens=count("MAX_NEW_TOKENS") or None,
@@ -130,16 +166,16 @@ def read_config(path: Path) -> Config:
     )
 
 
-def _for_training(path: Path, spec: Spec, run: Run, has_own_rows: bool) -> Spec:
-    """Without what dataprep has applied. A setting that would do nothing is refused before anything is downloaded."""
-    begun = run if run.exists() and run.last_step else None  # one that saved nothing starts afresh
-    if spec.data.columns and not (has_own_rows or begun):
+def _for_training(path: Path, spec: Spec, run: Run, has_user_rows: bool) -> Spec:
+    """Remove the settings that dataprep applies, and check the others before anything is downloaded."""
+    begun = run if run.exists() and run.last_step else None  # a run with no checkpoint starts again
+    if spec.data.columns and not (has_user_rows or begun):
         raise SpecError(f"{path}: data.columns would have no effect: it needs TRAIN_FILE or TEST_FILE. Leave it out.")
-    # dataprep maps the columns, and writes rows that need no mapping. The templates stay: they leave its messages
-    # as they are, and join the columns of a validation file and of the rows that it stores for a prompt template.
+    # dataprep has already mapped the columns. The templates stay, since they do not change its messages, and they are
+    # still needed for a validation file and for the rows that it stores as a prompt template's columns.
     spec = spec.updated({"data.columns": {}, "data.template": template_text(spec.data.template)})
-    if has_own_rows and not spec.data.validation and not (begun and begun.spec.data.split_by):
-        spec = spec.updated({"data.split_by": None})  # it has divided the test rows from the others
+    if has_user_rows and not spec.data.validation and not (begun and begun.spec.data.split_by):
+        spec = spec.updated({"data.split_by": None})  # dataprep has used it to hold out the test rows
     try:
         refusals.checked(spec, run=begun)
     except SpecError as error:
@@ -148,7 +184,7 @@ def _for_training(path: Path, spec: Spec, run: Run, has_own_rows: bool) -> Spec:
 
 
 def _check_names(path: Path, unknown: list[str]) -> None:
-    """MAX_STEP=3 must not start a whole run, but a file may set variables for other programs."""
+    """Refuse a misspelt key, as MAX_STEP=3 would start a full run. Other names may be for other programs."""
     for name in unknown:
         if nearest := difflib.get_close_matches(name.upper(), DEFAULTS, n=1, cutoff=0.85):
             raise SpecError(f"{path}: {name} is not a key. Did you mean {nearest[0]}?")
@@ -156,8 +192,96 @@ def _check_names(path: Path, unknown: list[str]) -> None:
         _log.warning(f"{path}: {', '.join(unknown)} means nothing to the cookbook, and is ignored.")
 
 
-def _settings(path: Path, text: str) -> list[str]:
+def _split_settings(path: Path, text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
         raise SpecError(f"{path}: SETTINGS cannot be read: {error}.") from None
+
+
+class ShellAssignments:
+    """A file of shell assignments, read as bash would read it but never executed.
+
+    An error gives the line's number and never quotes the line, since it may hold a token.
+    """
+
+    def __init__(self, path: Path, environment: Mapping[str, str] = os.environ) -> None:
+        with open_text(path) as stream:
+            self._text = stream.read(_MAX_SIZE + 1)
+        self._path, self._environment = path, environment
+        self._at = 0  # the position in the text
+        self.values: dict[str, str] = {}
+        self.used: set[str] = set()  # the names that other assignments expand
+        if len(self._text) > _MAX_SIZE:
+            raise SpecError(f"{path} is longer than the limit of {_MAX_SIZE:,} characters.")
+        while self._take(_SKIPPED) and self._at < len(self._text):
+            if self._take(_EXPORT):
+                continue
+            if not (assignment := self._take(_ASSIGNMENT)):
+                raise self._error("expected NAME=value, with no space around = and quotes around a value that has any")
+            try:
+                self.values[assignment[1]] = self._home() + self._word(_END, quoted=False)
+            except RecursionError:
+                raise self._error("nested too deeply") from None
+            if not is_utf8(self.values[assignment[1]]) or "\0" in self.values[assignment[1]]:
+                raise self._error("not UTF-8 text")
+
+    def _word(self, end: re.Pattern[str], quoted: bool, wanted: bool = True) -> str:
+        """Read and expand text up to `end`. In a default that is not `wanted`, variables may be unset."""
+        pieces, size = [], 0
+        while not end.match(self._text, self._at):
+            if self._at >= len(self._text):
+                raise self._error("a quote or a brace is never closed")
+            pieces.append(self._piece(quoted, wanted))
+            if (size := size + len(pieces[-1])) > _MAX_SIZE:
+                raise self._error(f"a value is longer than the limit of {_MAX_SIZE:,} characters")
+        return "".join(pieces)
+
+    def _piece(self, quoted: bool, wanted: bool) -> str:
+        """Read one variable, escape, quoted string or plain character."""
+        if variable := self._take(_VARIABLE):
+            return self._expanded(variable, quoted, wanted)
+        if escape := self._take(re.compile(r'\\([$`"\\\n])' if quoted else r"(?s)\\(.)")):
+            return escape[1].strip("\n")
+        if not quoted and (literal := self._take(re.compile(r"'([^']*)'"))):
+            return literal[1]
+        if self._take(re.compile('"')):
+            return self._closed('"', True, wanted)
+        if self._take(re.compile(r"`|\$[\[({0-9@*#?$!-]" + ("" if quoted else r"""|\$['"]|[|&<>()']"""))):
+            raise self._error("only text, $NAME and ${NAME:-default} are read, never commands; check its quotes too")
+        self._at += 1
+        return self._text[self._at - 1]
+
+    def _expanded(self, variable: re.Match[str], quoted: bool, wanted: bool) -> str:
+        """Return a variable's value, or its default."""
+        name, operator = variable["bare"] or variable["name"], variable["operator"]
+        self.used.add(name)
+        value = self.values.get(name, self._environment.get(name))
+        if operator:
+            unset = value is None or (operator == ":-" and not value)
+            default = ("" if quoted else self._home()) + self._closed("}", quoted, wanted and unset)
+            return default if unset else str(value)
+        if value is None and wanted and name != "HF_TOKEN":  # $WORKSPCE/model would be /model
+            name = name if name.isupper() else "NAME"  # a token after a stray $ looks like one
+            raise self._error(f"${name} is not set. If it may be empty, write ${{{name}:-}}")
+        return value or ""
+
+    def _closed(self, closer: str, quoted: bool, wanted: bool) -> str:
+        """Read a word, and then the quote or brace that closes it."""
+        word = self._word(re.compile(re.escape(closer)), quoted, wanted)
+        self._at += 1
+        return word
+
+    def _home(self) -> str:
+        """Expand a leading ~, if there is one."""
+        return self._environment.get("HOME", "~") if self._take(re.compile(r"~(?=[/\s;}]|$)")) else ""
+
+    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Match `pattern` at the current position, and move past it."""
+        if found := pattern.match(self._text, self._at):
+            self._at = found.end()
+        return found
+
+    def _error(self, reason: str) -> SpecError:
+        line = self._text.count("\n", 0, min(self._at, len(self._text) - 1)) + 1
+        return SpecError(f"{self._path}, line {line}: {reason}.")

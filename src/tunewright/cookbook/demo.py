@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunewright.config.spec import Spec
-from tunewright.cookbook.pages import draw_table, made_up_table
-from tunewright.cookbook.rows import Row, chat_row, write_rows
+from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import RunError
 from tunewright.exporting.export import export
 from tunewright.inference.answering import generate
@@ -32,6 +31,8 @@ _log = logging.getLogger("tunewright")
 
 @dataclass(frozen=True)
 class DemoRow:
+    """A held-out question with its answer, and the answers of both models."""
+
     question: str
     reference: str
     base: str
@@ -40,7 +41,7 @@ class DemoRow:
 
 @dataclass(frozen=True)
 class DemoResult:
-    """Each score is how many rows the base and the tuned model got right."""
+    """The demo's merged model and its answers. Each score counts the right answers of the base and the tuned model."""
 
     merged: str
     rows: tuple[DemoRow, ...]
@@ -49,7 +50,7 @@ class DemoResult:
 
 
 def demo(workspace: str | Path = "tunewright-demo", *, on_event: Callable[[Event], None] | None = None) -> DemoResult:
-    """Run the demo in `workspace`. Run again, it continues from where it was."""
+    """Run the demo in `workspace`. If it was interrupted, it continues from where it stopped."""
     root = Path(workspace).expanduser().absolute()
     data, run_folder = root / "dataprep", root / "trained" / "demo"
     merged, rng = run_folder / "merged_hf", random.Random(0)
@@ -76,9 +77,8 @@ def demo(workspace: str | Path = "tunewright-demo", *, on_event: Callable[[Event
     held_out = pages[TRAINING_ROWS:]
     prompts = [chat_row(question, answer, str(data / image)) for question, answer, image in held_out]
     base, tuned = ([a.text.strip() for a in generate(model, prompts, max_new_tokens=24)] for model in (spec, merged))
-    results = tuple(
-        DemoRow(q, reference, *pair) for (q, reference, _), *pair in zip(held_out, base, tuned, strict=True)
-    )
+    questions, references, _ = zip(*held_out, strict=True)
+    results = tuple(DemoRow(*row) for row in zip(questions, references, base, tuned, strict=True))
 
     def score(right: Callable[[str, str], bool]) -> tuple[int, int]:
         return sum(right(r.base, r.reference) for r in results), sum(right(r.tuned, r.reference) for r in results)
@@ -87,7 +87,7 @@ def demo(workspace: str | Path = "tunewright-demo", *, on_event: Callable[[Event
 
 
 def _page(folder: Path, image: str, rng: random.Random) -> tuple[str, str, str]:
-    """Draw a page; return a question about it, the answer, and the image's name."""
+    """Draw a page, and return a question about it, the answer, and the image's name."""
     heading, *items = table = made_up_table(rng, items=5, years=3)
     draw_table(table, 512, 512).save(folder / image)
     item, column = rng.choice(items), rng.randrange(1, len(heading))

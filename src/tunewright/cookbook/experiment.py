@@ -1,80 +1,89 @@
-"""One named run in a workspace, and its steps: train and merge."""
+"""One named run in a workspace: its train and merge steps, its parallel layout, and the disk space that it needs."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 
-from tunewright.config.spec import Spec
-from tunewright.cookbook.base import Base
-from tunewright.cookbook.config import Config
-from tunewright.cookbook.room import Need
+from tunewright.config.spec import UNSET_LAYOUT, Spec
+from tunewright.cookbook.base_model import BaseModelFolder
+from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
 from tunewright.data import reading
 from tunewright.data.dataset import DataReport, fingerprint
 from tunewright.data.encoder import Encoder
-from tunewright.errors import Conflict, ModelError, RoundedAway, RunError
+from tunewright.distributed.world import launched_size
+from tunewright.errors import Conflict, ModelError, RoundedAway, RunError, SpecError
 from tunewright.exporting.export import export
 from tunewright.models import lora
 from tunewright.models.families import open_model
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event, Run
-from tunewright.training import identity
+from tunewright.training import identity, ranks
 from tunewright.training.launch import train
 from tunewright.training.overlap import PROMPTS
 from tunewright.training.probe import PROBE
 
-_CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
-# In this order, so that what a kill leaves is still a run, or nothing.
+_CHECKPOINT_BYTES = 12  # for each trained parameter: its value and two moments, in float32
+# What a run writes before its first checkpoint. Removed in this order, a kill leaves either a valid run or nothing.
 _BEFORE_A_CHECKPOINT = (
-    *(f".*{atomic.PARTIAL}", PROBE, PROMPTS, folder.REPORT, folder.TRACKING),
-    *(folder.EVENTS, folder.SPEC, folder.INPUTS),
-)
+    f".*{atomic.PARTIAL}", PROBE, PROMPTS, folder.REPORT, folder.TRACKING, folder.EVENTS, folder.SPEC, folder.INPUTS,
+)  # fmt: skip
 _KEYS = {"train.max_steps": "MAX_STEPS", "train.epochs": "EPOCHS"}
 _log = logging.getLogger("tunewright")
 
+DiskNeed = tuple[str, Path, int]  # the step, the folder that it writes to, and the bytes
+
 
 class Experiment:
-    def __init__(self, config: Config, base: Base) -> None:
+    """The run that EXPERIMENT_NAME names. It is only ever resumed with the same settings, model and data."""
+
+    def __init__(self, config: CookbookConfig, base: BaseModelFolder) -> None:
         self._spec, self._base = config.spec, base
         self.run, self.merged = Run(config.run), config.run / "merged_hf"
         self._verified = False
 
     @property
     def finished(self) -> bool:
-        """A run that stopped early is not, once it is given more patience."""
-        ends = [event for event in self.run.events()[-1:] if event["event"] == "end"]
-        return bool(ends) and (not ends[0]["early"] or self.run.spec.train.patience == self._spec.train.patience)
+        """Whether training has ended. A run that stopped early is unfinished again if `train.patience` changes."""
+        events = self.run.events()
+        if not events or events[-1]["event"] != "end":
+            return False
+        return not events[-1]["early"] or self.run.spec.train.patience == self._spec.train.patience
 
     def check_settings(self) -> None:
-        """A smoke run must never pass for the full run that is now asked for."""
-        with _refusing():
+        """Refuse a run that has other settings, so that a smoke run is never taken for a full one."""
+        with _suggesting_a_new_name():
             if not self.run.exists():
                 return folder.check_available(self.run, resume=True)
             if self.run.spec.data.prompt_template and folder.STYLES not in folder.read_inputs(self.run):
                 self._rewrite_spec({"data.prompt_template": None})  # release 0.1.0 recorded it, and did not apply it
             if self.run.last_step and (changes := identity.changed_settings(self._spec, self.run)):
-                told = "; ".join(_told(key, *values) for key, values in changes.items())
-                raise Conflict(f"Cannot use {self.run.path} with changed settings: {told}.")
+                described = "; ".join(_describe_change(key, *values) for key, values in changes.items())
+                raise Conflict(f"Cannot use {self.run.path} with changed settings: {described}.")
 
-    def needs(self, merging: bool) -> list[Need]:
+    def disk_needs(self, merging: bool) -> list[DiskNeed]:
+        """Estimate the space for the checkpoints and, if `merging`, for the merged model."""
         model, spec = self._base.open(), self._spec
-        if spec.method == "full":  # a little too many, if the tower stays frozen
+        if spec.method == "full":  # an overestimate if the vision encoder is frozen
             trained = sum(math.prod(info.shape) for info in model.source.dequantized_tensors().values())
         else:
             trained = lora.count_values(lora.select(model.sites(), spec.lora), spec.lora)
-        each = _CHECKPOINT_BYTES * trained
-        checkpoints = 0 if self.finished else each * ((spec.train.keep_checkpoints or 1) + 2)
+        checkpoint = _CHECKPOINT_BYTES * trained
+        checkpoints = 0 if self.finished else checkpoint * ((spec.train.keep_checkpoints or 1) + 2)
         merged = sum(info.nbytes for info in model.source.dequantized_tensors().values()) if merging else 0
-        return [("train", self.run.path, checkpoints), ("merge", self.merged, merged * (not self.merged.exists()))]
+        return [("train", self.run.path, checkpoints), ("merge", self.merged, 0 if self.merged.exists() else merged)]
 
     def prepare(self) -> bool:
-        """Whether there is any training to do. Only one process may call it."""
-        if self.run.exists() and not self.run.last_step:  # it saved nothing, so its settings bind nothing
+        """Make the run folder ready, and return whether any training is left. Only one process may call this."""
+        if self.run.exists() and not self.run.last_step:  # with no checkpoint, it starts again under any settings
             with folder.locked(self.run.path):
                 for pattern in _BEFORE_A_CHECKPOINT:
                     for leftover in self.run.path.glob(pattern):
@@ -93,6 +102,7 @@ class Experiment:
         self._verify()
 
     def merge(self) -> bool:
+        """Export the merged model, and return False if it was already there."""
         self.require_finished()
         if not atomic.is_vacant(self.merged):
             self._check_merged()
@@ -111,6 +121,7 @@ class Experiment:
         return True
 
     def _check_merged(self) -> None:
+        """Check that an existing merged model is complete, and that it holds the run's result."""
         steps = [entry["step"] for entry in folder.read_exports(self.run) if Path(entry["path"]).name == "merged_hf"]
         if steps and steps[-1] != (self.run.best_step or self.run.last_step):
             stale = f"{self.merged} holds step {steps[-1]}, not the run's result. Remove it to merge again."
@@ -124,21 +135,23 @@ class Experiment:
             raise RunError(f"{error} Remove {self.merged} to merge again.") from None
 
     def _verify(self) -> None:
-        """That the model and the rows are those that the run began with. Tells it if they have moved."""
+        """Check that the model and the data are those that the run began with, and record their current paths."""
         if self._verified:
             return
         spec, began = self._spec, date.fromisoformat(folder.read_inputs(self.run)["date"])
-        gone = self.finished and isinstance(spec.data.validation, str) and not Path(spec.data.validation).exists()
-        readable = identity.with_own_template(spec.updated("data.validation=0") if gone else spec, self.run)
+        validation = spec.data.validation
+        validation_gone = self.finished and isinstance(validation, str) and not Path(validation).exists()
+        readable = identity.with_own_template(spec.updated("data.validation=0") if validation_gone else spec, self.run)
         data, reports = reading.read_data(readable, self._base.folder, began, begun=True)
-        rows = {"data": data.feed.fingerprint()} | ({} if gone else {"validation": fingerprint(data.validation)})
+        rows = {"data": data.feed.fingerprint()}
+        if not validation_gone:
+            rows["validation"] = fingerprint(data.validation)
         if self.finished and self._was_tokenized_differently(reports[0]):
             rows = {}
         base = identity.base_fingerprints(self._base.folder, self._base.open().source)
-        with _refusing():
-            identity.check_unchanged(
-                self.run, base | identity.tokenizer_fingerprints(self._base.folder, data.encoder) | rows
-            )
+        tokenizer = identity.tokenizer_fingerprints(self._base.folder, data.encoder)
+        with _suggesting_a_new_name():
+            identity.check_unchanged(self.run, base | tokenizer | rows)
         self._rewrite_spec({"model.path": self._base.folder.resolve(), "data.path": spec.data.path})
         self._verified = True
 
@@ -148,20 +161,75 @@ class Experiment:
                 atomic.write_text(self.run.path / folder.SPEC, changed.to_yaml())
 
     def _was_tokenized_differently(self, report: DataReport) -> bool:
-        """Release 0.1.0 may have made other tokens of the same rows, so only their number can be compared."""
+        """Return whether this is a run of release 0.1.0 with the same number of rows.
+
+        That release may have made other tokens from the same rows, so nothing more can be compared.
+        """
         then = self.run.events("start")[0]["data"][0]
         is_old = folder.STYLES not in folder.read_inputs(self.run)
         return is_old and then["rows"] + then["skipped"] == report.rows + len(report.skipped)
 
 
+def choose_layout(config: CookbookConfig) -> dict[str, Any]:
+    """Turn GPUS_PER_NODE and the TRAIN_ degrees into `parallel.*` settings that fit this job's GPUs.
+
+    The planner chooses whatever is left out. A warning says when the file's keys are not followed.
+    """
+    asked, launched = config.layout, launched_size()
+    gpus = 0 if config.spec.train.device == "cpu" else torch.cuda.device_count()
+    if launched or "parallel.processes" in config.settings:
+        processes = launched or config.spec.parallel.processes
+    else:
+        processes = max(1, min(gpus, asked.get("GPUS_PER_NODE", gpus))) if asked else 1
+    count = {} if launched else {"parallel.processes": processes}
+    degrees = {setting: asked[key] for key, setting in DEGREE_KEYS.items() if key in asked}
+    if gpus:
+        used = f"{processes} GPUs" if processes > 1 else "one GPU"
+    else:
+        used = f"{processes} CPU processes" if processes > 1 else "the CPU"
+
+    def fall_back(what: str) -> dict[str, Any]:
+        if max(asked.values(), default=1) > 1:
+            _log.warning(f"The file asks for {' '.join(f'{key}={value}' for key, value in asked.items())}, {what}")
+        return count
+
+    if config.settings & UNSET_LAYOUT.keys():
+        return fall_back(f"but the layout in SETTINGS wins. This run uses {used}.") if degrees else count
+    planned = f"This run uses {used}{', in the layout that the planner chooses' if processes > 1 else ''}."
+    if processes < asked.get("GPUS_PER_NODE", 1):
+        return fall_back(f"which is more than this job has. {planned}")
+    try:
+        ranks.check_layout(config.spec.updated({"parallel.processes": processes}, degrees))
+    except SpecError as error:
+        return fall_back(f"which cannot work here. {error} {planned}")
+    return count | degrees
+
+
+def check_disk_space(needs: Iterable[DiskNeed]) -> None:
+    """Raise if a file system lacks the space for all the needs that are on it."""
+    disks = defaultdict(list)
+    for what, place, size in needs:
+        existing = next(folder for folder in (place, *place.parents) if folder.exists())
+        disks[existing.stat().st_dev].append((what, existing, size))
+    for shared in disks.values():
+        folder, total = shared[0][1], sum(size for *_, size in shared)
+        if total > (free := shutil.disk_usage(folder).free):
+            parts = ", ".join(f"{decimal(size)} for {what}" for what, _, size in shared if size)
+            raise RunError(
+                f"{folder} has {decimal(free)} free, and these steps need {decimal(total)} ({parts}). "
+                "Make room, or leave out a step: try does not need merge."
+            )
+
+
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _suggesting_a_new_name() -> Iterator[None]:
+    """Replace a conflict's remedy with the one that applies in the cookbook."""
     try:
         yield
     except Conflict as conflict:
         raise Conflict(conflict.cause, "Choose a new EXPERIMENT_NAME; what is there stays as it is.") from None
 
 
-def _told(key: str, *values: object) -> str:
+def _describe_change(key: str, *values: object) -> str:
     before, now = ("unset" if value is None else value for value in values)
     return f"{_KEYS.get(key, key)} was {before} and is now {now}"

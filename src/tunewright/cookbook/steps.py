@@ -1,28 +1,33 @@
-"""The cookbook's steps, in order, after all that can be checked ahead of them."""
+"""The cookbook's steps, run in order on this machine or queued as a chain of Slurm jobs."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import asdict
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from tunewright.cookbook.base import Base
-from tunewright.cookbook.config import read_config
-from tunewright.cookbook.dataprep.folder import TEST, Dataprep
-from tunewright.cookbook.dataprep.recipe import Progress
-from tunewright.cookbook.experiment import Experiment
-from tunewright.cookbook.layout import choose_layout
-from tunewright.cookbook.order import chosen_steps
-from tunewright.cookbook.room import Need, check_room
+from tunewright.cookbook.base_model import BaseModelFolder
+from tunewright.cookbook.config import CookbookConfig, read_config
+from tunewright.cookbook.dataprep import TEST, Dataprep
+from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout
+from tunewright.cookbook.rows import Progress
 from tunewright.data.files.source import find
 from tunewright.distributed.world import refusing_together, together
-from tunewright.errors import RunError
+from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.evaluate import evaluate
 from tunewright.inference.engine import Subject
+from tunewright.launch.cluster import Slurm, Task
+from tunewright.launch.jobs import Jobs, submit
+from tunewright.launch.script import is_image_file
 from tunewright.runs.folder import Event, locked
 from tunewright.runs.verdict import Verdict
 
+_NEMO_IMAGE = re.compile(r"[/#]nvidian?/nemo(:|$)")
+_STEPS = ("download", "dataprep", "convert", "try base", "train", "merge", "try")
+_DEFAULT_STEPS = [step for step in _STEPS if step != "try base"]
+_RUN_STEPS = {"train", "merge", "try"}  # those that use the experiment's run
 _log = logging.getLogger("tunewright")
 
 
@@ -32,14 +37,14 @@ def run_cookbook(
     on_event: Callable[[Event], None] | None = None,
     on_progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Run these steps from a `config.env`, or all but "try base". `docs/finance.md` has the result's keys.
+    """Run these steps from a `config.env`, or all but "try base". `docs/recipes.md` has the result's keys.
 
     An interrupted step continues, and a finished one is skipped if its inputs are unchanged.
     """
     try:
         with refusing_together():
             path = Path(config).expanduser()
-            cookbook = _Cookbook(path, chosen_steps(steps), on_event, on_progress or (lambda *_: None))
+            cookbook = _Cookbook(path, _choose_steps(steps), on_event, on_progress or (lambda *_: None))
         return cookbook.run()
     except OSError as error:
         if not error.filename:
@@ -48,36 +53,39 @@ def run_cookbook(
 
 
 class _Cookbook:
+    """One call of `run_cookbook`. Each step returns whether it had any work to do."""
+
     def __init__(
         self, path: Path, steps: list[str], on_event: Callable[[Event], None] | None, progress: Progress
     ) -> None:
-        self._config, self._steps, self._on_event, self._progress = read_config(path), steps, on_event, progress
-        self._base = Base(self._config)
-        self._data = Dataprep(self._config.workspace / "dataprep", self._config.recipe)
+        self._config, self._steps = read_config(path), steps
+        self._on_event, self._progress = on_event, progress
+        self._base = BaseModelFolder(self._config)
+        self._data = Dataprep(self._config.workspace / "dataprep", self._config.dataprep)
         self._experiment = Experiment(self._config, self._base)
         self._result: dict[str, Any] = {"workspace": str(self._config.workspace), "steps": {}}
 
     def run(self) -> dict[str, Any]:
-        """Under a launcher, rank 0 takes every step, and the others join it only to train."""
+        """Run the steps. Under a launcher the main rank runs them all, and the others join it only to train."""
         before, layout = list(takewhile(lambda step: step != "train", self._steps)), None
         with together(self._config.spec.parallel.timeout) as world:
             if world.is_main:
-                self._check_ahead()
-                self._take(before)
+                self._preflight()
+                self._run_steps(before)
                 layout = self._prepare_training() if "train" in self._steps else None
             layout = world.gather(layout)[0]
         if layout is not None:
             self._experiment.train(layout, self._on_event)
         if world.is_main and "train" in self._steps:
-            self._note_training(worked=layout is not None)
+            self._record_training(worked=layout is not None)
             if "signal" not in self._result:
-                self._take(self._steps[len(before) + 1 :])
-        if world.is_main and {"train", "merge", "try"} & {*self._steps}:
+                self._run_steps(self._steps[len(before) + 1 :])
+        if world.is_main and _RUN_STEPS & {*self._steps}:
             verdict = Verdict.of(self._experiment.run)
             self._result["verdict"] = verdict and asdict(verdict)
         return self._result
 
-    def _take(self, steps: list[str]) -> None:
+    def _run_steps(self, steps: list[str]) -> None:
         actions: dict[str, Callable[[], bool]] = {
             "download": self._download,
             "dataprep": self._dataprep,
@@ -88,32 +96,35 @@ class _Cookbook:
         }
         for step in steps:
             _log.info(f"== {step} ==")
-            self._note(step, actions[step]())
+            self._record_step(step, actions[step]())
 
-    def _note(self, step: str, worked: bool) -> None:
+    def _record_step(self, step: str, worked: bool) -> None:
         self._result["steps"][step] = "done" if worked else "skipped"
         if not worked:
             _log.info("Nothing to do: its result is there, from the same inputs.")
 
-    def _check_ahead(self) -> None:
-        """So that nothing fails after an hour that could have failed at once."""
-        steps, needs, experiment = set(self._steps), list[Need](), self._experiment
-        if steps & {"train", "merge", "try"}:
+    def _preflight(self) -> None:
+        """Check the settings, the inputs and the disk space of every step before the first one starts."""
+        steps, needs, experiment = set(self._steps), list[DiskNeed](), self._experiment
+        if steps & _RUN_STEPS:
             experiment.check_settings()
-        if "train" in steps and not experiment.finished and isinstance(held := self._config.spec.data.validation, str):
-            find(held, "validation")
+        validation = self._config.spec.data.validation
+        if "train" in steps and not experiment.finished and isinstance(validation, str):
+            find(validation, "validation")
         if "download" in steps and (size := sum(self._base.missing().values())):
-            needs += [("download", self._base.folder, size)]
-            needs += [("merge", experiment.merged, size)] if "merge" in steps and not experiment.merged.exists() else []
+            needs.append(("download", self._base.folder, size))
+            if "merge" in steps and not experiment.merged.exists():
+                needs.append(("merge", experiment.merged, size))
         elif steps - {"dataprep"}:
             self._base.require()
-            self._base.describe()
-            needs += experiment.needs("merge" in steps) if "train" in steps else []
+            self._base.warn_if_copied()
+            if "train" in steps:
+                needs += experiment.disk_needs("merge" in steps)
         if steps - {"download", "convert"} and (reason := self._data.pending()):
             if "dataprep" not in steps:
                 raise RunError(f"The rows in {self._data.path} are not ready: {reason}. Run the dataprep step.")
-            needs += [("dataprep", *need) for need in self._data.sources.needs(self._data.path).items()]
-        check_room(needs)
+            needs += [("dataprep", *need) for need in self._data.sources.disk_needs(self._data.path).items()]
+        check_disk_space(needs)
         self._config.workspace.mkdir(parents=True, exist_ok=True)
 
     def _download(self) -> bool:
@@ -128,24 +139,27 @@ class _Cookbook:
         return bool(reason)
 
     def _prepare_training(self) -> dict[str, Any] | None:
-        """The layout to train with, unless the run has finished."""
+        """Return the parallel settings to train with, or None if the run has finished."""
         _log.info("== train ==")
-        check_room(self._experiment.needs("merge" in self._steps))  # only now is a fresh download's shape known
+        # The preflight could not size the checkpoints of a model that was still to be downloaded.
+        check_disk_space(self._experiment.disk_needs("merge" in self._steps))
         return choose_layout(self._config) if self._experiment.prepare() else None
 
-    def _note_training(self, worked: bool) -> None:
+    def _record_training(self, worked: bool) -> None:
         run = self._experiment.run
         rows = run.events("start")[0]["data"][0]
         self._result |= {"run": str(run.path), "trained_rows": rows["rows"], "skipped_rows": rows["skipped"]}
-        self._note("train", worked)
+        self._record_step("train", worked)
         if not self._experiment.finished:
-            self._result["steps"]["train"], self._result["signal"] = "stopped", run.events()[-1]["signal"]
+            self._result["steps"]["train"] = "stopped"
+            self._result["signal"] = run.events()[-1]["signal"]
 
     def _try_tuned(self) -> bool:
         self._experiment.require_finished()
         return self._try("evaluation", self._experiment.run, None)
 
     def _try(self, key: str, subject: Subject, out: str | None) -> bool:
+        """Evaluate `subject` on the test rows, and put the scores in the result under `key`."""
         config, answered = self._config, []
 
         def count(done: int, total: int) -> None:
@@ -161,3 +175,60 @@ class _Cookbook:
             on_progress=count,
         )
         return bool(answered)
+
+
+def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool = False) -> Jobs:
+    """Queue these steps, or all but "try base", as Slurm jobs. Each job reads the file again when it starts."""
+    path = Path(config).expanduser().absolute()
+    settings, chosen = read_config(path), _choose_steps(steps)
+    if settings.image and not slurm.image:
+        if _NEMO_IMAGE.search(settings.image):
+            _log.warning("CONTAINER_IMAGE is NVIDIA's NeMo image, which has no Tunewright, so no container is used.")
+        else:
+            image = settings.image
+            slurm = replace(slurm, image=str(path.parent / Path(image).expanduser()) if is_image_file(image) else image)
+    _check_before_submitting(settings, chosen)
+    processes = slurm.processes(settings.spec.parallel.processes)
+    if "train" in chosen and slurm.gpu_count and processes < (asked := settings.layout.get("GPUS_PER_NODE", 0)):
+        _log.warning(f"The file asks for GPUS_PER_NODE={asked}, but training gets only what --gpus={slurm.gpus} gives.")
+    dataprep, workspace, spec = settings.dataprep, settings.workspace, settings.spec
+    named = (spec.model.path, spec.lora.init, spec.data.validation, *map(dataprep.path, dataprep.names))
+    places = [path, workspace, dataprep.hub_cache, *(Path(name) for name in named if isinstance(name, str | Path))]
+    saves = {
+        "download": (settings.model_dir, "*.safetensors"),
+        "dataprep": (workspace / "dataprep", "*.png"),
+        "train": (settings.run, "state.json"),
+        "try": (settings.run / "eval", "answers.jsonl"),
+        "try base": (workspace / "base" / "eval", "answers.jsonl"),
+    }
+    tasks = [
+        Task(
+            name=step.replace(" ", "-"),
+            arguments=("run", str(path), step),
+            on_gpu=step in ("train", "try", "try base"),
+            online=step in ("download", "dataprep"),
+            saves=saves.get(step),
+            uses=tuple(places),
+            processes=processes if step == "train" else 1,
+        )
+        for step in chosen
+    ]
+    return submit(slurm, tasks, settings.jobs, {}, dry_run)
+
+
+def _check_before_submitting(settings: CookbookConfig, steps: list[str]) -> None:
+    """Refuse the mistakes that can be found without waiting in the queue."""
+    if _RUN_STEPS & {*steps}:
+        Experiment(settings, BaseModelFolder(settings)).check_settings()
+    if "dataprep" in steps and Dataprep(settings.workspace / "dataprep", settings.dataprep).pending():
+        for key in settings.dataprep.names:
+            if (source := settings.dataprep.path(key)) and not settings.dataprep.is_here(key):
+                raise SpecError(f"{key} names {source}, which does not exist.")
+
+
+def _choose_steps(words: Sequence[str]) -> list[str]:
+    """Return the named steps in the cookbook's order, or the default steps if none is named."""
+    names = re.findall(r"try base\b|\S+", " ".join(words).lower()) or _DEFAULT_STEPS
+    if unknown := [name for name in names if name not in _STEPS]:
+        raise SpecError(f"There is no step {unknown[0]!r}. Choose from {', '.join(_STEPS)}.")
+    return [step for step in _STEPS if step in names]

@@ -54,9 +54,8 @@ class ShardSpec:
         """Divide this shard's rows as `torch.chunk` does. Return one part, which may be empty, and its rows here."""
         size = -(-self.shape[0] // count)
         start, stop = (min(edge * size, self.shape[0]) for edge in (number, number + 1))
-        ranges = [
-            span[max(0, start - at.start) : max(0, stop - at.start)] for span, at in _with_offsets(self.ranges[0])
-        ]
+        placed = _with_offsets(self.ranges[0])
+        ranges = [span[max(0, start - at.start) : max(0, stop - at.start)] for span, at in placed]
         return self.along(0, ranges), slice(start, stop)
 
     def regions(self) -> Iterator[tuple[Region, Region]]:

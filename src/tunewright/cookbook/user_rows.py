@@ -1,4 +1,4 @@
-"""The user's own rows, rewritten as the cookbook's, with copies of their images so that the workspace can move."""
+"""The user's own rows, rewritten in the cookbook's schema. Their images are copied, so that the workspace can move."""
 
 import hashlib
 import json
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunewright.config.spec import DataSpec
-from tunewright.cookbook.dataprep.holdout import is_held_out
-from tunewright.cookbook.dataprep.items import Dropped
+from tunewright.cookbook.finance import DroppedRow, is_held_out
 from tunewright.cookbook.rows import Row
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation
@@ -19,7 +18,7 @@ from tunewright.data.images import image_bytes, image_file, split_page
 from tunewright.data.row_notes import notes_on
 from tunewright.data.rows import document_of
 from tunewright.data.schemas import BUILT_FROM, Text, parse_row, template_values
-from tunewright.data.schemas import Row as Parsed
+from tunewright.data.schemas import Row as ParsedRow
 from tunewright.data.skipped import Skipped, check_skipped, describe_skipped
 from tunewright.data.turns import images_in, text_of
 from tunewright.errors import DataError
@@ -28,24 +27,30 @@ from tunewright.runs import atomic
 
 
 @dataclass(frozen=True)
-class Own:
-    """One row, in the forms that it can take."""
+class UserRow:
+    """One row, as it would be trained on and as it would be scored. Either may be impossible.
+
+    The names of these fields are part of `UserRows.digest`, which workspaces store.
+    """
 
     training: Row | None
     test: Row | None
-    questions: tuple[str, ...]  # a key for each of the user's turns
+    questions: tuple[str, ...]  # a hash of each user turn
     document: str | None
 
 
-class OwnRows:
+class UserRows:
+    """The rows of TRAIN_FILE or TEST_FILE."""
+
     def __init__(self, source: Source, for_training: bool, data: DataSpec) -> None:
-        self.source, self._for_training, self._data = source, for_training, data
-        self.rows: list[Own] = []
-        self._prompts: list[str | None] = []  # a key for all that each row asks; plain text asks nothing
+        self.source = source
+        self._for_training, self._data = for_training, data
+        self.rows: list[UserRow] = []
+        self._prompts: list[str | None] = []  # a hash of each row's prompt, or None for plain text
         self._skipped: list[Skipped] = []
         self._notes = Counter[str]()
         self._copies: dict[str, str] = {}  # each image's name in the workspace
-        columns = Columns.of(data.model_copy(update={"tools": ()}))  # train and try add those
+        columns = Columns.of(data.model_copy(update={"tools": ()}))  # the train and try steps add the tools
         for record in source.records(columns.known):
             try:
                 self._add(record, columns)
@@ -58,27 +63,28 @@ class OwnRows:
             raise DataError(f"data.split_by={data.split_by}, but no row of {source.name} has a value for it.")
 
     @property
-    def dropped(self) -> list[Dropped]:
-        return [Dropped(f"{self.source.name}, line {row.line}", row.reason) for row in self._skipped]
+    def dropped(self) -> list[DroppedRow]:
+        return [DroppedRow(f"{self.source.name}, line {row.line}", row.reason) for row in self._skipped]
 
     @property
     def notes(self) -> list[str]:
-        """Training reads the rewritten rows, so it cannot say what was left unread in these."""
+        """What was left unread in the rows. Training cannot report this, since it sees only the rewritten rows."""
         among = f"of {len(self.rows):,} rows of {self.source.name}"
         return [f"In {count:,} {among}, {note}." for note, count in sorted(self._notes.most_common(20))]
 
     @property
     def digest(self) -> str:
-        """Covers the images too, since their names are hashes."""
+        """A hash of the rows. It covers their images too, which are named by their hashes."""
         return _hash([len(self._skipped), *map(vars, self.rows)])
 
     @property
     def size(self) -> int:
-        """About how many bytes it will take in the workspace."""
+        """Roughly how many bytes the rows and their images will take in the workspace."""
         images = sum(file.stat().st_size if (file := image_file(place)) else len(place) for place in self._copies)
         return images + sum(len(str(row.training or row.test)) for row in self.rows)
 
     def require_enough(self) -> None:
+        """Raise if more rows were skipped than `data.max_skipped` allows."""
         check_skipped(self.source.name, len(self.rows), self._skipped, self._data.max_skipped)
 
     def copy_images(self, out: Path) -> None:
@@ -88,10 +94,11 @@ class OwnRows:
                     draft.write_bytes(image_bytes(place))
                     atomic.sync(draft)
 
-    def hold_out(self) -> tuple[list[Own], list[Own]]:
-        """The cookbook's rule, on each row's document or else its question. Equal prompts stay on one side.
+    def hold_out(self) -> tuple[list[UserRow], list[UserRow]]:
+        """Split the rows for training and testing by the cookbook's rule, on each row's document or question.
 
-        What cannot be scored is trained on, and so is every group with a row that asks the same.
+        Equal prompts stay on one side. A row that cannot be scored is trained on, and so is every group in which a row
+        has the same prompt as that one.
         """
         rows = list(zip(self.rows, self._groups(), self._prompts, strict=True))
         trained = {prompt for row, _, prompt in rows if not row.test}
@@ -100,13 +107,13 @@ class OwnRows:
         held = set(filter(is_held_out, scorable)) or set(scorable[:1])
         if not held or held == {group for _, group, _ in rows}:
             raise DataError(f"{self.source.name} has too few questions to hold some out. Give a TEST_FILE.")
-        sides: dict[bool, list[Own]] = {False: [], True: []}
+        sides: dict[bool, list[UserRow]] = {False: [], True: []}
         for row, group, _ in rows:
             sides[bool(row.test) and group in held].append(row)
         return sides[False], sides[True]
 
     def _groups(self) -> list[str]:
-        """Each row's document or last question, under one name wherever an equal prompt links two of them."""
+        """Return each row's group: its document or its last question. Groups that share a prompt are merged."""
         keys = [row.document or _hash(row.questions[-1:]) for row in self.rows]
         parents, first_asked = {key: key for key in keys}, dict[str, str]()
 
@@ -123,8 +130,9 @@ class OwnRows:
         return list(map(root, keys))
 
     def _add(self, record: Record, columns: Columns) -> None:
+        """Parse one record, and add it in its training and test forms."""
         row, split_by = parse_row(record.row(), record.folder, columns), self._data.split_by
-        as_turns = self._written(row.content)
+        as_turns = self._as_row(row.content)
         written = _as_stored(row, as_turns)
         if self._for_training and row.rejected:
             raise DataError("it is a preference pair; to train on its better side, set data.columns.completion=chosen")
@@ -141,18 +149,19 @@ class OwnRows:
             document = Path(self._copy_of(document)).stem
         elif document and column_name(split_by) not in written:  # for data.validation
             written[str(split_by)] = document
-        self.rows.append(Own(written if self._for_training else None, test, _asked(as_turns, "user"), document))
-        self._prompts.append(_hash(_asked(as_turns, "system", "user", "tool")) if "messages" in as_turns else None)
+        self.rows.append(UserRow(written if self._for_training else None, test, _turn_keys(as_turns, "user"), document))
+        self._prompts.append(_hash(_turn_keys(as_turns, "system", "user", "tool")) if "messages" in as_turns else None)
         self._notes.update(set(notes_on(row, self._data)))
 
-    def _test_row(self, record: Record, columns: Columns, row: Parsed) -> Row:
+    def _test_row(self, record: Record, columns: Columns, row: ParsedRow) -> Row:
         question = parse_question(record, columns)
         labels = {"id": str(row.fields.values.get("id") or record.explain(record.line)), "task": question.task}
         if question.prompt.plain:
             return labels | template_values(row.fields)
-        return _as_stored(row, self._written(question.prompt)) | labels | {"answer": question.reference}
+        return _as_stored(row, self._as_row(question.prompt)) | labels | {"answer": question.reference}
 
-    def _written(self, content: Conversation | Text) -> Row:
+    def _as_row(self, content: Conversation | Text) -> Row:
+        """Write parsed content as a row whose images are named by their copies."""
         if isinstance(content, Text):
             return {"segments": [{"text": text, "label": loss} for text, loss in content.pieces]}
         content = content.with_tool_tags()  # how they are rendered depends on the model's template
@@ -165,6 +174,7 @@ class OwnRows:
         return {"messages": messages} | ({"tools": content.tools} if content.tools else {})
 
     def _copy_of(self, place: str) -> str:
+        """Return the name that an image will have in the workspace, and note it for `copy_images`."""
         (whole, page), file = split_page(place), image_file(place)
         if whole not in self._copies:
             suffix = file.suffix.lower() if file and file.suffix[1:].isalnum() else ""
@@ -172,16 +182,16 @@ class OwnRows:
         return self._copies[whole] + ("" if page is None else f"#page={page}")
 
 
-def _as_stored(row: Parsed, as_turns: Row) -> Row:
-    """A row that `data.prompt_template` joins stays as that template's columns, since messages would not be joined."""
+def _as_stored(row: ParsedRow, as_turns: Row) -> Row:
+    """Return the row to store. For `data.prompt_template` that is its columns, as it does not apply to messages."""
     if isinstance(row.content, Conversation) and row.content.plain:
         return dict(template_values(row.fields))
     sources = [name for field in row.fields.built for name in row.fields.read[field]]
     return as_turns | ({BUILT_FROM: sources} if sources else {})
 
 
-def _asked(row: Row, *roles: str) -> tuple[str, ...]:
-    """A key for each turn of these roles. Words and images' content count; case, punctuation and form do not."""
+def _turn_keys(row: Row, *roles: str) -> tuple[str, ...]:
+    """Hash each turn of these roles by its words and its images' content, ignoring case, punctuation and schema."""
     keys = []
     for turn in (message for message in row.get("messages", []) if message["role"] in roles):
         images = [re.sub(r"\.\w+", "", part["image"]) for part in images_in(turn)]

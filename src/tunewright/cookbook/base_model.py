@@ -1,4 +1,4 @@
-"""The base model's two steps: download and convert."""
+"""The cookbook's base model, and its two steps: download and convert."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunewright.cookbook.config import Config
+from tunewright.cookbook.config import CookbookConfig
 from tunewright.data.encoder import Encoder
 from tunewright.data.files.hub import Repository
 from tunewright.errors import ModelError, RunError
@@ -21,28 +21,30 @@ _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".
 _log = logging.getLogger("tunewright")
 
 
-class Base:
-    def __init__(self, config: Config) -> None:
+class BaseModelFolder:
+    """The folder of the base model: a local one, a download, or a copy that the user put in the workspace."""
+
+    def __init__(self, config: CookbookConfig) -> None:
         self._config, self.folder = config, Path(config.spec.model.path)
-        self._record = config.model_dir / ".cache" / "tunewright.json"  # beside the hub client's own
+        self._is_local = isinstance(config.model, Path)
+        self._record_file = config.model_dir / ".cache" / "tunewright.json"  # beside the Hub client's own records
 
     def missing(self) -> dict[str, int]:
-        """The files still to fetch, with their sizes. The hub is asked only if it has never been."""
-        config = self._config
-        if isinstance(config.model, Path) or self._is_a_copy():
+        """Return the files still to fetch, with their sizes. The Hub is asked only before the first download."""
+        if self._is_local or self._was_copied_in():
             return {}
-        sizes = self._recorded["sizes"] if self._recorded else self._wanted()
+        sizes = self._download_record["sizes"] if self._download_record else self._files_to_fetch()
         found = {name: _size(self.folder / name) for name in sizes}
-        # The user may edit a template or a config. Weights of another size were cut short.
-        cut = {name for name in sizes if name.endswith(".safetensors") and found[name] != sizes[name]}
-        return {name: size for name, size in sizes.items() if found[name] is None or name in cut}
+        # The user may edit a template or a config, but a weights file of another size is truncated.
+        truncated = {name for name in sizes if name.endswith(".safetensors") and found[name] != sizes[name]}
+        return {name: size for name, size in sizes.items() if found[name] is None or name in truncated}
 
-    def describe(self) -> None:
-        if not isinstance(self._config.model, Path) and self._is_a_copy():
+    def warn_if_copied(self) -> None:
+        if not self._is_local and self._was_copied_in():
             _log.warning(f"{self.folder} holds a model that Tunewright did not fetch. It is taken for HF_MODEL.")
 
     def download(self) -> bool:
-        """Whether there was anything to fetch."""
+        """Fetch the missing files, and return whether there were any."""
         config, missing = self._config, self.missing()
         if isinstance(config.model, Path):
             self.require()
@@ -50,25 +52,25 @@ class Base:
         if not missing:
             return False
         with atomic.writing(self.folder):
-            self._record.parent.mkdir(parents=True, exist_ok=True)
+            self._record_file.parent.mkdir(parents=True, exist_ok=True)
             for name in missing:
                 (self.folder / name).unlink(missing_ok=True)
-        hub, sizes = self._repository, self._wanted()
+        hub, sizes = self._repository, self._files_to_fetch()
         record = {"name": config.model, "revision": config.revision, "commit": hub.commit, "sizes": sizes}
-        atomic.write_text(self._record, json.dumps({"format_version": 1} | record))
+        atomic.write_text(self._record_file, json.dumps({"format_version": 1} | record))
         _log.info(f"Fetching {sum(missing.values()) / 1e9:.1f} GB of {hub.name}, at commit {hub.commit[:8]}.")
         hub.fetch(missing, into=self.folder)
         return True
 
     def require(self) -> None:
-        """Needs no network."""
-        if isinstance(self._config.model, Path) and not (self.folder / "config.json").exists():
+        """Raise unless the whole model is there. This needs no network."""
+        if self._is_local and not (self.folder / "config.json").exists():
             raise ModelError(f"HF_MODEL names {self.folder}, which is not a folder with a config.json.")
-        whole = isinstance(self._config.model, Path) or self._is_a_copy() or (self._recorded and not self.missing())
-        if not whole:
+        if not (self._is_local or self._was_copied_in() or (self._download_record and not self.missing())):
             raise RunError(f"{self.folder} does not hold the whole model. Run the download step.")
 
     def open(self) -> Model:
+        """Open the model without reading its weights."""
         self.require()
         spec = self._config.spec  # only random weights depend on the device, and most steps have no GPU
         return open_model(
@@ -76,24 +78,29 @@ class Base:
         )
 
     def convert(self) -> bool:
-        """Check every tensor's name, shape and place, the tokenizer and the template. Whether that was news."""
-        model, marks = self.open(), self._config.workspace / "base"
+        """Check the tensors, the tokenizer and the chat template, and return False if they had been checked before.
+
+        NVIDIA's step converts the weights to another format. Tunewright needs no conversion, so it only records the
+        check.
+        """
+        model, base = self.open(), self._config.workspace / "base"
         Encoder(self.folder, self._config.spec.data)
         verified = json.dumps(identity.model_fingerprints(self.folder, model), indent=2) + "\n"
         _log.info(f"{len(model.source.tensors):,} tensors are as config.json describes. They need no conversion.")
-        with atomic.writing(marks):
-            marks.mkdir(parents=True, exist_ok=True)
-            if (marks / MARKER).exists() and _size(file := marks / "verified.json") and file.read_text() == verified:
+        with atomic.writing(base):
+            base.mkdir(parents=True, exist_ok=True)
+            if (base / MARKER).exists() and _size(file := base / "verified.json") and file.read_text() == verified:
                 return False
-        atomic.write_text(marks / "verified.json", verified)
-        if not (marks / MARKER).exists():  # NVIDIA's own conversion may be here
-            atomic.write_text(marks / MARKER, "0")
+        atomic.write_text(base / "verified.json", verified)
+        if not (base / MARKER).exists():  # NVIDIA's own conversion may be here
+            atomic.write_text(base / MARKER, "0")
         return True
 
     @property
-    def _recorded(self) -> dict[str, Any] | None:
+    def _download_record(self) -> dict[str, Any] | None:
+        """The name, commit and file sizes of an earlier download, which must be of the configured model."""
         try:
-            record = json.loads(self._record.read_bytes())
+            record = json.loads(self._record_file.read_bytes())
         except (OSError, ValueError):
             return None
         config = self._config
@@ -107,24 +114,25 @@ class Base:
     @cached_property
     def _repository(self) -> Repository:
         config = self._config
-        revision = self._recorded["commit"] if self._recorded else config.revision
-        return Repository(str(config.model), "model", revision, config.recipe.hub_cache, config.token)
+        revision = self._download_record["commit"] if self._download_record else config.revision
+        return Repository(str(config.model), "model", revision, config.dataprep.hub_cache, config.token)
 
-    def _wanted(self) -> dict[str, int]:
+    def _files_to_fetch(self) -> dict[str, int]:
+        """Return the sizes of the top-level files and the chat templates, without weights in other formats."""
         sizes = self._repository.sizes
         if not any(name.endswith(".safetensors") for name in sizes):
             raise ModelError(f"{self._config.model} has no safetensors weights, and no others are read.")
         top = (name for name in sizes if "/" not in name or name.endswith(".jinja"))
         return {name: sizes[name] for name in top if not name.endswith(_OTHER_WEIGHTS)}
 
-    def _is_a_copy(self) -> bool:
-        """Whether somebody else put a model there. Only a download that they left unfinished is taken over."""
+    def _was_copied_in(self) -> bool:
+        """Return whether the user put the model there. An unfinished Hub download does not count, and is resumed."""
         if _link_mark(self.folder).exists() and self.folder.is_symlink():
             raise RunError(f"{self.folder} links to an earlier HF_MODEL. Remove the link, or choose another WORKSPACE.")
-        if self._recorded or not (self.folder / "config.json").exists():
+        if self._download_record or not (self.folder / "config.json").exists():
             return False
         try:
-            return not (self._record.parent / "huggingface").exists() or bool(Checkpoint(self.folder))
+            return not (self._record_file.parent / "huggingface").exists() or bool(Checkpoint(self.folder))
         except ModelError:
             return False
 
@@ -134,7 +142,7 @@ def _size(file: Path) -> int | None:
 
 
 def _link(link: Path, folder: Path) -> None:
-    """For the layout's sake only. A real folder there is left alone."""
+    """Link MODEL_DIR to a local model, so that the workspace has NVIDIA's layout. A real folder is left alone."""
     with atomic.writing(link):
         if link.is_symlink() and link.resolve() != folder.resolve():
             link.unlink()
@@ -145,4 +153,5 @@ def _link(link: Path, folder: Path) -> None:
 
 
 def _link_mark(link: Path) -> Path:
+    """Return the file that shows that Tunewright made this link."""
     return link.with_name(f".{link.name}.link")

@@ -1,0 +1,204 @@
+"""Debug models: model folders without weights, for `model.init=random`.
+
+They come in the real sizes, for benchmarks, and in a tiny size that keeps a recipe's features and trains in seconds.
+"""
+
+import json
+import math
+import random
+import tempfile
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+
+from tunewright.config import recipes
+from tunewright.config.spec import UNSET_LAYOUT, Spec
+from tunewright.cookbook.rows import write_rows
+from tunewright.data.template_source import with_image_parts
+from tunewright.distributed.world import launched_size
+from tunewright.errors import SpecError
+from tunewright.plan.layout import Layout
+from tunewright.runs import atomic
+
+SUPER_PATTERN = "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME"
+LIGHTNING = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_nextn_predict_layers": 1,
+    "hidden_size": 2688,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+_TINY_LANGUAGE = {
+    "model_type": "nemotron_h",
+    "architectures": ["NemotronHForCausalLM"],
+    "hybrid_override_pattern": "ME*E",
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+}
+_TINY_VISION = {
+    "model_type": "radio",
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_img_size": 128,
+    "video_temporal_patch_size": 2,
+}
+_ROWS, _LENGTH, _STEPS, _BATCH_SIZE = 48, 128, 3, 4
+
+
+def super_vl_config(pattern: str = SUPER_PATTERN) -> dict[str, Any]:
+    """Return Nemotron 3.5 Super VL's config, with the layers of `pattern`. Omitted keys take transformers' defaults."""
+    return {
+        "model_type": "nemotron_h_omni",
+        "architectures": ["NemotronH_Omni_Reasoning_V3"],
+        "dtype": "bfloat16",
+        "projector_hidden_size": 20480,
+        "vision_config": {"model_type": "radio", "video_temporal_patch_size": 2},
+        "llm_config": {
+            "model_type": "nemotron_h",
+            "hybrid_override_pattern": pattern,
+            "num_nextn_predict_layers": 1,
+            "num_key_value_heads": 2,
+            "n_routed_experts": 512,
+            "num_experts_per_tok": 22,
+            "moe_intermediate_size": 2688,
+            "moe_latent_size": 1024,
+            "moe_shared_expert_intermediate_size": 5376,
+            "routed_scaling_factor": 5.0,
+        },
+    }
+
+
+def write_debug_model(folder: Path, config: dict[str, Any], tokenizer: Any) -> Path:
+    """Write a model folder with this config and no weights.
+
+    `tokenizer` is given Nemotron's chat template, and the turn, think and image tokens that it lacks.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<image>", "<img>", "</img>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = with_image_parts(files(__package__).joinpath("debug_model.jinja").read_text())
+    tokenizer.save_pretrained(folder)
+    if "vision_config" in config:
+        key = "image_token_id" if "image_token_id" in config else "img_context_token_id"
+        config = config | {key: tokenizer.convert_tokens_to_ids("<image>")}
+        transformers.NemotronH_Omni_Reasoning_V3ImageProcessor().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    return folder
+
+
+def shrink(spec: Spec, folder: str | Path) -> Spec:
+    """Write a tiny model of a recipe's family in `folder`, and return the recipe's spec changed to train it.
+
+    Made-up rows are written too, unless the recipe uses mock tokens. Each kind of parallelism in the spec is kept, with
+    a degree of two.
+    """
+    if not spec.recipe.name:
+        raise SpecError("--tiny shrinks a recipe. Name one with --recipe.")
+    family = recipes.find(spec.recipe.name).family
+    has_images = family == "vision" and not spec.data.fill
+    folder = _write_once(Path(folder).expanduser().absolute(), family, bool(spec.train.mtp_weight), has_images)
+    layout = _small_layout(Layout.given(spec.parallel))
+    processes = launched_size() or layout.processes
+    exceptions = {_one_layer(key): value for key, value in spec.train.matmul_exceptions.items()}
+    return spec.updated(
+        UNSET_LAYOUT if processes % layout.processes else layout.settings(),
+        {"parallel.processes": processes},
+        {"model": {"path": folder / "model", "revision": None, "init": "random"}},
+        {} if spec.data.format == "mock" else recipes.NO_DATA | {"data.path": folder / "rows.jsonl", "data.blend": {}},
+        {"data.max_length": _LENGTH},
+        {"train.max_steps": _STEPS, "train.batch_size": _BATCH_SIZE, "train.matmul_exceptions": exceptions},
+        {"train.pack_tokens": 2 * _LENGTH if spec.data.packing else None},
+        {"train.save": True} | ({"train.device": "cpu"} if torch.cuda.device_count() < processes else {}),
+    )
+
+
+def _small_layout(layout: Layout) -> Layout:
+    tp, pp, cp, ep = (min(2, degree, layout.processes) for degree in (layout.tp, layout.pp, layout.cp, layout.ep))
+    stage = math.lcm(tp * cp, ep, min(2, max(1, layout.stage_size)))
+    return Layout(pp * stage, tp, pp, cp, ep, stage, (1, 3) if pp > 1 else None)
+
+
+def _one_layer(key: str) -> str:
+    """Shrink a matmul exception such as `first:4` to one layer."""
+    end, colon, _ = key.partition(":")
+    return f"{end}:1" if colon else key
+
+
+def _write_once(parent: Path, family: str, mtp: bool, images: bool) -> Path:
+    """Write a tiny model and its rows, unless they exist. Under a launcher all ranks do this, and the first wins."""
+    folder = parent / "-".join([family, *["mtp"] * mtp, *["images"] * images])
+    if not folder.exists():
+        with atomic.writing(folder):
+            parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=parent) as name:
+                _write_tiny_model((draft := Path(name, "draft")) / "model", family, mtp)
+                _write_tiny_rows(draft, images)
+                with suppress(OSError):
+                    draft.rename(folder)
+    return folder
+
+
+def _write_tiny_model(folder: Path, family: str, mtp: bool) -> None:
+    config: dict[str, Any] = _TINY_LANGUAGE | {"num_nextn_predict_layers": int(mtp)}
+    config |= {"hybrid_override_pattern": "M-*-"} if family == "dense" else {}
+    config |= {"moe_latent_size": 32} if family in ("latent", "vision") else {}
+    if family == "vision":
+        omni = {"model_type": "nemotron_h_omni", "architectures": ["NemotronH_Omni_Reasoning_V3"]}
+        sizes = {"vit_hidden_size": _TINY_VISION["hidden_size"], "projector_hidden_size": 64}
+        config = omni | sizes | {"llm_config": config, "vision_config": _TINY_VISION}
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    write_debug_model(folder, config, transformers.TokenizersBackend(tokenizer_object=backend))
+    if family == "vision":
+        processor = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=64)
+        processor.save_pretrained(folder)
+
+
+def _write_tiny_rows(folder: Path, images: bool) -> None:
+    rng, rows = random.Random(0), []
+    for number in range(_ROWS):
+        a, b = rng.randrange(100), rng.randrange(100)
+        row = {"prompt": f"{a}+{b}?", "completion": str(a + b)}
+        if images and number % 2:
+            row["image"] = image = f"{number}.png"
+            Image.fromarray(np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)).save(folder / image)
+        rows.append(row)
+    write_rows(folder / "rows.jsonl", rows)

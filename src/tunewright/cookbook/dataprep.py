@@ -1,0 +1,335 @@
+"""The dataprep step, which writes a workspace's training and test rows from the finance data sets or the user's files.
+
+Rows are made in a draft folder, and replace the old ones only once they are complete. `summary.json` records their
+inputs, so that they are made again only when one changes.
+"""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tunewright.cookbook import finance
+from tunewright.cookbook.config import DataprepOptions
+from tunewright.cookbook.finance import DroppedRow, FinanceQuestion
+from tunewright.cookbook.rows import Progress, Row, write_rows
+from tunewright.cookbook.user_rows import UserRow, UserRows
+from tunewright.data.cache import file_digest
+from tunewright.data.files.hub import Repository
+from tunewright.data.files.source import find
+from tunewright.data.turns import images_in
+from tunewright.errors import DataError, RunError, SpecError
+from tunewright.runs import atomic
+
+FORMAT_VERSION = 1
+TRAIN, TEST = "train.jsonl", "test.jsonl"
+_SUMMARY, _DROPPED, _IMAGES = "summary.json", "dropped.jsonl", "images"
+_BOOKKEEPING = ("format_version", "inputs", "outputs", "image_files")
+_RULES = 1  # increase this whenever the same sources would give different rows
+_IMAGE_BYTES = 2 * 10**9  # of the whole of TAT-DQA, with a margin
+_TRAIN_KEY, _TEST_KEY = "TRAIN_FILE", "TEST_FILE"
+_FINANCE = {"TATDQA_DIR": finance.TATDQA, "BIZBENCH_DIR": finance.BIZBENCH}
+_TEMPLATES = ("user_template", "completion_template", "prompt_template")
+_log = logging.getLogger("tunewright")
+
+
+@dataclass
+class PreparedRows:
+    """The rows of both splits, with what must be reported about them."""
+
+    training: list[Row] = field(default_factory=list)
+    test: list[Row] = field(default_factory=list)
+    dropped: list[DroppedRow] = field(default_factory=list)
+    leaks: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Dataprep:
+    """The `dataprep` folder of a workspace."""
+
+    def __init__(self, path: Path, options: DataprepOptions) -> None:
+        self.path, self._options = path, options
+        self.sources = DataprepSources(options)
+        self._draft = path / f".next{atomic.PARTIAL}"
+        for key in options.names:
+            source = options.path(key)
+            if source and source.resolve().is_relative_to(path.resolve()):
+                raise RunError(f"{source} lies in {path}, which dataprep rewrites. Move it elsewhere.")
+            if source and key.endswith("_FILE") and path.resolve().is_relative_to(source.resolve()):
+                raise RunError(f"{key} holds the workspace, so dataprep would read its own rows. Name a file.")
+
+    def pending(self) -> str | None:
+        """Return why the rows must be made, or None. Rows that the user put or edited here are never replaced."""
+        summary = _read_json(self.path / _SUMMARY)
+        if _read_json(self._draft / _SUMMARY) or (not summary and atomic.is_vacant(self.path)):
+            return "it has not finished"
+        if not summary:
+            if self._options.official or self._options.names.keys() & {"TRAIN_FILE", "TEST_FILE"}:
+                raise RunError(f"{self.path} holds files that Tunewright did not make. Move them, to keep them.")
+            if not all((self.path / name).exists() for name in (TRAIN, TEST)):
+                raise RunError(
+                    f"{self.path} was not made by Tunewright, and lacks {TRAIN} or {TEST}. Add it, or move it."
+                )
+            return None
+        changes = self.sources.changes(summary["inputs"])
+        lost = [name for name in (TRAIN, TEST, *summary["image_files"]) if not (self.path / name).exists()]
+        if not (changes or lost):
+            return None
+        if edited := self._edited(summary):
+            raise RunError(f"{self.path / edited[0]} was edited, and dataprep must make it again. Move it, to keep it.")
+        return f"{' and '.join(changes)} changed" if changes else f"{lost[0]} is gone"
+
+    def make(self, progress: Progress) -> None:
+        """Make the rows. Images that an interrupted attempt drew from the same inputs are kept."""
+        self._adopt_draft()
+        if not self.pending():
+            return
+        draft, inputs = self._draft, self.sources.inputs
+        with atomic.writing(self.path):
+            if not (begun := _read_json(draft / "inputs.json")) or self.sources.changes(begun["inputs"]):
+                atomic.remove(draft)
+            (draft / _IMAGES).mkdir(parents=True, exist_ok=True)
+        _write_json(draft / "inputs.json", {"inputs": inputs})
+        built = self.sources.build(draft, progress)
+        _require_both_sides(built)
+        for name, rows in (
+            (_DROPPED, map(asdict, built.dropped)),
+            (TEST, built.test),
+            (TRAIN, built.training),
+        ):
+            with atomic.writing(self.path / name):
+                atomic.sync(write_rows(draft / name, rows))
+        images = {name.partition("#")[0] for row in [*built.training, *built.test] for name in _images_of(row)}
+        outputs = {name: file_digest(draft / name) for name in (TRAIN, TEST)}
+        _write_json(
+            draft / _SUMMARY, _counts(built) | {"inputs": inputs, "outputs": outputs, "image_files": sorted(images)}
+        )
+        self._adopt_draft()
+
+    def describe(self) -> dict[str, Any]:
+        """Log the counts of rows, drops and leaks, and return them."""
+        summary = _read_json(self.path / _SUMMARY)
+        if not summary or self._edited(summary):
+            note = f"The rows in {self.path} were put or edited there. They are used as they are; any leak is unknown."
+            _log.warning(note)
+            return {"notes": [note]}
+        training, with_images, test = summary["train_rows"], summary["train_rows_with_images"], summary["test_rows"]
+        _log.info(f"{training:,} training rows ({with_images:,} with images), {test:,} test rows.")
+        dropped = sum(summary["dropped"].values())
+        _log.info(f"Dropped {dropped:,} rows{f', which {self.path / _DROPPED} names' if dropped else ''}.")
+        for reason, count in list(summary["dropped"].items())[:8]:
+            _log.warning(f"  {count:,}: {reason}")
+        for leak, count in summary["leaks"].items():
+            _log.log(logging.WARNING if count else logging.INFO, f"Leaks: {count:,} {leak}.")
+        for note in summary["notes"]:
+            _log.warning(note)
+        return {key: value for key, value in summary.items() if key not in _BOOKKEEPING}
+
+    def _adopt_draft(self) -> None:
+        """Move a complete draft into place. Its summary moves last, so this is safe to interrupt and repeat."""
+        if not (new := _read_json(self._draft / _SUMMARY)):
+            return
+        old = _read_json(self.path / _SUMMARY) or {"image_files": []}
+        with atomic.writing(self.path):
+            (self.path / _IMAGES).mkdir(exist_ok=True)
+            for name in {*old["image_files"]} - {*new["image_files"]}:
+                (self.path / _IMAGES / Path(name).name).unlink(missing_ok=True)
+            for name in (*new["image_files"], _DROPPED, TEST, TRAIN, _SUMMARY):
+                if (self._draft / name).exists():
+                    (self._draft / name).replace(self.path / name)
+            atomic.remove(self._draft)
+
+    def _edited(self, summary: dict[str, Any]) -> list[str]:
+        """Return the files of rows that have changed since dataprep wrote them."""
+        files = {name: digest for name, digest in summary["outputs"].items() if (self.path / name).exists()}
+        return [name for name, digest in files.items() if file_digest(self.path / name) != digest]
+
+
+class DataprepSources:
+    """The sources of the rows: TRAIN_FILE or else the finance data sets, and TEST_FILE if it is set."""
+
+    def __init__(self, options: DataprepOptions) -> None:
+        self._options, self._read_rows = options, dict[str, UserRows]()
+        self._user_keys = [key for key in (_TRAIN_KEY, _TEST_KEY) if key in options.names]
+        self._finance_keys = [] if _TRAIN_KEY in options.names else list(_FINANCE)
+
+    @cached_property
+    def inputs(self) -> dict[str, list[str | None]]:
+        """Each input's name and, if it is on this machine, a hash of its content. This needs no network."""
+        options = self._options
+        inputs: dict[str, list[str | None]] = {"DATA_MODE": [f"rules {_RULES}, official: {options.official}", None]}
+        inputs |= {
+            f"data.{key}": [text, None] for key in ("system", *_TEMPLATES) if (text := getattr(options.data, key))
+        }
+        for key in self._user_keys:
+            reading = f"{options.names[key]} {options.data.columns} {options.data.split_by}"
+            inputs[key] = [reading, self._user_rows(key).digest if options.is_here(key) else None]
+        for key in self._finance_keys:
+            folder, dataset = options.path(key), _FINANCE[key]
+            digests = "".join(map(file_digest, dataset.local_files(folder))) if folder and folder.exists() else None
+            inputs[key] = [
+                options.names.get(key, dataset.revision),
+                digests and hashlib.sha256(digests.encode()).hexdigest(),
+            ]
+        return inputs
+
+    def changes(self, earlier: dict[str, Any]) -> list[str]:
+        """Return the inputs that differ from the `earlier` ones. One that has only moved, or is gone, does not."""
+
+        def same(key: str) -> bool:
+            (name, digest), (old_name, old_digest) = self.inputs[key], earlier[key]
+            return digest == old_digest if digest else name == old_name
+
+        return sorted({*self.inputs, *earlier} - {key for key in self.inputs if key in earlier and same(key)})
+
+    def disk_needs(self, out: Path) -> dict[Path, int]:
+        """Return the bytes to be written in each folder, and check that every source can be reached."""
+        self._check()
+        size = sum(self._user_rows(key).size for key in self._user_keys)
+        for key in self._finance_keys:
+            folder = self._options.path(key)
+            size += sum(file.stat().st_size for file in _FINANCE[key].local_files(folder)) if folder else _IMAGE_BYTES
+        fetched = sum(hub.sizes[name] for hub, names in self._repositories.values() for name in names)
+        return {self._options.hub_cache: fetched, out: size}
+
+    def build(self, out: Path, progress: Progress) -> PreparedRows:
+        """Read every source and split its rows, writing their images under `out`."""
+        self._check()
+        built = self._build_finance(out, progress) if self._finance_keys else PreparedRows()
+        for key in self._user_keys:
+            user_rows = self._user_rows(key)
+            user_rows.copy_images(out)
+            built.dropped += user_rows.dropped
+            built.notes += user_rows.notes
+            if user_rows.source.left_out and len(self._user_keys) == 1:
+                built.notes.append(f"{key} does not take {', '.join(user_rows.source.left_out[:5])}, of another split.")
+        test = self._user_rows(_TEST_KEY).rows if _TEST_KEY in self._user_keys else []
+        if _TRAIN_KEY in self._user_keys:
+            training, test = (
+                (self._user_rows(_TRAIN_KEY).rows, test) if test else self._user_rows(_TRAIN_KEY).hold_out()
+            )
+            built.training = [row.training for row in training if row.training]
+            _count_user_leaks(built, training, test)
+        elif test:
+            built.dropped += [
+                DroppedRow(row["id"], "it is held out, and TEST_FILE is scored instead") for row in built.test
+            ]
+            built.leaks = {}
+            built.notes.append("TEST_FILE is not compared with the finance training rows, so any leak is unknown.")
+        built.test = [row.test for row in test if row.test] or built.test
+        return built
+
+    def _check(self) -> None:
+        """Check the templates and the share of skipped rows. Rows that were already made are not checked again."""
+        for key in _TEMPLATES:
+            needed = [_TRAIN_KEY] if key == "prompt_template" else [_TRAIN_KEY, _TEST_KEY]
+            if getattr(self._options.data, key) and not {*needed} & {*self._user_keys}:
+                raise SpecError(
+                    f"SETTINGS has data.{key}, which joins columns, but the finance data sets have none. "
+                    f"Name your own rows in {' or '.join(needed)}, or remove the setting."
+                )
+        for key in self._user_keys:
+            self._user_rows(key).require_enough()
+
+    def _build_finance(self, out: Path, progress: Progress) -> PreparedRows:
+        options = self._options
+        fetched = {key: hub.fetch(files) for key, (hub, files) in self._repositories.items()}
+        reports, programs = (options.path(key) or fetched[key] for key in _FINANCE)
+        read = [*finance.read_tatdqa(reports, out, options.official, progress), *finance.read_bizbench(programs)]
+        items = [item for item in read if isinstance(item, FinanceQuestion)]
+        training, test, shared = (finance.split_by_official if options.official else finance.split_by_cookbook)(items)
+        notes = [
+            f"The copy of {dataset.name} has no {' or '.join(absent)} split."
+            for dataset, folder in ((finance.TATDQA, reports), (finance.BIZBENCH, programs))
+            if (absent := dataset.absent_splits(folder))
+        ]
+        if missing := sum(item.evidence_missing for item in items):
+            notes.append(
+                f"In {missing:,} rows, some of the marked evidence is not on the page that the model is given."
+            )
+        system = [{"role": "system", "content": options.data.system}] if options.data.system else []
+
+        def with_system(row: Row) -> Row:
+            return row | {"messages": [*system, *row["messages"]]}
+
+        return PreparedRows(
+            training=[with_system(item.training_row()) for item in training],
+            test=[with_system(item.test_row()) for item in test],
+            dropped=[*(item for item in read if isinstance(item, DroppedRow)), *shared],
+            leaks=finance.count_leaks(items, training, test),
+            notes=notes,
+        )
+
+    @cached_property
+    def _repositories(self) -> dict[str, tuple[Repository, list[str]]]:
+        """The data sets of which there is no local copy, each with the files to fetch."""
+        options, found = self._options, {}
+        for key in (key for key in self._finance_keys if key not in options.names):
+            dataset = _FINANCE[key]
+            try:
+                hub = Repository(dataset.repository, "dataset", dataset.revision, options.hub_cache, options.token)
+            except DataError as error:
+                raise DataError(f"{error} Or name a local copy in {key}.") from None
+            found[key] = hub, list(filter(dataset.is_wanted, hub.sizes))
+        return found
+
+    def _user_rows(self, key: str) -> UserRows:
+        if key not in self._read_rows:
+            options, split = self._options, "train" if key == _TRAIN_KEY else "test"
+            source = find(options.path(key) or options.names[key], split, options.hub_cache, options.token)
+            self._read_rows[key] = UserRows(source, key == _TRAIN_KEY, options.data)
+        return self._read_rows[key]
+
+
+def _count_user_leaks(built: PreparedRows, training: list[UserRow], test: list[UserRow]) -> None:
+    """Count the test rows whose question or document is also in training."""
+    asked = {question for row in training for question in row.questions}
+    built.leaks["test rows whose question is also in training"] = sum(bool(asked & {*r.questions[-1:]}) for r in test)
+    if documents := {row.document for row in training if row.document}:
+        if any(row.document for row in test):
+            built.leaks["test rows whose document is also in training"] = sum(r.document in documents for r in test)
+        else:
+            built.notes.append("No test row has a value for data.split_by, so any leak of documents is unknown.")
+
+
+def _counts(built: PreparedRows) -> dict[str, Any]:
+    return {
+        "train_rows": len(built.training),
+        "test_rows": len(built.test),
+        "train_rows_with_images": sum(bool(_images_of(row)) for row in built.training),
+        "test_tasks": dict(sorted(Counter(row["task"] for row in built.test).items())),
+        "dropped": dict(Counter(row.reason for row in built.dropped).most_common()),
+        "leaks": built.leaks,
+        "notes": built.notes,
+    }
+
+
+def _require_both_sides(built: PreparedRows) -> None:
+    if not (built.training and built.test):
+        reasons = Counter(row.reason for row in built.dropped).most_common(5)
+        detail = "".join(f"\n  {count:,} dropped: {reason}" for reason, count in reasons)
+        raise DataError(f"dataprep is left with no {'test' if built.training else 'training'} rows.{detail}")
+
+
+def _images_of(row: Row) -> list[str]:
+    return [part["image"] for message in row.get("messages", []) for part in images_in(message)]
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    atomic.write_text(file, json.dumps({"format_version": FORMAT_VERSION} | content, indent=2) + "\n")
+
+
+def _read_json(file: Path) -> dict[str, Any] | None:
+    """Read one of dataprep's own JSON files, or return None if it is missing or unreadable."""
+    try:
+        content = json.loads(file.read_bytes())
+        version = content["format_version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if version != FORMAT_VERSION:
+        raise RunError(f"{file} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade.")
+    return content
