@@ -16,8 +16,8 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from tunewright.cookbook.dataprep import bizbench
-from tunewright.cookbook.dataprep.items import Item
+from tunewright.cookbook import finance
+from tunewright.cookbook.finance import FinanceQuestion
 
 
 def check(file: Path, model: str, cache: Path) -> dict[str, float]:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs="+", default=[25_000, 250_000])
     options = parser.parse_args()
-    items = [item for item in bizbench.read(options.bizbench) if isinstance(item, Item)]
+    items = [item for item in finance.read_bizbench(options.bizbench) if isinstance(item, FinanceQuestion)]
     for count in options.rows:
         with tempfile.TemporaryDirectory() as name:
             with (file := Path(name, "rows.jsonl")).open("w") as stream:

@@ -12,7 +12,7 @@ from bisect import bisect
 from pathlib import Path
 
 import tunewright
-from tunewright.benchmark.stand_in import SUPER_PATTERN, super_vl_config
+from tunewright.benchmark.debug_model import SUPER_PATTERN, super_vl_config
 from tunewright.errors import SpecError
 from tunewright.models.registry import find_family
 from tunewright.plan import memory

@@ -18,7 +18,7 @@ import tokenizers
 import transformers
 
 import tunewright
-from tunewright.benchmark.stand_in import write_debug_model
+from tunewright.benchmark.debug_model import write_debug_model
 from tunewright.cookbook.rows import chat_row, write_rows
 
 CONFIG = {

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tunewright
-from tunewright.benchmark.workloads import WORKLOADS, Kind
+from tunewright.benchmark.workloads import WORKLOADS, RowKind
 from tunewright.plan.layout import Layout
 from tunewright.training import checks
 from tunewright.training.checkpoint import Checkpointer
@@ -28,12 +28,12 @@ FULL = {"method": "full", "train.lr": 6e-6}
 CASES = {  # rows, and settings; the gpus are those of NVIDIA's recipes, but that an H200 stands in for a GB200
     "cookbook": (FINANCE, "H200", {"parallel": {"processes": 8, "tp": 2, "ep": 8}}),
     "sft": (
-        replace(FINANCE, kinds=(Kind(0.5, 1300, 2000, image=True), Kind(0.5, 2096, 2000)), spread=0),
+        replace(FINANCE, kinds=(RowKind(0.5, 1300, 2000, image=True), RowKind(0.5, 2096, 2000)), spread=0),
         "H100",
         FULL | {"parallel": {"processes": 64, "stages": (44, 44), "ep": 32}, "train.batch_size": 1280},
     ),
     "long": (
-        replace(FINANCE, kinds=(Kind(1, 65536, 65536),), spread=0),
+        replace(FINANCE, kinds=(RowKind(1, 65536, 65536),), spread=0),
         "H200",
         FULL
         | {"parallel": {"processes": 128, "stages": (38, 50), "cp": 32, "ep": 64}}

@@ -20,8 +20,7 @@ import torch
 import transformers
 
 import tunewright
-from tunewright.benchmark.run import write_workload
-from tunewright.benchmark.timing import WARM_UP_STEPS, measure
+from tunewright.benchmark.run import WARM_UP_STEPS, measure, write_workload
 from tunewright.kernels.mamba import causal_conv
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora

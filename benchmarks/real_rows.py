@@ -15,9 +15,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tunewright.benchmark.stand_in import write_debug_model
-from tunewright.cookbook.pages import draw_table
-from tunewright.cookbook.rows import Row, chat_row, write_rows
+from tunewright.benchmark.debug_model import write_debug_model
+from tunewright.cookbook.rows import Row, chat_row, draw_table, write_rows
 
 
 def tatqa_rows(file: Path, out: Path) -> Iterator[Row]:

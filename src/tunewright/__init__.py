@@ -8,13 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tunewright.benchmark.debug_model import shrink
     from tunewright.benchmark.run import bench
-    from tunewright.benchmark.shrinking import shrink
     from tunewright.config.recipes import recipe, recipes
     from tunewright.config.spec import Spec
-    from tunewright.cookbook.chain import submit_cookbook
     from tunewright.cookbook.demo import demo
-    from tunewright.cookbook.steps import run_cookbook
+    from tunewright.cookbook.steps import run_cookbook, submit_cookbook
     from tunewright.data.inspection import check_data, show_data
     from tunewright.errors import TunewrightError
     from tunewright.evaluation.evaluate import evaluate

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tunewright
-from tunewright.benchmark import shrinking
+from tunewright.benchmark import debug_model
 from tunewright.config import recipes
 from tunewright.config.hub import read_json
 from tunewright.errors import SpecError
@@ -138,7 +138,7 @@ def test_tiny_models_share_a_folder_and_follow_a_launcher(tmp_path, monkeypatch)
         first, second, text = pool.map(lambda name: tunewright.shrink(tunewright.recipe(name), tmp_path), names)
     assert first.model == second.model and len(list(tmp_path.iterdir())) == 2
     assert "vision_config" not in read_json(Path(text.model.path, "config.json"))
-    monkeypatch.setattr(shrinking, "launched_size", lambda: 2)
+    monkeypatch.setattr(debug_model, "launched_size", lambda: 2)
     parallel = tunewright.shrink(tunewright.recipe("super-vl-sft-h100"), tmp_path).parallel
     assert (first.parallel.processes, parallel.processes, parallel.ep) == (4, 2, "auto")
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tunewright import Spec
-from tunewright.benchmark.stand_in import super_vl_config, write_debug_model
+from tunewright.benchmark.debug_model import super_vl_config, write_debug_model
 from tunewright.data.conversation import parse_conversation
 from tunewright.data.encoder import Encoder
 from tunewright.errors import DataError, ModelError

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tunewright
-from tunewright.benchmark.stand_in import super_vl_config
+from tunewright.benchmark.debug_model import super_vl_config
 from tunewright.distributed import host
 from tunewright.distributed.world import ALONE
 from tunewright.errors import SpecError

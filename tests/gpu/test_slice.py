@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import tunewright
-from tunewright.benchmark.stand_in import super_vl_config, write_debug_model
+from tunewright.benchmark.debug_model import super_vl_config, write_debug_model
 from tunewright.data.packing import MicroBatch
 from tunewright.models.common.moe import Router
 from tunewright.models.nemotron_h.family import NemotronHFamily

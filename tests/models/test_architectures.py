@@ -7,7 +7,7 @@ from dataclasses import astuple
 import pytest
 
 from tunewright import Spec
-from tunewright.benchmark.stand_in import LIGHTNING, LLAMA_8B, super_vl_config
+from tunewright.benchmark.debug_model import LIGHTNING, LLAMA_8B, super_vl_config
 from tunewright.config.hub import read_json
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora

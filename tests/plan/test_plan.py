@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from tunewright import Spec, plan_training
-from tunewright.benchmark import stand_in
+from tunewright.benchmark import debug_model
+from tunewright.benchmark.debug_model import LLAMA_8B, super_vl_config
 from tunewright.benchmark.run import write_workload
-from tunewright.benchmark.stand_in import LLAMA_8B, super_vl_config
 from tunewright.data import reading
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
@@ -211,7 +211,9 @@ def test_the_five_layer_slice_is_predicted(tmp_path, record_property, matmul, pe
     ],
 )
 def test_slices_that_train_all_weights_are_predicted(tmp_path, record_property, name, settings, peak_gib):
-    first_13 = stand_in.LIGHTNING | {"hybrid_override_pattern": stand_in.LIGHTNING["hybrid_override_pattern"][:13]}
+    first_13 = debug_model.LIGHTNING | {
+        "hybrid_override_pattern": debug_model.LIGHTNING["hybrid_override_pattern"][:13]
+    }
     config = super_vl_config("MEM*E")["llm_config"] if name == "super" else first_13
     alone = "method=full data.max_length=8192 train.batch_size=8 train.mtp_weight=0"
     answer = plan(written(tmp_path, config | {"vocab_size": 8192}), "H200", f"{alone} {settings}")

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tunewright import Spec
-from tunewright.benchmark.stand_in import write_debug_model
+from tunewright.benchmark.debug_model import write_debug_model
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.dataset import read_examples
 from tunewright.data.encoder import Encoder

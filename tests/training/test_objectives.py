@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from typer.testing import CliRunner
 
 import tunewright
-from tunewright.benchmark.stand_in import LLAMA_8B
+from tunewright.benchmark.debug_model import LLAMA_8B
 from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import ModelError, RunError, SpecError

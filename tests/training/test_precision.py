@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tunewright
-from tunewright.benchmark.stand_in import super_vl_config
+from tunewright.benchmark.debug_model import super_vl_config
 from tunewright.errors import RunError, SpecError
 from tunewright.kernels.matmul import _Emulated
 from tunewright.models.registry import read_shape
