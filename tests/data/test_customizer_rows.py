@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
-from tunewright.data.columns import Columns
+from tunewright.data import sources
+from tunewright.data.columns import Columns, PromptTemplate
 from tunewright.data.encoder import Encoder
-from tunewright.data.files import customizer
-from tunewright.data.prompt_template import PromptTemplate
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
 from tunewright.evaluation.questions import prompt_of
@@ -63,8 +62,8 @@ def tokenizer(checkpoint):
     ],
 )
 def test_the_layout(names, training, validation):
-    assert customizer.choose(names.split(), "train") == training.split()
-    assert customizer.choose(names.split(), "validation") == validation.split()
+    assert sources.customizer_layout(names.split(), "train") == training.split()
+    assert sources.customizer_layout(names.split(), "validation") == validation.split()
 
 
 @given(
@@ -74,19 +73,19 @@ def test_the_layout(names, training, validation):
 )
 def test_no_file_is_in_two_splits(paths):
     names = {"/".join(path) + ".jsonl" for path in paths}
-    chosen = [name for split in ("train", "validation", "test") for name in customizer.choose(names, split)]
+    chosen = [name for split in ("train", "validation", "test") for name in sources.customizer_layout(names, split)]
     assert len(chosen) == len(set(chosen))
 
 
 def test_roles_come_before_the_layout(tmp_path):
     roles = {"deep/a.csv": "train", "train.jsonl": "validation", "val.jsonl": "test", "../outside.jsonl": "train"}
-    (tmp_path / customizer.ROLES).write_text(json.dumps(roles))
-    names = [customizer.ROLES, "deep/a.csv", "train.jsonl", "val.jsonl", "train_later.jsonl"]
-    assert customizer.choose_in(tmp_path, names, "train") == ["deep/a.csv", "train_later.jsonl"]
-    assert customizer.choose_in(tmp_path, names, "validation") == ["train.jsonl"]
-    (tmp_path / customizer.ROLES).write_text('{"train.jsonl": "training"}')
+    (tmp_path / sources.ROLES).write_text(json.dumps(roles))
+    names = [sources.ROLES, "deep/a.csv", "train.jsonl", "val.jsonl", "train_later.jsonl"]
+    assert sources.customizer_files(tmp_path, names, "train") == ["deep/a.csv", "train_later.jsonl"]
+    assert sources.customizer_files(tmp_path, names, "validation") == ["train.jsonl"]
+    (tmp_path / sources.ROLES).write_text('{"train.jsonl": "training"}')
     with pytest.raises(DataError, match="train, validation or test"):
-        customizer.choose_in(tmp_path, names, "train")
+        sources.customizer_files(tmp_path, names, "train")
 
 
 def test_validation_files_take_the_place_of_the_share(checkpoint, tmp_path):

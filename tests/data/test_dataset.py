@@ -8,7 +8,7 @@ from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
-from tunewright.data import cache, dataset, reading
+from tunewright.data import cache, dataset
 from tunewright.data.encoder import Encoder
 from tunewright.errors import CheckError, DataError
 from tunewright.training.checks import check_finite
@@ -41,7 +41,7 @@ def test_among_several_files_a_line_comes_with_its_file(checkpoint, tmp_path, se
     assert report.skipped[0].line == 3 and report.skipped[0].reason.startswith(f"in {second}, ")
     assert [row.file for row in tunewright.show_data(spec)] == ["a.jsonl"] * 2 + [second] * 3
 
-    rows = reading.read_split(spec, Encoder(checkpoint("moe"), spec.data)).training
+    rows = dataset.read_split(spec, Encoder(checkpoint("moe"), spec.data)).training
     assert len(rows) > 4 and {row.origin for row in rows[3:]} == {f"line 2 of {second}"}
     with pytest.raises(CheckError, match=f"lines 1, 2 of a.jsonl; 1 of {second} in rows"):
         check_finite({"loss": float("nan")}, 1, rows[2::-1], "rows")
@@ -74,7 +74,7 @@ def test_a_document_is_never_on_both_sides(checkpoint, tmp_path, split_by, seed)
     rows = [chat_row(str(line), "A", f"{report}.png") | {"report": report} for line, report in enumerate(reports)]
     settings = {"data.validation": 0.2, "data.split_by": split_by, "train.seed": seed}
     spec = tiny.spec_for(checkpoint("vision"), write_rows(tmp_path / "rows.jsonl", rows), settings)
-    split = reading.read_split(spec, Encoder(checkpoint("vision"), spec.data))
+    split = dataset.read_split(spec, Encoder(checkpoint("vision"), spec.data))
     training, validation = ({reports[row.line - 1] for row in side} for side in (split.training, split.validation))
     assert not training & validation and len(split.training) + len(split.validation) == 60
     assert 11 <= len(split.validation) <= 13
@@ -86,8 +86,8 @@ def test_a_document_is_never_on_both_sides(checkpoint, tmp_path, split_by, seed)
 def cached(checkpoint, tmp_path, monkeypatch):
     """A function that checks a file, and says whether it had to encode it."""
     monkeypatch.setenv("TUNEWRIGHT_CACHE", str(tmp_path / "cache"))
-    model, encodings, fill = shutil.copytree(checkpoint("vision"), tmp_path / "model"), [], dataset._fill
-    monkeypatch.setattr(dataset, "_fill", lambda *arguments: encodings.append(fill(*arguments)))
+    model, encodings, fill = shutil.copytree(checkpoint("vision"), tmp_path / "model"), [], dataset._fill_store
+    monkeypatch.setattr(dataset, "_fill_store", lambda *arguments: encodings.append(fill(*arguments)))
     Image.new("RGB", (64, 64)).save(tmp_path / "a.bmp")
     write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A", "a.bmp"), chat_row("Q", "A", ".\\b.bmp")])
 

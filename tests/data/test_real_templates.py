@@ -11,8 +11,8 @@ from PIL import Image
 
 from tunewright import Spec
 from tunewright.cookbook.rows import write_rows
-from tunewright.data.encoder import Encoder, sides_of
-from tunewright.data.reading import read_split
+from tunewright.data.dataset import read_split
+from tunewright.data.encoder import Encoder, flatten_examples
 from tunewright.inference.sampling import AnswerReader
 
 from support import templates, tiny
@@ -167,9 +167,14 @@ def write_vision_folder(folder, name, words, plain):
 def check_turn(encoder, row, prompt, turn, stops):
     """Some example begins with the prompt, and has loss from there through the first stop token and no further."""
     holding = [
-        one for one in sides_of([row]) if one.ids[: len(prompt)].tolist() == prompt and one.loss_mask[len(prompt)]
+        one
+        for one in flatten_examples([row])
+        if one.ids[: len(prompt)].tolist() == prompt and one.loss_mask[len(prompt)]
     ]
-    assert len(holding) == 1, (encoder.decode(prompt), [encoder.decode(one.ids.tolist()) for one in sides_of([row])])
+    assert len(holding) == 1, (
+        encoder.decode(prompt),
+        [encoder.decode(one.ids.tolist()) for one in flatten_examples([row])],
+    )
     ids, mask = holding[0].ids[len(prompt) :].tolist(), holding[0].loss_mask[len(prompt) - 1 :]
     stop = encoder.tokenizer.convert_tokens_to_ids(stops[-1] if "tool_calls" in turn else stops[0])
     length = ids.index(stop) + 1

@@ -15,7 +15,7 @@ from PIL import Image
 import tunewright
 from tunewright.cookbook.rows import write_rows
 from tunewright.data.columns import Columns
-from tunewright.data.row_notes import notes_on
+from tunewright.data.rows import notes_on
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
 

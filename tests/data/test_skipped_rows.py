@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import tunewright
 from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
-from tunewright.data import reading
+from tunewright.data import dataset
 from tunewright.data.encoder import Encoder
 from tunewright.errors import DataError, SpecError
 
@@ -131,6 +131,6 @@ def test_a_stream_that_goes_bad_saves_and_stops(spec, tmp_path):
 def test_equal_prompts_are_held_out_together(spec, checkpoint):
     rows = [row | {"completion": answer} for answer in ("7.5", "7.5", "2019") for row in good(50)]
     job = spec(rows, "data.validation=0.1")
-    split = reading.read_split(job, Encoder(checkpoint("dense"), job.data))
+    split = dataset.read_split(job, Encoder(checkpoint("dense"), job.data))
     training, validation = ({(row.line - 1) % 50 for row in side} for side in (split.training, split.validation))
     assert (len(split.validation), len(validation), len(training), split.report.overlap) == (15, 5, 45, 0)

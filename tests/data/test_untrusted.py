@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,9 +20,9 @@ from tunewright import Spec
 from tunewright.cookbook.rows import write_rows
 from tunewright.data import sandbox
 from tunewright.data.columns import Columns
-from tunewright.data.confinement import Confined
 from tunewright.data.dataset import fingerprint
 from tunewright.data.encoder import Encoder
+from tunewright.data.files import ConfinedFolder
 from tunewright.data.images import image_file, resolve_image
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, ModelError, TunewrightError
@@ -68,17 +70,19 @@ def test_a_row_names_no_file_outside_its_data_set(checkpoint, data_set):
 def test_no_spelling_of_a_path_leads_out(data_set, parts):
     for name in "".join(parts), "/".join(parts):
         try:
-            place = resolve_image(name, Confined(data_set, Path("training")))
+            place = resolve_image(name, ConfinedFolder(data_set, Path("training")))
         except DataError:
             continue
         assert image_file(place).resolve().is_relative_to(data_set)
 
 
 def test_a_row_in_a_request_has_only_inline_images(data_set):
-    assert parse_row(pictured("data:;base64,AAAA"), Confined(), Columns({})).content.images == ("data:;base64,AAAA",)
+    assert parse_row(pictured("data:;base64,AAAA"), ConfinedFolder(), Columns({})).content.images == (
+        "data:;base64,AAAA",
+    )
     for image in str(data_set / "own.png"), "README.md", (data_set / "own.png").as_uri(), "http://127.0.0.1/a.png":
         with pytest.raises(DataError, match=r"must be a data: URL|not fetched"):
-            parse_row(pictured(image), Confined(), Columns({}))
+            parse_row(pictured(image), ConfinedFolder(), Columns({}))
 
 
 @pytest.mark.parametrize("name", ["llama", SMOL_LM, SMOL_VLM])
@@ -87,33 +91,38 @@ def test_the_sandbox_renders_as_transformers_does(checkpoint, name):
     turns = [{"role": "user", "content": "é <b> \u2028"}, {"role": "assistant", "content": "7"}]
     turns[1] |= {"reasoning": "So."} if name in tiny.CONFIGS else {}  # the others' templates have no place for it
     row = {"messages": turns * 2, "tools": [{"name": "price", "description": "<€>", "parameters": {"b": 1, "a": 2}}]}
-    conversation = parse_row(row, Confined(), Columns({})).content
+    conversation = parse_row(row, ConfinedFolder(), Columns({})).content
     stock, confined = (Encoder(folder, Spec().updated({"data.confined": flag}).data) for flag in (False, True))
     for method in Encoder.encode, Encoder.encode_prompt:
         want, got = method(stock, conversation), method(confined, conversation)
         assert fingerprint([got]) == fingerprint([want])
 
 
-def test_a_template_cannot_reach_out_or_run_on(monkeypatch, tmp_path):
-    quick = tmp_path / "child.py"
-    quick.write_text(sandbox._CHILD.read_text().replace("ITIMER_PROF, MAX_SECONDS", "ITIMER_PROF, 0.3"))
-    monkeypatch.setattr(sandbox, "_CHILD", quick)
+def test_a_template_cannot_reach_out_or_run_on(monkeypatch):
+    assert sandbox.MAX_SECONDS == 5
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.3)
     box, variables = sandbox.Sandbox(), {"messages": []}
     for template, error, message in [
         ("{{ ''.__class__.__mro__ }}", DataError, "unsafe"),
-        (f"{{% include '{quick}' %}}", DataError, "no loader"),
+        (f"{{% include '{__file__}' %}}", DataError, "no loader"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", DataError, "recursion"),
         ("{{ 'x' * 2000000 }}", DataError, "over the limit"),
-        ("{{ 'x' | center(10 ** 10) }}", ModelError, "limit of 5 s or 1 GiB"),
+        ("{{ 'x' | center(10 ** 10) }}", ModelError, "limit of 0.3 s or 1 GiB"),
         ("{{ 9 ** (9 ** 10) }}", ModelError, "limit"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", ModelError, "limit"),
     ]:
         with pytest.raises(error, match=message):
             box.render(template, variables)
         assert box.render("{% generation %}{{ messages | tojson }}{% endgeneration %}", variables) == "[]"
-    child = box._child
+    child = box._child.process
     del box
     assert child.returncode is not None
+
+
+def test_the_sandboxs_child_imports_little():
+    heavy = "{'numpy', 'pydantic', 'torch', 'transformers'}"
+    script = f"import sys, tunewright.data.sandbox; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_template_that_runs_away_on_a_row_ends_the_job(checkpoint, text_file):

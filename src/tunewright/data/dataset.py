@@ -1,148 +1,297 @@
-"""A whole source of rows: those that can be trained on, and an account of the rest."""
+"""Data sets that are encoded in advance: reading them through the cache, and holding out validation examples.
+
+The rows also decide some chat template arguments, so that a model is later prompted as it was trained.
+"""
 
 import hashlib
 import logging
 import sqlite3
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, get_args
 
 import numpy as np
 
+from tunewright.config.spec import Spec
 from tunewright.data import cache
-from tunewright.data.encoder import Encoder, Example, sides_of
-from tunewright.data.files.source import Source, find_rows
-from tunewright.data.rows import RowKind, encode_rows
-from tunewright.data.skipped import Reason, Skipped, check_skipped, describe_skipped, group_reasons
-from tunewright.data.store import Examples, Store
-from tunewright.errors import DataError
+from tunewright.data.cache import CachedExamples, ExampleStore
+from tunewright.data.chat_template import SWITCH_NAME, USE_PROMPT_TEMPLATE
+from tunewright.data.encoder import Encoder, Example, flatten_examples
+from tunewright.data.report import DataReport, SkippedRow, is_too_many, skip_reasons
+from tunewright.data.rows import RowCounts, RowKind, encode_source
+from tunewright.data.sources import DataSource, find_rows, validation_setting
+from tunewright.data.supervision import AnswerStyle
+from tunewright.errors import DataError, SpecError
+from tunewright.runs.checksums import seed_for
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
 _PROGRESS_SECONDS = 30
 _log = logging.getLogger("tunewright")
+_CHATS = {"with_reasoning", "without_reasoning"}
 
 
 @dataclass(frozen=True)
-class DataReport:
-    """What a source holds for one model. The counts are of usable rows; `docs/data.md` explains each."""
+class DataSplit:
+    training: CachedExamples
+    validation: CachedExamples
+    report: DataReport  # with the overlap, and any validation file's own report
 
-    path: str
-    rows: int
-    skipped: tuple[Skipped, ...]
-    tokens: int
-    supervised_tokens: int
-    longest: int
-    images: int
-    notes: tuple[str, ...]
-    lengths: dict[str, int]
-    columns: dict[str, int]
-    preference_pairs: int
-    duplicates: int
-    answers: dict[str, int]  # how many rows have an answer of each style
-    skipped_reasons: tuple[Reason, ...] = ()
-    template_args: dict[str, Any] = field(default_factory=dict)  # those that the rows decide
-    overlap: int | None = None
-    validation: "DataReport | None" = None
+
+def read_split(spec: Spec, encoder: Encoder) -> DataSplit:
+    """Encode a job's training and validation data, and report any prompts or documents that the two share."""
+    held_out, split_by = validation_setting(spec.data), spec.data.split_by
+    training, report = _read_for_objective(spec, encoder, spec.data.path, "train")
+    report = with_template_args(report, encoder)
+    if split_by and training and not any(training.keys("document")):
+        raise DataError(f"data.split_by={split_by}, but no row of {spec.data.path} has a value for it.")
+    if not (held_out and training):
+        return DataSplit(training, training.subset([]), report)
+    if isinstance(held_out, str):
+        validation, validation_report = _read_for_objective(spec, encoder, held_out, "validation")
+        if held_out == spec.data.path:
+            validation_report = replace(validation_report, path=f"{held_out} (validation)")
+        report = replace(report, validation=validation_report)
+    else:
+        training, validation = _hold_out(training, held_out, spec.train.seed)
+
+    shared, notes = _shared_keys(training, validation, "prompt"), list(report.notes)
+    leaks = {"ask what a training row asks": shared}
+    if split_by:
+        leaks[f"share their {split_by} with a training row"] = _shared_keys(training, validation, "document")
+    for what, lines in leaks.items():
+        if lines:
+            counts, (line, match) = f"{len(lines):,} of {len(validation):,}", lines[0]
+            notes.append(f"{counts} validation rows {what}, which flatters the model: {line} matches {match}.")
+    return DataSplit(training, validation, replace(report, overlap=len(shared), notes=tuple(notes)))
+
+
+def _read_for_objective(spec: Spec, encoder: Encoder, path: str, split: str) -> tuple[CachedExamples, DataReport]:
+    """Read a data set, skipping rows of the wrong kind for the objective if they are few. The caller refuses more."""
+    pairs = spec.objective == "dpo"
+    examples, report = read_examples(path, encoder, split, RowKind(pairs))
+    unsuitable = report.rows - report.preference_pairs if pairs else report.preference_pairs
+    if 0 < unsuitable < report.rows and not is_too_many(unsuitable, report.rows, spec.data.max_skipped):
+        return read_examples(path, encoder, split, RowKind(pairs, only=True))
+    return examples, report
+
+
+def objective_mismatch(spec: Spec, report: DataReport) -> str | None:
+    """Explain why the rows do not suit the objective, or return None if they do."""
+    pairs, others = report.preference_pairs, report.rows - report.preference_pairs
+    if spec.objective != "dpo" and pairs:
+        return (
+            f"{report.path} holds {pairs:,} preference pairs, which need objective=dpo. "
+            "To imitate the preferred answers, set data.columns.completion=chosen."
+        )
+    if spec.objective == "dpo" and others:
+        return (
+            f"objective=dpo needs a chosen and a rejected answer in each row, and {others:,} of {report.rows:,} in "
+            f"{report.path} have only one. Remove them, or set data.columns.chosen and data.columns.rejected."
+        )
+    return None
+
+
+def _hold_out(examples: CachedExamples, share: float, seed: int) -> tuple[CachedExamples, CachedExamples]:
+    """Move groups of related rows to validation in a seeded order, while each brings its size nearer the target."""
+    groups, wanted, held = _related_rows(examples), max(1, round(share * len(examples))), set[int]()
+    for number in shuffled_indices(len(groups), seed, "validation"):
+        if len(groups[number]) < 2 * (wanted - len(held)):
+            held.update(groups[number])
+    held = held or {*min(groups, key=len)}
+    if len(held) == len(examples):
+        kind = "documents" if any(examples.keys("document")) else "different prompts"
+        kind = "rows" if len(groups) == len(examples) else kind
+        raise DataError(f"data.validation={share} leaves none of the {len(groups)} {kind} to train on. Lower it.")
+    return examples.subset(index for index in range(len(examples)) if index not in held), examples.subset(sorted(held))
+
+
+def _related_rows(examples: CachedExamples) -> list[list[int]]:
+    """Group the rows that share a document or a prompt, directly or through other rows, by union-find."""
+    leaders = list(range(len(examples)))
+
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
+
+    for kind in ("document", "prompt"):
+        first = dict[bytes, int]()
+        for row, key in enumerate(examples.keys(kind)):
+            if key:
+                leaders[leader(row)] = leader(first.setdefault(key, row))
+    groups = defaultdict(list)
+    for row in range(len(examples)):
+        groups[leader(row)].append(row)
+    return list(groups.values())
+
+
+def _shared_keys(training: CachedExamples, validation: CachedExamples, kind: str) -> list[tuple[str, str]]:
+    """Return the origin of each validation row whose key a training row also has, with the origin of that row."""
+    lines = dict(zip(reversed(training.keys(kind)), reversed(training.keys("origin")), strict=True))
+    pairs = zip(validation.keys(kind), validation.keys("origin"), strict=True)
+    return [(line, lines[key]) for key, line in pairs if key and key in lines]
 
 
 def read_examples(
     path: str, encoder: Encoder, split: str = "train", kind: RowKind | None = None
-) -> tuple[Examples, DataReport]:
-    """From the cache, unless the rows, their images or anything that encodes them has changed."""
+) -> tuple[CachedExamples, DataReport]:
+    """Return a data set's examples and report, from the cache unless anything that decides them has changed."""
     source, kind = find_rows(path, encoder.data.format, split), kind or RowKind()
-    entry = cache.entry_for(
+    entry = cache.entry_path(
         [*source.files.values(), *encoder.files], list(source.files), encoder.settings, asdict(kind)
     )
-    if not (store := Store.open(entry)):
+    if not (store := ExampleStore.open(entry)):
         try:
-            with cache.drafting(entry) as draft:
-                _fill(store := Store.create(draft), source, encoder, kind)
+            with cache.writing_entry(entry) as draft:
+                _fill_store(store := ExampleStore.create(draft), source, encoder, kind)
         except (sqlite3.Error, OSError) as error:
             remedy = "Make room there, or name another folder in TUNEWRIGHT_CACHE"
             raise DataError(f"Cannot keep the encoded rows in {entry.parent}: {error}. {remedy}.") from None
     summary = store.summary
-    examples, notes = Examples(store, range(summary.pop("examples"))), summary["notes"]
+    examples, notes = CachedExamples(store, range(summary.pop("examples"))), summary["notes"]
     if source.left_out or len(source.files) > 1:
-        others = f", and not {_some(source.left_out, 10)}" if source.left_out else ""
-        notes.append(f"Read {_some(list(source.files), 10)} from {path}{others}.")
-    skipped = tuple(Skipped(**row) for row in summary["skipped"])
+        others = f", and not {_abbreviate(source.left_out, 10)}" if source.left_out else ""
+        notes.append(f"Read {_abbreviate(list(source.files), 10)} from {path}{others}.")
+    skipped = tuple(SkippedRow(**row) for row in summary["skipped"])
     return examples, replace(
-        DataReport(**summary), path=path, skipped=skipped, skipped_reasons=group_reasons(skipped), notes=tuple(notes)
+        DataReport(**summary), path=path, skipped=skipped, skipped_reasons=skip_reasons(skipped), notes=tuple(notes)
     )
 
 
-def _fill(store: Store, source: Source, encoder: Encoder, kind: RowKind) -> None:
-    counts, notes, columns, answers = (Counter[str]() for _ in range(4))
-    skipped, lengths, origins, repeats, told = [], list[int](), dict[bytes, str](), [], time.monotonic()
-    for number, row in enumerate(encode_rows(source, encoder, kind), start=1):
-        store.watch(row.images)
-        if time.monotonic() > told + _PROGRESS_SECONDS:
+def _fill_store(store: ExampleStore, source: DataSource, encoder: Encoder, kind: RowKind) -> None:
+    """Encode every row into the store, and finish it with the report."""
+    counts, totals, lengths = RowCounts(), Counter[str](), list[int]()
+    origins, repeats = dict[bytes, str](), list[str]()
+    logged_at = time.monotonic()
+    for number, row in enumerate(encode_source(source, encoder, kind), start=1):
+        store.add_images(row.images)
+        counts.add(row)
+        if time.monotonic() > logged_at + _PROGRESS_SECONDS:
             _log.info(f"Encoded {number:,} rows of {source.name}.")
-            told = time.monotonic()
+            logged_at = time.monotonic()
         if row.skipped:
-            skipped.append(row.skipped)
             continue
         for piece in row.pieces:  # a long text's pieces are one document, so they are held out together
             store.add(piece, row.prompt, row.document or (f"row {number}" if len(row.pieces) > 1 else None))
-        sides = list(sides_of(row.pieces))
-        lengths += map(len, sides)
-        supervised = sum(int(piece.loss_mask.sum()) for piece in sides)
-        counts.update(rows=1, examples=len(row.pieces), pairs=bool(row.pieces[0].rejected), supervised=supervised)
-        counts.update(images=len(row.pieces[0].images))
-        notes.update(row.notes)
-        answers.update(row.styles)
-        columns[row.columns] += 1
+        for example in flatten_examples(row.pieces):
+            lengths.append(len(example))
+            totals["targets"] += int(example.loss_mask.sum())
+        first = row.pieces[0]
+        totals.update(examples=len(row.pieces), pairs=bool(first.rejected), images=len(first.images))
         if (key := _digest(row.pieces).digest()[:12]) in origins:
-            repeats.append(f"{row.pieces[0].origin} repeats {origins[key]}")
-        origins.setdefault(key, row.pieces[0].origin)
+            repeats.append(f"{first.origin} repeats {origins[key]}")
+        origins.setdefault(key, first.origin)
 
-    sentences = [f"In {count:,} of {counts['rows']:,} rows, {note}." for note, count in sorted(notes.most_common(20))]
+    notes = counts.describe_notes()
     if repeats:
-        sentences.append(f"Duplicates are kept, {len(repeats):,} in all: {_some(repeats)}.")
-    spread = spread_of(lengths)
+        notes.append(f"Duplicates are kept, {len(repeats):,} in all: {_abbreviate(repeats)}.")
+    percentiles = length_percentiles(lengths)
     report = DataReport(
         path=source.name,
-        rows=counts["rows"],
-        skipped=tuple(skipped),
+        rows=counts.kept,
+        skipped=tuple(counts.skipped),
         tokens=sum(lengths),
-        supervised_tokens=counts["supervised"],
-        longest=spread["longest"],
-        images=counts["images"],
-        notes=tuple(sentences),
-        lengths=spread,
-        columns=dict(columns.most_common(8)),
-        preference_pairs=counts["pairs"],
+        supervised_tokens=totals["targets"],
+        longest=percentiles["longest"],
+        images=totals["images"],
+        notes=tuple(notes),
+        lengths=percentiles,
+        columns=dict(counts.columns.most_common(8)),
+        preference_pairs=totals["pairs"],
         duplicates=len(repeats),
-        answers=dict(sorted(answers.items())),
+        answers=dict(sorted(counts.answers.items())),
     )
-    store.finish(asdict(report) | {"examples": counts["examples"]})
+    store.finish(asdict(report) | {"examples": totals["examples"]})
 
 
-def spread_of(lengths: Sequence[int]) -> dict[str, int]:
+def length_percentiles(lengths: Sequence[int]) -> dict[str, int]:
     return {name: int(np.percentile(lengths or [0], at, method="nearest")) for name, at in _PERCENTILES.items()}
 
 
-def require_rows(report: DataReport, max_skipped: float = 1) -> None:
-    if not report.rows:
-        reasons = describe_skipped(report.path, report.skipped)
-        raise DataError(f"{report.path} has no row to learn from.{reasons or ' It is empty.'}")
-    check_skipped(report.path, report.rows, report.skipped, max_skipped)
-
-
 def fingerprint(examples: Sequence[Example]) -> str:
-    """Covers what the model sees, so a file may move or change its line endings."""
+    """Hash only what the model sees, so that a file may move or change its line endings."""
     return _digest(examples).hexdigest()
 
 
 def _digest(examples: Sequence[Example]) -> "hashlib._Hash":
     digest = hashlib.sha256()
-    for example in sides_of(examples):
+    for example in flatten_examples(examples):
         digest.update(f"{len(example)} {example.image_digest}".encode())
         digest.update(example.ids.astype("<i4").tobytes() + example.loss_mask.tobytes())
     return digest
 
 
-def _some(names: Sequence[str], most: int = 3) -> str:
+def _abbreviate(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def shuffled_indices(rows: int, *seed: object) -> list[int]:
+    """Shuffle `range(rows)` by sorting on a hash, since libraries may change their shuffles between releases."""
+    return sorted(range(rows), key=lambda row: seed_for(*seed, row))
+
+
+# Template arguments
+
+
+def with_template_args(report: DataReport, encoder: Encoder) -> DataReport:
+    """Add to the report the template arguments that most of its rows are trained under, unless the user set them."""
+    reasoned, direct, plain = _style_counts(report)
+    chosen: dict[str, Any] = {}
+    if (switch := encoder.format.switch) and (reasoned or direct):
+        chosen |= switch.arguments(switch.is_on if reasoned == direct else reasoned > direct)
+    if USE_PROMPT_TEMPLATE in encoder.template.text and (plain or not encoder.data.prompt_template):
+        chosen[USE_PROMPT_TEMPLATE] = plain > reasoned + direct
+    return replace(report, template_args={k: v for k, v in chosen.items() if k not in encoder.data.template_args})
+
+
+def describe_template_args(report: DataReport) -> Iterator[str]:
+    """Yield a sentence about each template argument that was chosen."""
+    reasoned, direct, _ = _style_counts(report)
+    for name, value in report.template_args.items():
+        if name == USE_PROMPT_TEMPLATE:
+            reason = f"Most rows are {'joined by data.prompt_template' if value else 'chats'}, so the model is"
+        elif reasoned and direct:
+            reason = (
+                f"{reasoned:,} rows have reasoning and {direct:,} have none. Each is trained, and asked by eval, as "
+                "it is written. Otherwise the model is"
+            )
+        else:
+            reason = f"The answers have {'reasoning' if reasoned else 'no reasoning'}, so the model is"
+        yield f"{reason} asked with {name}={_as_setting(value)}. The run and its exports keep that value."
+
+
+def check_given_args(report: DataReport, encoder: Encoder) -> None:
+    """Refuse a template argument that would prompt the model in a way that no row trains."""
+    given, switch, answers = encoder.data.template_args, encoder.format.switch, report.answers
+    if switch and switch.name in given and answers.keys() & _CHATS:
+        asked, others = ("with", "none") if switch.is_on else ("without", "all")
+        if f"{asked}_reasoning" not in answers:
+            raise SpecError(
+                f"data.template_args.{switch.name}={_as_setting(given[switch.name])} asks for answers {asked} "
+                f"reasoning, but {others} of the rows have reasoning. "
+                "Remove the setting, and it is chosen from the rows."
+            )
+
+
+def arguments_for(style: AnswerStyle | None, trained: Collection[str], encoder: Encoder) -> dict[str, Any]:
+    """Return the template arguments that ask for this style of answer, if the model was trained in several."""
+    if style not in trained or style not in _CHATS:
+        return {}
+    as_chat = {USE_PROMPT_TEMPLATE: False} if "plain_text" in trained else {}
+    return as_chat | (encoder.format.arguments(style == "with_reasoning") if {*trained} >= _CHATS else {})
+
+
+def may_be_chosen(name: str) -> bool:
+    """Return whether the rows can decide a template argument of this name."""
+    return name == USE_PROMPT_TEMPLATE or bool(SWITCH_NAME.fullmatch(name))
+
+
+def _style_counts(report: DataReport) -> list[int]:
+    return [report.answers.get(style, 0) for style in get_args(AnswerStyle)]
+
+
+def _as_setting(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""Conversations to tokens and a loss mask, with a checkpoint's own tokenizer, template and image processor."""
+"""Encoding a conversation as token ids and a loss mask, with a checkpoint's tokenizer, template and image processor."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,25 +19,16 @@ from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import read_json
 from tunewright.config.inert import check_inert
 from tunewright.config.spec import DataSpec
+from tunewright.data import chat_template
+from tunewright.data.chat_template import ESCAPE, PLAIN_TEMPLATE, ChatTemplate, TurnFormat
+from tunewright.data.columns import PromptTemplate
 from tunewright.data.conversation import Conversation
-from tunewright.data.files.record import name_line
+from tunewright.data.files import describe_line
 from tunewright.data.images import open_images, pixel_digest
-from tunewright.data.prompt_template import PromptTemplate
+from tunewright.data.report import TooLong
 from tunewright.data.sandbox import Sandbox
-from tunewright.data.schemas import Text
-from tunewright.data.skipped import TooLong
-from tunewright.data.supervision import Supervisor, Turn
-from tunewright.data.template import ESCAPE, ChatTemplate
-from tunewright.data.template_source import (
-    PLAIN,
-    as_one,
-    template_text,
-    with_defaults,
-    with_image_parts,
-    with_prompt_template,
-    with_system,
-)
-from tunewright.data.turn_format import TurnFormat
+from tunewright.data.schemas import PlainText
+from tunewright.data.supervision import RenderedTurn, TurnRenderer
 from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
 
@@ -51,7 +42,7 @@ _FILES = ("config.json", "*_config.json", "token*", "*token*.json", "vocab*", "m
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """An encoded row. Pixels are not kept: `Encoder.media` reads them when the row's turn comes."""
+    """An encoded row. Pixels are not kept: `Encoder.media` reads them when its micro-batch is built."""
 
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]  # true where the token is a target
@@ -63,134 +54,130 @@ class Example:
     notes: frozenset[str] = field(default_factory=frozenset)
     rejected: "Example | None" = None  # if this is the chosen side of a preference pair
     file: str = ""  # which `line` is in, if the data has several
-    earlier: "tuple[Example, ...]" = ()  # for those of the row's turns that the template rewrites once they are history
+    earlier: "tuple[Example, ...]" = ()  # for turns that the template rewrites once they are history
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def origin(self) -> str:
-        return name_line(self.line, self.file)
+        return describe_line(self.line, self.file)
 
 
-def sides_of(rows: Iterable[Example]) -> Iterator[Example]:
-    """Every example of these rows: each row after those of its earlier turns, and a pair's rejected side last."""
+def flatten_examples(rows: Iterable[Example]) -> Iterator[Example]:
+    """Yield every sequence to train on: each row's earlier turns, the row itself, and any rejected side."""
     return (side for row in rows for side in (*row.earlier, row, row.rejected) if side is not None)
 
 
 class Encoder:
+    """Turns parsed rows into examples, and prompts into tokens, for the checkpoint in a folder."""
+
     def __init__(self, folder: Path, data: DataSpec, today: date | None = None) -> None:
         config = read_json(folder / "config.json")
         self.data = data
         self.files = sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()})
-        self.vision: Vision | None = None
         architecture = read_architecture(config)
         # Nemotron-H has no positional encoding, and so no context limit.
         self.context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
         self.max_length = min(data.max_length, self.context or data.max_length)
         cause = "data.max_length" if self.max_length == data.max_length else "model context"
-        self.limit = f"{self.max_length} ({cause})"
-        if not architecture and "vision_config" in config:
-            processor = _load(transformers.AutoProcessor, folder)
-            self.tokenizer, template = processor.tokenizer, processor.chat_template
-            self.vision = ProcessorVision(processor, data)
-        else:
-            self.tokenizer, template = _load(transformers.AutoTokenizer, folder), None
-            if architecture and architecture.tower:
-                self.vision = NemotronVision(folder, architecture.tower, self.tokenizer, data)
-            elif data.image_processor or data.image_tokens:
-                raise SpecError("data.image_processor or data.image_tokens is set, but this model takes no images.")
+        self.limit = f"{self.max_length} ({cause})"  # for messages
+        self.tokenizer, self.vision, template = _load_processors(folder, config, data)
         if not template and (folder / "chat_template.json").exists():
             template = read_json(folder / "chat_template.json").get("chat_template")
 
         backend = self.tokenizer.backend_tokenizer
         backend.no_truncation()  # a tokenizer's file may ask for these
         backend.no_padding()
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Replace(ESCAPE, ""), *filter(None, [backend.normalizer])]
-        )
+        unescape = normalizers.Replace(ESCAPE, "")
+        backend.normalizer = normalizers.Sequence([unescape, *filter(None, [backend.normalizer])])
         self._open_template(template or self.tokenizer.chat_template, today or date.today())
         added = self.tokenizer.get_added_vocab()
         try:
             self.format = TurnFormat(self.template, added, _declared_stops(folder, self.tokenizer), data.template_args)
-            self._supervisor = Supervisor(self.template, self.format)
-            self.framing = self._supervisor.framing
+            self._renderer = TurnRenderer(self.template, self.format)
+            self.framing = self._renderer.framing
         except DataError as error:
             what = "data.system, a question and its answer" if data.system else "a question and its answer"
             raise ModelError(f"The model's chat template cannot render {what}: {error}.") from None
         self.stop_ids = frozenset(added[token] for token in self.format.stop_tokens)
 
-    def _open_template(self, checkpoints: Any, today: date) -> None:
-        """`own_template` is None if the job uses the checkpoint's template as it is."""
+    def _open_template(self, stock: Any, today: date) -> None:
+        """Choose the chat template and write the settings into it. `stock` is the checkpoint's own."""
         data = self.data
         opened = partial(ChatTemplate, self.tokenizer, today=today, sandbox=Sandbox() if data.confined else None)
-        source = template_text(data.template) or checkpoints or PLAIN
+        source = chat_template.template_text(data.template) or stock or PLAIN_TEMPLATE
         is_one = isinstance(source, str) or "default" in source
-        self.given_template: str | None = as_one(source) if is_one else None  # before anything is added to it
-        if checkpoints and not isinstance(checkpoints, str) and "default" in checkpoints:
-            source = checkpoints if source == as_one(checkpoints) else source
+        self.given_template: str | None = (
+            chat_template.single_template(source) if is_one else None
+        )  # before anything is added to it
+        if stock and not isinstance(stock, str) and "default" in stock:
+            source = stock if source == chat_template.single_template(stock) else source
         self.template = opened(source)
-        self.has_plain_template = source == PLAIN
-        if isinstance(self.vision, NemotronVision) and not self.template.takes_parts:
-            source = with_image_parts(as_one(source))
+        self.has_plain_template = source == PLAIN_TEMPLATE
+        if self.vision and not self.template.takes_parts:
+            source = self.vision.template_for_images(source)
         if data.system:
-            source = with_system(as_one(source), data.system, as_parts=not self.template.takes_text)
+            source = chat_template.with_system(
+                chat_template.single_template(source), data.system, as_parts=not self.template.takes_text
+            )
         if data.prompt_template:
-            beginning = self.decode(self._begun(np.zeros(0, np.int32)).tolist())
-            source = with_prompt_template(as_one(source), PromptTemplate.parse(data.prompt_template), beginning)
+            beginning = self.decode(self._with_bos(np.zeros(0, np.int32)).tolist())
+            source = chat_template.with_prompt_template(
+                chat_template.single_template(source), PromptTemplate.parse(data.prompt_template), beginning
+            )
         if data.template_args:
-            source = with_defaults(as_one(source), data.template_args)
-        self.own_template: str | None = None if source == checkpoints else source
+            source = chat_template.with_defaults(chat_template.single_template(source), data.template_args)
+        self.own_template: str | None = None if source == stock else source  # None if it is unchanged
         if source != self.template.text:
             self.template = opened(source)
 
     @property
     def settings(self) -> list[Any]:
-        """With `files`, all that decides how a row is encoded."""
+        """The settings that, together with `files`, decide how a row is encoded."""
         others = {"path", "validation", "packing", "format", "max_skipped", "template"}
         chosen = self.data.model_dump(mode="json", exclude=others)
         return [chosen, self.own_template, self.template.day]
 
-    def encode(self, conversation: Conversation | Text, line: int = 0, file: str = "") -> Example:
-        """A row to train on, however long.
+    def encode(self, conversation: Conversation | PlainText, line: int = 0, file: str = "") -> Example:
+        """Encode a row for training, whatever its length.
 
-        Each supervised turn comes after the very tokens that serving sends for it, and carries loss through the token
-        at which the model stops. Turns share an example wherever that allows.
+        Each trained turn follows exactly the tokens that a server sends for it, and carries loss through its stop
+        token. Turns share one example wherever that allows.
         """
-        if isinstance(conversation, Text):
+        if isinstance(conversation, PlainText):
             return replace(self._encode_text(conversation), line=line, file=file)
         if not conversation.trained:
             raise DataError("no assistant turn to learn from")
         if conversation.plain:
-            return replace(
-                self._encode_plain(*(turn["content"] for turn in conversation.messages)), line=line, file=file
-            )
+            prompt, completion = (message["content"] for message in conversation.messages)
+            return replace(self._encode_plain(prompt, completion), line=line, file=file)
         if len(conversation.messages) > max(self.max_length, 4096):
             raise DataError(f"{len(conversation.messages):,} messages, far over the token limit of {self.limit}")
         conversation = self._prepared(conversation)
-        whole = self._supervisor.whole(conversation)
+        whole = self._renderer.whole(conversation)
         self._check_size(whole)
         if len(conversation.trained) > _MANY_TURNS and not self.data.truncate:
             self.check_length(len(self._ids(whole)))
         if conversation.images:
             self._check_placeholders(whole, len(conversation.images))
         images, drafts = open_images(conversation.images), list[_Draft]()
-        for turn in self._supervisor.turns(conversation, whole):
+        for turn in self._renderer.turns(conversation, whole):
             self._check_size(text := turn.prompt + turn.completion)
-            if not any(self._place(turn, draft) for draft in drafts):
+            if not any(self._add_turn(turn, draft) for draft in drafts):
                 shared = not drafts and whole.startswith(text)
                 draft = self._draft(whole, images) if shared else self._draft(text, images[: turn.images])
-                drafts.append(draft if self._place(turn, draft) else self._draft_apart(turn, images[: turn.images]))
+                drafts.append(draft if self._add_turn(turn, draft) else self._split_draft(turn, images[: turn.images]))
         last, *earlier = (draft.example(conversation, line, file) for draft in drafts)
         notes = ["the chat template rewrites earlier turns, so those are trained as separate examples"] * bool(earlier)
-        if self._supervisor.leaves_out_tools(conversation, whole):
+        if self._renderer.leaves_out_tools(conversation, whole):
             notes.append("the chat template leaves out the tool definitions")
         return replace(last, earlier=tuple(reversed(earlier)), notes=frozenset(notes))
 
     def encode_prompt(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> Example:
-        """A row to generate the next assistant turn for. `arguments` take the place of the template's defaults."""
+        """Encode the prompt for generating the next assistant turn. `arguments` override the template's defaults."""
         if conversation.plain:
-            ids = self._begun(self._ids(text := conversation.messages[0]["content"]))
+            ids = self._with_bos(self._ids(text := conversation.messages[0]["content"]))
             return Example(ids, np.zeros(len(ids), bool), text=text)
         conversation = self._prepared(conversation)
         text = self.template.serving_prompt(conversation.messages, conversation.tools, arguments or {})
@@ -205,6 +192,7 @@ class Encoder:
             raise TooLong(reason, tokens) if tokens <= (self.context or tokens) else DataError(reason)
 
     def media(self, example: Example) -> Media:
+        """Read an example's images, and return the tensors that the model takes for them."""
         if not (self.vision and example.images):
             return {}
         images = open_images(example.images)
@@ -217,9 +205,9 @@ class Encoder:
         if not self.vision:
             if conversation.images:
                 raise DataError("it has an image, but the model takes only text")
-            return self._supervisor.prepared(conversation, ())
+            return self._renderer.prepared(conversation, ())
         placeholder = () if conversation.images else (self.vision.placeholder,)
-        return self._supervisor.prepared(conversation, (*placeholder, *self.vision.brackets))
+        return self._renderer.prepared(conversation, (*placeholder, *self.vision.brackets))
 
     def _draft(self, text: str, images: Sequence[Image]) -> "_Draft":
         ids = self._ids(text)
@@ -227,8 +215,8 @@ class Encoder:
             raise DataError("it quotes an end-of-turn token, which this tokenizer cannot keep as text")
         return _Draft(text, images, ids, self._expanded(text, ids, images))
 
-    def _place(self, turn: Turn, draft: "_Draft") -> bool:
-        """Give the turn loss in the draft, if the draft begins with its prompt, token for token, and its completion."""
+    def _add_turn(self, turn: RenderedTurn, draft: "_Draft") -> bool:
+        """Give the turn loss in the draft and return true, if the draft begins with the turn's exact tokens."""
         if not draft.text.startswith(turn.prompt + turn.completion):
             return False
         prompt = self._ids(turn.prompt)
@@ -248,15 +236,18 @@ class Encoder:
         draft.learns_from_images |= turn.images > 0
         return True
 
-    def _draft_apart(self, turn: Turn, images: Sequence[Image]) -> "_Draft":
-        """For a turn whose first characters the tokenizer would join with the last of its prompt."""
+    def _split_draft(self, turn: RenderedTurn, images: Sequence[Image]) -> "_Draft":
+        """Tokenize a turn apart from its prompt, for when the tokenizer would merge tokens across their boundary."""
         prompt = self._expanded(turn.prompt, self._ids(turn.prompt), images)
         ids = np.concatenate([prompt, self._continuation(turn.prompt, turn.completion)])
         return _Draft(turn.prompt, images, ids, ids, [slice(len(prompt), None)], bool(images))
 
     def _continuation(self, prompt: str, completion: str) -> Ids:
-        """Tokens that spell the completion after the prompt's own. Some tokenizers would put a space before it if it
-        stood alone, so it is tokenized after something that it does not join with."""
+        """Return the tokens that spell the completion after the prompt's own tokens.
+
+        Some tokenizers put a space before text that stands alone, so it is tokenized after an anchor it does not merge
+        with.
+        """
         asked, whole = self._ids(prompt), self._ids(prompt + completion)
         if _starts_with(whole, asked):
             return whole[len(asked) :]
@@ -269,21 +260,21 @@ class Encoder:
 
     def _encode_plain(self, prompt: str, completion: str) -> Example:
         _check_plain_size(prompt + completion)
-        asked = self._begun(self._ids(prompt))
+        asked = self._with_bos(self._ids(prompt))
         ids = np.concatenate([asked, self._continuation(prompt, completion)])
-        ids = self._ended(ids, completion, spare_end=min(self.stop_ids))
+        ids = self._with_eos(ids, completion, fallback=min(self.stop_ids))
         return Example(ids, np.arange(len(ids)) >= len(asked))
 
-    def _encode_text(self, row: Text) -> Example:
-        """A token carries loss if it touches a piece that does. The end-of-text token does if the last piece does."""
+    def _encode_text(self, row: PlainText) -> Example:
+        """Encode plain text. A token carries loss if it overlaps a piece that does, and EOS if the last piece does."""
         _check_plain_size(text := "".join(piece for piece, _ in row.pieces))
         (encoding,) = self.tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)
         starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
         touched = np.zeros(len(starts), bool)
         for (piece, loss), end in zip(row.pieces, accumulate(len(piece) for piece, _ in row.pieces), strict=True):
             touched |= (ends > end - len(piece)) & (starts < end) & loss
-        begun = self._begun(np.array(encoding.ids, np.int32))
-        ids = self._ended(begun, text)
+        begun = self._with_bos(np.array(encoding.ids, np.int32))
+        ids = self._with_eos(begun, text)
         loss_mask = np.full(len(ids), row.pieces[-1][1])
         loss_mask[len(begun) - len(touched) : len(begun)] = touched
         loss_mask[:1] = False  # nothing comes before it to predict it from
@@ -291,15 +282,15 @@ class Encoder:
             raise DataError("it has no token to learn from")
         return Example(ids, loss_mask)
 
-    def _begun(self, ids: Ids) -> Ids:
-        """As the tokenizer begins any text, unless it is so already."""
+    def _with_bos(self, ids: Ids) -> Ids:
+        """Add the BOS token, if the tokenizer begins texts with one and it is not there yet."""
         if self.tokenizer("a")["input_ids"][0] == (first := self.tokenizer.bos_token_id) and first not in ids[:1]:
             return np.insert(ids, 0, first)
         return ids
 
-    def _ended(self, ids: Ids, text: str, spare_end: int | None = None) -> Ids:
-        """With the end-of-text token, unless the text has an end. `spare_end` is for a tokenizer that has none."""
-        last = spare_end if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+    def _with_eos(self, ids: Ids, text: str, fallback: int | None = None) -> Ids:
+        """Add the EOS token, or `fallback` if the tokenizer has none, unless the text ends with a stop token."""
+        last = fallback if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
         if last is None or any(map(text.rstrip().endswith, self.format.stop_tokens)):
             return ids
         return np.insert(ids, len(ids), last)
@@ -309,7 +300,7 @@ class Encoder:
         return np.array(encoding.ids, np.int32)
 
     def _expanded(self, text: str, ids: Ids, images: Sequence[Image]) -> Ids:
-        """With each image's tokens in the place of its placeholder."""
+        """Replace each image's placeholder with its tokens."""
         if not (self.vision and images):
             return ids
         self._check_placeholders(text, len(images))
@@ -359,10 +350,25 @@ def _check_plain_size(text: str) -> None:
 
 
 def _declared_stops(folder: Path, tokenizer: Any) -> list[str]:
+    """Return the added tokens that the tokenizer or `generation_config.json` declares as EOS."""
     file = folder / "generation_config.json"
     declared = read_json(file).get("eos_token_id") if file.exists() else None
     ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     return [token for token, number in tokenizer.get_added_vocab().items() if number in ids]
+
+
+def _load_processors(folder: Path, config: dict[str, Any], data: DataSpec) -> tuple[Any, Vision | None, Any]:
+    """Load the tokenizer, the `Vision` if the model takes images, and any chat template of its processor."""
+    architecture = read_architecture(config)
+    if not architecture and "vision_config" in config:
+        processor = _load(transformers.AutoProcessor, folder)
+        return processor.tokenizer, ProcessorVision(processor, data), processor.chat_template
+    tokenizer = _load(transformers.AutoTokenizer, folder)
+    if architecture and architecture.tower:
+        return tokenizer, NemotronVision(folder, architecture.tower, tokenizer, data), None
+    if data.image_processor or data.image_tokens:
+        raise SpecError("data.image_processor or data.image_tokens is set, but this model takes no images.")
+    return tokenizer, None, None
 
 
 def _load(kind: Any, folder: Path) -> Any:

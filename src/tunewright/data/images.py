@@ -1,21 +1,24 @@
-"""Images, as the person who made the row sees them."""
+"""Locating and opening a row's images, including pages of PDFs, as a viewer would display them.
+
+An image's location is an absolute path or a `data:` URL, followed by `#page=N` if it is one page of a file.
+"""
 
 import base64
 import hashlib
 import io
 import re
+import threading
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tunewright.data import pdf
-from tunewright.data.confinement import Confined, Home
-from tunewright.data.files.text import is_utf8
+from tunewright.data.files import ConfinedFolder, ImageRoot, is_utf8
 from tunewright.errors import DataError
 
 MAX_PIXELS, MAX_ROW_PIXELS, MAX_BYTES = 64_000_000, 128_000_000, 2**29
@@ -23,12 +26,15 @@ IMAGE_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jpe|jfif|webp|gif|bmp|tiff?|pdf)$")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _BASE64 = re.compile(r"(?:iVBOR|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A|JVBER)[A-Za-z0-9+/\r\n]{60,}=*\s*")
 _PAGE = re.compile(r"#page=(\d{1,9})$")
+DPI = 150
+_PDFIUM = threading.Lock()  # PDFium allows one call at a time, even for different files
+
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
 
 
-def resolve_image(given: Any, folder: Home, page: Any = None, row_page: Any = None) -> str:
-    """An absolute path or a `data:` URL, with `#page=N` for a PDF's page. `row_page` may have another meaning."""
+def resolve_image(given: Any, folder: ImageRoot, page: Any = None, row_page: Any = None) -> str:
+    """Return the location of an image as a row gives it. `row_page` applies only to formats that have pages."""
     if isinstance(given, dict):  # as the datasets library stores an image, or as OpenAI's API takes one
         given = given.get("bytes") or given.get("path") or given.get("url")
     if isinstance(given, bytes):
@@ -36,66 +42,75 @@ def resolve_image(given: Any, folder: Home, page: Any = None, row_page: Any = No
     if not isinstance(given, str):
         raise DataError("an image must be a path, a file:// URL, base64 or bytes")
     name, number = split_page(given.strip())
-    place = _located(name, folder)
-    if "\0" in place or not is_utf8(given):
+    location = _locate(name, folder)
+    if "\0" in location or not is_utf8(given):
         raise DataError("an image's path holds a character that no file's name can")
-    has_pages = place.lower().endswith((".pdf", ".tif", ".tiff")) or (
-        place.startswith("data:") and ",JVBER" in place[:60]
-    )
+    is_inline_pdf = location.startswith("data:") and ",JVBER" in location[:60]
+    has_pages = is_inline_pdf or location.lower().endswith((".pdf", ".tif", ".tiff"))
     number = next((n for n in (number, page, row_page if has_pages else None) if n is not None), None)
     if number is not None and not re.fullmatch(r"\d{1,9}", digits := str(number).strip().removesuffix(".0")):
         raise DataError(f"the page {str(number)[:20]!r} is not a whole number")
-    return place if number is None else f"{place}#page={digits}"
+    return location if number is None else f"{location}#page={digits}"
 
 
-def spellings(name: str) -> list[str]:
-    """Windows writes its own separator, and macOS stores accents apart from their letters."""
+def _locate(name: str, folder: ImageRoot) -> str:
+    if name.startswith("data:"):
+        return name
+    if name.lower().startswith(("http://", "https://")):
+        raise DataError("images are not fetched from the web; download them and give their paths")
+    if _BASE64.fullmatch(name):
+        return f"data:;base64,{name}"
+    if isinstance(folder, ConfinedFolder):
+        return folder.locate(path_spellings(name))
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://").removeprefix("localhost"))
+    try:
+        return str(next(filter(Path.exists, (folder / spelling for spelling in path_spellings(name))), folder / name))
+    except OSError as error:
+        raise DataError(f"cannot read the image {name[:80]}: {error.strerror}") from None
+
+
+def path_spellings(name: str) -> list[str]:
+    """Return the ways a path may be spelled on disk. Windows uses backslashes, and macOS decomposes accents."""
     forward = name.replace("\\", "/")
     return [name, forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
 
 
-def split_page(place: str) -> tuple[str, int | None]:
-    found = _PAGE.search(place, max(0, len(place) - 20))
-    return (place[: found.start()], int(found[1])) if found else (place, None)
+def split_page(location: str) -> tuple[str, int | None]:
+    found = _PAGE.search(location, max(0, len(location) - 20))
+    return (location[: found.start()], int(found[1])) if found else (location, None)
 
 
-def image_file(place: str) -> Path | None:
-    """None for an inline image."""
-    return None if place.startswith("data:") else Path(split_page(place)[0])
+def image_file(location: str) -> Path | None:
+    """Return an image's file, or None if it is inline."""
+    return None if location.startswith("data:") else Path(split_page(location)[0])
 
 
-def image_bytes(place: str) -> bytes:
-    """The file as it is stored; for a page, the whole PDF."""
+def image_bytes(location: str) -> bytes:
+    """Return the stored bytes of an image. For a page, that is the whole PDF."""
     try:
-        if not (file := image_file(place)):
-            return base64.b64decode(split_page(place)[0].partition(",")[2])
+        if not (file := image_file(location)):
+            return base64.b64decode(split_page(location)[0].partition(",")[2])
         if file.stat().st_size > MAX_BYTES or not file.is_file():
-            raise DataError(f"{_name(place)} is not a file of at most {MAX_BYTES // 2**20} MiB")
+            raise DataError(f"{_describe(location)} is not a file of at most {MAX_BYTES // 2**20} MiB")
         return file.read_bytes()
     except (OSError, ValueError) as error:
-        raise DataError(f"cannot read {_name(place)}: {getattr(error, 'strerror', None) or error}") from None
+        raise DataError(f"cannot read {_describe(location)}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def pixel_digest(images: Iterable[Image.Image]) -> str:
-    digest = hashlib.sha256()
-    for image in images:
-        digest.update(image.tobytes())
-    return digest.hexdigest()
-
-
-def open_images(places: Iterable[str]) -> list[Image.Image]:
-    """A row's images, which are all in memory at once."""
+def open_images(locations: Iterable[str]) -> list[Image.Image]:
+    """Open all of a row's images, within a limit on their total pixels."""
     images, pixels = [], 0
-    for place in places:
-        images.append(open_image(place))
+    for location in locations:
+        images.append(open_image(location))
         if (pixels := pixels + images[-1].width * images[-1].height) > MAX_ROW_PIXELS:
             raise DataError(f"its images have more than the limit of {MAX_ROW_PIXELS:,} pixels together")
     return images
 
 
-def open_image(place: str) -> Image.Image:
-    """Upright and in RGB, with transparent areas white."""
-    content, page, name = image_bytes(place), split_page(place)[1], _name(place)
+def open_image(location: str) -> Image.Image:
+    """Open an image upright and in RGB, with transparent areas white."""
+    content, page, name = image_bytes(location), split_page(location)[1], _describe(location)
     if content.lstrip().startswith(b"%PDF"):
         return _open_page(content, page, name)
     try:
@@ -122,32 +137,55 @@ def open_image(place: str) -> Image.Image:
     return image.convert("RGB")
 
 
+def pixel_digest(images: Iterable[Image.Image]) -> str:
+    digest = hashlib.sha256()
+    for image in images:
+        digest.update(image.tobytes())
+    return digest.hexdigest()
+
+
+def _describe(location: str) -> str:
+    return "an inline image" if location.startswith("data:") else f"the image {location}"
+
+
+# PDF
+
+
 def _open_page(content: bytes, page: int | None, name: str) -> Image.Image:
     try:
-        count = pdf.count_pages(content)
+        count = count_pages(content)
         if (page is None and count > 1) or (page is not None and not 1 <= page <= count):
             raise DataError(f"choose one of its pages, from 1 to {count}, as in report.pdf#page=1")
-        return pdf.render_page(content, page or 1, MAX_PIXELS)
+        return render_page(content, page or 1, MAX_PIXELS)
     except DataError as error:
         raise DataError(f"{name}: {error}") from None
 
 
-def _located(name: str, folder: Home) -> str:
-    if name.startswith("data:"):
-        return name
-    if name.lower().startswith(("http://", "https://")):
-        raise DataError("images are not fetched from the web; download them and give their paths")
-    if _BASE64.fullmatch(name):
-        return f"data:;base64,{name}"
-    if isinstance(folder, Confined):
-        return folder.locate(spellings(name))
-    if name.startswith("file://"):
-        name = unquote(name.removeprefix("file://").removeprefix("localhost"))
+def count_pages(pdf: bytes) -> int:
+    with _open_pdf(pdf, "the PDF is damaged or locked") as document:
+        return len(document)
+
+
+def render_page(pdf: bytes, number: int, max_pixels: int) -> Image.Image:
+    """Draw a page of a PDF, counting from 1. Form fields are drawn with their values."""
+    with _open_pdf(pdf, f"page {number} cannot be drawn") as document:
+        document.init_forms()
+        page, scale = document[number - 1], DPI / 72
+        if page.get_width() * page.get_height() * scale**2 > max_pixels:
+            raise DataError(f"page {number} has more than the limit of {max_pixels:,} pixels")
+        # The library rounds sizes up, which would give a Letter page 1,651 rows.
+        bitmap = page.render(scale=scale * (1 - 1e-9))
+        image = bitmap.to_pil().convert("RGB")
+        bitmap.close()
+        return image
+
+
+@contextmanager
+def _open_pdf(pdf: bytes, failure: str) -> Iterator[Any]:
+    import pypdfium2
+
     try:
-        return str(next(filter(Path.exists, (folder / spelling for spelling in spellings(name))), folder / name))
-    except OSError as error:
-        raise DataError(f"cannot read the image {name[:80]}: {error.strerror}") from None
-
-
-def _name(place: str) -> str:
-    return "an inline image" if place.startswith("data:") else f"the image {place}"
+        with _PDFIUM, pypdfium2.PdfDocument(pdf) as document:
+            yield document
+    except (pypdfium2.PdfiumError, ValueError) as error:
+        raise DataError(f"{failure}: {error}") from None

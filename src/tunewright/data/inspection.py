@@ -1,22 +1,34 @@
-"""Looking at data as a model will see it, without loading any weight."""
+"""`check_data` and `show_data`, which look at data as a model will see it without loading any weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from datetime import date
+from itertools import chain, groupby, islice
+from pathlib import Path
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
-from tunewright.data import reading, streaming
-from tunewright.data.corpus.locating import streams
-from tunewright.data.dataset import DataReport
+from tunewright.data import dataset, loader
+from tunewright.data.corpus.preview import (
+    CHECK_BUDGET,
+    CorpusOpener,
+    check_preview,
+    held_out_share,
+    preview_corpora,
+    preview_validation,
+    report_on,
+)
+from tunewright.data.dataset import check_given_args, with_template_args
 from tunewright.data.encoder import Encoder, Example
-from tunewright.data.files.source import find_rows
-from tunewright.data.rows import RowKind, encode_rows
-from tunewright.data.template_arguments import check_given_args
+from tunewright.data.report import DataReport
+from tunewright.data.rows import RowCounts, RowKind, encode_source
+from tunewright.data.sources import find_rows, is_streaming
 
 
 @dataclass(frozen=True)
 class ShownRow:
+    """One row's tokens and loss mask, as `show_data` yields it."""
+
     line: int
     input_ids: list[int]  # with image tokens expanded; empty if the row cannot be encoded
     supervised: list[bool]  # true where the token is a target
@@ -29,26 +41,24 @@ class ShownRow:
 
 def check_data(spec: Spec) -> DataReport:
     """Count what `spec.data.path` holds for `spec.model`, and name every row that training would skip."""
-    if streams(spec):
-        return streaming.check_data(reading.pinned(spec), hub.locate(spec.model, weights=False))
-    report = reading.read_split(spec, encoder := _encoder(spec)).report
+    if is_streaming(spec):
+        return _check_streamed(loader.pin_data(spec), hub.locate(spec.model, weights=False))
+    report = dataset.read_split(spec, encoder := _encoder(spec)).report
     check_given_args(report, encoder)
-    causes = (reading.unsuited(spec, part) for part in (report, report.validation) if part)
+    causes = (dataset.objective_mismatch(spec, part) for part in (report, report.validation) if part)
     return replace(report, notes=(*report.notes, *filter(None, causes)))
 
 
 def show_data(spec: Spec) -> Iterator[ShownRow]:
-    """Every row's tokens and loss mask, in file order. Of data that streams, the documents as training meets them."""
+    """Yield every row's tokens and loss mask, in file order. Streamed documents come in training order."""
     encoder = _encoder(spec)
-    if streams(spec):
-        documents = streaming.documents(spec, hub.locate(spec.model, weights=False))
+    if is_streaming(spec):
+        documents = _streamed_documents(spec, hub.locate(spec.model, weights=False))
         yield from (_shown(encoder, document.line, document.file, document, None) for document in documents)
     else:
-        rows = encode_rows(find_rows(spec.data.path, spec.data.format), encoder, RowKind(spec.objective == "dpo"))
-        yield from (
-            _shown(encoder, row.line, row.file, row.example, row.skipped.reason if row.skipped else None)
-            for row in rows
-        )
+        rows = encode_source(find_rows(spec.data.path, spec.data.format), encoder, RowKind(spec.objective == "dpo"))
+        for row in rows:
+            yield _shown(encoder, row.line, row.file, row.example, row.skipped.reason if row.skipped else None)
 
 
 def _shown(encoder: Encoder, line: int, file: str, example: Example | None, problem: str | None) -> ShownRow:
@@ -61,5 +71,26 @@ def _shown(encoder: Encoder, line: int, file: str, example: Example | None, prob
 
 
 def _encoder(spec: Spec) -> Encoder:
-    reading.pinned(spec)
+    loader.pin_data(spec)
     return Encoder(hub.locate(spec.model, weights=False), spec.data)
+
+
+def _check_streamed(spec: Spec, folder: Path) -> DataReport:
+    opener = CorpusOpener(spec, folder, date.today())
+    previews = preview_corpora(spec, opener, CHECK_BUDGET)
+    if len(previews) > 1:  # their sum would hide a corpus with no usable row
+        for preview in previews:
+            check_preview(spec, preview, begun=False)
+    held_out = preview_validation(spec, opener, previews, begun=True) if previews[0].first else []
+    report = report_on(previews)
+    if opener.encoder and spec.objective != "pretrain":
+        report = with_template_args(report, opener.encoder)
+    return replace(report, validation=report_on(held_out) if held_out else None)
+
+
+def _streamed_documents(spec: Spec, folder: Path) -> Iterator[Example]:
+    """Yield the first epoch's documents, of one corpus after another."""
+    opener = CorpusOpener(spec, folder, date.today())
+    for name in spec.data.blend or [spec.data.path]:
+        samples = opener.open(name, RowCounts(), share=held_out_share(spec)).one_epoch()
+        yield from chain.from_iterable(islice(samples, CHECK_BUDGET[0] if spec.data.format == "mock" else None))

@@ -1,45 +1,175 @@
-"""The rows of each step. They follow from the spec, the data and the step's number, and never from the layout."""
+"""A job's data, and the loader that gives each step its batch.
 
+A batch depends only on the spec, the data and the step's number, and never on the parallel layout.
+"""
+
+import hashlib
+import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import count, islice
+from pathlib import Path
 from typing import Any, Protocol
 
-from tunewright.config.spec import TrainSpec
+from tunewright.config.spec import Spec, TrainSpec
 from tunewright.data import dataset
-from tunewright.data.corpus.protocol import Stream
-from tunewright.data.encoder import Encoder, Example
+from tunewright.data.columns import Columns
+from tunewright.data.corpus.preview import (
+    TRAINING_BUDGET,
+    CorpusOpener,
+    check_preview,
+    examples_in,
+    preview_corpora,
+    preview_validation,
+    report_on,
+)
+from tunewright.data.corpus.streams import Blend, SampleStream
+from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.packing import prefetched
+from tunewright.data.report import DataReport, describe_skipped, require_rows
+from tunewright.data.sources import DataSource, check_streaming, find_corpus, find_rows, is_streaming, validation_format
 from tunewright.data.vision import Media, Vision
-from tunewright.runs.checksums import seed_for
+from tunewright.errors import SpecError
 from tunewright.runs.folder import Event
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The examples of one optimizer step, before they are packed into micro-batches."""
+
     rows: Sequence[Example]
     fields: dict[str, Any] = field(default_factory=dict)  # for the step's event
 
 
-class Feed(Protocol):
+class DataLoader(Protocol):
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
-        """Of the steps after `done`. The `events` of earlier steps may save time, and change nothing."""
+        """Yield the batches of the steps after `done`. Earlier steps' `events` only make resuming faster."""
 
     def count(self, train: TrainSpec) -> int:
-        """Of what `train.batch_size` counts, in an epoch. A stream has only one, as long as the run."""
+        """Count the rows or samples in an epoch. A stream has one epoch, as long as the run."""
 
     def fingerprint(self) -> str: ...
 
 
 @dataclass(frozen=True)
-class Shuffled:
-    """Rows that have all been encoded, in a new order each epoch."""
+class TrainingData:
+    encoder: Encoder | None  # None if the data is already tokenized
+    training: Sequence[Example]  # for checks and planning: every example, or the first ones of a stream
+    validation: Sequence[Example]
+    loader: DataLoader
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.encoder.vision if self.encoder else None
+
+    def media(self, row: Example) -> Media:
+        return self.encoder.media(row) if self.encoder else {}
+
+
+def read_data(spec: Spec, folder: Path, today: date, begun: bool = False) -> tuple[TrainingData, list[DataReport]]:
+    """Read and check a job's data for the model in `folder`.
+
+    If the run has `begun`, its rows were accepted then, and their fingerprint will show any change.
+    """
+    if is_streaming(spec):
+        return _read_streamed(spec, folder, today, begun)
+    encoder = Encoder(folder, spec.data, today)
+    split = dataset.read_split(spec, encoder)
+    reports = [replace(split.report, validation=None), *filter(None, [split.report.validation])]
+    for report in reports:
+        if cause := dataset.objective_mismatch(spec, report):
+            raise SpecError(cause)
+        require_rows(report, 1 if begun else spec.data.max_skipped)
+    if not begun:
+        dataset.check_given_args(split.report, encoder)
+    return TrainingData(encoder, split.training, split.validation, ShuffledLoader(split.training)), reports
+
+
+def _read_streamed(spec: Spec, folder: Path, today: date, begun: bool) -> tuple[TrainingData, list[DataReport]]:
+    if not spec.train.max_steps or spec.train.epochs:
+        raise SpecError("Data that streams is not counted first, so set train.max_steps, and not train.epochs.")
+    opener, weights = CorpusOpener(spec, folder, today), list(spec.data.blend.values())
+    previews = preview_corpora(spec, opener, TRAINING_BUDGET)
+    reports = [report_on([preview]) for preview in previews]
+    for preview in previews:
+        check_preview(spec, preview, begun)
+    if opener.encoder and spec.objective != "pretrain":
+        whole = dataset.with_template_args(report_on(previews), opener.encoder)
+        reports[0] = replace(reports[0], answers=whole.answers, template_args=whole.template_args)
+        if not begun:
+            dataset.check_given_args(whole, opener.encoder)
+    rows = examples_in(previews)
+    digest = hashlib.sha256(json.dumps([opener.sizes, weights, dataset.fingerprint(rows)]).encode()).hexdigest()
+    stream = Blend([preview.corpus for preview in previews], weights) if weights else previews[0].corpus
+    validation = examples_in(preview_validation(spec, opener, previews, begun))
+    lengths = [
+        [len(example) for example in flatten_examples(sample)] for preview in previews for sample in preview.first
+    ]
+    loader = StreamingLoader(stream, digest, lengths)
+    return TrainingData(opener.encoder, rows, validation, loader), reports
+
+
+def data_notes(spec: Spec, data: TrainingData, reports: list[DataReport]) -> Iterator[str]:
+    """Yield what the user should be told about the data before training."""
+    if spec.objective != "pretrain" and data.encoder and data.encoder.has_plain_template:
+        yield "The model has no chat template, so a plain one is used (User: ... Assistant: ...). Exports include it."
+    for report in reports:
+        if report.skipped:
+            counts = f"{len(report.skipped):,} of {len(report.skipped) + report.rows:,}"
+            yield f"Skipping {counts} rows.{describe_skipped(report.path, report.skipped)}"
+        yield from report.notes
+        yield from dataset.describe_template_args(report)
+
+
+def pin_data(spec: Spec) -> Spec:
+    """Give the spec's data absolute paths and hub commits. This finds mistakes before the model is downloaded."""
+    Columns.of(spec.data)  # checks the mapping and the templates
+    if is_streaming(spec):
+        return _pin_corpora(spec)
+    return spec.updated({key: source.name for key, source in data_sources(spec).items()})
+
+
+def _pin_corpora(spec: Spec) -> Spec:
+    data, names = spec.data, {name: source.name for name, source in _corpus_sources(spec).items()}
+    if len(set(names.values())) < len(names):
+        raise SpecError("data.blend names the same data twice. Name it once, with the sum of its weights.")
+    if isinstance(held_out := data.validation, str):
+        held_out = find_corpus(held_out, validation_format(held_out, data.format), "validation").name
+    blend = {names[name]: weight for name, weight in data.blend.items()}
+    return spec.updated({"data.path": names.get(data.path, ""), "data.blend": blend, "data.validation": held_out})
+
+
+def data_sources(spec: Spec) -> dict[str, DataSource]:
+    """Find the files of each data set that the spec names."""
+    data, streaming = spec.data, is_streaming(spec)
+    found = _corpus_sources(spec) if streaming else {"data.path": find_rows(data.path, data.format)}
+    if isinstance(data.validation, str):
+        if streaming:
+            data_format = validation_format(data.validation, data.format)
+        else:
+            data_format = "customizer" if data.format == "customizer" else "rows"
+        found["data.validation"] = find_corpus(data.validation, data_format, "validation")
+    return found
+
+
+def _corpus_sources(spec: Spec) -> dict[str, DataSource]:
+    """Find each training corpus. The settings are checked first, since this may download files."""
+    check_streaming(data := spec.data)
+    if data.format == "mock":
+        return {}
+    return {name: find_corpus(name, data.format) for name in data.blend or [data.path]}
+
+
+@dataclass(frozen=True)
+class ShuffledLoader:
+    """Loads examples that were encoded in advance, in a new order each epoch."""
 
     rows: Sequence[Example]
 
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
-        remaining = islice(batches(len(self.rows), train), done, None)
+        remaining = islice(batch_indices(len(self.rows), train), done, None)
         return (Batch([self.rows[row] for row in batch]) for batch in remaining)
 
     def count(self, train: TrainSpec) -> int:
@@ -50,17 +180,17 @@ class Shuffled:
 
 
 @dataclass(frozen=True)
-class Streamed:
-    """A corpus's samples as they come, read while earlier steps run."""
+class StreamingLoader:
+    """Loads a corpus's samples, reading the next batch while the current step runs."""
 
-    stream: Stream
+    stream: SampleStream
     digest: str
-    opening: Sequence[Sequence[int]]  # the lengths of the documents in its first samples
+    first_lengths: Sequence[Sequence[int]]  # the lengths of the documents in each of its first samples
 
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
-        places = {event["step"]: event["place"] for event in events if "place" in event and event["step"] <= done}
-        known = max(places, default=0)
-        samples = islice(self.stream.samples(places.get(known, ())), (done - known) * train.batch_size, None)
+        positions = {event["step"]: event["place"] for event in events if "place" in event and event["step"] <= done}
+        known = max(positions, default=0)
+        samples = islice(self.stream.samples(positions.get(known, ())), (done - known) * train.batch_size, None)
 
         def read(step: int) -> Batch:
             taken = list(islice(samples, train.batch_size))
@@ -77,36 +207,16 @@ class Streamed:
 
 
 def total_steps(rows: int, train: TrainSpec) -> int:
-    """`max_steps` alone repeats the data as often as it takes; beside `epochs`, it is a cap."""
+    """Count a run's steps. `max_steps` alone repeats the data as often as needed, and with `epochs` it is a cap."""
     if train.max_steps and not train.epochs:
         return train.max_steps
     steps = math.ceil(rows / train.batch_size) * (train.epochs or 1)
     return min(steps, train.max_steps or steps)
 
 
-def shuffled(rows: int, *seed: object) -> list[int]:
-    """Sorted by a hash, since libraries do not promise the same shuffle in their next release."""
-    return sorted(range(rows), key=lambda row: seed_for(*seed, row))
-
-
-def batches(rows: int, train: TrainSpec) -> Iterator[list[int]]:
-    """The rows of step 1, step 2, and so on. An epoch's last batch may be short."""
-    orders = (shuffled(rows, train.seed, epoch) for epoch in count())
+def batch_indices(rows: int, train: TrainSpec) -> Iterator[list[int]]:
+    """Yield the row indices of step 1, step 2 and so on. An epoch's last batch may be short."""
+    orders = (dataset.shuffled_indices(rows, train.seed, epoch) for epoch in count())
     starts = range(0, rows, train.batch_size)
     endless = (order[start : start + train.batch_size] for order in orders for start in starts)
     return islice(endless, total_steps(rows, train))
-
-
-@dataclass(frozen=True)
-class Data:
-    encoder: Encoder | None  # data that is tokens already needs none
-    training: Sequence[Example]  # to check and to plan by: every row, or the first of a stream
-    validation: Sequence[Example]
-    feed: Feed
-
-    @property
-    def vision(self) -> Vision | None:
-        return self.encoder.vision if self.encoder else None
-
-    def media(self, row: Example) -> Media:
-        return self.encoder.media(row) if self.encoder else {}

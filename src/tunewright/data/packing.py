@@ -1,4 +1,4 @@
-"""Rows joined into one stream of tokens."""
+"""Packing examples into micro-batches, each of which is one flat sequence of tokens."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,46 +13,49 @@ from tunewright.data.encoder import Example
 from tunewright.data.vision import Media
 from tunewright.errors import DataError
 
-Batch = TypeVar("Batch")
-Made = TypeVar("Made")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Tensors are on the host. Filler is a last document of its own, and counts in nothing."""
+    """Examples laid end to end, on the CPU. Any padding is a last sequence of its own, with no loss."""
 
     ids: Tensor  # [T]
     loss_mask: Tensor  # [T]: true where the token is a target
-    lengths: tuple[int, ...]  # of each document
-    media: tuple[Media, ...]  # for each document; empty without images
+    lengths: tuple[int, ...]  # of each sequence
+    media: tuple[Media, ...]  # for each sequence; empty without images
     padding: int = 0
-    rows: tuple[Example, ...] = ()  # that the documents were made from, if that is known
+    rows: tuple[Example, ...] = ()  # the example behind each sequence, if that is known
 
     @property
     def tokens(self) -> int:
         return len(self.ids) - self.padding
 
     def targets(self, ahead: int = 1, among: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """The positions, within `among`, whose own document has a target `ahead` tokens later, and those targets."""
-        # The GPU waits for this, and PyTorch would wake its threads for it.
+        """Return the positions in `among` with a target `ahead` tokens later in their sequence, and those targets."""
+        # NumPy is used because the GPU waits for this, and PyTorch would first wake its thread pool.
         owner = np.repeat(np.arange(len(self.lengths)), self.lengths)
         positions = np.flatnonzero((self.loss_mask.numpy()[ahead:] & (owner[ahead:] == owner[:-ahead]))[among])
         return torch.from_numpy(positions), torch.from_numpy(self.ids.numpy()[ahead:][among][positions])
 
-    def select(self, documents: Sequence[int]) -> "MicroBatch":
-        """A pack of these documents, none of which is filler."""
+    def select(self, sequences: Sequence[int]) -> "MicroBatch":
+        """Return a micro-batch of only these sequences, none of which may be the padding."""
         ids, loss_mask = (x.split(list(self.lengths)) for x in (self.ids, self.loss_mask))
         return MicroBatch(
-            ids=torch.cat([ids[index] for index in documents]),
-            loss_mask=torch.cat([loss_mask[index] for index in documents]),
-            lengths=tuple(self.lengths[index] for index in documents),
-            media=tuple(self.media[index] for index in documents),
-            rows=tuple(self.rows[index] for index in documents if self.rows),
+            ids=torch.cat([ids[index] for index in sequences]),
+            loss_mask=torch.cat([loss_mask[index] for index in sequences]),
+            lengths=tuple(self.lengths[index] for index in sequences),
+            media=tuple(self.media[index] for index in sequences),
+            rows=tuple(self.rows[index] for index in sequences if self.rows),
         )
 
 
 def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Media], padding: int = 0) -> MicroBatch:
-    rows = [*examples, *([Example(np.zeros(padding, np.int32), np.zeros(padding, bool))] if padding else [])]
+    """Join examples and `padding` more tokens into a micro-batch. `media` reads an example's images."""
+    rows = list(examples)
+    if padding:
+        rows.append(Example(np.zeros(padding, np.int32), np.zeros(padding, bool)))
     return MicroBatch(
         ids=torch.from_numpy(np.concatenate([row.ids for row in rows])).long(),
         loss_mask=torch.from_numpy(np.concatenate([row.loss_mask for row in rows])),
@@ -63,20 +66,20 @@ def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Med
     )
 
 
-def group(lengths: Sequence[int], limit: int) -> list[list[int]]:
-    """Indices in few groups of similar size, each within `limit` tokens. A longer row is a group of its own."""
+def pack_by_length(lengths: Sequence[int], limit: int) -> list[list[int]]:
+    """Split indices into few groups of similar size, each within `limit` tokens. A longer example stands alone."""
     alone = [[index] for index, length in enumerate(lengths) if length >= limit]
     rest = [index for index, length in enumerate(lengths) if length < limit]
     count = -(-sum(lengths[index] for index in rest) // limit)
     while True:
-        groups = balanced(rest, lengths, count)
+        groups = split_evenly(rest, lengths, count)
         if all(sum(lengths[index] for index in indices) <= limit for indices in groups):
             return sorted(alone + groups)
         count += 1 + count // 16
 
 
-def balanced(indices: Iterable[int], lengths: Sequence[int], count: int) -> list[list[int]]:
-    """So many groups of similar size: the longest row left joins the lightest."""
+def split_evenly(indices: Iterable[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Split indices into `count` groups of similar size, by adding the longest that is left to the smallest group."""
     groups: list[list[int]] = [[] for _ in range(count)]
     sizes = [0] * count
     for index in sorted(indices, key=lambda index: -lengths[index]):
@@ -86,12 +89,12 @@ def balanced(indices: Iterable[int], lengths: Sequence[int], count: int) -> list
     return [sorted(indices) for indices in groups]
 
 
-def prefetched(make: Callable[[Batch], Made], batches: Iterable[Batch]) -> Iterator[Made]:
-    """Like `map`, but the next batch's images are read while the current one runs."""
+def prefetched(make: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, but a thread makes the next result while the caller uses the current one."""
     with ThreadPoolExecutor(1) as pool:
         current = None
-        for batch in batches:
-            upcoming = pool.submit(make, batch)
+        for item in items:
+            upcoming = pool.submit(make, item)
             if current:
                 yield current.result()
             current = upcoming

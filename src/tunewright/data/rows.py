@@ -1,28 +1,36 @@
-"""Every row of a source, parsed and encoded, several at a time."""
+"""Parsing and encoding rows on several threads, with the notes on each that `data check` and `train` report."""
 
 import json
 import os
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tunewright.data import store
-from tunewright.data.columns import Columns, is_blank
-from tunewright.data.conversation import Conversation
-from tunewright.data.encoder import Encoder, Example, sides_of
-from tunewright.data.files.record import Record, column_name
-from tunewright.data.files.source import Source
-from tunewright.data.images import image_file, spellings, split_page
-from tunewright.data.row_notes import notes_on
-from tunewright.data.schemas import Row, Text, parse_row
-from tunewright.data.skipped import Skipped
-from tunewright.data.supervision import Style, asked_alike, styles_of
-from tunewright.data.threads import in_order
-from tunewright.data.turns import text_of
+from tunewright.config.spec import DataSpec
+from tunewright.data import cache
+from tunewright.data.columns import MASK_NAMES, QUESTION_NAMES, Columns, is_blank
+from tunewright.data.conversation import Conversation, text_of
+from tunewright.data.encoder import Encoder, Example, flatten_examples
+from tunewright.data.files import RawRow, column_name, threaded_map
+from tunewright.data.images import IMAGE_SUFFIX, image_file, path_spellings, split_page
+from tunewright.data.report import SkippedRow
+from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row
+from tunewright.data.sources import DataSource
+from tunewright.data.supervision import AnswerStyle, align_reasoning, styles_of
 from tunewright.errors import DataError
 
 _A_PAIR = "it is a preference pair; to train on the preferred answer, set data.columns.completion=chosen"
 _NOT_A_PAIR = "it has only one answer, and objective=dpo needs a chosen and a rejected one"
+_CONTENT_COLUMNS = {"context", "prompt", "instruction", "input", "reasoning", "chat_template_kwargs", *MASK_NAMES}
+_CONTENT_COLUMNS |= {"completion", "output", "response", "chosen", "rejected", "rejected_response", "rejected_messages"}
+_LOOK_ALIKES = {
+    "no-break or zero-width spaces": re.compile("[\u00a0\u202f\u200b\ufeff]"),
+    "a word processor's quotes or dashes": re.compile("[\u2013\u2014\u2018\u2019\u201c\u201d]"),
+    "control characters, such as NUL or colour codes": re.compile("[\x00-\x08\x0e-\x1f]"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,58 +42,91 @@ class RowKind:
 
 
 @dataclass
-class Encoded:
+class EncodedRow:
+    """The outcome for one row: its example or the reason that it is skipped, and what reports need to know."""
+
     line: int
     file: str
-    example: Example | None = None  # however long
+    example: Example | None = None  # whole, whatever its length
     pieces: list[Example] = field(default_factory=list)  # what is trained on: the example, or windows of a long text
-    skipped: Skipped | None = None
-    styles: set[Style] = field(default_factory=set)
+    skipped: SkippedRow | None = None
+    styles: set[AnswerStyle] = field(default_factory=set)
     prompt: str | None = None  # all that comes before its last answer, as text
-    document: str | None = None
-    columns: str = ""  # which were read, as what
+    document: str | None = None  # its value of `data.split_by`
+    columns: str = ""  # which columns were read as which fields
     notes: set[str] = field(default_factory=set)
-    images: list[tuple[bytes, str]] = field(default_factory=list)  # each file, and its status before it was read
+    images: list[tuple[bytes, str]] = field(default_factory=list)  # each file, and its signature before it was read
 
 
-def encode_rows(source: Source, encoder: Encoder, kind: RowKind) -> Iterator[Encoded]:
-    return encode_records(source.records(Columns.of(encoder.data).known), encoder, kind)
+@dataclass
+class RowCounts:
+    """Running counts over the rows that have been encoded."""
+
+    skipped: list[SkippedRow] = field(default_factory=list)
+    columns: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    answers: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def kept(self) -> int:
+        return self.columns.total()
+
+    def add(self, row: EncodedRow) -> None:
+        if row.skipped:
+            self.skipped.append(row.skipped)
+        else:
+            self.columns[row.columns] += 1
+            self.notes.update(row.notes)
+            self.answers.update(row.styles)
+
+    def describe_notes(self, ignoring: tuple[str, ...] = ()) -> list[str]:
+        """Return a sentence for each of the commonest notes, except those that begin with one of `ignoring`."""
+        common = sorted((note, count) for note, count in self.notes.most_common(20) if not note.startswith(ignoring))
+        return [f"In {count:,} of {self.kept:,} rows, {note}." for note, count in common]
 
 
-def encode_records(records: Iterable[Record], encoder: Encoder, kind: RowKind) -> Iterator[Encoded]:
-    return in_order(partial(_encode, encoder, Columns.of(encoder.data, pairs=kind.pairs), kind), records)
+def encode_source(source: DataSource, encoder: Encoder, kind: RowKind) -> Iterator[EncodedRow]:
+    return encode_raw_rows(source.rows(Columns.of(encoder.data).known), encoder, kind)
 
 
-def document_of(row: Row, split_by: str) -> str | None:
-    """`image` is the first image's file, so a PDF's pages stay together. A row without a value stands alone."""
+def encode_raw_rows(rows: Iterable[RawRow], encoder: Encoder, kind: RowKind) -> Iterator[EncodedRow]:
+    return threaded_map(partial(_encode_row, encoder, Columns.of(encoder.data, pairs=kind.pairs), kind), rows)
+
+
+def document_of(row: ParsedRow, split_by: str) -> str | None:
+    """Return the row's value of `data.split_by`. "image" means its first image's file, so a PDF stays together."""
     if (name := column_name(split_by)) == "image":
-        first = row.content.images[0] if isinstance(row.content, Conversation) and row.content.images else None
-        return first and (os.path.normpath(file) if (file := image_file(first)) else split_page(first)[0])
+        if not (isinstance(row.content, Conversation) and row.content.images):
+            return None
+        first = row.content.images[0]
+        return os.path.normpath(file) if (file := image_file(first)) else split_page(first)[0]
     return None if is_blank(value := row.fields.values.get(name)) else str(value).strip()
 
 
-def _encode(encoder: Encoder, columns: Columns, kind: RowKind, record: Record) -> Encoded:
-    result = Encoded(record.line, record.file)
+def _encode_row(encoder: Encoder, columns: Columns, kind: RowKind, raw: RawRow) -> EncodedRow:
+    result = EncodedRow(raw.line, raw.file)
     try:
-        row = parse_row(record.row(), record.home(encoder.data.confined), columns)
-        places = [at for side in (row.content, row.rejected) if isinstance(side, Conversation) for at in side.images]
-        files = {os.fsencode(name) for file in filter(None, map(image_file, places)) for name in spellings(str(file))}
-        result.images = [(file, store.status(file)) for file in files]
+        row = parse_row(raw.row(), raw.image_root(encoder.data.confined), columns)
+        locations = [at for side in (row.content, row.rejected) if isinstance(side, Conversation) for at in side.images]
+        files = {
+            os.fsencode(name) for file in filter(None, map(image_file, locations)) for name in path_spellings(str(file))
+        }
+        result.images = [(file, cache.file_signature(file)) for file in files]
         row.require_answer()
         if kind.only and kind.pairs != bool(row.rejected):
             raise DataError(_NOT_A_PAIR if kind.pairs else _A_PAIR)
         if isinstance(row.content, Conversation) and isinstance(row.rejected, Conversation):
-            row = Row(*asked_alike(row.content, row.rejected), row.fields)
-        result.example = encoder.encode(row.content, record.line, record.file)
+            row = ParsedRow(*align_reasoning(row.content, row.rejected), row.fields)
+        result.example = encoder.encode(row.content, raw.line, raw.file)
         if row.rejected:
-            result.example = replace(result.example, rejected=encoder.encode(row.rejected, record.line, record.file))
+            result.example = replace(result.example, rejected=encoder.encode(row.rejected, raw.line, raw.file))
         if encoder.data.truncate and (row.rejected or isinstance(row.content, Conversation)):
-            whole, result.example = result.example, _cut(result.example, encoder)
-            if max(map(len, sides_of([whole]))) > encoder.max_length:
+            whole, result.example = result.example, _truncate(result.example, encoder)
+            if max(map(len, flatten_examples([whole]))) > encoder.max_length:
                 result.notes.add(f"the row is longer than {encoder.limit} tokens, and its end is cut off")
-        result.pieces = _fitted(result.example, row.content, encoder)
+        result.pieces = _fit_to_length(result.example, row.content, encoder)
     except DataError as error:
-        result.skipped = Skipped.of(record.line, record.explain(error), error)
+        result.skipped = SkippedRow.of(raw.line, raw.explain(error), error)
         return result
     if isinstance(row.content, Conversation):
         asked = [(message["role"], text_of(message)) for message in row.content.messages[: max(row.content.trained)]]
@@ -99,9 +140,9 @@ def _encode(encoder: Encoder, columns: Columns, kind: RowKind, record: Record) -
     return result
 
 
-def _cut(example: Example, encoder: Encoder) -> Example:
-    """An example with images stays whole, since its processor makes its tokens again from its text."""
-    size, other = encoder.max_length, example.rejected and _cut(example.rejected, encoder)
+def _truncate(example: Example, encoder: Encoder) -> Example:
+    """Cut an example to `data.max_length`. One with images stays whole, since its processor tokenizes it again."""
+    size, other = encoder.max_length, example.rejected and _truncate(example.rejected, encoder)
     turns = [
         turn if turn.images else replace(turn, ids=turn.ids[:size], loss_mask=turn.loss_mask[:size])
         for turn in (*example.earlier, example)
@@ -111,17 +152,18 @@ def _cut(example: Example, encoder: Encoder) -> Example:
     return replace(kept[-1], earlier=tuple(kept[:-1]), rejected=other, notes=example.notes)
 
 
-def _fitted(example: Example, content: Conversation | Text, encoder: Encoder) -> list[Example]:
-    size, longest, other = encoder.max_length, max(map(len, sides_of([example]))), example.rejected
+def _fit_to_length(example: Example, content: Conversation | PlainText, encoder: Encoder) -> list[Example]:
+    """Return the pieces to train on. Long plain text is split into windows, and any other long row is refused."""
+    size, longest, other = encoder.max_length, max(map(len, flatten_examples([example]))), example.rejected
     if other and (other.ids.tobytes(), other.image_digest) == (example.ids.tobytes(), example.image_digest):
         raise DataError("its chosen and rejected answers are the same")
     if isinstance(content, Conversation) or other or size < 2:
         encoder.check_length(longest, bool(example.images))
-    return windows(example, size)
+    return split_into_windows(example, size)
 
 
-def windows(example: Example, size: int) -> list[Example]:
-    """They share one token, so that each token of a long text is a target once."""
+def split_into_windows(example: Example, size: int) -> list[Example]:
+    """Split a long text into windows that overlap by one token, so that each token is a target once."""
     if len(example) <= size:
         return [example]
     pieces = []
@@ -131,3 +173,82 @@ def windows(example: Example, size: int) -> list[Example]:
         if loss_mask.any():
             pieces.append(Example(example.ids[start : start + size], loss_mask, example.line, file=example.file))
     return pieces
+
+
+# Notes for the user
+
+
+def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
+    """Yield what the user should know about how a row was read. Similar rows give equal notes, to be counted."""
+    content, fields = row.content, row.fields
+    if isinstance(content, PlainText):
+        yield "plain text is trained on as it is, with no chat template" + " and no data.system" * bool(data.system)
+        texts = ["".join(text for text, _ in content.pieces)]
+    else:
+        texts = [*map(text_of, content.messages), json.dumps(content.tools, ensure_ascii=False)]
+        yield from _notes_on_turns(content, row.rejected)
+        yield from _notes_on_templates(row, content, data)
+    yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
+    unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
+    if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named
+        unread = {
+            name for name in unread if name in _CONTENT_COLUMNS or IMAGE_SUFFIX.search(str(fields.values[name])[-9:])
+        }
+    if unread:
+        yield f"these columns are not read: {_list_names(unread)}"
+    for name in fields.missing:
+        yield f"there is no column {name!r}, which data.columns names"
+
+
+def _notes_on_turns(content: Conversation, rejected: Conversation | PlainText | None) -> Iterator[str]:
+    if any(message["role"] == "user" and is_blank(message["content"]) for message in content.messages):
+        yield "a user's turn is empty"
+    if any("type" in list(tool)[1:] for tool in content.tools or []):
+        yield "a tool's keys do not begin with \"type\", as a client's do, and their order may reach the tokens"
+    if content.tools and content.messages[0]["role"] == "system" and "</tools>" in text_of(content.messages[0]):
+        yield "the system prompt lists tools, and the chat template lists them again unless data.columns.tools= is set"
+    unread = set(content.unread)
+    if isinstance(rejected, Conversation):
+        unread |= rejected.unread
+        if _before_answer(rejected) != _before_answer(content):
+            yield "the chosen and rejected sides differ before their last answers, which alone are compared"
+    if unread:
+        yield f"these keys of a message are not read: {_list_names(unread)}"
+
+
+def _notes_on_templates(row: ParsedRow, content: Conversation, data: DataSpec) -> Iterator[str]:
+    fields, template = row.fields, row.fields.columns.template
+    if template and not (content.plain or row.rejected or "messages" in fields.read):
+        yield "the prompt template does not apply, so the chat template is used"
+    if content.plain and data.tools:
+        yield "the prompt template has no place for the tools"
+    if template and content.plain and {*template.columns[1:-1]} - QUESTION_NAMES:
+        *asked, answer = (f"{{{name}}}" for name in template.columns)
+        yield (
+            f"the loss starts at {answer}, after {template.texts[-2][-40:]!r}, so {' and '.join(asked)} are given in "
+            "the prompt, by eval too; for an answer of several columns, use data.user_template and "
+            "data.completion_template"
+        )
+    for built, unused in fields.columns.turn_templates.items():
+        if "messages" in fields.read and BUILT_FROM not in fields.values:
+            yield f"the row is already messages, so {unused.key} does not apply unless data.columns.messages= is set"
+        elif row.rejected and built == "completion":
+            yield f"the row is a pair with its own two answers, so {unused.key} does not apply"
+
+
+def _before_answer(side: Conversation) -> tuple[object, ...]:
+    return side.messages[: max(side.trained, default=0)], side.images
+
+
+def _list_names(names: set[str]) -> str:
+    return ", ".join(sorted(name[:40] for name in names)[:12])
+
+
+def _look_alikes(texts: Iterable[str]) -> Iterator[str]:
+    """Name the characters that look like others but get different tokens. The text itself is never changed."""
+    for text in texts:
+        yield from (name for name, pattern in _LOOK_ALIKES.items() if pattern.search(text))
+        if not unicodedata.is_normalized("NFC", text):
+            yield "accents apart from their letters (not NFC)"
+        if text != text.strip(" "):
+            yield "spaces at its start or end"

@@ -1,44 +1,54 @@
-"""The layouts that a row may have, and how each becomes a conversation, a preference pair or plain text.
+"""The schemas, or row layouts, and how each becomes a conversation, a preference pair or plain text.
 
-`SCHEMAS` is the table. To add a layout, add an entry to it, and any new names for columns to `columns.py`.
+`SCHEMAS`, at the end, is the table. To add a layout, add an entry to it, and any new column names to `columns.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tunewright.data.columns import QUESTION, Columns, Fields, is_blank
-from tunewright.data.confinement import Home
-from tunewright.data.conversation import Conversation, check_plain, parse_conversation
-from tunewright.data.files.record import column_name
-from tunewright.data.labels import check_label, class_column, with_mask
-from tunewright.data.turns import refuse_unread, without_reasoning
-from tunewright.data.values import as_list, as_text, decoded, is_switch, listed, role_of, turns_asked, turns_in
+from tunewright.data.columns import QUESTION, Columns, RowFields, apply_loss_mask, check_label, class_column, is_blank
+from tunewright.data.conversation import (
+    Conversation,
+    as_list,
+    as_text,
+    check_json_values,
+    check_supported_keys,
+    ensure_list,
+    is_reasoning_switch,
+    messages_in,
+    parse_conversation,
+    parse_structure,
+    prompt_messages_in,
+    role_of,
+    without_reasoning,
+)
+from tunewright.data.files import ImageRoot, column_name
 from tunewright.errors import DataError, ExcludedRow
 
-Turns = list[Any]
+Messages = list[Any]
 
-BUILT_FROM = "built_from"  # beside messages, the columns that the turn templates have already made them from
+BUILT_FROM = "built_from"  # a column that marks messages which the templates have already built
 _SCORED = ("response1", "response2", "overall_preference")
 _REFERENCES = {"answer", "solution"}  # beside messages, these are for scoring
 
 
 @dataclass(frozen=True)
-class Text:
-    """No template is applied."""
+class PlainText:
+    """Text that is trained on as it is, with no chat template."""
 
     pieces: tuple[tuple[str, bool], ...]  # each with whether it carries loss
 
 
 @dataclass(frozen=True)
-class Row:
-    content: Conversation | Text  # of a preference pair, the chosen side
-    rejected: Conversation | Text | None
-    fields: Fields
+class ParsedRow:
+    content: Conversation | PlainText  # of a preference pair, the chosen side
+    rejected: Conversation | PlainText | None
+    fields: RowFields
 
     def require_answer(self) -> None:
-        """For training, where a row that is only a question is of no use."""
-        if isinstance(self.content, Text) or self.content.trained:
+        """Refuse a row that is only a question, which is of no use for training."""
+        if isinstance(self.content, PlainText) or self.content.trained:
             return
         fields, template = self.fields, self.fields.columns.turn_templates.get("completion")
         if template and "messages" not in fields.read:
@@ -50,21 +60,23 @@ class Row:
 
 @dataclass(frozen=True)
 class Schema:
-    name: str
-    fits: Callable[[Fields], bool]
-    build: Callable[[Fields, Home], Row]
-    is_picked: Callable[[Fields], bool]  # whether the settings ask for it, should the row fit another too
-    setting: Callable[[Fields], str]  # what would pick it
+    """One layout that a row may have."""
+
+    name: str  # as it appears in messages
+    fits: Callable[[RowFields], bool]
+    build: Callable[[RowFields, ImageRoot], ParsedRow]
+    is_picked: Callable[[RowFields], bool]  # whether the settings prefer it, if the row fits another schema too
+    setting: Callable[[RowFields], str]  # the setting that would make them prefer it
 
 
-def parse_row(given: Any, folder: Home, columns: Columns) -> Row:
-    """The error says what is wrong with the row. A conversation may lack an answer, as a question to score does.
+def parse_row(given: Any, folder: ImageRoot, columns: Columns) -> ParsedRow:
+    """Parse a row by the schema that fits it, or raise `DataError`. A conversation may lack an answer, as in eval.
 
-    For a stranger's row, `folder` is `Confined`: with `Confined()`, its images can only be inline.
+    For an untrusted row, pass a `ConfinedFolder`. With `ConfinedFolder()`, images can only be inline.
     """
     try:
-        fields = Fields(_as_object(given), columns)
-        refuse_unread(fields.values)
+        fields = RowFields(_as_object(given), columns)
+        check_supported_keys(fields.values)
         row = _build(fields, folder)
     except RecursionError:
         raise DataError("nested too deeply") from None
@@ -90,11 +102,11 @@ def _is_numbered(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(str(key).isdigit() for key in value)
 
 
-def _build(fields: Fields, folder: Home) -> Row:
-    if not _is_ranked(fields):  # which has no `chosen` to map until it is built
+def _build(fields: RowFields, folder: ImageRoot) -> ParsedRow:
+    if not _is_ranked(fields):  # a ranked pair has no `chosen` to map until it is built
         fields.require_mapped()
     if not (fitting := [schema for schema in SCHEMAS if schema.fits(fields)]):
-        raise DataError(_lacking(fields, "prompt", "completion"))
+        raise DataError(_explain_missing(fields, "prompt", "completion"))
     picked = [schema for schema in fitting if schema.is_picked(fields)]
     if len(fitting) > 1 and not picked:
         choices = ", or ".join(f"{schema.setting(fields)} for {schema.name}" for schema in fitting)
@@ -102,9 +114,10 @@ def _build(fields: Fields, folder: Home) -> Row:
     return (picked or fitting)[0].build(fields, folder)
 
 
-def _lacking(fields: Fields, *lacking: str) -> str:
+def _explain_missing(fields: RowFields, *lacking: str) -> str:
+    """Explain why the row lacks these fields, and how to supply them."""
     if "input_ids" in fields.values:
-        return "it is already tokenised; give its text, so that the tokens are sure to be this model's"
+        return "it is already tokenized; give its text, so that the tokens are sure to be this model's"
     if isinstance(fields.values.get("data"), list):
         return 'its rows seem to be under "data"; keep only that array'
     if "prompt" in lacking and any(map(fields.has, (*QUESTION, "messages", "text"))):
@@ -118,8 +131,8 @@ def _lacking(fields: Fields, *lacking: str) -> str:
 # Columns joined by data.prompt_template
 
 
-def _suits_template(fields: Fields) -> bool:
-    """Plain text cannot hold turns, images or tools, or be a pair."""
+def _suits_template(fields: RowFields) -> bool:
+    """Return whether `data.prompt_template` applies. Plain text cannot hold messages, images, tools or a pair."""
     if not (template := fields.columns.template) or _is_chat(fields):
         return False
     named = [fields.values[name] for name in template.columns if name in fields.values]
@@ -127,18 +140,18 @@ def _suits_template(fields: Fields) -> bool:
         return False
     others = [name for name in template.columns if name not in fields.values or name in fields.mapped]
     named += [value for name in others if fields.has(name) for value in fields.peek(name)]
-    has_turns = any(turns_in([value]) for value in named)
+    has_turns = any(messages_in([value]) for value in named)
     # A question that is messages counts if the template reads it, or has no other question to read.
     for field in QUESTION:
         if {field, *fields.names(field)} & {*template.columns} or not all(map(fields.has, others)):
             has_turns |= bool(_turns_in_question(fields, field))
-    return not (has_turns or _has_sides(fields) or _is_ranked(fields) or any(map(fields.holds, ("images", "tools"))))
+    return not (has_turns or _has_pair(fields) or _is_ranked(fields) or any(map(fields.holds, ("images", "tools"))))
 
 
-def template_values(fields: Fields) -> dict[str, str]:
-    """The text for each name in `data.prompt_template` that the row has.
+def template_values(fields: RowFields) -> dict[str, str]:
+    """Return the row's text for each name in `data.prompt_template`.
 
-    A name that is no column's may be a field's, so `{completion}` also finds a "response".
+    A name that is not a column may be a field, so `{completion}` also finds a "response" column.
     """
     assert fields.columns.template
     found = {}
@@ -151,53 +164,56 @@ def template_values(fields: Fields) -> dict[str, str]:
     return found
 
 
-def _from_template(fields: Fields, _: Home) -> Row:
+def _from_template(fields: RowFields, _: ImageRoot) -> ParsedRow:
     assert fields.columns.template
     prompt, answer = fields.columns.template.join(template_values(fields))
     if not prompt.strip():
         raise DataError("its prompt is empty")
-    turns = [{"role": "user", "content": prompt}, *([{"role": "assistant", "content": answer}] if answer else [])]
-    check_plain(turns)
-    return Row(Conversation(turns, None, (), frozenset([1] if answer else []), plain=True), None, fields)
+    turns = [{"role": "user", "content": prompt}]
+    if answer:
+        turns.append({"role": "assistant", "content": answer})
+    check_json_values(turns)
+    return ParsedRow(Conversation(turns, None, (), frozenset([1] if answer else []), plain=True), None, fields)
 
 
 # Messages
 
 
-def _is_chat(fields: Fields) -> bool:
-    """Columns that the user mapped come before messages that were merely found."""
+def _is_chat(fields: RowFields) -> bool:
+    """Return whether the row has messages that no mapped prompt or text overrides."""
     return fields.holds("messages") and not (fields.holds_mapped("prompt") or fields.holds_mapped("text"))
 
 
-def _is_answered(fields: Fields) -> bool:
-    turns = turns_in(fields.peek("messages")[:1], in_any_text=True)
+def _is_answered(fields: RowFields) -> bool:
+    turns = messages_in(fields.peek("messages")[:1], in_any_text=True)
     return bool(turns) and role_of(turns[-1]) == "assistant"
 
 
-def _fits_messages(fields: Fields) -> bool:
-    """Messages that stop at the question are the prompt of a pair beside them."""
-    return _is_chat(fields) and (not _has_sides(fields) or fields.holds_mapped("completion") or _is_answered(fields))
+def _fits_messages(fields: RowFields) -> bool:
+    """Messages fit unless they stop at the question and are the prompt of a pair beside them."""
+    return _is_chat(fields) and (not _has_pair(fields) or fields.holds_mapped("completion") or _is_answered(fields))
 
 
-def _messages(fields: Fields) -> tuple[Turns, Turns]:
-    """All but a final answer, and that answer if there is one."""
+def _messages(fields: RowFields) -> tuple[Messages, Messages]:
+    """Split the row's messages into those before a final answer, and that answer if there is one."""
     if fields.holds_mapped("context") or fields.holds_mapped("input"):
         raise DataError("a mapped context or input cannot be added to messages")
-    turns = listed(decoded(fields.one("messages"), '"messages"'))
+    turns = ensure_list(parse_structure(fields.one("messages"), '"messages"'))
     return (turns[:-1], turns[-1:]) if turns and role_of(turns[-1]) == "assistant" else (turns, [])
 
 
-def _from_messages(fields: Fields, folder: Home) -> Row:
+def _from_messages(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question, answer = _messages(fields)
     if fields.holds_mapped("completion"):
-        return Row(_answered(question, "completion", fields, folder), None, fields)
-    return Row(_conversation([*question, *answer], fields, folder), None, fields)
+        return ParsedRow(_with_answer(question, "completion", fields, folder), None, fields)
+    return ParsedRow(_conversation([*question, *answer], fields, folder), None, fields)
 
 
-def _conversation(turns: Turns, fields: Fields, folder: Home) -> Conversation:
-    turns = with_mask(list(map(without_reasoning, turns)) if fields.is_off("reasoning") else turns, fields)
+def _conversation(turns: Messages, fields: RowFields, folder: ImageRoot) -> Conversation:
+    """Parse messages together with the row's loss mask, system prompt, tools and images."""
+    turns = apply_loss_mask(list(map(without_reasoning, turns)) if fields.is_off("reasoning") else turns, fields)
     images = [image for value in fields.take("images") for image in as_list(value)]
-    system = turns_in(fields.take("system"))
+    system = messages_in(fields.take("system"))
     is_message = len(system) == 1 and role_of(system[0]) == "system"
     if is_message and turns and role_of(turns[0]) != "system":
         turns = [*system, *turns]
@@ -210,72 +226,72 @@ def _conversation(turns: Turns, fields: Fields, folder: Home) -> Conversation:
 # A question and its answer
 
 
-def _fits_question(fields: Fields) -> bool:
+def _fits_question(fields: RowFields) -> bool:
     answers = fields.holds("completion")
     if _is_chat(fields):
         asks = fields.holds("prompt") or fields.holds("input")
         return asks and answers and not fields.holds_mapped("completion") and not _repeats_messages(fields)
-    if _has_sides(fields) or _is_ranked(fields):
+    if _has_pair(fields) or _is_ranked(fields):
         return answers
     return answers or any(map(fields.holds, QUESTION)) or (fields.holds("images") and not fields.holds("text"))
 
 
-def _repeats_messages(fields: Fields) -> bool:
-    """Whether the question and the answer beside messages only say them again, as in many sets on the hub."""
-    turns = turns_in(fields.peek("messages")[:1], in_any_text=True)
+def _repeats_messages(fields: RowFields) -> bool:
+    """Return whether the question and answer beside messages only repeat them, as in many hub data sets."""
+    turns = messages_in(fields.peek("messages")[:1], in_any_text=True)
     for field in ("prompt", "input", "completion"):
-        said = _words([turn for turn in turns if (role_of(turn) == "assistant") == (field == "completion")])
+        said = _comparable_text([turn for turn in turns if (role_of(turn) == "assistant") == (field == "completion")])
         for value in (fields.values[name] for name in fields.names(field) if name not in _REFERENCES):
-            given = turns_asked(value)
-            if not (all(turn in turns for turn in given) if given else _words([{"content": value}]) in said):
+            given = prompt_messages_in(value)
+            if not (all(turn in turns for turn in given) if given else _comparable_text([{"content": value}]) in said):
                 return False
     return True
 
 
-def _words(turns: Turns) -> str:
-    """What turns say as they were given, in a form that is only good for comparing."""
+def _comparable_text(turns: Messages) -> str:
+    """Join the text of unparsed messages, in a form that is only good for comparing."""
     said = ({column_name(key): value for key, value in turn.items()} for turn in turns)
     contents = (turn.get("content", turn.get("value", turn.get("text"))) for turn in said)
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     return "\n".join(str(part.get("text", part) if isinstance(part, dict) else part).strip() for part in parts)
 
 
-def _question_setting(fields: Fields) -> str:
+def _question_setting(fields: RowFields) -> str:
     prompt = [*fields.names("prompt"), *fields.names("input")][:1] if _is_chat(fields) else []
     mapping = [("prompt", name) for name in prompt] + [("completion", name) for name in fields.names("completion")[:1]]
     return " ".join(f"data.columns.{field}={name}" for field, name in mapping)
 
 
-def _from_question(fields: Fields, folder: Home) -> Row:
+def _from_question(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question = _question(fields, QUESTION if any(map(fields.has, QUESTION)) else ("text",))
     if fields.holds("completion"):
-        return Row(_answered(question, "completion", fields, folder), None, fields)
+        return ParsedRow(_with_answer(question, "completion", fields, folder), None, fields)
     if not question:
-        raise DataError(_lacking(fields, "prompt", "completion"))
+        raise DataError(_explain_missing(fields, "prompt", "completion"))
     unanswered = _conversation(question, fields, folder)
     is_named = fields.has("completion") or "completion" in fields.columns.turn_templates
-    switch = {"reasoning"} if is_switch(fields.values.get("reasoning")) else set()
+    switch = {"reasoning"} if is_reasoning_switch(fields.values.get("reasoning")) else set()
     if not is_named and fields.unread - {"id", "task", *switch}:
-        raise DataError(_lacking(fields, "completion"))
-    return Row(unanswered, None, fields)
+        raise DataError(_explain_missing(fields, "completion"))
+    return ParsedRow(unanswered, None, fields)
 
 
-def _turns_in_question(fields: Fields, field: str) -> Turns:
+def _turns_in_question(fields: RowFields, field: str) -> Messages:
     values = fields.peek(field)
-    return turns_asked(values[0]) if values and (len(values) == 1 or field not in fields.mapped) else []
+    return prompt_messages_in(values[0]) if values and (len(values) == 1 or field not in fields.mapped) else []
 
 
-def _question(fields: Fields, sources: tuple[str, ...]) -> Turns:
-    """Any history, then the user's turn. Answers in a prompt of turns are context, but Alpaca's history is learned."""
+def _question(fields: RowFields, sources: tuple[str, ...]) -> Messages:
+    """Return any history and the user's message. Answers within a prompt carry no loss, but Alpaca's history does."""
     holders = sorted((field for field in sources if _turns_in_question(fields, field)), key="prompt".__ne__)
     if not holders:
         text = _question_text(fields, sources)
         return [*_history(fields), {"role": "user", "content": text}] if text or fields.holds("images") else []
     holder, others = holders[0], tuple(field for field in sources if field != holders[0])
-    turns = [turn | {"weight": 0} for turn in turns_asked(fields.one(holder))]
+    turns = [turn | {"weight": 0} for turn in prompt_messages_in(fields.one(holder))]
     if holder == "prompt" or not (text := _question_text(fields, others)):
         return turns
-    if text.strip() == _words(turns[-1:]):  # the question again, as text
+    if text.strip() == _comparable_text(turns[-1:]):  # the question again, as text
         return turns
     if holder == "context" and role_of(turns[-1]) != "user":
         return [*turns, {"role": "user", "content": text}]
@@ -286,16 +302,16 @@ def _question(fields: Fields, sources: tuple[str, ...]) -> Turns:
     )
 
 
-def _question_text(fields: Fields, sources: tuple[str, ...]) -> str:
+def _question_text(fields: RowFields, sources: tuple[str, ...]) -> str:
     texts = {field: fields.text(field) for field in sources}
     choices = [as_text([choice]) for choice in as_list(fields.one("choices"))]
     context = texts.pop("context", "")
     return as_text([context, "\n".join(filter(None, [*texts.values(), *choices]))])
 
 
-def _history(fields: Fields) -> Turns:
-    history = listed(decoded(fields.one("history"), '"history"'))
-    if turns := turns_in([history]):
+def _history(fields: RowFields) -> Messages:
+    history = ensure_list(parse_structure(fields.one("history"), '"history"'))
+    if turns := messages_in([history]):
         return turns
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise DataError('"history" must be a list of [question, answer] pairs')
@@ -304,8 +320,8 @@ def _history(fields: Fields) -> Turns:
     ]
 
 
-def _answered(question: Turns, field: str, fields: Fields, folder: Home) -> Conversation:
-    """With the answer that `field` holds: text, turns, or a whole conversation that repeats the question."""
+def _with_answer(question: Messages, field: str, fields: RowFields, folder: ImageRoot) -> Conversation:
+    """Add the answer in `field`, which may be text, messages, or a whole conversation that repeats the question."""
     values = fields.take(field)
     if any(isinstance(value, list) and all(isinstance(item, str) for item in value) for value in values):
         raise DataError("its answer is a list of texts; keep one, or join them")
@@ -319,14 +335,14 @@ def _answered(question: Turns, field: str, fields: Fields, folder: Home) -> Conv
             raise DataError("its answer is a conversation of several questions, and data.user_template builds one")
         question, answer = question and [*answer[: asked[0]], *question], answer[asked[0] + 1 :]
     if not question:
-        raise DataError(_lacking(fields, "prompt"))
+        raise DataError(_explain_missing(fields, "prompt"))
     return _conversation([*question, *answer], fields, folder)
 
 
-def _not_repeated(question: Turns, answer: Turns, fields: Fields) -> Turns:
-    """What must come before an answer that is a conversation of its own, which most often repeats the question."""
-    said = "".join(_words(answer).split())
-    new = [turn for turn in question if "".join(_words([turn]).split()) not in said]
+def _not_repeated(question: Messages, answer: Messages, fields: RowFields) -> Messages:
+    """Return the part of the question that must precede an answer which is a conversation of its own."""
+    said = "".join(_comparable_text(answer).split())
+    new = [turn for turn in question if "".join(_comparable_text([turn]).split()) not in said]
     if not new or ([*map(role_of, new)] == ["system"] and role_of(answer[0]) != "system"):
         return new
     if role_of(question[-1]) == "assistant" and role_of(answer[0]) == "user":
@@ -337,74 +353,75 @@ def _not_repeated(question: Turns, answer: Turns, fields: Fields) -> Turns:
     )
 
 
-def _turns_in_answer(fields: Fields, field: str) -> Turns:
-    """An answer may be JSON that only looks like turns, unless it is a side of a pair or the question is such JSON."""
+def _turns_in_answer(fields: RowFields, field: str) -> Messages:
+    """Return an answer's messages. JSON text counts only in a side of a pair, or if the question is such JSON too."""
     asked = [value for source in QUESTION for value in fields.peek(source) if isinstance(value, str)]
     is_side = field != "completion" or fields.holds("rejected")
-    return turns_in(fields.take(field), in_any_text=is_side or any(map(turns_asked, asked)))
+    return messages_in(fields.take(field), in_any_text=is_side or any(map(prompt_messages_in, asked)))
 
 
 # Preference pairs
 
 
-def _has_sides(fields: Fields) -> bool:
+def _has_pair(fields: RowFields) -> bool:
     return fields.holds("chosen") and fields.holds("rejected")
 
 
-def _wants_pairs(fields: Fields) -> bool:
+def _wants_pairs(fields: RowFields) -> bool:
     return fields.columns.pairs or fields.holds_mapped("chosen") or fields.holds_mapped("rejected")
 
 
-def _fits_pair(fields: Fields) -> bool:
-    """UltraFeedback has a pair beside whole messages, which are there for the other objectives."""
-    return _has_sides(fields) and (_wants_pairs(fields) or not _fits_messages(fields))
+def _fits_pair(fields: RowFields) -> bool:
+    """A pair fits unless whole messages stand beside it for other objectives, as in UltraFeedback."""
+    return _has_pair(fields) and (_wants_pairs(fields) or not _fits_messages(fields))
 
 
-def _from_pair(fields: Fields, folder: Home) -> Row:
+def _from_pair(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question = (_messages(fields)[0] if _is_chat(fields) else []) or _question(fields, QUESTION)
     if "prompt" in fields.built and not question:
         raise DataError("its prompt is empty")
-    return Row(_side(question, "chosen", fields, folder), _side(question, "rejected", fields, folder), fields)
+    return ParsedRow(_side(question, "chosen", fields, folder), _side(question, "rejected", fields, folder), fields)
 
 
-def _side(question: Turns, field: str, fields: Fields, folder: Home) -> Conversation | Text:
+def _side(question: Messages, field: str, fields: RowFields, folder: ImageRoot) -> Conversation | PlainText:
+    """Parse the chosen or the rejected side of a pair."""
     if fields.values.get("rejected_images"):
         raise DataError('"rejected_images" is not supported')
     if not (question or _turns_in_answer(fields, field)):
-        return _text(fields.take(field), fields)
-    return _compared(_answered(question, field, fields, folder))
+        return _plain_text(fields.take(field), fields)
+    return _last_answer_only(_with_answer(question, field, fields, folder))
 
 
-def _compared(side: Conversation) -> Conversation:
-    return replace(side, trained=frozenset(sorted(side.trained)[-1:]))  # only the last answer is compared
+def _last_answer_only(side: Conversation) -> Conversation:
+    return replace(side, trained=frozenset(sorted(side.trained)[-1:]))
 
 
-def _fits_rejected_answer(fields: Fields) -> bool:
-    """In ms-swift's pairs, the messages end with the chosen answer."""
+def _fits_rejected_answer(fields: RowFields) -> bool:
+    """Recognize ms-swift's pairs, whose messages end with the chosen answer."""
     is_lone = fields.holds("rejected") and not fields.holds("chosen")
     return is_lone and _wants_pairs(fields) and _is_chat(fields) and _is_answered(fields)
 
 
-def _from_rejected_answer(fields: Fields, folder: Home) -> Row:
+def _from_rejected_answer(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question, answer = _messages(fields)
-    chosen = _compared(_conversation([*question, *answer], fields, folder))
-    return Row(chosen, _side(question, "rejected", fields, folder), fields)
+    chosen = _last_answer_only(_conversation([*question, *answer], fields, folder))
+    return ParsedRow(chosen, _side(question, "rejected", fields, folder), fields)
 
 
-def _is_ranked(fields: Fields) -> bool:
-    """NVIDIA's sets score or rank two answers, in place of naming the chosen one."""
+def _is_ranked(fields: RowFields) -> bool:
+    """Recognize NVIDIA's data sets that score or rank two answers instead of naming the chosen one."""
     ranks = "completions" in fields.values or all(name in fields.values for name in _SCORED)
     others = any(map(fields.names, ("messages", "prompt", "completion", "text", "chosen")))
     return "context" in fields.values and ranks and not others
 
 
-def _from_ranking(fields: Fields, folder: Home) -> Row:
+def _from_ranking(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     values = dict(fields.values)
     if all(name in values for name in _SCORED):
         first, second, score = map(values.pop, _SCORED)
         lead = -_number(score, '"overall_preference"')  # HelpSteer3's is below 0 if the first is better
     else:
-        ranked = decoded(values.pop("completions"), '"completions"')
+        ranked = parse_structure(values.pop("completions"), '"completions"')
         if not (isinstance(ranked, list) and len(ranked) == 2 and all(isinstance(one, dict) for one in ranked)):
             raise DataError('"completions" must be a list of two {"rank": ..., "completion": ...}')
         first, second = (one.get("completion") for one in ranked)
@@ -414,7 +431,7 @@ def _from_ranking(fields: Fields, folder: Home) -> Row:
     if any(map(is_blank, (values["context"], first, second))):
         raise DataError("its context or one of its two answers is empty")
     chosen, rejected = (first, second) if lead > 0 else (second, first)
-    return _build(Fields(values | {"chosen": chosen, "rejected": rejected}, fields.columns), folder)
+    return _build(RowFields(values | {"chosen": chosen, "rejected": rejected}, fields.columns), folder)
 
 
 def _number(value: Any, what: str) -> float:
@@ -427,47 +444,49 @@ def _number(value: Any, what: str) -> float:
 # Plain text
 
 
-def _fits_text(fields: Fields) -> bool:
-    """Beside a question or an answer, a "text" is those again in some other model's template, as in Alpaca."""
-    others = any(map(fields.holds, (*QUESTION, "completion", "messages"))) or _has_sides(fields)
+def _fits_text(fields: RowFields) -> bool:
+    """Plain text fits if it stands alone. Beside a question, as in Alpaca, it repeats the row in another template."""
+    others = any(map(fields.holds, (*QUESTION, "completion", "messages"))) or _has_pair(fields)
     return fields.holds_mapped("text") or (fields.holds("text") and not others)
 
 
-def _from_text(fields: Fields, _: Home) -> Row:
+def _from_text(fields: RowFields, _: ImageRoot) -> ParsedRow:
     if template := fields.columns.turn_templates.get("completion"):
         raise DataError(fields.lacks(template.columns[0], template))
-    text = _text(fields.take("text"), fields)
+    text = _plain_text(fields.take("text"), fields)
     if fields.read["text"] == ["text"] and "text" not in fields.mapped and (label := class_column(fields)):
         raise DataError(
             f"it is a text with a class; to train a classifier, set data.columns.prompt=text "
             f"data.columns.completion={label}, or to learn the text alone, set data.columns.text=text"
         )
-    return Row(text, None, fields)
+    return ParsedRow(text, None, fields)
 
 
-def _text(values: list[Any], fields: Fields) -> Text:
+def _plain_text(values: list[Any], fields: RowFields) -> PlainText:
     if fields.holds("images"):
         raise DataError("plain text cannot hold an image; for a caption, set data.columns.completion=text")
-    if any(turns_in([value], in_any_text="text" not in fields.mapped) for value in values):
+    if any(messages_in([value], in_any_text="text" not in fields.mapped) for value in values):
         raise DataError("its text is a list of messages; name that column in data.columns.messages=NAME")
     segments = values[0] if len(values) == 1 and isinstance(values[0], list) else [{"text": as_text(values)}]
     for segment in segments:
-        if not (
-            isinstance(segment, dict) and isinstance(segment.get("text"), str) and segment.get("label", 1) in (0, 1)
-        ):
+        has_text = isinstance(segment, dict) and isinstance(segment.get("text"), str)
+        if not has_text or segment.get("label", 1) not in (0, 1):
             raise DataError('"text" must be text, or a list of {"text": ..., "label": true or false}')
-    check_plain(segments)
+    check_json_values(segments)
     pieces = tuple((segment["text"], bool(segment.get("label", True))) for segment in segments)
     if not any(text.strip() and loss for text, loss in pieces):
         raise DataError("it has no text to learn from")
-    return Text(pieces)
+    return PlainText(pieces)
 
 
-def _mapped(*names: str) -> Callable[[Fields], bool]:
+# The table
+
+
+def _is_any_mapped(*names: str) -> Callable[[RowFields], bool]:
     return lambda fields: any(map(fields.holds_mapped, names))
 
 
-def _mapping(field: str) -> Callable[[Fields], str]:
+def _mapping_setting(field: str) -> Callable[[RowFields], str]:
     return lambda fields: f"data.columns.{field}={fields.names(field)[0]}"
 
 
@@ -477,7 +496,13 @@ SCHEMAS = (
     Schema("a preference pair", _fits_pair, _from_pair, _wants_pairs, lambda _: "objective=dpo"),
     Schema("a rejected answer", _fits_rejected_answer, _from_rejected_answer, _wants_pairs, lambda _: "objective=dpo"),
     Schema("a ranked pair", _is_ranked, _from_ranking, _wants_pairs, lambda _: "objective=dpo"),
-    Schema("plain text", _fits_text, _from_text, _mapped("text"), _mapping("text")),
-    Schema("a question and answer", _fits_question, _from_question, _mapped("prompt", "completion"), _question_setting),
-    Schema("messages", _fits_messages, _from_messages, _mapped("messages"), _mapping("messages")),
+    Schema("plain text", _fits_text, _from_text, _is_any_mapped("text"), _mapping_setting("text")),
+    Schema(
+        "a question and answer",
+        _fits_question,
+        _from_question,
+        _is_any_mapped("prompt", "completion"),
+        _question_setting,
+    ),
+    Schema("messages", _fits_messages, _from_messages, _is_any_mapped("messages"), _mapping_setting("messages")),
 )

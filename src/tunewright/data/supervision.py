@@ -1,7 +1,7 @@
-"""For each assistant turn, the prompt that serving sends and the completion that the model must generate after it.
+"""Splitting a conversation into the prompt that a server sends for each assistant turn, and the completion to learn.
 
-A shorter conversation's rendering need not be a prefix of a longer one's, so each turn's prompt is rendered on its
-own, exactly as serving renders it. `docs/data.md` states the rule.
+The rendering of a shorter conversation need not be a prefix of a longer one's, so each turn's prompt is rendered on its
+own, exactly as a server renders it. `docs/data.md` states the rule.
 """
 
 import re
@@ -11,28 +11,38 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from tunewright.data.conversation import Conversation
-from tunewright.data.template import ANSWER, MARK, QUESTION, ChatTemplate, any_of, escaped, replies_to
-from tunewright.data.turn_format import END_THINK, THINK, TurnFormat
-from tunewright.data.turns import Message, images_in, text_of
+from tunewright.data.chat_template import (
+    ANSWER,
+    END_THINK,
+    MARKER,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    THINK,
+    ChatTemplate,
+    TurnFormat,
+    escape_tokens,
+    replies_to,
+    token_pattern,
+)
+from tunewright.data.conversation import Conversation, Message, images_in, text_of
 from tunewright.errors import DataError
 
 # How an answer is asked for: in a chat, with or without reasoning, or as plain text by `data.prompt_template`.
-Style = Literal["with_reasoning", "without_reasoning", "plain_text"]
+AnswerStyle = Literal["with_reasoning", "without_reasoning", "plain_text"]
 
 _ASKED = "asked_to_reason"  # marks a turn that is asked for reasoning, whether or not it has any
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedTurn:
     prompt: str
-    completion: str  # which ends with the token at which the model stops
-    images: int  # in the prompt
+    completion: str  # ends with a stop token
+    images: int  # how many the prompt holds
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What the model writes around the parts of an answer, and a reader is not shown."""
+    """The markup that the model writes around its answer and its reasoning, which is hidden from the user."""
 
     before_answer: str = ""
     after_answer: str = ""
@@ -40,26 +50,35 @@ class Framing:
     after_reasoning: str = ""
 
 
-class Supervisor:
+class TurnRenderer:
+    """Renders the prompt and the completion of each assistant turn that carries loss."""
+
     def __init__(self, template: ChatTemplate, format: TurnFormat) -> None:
         self._template, self._format, self._markup = template, format, format.markup
 
     def prepared(self, conversation: Conversation, controls: Collection[str]) -> Conversation:
-        """As the other methods take it. Where it quotes `controls`, or tokens that delimit turns, they stay text."""
+        """Prepare a conversation for the other methods. Any `controls` or turn delimiters that it quotes stay text."""
         if not self._template.renders_calls:
             conversation = conversation.with_tool_tags()
-        pattern, messages = any_of({*self._format.controls, *controls}), [*map(_reasoned_once, conversation.messages)]
+        pattern, messages = (
+            token_pattern({*self._format.controls, *controls}),
+            [*map(_deduplicate_reasoning, conversation.messages)],
+        )
         if self._markup and not self._markup.is_think_tags:  # the tags mean nothing to this template
-            messages = [_split(turn) if text_of(turn).lstrip().startswith(THINK) else turn for turn in messages]
-        return replace(conversation, messages=escaped(messages, pattern), tools=escaped(conversation.tools, pattern))
+            messages = [
+                _split_reasoning(turn) if text_of(turn).lstrip().startswith(THINK) else turn for turn in messages
+            ]
+        return replace(
+            conversation, messages=escape_tokens(messages, pattern), tools=escape_tokens(conversation.tools, pattern)
+        )
 
     def whole(self, conversation: Conversation) -> str:
-        """The template's own rendering of all of it, which most often holds every turn after its prompt."""
+        """Render the whole conversation, which usually contains every turn right after its prompt."""
         messages = conversation.messages
         return self._render(messages, conversation.tools, is_reasoning(messages, max(conversation.trained)))
 
-    def turns(self, conversation: Conversation, whole: str) -> Iterator[Turn]:
-        """The supervised turns, from the last to the first. Raises `DataError` if the template loses anything."""
+    def turns(self, conversation: Conversation, whole: str) -> Iterator[RenderedTurn]:
+        """Yield the turns that carry loss, last first. Raises `DataError` if the template drops any content."""
         messages, tools, last = conversation.messages, conversation.tools, max(conversation.trained)
         if not self._template.renders_calls and any("tool_calls" in message for message in messages[: last + 1]):
             raise DataError("the model's chat template does not render tool calls")
@@ -74,16 +93,15 @@ class Supervisor:
                 completion = self._completion(history, messages[index], tools, reasoning, prompt, rendered)
             except DataError as error:
                 raise DataError(f"message {index + 1}: {error}") from None
-            yield Turn(prompt, completion, sum(len(images_in(message)) for message in history))
+            yield RenderedTurn(prompt, completion, sum(len(images_in(message)) for message in history))
 
     def leaves_out_tools(self, conversation: Conversation, whole: str) -> bool:
         return bool(conversation.tools) and whole == self.whole(replace(conversation, tools=None))
 
     @cached_property
     def framing(self) -> Framing:
-        question, answer = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
-        prompt = self._render([question], None, False, add_generation_prompt=True)
-        before, _, after = self._completion([question], answer, None, False, prompt).partition(ANSWER)
+        prompt = self._render([PROBE_QUESTION], None, False, add_generation_prompt=True)
+        before, _, after = self._completion([PROBE_QUESTION], PROBE_ANSWER, None, False, prompt).partition(ANSWER)
         framing, markup = Framing(before, self._format.stop.sub("", after)), self._markup
         if markup and not markup.is_think_tags:
             return replace(framing, before_reasoning=markup.opening.strip("\n"), after_reasoning=markup.closing.strip())
@@ -92,7 +110,7 @@ class Supervisor:
     def _completion(
         self, history: list[Message], turn: Message, tools: Any, reasoning: bool, prompt: str, whole: str | None = None
     ) -> str:
-        """The first way to write the turn after this prompt that loses nothing."""
+        """Return the first candidate completion that keeps all of the turn's content."""
         if len(turn.get("tool_calls", ())) > 1 and not self._template.renders_several_calls:
             raise DataError("the chat template renders only one tool call in a turn")
         whole = whole or self._render([*history, turn], tools, reasoning)
@@ -106,8 +124,8 @@ class Supervisor:
     def _continuations(
         self, history: list[Message], turn: Message, tools: Any, reasoning: bool, prompt: str, whole: str
     ) -> Iterator[str]:
-        """The template's own rendering comes first, where it continues the prompt."""
-        split = _split(turn) if self._markup else turn
+        """Yield candidate completions, starting with the template's own rendering if that continues the prompt."""
+        split = _split_reasoning(turn) if self._markup else turn
         is_sound = split is turn or not self._repeats_tag(prompt, whole[len(prompt) :])
         if whole.startswith(prompt) and is_sound and not self._stays_open(prompt, whole[len(prompt) :]):
             yield self._after(prompt, whole)
@@ -119,22 +137,22 @@ class Supervisor:
                 yield self._composed(prompt, split, replies_to(turn), tools, reasoning)
 
     def _after(self, prompt: str, text: str) -> str:
-        """An answer that follows a tool's reply may have a header once it is finished, though its prompt has none."""
+        """Return the text after the prompt, without a role header that only the finished turn has, as after a tool."""
         return text[len(prompt) :].removeprefix("" if prompt.endswith(header := self._format.role_header) else header)
 
     def _stays_open(self, prompt: str, text: str) -> bool:
-        """Whether the prompt opens reasoning that the turn never closes, so that all of it would pass for reasoning."""
+        """Return whether the prompt opens a reasoning block that the turn never closes."""
         markup = self._markup
         return markup is not None and markup.is_open_in(prompt) and markup.closing.strip() not in text
 
     def _repeats_tag(self, prompt: str, text: str) -> bool:
-        """Whether think tags in a turn's content come on top of those that the template writes."""
+        """Return whether think tags in a turn's content come on top of those that the template writes."""
         assert self._markup
         supplied = self._markup.is_open_in(prompt) or self._markup.is_closed_in(prompt)
         return self._markup.is_think_tags and text.count(THINK) + supplied > 1
 
     def _composed(self, prompt: str, turn: Message, replies: list[Message], tools: Any, reasoning: bool) -> str:
-        """The turn's reasoning and its answer, in the template's markup, from wherever the prompt leaves off.
+        """Build a completion from the turn's reasoning and answer, starting wherever the prompt leaves off.
 
         This is for a prompt that supplies what the template does not write in a finished turn, such as an open
         `<think>`, and for a template that writes the history in another way once an answer follows it.
@@ -153,16 +171,16 @@ class Supervisor:
         return answer
 
     def _check_history(self, conversation: Conversation) -> None:
-        """Each message that is not the assistant's must be in the prompt of the last turn, or else of the next."""
+        """Check that every message but the assistant's appears in the prompt of the last turn, or else of the next."""
         messages, trained = conversation.messages, sorted(conversation.trained)
         given = [i for i, turn in enumerate(messages[: trained[-1]]) if turn["role"] != "assistant"]
         given = [i for i in given if text_of(messages[i]).strip()]
-        marked = [_marked(turn, i) if turn["role"] != "assistant" else turn for i, turn in enumerate(messages)]
+        marked = [_with_marker(turn, i) if turn["role"] != "assistant" else turn for i, turn in enumerate(messages)]
 
         def shown_before(index: int) -> set[int]:
             reasoning = is_reasoning(messages, index)
             prompt = self._render(marked[:index], conversation.tools, reasoning, add_generation_prompt=True)
-            return {*map(int, re.findall(f"{MARK}(\\d+){MARK}", prompt))}
+            return {*map(int, re.findall(f"{MARKER}(\\d+){MARKER}", prompt))}
 
         for index in sorted({*given} - shown_before(trained[-1])) if given else ():
             if index not in shown_before(next(turn for turn in trained if turn > index)):
@@ -173,7 +191,7 @@ class Supervisor:
         return self._template.render(messages, tools, **self._format.arguments(reasoning), **options)
 
 
-def styles_of(conversation: Conversation) -> set[Style]:
+def styles_of(conversation: Conversation) -> set[AnswerStyle]:
     if conversation.plain:
         return {"plain_text"}
     reasons = {is_reasoning(conversation.messages, index) for index in conversation.trained}
@@ -181,17 +199,19 @@ def styles_of(conversation: Conversation) -> set[Style]:
 
 
 def is_reasoning(messages: Sequence[Message], index: int) -> bool:
-    """Whether the assistant reasons in its reply to a question, of which message `index` is a turn.
+    """Return whether the assistant reasons anywhere in the reply that message `index` belongs to.
 
-    A client keeps its setting through a round of tool calls, so all of that reply's turns are asked in one way.
+    A client keeps its setting through a round of tool calls, so all the turns of one reply are prompted alike.
     """
     start = next((i for i in range(index, -1, -1) if messages[i]["role"] == "user"), 0)
     end = next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), len(messages))
-    return any(_ASKED in turn or _split(turn).get("reasoning_content", "").strip() for turn in messages[start:end])
+    return any(
+        _ASKED in turn or _split_reasoning(turn).get("reasoning_content", "").strip() for turn in messages[start:end]
+    )
 
 
-def asked_alike(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation]:
-    """A pair's answers are compared after one prompt, so if either has reasoning, both are asked for it."""
+def align_reasoning(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation]:
+    """Prompt both sides of a pair for reasoning if either has it, since they are compared after one prompt."""
 
     def asked(side: Conversation) -> Conversation:
         return replace(side, messages=[*side.messages[:-1], side.messages[-1] | {_ASKED: True}])
@@ -200,11 +220,11 @@ def asked_alike(chosen: Conversation, rejected: Conversation) -> tuple[Conversat
     return (asked(chosen), asked(rejected)) if differ else (chosen, rejected)
 
 
-def _reasoned_once(turn: Message) -> Message:
-    """A row may give its reasoning both in a field and between think tags."""
+def _deduplicate_reasoning(turn: Message) -> Message:
+    """Drop reasoning in think tags if the message also has it in a field, and refuse the two if they differ."""
     if "reasoning_content" not in turn or not text_of(turn).lstrip().startswith(THINK):
         return turn
-    split = _split({key: value for key, value in turn.items() if key != "reasoning_content"})
+    split = _split_reasoning({key: value for key, value in turn.items() if key != "reasoning_content"})
     if split.get("reasoning_content", "").split() not in ([], turn["reasoning_content"].split()):
         raise DataError(
             "an answer has two different reasonings; to keep the one in think tags, set data.columns.reasoning="
@@ -212,8 +232,8 @@ def _reasoned_once(turn: Message) -> Message:
     return turn | {"content": split["content"]}
 
 
-def _split(turn: Message) -> Message:
-    """The same turn, with any reasoning in think tags moved out of its content."""
+def _split_reasoning(turn: Message) -> Message:
+    """Move any reasoning in think tags out of a message's content and into "reasoning_content"."""
     thought, tag, answer = text_of(turn).partition(END_THINK)
     before, opened, within = thought.partition(THINK)
     if turn["role"] != "assistant" or not tag or (opened and before.strip()) or "reasoning_content" in turn:
@@ -223,8 +243,8 @@ def _split(turn: Message) -> Message:
 
 
 def _missing_from(completion: str, turn: Message, has_markup: bool) -> str | None:
-    """What the completion lacks of the turn. Templates trim and join text in their own ways, so spaces do not count."""
-    text, turn = "".join(completion.split()), _split(turn)
+    """Describe what the completion lacks of the turn. Whitespace is ignored, since templates trim and join text."""
+    text, turn = "".join(completion.split()), _split_reasoning(turn)
     thought, answer = ("".join(part.split()) for part in (turn.get("reasoning_content", ""), text_of(turn)))
     if thought not in text:
         remedy = "" if has_markup else "; to train on the answers alone, set data.columns.reasoning="
@@ -240,9 +260,11 @@ def _missing_from(completion: str, turn: Message, has_markup: bool) -> str | Non
     return None
 
 
-def _marked(message: Message, index: int) -> Message:
+def _with_marker(message: Message, index: int) -> Message:
+    """Append the message's number to its text, so that it can be found in a rendered prompt."""
+
     def mark(text: str) -> str:
-        return f"{text}{MARK}{index}{MARK}" if text.strip() else text
+        return f"{text}{MARKER}{index}{MARKER}" if text.strip() else text
 
     content = message["content"]
     if isinstance(content, str):

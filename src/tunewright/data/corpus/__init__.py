@@ -1,4 +1,4 @@
-"""Data that is read as training goes, since it may be too large to go through first.
+"""Corpora: data that is streamed during training, because it may be too large to encode in advance.
 
-The sizes of blocks, windows, chunks and pools decide the order, so stored runs need them to stay as they are.
+The sizes of blocks, windows, chunks and pools decide the order of samples, so changing one breaks resuming stored runs.
 """

@@ -1,70 +1,105 @@
-"""Files of rows or text as blocks, each of which can be read without those before it."""
+"""Random access to large files, and the seeded shuffle that is built on it.
 
+A file is divided into blocks, each of which can be read without those before it, so resuming costs only a few blocks.
+"""
+
+import hashlib
 import io
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+import json
+import re
+import tarfile
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate, chain, count, groupby, islice, zip_longest
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from tunewright.data.files import reader
-from tunewright.data.files.json_rows import read_json_lines
-from tunewright.data.files.record import MAX_ROW, Record
-from tunewright.data.files.text import is_plain_utf8, open_text
+from tunewright.data import readers
+from tunewright.data.conversation import ensure_list
+from tunewright.data.files import (
+    MAX_ROW,
+    RawRow,
+    TypedNumber,
+    decode_text,
+    first_bytes,
+    is_plain_utf8,
+    open_text,
+    reading,
+)
+from tunewright.data.images import IMAGE_SUFFIX
+from tunewright.data.sources import EnergonMetadata
 from tunewright.errors import DataError
 
 BLOCK_BYTES = 2**20
+_JSON_LINE_STARTS = (b'{"', b'\xef\xbb\xbf{"')  # without and with a BOM
 _LONGEST_LINE = 2**12  # running text is cut within a longer one
+RowPosition = tuple[int, int]  # a window, counted across epochs, and how many of its rows have been read
+_WINDOW, _CHUNK = 8, 512  # blocks that are read together, and rows that are shuffled together
+_ROUNDS = 6  # of the Feistel network
+CAPTION_PROMPT = "Describe this image."
+_MEMBER = re.compile(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)")
+_REFUSED = {
+    "video": ("mp4", "mp4s", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "flv", "wmv", "video", "videos"),
+    "audio": ("wav", "flac", "mp3", "ogg", "m4a", "opus"),
+    "pickled images": ("jpgs", "pngs"),
+}
+_NEVER_IMAGES = ("json", "txt", "text", "cls", "id", "index", "url", "md", "html", "csv", "yaml")
+_COLUMNS = {"image": "images", "imgs": "images", "context": "prompt", "answers": "completion"}
+_TURNS = ("conversation", "conversations", "messages")
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Of one file."""
+    """One file's blocks: how many there are, and a function that reads one by its number."""
 
     count: int
-    read: Callable[[int], Iterator[Record]]
+    read: Callable[[int], Iterator[RawRow]]
 
 
 @dataclass(frozen=True)
-class Passage(Record):
-    """Of running text."""
+class Passage(RawRow):
+    """A piece of running text. If it `continues`, the text does not end with it."""
 
     continues: bool = False
 
 
 def row_blocks(path: Path, columns: Collection[str]) -> Blocks:
-    """Parquet has row groups, and JSON Lines can be entered at any line. Any other file is one block.
-    Text is read through here, so that a file that does not decode is refused before the first step."""
-    folder, suffix = path.absolute().parent, reader.suffix_of(path.name)
-    if suffix == reader.PARQUET:
-        from tunewright.data.files.parquet import count_groups, read_parquet
+    """Divide Parquet by row groups and JSON Lines by bytes. Any other file of rows is one block.
 
-        reader.check_signature(path, b"PAR1")
-        return Blocks(count_groups(path), lambda n: (replace(row, folder=folder) for row in read_parquet(path, n)))
-    is_plain = suffix != reader.EXCEL and is_plain_utf8(path)
-    if not (is_plain and suffix in (".jsonl", ".ndjson") and _start(path).startswith(b'{"')) or _count(path) == 1:
-        return Blocks(1, lambda _: reader.read_file(path, columns))
+    A text file is decoded once here, so that one that does not decode is refused before the first step.
+    """
+    folder, suffix = path.absolute().parent, readers.suffix_of(path.name)
+    if suffix == readers.PARQUET:
+        groups = readers.count_row_groups(path)
+        return Blocks(groups, lambda group: (replace(row, folder=folder) for row in readers.read_parquet(path, group)))
+    is_plain = suffix != readers.EXCEL and is_plain_utf8(path)
+    is_lines = is_plain and suffix in (".jsonl", ".ndjson") and first_bytes(path).startswith(_JSON_LINE_STARTS)
+    if not is_lines or _count_blocks(path) == 1:
+        return Blocks(1, lambda _: readers.read_file(path, columns))
 
-    def read(number: int) -> Iterator[Record]:
-        text, where = _range(path, number, MAX_ROW)
-        return (replace(row, folder=folder, where=where) for row in read_json_lines(text, path))
+    def read(number: int) -> Iterator[RawRow]:
+        text, where = _read_block(path, number, MAX_ROW)
+        return (replace(row, folder=folder, where=where) for row in readers.read_json_lines(text, path))
 
-    return Blocks(_count(path), read)
+    return Blocks(_count_blocks(path), read)
 
 
 def text_blocks(path: Path, size: int) -> Blocks:
-    """In passages of about `size` characters, which end with a line."""
-    if not is_plain_utf8(path) or (count := _count(path)) == 1:
+    """Divide running text into blocks, which yield passages of about `size` characters that end with a line."""
+    if not is_plain_utf8(path) or (count := _count_blocks(path)) == 1:
         return Blocks(1, partial(_whole_text, path, size))
-    return Blocks(count, lambda number: _passages(*_range(path, number, _LONGEST_LINE), size, number < count - 1))
+    return Blocks(count, lambda number: _passages(*_read_block(path, number, _LONGEST_LINE), size, number < count - 1))
 
 
-def _whole_text(path: Path, size: int, _: int) -> Iterator[Record]:
+def _whole_text(path: Path, size: int, _: int) -> Iterator[RawRow]:
     with open_text(path) as stream:
         yield from _passages(stream, "", size, continues=False)
 
 
-def _passages(stream: TextIO, where: str, size: int, continues: bool) -> Iterator[Record]:
+def _passages(stream: TextIO, where: str, size: int, continues: bool) -> Iterator[RawRow]:
     texts = iter(lambda: stream.read(size) + stream.readline(_LONGEST_LINE), "")
     line, text = 1, next(texts, "")
     while text:
@@ -74,23 +109,21 @@ def _passages(stream: TextIO, where: str, size: int, continues: bool) -> Iterato
         line, text = line + text.count("\n"), following
 
 
-def _range(path: Path, number: int, reach: int) -> tuple[TextIO, str]:
-    """The lines that begin in a block, and what their numbers count from."""
+def _read_block(path: Path, number: int, reach: int) -> tuple[TextIO, str]:
+    """Return the lines that begin in a block, and a prefix for messages that says where their numbers count from."""
     try:
-        with path.open("rb") as stream:
+        with reading(path), path.open("rb") as stream:
             start, stop = (_boundary(stream, block * BLOCK_BYTES, reach) for block in (number, number + 1))
             stream.seek(start)
             content = stream.read(max(0, stop - start)).decode("utf-8-sig")
     except UnicodeError:
         raise DataError(f"{path} has changed since it was opened, and is no longer UTF-8 text.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     where = f"counting from byte {start:,}, " if start else ""
     return io.StringIO(content, newline=None), where
 
 
 def _boundary(stream: BinaryIO, offset: int, reach: int) -> int:
-    """Where the next line begins or, if that is out of reach, the next character."""
+    """Return the offset of the next line or, if that is more than `reach` bytes away, of the next character."""
     if not offset:
         return 0
     stream.seek(offset - 1)
@@ -100,13 +133,187 @@ def _boundary(stream: BinaryIO, offset: int, reach: int) -> int:
     return offset + next((skip for skip, byte in enumerate(line[1:5]) if byte & 0xC0 != 0x80), 0)
 
 
-def _count(path: Path) -> int:
+def _count_blocks(path: Path) -> int:
     return max(1, -(-path.stat().st_size // BLOCK_BYTES))
 
 
-def _start(path: Path) -> bytes:
+# Shuffling
+
+
+class BlockShuffler:
+    """Yields the rows of many files in a seeded order that can be resumed anywhere.
+
+    Each epoch takes the blocks in a new order, a window of them at a time. Their rows are interleaved, and then
+    shuffled a chunk at a time. A hash of each row's position decides whether it is in the `share` that is held out.
+    """
+
+    def __init__(self, files: Mapping[str, Blocks], seed: int, share: float = 0) -> None:
+        self._files, self._seed, self._share = list(files.items()), seed, share
+        self._blocks = ConcatIndex(blocks.count for blocks in files.values())
+        self.windows = max(1, -(-self._blocks.total // _WINDOW))  # in an epoch
+
+    def rows(self, start: RowPosition, held_out: bool = False) -> Iterator[tuple[RawRow, RowPosition]]:
+        """Yield the rows from `start` to the end of that epoch, each with its position."""
+        first, offset = start
+        for window in range(first, (first // self.windows + 1) * self.windows):
+            for index, (row, held) in islice(enumerate(self._window(window)), offset if window == first else 0, None):
+                if held == held_out:
+                    yield row, (window, index)
+
+    def _window(self, window: int) -> Iterator[tuple[RawRow, bool]]:
+        epoch, index = divmod(window, self.windows)
+        total = self._blocks.total
+        numbers = (permuted(rank, total, self._seed, epoch) for rank in range(index, total, self.windows))
+        rows = filter(None, chain.from_iterable(zip_longest(*map(self._block, numbers))))
+        for turn in count():
+            if not (chunk := list(islice(rows, _CHUNK))):
+                return
+            yield from (
+                chunk[i] for i in sorted(range(len(chunk)), key=lambda i: seeded_hash(self._seed, window, turn, i))
+            )
+
+    def _block(self, number: int) -> Iterator[tuple[RawRow, bool]]:
+        file, part = self._blocks.find(number)
+        name, blocks = self._files[file]
+        for index, row in enumerate(blocks.read(part)):
+            held = self._share > 0 and seeded_hash(self._seed, "validation", number, index) < self._share * 2**64
+            yield replace(row, file=name) if len(self._files) > 1 else row, held
+
+
+def seeded_hash(*seed: int | str) -> int:
+    """Hash a seed to 64 bits. Orders are built on this, so that no library's next release can change them."""
+    return int.from_bytes(hashlib.blake2b(repr(seed).encode(), digest_size=8).digest())
+
+
+def permuted(index: int, size: int, *seed: int | str) -> int:
+    """Return where a seeded shuffle of `range(size)` sends `index`, by a Feistel network with cycle walking."""
+    half = max(2, -(-size.bit_length() // 2))
+    while True:
+        left, right = divmod(index, 2**half)
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ seeded_hash(*seed, turn, right) % 2**half
+        if (index := left * 2**half + right) < size:
+            return index
+
+
+class ConcatIndex:
+    """Numbers the parts of several files consecutively."""
+
+    def __init__(self, counts: Iterable[int]) -> None:
+        self._starts = list(accumulate(counts, initial=0))
+        self.total = self._starts[-1]
+
+    def find(self, number: int) -> tuple[int, int]:
+        """Return the index of the file that a number falls in, and of the part within that file."""
+        file = bisect_right(self._starts, number) - 1
+        return file, number - self._starts[file]
+
+
+# WebDataset shards
+
+
+@dataclass(frozen=True)
+class _ShardSample(RawRow):
+    """A WebDataset sample. Its members are read only when its row is asked for, so skipping it costs little."""
+
+    shard: Path = Path()
+    members: Mapping[str, tarfile.TarInfo] = field(default_factory=dict)
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+    def row(self) -> Any:
+        row = self._mapped() if self.fields else self._guessed()
+        unread = [name for name in self.members if name.rpartition(".")[2] not in _NEVER_IMAGES]
+        if unread and not (row.get("images") or row.get("image")):
+            cause = "the field_map does not name it" if self.fields else "that is no known kind of image"
+            raise DataError(f"its text would be trained on without its {unread[0]}, since {cause}")
+        if isinstance(wrapped := row.get("conversation"), dict):
+            row |= {"conversation": None} | wrapped
+        if "caption" not in row or any(map(row.get, _TURNS)):
+            return row
+        if not row.get("images"):
+            return {"text": row.pop("caption")} | row
+        turns = [{"role": "user", "content": CAPTION_PROMPT}, {"role": "assistant", "content": row["caption"]}]
+        return row | {"messages": turns}
+
+    def _guessed(self) -> dict[str, Any]:
+        """Build the row from the members' suffixes."""
+        row: dict[str, Any] = {}
+        for name in sorted(self.members):
+            if name.endswith("json"):
+                row |= value if isinstance(value := self._value(name), dict) else {"conversation": value}
+        if images := [self._value(name) for name in self.members if IMAGE_SUFFIX.search(f".{name}")]:
+            row |= {"image": None, "images": images}
+        texts = [name for name in self.members if name.endswith(("txt", "text"))]
+        if len(texts) > 1:
+            raise DataError(f"it has the texts {' and '.join(texts)}; say what each is in a field_map")
+        return row | {"caption": self._value(texts[0])} if texts else row
+
+    def _mapped(self) -> dict[str, Any]:
+        """Build the row by Energon's `field_map`."""
+        row = {_COLUMNS.get(name, name): self._field(choices) for name, choices in self.fields.items()}
+        if isinstance(row.get("completion"), list):
+            row["completion"] = next(iter(row["completion"]), None)
+        return row | {"images": ensure_list(row.get("images"))}
+
+    def _field(self, choices: str) -> Any:
+        """Return the first of the choices that the sample has, given as `png,jpg` or `json[captions][0]`."""
+        for choice in choices.split(","):
+            member, *steps = re.findall(r"[^\[\]]+", choice.strip()) or [""]
+            with suppress(LookupError, TypeError, ValueError):
+                value = self._value(member.lower())
+                for step in steps:
+                    value = value[int(step) if isinstance(value, list) else step]
+                return value
+        return None
+
+    def _value(self, name: str) -> Any:
+        if (member := self.members[name]).size > MAX_ROW:
+            raise DataError(f"its {name} is over the limit of {MAX_ROW:,} bytes")
+        try:
+            with self.shard.open("rb") as stream:
+                stream.seek(member.offset_data)
+                content = stream.read(member.size)
+            if name.endswith("json"):
+                return json.loads(content, parse_float=TypedNumber)
+            return decode_text(content, self.shard / name) if name.endswith(("txt", "text")) else content
+        except (OSError, ValueError, RecursionError) as error:
+            raise DataError(f"cannot read its {name}: {error}") from None
+
+
+def shard_blocks(name: str, path: Path, metadata: EnergonMetadata) -> Blocks:
+    """Treat a shard as one block. It is a tar file in which a sample's members are adjacent and share a stem."""
+
+    def read(_: int) -> Iterator[RawRow]:
+        samples: dict[str, dict[str, tarfile.TarInfo]] = {}
+        for key, found in groupby(_members(path), key=lambda member: member[0]):
+            if key in samples:
+                raise DataError(f"The members of sample {key} lie apart in {path}. Write it with tar --sort=name.")
+            samples[key] = {kind: member for _, kind, member in found}
+        for number, (key, members) in enumerate(samples.items(), 1):
+            if f"{name}/{key}" not in metadata.excluded:
+                yield _ShardSample(number, None, None, path.parent, f"sample {key}: ", path, members, metadata.fields)
+
+    return Blocks(1, read)
+
+
+def _members(path: Path) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
     try:
-        with path.open("rb") as stream:
-            return stream.read(512).removeprefix(b"\xef\xbb\xbf")
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        with tarfile.open(path, "r:") as archive:
+            while member := archive.next():
+                vars(archive)["members"].clear()  # tarfile would keep every member in memory
+                if member.isfile() and (found := _MEMBER.fullmatch(member.name)):
+                    _refuse_unread(path, member.name)
+                    yield found[1], found[2].lower(), member
+            if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
+                raise tarfile.ReadError("it was cut short")
+    except (OSError, tarfile.TarError) as error:
+        raise DataError(f"{path} cannot be read as an uncompressed tar file: {error}.") from None
+
+
+def _refuse_unread(path: Path, member: str) -> None:
+    for kind, suffixes in _REFUSED.items():
+        if member.rpartition(".")[2].lower() in suffixes:
+            raise DataError(
+                f"{path} holds {kind} ({member}), which cannot be trained on. "
+                "Write shards of text, JSON and image files only."
+            )

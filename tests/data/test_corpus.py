@@ -25,17 +25,14 @@ from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
-from tunewright.data import reading
-from tunewright.data.corpus import blocks, joining, shuffling
-from tunewright.data.corpus.blend import Blend
-from tunewright.data.corpus.documents import Tally
-from tunewright.data.corpus.megatron import Megatron
-from tunewright.data.corpus.mock import Mock
-from tunewright.data.corpus.opening import Opener
-from tunewright.data.corpus.order import permuted
+from tunewright.data import loader
+from tunewright.data.corpus import blocks, streams
+from tunewright.data.corpus.blocks import permuted
+from tunewright.data.corpus.preview import CorpusOpener
+from tunewright.data.corpus.streams import Blend, MegatronCorpus, MockCorpus
 from tunewright.data.encoder import Example
 from tunewright.data.images import open_image
-from tunewright.data.rows import windows
+from tunewright.data.rows import RowCounts, split_into_windows
 from tunewright.distributed.passes import Passes
 from tunewright.errors import CheckError, DataError, RunError, SpecError
 from tunewright.training import checks
@@ -50,7 +47,7 @@ REVISION = "060fca96cf723b2ebab3181e9e59fafd273df3cb"
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 300)
-    monkeypatch.setattr(shuffling, "_CHUNK", 5)
+    monkeypatch.setattr(blocks, "_CHUNK", 5)
 
 
 @pytest.fixture(scope="module")
@@ -72,13 +69,13 @@ def ids_of(samples):
 
 
 def corpus_of(model, path, *settings, share=0):
-    opener = Opener(tiny.spec_for(model, path, *settings), model, date.today())
-    return opener.open(str(path), Tally(), share=share), opener.encoder
+    opener = CorpusOpener(tiny.spec_for(model, path, *settings), model, date.today())
+    return opener.open(str(path), RowCounts(), share=share), opener.encoder
 
 
 def read(model, path, *settings):
-    spec = reading.pinned(tiny.spec_for(model, path, "train.max_steps=3", *settings))
-    return spec, reading.read_data(spec, model, date.today())[0]
+    spec = loader.pin_data(tiny.spec_for(model, path, "train.max_steps=3", *settings))
+    return spec, loader.read_data(spec, model, date.today())[0]
 
 
 def write_texts(file, seeds):
@@ -113,18 +110,22 @@ def test_a_shuffle_is_a_permutation(size, seed):
     assert sorted(permuted(index, size, seed) for index in range(size)) == list(range(size))
 
 
-@given(st.lists(st.integers(2, 40), max_size=60), st.integers(2, 16), st.sampled_from(["alone", "filled", "cut"]))
+@given(
+    st.lists(st.integers(2, 40), max_size=60),
+    st.integers(2, 16),
+    st.sampled_from(["one_per_sample", "pack_whole", "concatenate_and_split"]),
+)
 def test_joining_keeps_each_target_once_and_goes_on_from_any_place(lengths, limit, name):
     ids = np.split(np.arange(sum(lengths), dtype=np.int32), np.cumsum(lengths))[:-1]
     rows = [Example(part, np.arange(len(part)) > 0) for part in ids]
-    documents = [joining.Document((0, n), row, windows(row, limit)) for n, row in enumerate(rows)]
-    join = getattr(joining, name)
+    documents = [streams.Document((0, n), row, split_into_windows(row, limit)) for n, row in enumerate(rows)]
+    join = getattr(streams, name)
     made = list(join(iter(documents), limit, 0))
     pieces, sizes = [row for sample, _ in made for row in sample], [sum(map(len, sample)) for sample, _ in made]
     assert sorted(pair for row in pieces for pair in pairwise(row.ids)) == [p for part in ids for p in pairwise(part)]
     assert all(row.loss_mask.tolist() == [False] + [True] * (len(row) - 1) for row in pieces)
     assert all(0 < size <= limit for size in sizes)
-    assert name != "cut" or all(size >= limit - 1 for size in sizes[:-1])
+    assert name != "concatenate_and_split" or all(size >= limit - 1 for size in sizes[:-1])
     for number, (_, (_, mark, done)) in list(enumerate(made, 1))[:: len(made) // 4 + 1]:
         rest = join(iter(documents[mark:]), limit, done)
         assert ids_of(sample for sample, _ in rest) == ids_of(sample for sample, _ in made[number:])
@@ -133,7 +134,7 @@ def test_joining_keeps_each_target_once_and_goes_on_from_any_place(lengths, limi
 def test_rows_of_coderforges_lengths_fill_their_samples():
     lengths = np.random.default_rng(0).lognormal(np.log(43_500), 0.37, 1000).clip(2, 2**17).astype(int)
     rows = [Example(np.broadcast_to(np.int32(0), length), np.broadcast_to(True, length)) for length in lengths]
-    samples = list(joining.filled((joining.Document((0, n), row, [row]) for n, row in enumerate(rows)), 2**17, 0))
+    samples = list(streams.pack_whole((streams.Document((0, n), row, [row]) for n, row in enumerate(rows)), 2**17, 0))
     assert sum(lengths) / len(samples) / 2**17 > 0.92
 
 
@@ -150,7 +151,7 @@ def test_passages_are_the_whole_text(tmp_path_factory, text, block, size, reach)
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=6))
 def test_a_blend_keeps_its_weights_from_the_start(weights):
-    blend, counts = Blend([Mock(9, 2 + n, 0) for n in range(len(weights))], weights), np.zeros(len(weights))
+    blend, counts = Blend([MockCorpus(9, 2 + n, 0) for n in range(len(weights))], weights), np.zeros(len(weights))
     for (row,), _ in islice(blend.samples(), 60):
         counts[len(row) - 2] += 1
         assert np.abs(counts - counts.sum() * np.array(weights) / sum(weights)).max() < 2
@@ -158,9 +159,9 @@ def test_a_blend_keeps_its_weights_from_the_start(weights):
 
 @pytest.mark.parametrize("length", [2, 7, 16, 500])
 def test_megatron_cores_own_files_give_each_target_once_an_epoch(length):
-    corpus = Megatron([MEGATRON / "narrow.idx", MEGATRON / "wide.idx"], 331, length, seed=1, share=0.2)
+    corpus = MegatronCorpus([MEGATRON / "narrow.idx", MEGATRON / "wide.idx"], 331, length, seed=1, share=0.2)
     written = [*megatron_files.documents("narrow"), *megatron_files.documents("wide")]
-    training, held_out = list(corpus.once()), list(corpus.once(held_out=True))
+    training, held_out = list(corpus.one_epoch()), list(corpus.one_epoch(held_out=True))
     pairs = [pair for sample in training + held_out for row in sample for pair in pairwise(row.ids.tolist())]
     assert sorted(pairs) == [pair for document in written for pair in pairwise(document)]
     assert held_out and f"{sum(map(len, written))} tokens in {len(written)} documents" in corpus.summary
@@ -170,7 +171,9 @@ def test_megatron_cores_own_files_give_each_target_once_an_epoch(length):
 
 
 def test_megatron_files_that_do_not_suit_are_refused(checkpoint, tmp_path):
-    assert ids_of(Megatron([MEGATRON / "large.idx"], 2**17, 9, 0).once()) == [megatron_files.documents("large")]
+    assert ids_of(MegatronCorpus([MEGATRON / "large.idx"], 2**17, 9, 0).one_epoch()) == [
+        megatron_files.documents("large")
+    ]
     for name, suffix, keep in (("cut", ".bin", -2), ("short", ".idx", -8), ("other", ".idx", 5)):
         for kind in (".bin", ".idx"):
             content = (MEGATRON / f"narrow{kind}").read_bytes()
@@ -194,7 +197,7 @@ def test_a_trillion_tokens_open_at_once(tmp_path):
     (tmp_path / "vast.idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
     with (tmp_path / "vast.bin").open("wb") as stream:
         stream.truncate(count * size)
-    sample, place = next(Megatron([tmp_path / "vast.idx"], 9, 8192, 0).samples([10**8]))
+    sample, place = next(MegatronCorpus([tmp_path / "vast.idx"], 9, 8192, 0).samples([10**8]))
     (tmp_path / "vast.bin").unlink()
     assert sum(map(len, sample)) == 8192 and place == [10**8 + 1]
 
@@ -210,7 +213,7 @@ def test_each_epoch_has_every_document_but_those_held_out(base_model, small_bloc
     else:
         path.write_bytes(gzip.compress(lines) if kind.endswith("gz") else lines)
     corpus, encoder = corpus_of(base_model, path, share=0.25)
-    held_out = [encoder.decode(row.ids[:-1].tolist()) for (row,) in corpus.once(held_out=True)]
+    held_out = [encoder.decode(row.ids[:-1].tolist()) for (row,) in corpus.one_epoch(held_out=True)]
     size = len(texts) - len(held_out)
     seen = [encoder.decode(row.ids[:-1].tolist()) for (row,), _ in islice(corpus.samples(), 2 * size)]
     assert 4 <= len(held_out) <= 16 and seen[:size] != seen[size:]
@@ -220,17 +223,19 @@ def test_each_epoch_has_every_document_but_those_held_out(base_model, small_bloc
 def test_running_text_has_its_line_breaks_and_one_end(base_model, small_blocks, tmp_path):
     (file := tmp_path / "book.txt").write_text(text := "".join(f"{prose(seed, 9)}\n" for seed in range(40)), "utf-8")
     corpus, encoder = corpus_of(base_model, file, PRETRAIN)
-    *passages, last = sorted(chain(*corpus.once()), key=lambda row: text.index(encoder.decode(row.ids[:-1].tolist())))
+    *passages, last = sorted(
+        chain(*corpus.one_epoch()), key=lambda row: text.index(encoder.decode(row.ids[:-1].tolist()))
+    )
     assert len(passages) > 3 and last.ids[-1] == encoder.tokenizer.eos_token_id
     assert "".join(encoder.decode(ids.tolist()) for ids in [*(row.ids for row in passages), last.ids[:-1]]) == text
 
 
 def test_few_blocks_are_read_before_a_step_or_on_resuming(checkpoint, small_blocks, tmp_path, monkeypatch):
-    opened, read_range = [], blocks._range
-    monkeypatch.setattr(blocks, "_range", lambda *given: opened.append(given[1]) or read_range(*given))
+    opened, read_range = [], blocks._read_block
+    monkeypatch.setattr(blocks, "_read_block", lambda *given: opened.append(given[1]) or read_range(*given))
     file = write_texts(tmp_path / "rows.jsonl", range(5000))
     spec, data = read(checkpoint("dense"), file, PRETRAIN, "data.max_length=32", "train.max_steps=1000001")
-    assert next(data.feed.batches(spec.train, 10**6, [{"step": 10**6, "place": [70_000, 3, 0]}])).rows
+    assert next(data.loader.batches(spec.train, 10**6, [{"step": 10**6, "place": [70_000, 3, 0]}])).rows
     assert len(opened) < 100 < file.stat().st_size / blocks.BLOCK_BYTES / 10
 
 
@@ -245,13 +250,13 @@ def blend(tmp_path_factory, text_file):
 def test_any_step_is_found_again_with_or_without_the_events(checkpoint, small_blocks, blend, settings):
     common = {"data.blend": blend, "data.max_length": 110, "data.image_tokens": 12, "train.max_steps": 7}
     spec, data = read(checkpoint("vision"), "", common, "train.batch_size=7", *settings)
-    whole = list(data.feed.batches(spec.train, 0))
+    whole = list(data.loader.batches(spec.train, 0))
     events = json.loads(json.dumps([{"step": step, **batch.fields} for step, batch in enumerate(whole, 1)]))
     for done, known in ((1, events), (4, events), (6, events), (5, events[:2]), (3, [])):
-        rest = list(data.feed.batches(spec.train, done, known))
+        rest = list(data.loader.batches(spec.train, done, known))
         assert ids_of(batch.rows for batch in rest) == ids_of(batch.rows for batch in whole[done:])
         assert [batch.fields for batch in rest] == [batch.fields for batch in whole[done:]]
-    wider = data.feed.batches(spec.updated("train.batch_size=49", "train.max_steps=1").train, 0)
+    wider = data.loader.batches(spec.updated("train.batch_size=49", "train.max_steps=1").train, 0)
     assert ids_of([next(wider).rows]) == ids_of([chain(*(batch.rows for batch in whole))])
 
 
@@ -260,10 +265,10 @@ def test_captions_are_read_as_webdatasets_own_reader_reads_them(checkpoint, tmp_
     theirs = webdataset.WebDataset(sorted(map(str, folder.iterdir())), shardshuffle=False).decode("pil")
     pixels = {sample["txt"]: sample["png"].tobytes() for sample in theirs}
     corpus, encoder = corpus_of(model, folder)
-    ours = {next(t for t in pixels if learned(encoder, row).startswith(t)): row for (row,) in corpus.once()}
+    ours = {next(t for t in pixels if learned(encoder, row).startswith(t)): row for (row,) in corpus.one_epoch()}
     assert {text: open_image(*row.images).tobytes() for text, row in ours.items()} == pixels
     pictorial = encoder.tokenizer.convert_tokens_to_ids(["<img>", "<image>", "</img>"])
-    for (row,) in corpus_of(model, folder, PRETRAIN)[0].once():
+    for (row,) in corpus_of(model, folder, PRETRAIN)[0].one_epoch():
         assert row.loss_mask.tolist() == [False, *~np.isin(row.ids[1:], pictorial)]
 
 
@@ -398,7 +403,7 @@ def test_coderforge_from_the_hub_in_filled_samples(checkpoint, tmp_path, monkeyp
     assert sorted(ids_of([data.training])[0]) == sorted(by_transformers(trajectory(number)) for number in range(16))
     answers = learned(data.encoder, data.training[0])
     assert "execute_bash" in answers and "finish" in answers and "setup.py" not in answers
-    batch = max(data.feed.batches(spec.train, 0), key=lambda batch: len(batch.rows))
+    batch = max(data.loader.batches(spec.train, 0), key=lambda batch: len(batch.rows))
     (pack,) = Passes(None).pack(batch.rows, 4000, data.media)
     assert pack.lengths == tuple(map(len, batch.rows)) and len(pack.lengths) > 1 and batch.fields["samples"] == 1
 
@@ -407,7 +412,7 @@ def test_pretraining_has_transformers_loss_and_needs_no_template(base_model, tmp
     spec, data = read(base_model, write_texts(tmp_path / "rows.jsonl", range(20)), PRETRAIN, "data.max_length=24")
     run = tunewright.train(spec, tmp_path / "run")
     reference = transformers.AutoModelForCausalLM.from_pretrained(base_model)
-    rows = [torch.tensor(row.ids)[None].long() for row in next(data.feed.batches(spec.train, 0)).rows]
+    rows = [torch.tensor(row.ids)[None].long() for row in next(data.loader.batches(spec.train, 0)).rows]
     total = sum(reference(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
     step = run.events("step")[0]
     assert step["supervised_tokens"] == step["tokens"] - len(rows) and 92 <= step["tokens"] <= 96
@@ -493,6 +498,6 @@ def test_text_that_is_not_found_names_the_setting_that_finds_it(base_model, tmp_
 def test_a_blend_is_pinned_for_another_directory(checkpoint, monkeypatch):
     monkeypatch.chdir(MEGATRON)
     spec = tiny.spec_for(checkpoint("dense"), "", "data.blend={narrow: 3, wide.bin: 1}", "data.validation=wide")
-    pinned = reading.pinned(spec)
+    pinned = loader.pin_data(spec)
     assert pinned.data.blend == {f"{MEGATRON}/narrow": 3, f"{MEGATRON}/wide.bin": 1}
-    assert pinned.data.validation == f"{MEGATRON}/wide" and reading.pinned(pinned) == pinned
+    assert pinned.data.validation == f"{MEGATRON}/wide" and loader.pin_data(pinned) == pinned

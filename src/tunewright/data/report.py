@@ -1,17 +1,17 @@
-"""Rows that are left out: why they were, and whether there are too many to go on without them."""
+"""The report on a data set, and the rows that it skips: why, and whether there are too many to go on."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from tunewright.errors import DataError, ExcludedRow
 
-_PLACE = re.compile(r"^(in [^,]+, )?(row \d+: )?(message \d+: )?")
+_LOCATION = re.compile(r"^(in [^,]+, )?(row \d+: )?(message \d+: )?")
 _PARTICULARS = re.compile(r"\d[\d,]*|(?<!\S)\S*(/\S+|\.(png|jpe?g|webp|gif|bmp|tiff?|pdf)\S*)|'[^']{0,200}'", re.I)
-_MOST_REASONS = 3  # that a refusal shows
+_MOST_REASONS = 3  # shown in an error
 
 
 class TooLong(DataError):
@@ -27,7 +27,7 @@ class TooManySkipped(DataError):
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedRow:
     line: int
     reason: str
     by_design: bool = False  # such as a tie, which `data.max_skipped` does not count
@@ -42,8 +42,8 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Reason:
-    """Rows that were skipped for the same reason. `line` and `reason` are those of the first."""
+class SkipReason:
+    """A group of rows that were skipped for the same reason. `line` and `reason` are those of the first."""
 
     rows: int
     line: int
@@ -56,24 +56,24 @@ class Reason:
         return f"{where}: {self.reason}" + (f"; data.max_length={self.max_length} keeps them" * bool(self.max_length))
 
 
-def alike(skipped: Sequence[Skipped]) -> list[list[Skipped]]:
-    """By reason, the commonest first. Reasons that differ only in their numbers, names and paths are the same."""
-    groups = defaultdict[str, list[Skipped]](list)
+def group_by_reason(skipped: Sequence[SkippedRow]) -> list[list[SkippedRow]]:
+    """Group rows by reason, the commonest first. Reasons that differ only in numbers, names and paths are equal."""
+    groups = defaultdict[str, list[SkippedRow]](list)
     for row in skipped:
-        groups[_PARTICULARS.sub("", _PLACE.sub("", row.reason[:400]))].append(row)
+        groups[_PARTICULARS.sub("", _LOCATION.sub("", row.reason[:400]))].append(row)
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def group_reasons(skipped: Sequence[Skipped]) -> tuple[Reason, ...]:
+def skip_reasons(skipped: Sequence[SkippedRow]) -> tuple[SkipReason, ...]:
     return tuple(
-        Reason(len(rows), rows[0].line, rows[0].reason, rows[0].by_design, max(row.tokens for row in rows))
-        for rows in alike(skipped)
+        SkipReason(len(rows), rows[0].line, rows[0].reason, rows[0].by_design, max(row.tokens for row in rows))
+        for rows in group_by_reason(skipped)
     )
 
 
-def describe_skipped(path: str, skipped: Sequence[Skipped], most: int = 5) -> str:
-    """A line for each of the commonest reasons."""
-    reasons = group_reasons(skipped)
+def describe_skipped(path: str, skipped: Sequence[SkippedRow], most: int = 5) -> str:
+    """Return an indented line for each of the commonest reasons."""
+    reasons = skip_reasons(skipped)
     rest = sum(reason.rows for reason in reasons[most:])
     lines = [f"{path}, {reason}" for reason in reasons[:most]]
     lines += [f"and {rest:,} more, which `tunewright data check --json` lists"] if rest else []
@@ -81,12 +81,12 @@ def describe_skipped(path: str, skipped: Sequence[Skipped], most: int = 5) -> st
 
 
 def is_too_many(skipped: int, rows: int, limit: float) -> bool:
-    """One bad row is never too many, however small the file, unless the limit is 0."""
+    """Compare the skipped fraction with the limit. One bad row is allowed in any file, unless the limit is 0."""
     return skipped > max(round(limit * rows, 6), limit > 0)
 
 
-def check_skipped(path: str, kept: int, skipped: Sequence[Skipped], limit: float) -> None:
-    """Refuse data of which more than the share `limit` is left out. Rows left out by design are not counted."""
+def check_skipped(path: str, kept: int, skipped: Sequence[SkippedRow], limit: float) -> None:
+    """Refuse data of which more than the fraction `limit` is skipped. Rows left out by design do not count."""
     counted = [row for row in skipped if not row.by_design]
     rows = kept + len(counted)
     if is_too_many(len(counted), rows, limit):
@@ -97,3 +97,34 @@ def check_skipped(path: str, kept: int, skipped: Sequence[Skipped], limit: float
             f"data.max_skipped={limit:g} allows.{describe_skipped(path, counted, _MOST_REASONS)}\n"
             f"Correct the rows or the settings{allowing if kept else ''}."
         )
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """What a data set holds for one model. The counts are of usable rows, and `docs/data.md` explains each."""
+
+    path: str
+    rows: int
+    skipped: tuple[SkippedRow, ...]
+    tokens: int
+    supervised_tokens: int
+    longest: int
+    images: int
+    notes: tuple[str, ...]
+    lengths: dict[str, int]
+    columns: dict[str, int]
+    preference_pairs: int
+    duplicates: int
+    answers: dict[str, int]  # how many rows have an answer of each style
+    skipped_reasons: tuple[SkipReason, ...] = ()
+    template_args: dict[str, Any] = field(default_factory=dict)  # those that the rows decide
+    overlap: int | None = None
+    validation: "DataReport | None" = None
+
+
+def require_rows(report: DataReport, max_skipped: float = 1) -> None:
+    """Refuse data that has no usable row, or too many skipped ones."""
+    if not report.rows:
+        reasons = describe_skipped(report.path, report.skipped)
+        raise DataError(f"{report.path} has no row to learn from.{reasons or ' It is empty.'}")
+    check_skipped(report.path, report.rows, report.skipped, max_skipped)

@@ -1,4 +1,4 @@
-"""Files, folders and hub data sets to rows. Python's csv and json, openpyxl and Arrow write what is read."""
+"""Reading the rows of each file format. Python's csv and json, openpyxl and Arrow write what is read."""
 
 import csv
 import gzip
@@ -14,13 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tunewright.data import excel, files, readers
 from tunewright.data.corpus import blocks
-from tunewright.data.files import excel, json_rows, record, splits
-from tunewright.data.files.reader import read_file
-from tunewright.data.files.source import find
+from tunewright.data.readers import read_file
 from tunewright.errors import DataError
-
-from support import hub_server
 
 KNOWN = ("prompt", "completion")
 NAMES = (*KNOWN, "question", "answer", "summary", "text", "page")
@@ -81,7 +78,7 @@ def test_any_way_of_saving_json_gives_the_same_rows(tmp_path_factory, rows, sepa
     separator = ", " if "[" in layout else separator
     text = layout % separator.join(json.dumps(row, ensure_ascii=False, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_BLOCK", block)
+        patch.setattr(readers, "_BLOCK", block)
         assert values(saved(tmp_path_factory.getbasetemp() / "rows", text, *how)) == rows
 
 
@@ -326,6 +323,13 @@ def test_json_numbers_stay_as_typed(tmp_path, monkeypatch, layout):
         assert tuple(str(row.value["completion"]) for n in range(found.count) for row in found.read(n)) == typed
 
 
+def test_an_array_gives_the_values_that_json_lines_give(tmp_path):
+    row = r'{"small": 0.0000001, "large": 1e5, "blank": NaN, "cut": "\ud83d"}'
+    for layout in ("%s\n%s\n", "[%s, %s]"):
+        first, _ = values(saved(tmp_path / "a.json", layout % (row, row)))
+        assert list(map(str, first.values())) == ["0.0000001", "1e5", "nan", "\ud83d"]
+
+
 def test_json_objects_may_run_over_lines_and_a_bad_line_is_skipped(tmp_path):
     assert values(saved(tmp_path / "a.json", '{"a": 1,\n "b": 2}\n{"a": 3}')) == [{"a": 1, "b": 2}, {"a": 3}]
     found = read_file(saved(tmp_path / "a.json", '{"a": 1,\n{"a": 2}\n'), KNOWN)
@@ -423,22 +427,6 @@ def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "matched"),
-    [
-        ("data/*.csv", "data/a1.csv"),
-        ("data/**", "data/a1.csv data/b/a1.csv"),
-        ("**/a[0-9].???", "a1.csv data/a1.csv data/b/a1.csv"),
-        ("*a" * 30 + "b", ""),
-    ],
-)
-def test_a_cards_patterns_choose_the_files(pattern, matched):
-    names = ["a1.csv", "data/a1.csv", "data/b/a1.csv", "a" * 90]
-    entries = [{"split": "train", "path": [pattern, "first"]}]
-    card = f"---\n{json.dumps({'configs': [{'config_name': 'default', 'data_files': entries}]})}\n---"
-    assert splits.choose("here", ["first", *names], card, "", "train", False) == ["first", *matched.split()]
-
-
-@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.json", b'[\n{"prompt": "Q"},\n{"prompt": Q}]', "line 3: not valid JSON"),
@@ -467,7 +455,7 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, messag
     "layout", ['{}\n{"a": "%s"}', '[{},\n{"a": "%s"}]', '[{},\n{"a": "%s', 'prompt,completion\nQ,"%s"']
 )
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(record, "MAX_ROW", 200)
+    monkeypatch.setattr(files, "MAX_ROW", 200)
     text = layout % (("x\n" if "prompt" in layout else "xx") * 500)
     with pytest.raises(DataError, match="line 2: longer than the limit"):
         values(saved(tmp_path / ("rows.csv" if "prompt" in layout else "rows"), text))
@@ -480,73 +468,3 @@ def test_a_file_that_unzips_past_the_limit_is_refused_before_its_first_row(tmp_p
     for name in ("rows.gz", "rows.parquet"):
         with pytest.raises(DataError, match="unzips to more than the limit"):
             next(read_file(tmp_path / name, KNOWN))
-
-
-CARD = """---
-configs:
-- {config_name: main, data_files: [{split: train_sft, path: main/a-*}, {split: test, path: [main/b.jsonl]}]}
-- {config_name: other, data_files: other/c.jsonl}
----
-"""
-
-
-def folder_of(folder, names):
-    for name in names.split():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(CARD if name == "README.md" else json.dumps({"text": name}))
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("names", "part", "chosen"),
-    [
-        ("b.jsonl a.json sub/c.jsonl notes.txt .hidden.json dataset_info.json a.png", "", "a.json b.jsonl sub/c.jsonl"),
-        ("a.jsonl latest.jsonl my_test.jsonl", "", "a.jsonl latest.jsonl"),
-        ("data/train-0.jsonl data/train-1.jsonl data/test-0.jsonl x.json", "", "data/train-0.jsonl data/train-1.jsonl"),
-        ("training/a.jsonl training/test.jsonl validation/a.jsonl", "", "training/a.jsonl"),
-        ("training_data.jsonl training_data_test.jsonl train_eval.jsonl valset.jsonl", "", "training_data.jsonl"),
-        ("data.jsonl holdout.jsonl testData.jsonl tests.jsonl dataset.jsonl", "", "data.jsonl dataset.jsonl"),
-        ("README.md main/a-1.jsonl main/a-test/b.jsonl", ":main/train_sft", "main/a-1.jsonl"),
-        ("train.jsonl dev.jsonl", ":validation", "dev.jsonl"),
-        ("en/train.jsonl fr/train.jsonl", ":fr/train", "fr/train.jsonl"),
-        ("README.md main/a-1.jsonl main/b.jsonl other/c.jsonl", ":main/train_sft", "main/a-1.jsonl"),
-        ("README.md main/a-1.jsonl main/b.jsonl other/c.jsonl", ":other/train", "other/c.jsonl"),
-    ],
-)
-def test_a_folder_gives_one_split(tmp_path, names, part, chosen):
-    source = find(f"{folder_of(tmp_path, names)}{part}")
-    assert [found.row()["text"] for found in source.records(KNOWN)] == chosen.split()
-
-
-@pytest.mark.parametrize(
-    ("names", "part", "message"),
-    [
-        ("test.jsonl", "", "no train split"),
-        ("a.jsonl", ":test", "no test split"),
-        ("en/train.jsonl fr/train.jsonl", "", "Name one of them"),
-        ("train.jsonl train.csv", "", "Name one of them"),
-        ("train.xlsx train.csv", "", "Name one of them"),
-        ("README.md main/a-1.jsonl other/c.jsonl", "", "the subsets main, other"),
-        ("a.png", "", "holds no JSONL"),
-    ],
-)
-def test_a_folder_that_could_mean_two_things_is_refused(tmp_path, names, part, message):
-    with pytest.raises(DataError, match=message):
-        find(f"{folder_of(tmp_path, names)}{part}")
-
-
-def test_a_hub_data_set_is_pinned_and_only_its_split_is_fetched(tmp_path, monkeypatch):
-    repository = folder_of(tmp_path / "repository", "data/train-0.jsonl data/test-0.jsonl images/a.png")
-    with hub_server.serving(monkeypatch, tmp_path / "cache", {"owner/rows": repository}) as hub:
-        source = find("owner/rows")
-        assert source.name == f"hf://datasets/owner/rows@{hub_server.COMMIT}"
-        assert [found.row() for found in source.records(KNOWN)] == [{"text": "data/train-0.jsonl"}]
-        assert {path.rpartition("/")[2] for _, path in hub.requests if "resolve" in path} == {"train-0.jsonl", "a.png"}
-        hub.requests.clear()
-        assert find(source.name) == source and not hub.requests
-        with pytest.raises(DataError, match="does not exist"):
-            find("folder/typo.jsonl")
-        assert not hub.requests
-        assert list(find("owner/rows", "test").files) == ["data/test-0.jsonl"]
-        with pytest.raises(DataError, match="owner/absent is not on this machine"):
-            find("owner/absent")

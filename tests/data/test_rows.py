@@ -1,25 +1,16 @@
-"""Bad rows, images, and grouping rows."""
+"""Rows that cannot be used are named, and the rest are kept."""
 
-import base64
 import json
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
-from tunewright.data.dataset import read_examples
-from tunewright.data.encoder import Encoder
-from tunewright.data.images import open_image, resolve_image
-from tunewright.data.packing import group
-from tunewright.errors import DataError, SpecError
+from tunewright.errors import DataError
 from tunewright.weights import loading
 
 from support import tiny
-from support.outside import SMOL_VLM, hub_model
 
 GOOD = json.dumps(chat_row("Q", "A"))
 
@@ -65,7 +56,7 @@ def test_each_bad_row_is_named_and_the_rest_are_kept(checkpoint, tmp_path):
         '{"prompt": "Q", "chosen": {"from": "gpt"}, "rejected": "B"}': "turn is empty",
         '{"prompt": {"0": "Q", "1": "R"}, "completion": {"0": "A", "1": "B"}}': 'orient="records"',
         '{"prompt": "Q", "completion": "A", "kto_tag": 0}': "an answer to avoid",
-        '{"input_ids": [1], "labels": [1]}': "already tokenised",
+        '{"input_ids": [1], "labels": [1]}': "already tokenized",
         '{"segments": [{"text": "A", "label": "false"}]}': "true or false",
         """{"question": "Q", "choices": "['A' 'B']", "answer": "A"}""": "cannot be read as JSON",
         json.dumps(chat_row("<image>\nQ", "A") | {"img": "whole.png"}): "data.columns.images=NAME",
@@ -124,94 +115,8 @@ def test_a_text_model_never_keeps_a_question_without_its_image(checkpoint, image
     assert [(row.line, "only text" in row.reason) for row in report.skipped] == [(n, True) for n in (1, 4, 7, 10)]
 
 
-@pytest.mark.parametrize(
-    ("option", "message"),
-    [
-        ("max_patches=3", "max_num_patches"),
-        ("max_num_patches=1e3", "like its default, 160"),
-        ("patch_size=14", "needs patch_size=16"),
-        ("image_mean=[1,2]", "does not suit"),
-    ],
-)
-def test_a_bad_image_option_is_refused(checkpoint, image_file, option, message):
-    with pytest.raises(SpecError, match=message):
-        tunewright.check_data(tiny.spec_for(checkpoint("vision"), image_file, f"data.image_processor.{option}"))
-
-
 def test_rows_past_the_models_context_are_skipped(tmp_path):
     tiny.write_stand_in(tmp_path, tiny.LLAMA | {"max_position_embeddings": 40}, tiny.tokenizer())
     file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A"), chat_row("x" * 50, "A")])
     (row,) = tunewright.check_data(tiny.spec_for(tmp_path, file)).skipped
     assert row.line == 2 and "limit of 40 (model context)" in row.reason
-
-
-def test_images_are_seen_as_people_see_them(tmp_path):
-    pixels = np.zeros((2, 3, 3), np.uint8)
-    pixels[0, 0] = pixels[1] = 255
-    plain, turned = Image.fromarray(pixels), Image.Exif()
-    turned[0x0112] = 6
-    plain.rotate(90, expand=True).save(tmp_path / "turned.png", exif=turned)
-    Image.fromarray(np.dstack([0 * pixels, 255 - pixels[..., 0]])).save(tmp_path / "clear.png")
-    Image.fromarray(pixels[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    plain.convert("CMYK").save(tmp_path / "print.tiff")
-    (tmp_path / "a b").mkdir()
-    plain.save(tmp_path / "a b" / "c.png")
-    inline = "data:image/png;base64," + base64.b64encode((tmp_path / "clear.png").read_bytes()).decode()
-    for place in (
-        "turned.png",
-        "clear.png",
-        "deep.png",
-        "print.tiff",
-        "a b\\c.png",
-        (tmp_path / "a b/c.png").as_uri(),
-        inline,
-        inline.partition(",")[2],
-        {"bytes": (tmp_path / "turned.png").read_bytes(), "path": "elsewhere.png"},
-        {"url": "deep.png"},
-    ):
-        assert np.array_equal(open_image(resolve_image(place, tmp_path)), pixels), place
-
-
-def test_a_pdfs_pages_are_drawn_at_150_dpi(checkpoint, tmp_path):
-    red, blue = (Image.new("P", (85, 110), colour) for colour in ("red", "blue"))
-    red.save(tmp_path / "report.pdf", save_all=True, append_images=[blue], resolution=10)
-    for page, colour in ((1, (255, 0, 0)), (2, (0, 0, 255))):
-        image = open_image(resolve_image(f"report.pdf#page={page}", tmp_path))
-        assert (image.size, image.getpixel((600, 800))) == ((1275, 1650), colour)
-    (tmp_path / "rows.csv").write_text("pdf,page,question,answer\nreport.pdf,2,Q,A\n")
-    (example,), _ = tiny.packer(checkpoint("vision"), tmp_path / "rows.csv")
-    assert example.images == (f"{tmp_path}/report.pdf#page=2",)
-
-
-@pytest.mark.parametrize("size", [(1275, 1650), (1275, 420), (20, 20), (300, 41)])
-def test_an_image_keeps_within_its_budget(checkpoint, tmp_path, size):
-    Image.new("RGB", size).save(tmp_path / "a.png")
-    file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A", "a.png")])
-    encoder = Encoder(checkpoint("vision"), tiny.spec_for("", "", "data.image_tokens=12").data)
-    (example,), _ = read_examples(str(file), encoder)
-    tokens = int(encoder.media(example)["image_mask"].sum())
-    assert (8 if size[0] == 1275 else 1) <= tokens <= 12
-
-
-def test_an_export_keeps_the_image_budget(checkpoint, image_file, tmp_path):
-    spec = tiny.spec_for(checkpoint("vision"), image_file, "data.image_tokens=12", "train.max_steps=2")
-    run = tunewright.train(spec, tmp_path / "run")
-    tunewright.export(run, tmp_path / "merged", to="merged")
-    assert tunewright.check_data(tiny.spec_for(tmp_path / "merged", image_file)) == tunewright.check_data(spec)
-    assert '"max_num_patches": 48' in tunewright.export(run, tmp_path / "adapter", to="vllm").serve
-
-
-def test_a_real_processor_keeps_to_the_image_budget(tmp_path):
-    Image.new("RGB", (1275, 1650)).save(tmp_path / "a.png")
-    file = write_rows(tmp_path / "rows.jsonl", [chat_row("Q", "A", "a.png")])
-    (row,) = tunewright.show_data(tiny.spec_for(hub_model(SMOL_VLM), file, "data.image_tokens=400"))
-    assert max(map(row.input_ids.count, set(row.input_ids))) == 5 * 64  # four tiles and the whole; 17 without it
-
-
-@given(st.lists(st.integers(1, 60), max_size=40), st.integers(1, 150))
-def test_groups_hold_every_row_once_and_within_the_limit(lengths, limit):
-    groups = group(lengths, limit)
-    assert sorted(index for indices in groups for index in indices) == list(range(len(lengths)))
-    assert all(indices and (len(indices) == 1 or sum(lengths[i] for i in indices) <= limit) for indices in groups)
-    assert len(groups) <= 2 * sum(lengths) / limit + 1
-    assert len(groups) <= 1 or sum(lengths) > limit

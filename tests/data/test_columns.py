@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import tunewright
 from tunewright.data.columns import Columns
-from tunewright.data.files.record import Cell, Record, TypedNumber
-from tunewright.data.row_notes import notes_on
-from tunewright.data.schemas import Text, parse_row
-from tunewright.data.values import as_json
+from tunewright.data.conversation import as_json
+from tunewright.data.files import Cell, RawRow, TypedNumber
+from tunewright.data.rows import notes_on
+from tunewright.data.schemas import PlainText, parse_row
 from tunewright.errors import DataError, ExcludedRow, SpecError
 from tunewright.evaluation.questions import parse_question
 
@@ -88,7 +88,7 @@ def test_numbers_stay_as_typed(number):
     assert messages({"q": "Q", "a": value}, "data.prompt_template={q}={a}")[1]["content"] == number
     assert messages({"prompt": "Q", "a": value}, "data.completion_template={a}%")[1]["content"] == f"{number}%"
     for row in ({"messages": [Q], "answer": value}, {"question": "Q", "answer": value}):
-        assert parse_question(Record(1, row), columns()).reference == number
+        assert parse_question(RawRow(1, row), columns()).reference == number
 
 
 def test_a_number_that_was_never_typed_is_written_in_full():
@@ -279,7 +279,7 @@ def test_a_label_that_may_be_a_class_is_asked_about_in_every_row(label):
     classifier, alone = advice(refusal(row := {"text": "Q", "label": label}))
     answer = json.dumps(label) if isinstance(label, int) else label
     assert messages(row, *classifier) == [Q, A | {"content": answer}]
-    assert read(row, *alone).content == Text((("Q", True),))
+    assert read(row, *alone).content == PlainText((("Q", True),))
 
 
 @pytest.mark.parametrize(
@@ -306,7 +306,7 @@ def test_other_labels():
     assert "must be true or false" in refusal({"question": "Q", "answer": "A", "label": 2}, "data.columns.label=label")
     assert "data.columns.completion=sentiment" in refusal({"id": 1, "text": "Q", "sentiment": "good"})
     assert "data.columns.prompt=NAME data.columns.completion=label" in refusal({"sentence": "Q", "label": 0})
-    assert read({"text": "Q", "category": "news", "url": "a"}).content == Text((("Q", True),))
+    assert read({"text": "Q", "category": "news", "url": "a"}).content == PlainText((("Q", True),))
 
 
 def test_reasoning_can_be_switched_off_everywhere_but_in_the_content():

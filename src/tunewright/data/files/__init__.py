@@ -1,1 +1,0 @@
-"""Files, folders and hub data sets to rows, whatever the rows mean."""
