@@ -95,7 +95,8 @@ def objective_mismatch(spec: Spec, report: DataReport) -> str | None:
 
 def _hold_out(examples: CachedExamples, share: float, seed: int) -> tuple[CachedExamples, CachedExamples]:
     """Move groups of related rows to validation in a seeded order, while each brings its size nearer the target."""
-    groups, wanted, held = _related_rows(examples), max(1, round(share * len(examples))), set[int]()
+    groups, held = _related_rows(examples), set[int]()
+    wanted = max(1, round(share * len(examples)))
     for number in shuffled_indices(len(groups), seed, "validation"):
         if len(groups[number]) < 2 * (wanted - len(held)):
             held.update(groups[number])

@@ -204,7 +204,7 @@ def _sections(code: str) -> list[list[str]]:
     """Split a format code into tokens: for positive numbers and, if it has them, for negative numbers and zero."""
     if len(code) > _LONGEST_CODE:
         raise _UnsupportedError
-    code = next((iso for mark, iso in _REGIONAL.items() if code.lower().startswith(mark)), code or "General")
+    code = next((iso for prefix, iso in _REGIONAL.items() if code.lower().startswith(prefix)), code or "General")
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
         if token == ";":

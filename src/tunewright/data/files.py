@@ -185,7 +185,7 @@ def is_utf8(text: str) -> bool:
 
 def refuse_other_format(start: bytes, path: Path) -> None:
     """Raise an error that names the file's real format, if its first bytes show one that is not text."""
-    if kind := next((kind for mark, kind in _NOT_TEXT.items() if start.startswith(mark)), None):
+    if kind := next((kind for signature, kind in _NOT_TEXT.items() if start.startswith(signature)), None):
         raise DataError(f"{path} is {kind}.")
     if start[257:263] == b"ustar\0" or start[257:265] == b"ustar  \0":
         raise DataError(
@@ -195,7 +195,8 @@ def refuse_other_format(start: bytes, path: Path) -> None:
 
 def _check_decodes(binary: BinaryIO, raw: BinaryIO, encoding: str, path: Path) -> None:
     """Decode all of `binary`, which is `raw` or its gunzipped content, and then rewind it."""
-    decoder, line, size = codecs.getincrementaldecoder(encoding)(), 1, path.stat().st_size
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line, size = 1, path.stat().st_size
     binary.seek(0)
     try:
         while (chunk := binary.read(2**20)) and raw.tell() <= size:  # a device has no size, and may have no end

@@ -188,6 +188,7 @@ class StreamingLoader:
     first_lengths: Sequence[Sequence[int]]  # the lengths of the documents in each of its first samples
 
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
+        # A step's event stores the stream's position after it under "place".
         positions = {event["step"]: event["place"] for event in events if "place" in event and event["step"] <= done}
         known = max(positions, default=0)
         samples = islice(self.stream.samples(positions.get(known, ())), (done - known) * train.batch_size, None)

@@ -154,11 +154,11 @@ def _truncate(example: Example, encoder: Encoder) -> Example:
 
 def _fit_to_length(example: Example, content: Conversation | PlainText, encoder: Encoder) -> list[Example]:
     """Return the pieces to train on. Long plain text is split into windows, and any other long row is refused."""
-    size, longest, other = encoder.max_length, max(map(len, flatten_examples([example]))), example.rejected
+    size, other = encoder.max_length, example.rejected
     if other and (other.ids.tobytes(), other.image_digest) == (example.ids.tobytes(), example.image_digest):
         raise DataError("its chosen and rejected answers are the same")
     if isinstance(content, Conversation) or other or size < 2:
-        encoder.check_length(longest, bool(example.images))
+        encoder.check_length(max(map(len, flatten_examples([example]))), bool(example.images))
     return split_into_windows(example, size)
 
 

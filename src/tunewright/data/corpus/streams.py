@@ -176,7 +176,8 @@ class RowCorpus:
 
         `whole` says that the rows cover the whole epoch, so that the skipped fraction is exact when they end.
         """
-        skipped, kept, limit = list[SkippedRow](), 0, self.encoder.data.max_skipped
+        limit = self.encoder.data.max_skipped
+        skipped, kept = list[SkippedRow](), 0
         for row, row_position in rows:
             kept += not row.skipped
             if row.skipped and not row.skipped.by_design:
@@ -270,7 +271,8 @@ class IndexedDataset:
                 raise DataError(f"{index} is of fractions or of several modalities. Only tokens of text can be read.")
             if spare:
                 raise DataError(f"{index} is not of the size that its header gives. Copy or write it again.")
-            self._type, self.documents, self.tokens = np.dtype(_TYPES[code]), max(0, bounds - 1), 0
+            self._type = np.dtype(_TYPES[code])
+            self.documents, self.tokens = max(0, bounds - 1), 0
             if self._sequences:
                 last = _read_integer(table, self._firsts - 8) // self._type.itemsize
                 self.tokens = last + _read_integer(table, self._offsets - 4, 4)
@@ -333,7 +335,8 @@ class MegatronCorpus:
     def _window(self, rank: int) -> Sample:
         """Read the window at a rank of a fixed shuffle, whose lowest ranks are held out. Lone tokens are dropped."""
         number, window = self._windows.find(permuted(rank, self._windows.total, self._seed, "validation"))
-        file, start, sample = self._files[number], window * (self._length - 1), []
+        file, start = self._files[number], window * (self._length - 1)
+        sample = []
         for document, ids in file.read(start, start + self._length):
             if len(wrong := ids[(ids < 0) | (ids >= self._vocabulary)]):
                 raise DataError(
