@@ -14,7 +14,7 @@ import tunewright
 from tunewright.cookbook import finance
 from tunewright.cookbook.finance import FinanceQuestion
 from tunewright.cookbook.rows import chat_row, write_rows
-from tunewright.data import pdf
+from tunewright.data import images
 from tunewright.errors import DataError, RunError, SpecError
 
 from support import hub_server
@@ -176,7 +176,7 @@ def test_an_interrupted_dataprep_keeps_its_images_and_is_not_trained_on(tmp_path
         tunewright.run_cookbook(config, "dataprep", on_progress=interrupt)
     with pytest.raises(RunError, match=r"has not finished. Run the dataprep step"):
         tunewright.run_cookbook(config, "train")
-    monkeypatch.delattr(pdf, "render_page")
+    monkeypatch.delattr(images, "render_page")
     assert tunewright.run_cookbook(config, "dataprep")["data"]["train_rows_with_images"] == 3
 
 

@@ -12,7 +12,7 @@ import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.columns import Columns
 from tunewright.data.encoder import Encoder
-from tunewright.data.files.record import Record
+from tunewright.data.files import RawRow
 from tunewright.errors import DataError, RunError
 from tunewright.evaluation.limits import Limits
 from tunewright.evaluation.questions import parse_question
@@ -188,7 +188,7 @@ def test_the_limit_allows_for_a_long_reference(checkpoint, tmp_path, caplog):
 
 def test_the_default_limit_allows_for_reasoning_and_the_context(checkpoint):
     def limit(asked, reasoning, words, prompt_tokens=10):
-        record = Record(1, chat_row("cost", f"<think>{' net' * reasoning}</think>{' cash' * words}"))
+        record = RawRow(1, chat_row("cost", f"<think>{' net' * reasoning}</think>{' cash' * words}"))
         return Limits(asked).of(parse_question(record, Columns({})), encoder, prompt_tokens)
 
     encoder = Encoder(checkpoint("llama"), tunewright.Spec().data)

@@ -12,8 +12,8 @@ from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN
 
 import tunewright
+from tunewright.data.chat_template import ANSWER, ARGUMENT, PROBE_TOOLS, QUESTION, REASONING, probe_calls
 from tunewright.data.conversation import Conversation
-from tunewright.data.template import ANSWER, ARGUMENT, PROBE_TOOLS, QUESTION, REASONING, probe_calls
 from tunewright.evaluation.server import _image_part
 from tunewright.exporting import serving
 

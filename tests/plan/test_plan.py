@@ -18,7 +18,7 @@ from tunewright import Spec, plan_training
 from tunewright.benchmark import debug_model
 from tunewright.benchmark.debug_model import LLAMA_8B, super_vl_config
 from tunewright.benchmark.run import write_workload
-from tunewright.data import reading
+from tunewright.data import loader
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
 from tunewright.models.registry import open_model
@@ -447,7 +447,7 @@ def test_train_chooses_what_plan_chose_for_other_families(tmp_path, name):
     given = f"model.path={tmp_path}", "train.max_steps=4", "train.device=cuda", "train.dtype=bfloat16"
     spec = write_workload("llama", tmp_path, *given, "train.batch_size=32")
     folder = Path(spec.model.path)
-    data, _ = reading.read_data(spec, folder, date.today())
+    data, _ = loader.read_data(spec, folder, date.today())
     assert {len(row) for row in data.training} == {1024}
     model = open_model(folder, spec, tiny.CPU)
     for card in ("H200", "RTX PRO 6000"):
@@ -474,7 +474,7 @@ def ask(checkpoint, text_file):
     def prepare(name, settings, gib=1.0):
         folder = checkpoint(name)
         spec = tiny.spec_for(folder, text_file, "train.dtype=float32", *settings.split())
-        data, _ = reading.read_data(spec, folder, date.today())
+        data, _ = loader.read_data(spec, folder, date.today())
         notes, room = [], Resources(int(gib * GIB), 0, "CPU", spec.parallel.processes)
         planning.check_layout(spec, folder)
         layout, chosen = planned(spec, open_model(folder, spec, tiny.CPU), data, room, notes.append)
@@ -521,7 +521,7 @@ def test_train_refuses_what_does_not_fit(ask):
 def test_plan_and_train_choose_alike_on_one_gpu(workload, gib):
     spec = workload("finance").updated("train.device=cuda", "train.dtype=bfloat16", f"train.memory_gib={gib}")
     folder = Path(spec.model.path)
-    data, _ = reading.read_data(spec, folder, date.today())
+    data, _ = loader.read_data(spec, folder, date.today())
     room = Resources(gib * GIB, 128 * GIB, "NVIDIA H200", 1)
     _, chosen = planned(spec, open_model(folder, spec, tiny.CPU), data, room, pytest.fail)
     answer = plan_training(spec, "H200")
@@ -537,7 +537,7 @@ def test_after_running_out_of_memory_smaller_settings_are_named(workload, name):
         {"parallel": before.parallel, "model.weights": before.storage},
         {"train.recompute": before.recompute, "train.pack_tokens": before.pack_tokens},
     )
-    data, _ = reading.read_data(spec, folder, date.today())
+    data, _ = loader.read_data(spec, folder, date.today())
     room = Resources(78 * GIB, 0, "NVIDIA H100 80GB HBM3", 8)
     sentence = planning.suggest_smaller(profile(spec, open_model(folder, spec, tiny.CPU), data, room), resolved)
     after = plan_training(resolved.updated(*pasted(sentence).split()), "H100")

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
-from tunewright.data.loader import batches
+from tunewright.data.loader import batch_indices
 
 from support import tiny
 from support.oracle import stock_model
@@ -68,7 +68,7 @@ def test_it_learns_and_takes_the_same_steps_as_peft(tmp_path, record_property):
     record_property("held-out loss", (before, after))
     assert after < 0.8 * before and run.spec.model.revision == folder.name
 
-    steps = [[training[row] for row in batch] for batch in batches(64, spec.train)]
+    steps = [[training[row] for row in batch] for batch in batch_indices(64, spec.train)]
     theirs = torch.tensor(list(plain_losses(folder, tokenizer, steps, spec)))
     ours = torch.tensor([(event["loss"], event["grad_norm"]) for event in run.events("step")[:5]])
     record_property("largest difference in loss", (ours - theirs)[:, 0].abs().max().item())

@@ -69,7 +69,7 @@ def test_schedules():
 
 
 def test_the_order_of_rows_is_fixed_for_good():
-    assert list(loader.batches(5, TrainSpec(epochs=2, batch_size=3))) == [[2, 4, 0], [1, 3], [1, 2, 0], [3, 4]]
+    assert list(loader.batch_indices(5, TrainSpec(epochs=2, batch_size=3))) == [[2, 4, 0], [1, 3], [1, 2, 0], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_vision_adapters_wait_for_the_first_image(checkpoint, image_file, tmp_pa
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
 def test_what_is_not_finite_never_updates_or_saves(checkpoint, tmp_path, monkeypatch, poison):
     folder, spec = shutil.copytree(checkpoint("moe"), tmp_path / "model"), TrainSpec(batch_size=1)
-    ((bad,),) = list(loader.batches(4, spec))[2:3]
+    ((bad,),) = list(loader.batch_indices(4, spec))[2:3]
     file = write_rows(tmp_path / "rows.jsonl", [chat_row("~" if row == bad else "net", "cash") for row in range(4)])
     tilde, tensors = tiny.tokenizer().convert_tokens_to_ids("~"), read_all(folder)
     if poison == "loss":

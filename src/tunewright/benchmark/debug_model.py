@@ -21,7 +21,7 @@ from PIL import Image
 from tunewright.config import recipes
 from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.cookbook.rows import write_rows
-from tunewright.data.template_source import with_image_parts
+from tunewright.data.chat_template import with_image_parts
 from tunewright.distributed.world import launched_size
 from tunewright.errors import SpecError
 from tunewright.plan.layout import Layout

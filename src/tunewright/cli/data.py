@@ -7,12 +7,12 @@ from rich.text import Text
 import tunewright
 from tunewright.cli.options import DATA_HELP, MODEL_HELP, Json, Settings
 from tunewright.cli.output import plain, print_json, results, say
-from tunewright.data.skipped import alike
+from tunewright.data.report import group_by_reason
 from tunewright.errors import DataError
 
 if TYPE_CHECKING:
-    from tunewright.data.dataset import DataReport
     from tunewright.data.inspection import ShownRow
+    from tunewright.data.report import DataReport
 
 app = typer.Typer(help="Look at data as a model will see it.", no_args_is_help=True)
 
@@ -80,7 +80,7 @@ def _spec(file: str, model: str, settings: list[str] | None) -> tunewright.Spec:
 
 
 def _refusal(report: "DataReport", max_skipped: float) -> DataError | None:
-    from tunewright.data.dataset import require_rows  # it imports torch, which --help must not
+    from tunewright.data.report import require_rows  # it imports torch, which --help must not
 
     try:
         for part in filter(None, [report, report.validation]):
@@ -92,9 +92,9 @@ def _refusal(report: "DataReport", max_skipped: float) -> DataError | None:
 
 def _describe(report: "DataReport", refusal: str) -> None:
     """A reason that the refusal will give with its count is not given twice."""
-    from tunewright.data.template_arguments import describe_template_args
+    from tunewright.data.dataset import describe_template_args
 
-    for reason, rows in zip(report.skipped_reasons, alike(report.skipped), strict=True):
+    for reason, rows in zip(report.skipped_reasons, group_by_reason(report.skipped), strict=True):
         if len(rows) <= _MOST_NAMED:
             for row in rows:
                 say(f"{report.path}, line {row.line}: {row.reason}", "yellow")

@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Column, Table
 
 from tunewright.cli.output import plain, results, say
-from tunewright.data.skipped import Reason
+from tunewright.data.report import SkipReason
 
 
 def without_rows(result: dict[str, Any]) -> dict[str, Any]:
@@ -14,7 +14,7 @@ def without_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 def say_skipped(result: dict[str, Any]) -> None:
     for reason in result["skipped_reasons"]:
-        say(f"Not scored: {result['data']}, {Reason(**reason)}", "yellow", aside=True)
+        say(f"Not scored: {result['data']}, {SkipReason(**reason)}", "yellow", aside=True)
 
 
 def say_scores(result: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunewright.cookbook.config import CookbookConfig
 from tunewright.data.encoder import Encoder
-from tunewright.data.files.hub import Repository
+from tunewright.data.sources import HubRepository
 from tunewright.errors import ModelError, RunError
 from tunewright.models.base import Model
 from tunewright.models.registry import open_model
@@ -112,10 +112,10 @@ class BaseModelFolder:
         return record
 
     @cached_property
-    def _repository(self) -> Repository:
+    def _repository(self) -> HubRepository:
         config = self._config
         revision = self._download_record["commit"] if self._download_record else config.revision
-        return Repository(str(config.model), "model", revision, config.dataprep.hub_cache, config.token)
+        return HubRepository(str(config.model), "model", revision, config.dataprep.hub_cache, config.token)
 
     def _files_to_fetch(self) -> dict[str, int]:
         """Return the sizes of the top-level files and the chat templates, without weights in other formats."""

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunewright.config.spec import DataSpec, Spec, keys_in
+from tunewright.data.chat_template import template_text
 from tunewright.data.columns import Columns
-from tunewright.data.files.source import is_on_hub
-from tunewright.data.files.text import is_utf8, open_text
-from tunewright.data.template_source import template_text
+from tunewright.data.files import is_utf8, open_text
+from tunewright.data.sources import is_on_hub
 from tunewright.errors import SpecError
 from tunewright.plan import validate
 from tunewright.runs.folder import Run

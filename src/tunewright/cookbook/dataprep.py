@@ -18,10 +18,9 @@ from tunewright.cookbook.config import DataprepOptions
 from tunewright.cookbook.finance import DroppedRow, FinanceQuestion
 from tunewright.cookbook.rows import Progress, Row, write_rows
 from tunewright.cookbook.user_rows import UserRow, UserRows
-from tunewright.data.cache import file_digest
-from tunewright.data.files.hub import Repository
-from tunewright.data.files.source import find
-from tunewright.data.turns import images_in
+from tunewright.data.conversation import images_in
+from tunewright.data.files import file_digest
+from tunewright.data.sources import HubRepository, find_source
 from tunewright.errors import DataError, RunError, SpecError
 from tunewright.runs import atomic
 
@@ -265,13 +264,13 @@ class DataprepSources:
         )
 
     @cached_property
-    def _repositories(self) -> dict[str, tuple[Repository, list[str]]]:
+    def _repositories(self) -> dict[str, tuple[HubRepository, list[str]]]:
         """The data sets of which there is no local copy, each with the files to fetch."""
         options, found = self._options, {}
         for key in (key for key in self._finance_keys if key not in options.names):
             dataset = _FINANCE[key]
             try:
-                hub = Repository(dataset.repository, "dataset", dataset.revision, options.hub_cache, options.token)
+                hub = HubRepository(dataset.repository, "dataset", dataset.revision, options.hub_cache, options.token)
             except DataError as error:
                 raise DataError(f"{error} Or name a local copy in {key}.") from None
             found[key] = hub, list(filter(dataset.is_wanted, hub.sizes))
@@ -280,7 +279,7 @@ class DataprepSources:
     def _user_rows(self, key: str) -> UserRows:
         if key not in self._read_rows:
             options, split = self._options, "train" if key == _TRAIN_KEY else "test"
-            source = find(options.path(key) or options.names[key], split, options.hub_cache, options.token)
+            source = find_source(options.path(key) or options.names[key], split, options.hub_cache, options.token)
             self._read_rows[key] = UserRows(source, key == _TRAIN_KEY, options.data)
         return self._read_rows[key]
 

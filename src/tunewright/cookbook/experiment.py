@@ -16,9 +16,10 @@ from rich.filesize import decimal
 from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.cookbook.base_model import BaseModelFolder
 from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
-from tunewright.data import reading
-from tunewright.data.dataset import DataReport, fingerprint
+from tunewright.data import loader
+from tunewright.data.dataset import fingerprint
 from tunewright.data.encoder import Encoder
+from tunewright.data.report import DataReport
 from tunewright.distributed.world import launched_size
 from tunewright.errors import Conflict, ModelError, RoundedAway, RunError, SpecError
 from tunewright.exporting.export import export
@@ -142,8 +143,8 @@ class Experiment:
         validation = spec.data.validation
         validation_gone = self.finished and isinstance(validation, str) and not Path(validation).exists()
         readable = identity.with_own_template(spec.updated("data.validation=0") if validation_gone else spec, self.run)
-        data, reports = reading.read_data(readable, self._base.folder, began, begun=True)
-        rows = {"data": data.feed.fingerprint()}
+        data, reports = loader.read_data(readable, self._base.folder, began, begun=True)
+        rows = {"data": data.loader.fingerprint()}
         if not validation_gone:
             rows["validation"] = fingerprint(data.validation)
         if self.finished and self._was_tokenized_differently(reports[0]):

@@ -20,11 +20,9 @@ from zipfile import BadZipFile, ZipFile
 from PIL import Image
 
 from tunewright.cookbook.rows import Progress, Row
-from tunewright.data import pdf
-from tunewright.data.files.reader import read_file
-from tunewright.data.files.record import check_unzipped_size
-from tunewright.data.images import MAX_BYTES, MAX_PIXELS
-from tunewright.data.threads import in_order
+from tunewright.data.files import check_unzipped_size, threaded_map
+from tunewright.data.images import MAX_BYTES, MAX_PIXELS, count_pages, render_page
+from tunewright.data.readers import read_file
 from tunewright.errors import DataError
 from tunewright.runs import atomic
 
@@ -117,7 +115,7 @@ def read_tatdqa(
             if (folder / questions).exists():
                 archive = stack.enter_context(_open_zip(folder / pages))
                 documents += [(entry, split, archive) for entry in _tatdqa_entries(folder / questions)]
-        results = in_order(lambda document: _TatDqaDocument(*document, out).items(whole_pages), documents)
+        results = threaded_map(lambda document: _TatDqaDocument(*document, out).items(whole_pages), documents)
         for done, items in enumerate(results, start=1):
             progress("TAT-DQA documents", done, len(documents))
             yield from items
@@ -171,7 +169,7 @@ class _TatDqaDocument:
         names = [f"tatdqa:{question.get('uid')}" for question in self._questions]
         try:
             self._ocr, self._pdf = json.loads(self._unzip("json"))["pages"], self._unzip("pdf")
-            self._page_count = pdf.count_pages(self._pdf)
+            self._page_count = count_pages(self._pdf)
         except (DataError, *_MALFORMED) as error:
             return [_dropped(name, error) for name in names]
         results: list[FinanceQuestion | DroppedRow] = []
@@ -220,7 +218,7 @@ class _TatDqaDocument:
         if (self._out / (name := f"images/{stem}.png")).exists():
             return name
         if number not in self._drawn:
-            self._drawn[number] = pdf.render_page(self._pdf, min(number, self._page_count), MAX_PIXELS)
+            self._drawn[number] = render_page(self._pdf, min(number, self._page_count), MAX_PIXELS)
         page = self._drawn[number]
         crop = page.crop((0, round(top * page.height / height), page.width, round(bottom * page.height / height)))
         with atomic.staged(self._out / name) as draft:

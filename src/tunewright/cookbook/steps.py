@@ -13,7 +13,7 @@ from tunewright.cookbook.config import CookbookConfig, read_config
 from tunewright.cookbook.dataprep import TEST, Dataprep
 from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout
 from tunewright.cookbook.rows import Progress
-from tunewright.data.files.source import find
+from tunewright.data.sources import find_source
 from tunewright.distributed.world import refusing_together, together
 from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.evaluate import evaluate
@@ -110,7 +110,7 @@ class _Cookbook:
             experiment.check_settings()
         validation = self._config.spec.data.validation
         if "train" in steps and not experiment.finished and isinstance(validation, str):
-            find(validation, "validation")
+            find_source(validation, "validation")
         if "download" in steps and (size := sum(self._base.missing().values())):
             needs.append(("download", self._base.folder, size))
             if "merge" in steps and not experiment.merged.exists():

@@ -11,16 +11,14 @@ from tunewright.config.spec import DataSpec
 from tunewright.cookbook.finance import DroppedRow, is_held_out
 from tunewright.cookbook.rows import Row
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation
-from tunewright.data.files.record import Record, column_name
-from tunewright.data.files.source import Source
+from tunewright.data.conversation import Conversation, images_in, text_of
+from tunewright.data.files import RawRow, column_name
 from tunewright.data.images import image_bytes, image_file, split_page
-from tunewright.data.row_notes import notes_on
-from tunewright.data.rows import document_of
-from tunewright.data.schemas import BUILT_FROM, Text, parse_row, template_values
-from tunewright.data.schemas import Row as ParsedRow
-from tunewright.data.skipped import Skipped, check_skipped, describe_skipped
-from tunewright.data.turns import images_in, text_of
+from tunewright.data.report import SkippedRow, check_skipped, describe_skipped
+from tunewright.data.rows import document_of, notes_on
+from tunewright.data.schemas import BUILT_FROM, PlainText, parse_row, template_values
+from tunewright.data.schemas import ParsedRow as ParsedRow
+from tunewright.data.sources import DataSource
 from tunewright.errors import DataError
 from tunewright.evaluation.questions import parse_question
 from tunewright.runs import atomic
@@ -42,20 +40,20 @@ class UserRow:
 class UserRows:
     """The rows of TRAIN_FILE or TEST_FILE."""
 
-    def __init__(self, source: Source, for_training: bool, data: DataSpec) -> None:
+    def __init__(self, source: DataSource, for_training: bool, data: DataSpec) -> None:
         self.source = source
         self._for_training, self._data = for_training, data
         self.rows: list[UserRow] = []
         self._prompts: list[str | None] = []  # a hash of each row's prompt, or None for plain text
-        self._skipped: list[Skipped] = []
+        self._skipped: list[SkippedRow] = []
         self._notes = Counter[str]()
         self._copies: dict[str, str] = {}  # each image's name in the workspace
         columns = Columns.of(data.model_copy(update={"tools": ()}))  # the train and try steps add the tools
-        for record in source.records(columns.known):
+        for record in source.rows(columns.known):
             try:
                 self._add(record, columns)
             except DataError as error:
-                self._skipped.append(Skipped.of(record.line, record.explain(error), error))
+                self._skipped.append(SkippedRow.of(record.line, record.explain(error), error))
         if not self.rows:
             reasons = describe_skipped(source.name, self._skipped)
             raise DataError(f"{source.name} has no usable row.{reasons or ' It is empty.'}")
@@ -129,7 +127,7 @@ class UserRows:
                 parents[high] = low
         return list(map(root, keys))
 
-    def _add(self, record: Record, columns: Columns) -> None:
+    def _add(self, record: RawRow, columns: Columns) -> None:
         """Parse one record, and add it in its training and test forms."""
         row, split_by = parse_row(record.row(), record.folder, columns), self._data.split_by
         as_turns = self._as_row(row.content)
@@ -153,16 +151,16 @@ class UserRows:
         self._prompts.append(_hash(_turn_keys(as_turns, "system", "user", "tool")) if "messages" in as_turns else None)
         self._notes.update(set(notes_on(row, self._data)))
 
-    def _test_row(self, record: Record, columns: Columns, row: ParsedRow) -> Row:
+    def _test_row(self, record: RawRow, columns: Columns, row: ParsedRow) -> Row:
         question = parse_question(record, columns)
         labels = {"id": str(row.fields.values.get("id") or record.explain(record.line)), "task": question.task}
         if question.prompt.plain:
             return labels | template_values(row.fields)
         return _as_stored(row, self._as_row(question.prompt)) | labels | {"answer": question.reference}
 
-    def _as_row(self, content: Conversation | Text) -> Row:
+    def _as_row(self, content: Conversation | PlainText) -> Row:
         """Write parsed content as a row whose images are named by their copies."""
-        if isinstance(content, Text):
+        if isinstance(content, PlainText):
             return {"segments": [{"text": text, "label": loss} for text, loss in content.pieces]}
         content = content.with_tool_tags()  # how they are rendered depends on the model's template
         images, messages = map(self._copy_of, content.images), []

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunewright.data.encoder import Example
-from tunewright.data.packing import MicroBatch, balanced, group, make_micro_batch
+from tunewright.data.packing import MicroBatch, make_micro_batch, pack_by_length, split_evenly
 from tunewright.data.vision import Media
 from tunewright.distributed import pp
 from tunewright.distributed.fsdp import FsdpRoot, ModelSplit
@@ -34,7 +34,7 @@ class ModelRunner:
 
     def pack(self, examples: Sequence[Example], limit: int, media: Callable[[Example], Media]) -> list[MicroBatch]:
         """Return this process's micro-batches of a step. Each has at most `limit` tokens, or one example."""
-        groups = group([len(example) for example in examples], limit)
+        groups = pack_by_length([len(example) for example in examples], limit)
         return [make_micro_batch([examples[index] for index in indices], media) for indices in groups]
 
     def scored(self, batch: MicroBatch) -> slice:
@@ -139,9 +139,9 @@ class DistributedRunner(ModelRunner):
 
 def even_groups(lengths: Sequence[int], limit: int, ranks: int, least: int) -> list[list[int]]:
     """Group examples into few micro-batches of similar size, at least `least` for each rank. Some may be empty."""
-    rounds = max(least, -(-len(group(lengths, limit)) // ranks))
+    rounds = max(least, -(-len(pack_by_length(lengths, limit)) // ranks))
     while True:
-        groups = balanced(range(len(lengths)), lengths, rounds * ranks)
+        groups = split_evenly(range(len(lengths)), lengths, rounds * ranks)
         if all(len(indices) < 2 or sum(lengths[index] for index in indices) <= limit for indices in groups):
             return groups
         rounds += 1

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tunewright.data.columns import Columns, Mapped
-from tunewright.data.files.record import Record
-from tunewright.data.files.source import Source, find
-from tunewright.data.skipped import Skipped, check_skipped, describe_skipped, group_reasons
+from tunewright.data.columns import ColumnMapping, Columns
+from tunewright.data.files import RawRow
+from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
+from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError
 from tunewright.evaluation import metrics, results
 from tunewright.evaluation.journal import Journal, key_for
@@ -36,7 +36,7 @@ def evaluate(
     out: str | Path | None = None,
     step: Step = None,
     base: str | Path | None = None,
-    columns: Mapped | None = None,
+    columns: ColumnMapping | None = None,
     metric: str = "auto",
     tolerance: float | None = None,
     max_skipped: float | None = None,
@@ -54,7 +54,7 @@ def evaluate(
     """
     metrics.check_metric(metric, tolerance)
     limits = Limits(max_new_tokens)
-    held_out, engine = find(data, "test"), Engine(model, step, limits.usual, batch_size, base)
+    held_out, engine = find_source(data, "test"), Engine(model, step, limits.usual, batch_size, base)
     run = engine.trained.run if engine.trained else None
     if not url and (served_model or served_base):
         raise SpecError("--served-model and --served-base name models on a server, so they need --url.")
@@ -105,7 +105,7 @@ def evaluate(
             "max_new_tokens": max(longer, default=limits.usual),
             "longer_rows": len(longer),
             "skipped": [row.as_json() for row in skipped],
-            "skipped_reasons": [asdict(reason) for reason in group_reasons(skipped)],
+            "skipped_reasons": [asdict(reason) for reason in skip_reasons(skipped)],
         } | _score(questions, answers, seen, metric, tolerance)
         atomic.write_text(folder / report.RESULTS, json.dumps(summary) + "\n")
     place = run.path if run and folder.resolve() == own_folder.resolve() else folder
@@ -115,20 +115,20 @@ def evaluate(
     return summary | {"report": str(page)}
 
 
-def _read(held_out: Source, columns: Columns, metric: str) -> tuple[list[Question], list[Skipped]]:
+def _read(held_out: DataSource, columns: Columns, metric: str) -> tuple[list[Question], list[SkippedRow]]:
     questions, skipped = [], []
-    for record in held_out.records(columns.known):
+    for record in held_out.rows(columns.known):
         try:
             question = parse_question(record, columns)
             metrics.score_text(metric, question.reference, "")  # one that it cannot read should cost no generation
             questions.append(question)
         except DataError as error:
-            skipped.append(Skipped.of(record.line, record.explain(error), error))
+            skipped.append(SkippedRow.of(record.line, record.explain(error), error))
     return questions, skipped
 
 
 def _accepted(
-    questions: list[Question], accept: Callable[[Question], str], skipped: list[Skipped]
+    questions: list[Question], accept: Callable[[Question], str], skipped: list[SkippedRow]
 ) -> tuple[list[Question], list[str]]:
     """The questions that can be asked, and their prompts' keys. The others are added to `skipped`."""
     keys = {}
@@ -136,7 +136,7 @@ def _accepted(
         try:
             keys[question] = accept(question)
         except DataError as error:
-            skipped.append(Skipped(question.line, Record(question.line, file=question.file).explain(error)))
+            skipped.append(SkippedRow(question.line, RawRow(question.line, file=question.file).explain(error)))
     skipped.sort(key=lambda row: row.line)
     return list(keys), list(keys.values())
 

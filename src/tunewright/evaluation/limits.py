@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.encoder import Encoder
-from tunewright.data.turn_format import END_THINK, THINK
 from tunewright.errors import DataError
 from tunewright.evaluation.questions import Question
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation
-from tunewright.data.files.record import Record
-from tunewright.data.schemas import Row, parse_row
-from tunewright.data.supervision import Style, styles_of
-from tunewright.data.turn_format import END_THINK, THINK
-from tunewright.data.turns import text_of
+from tunewright.data.conversation import Conversation, text_of
+from tunewright.data.files import RawRow
+from tunewright.data.schemas import ParsedRow, parse_row
+from tunewright.data.supervision import AnswerStyle, styles_of
 from tunewright.errors import DataError
 
 
@@ -19,7 +18,7 @@ class Question:
     prompt: Conversation
     reference: str
     file: str = ""  # which `line` is in, if the data has several
-    style: Style | None = None  # in which the reference is written, if the row shows that
+    style: AnswerStyle | None = None  # in which the reference is written, if the row shows that
     reasoning: str = ""  # that the row has before its reference
 
 
@@ -33,7 +32,7 @@ def scored_part(answer: str) -> str:
     return "" if (text := final_answer(answer)).startswith(THINK) else text
 
 
-def prompt_of(row: Row) -> Conversation:
+def prompt_of(row: ParsedRow) -> Conversation:
     """Without a final assistant turn."""
     if not isinstance(conversation := row.content, Conversation):
         raise DataError("it is plain text, with no question")
@@ -44,14 +43,14 @@ def prompt_of(row: Row) -> Conversation:
     return replace(conversation, messages=conversation.messages[:-1])
 
 
-def style_of(row: Row) -> Style | None:
+def style_of(row: ParsedRow) -> AnswerStyle | None:
     """That of its final assistant turn, if it has one."""
     if not isinstance(conversation := row.content, Conversation) or conversation.messages[-1]["role"] != "assistant":
         return None
     return styles_of(replace(conversation, trained=frozenset([len(conversation.messages) - 1]))).pop()
 
 
-def parse_question(record: Record, columns: Columns) -> Question:
+def parse_question(record: RawRow, columns: Columns) -> Question:
     """The reference is the row's "answer", as in the cookbook's test rows, or else its final assistant turn."""
     row = parse_row(record.row(), record.folder, columns)
     prompt, values = prompt_of(row), row.fields.values

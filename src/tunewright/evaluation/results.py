@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewright.data.turns import text_of
+from tunewright.data.conversation import text_of
 from tunewright.evaluation.metrics import Score, score_text, suitable_metric
 from tunewright.evaluation.questions import Question, scored_part
 from tunewright.inference.generation import Answer

@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tunewright.data.files.reader import read_file
-from tunewright.data.files.record import column_name
+from tunewright.data.files import column_name
+from tunewright.data.readers import read_file
 from tunewright.errors import DataError
 from tunewright.evaluation import tatqa
 from tunewright.evaluation.metrics import Score, check_metric, score_text

@@ -17,9 +17,8 @@ import torch
 import transformers
 
 from tunewright.config.hub import WEIGHT_FILES, read_json
+from tunewright.data.chat_template import PROBE_TOOLS, USE_PROMPT_TEMPLATE, probe_calls
 from tunewright.data.encoder import Encoder
-from tunewright.data.template import PROBE_TOOLS, probe_calls
-from tunewright.data.template_source import USE_PROMPT_TEMPLATE
 from tunewright.data.vision import NemotronVision
 from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft
 from tunewright.exporting.report import Exported

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import DataSpec
-from tunewright.data.confinement import Confined
-from tunewright.data.conversation import Conversation, parse_conversation
+from tunewright.data.conversation import Conversation, parse_conversation, text_of
 from tunewright.data.encoder import MAX_TEXT, Encoder, Example
+from tunewright.data.files import ConfinedFolder
 from tunewright.data.packing import make_micro_batch
 from tunewright.data.supervision import Framing
-from tunewright.data.turns import text_of
 from tunewright.errors import DataError, SpecError, TunewrightError
 from tunewright.inference.orders import End, Fault, Files, Order, Piece, Question, Refusal, Sampling
 from tunewright.inference.sampling import AnswerReader, Sampler, Transcript
@@ -94,7 +93,7 @@ def _encoder(version: Version, template: Path | None, arguments: str) -> Encoder
 
 def _encode(encoder: Encoder, question: Question) -> Example:
     if question.prompt is None:
-        asked = parse_conversation({"messages": question.messages, "tools": question.tools}, Confined())
+        asked = parse_conversation({"messages": question.messages, "tools": question.tools}, ConfinedFolder())
     else:
         asked = Conversation([{"role": "user", "content": question.prompt}], None, (), frozenset(), plain=True)
     size = sum(len(str(turn | {"content": text_of(turn)})) for turn in asked.messages) + len(str(asked.tools))

@@ -12,9 +12,9 @@ import torch
 from tunewright.config import hub
 from tunewright.config.spec import Spec
 from tunewright.data.conversation import Conversation
+from tunewright.data.dataset import arguments_for
 from tunewright.data.encoder import Encoder, Example
-from tunewright.data.supervision import Style
-from tunewright.data.template_arguments import arguments_for
+from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError, SpecError
 from tunewright.inference.generation import Answer, answer
 from tunewright.inference.trained import Trained, read_row_settings
@@ -64,7 +64,7 @@ class Engine:
         self._fills_memory = batch_size is None and self._device.type == "cuda"
         self._plan: search.Plan | None = None
 
-    def arguments(self, style: Style | None) -> dict[str, Any]:
+    def arguments(self, style: AnswerStyle | None) -> dict[str, Any]:
         """The template arguments for a row whose reference is in this style, where the stored ones would not do."""
         return arguments_for(style, self.styles, self._encoder) if len(self.styles) > 1 else {}
 
@@ -72,7 +72,7 @@ class Engine:
     def encoder(self) -> Encoder:
         return self._encoder
 
-    def encode(self, prompt: Conversation, style: Style | None = None) -> Example:
+    def encode(self, prompt: Conversation, style: AnswerStyle | None = None) -> Example:
         example, context = self._encoder.encode_prompt(prompt, self.arguments(style)), self._encoder.context
         if context and len(example) + self.max_new_tokens > context:
             raise DataError(f"{len(example)} tokens and {self.max_new_tokens} new ones exceed the model's {context}")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.supervision import Framing
-from tunewright.data.turn_format import END_THINK, THINK
 from tunewright.errors import ModelError
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to

@@ -13,14 +13,13 @@ import torch
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
+from tunewright.data.chat_template import USE_PROMPT_TEMPLATE
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation
-from tunewright.data.corpus.locating import streams
 from tunewright.data.encoder import Encoder
-from tunewright.data.files.source import find_rows
 from tunewright.data.schemas import parse_row
+from tunewright.data.sources import find_rows, is_streaming
 from tunewright.data.supervision import styles_of
-from tunewright.data.template_source import USE_PROMPT_TEMPLATE
 from tunewright.errors import DataError, ModelError, RunError, TunewrightError
 from tunewright.models import lora
 from tunewright.models.base import Model
@@ -182,9 +181,9 @@ def _as_first_released(run: Run, spec: Spec) -> tuple[Spec, list[str]]:
 def _styles_in_rows(spec: Spec) -> set[str]:
     styles, columns = set[str](), Columns.of(spec.data, pairs=objective_of(spec).takes_pairs)
     with suppress(TunewrightError):
-        records = () if streams(spec) else find_rows(spec.data.path, spec.data.format).records(columns.known)
+        records = () if is_streaming(spec) else find_rows(spec.data.path, spec.data.format).rows(columns.known)
         for record in islice(records, _MOST_ROWS):
             with suppress(DataError):
-                content = parse_row(record.row(), record.home(spec.data.confined), columns).content
+                content = parse_row(record.row(), record.image_root(spec.data.confined), columns).content
                 styles |= styles_of(content) if isinstance(content, Conversation) else set()
     return styles

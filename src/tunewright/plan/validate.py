@@ -18,7 +18,7 @@ from tunewright.config.matrix_names import (
     trains_in_low_precision,
 )
 from tunewright.config.spec import MoeSpec, Spec, settings
-from tunewright.data.corpus.locating import check_streaming, format_of, streams
+from tunewright.data.sources import check_streaming, format_of, is_streaming
 from tunewright.errors import SpecError
 from tunewright.plan.gpus import Gpu
 from tunewright.plan.shapes import ModelShape
@@ -35,7 +35,7 @@ def validated(
 
     If the `run` exists, it keeps whatever settings it began with. `processes` is their number, once that is settled.
     """
-    if is_streamed := streams(spec):
+    if is_streamed := is_streaming(spec):
         check_streaming(spec.data)
     facts = Facts(processes, format_of(spec.data.path, spec.data.format), is_streamed)
     check_settings(spec, note, facts, run.spec if run and run.exists() else None)

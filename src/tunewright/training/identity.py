@@ -9,8 +9,8 @@ import torch
 from tunewright.config.hub import read_json
 from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec, settings
+from tunewright.data.dataset import may_be_chosen
 from tunewright.data.encoder import Encoder
-from tunewright.data.template_arguments import may_be_chosen
 from tunewright.errors import Conflict
 from tunewright.models.base import Model
 from tunewright.runs.checksums import digest_of

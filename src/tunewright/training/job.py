@@ -13,10 +13,10 @@ import torch
 
 from tunewright.config.matrix_names import trains_in_low_precision
 from tunewright.config.spec import Spec
-from tunewright.data.dataset import DataReport
+from tunewright.data.chat_template import template_text
 from tunewright.data.loader import total_steps
 from tunewright.data.packing import make_micro_batch
-from tunewright.data.template_source import template_text
+from tunewright.data.report import DataReport
 from tunewright.distributed.parallelize import ParallelModel, base_values, parallelize
 from tunewright.distributed.world import World
 from tunewright.errors import RunError, TunewrightError
@@ -113,7 +113,7 @@ def _out_of_memory_advice(job: PreparedJob) -> str:
 
 def _start_fields(job: PreparedJob, parallel: ParallelModel, world: World) -> dict[str, Any]:
     """Return the fields of the `start` or `resume` event."""
-    targets, rows = parallel.trainable.targets, job.data.feed.count(job.spec.train)
+    targets, rows = parallel.trainable.targets, job.data.loader.count(job.spec.train)
     adapters = sum(one.shard.count for one in parallel.parameters.values()) if targets else 0
     return {
         "world_size": world.size,

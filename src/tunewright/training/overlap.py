@@ -12,14 +12,12 @@ from pathlib import Path
 
 from tunewright.config.spec import Spec
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation
-from tunewright.data.corpus.locating import format_of, streams
+from tunewright.data.conversation import Conversation, Message, images_in, text_of
 from tunewright.data.encoder import Example
-from tunewright.data.files.record import Record, name_line
-from tunewright.data.files.source import find_rows
+from tunewright.data.files import RawRow, describe_line
 from tunewright.data.images import open_images, pixel_digest
 from tunewright.data.schemas import parse_row
-from tunewright.data.turns import Message, images_in, text_of
+from tunewright.data.sources import find_rows, format_of, is_streaming
 from tunewright.errors import DataError, TunewrightError
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run, run_at
@@ -37,7 +35,7 @@ def save_prompts(run: Run, spec: Spec, rows: Sequence[Example], on_each: Callabl
         return
     digests = set[bytes]()
     with suppress(DataError):  # a stream's later rows are for training to judge
-        kept = None if streams(spec) else {row.origin: row.image_digest for row in rows}
+        kept = None if is_streaming(spec) else {row.origin: row.image_digest for row in rows}
         digests = _digests_in(_records(spec), spec, kept, on_each)
     if digests:
         digests |= _inherited(spec)
@@ -96,14 +94,14 @@ def _from_its_data(run: Run) -> set[bytes]:
     spec, starts = run.spec, [start for start in run.events("start") if "data" in start]
     try:
         counts = [start["data"][0]["rows"] + start["data"][0]["skipped"] for start in starts]
-        if counts and not streams(spec) and sum(1 for _ in _records(spec)) not in counts:
+        if counts and not is_streaming(spec) and sum(1 for _ in _records(spec)) not in counts:
             return set()
         return _digests_in(_records(spec), spec, None, lambda: None)
     except (TunewrightError, OSError):
         return set()
 
 
-def _records(spec: Spec) -> Iterator[Record]:
+def _records(spec: Spec) -> Iterator[RawRow]:
     """None of a corpus that is large, or that is not all rows."""
     data, names = spec.data, list(spec.data.blend) or [spec.data.path]
     if objective_of(spec).trains_on_every_token or {format_of(name, data.format) for name in names} - {
@@ -113,24 +111,27 @@ def _records(spec: Spec) -> Iterator[Record]:
     }:
         return
     sources = [find_rows(name, data.format) for name in names]
-    if streams(spec) and sum(file.stat().st_size for one in sources for file in one.files.values()) > _LARGEST_STREAM:
+    if (
+        is_streaming(spec)
+        and sum(file.stat().st_size for one in sources for file in one.files.values()) > _LARGEST_STREAM
+    ):
         return
     for source in sources:
-        yield from source.records(Columns.of(data).known)
+        yield from source.rows(Columns.of(data).known)
 
 
 def _digests_in(
-    records: Iterable[Record], spec: Spec, kept: Mapping[str, str] | None, on_each: Callable[[], None]
+    records: Iterable[RawRow], spec: Spec, kept: Mapping[str, str] | None, on_each: Callable[[], None]
 ) -> set[bytes]:
     """`kept` has the digest of the images of each row to take, by its origin. Without it, every row is taken."""
     columns, digests = Columns.of(spec.data, pairs=objective_of(spec).takes_pairs), set[bytes]()
     for record in records:
         on_each()
-        origin = name_line(record.line, record.file)
+        origin = describe_line(record.line, record.file)
         if kept is not None and origin not in kept:
             continue
         with suppress(DataError):  # training skipped it too
-            row = parse_row(record.row(), record.home(spec.data.confined), columns).content
+            row = parse_row(record.row(), record.image_root(spec.data.confined), columns).content
             if not isinstance(row, Conversation):
                 continue
             for turn in row.trained:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunewright.config.spec import Spec
-from tunewright.data.corpus.locating import streams
+from tunewright.data.sources import is_streaming
 from tunewright.errors import SpecError
 from tunewright.models.registry import read_family
 from tunewright.plan import forecast, search
@@ -28,7 +28,7 @@ from tunewright.plan.validate import validated
 from tunewright.training.objectives import Objective, objective_of
 
 if TYPE_CHECKING:
-    from tunewright.data.loader import Data
+    from tunewright.data.loader import TrainingData
     from tunewright.models.base import Model
     from tunewright.training.hardware import Resources
 
@@ -51,13 +51,13 @@ def plan_training(spec: Spec, gpus: str, *, host_gib: float = 128) -> Forecast:
 
 
 def _read_or_assume_data(spec: Spec, config: Path, notes: list[str]) -> tuple[Spec, BatchStats]:
-    if not spec.data.path or streams(spec):
+    if not spec.data.path or is_streaming(spec):
         return spec, _assumed_batches(spec, notes)
     if config.name != "config.json":
         raise SpecError(f"Counting the data's tokens needs the model's folder or hub id, not only {config.name}.")
-    from tunewright.data import reading
+    from tunewright.data import loader
 
-    data, _ = reading.read_data(reading.pinned(spec), config.parent, date.today())
+    data, _ = loader.read_data(loader.pin_data(spec), config.parent, date.today())
     return as_data_allows(spec, data), describe_batches(spec, data)
 
 
@@ -157,34 +157,34 @@ def describe_offloading(plan: Plan, model: Model) -> str:
     )
 
 
-def as_data_allows(spec: Spec, data: Data) -> Spec:
+def as_data_allows(spec: Spec, data: TrainingData) -> Spec:
     """Return the spec with the projector frozen, if `method=full` has no image to train it on."""
     if spec.method == "full" and not (data.vision and any(row.learns_from_images for row in data.training)):
         return spec.updated({"full.projector": False})
     return spec
 
 
-def describe_batches(spec: Spec, data: Data) -> BatchStats:
+def describe_batches(spec: Spec, data: TrainingData) -> BatchStats:
     from tunewright.data import loader
-    from tunewright.data.encoder import sides_of
+    from tunewright.data.encoder import flatten_examples
 
     image_token = getattr(data.vision, "token_id", None)
     lengths, supervised, in_images = list[list[int]](), 0, 0
     for row in data.training:
-        lengths.append([len(example) for example in sides_of([row])])
-        for example in sides_of([row]):
+        lengths.append([len(example) for example in flatten_examples([row])])
+        for example in flatten_examples([row]):
             supervised += int(example.loss_mask.sum())
             in_images += 0 if image_token is None else int((example.ids == image_token).sum())
     tokens = sum(map(sum, lengths))
     shares = {"supervised_share": supervised / tokens, "image_share": in_images / tokens}
-    if isinstance(data.feed, loader.Streamed):  # any later sample may be one document of the full length
+    if isinstance(data.loader, loader.StreamingLoader):  # any later sample may be one document of the full length
         size, longest = spec.train.batch_size, spec.data.max_length
-        typical = [length for sample in islice(cycle(data.feed.opening), size) for length in sample]
+        typical = [length for sample in islice(cycle(data.loader.first_lengths), size) for length in sample]
         return BatchStats([typical], [[longest] * size], longest, spec.train.max_steps or 0, **shares)
-    planned = islice(loader.batches(len(data.training), spec.train), _STEPS_PLANNED)
+    planned = islice(loader.batch_indices(len(data.training), spec.train), _STEPS_PLANNED)
     return BatchStats.sampled(
         ([length for row in batch for length in lengths[row]] for batch in planned),
-        longest=max(chain(map(max, lengths), map(len, sides_of(data.validation)))),
+        longest=max(chain(map(max, lengths), map(len, flatten_examples(data.validation)))),
         steps=loader.total_steps(len(data.training), spec.train),
         **shares,
     )

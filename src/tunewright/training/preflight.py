@@ -15,9 +15,9 @@ from tunewright.config import hub
 from tunewright.config.conditions import Facts
 from tunewright.config.matrix_names import MEGATRON, as_megatron_means, trains_in_low_precision
 from tunewright.config.spec import Spec
-from tunewright.data import dataset, reading
-from tunewright.data.encoder import sides_of
-from tunewright.data.loader import Data, total_steps
+from tunewright.data import dataset, loader, report
+from tunewright.data.encoder import flatten_examples
+from tunewright.data.loader import TrainingData, total_steps
 from tunewright.distributed.world import ALONE, World
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
@@ -47,14 +47,14 @@ class PreparedJob:
     objective: Objective
     model: Model
     device: torch.device
-    data: Data
+    data: TrainingData
     parts: frozenset[Part]  # whose own weights `method=full` trains
     layout: Layout
     plan: Plan
     profile: JobProfile  # what the plan was made for
     fingerprints: dict[str, str]
     notes: list[str]
-    reports: list[dataset.DataReport]
+    reports: list[report.DataReport]
     initial_adapters: InitialAdapters | None
 
 
@@ -80,7 +80,7 @@ def prepare(
         initial = _without_mtp(initial, note)
 
     # The model's config and the data
-    spec = reading.pinned(spec)
+    spec = loader.pin_data(spec)
     with world.main_first():
         folder = hub.locate(spec.model, weights=False)
     planning.check_layout(spec, folder)
@@ -89,11 +89,11 @@ def prepare(
         {"train.device": device.type, "train.dtype": str(dtype).removeprefix("torch.")},
     )
     with world.main_first():  # the others then find the rows encoded
-        data, reports = reading.read_data(spec, folder, today, begun=from_checkpoint)
+        data, reports = loader.read_data(spec, folder, today, begun=from_checkpoint)
     spec = spec.updated({"data.template_args": spec.data.template_args | reports[0].template_args})
-    for text in reading.notes(spec, data, reports):
+    for text in loader.data_notes(spec, data, reports):
         note(text)
-    if (warmup := spec.train.warmup_steps or 0) > (steps := total_steps(data.feed.count(spec.train), spec.train)):
+    if (warmup := spec.train.warmup_steps or 0) > (steps := total_steps(data.loader.count(spec.train), spec.train)):
         note(f"The warm-up of {warmup:,} steps outlasts the run's {steps:,}, so the rate never reaches its peak.")
     spec = objective.check_data(spec, folder, data, world, note)
 
@@ -129,7 +129,7 @@ def prepare(
         {"train.pack_tokens": plan.micro_batch_tokens, **layout.settings()},
     )
 
-    fingerprints = {"data": data.feed.fingerprint(), "validation": dataset.fingerprint(data.validation)}
+    fingerprints = {"data": data.loader.fingerprint(), "validation": dataset.fingerprint(data.validation)}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise DataError(f"The rows of {reports[0].path} differ between the nodes. Give them all the same files.")
     if world.is_main:
@@ -175,7 +175,7 @@ def _without_mtp(initial: InitialAdapters, note: Callable[[str], None]) -> Initi
     return replace(initial, factors=factors)
 
 
-def _check_same_base(initial: InitialAdapters, folder: Path, model: Model, data: Data) -> None:
+def _check_same_base(initial: InitialAdapters, folder: Path, model: Model, data: TrainingData) -> None:
     """Refuse the adapters of a run that had another base model."""
     if not initial.run:
         return
@@ -197,7 +197,7 @@ def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
     check_features(spec, has_mtp=model.has_mtp, has_fp8=bool(model.fp8_targets()), has_router=has_router)
 
 
-def _trained_parts(spec: Spec, model: Model, data: Data, note: Callable[[str], None]) -> frozenset[Part]:
+def _trained_parts(spec: Spec, model: Model, data: TrainingData, note: Callable[[str], None]) -> frozenset[Part]:
     """Return the parts that `method=full` trains. One that no row reaches stays frozen, safe from weight decay."""
     has_images = partial(any, (row.learns_from_images for row in data.training))
     if spec.method == "lora":
@@ -219,9 +219,9 @@ def _trained_parts(spec: Spec, model: Model, data: Data, note: Callable[[str], N
     return frozenset({*(("language", "mtp") if spec.full.language else ()), *(vision if images else ())})
 
 
-def _check_tokens(spec: Spec, model: Model, data: Data) -> None:
+def _check_tokens(spec: Spec, model: Model, data: TrainingData) -> None:
     """Refuse a tokenizer that does not suit the model."""
-    examples = sides_of(chain(data.training, data.validation))
+    examples = flatten_examples(chain(data.training, data.validation))
     if (largest := max(int(example.ids.max()) for example in examples)) >= model.vocabulary:
         raise ModelError(f"The tokenizer gives id {largest}, but the model's vocabulary has {model.vocabulary} tokens.")
     if spec.model.init == "checkpoint":

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
-from tunewright.data import reading
-from tunewright.data.template_source import template_text
+from tunewright.data import loader
+from tunewright.data.chat_template import template_text
 from tunewright.launch.cluster import Slurm, Task
 from tunewright.launch.jobs import Jobs, folder_beside, submit
 from tunewright.plan.validate import validated
@@ -18,8 +18,8 @@ def submit_training(spec: Spec, out: str | Path, slurm: Slurm, *, resume: bool =
     """Fetch the model and the data here, then queue `train`. It saves and requeues before its time runs out."""
     run, folder = Run(Path(out).expanduser().resolve()), folder_beside(out)
     check_available(run, resume)
-    spec = reading.pinned(validated(spec, run=run))
-    sources = reading.sources(spec)
+    spec = loader.pin_data(validated(spec, run=run))
+    sources = loader.data_sources(spec)
     model = hub.locate(spec.model, weights=not dry_run)
     spec = spec.updated(
         {"model": hub.pin(spec.model, model).model_dump(), "data.template": template_text(spec.data.template)},

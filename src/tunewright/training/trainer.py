@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import MoeSpec, Spec
-from tunewright.data.encoder import Example, sides_of
-from tunewright.data.loader import Data, total_steps
-from tunewright.data.packing import MicroBatch, group, prefetched
-from tunewright.data.skipped import TooManySkipped
+from tunewright.data.encoder import Example, flatten_examples
+from tunewright.data.loader import TrainingData, total_steps
+from tunewright.data.packing import MicroBatch, pack_by_length, prefetched
+from tunewright.data.report import TooManySkipped
 from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
@@ -49,7 +49,7 @@ class PackedBatch:
     @cached_property
     def examples(self) -> list[Example]:
         """Every example of the rows. A preference pair has two, and a conversation may have several."""
-        return list(sides_of(self.rows))
+        return list(flatten_examples(self.rows))
 
     def positions_of(self, micro_batch: MicroBatch) -> list[int]:
         """Return where each of a micro-batch's sequences is in `examples`, with -1 for the padding."""
@@ -169,7 +169,7 @@ class Trainer:
     """Takes a run's steps, validates and saves. Every process has one, and they all make the same decisions."""
 
     def __init__(
-        self, spec: Spec, parallel: ParallelModel, data: Data, objective: Objective, checkpointer: Checkpointer
+        self, spec: Spec, parallel: ParallelModel, data: TrainingData, objective: Objective, checkpointer: Checkpointer
     ) -> None:
         """Continue from the run's latest checkpoint, if it has one."""
         self.spec, self.parallel, self.data, self.objective = spec, parallel, data, objective
@@ -178,10 +178,10 @@ class Trainer:
         self.run, self.world = checkpointer.run, checkpointer.world
         self.micro_batch_tokens = spec.train.pack_tokens if spec.data.packing else 1
         self.optimizer = build_optimizer(parallel, spec.train)
-        self.steps = total_steps(data.feed.count(spec.train), spec.train)
+        self.steps = total_steps(data.loader.count(spec.train), spec.train)
         self.step = self.saved_step = self.run.last_step
         losses = {step: loss for step, loss in validation_losses(self.run).items() if self.step and step <= self.step}
-        self.validations = Validations.of(spec.train, data.feed.count(spec.train), losses)
+        self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses)
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
         objective.setup(self)
@@ -296,7 +296,7 @@ class Trainer:
 
     def pack(self, rows: Sequence[Example]) -> PackedBatch:
         """Pack a step's rows into this process's micro-batches, and read their images."""
-        examples = list(sides_of(rows))
+        examples = list(flatten_examples(rows))
         limit = self.micro_batch_tokens or sum(map(len, examples))
         return PackedBatch(rows, self.runner.pack(examples, limit, self._pinned_media))
 
@@ -313,7 +313,7 @@ class Trainer:
 
     def all_batches(self) -> Iterator[Sequence[Example]]:
         """Yield the rows of every step of the run, and then those of validation."""
-        yield from (batch.rows for batch in self.data.feed.batches(self.spec.train, 0))
+        yield from (batch.rows for batch in self.data.loader.batches(self.spec.train, 0))
         yield from self._validation_batches()
 
     # The loop around the steps
@@ -383,7 +383,7 @@ class Trainer:
             return
         past = self.run.events("step") if self.step else []
         past = [{"step": self.step, **self.data_position}] if self.data_position else past
-        batches = self.data.feed.batches(self.spec.train, self.step, past)
+        batches = self.data.loader.batches(self.spec.train, self.step, past)
         try:
             yield from prefetched(lambda batch: (batch.fields, self.pack(batch.rows)), batches)
         except TooManySkipped as error:  # streamed data has turned out bad, but what was learned until now is kept
@@ -418,7 +418,7 @@ class Trainer:
             _log.warning(
                 f"Step {self.step} ran out of memory. Micro-batches now have at most {limit:,} tokens, or one row."
             )
-            smaller = [one.select(some) for one in batch.micro_batches for some in group(one.lengths, limit)]
+            smaller = [one.select(some) for one in batch.micro_batches for some in pack_by_length(one.lengths, limit)]
             batch = PackedBatch(batch.rows, smaller)
 
     def _save(self) -> None:

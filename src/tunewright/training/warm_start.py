@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunewright.config.hub import read_json
 from tunewright.config.spec import LoraSpec, Spec
-from tunewright.data.template_arguments import may_be_chosen
+from tunewright.data.dataset import may_be_chosen
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.errors import SpecError
 from tunewright.models.base import LoraTarget

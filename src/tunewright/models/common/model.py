@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tunewright.config.spec import Spec, WeightFormat
-from tunewright.data.packing import MicroBatch, group
+from tunewright.data.packing import MicroBatch, pack_by_length
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.matmul import has_fast_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
@@ -84,7 +84,7 @@ class PackedModel(Model):
     ) -> list[list[int]]:
         cache = KvCache(torch.tensor(prompts.lengths, device=self.device), max(prompts.lengths) + max_new_tokens)
         ids = torch.empty_like(cache.lengths)
-        for some in group(prompts.lengths, prefill_tokens or prompts.tokens):
+        for some in pack_by_length(prompts.lengths, prefill_tokens or prompts.tokens):
             cache.prefilling = torch.tensor(some, device=self.device)
             ids[cache.prefilling] = self._prefill(prompts.select(some), cache).argmax(-1)
 

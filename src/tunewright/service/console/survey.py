@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 
 from tunewright.config.spec import Spec
-from tunewright.data import loader, reading
-from tunewright.data.dataset import DataReport
-from tunewright.data.encoder import Encoder, Example, sides_of
+from tunewright.data import dataset
+from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.images import open_image
-from tunewright.data.loader import Data, Shuffled
+from tunewright.data.loader import ShuffledLoader, TrainingData
+from tunewright.data.report import DataReport
 from tunewright.errors import TunewrightError
 from tunewright.runs.child import collect_less
 from tunewright.training import planning
@@ -34,13 +34,15 @@ _MOST_CHARACTERS, _MOST_PIECES, _MOST_REPEATS = 3000, 200, 8
 
 def survey(spec: Spec) -> dict[str, Any]:
     encoder = Encoder(Path(spec.model.path), spec.data)
-    split = reading.read_split(spec, encoder)
+    split = dataset.read_split(spec, encoder)
     found = {"report": _report(split.report), "held_out": 0 if split.report.validation else len(split.validation)}
     if not split.training:
         return found
-    data = Data(encoder, split.training, split.validation, Shuffled(split.training))
+    data = TrainingData(encoder, split.training, split.validation, ShuffledLoader(split.training))
     return found | {
-        "histogram": _histogram([len(side) for rows in (data.training, data.validation) for side in sides_of(rows)]),
+        "histogram": _histogram(
+            [len(side) for rows in (data.training, data.validation) for side in flatten_examples(rows)]
+        ),
         "samples": [_sample(encoder, row) for row in data.training[:_SAMPLES]],
         "statistics": _statistics(spec, data),
     }
@@ -57,12 +59,15 @@ def _histogram(lengths: list[int]) -> dict[str, Any]:
     return {"width": width, "counts": np.bincount(np.array(lengths) // width).tolist()}
 
 
-def _statistics(spec: Spec, data: Data) -> dict[str, Any]:
+def _statistics(spec: Spec, data: TrainingData) -> dict[str, Any]:
     """`lengths` has each row's sides, in the first epoch's order."""
-    rows, order = planning.describe_batches(spec, data), loader.shuffled(len(data.training), spec.train.seed, 0)
+    rows, order = (
+        planning.describe_batches(spec, data),
+        dataset.shuffled_indices(len(data.training), spec.train.seed, 0),
+    )
     return {
         "rows": len(order),
-        "lengths": [[len(side) for side in sides_of([data.training[row]])] for row in order[:_MOST_LENGTHS]],
+        "lengths": [[len(side) for side in flatten_examples([data.training[row]])] for row in order[:_MOST_LENGTHS]],
         "longest": rows.longest,
         "shares": {"supervised_share": rows.supervised_share, "image_share": rows.image_share},
         "learns_from_images": any(row.learns_from_images for row in data.training),
@@ -72,7 +77,7 @@ def _statistics(spec: Spec, data: Data) -> dict[str, Any]:
 def _sample(encoder: Encoder, row: Example) -> dict[str, Any]:
     sides = [
         {"tokens": len(side), "supervised": int(side.loss_mask.sum()), "pieces": _pieces(encoder, side)}
-        for side in sides_of([row])
+        for side in flatten_examples([row])
     ]
     images = [_thumbnail(place) for place in row.images[:_MOST_IMAGES]]
     return {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sides": sides, "images": images}

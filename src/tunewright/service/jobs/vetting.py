@@ -9,7 +9,7 @@ import torch
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
-from tunewright.data import reading
+from tunewright.data import loader
 from tunewright.errors import ModelError, SpecError
 from tunewright.exporting.export import export
 from tunewright.inference.orders import VLLM_FOLDER
@@ -23,11 +23,11 @@ _log = logging.getLogger("tunewright")
 def vet(spec: Spec) -> list[str]:
     """Raises what `train` would of the settings and the rows, and gives its notes on them. The rows stay encoded."""
     notes: list[str] = []
-    spec = reading.pinned(validate.validated(spec, notes.append))
+    spec = loader.pin_data(validate.validated(spec, notes.append))
     folder = hub.locate(spec.model, weights=True)
     if spec.method == "lora":
         lora.select(open_model(folder, spec, torch.device("cpu")).lora_targets(), spec.lora)
-    return [*notes, *reading.notes(spec, *reading.read_data(spec, folder, date.today()))]
+    return [*notes, *loader.data_notes(spec, *loader.read_data(spec, folder, date.today()))]
 
 
 def export_job(run: Path, out: Path, to: Literal["peft", "merged"]) -> None:

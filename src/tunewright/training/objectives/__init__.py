@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from tunewright.config.conditions import Condition, Facts
     from tunewright.config.spec import Spec
-    from tunewright.data.loader import Data
+    from tunewright.data.loader import TrainingData
     from tunewright.distributed.world import World
     from tunewright.models.base import Model
     from tunewright.plan.job import JobProfile
@@ -77,7 +77,7 @@ class Objective:
         """Download any other models that it uses. Return the spec with them pinned, and their folders."""
         return spec, []
 
-    def check_data(self, spec: Spec, folder: Path, data: Data, world: World, note: Note) -> Spec:
+    def check_data(self, spec: Spec, folder: Path, data: TrainingData, world: World, note: Note) -> Spec:
         """Check the encoded rows before any weights are fetched. `folder` is the model's."""
         return spec
 

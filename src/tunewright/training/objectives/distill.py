@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunewright.data.encoder import Encoder, Example
-    from tunewright.data.loader import Data
+    from tunewright.data.loader import TrainingData
     from tunewright.distributed.runner import ModelRunner
     from tunewright.distributed.world import World
     from tunewright.models.base import Model
@@ -103,7 +103,7 @@ class Distillation(Objective):
         teacher = hub.pin(_teacher_spec(spec).model, folder)
         return spec.updated({"distill.teacher": teacher.path, "distill.revision": teacher.revision}), [folder]
 
-    def check_data(self, spec: Spec, folder: Path, data: Data, world: World, note: Note) -> Spec:
+    def check_data(self, spec: Spec, folder: Path, data: TrainingData, world: World, note: Note) -> Spec:
         """Make sure that the teacher reads the rows as its student does."""
         from tunewright.data.encoder import Encoder
 
