@@ -5,11 +5,21 @@ import signal
 import subprocess
 
 import pytest
+import typer
 
 from tunewright import Run
+from tunewright.cli import app
 from tunewright.cookbook.rows import chat_row, write_rows
 
 from support.outside import COMMAND, command
+
+
+def test_every_command_and_option_has_help():
+    commands = [typer.main.get_command(app)]
+    for one in commands:
+        commands += getattr(one, "commands", {}).values()
+        assert one.help and not [param.name for param in one.params if not param.help], one.name
+    assert len(commands) > 20
 
 
 def test_data_check_and_show(checkpoint, tmp_path):
@@ -22,10 +32,8 @@ def test_data_check_and_show(checkpoint, tmp_path):
     text = command("data", "show", file, "--model", checkpoint("moe")).stdout
     assert "[red]Q\\x1b[2J" in text and "</think>⟦[/b]A<|im_end|>⟧" in text
     refused = command("data", "check", file, "--model", checkpoint("moe"), "--json", "data.max_length=5")
-    assert (refused.returncode, json.loads(refused.stdout)["rows"]) == (
-        2,
-        0,
-    ) and "no row to learn from" in refused.stderr
+    assert (refused.returncode, json.loads(refused.stdout)["rows"]) == (2, 0)
+    assert "no row to learn from" in refused.stderr
 
 
 def test_train_stops_on_sigterm_then_resumes_and_exports(checkpoint, text_file, tmp_path):

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 import tunewright
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import DataError
-from tunewright.evaluation import tatqa
-from tunewright.evaluation.metrics import METRICS, Score, score_text, suitable_metric
-from tunewright.evaluation.results import interval
+from tunewright.evaluation.evaluate import interval
+from tunewright.evaluation.metrics import METRICS, Score, score_tatqa, score_text, split_tatqa_answer, suitable_metric
 
 from support.outside import command, shared
 
@@ -33,8 +32,8 @@ def test_the_dev_set_against_itself_gives_the_known_totals():
         text = " | ".join(item.strip() for item in answer) if isinstance(answer, list) else str(answer)
         suffix = "%" if scale == "percent" else f" {scale}".rstrip()
         text += "" if text.lower().endswith(suffix.strip()) else suffix
-        as_gold += tatqa.score(*gold, answer, scale)[0]
-        as_text += tatqa.score(*gold, *tatqa.split_answer(text))[0]
+        as_gold += score_tatqa(*gold, answer, scale)[0]
+        as_text += score_tatqa(*gold, *split_tatqa_answer(text))[0]
         assert score_text("tatqa", text, text, 0, f"TAT-DQA/{question['answer_type']}") == Score(1, 1)
     assert (as_gold, as_text) == (1639, 1629)
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 import tunewright
 from tunewright.errors import CheckError, RunError
-from tunewright.exporting import merged as merging
-from tunewright.inference.trained import Trained
+from tunewright.exporting import merge
+from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
 from tunewright.training import hardware
-from tunewright.training.probe import probe_logits
+from tunewright.training.samples import probe_logits
 
 from support import tiny
 from support.cards import run_card
@@ -39,7 +39,7 @@ def trained(checkpoint, text_file, image_file, tmp_path):
         (examples, pack), ours = tiny.packer(folder, file), tiny.load(folder, *settings)
         pack = pack(examples[:2])
         untrained = ours.logits(ours(pack).hidden)
-        lora.attach(ours, Trained.open(run).factors, run.spec.lora.scale)
+        lora.attach(ours, TrainedRun.open(run).factors, run.spec.lora.scale)
         logits = ours.logits(ours(pack).hidden).detach()
         assert run.spec.train.lr < 1e-3 or (logits - untrained).abs().max() > 0.1
         return run, pack, logits
@@ -107,7 +107,7 @@ def test_every_vllm_name_is_a_module_of_the_served_model(checkpoint, trained, tm
     ("to", "named", "prefixes"),
     [
         ("peft", "MTP", ("language_model.mtp",)),
-        ("vllm", "projector and the vision tower", ("language_model.mtp", "mlp1", "vision")),
+        ("vllm", "projector and the vision encoder", ("language_model.mtp", "mlp1", "vision")),
     ],
 )
 def test_what_a_reader_cannot_apply_is_named_and_kept(trained, tmp_path, to, named, prefixes):
@@ -138,7 +138,7 @@ def test_a_merge_keeps_all_that_training_left_alone(checkpoint, trained, tmp_pat
         assert "safetensors" in file.name or (out / file.name).read_bytes() == defaults + file.read_bytes()
 
 
-def test_a_quantised_source_merges_to_bf16(checkpoint, trained, tmp_path):
+def test_a_quantized_source_merges_to_bf16(checkpoint, trained, tmp_path):
     source, out = quantise(checkpoint("vision", torch.bfloat16), tmp_path), tmp_path / "merged"
     run, pack, logits = trained(source)
     assert run.spec.model.weights == "nvfp4"
@@ -154,7 +154,8 @@ def test_an_update_below_a_four_bit_step_survives(checkpoint, trained, tmp_path)
     run, _, _ = trained(
         quantise(checkpoint("moe", torch.bfloat16), tmp_path), "train.lr=9e-4", "lora.targets=experts.up_proj"
     )
-    assert max((1.5 * b @ a).abs().max() for a, b in Trained.open(run).factors.values()) < 0.01  # steps are about 0.03
+    largest = max((1.5 * b @ a).abs().max() for a, b in TrainedRun.open(run).factors.values())
+    assert largest < 0.01  # steps are about 0.03
     report = tunewright.export(run, tmp_path / "merged", to="merged")
     assert report.update_kept > 0.9 and report.distance_to_trained < report.distance_to_base
 
@@ -178,7 +179,7 @@ def test_a_short_run_survives_the_merge_as_transformers_loads_it(checkpoint, tra
     report = tunewright.export(run, tmp_path / "merged", to="merged")
     before, after = (stock_logits(stock_model(x, dtype="auto").float(), pack) for x in (source, tmp_path / "merged"))
     nearest = stock_model(source)
-    for site, (a, b) in Trained.open(run).factors.items():
+    for site, (a, b) in TrainedRun.open(run).factors.items():
         weight = nearest.get_parameter(f"{site.name}.weight")
         weight.data = (weight + 1.5 * b @ a).to(dtype).float()
     by_nearest, by_us = (
@@ -195,7 +196,7 @@ def test_a_short_run_survives_the_merge_as_transformers_loads_it(checkpoint, tra
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_stochastic_rounding_picks_a_neighbour_and_keeps_the_mean(dtype):
     values = torch.cat([torch.randn(200) * 10.0 ** torch.randint(-6, 2, (200,)), torch.tensor([0, 1, -1, 1 - 1e-4])])
-    rounded = merging.round_stochastically(values.repeat(20_000, 1), dtype, 3).double()
+    rounded = merge.round_stochastically(values.repeat(20_000, 1), dtype, 3).double()
     step = rounded.max(0).values - rounded.min(0).values
     assert (step <= torch.finfo(dtype).eps * values.abs().clamp(min=torch.finfo(dtype).tiny)).all()
     assert ((rounded.mean(0) - values).abs() <= 0.02 * step + 1e-3 * torch.finfo(dtype).eps * values.abs()).all()
@@ -205,9 +206,9 @@ def test_stochastic_rounding_picks_a_neighbour_and_keeps_the_mean(dtype):
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_merge_that_rounds_the_training_away_is_refused(checkpoint, trained, tmp_path, monkeypatch, fits):
     run, pack, logits = trained(checkpoint("moe", torch.bfloat16), "train.lr=2e-6")
-    monkeypatch.setattr(merging, "round_stochastically", lambda exact, dtype, seed: exact.to(dtype))
+    monkeypatch.setattr(merge, "round_stochastically", lambda exact, dtype, seed: exact.to(dtype))
     if fits:  # so that only the logits can show it
-        monkeypatch.setattr("tunewright.exporting.merged.LEAST_KEPT", 0)
+        monkeypatch.setattr("tunewright.exporting.merge._MIN_UPDATE_KEPT", 0)
     else:
         monkeypatch.setattr(hardware, "free_bytes", lambda device: 0)
     with pytest.raises(CheckError, match=("effect on the logits" if fits else "Only") + ".*--float32"):
@@ -249,12 +250,12 @@ def test_a_full_merge_keeps_names_that_have_no_prefix(checkpoint, text_file, tmp
     torch.testing.assert_close(read_all(tmp_path / "merged"), want, rtol=0, atol=0)
 
 
-def test_the_error_of_packing_is_part_of_the_reported_distance(checkpoint, trained, tmp_path):
+def test_the_quantization_error_is_part_of_the_reported_distance(checkpoint, trained, tmp_path):
     run, _, _ = trained("moe", "model.weights=nvfp4")
     report = tunewright.export(run, tmp_path / "merged", to="merged")
-    packed = tiny.load(checkpoint("moe"), storage="nvfp4")
-    lora.attach(packed, Trained.open(run).factors, run.spec.lora.scale)
-    gap = probe_logits(packed, run.path) - probe_logits(tiny.load(tmp_path / "merged"), run.path)
+    quantized = tiny.load(checkpoint("moe"), storage="nvfp4")
+    lora.attach(quantized, TrainedRun.open(run).factors, run.spec.lora.scale)
+    gap = probe_logits(quantized, run.path) - probe_logits(tiny.load(tmp_path / "merged"), run.path)
     assert report.distance_to_trained == pytest.approx(gap.square().mean().sqrt().item()) and gap.abs().max() > 0.01
 
 
@@ -270,7 +271,7 @@ def test_an_export_fills_an_empty_folder_without_replacing_it(trained, tmp_path,
 
 def test_a_wrongly_written_tensor_is_caught(trained, tmp_path, monkeypatch):
     run, _, _ = trained("dense")
-    monkeypatch.setattr(merging.Merge, "_merged", lambda self, name: self._base(name))
+    monkeypatch.setattr(merge.ShardWriter, "_merged", lambda self, name: self._base(name))
     with pytest.raises(CheckError, match=r"is not the trained one"):
         tunewright.export(run, tmp_path / "merged", to="merged")
 
@@ -287,7 +288,7 @@ def test_a_random_base_is_drawn_again_for_the_merge(trained, tmp_path, name):
 def test_a_family_that_transformers_renames_on_loading(checkpoint, image_file, tmp_path):
     folder = checkpoint("llava")
     run = tunewright.train(tiny.spec_for(folder, image_file, *VISION_TOO), tmp_path / "run")
-    assert any((site.name,) != site.modules for site in Trained.open(run).factors)
+    assert any((site.name,) != site.modules for site in TrainedRun.open(run).factors)
     report = tunewright.export(run, tmp_path / "merged", to="merged")
     tunewright.export(run, tmp_path / "peft", to="peft")
     examples, pack = tiny.packer(folder, image_file)

@@ -1,4 +1,4 @@
-"""The printed command and the files that a server reads. `tests/test_vllm.py` had vLLM confirm these values."""
+"""The printed command and the files that a server reads. `test_vllm.py` had vLLM confirm these values."""
 
 import json
 import shutil
@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import tunewright
 from tunewright.data.vision import ProcessorVision
-from tunewright.exporting.merged import copy_side_files
-from tunewright.inference.trained import Trained
+from tunewright.exporting.merge import copy_side_files
+from tunewright.inference.trained import TrainedRun
 
 from support import served, tiny
 from support.cards import flags, read_card
@@ -40,7 +40,7 @@ def test_an_experts_other_projection_gets_zeros_that_are_not_read_back(train, tm
     assert b.any() and not (zero_a.any() or zero_b.any()) and (zero_b @ zero_a).shape == (b @ a).T.shape
 
     again = tunewright.train(run.spec.updated({"lora.init": out, "lora.targets": None}), tmp_path / "again")
-    assert all(b.any() for _, b in Trained.open(again).factors.values())
+    assert all(b.any() for _, b in TrainedRun.open(again).factors.values())
 
 
 def test_vllm_gets_the_image_budget_from_the_config(train, tmp_path):

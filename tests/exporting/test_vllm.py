@@ -14,7 +14,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN
 import tunewright
 from tunewright.data.conversation import Conversation
 from tunewright.data.template import ANSWER, ARGUMENT, PROBE_TOOLS, QUESTION, REASONING, probe_calls
-from tunewright.evaluation.server import _image_part
+from tunewright.evaluation.backends import _image_part
 from tunewright.exporting import serving
 
 from support import served, tiny

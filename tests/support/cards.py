@@ -12,13 +12,13 @@ from markdown_it import MarkdownIt
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder
 from tunewright.data.packing import make_micro_batch
-from tunewright.inference.trained import Trained
+from tunewright.inference.trained import TrainedRun
 
 from support import tiny
 
 
 def read_card(folder):
-    """Its front matter, and its Markdown."""
+    """Return the card's front matter and its Markdown."""
     _, front, text = f"\n{(folder / 'README.md').read_text()}".split("\n---\n", 2)
     return yaml.safe_load(front), text
 
@@ -29,7 +29,7 @@ def blocks(folder, language):
 
 
 def run_card(folder):
-    """The names that its Python defines."""
+    """Run the card's Python, and return the names that it defines."""
     (code,), names = blocks(folder, "python"), {}
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
         exec(code, names)
@@ -44,7 +44,7 @@ def flags(command):
 
 
 def our_prompt(run, question, images=()):
-    """As a pack."""
+    """Return the prompt that we make for the question, as a micro-batch."""
     encoder = Encoder(Path(run.spec.model.path), run.spec.data)
     content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}] if images else question
     row = Conversation([{"role": "user", "content": content}], None, tuple(map(str, images)), frozenset())
@@ -54,8 +54,8 @@ def our_prompt(run, question, images=()):
 @torch.no_grad()
 def trained_logits(run, question, images=()):
     """The prompt's tokens, and the trained model's logits for them."""
-    trained, pack = Trained.open(run), our_prompt(run, question, images)
+    trained, batch = TrainedRun.open(run), our_prompt(run, question, images)
     model = trained.base(tiny.CPU)[1]
     model.load(None, torch.float32, tiny.CPU)
     trained.apply(model)
-    return pack.ids, model.logits(model.eval()(pack).hidden)
+    return batch.ids, model.logits(model.eval()(batch).hidden)

@@ -1,10 +1,10 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands share, and how they become a `Spec`."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 import tunewright
 from tunewright.config.spec import UNSET_LAYOUT, keys_in, read_settings
@@ -12,35 +12,29 @@ from tunewright.errors import SpecError
 
 Change = str | Mapping[str, Any]
 
+DATA_HELP = "The training data: a JSONL, JSON, CSV, TSV, Excel or Parquet file, a folder, or a hub dataset."
+MODEL_HELP = "The base model's hub id or folder."
+
 Settings = Annotated[
-    list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Settings such as train.lr=2e-4; a later one wins.")
+    list[str] | None, Argument(metavar="KEY=VALUE...", help="Settings such as train.lr=2e-4. A later one wins.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-DATA_HELP = "Rows: a JSONL, JSON, CSV, TSV, Excel or Parquet file, a folder, or a hub data set."
-MODEL_HELP = "A hub id or a folder."
-Subject = Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A run folder, or a model's hub id or folder.")]
-NewTokens = Annotated[int, typer.Option(help="The longest answer, reasoning included.")]
-Tolerance = Annotated[
-    float | None, typer.Option(help="Let a number be off by this share of the reference, not only by rounding.")
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
+RunFolder = Annotated[Path, Argument(help="The run's folder.")]
+Out = Annotated[Path, Option(help="The folder for the run's checkpoints, events and report.")]
+Model = Annotated[str | None, Option(help=MODEL_HELP)]
+Data = Annotated[str | None, Option(help=DATA_HELP)]
+Config = Annotated[Path | None, Option(help="A YAML file of settings.")]
+Recipe = Annotated[str | None, Option(help="Start from this recipe's settings. `tunewright recipes` lists them.")]
+Resume = Annotated[bool, Option("--resume", help="Resume the run in --out from its latest checkpoint.")]
+ConfigEnv = Annotated[
+    Path, Argument(metavar="CONFIG.env", help="The cookbook's settings. NVIDIA's file works as it is.")
 ]
-Step = Annotated[
-    str | None,
-    typer.Option(help="A run's checkpoint: its step, best or last. By default, the best if it was validated."),
-]
-Base = Annotated[str | None, typer.Option("--model", help="Where the run's base is now: a folder or a hub id.")]
-Out = Annotated[Path, typer.Option(help="The run folder.")]
-Model = Annotated[str | None, typer.Option(help=MODEL_HELP)]
-Data = Annotated[str | None, typer.Option(help=DATA_HELP)]
-Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
-Recipe = Annotated[str | None, typer.Option(help="Start from these settings; `tunewright recipes` lists them.")]
-Tiny = Annotated[
-    bool, typer.Option("--tiny", help="Shrink the recipe's model, rows and processes, to try it anywhere.")
-]
-Resume = Annotated[bool, typer.Option("--resume", help="Continue the run, with its own settings.")]
-ConfigEnv = Annotated[Path, typer.Argument(metavar="CONFIG.env", help="NVIDIA's config.env works as it is.")]
 Steps = Annotated[
     list[str] | None,
-    typer.Argument(metavar="STEP...", help="download dataprep convert train merge try (the default), or try base."),
+    Argument(
+        metavar="STEP...",
+        help="The steps to run; by default: download dataprep convert train merge try. `try base` scores the base.",
+    ),
 ]
 
 
@@ -53,12 +47,17 @@ def training_spec(
     resume: bool,
     recipe: str | None = None,
 ) -> tunewright.Spec:
-    run, changes = tunewright.Run(out), changes_from(settings, model, data, config)
-    if not (resume and (run.exists() or not (model or config or settings or recipe))):
+    """Build the spec for a new run or, when resuming, apply the options to the run's own spec."""
+    run = tunewright.Run(out)
+    changes = changes_from(settings, model, data, config)
+    describes_a_run = model or config or settings or recipe
+    if not resume or (describes_a_run and not run.exists()):
         return new_spec(recipe, changes)
     if recipe and tunewright.recipe(recipe).recipe.name != run.spec.recipe.name:
         raise SpecError(f"Cannot resume {out} with the recipe {recipe}, which it did not begin as. Start a new run.")
-    return run.spec.updated(UNSET_LAYOUT if _touch_layout(*changes) else {}, *changes)
+    # Part of a new layout would seldom work with the rest of the old one, so any change discards the old one.
+    changes_layout = any(key in UNSET_LAYOUT or key == "parallel.processes" for key in keys_in(*changes))
+    return run.spec.updated(UNSET_LAYOUT if changes_layout else {}, *changes)
 
 
 def new_spec(recipe: str | None, changes: list[Change]) -> tunewright.Spec:
@@ -66,10 +65,6 @@ def new_spec(recipe: str | None, changes: list[Change]) -> tunewright.Spec:
 
 
 def changes_from(settings: list[str] | None, model: str | None, data: str | None, config: Path | None) -> list[Change]:
+    """List the changes in rising order of precedence: the config file, the flags, and KEY=VALUE settings."""
     flags = {key: value for key, value in (("model.path", model), ("data.path", data)) if value is not None}
     return [read_settings(config) if config else {}, flags, *(settings or [])]
-
-
-def _touch_layout(*changes: Change) -> bool:
-    """A stored layout is a whole. Any new part of one, with the rest of the old, would seldom work."""
-    return any(key in UNSET_LAYOUT or key == "parallel.processes" for key in keys_in(*changes))

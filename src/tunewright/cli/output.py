@@ -1,4 +1,7 @@
-"""Results go to standard output; notes, progress and errors to standard error."""
+"""Terminal output: text, JSON, progress bars and tables of scores.
+
+Results go to standard output. Notes, progress and errors go to standard error.
+"""
 
 import json
 import logging
@@ -11,23 +14,26 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 from rich.text import Text
 
+from tunewright.data.skipped import Reason
 from tunewright.runs.folder import Event
 
-results = Console(soft_wrap=True, highlight=False)
-asides = Console(soft_wrap=True, highlight=False, stderr=True)
+stdout = Console(soft_wrap=True, highlight=False)
+stderr = Console(soft_wrap=True, highlight=False, stderr=True)
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that neither rich nor the terminal will take for markup."""
+    """Escape control characters, so that neither rich nor the terminal reads the text as markup."""
     return Text(_CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text), style)
 
 
 def say(text: str, style: str = "", aside: bool = False) -> None:
-    (asides if aside else results).print(plain(text, style))
+    """Print plain text on standard output or, if it is an `aside`, on standard error."""
+    (stderr if aside else stdout).print(plain(text, style))
 
 
 def print_json(value: Any) -> None:
@@ -35,14 +41,16 @@ def print_json(value: Any) -> None:
 
 
 class NoteHandler(logging.Handler):
+    """Prints log records on standard error, with warnings in yellow."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record), "yellow" if record.levelno >= logging.WARNING else "", aside=True)
 
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[Event], None]]:
-    """Yield a listener that shows a bar on a terminal, and a line for each step in a log."""
-    bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=asides)
+    """Yield an event listener that shows a progress bar on a terminal, and otherwise prints a line for each step."""
+    bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
     task, seconds = bar.add_task(""), list[float]()
 
     def show(event: Event) -> None:
@@ -51,7 +59,7 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
             adapted = f" Layers adapted: {layers}." if layers else ""
             say(f"Training {event['parameters_trained']:,} parameters.{adapted}", aside=True)
             bar.update(task, total=event["steps"], completed=event.get("step", 0))
-            if asides.is_terminal:
+            if stderr.is_terminal:
                 bar.start()
         elif event["event"] == "step":
             seconds.append(event["seconds"])
@@ -59,7 +67,7 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
             left = timedelta(seconds=round(median(seconds[-50:]) * (steps - event["step"])))
             status = f"loss {event['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
             bar.update(task, completed=event["step"], description=status)
-            if not asides.is_terminal:
+            if not stderr.is_terminal:
                 say(f"step {event['step']}/{steps}  {status}", aside=True)
         elif event["event"] == "validation":
             say(f"Validation loss at step {event['step']}: {event['loss']:.4f}", aside=True)
@@ -75,12 +83,12 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
 
 @contextmanager
 def counting_progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Yield a listener that shows a bar on a terminal, and a line for each twentieth in a log."""
+    """Yield a callback that shows a progress bar on a terminal, and otherwise prints a line every 5%."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=asides, transient=True)
+    bar = Progress(*columns, console=stderr, transient=True)
 
     def show(what: str, done: int, total: int) -> None:
-        if asides.is_terminal:
+        if stderr.is_terminal:
             bar.update(bar.task_ids[0] if bar.tasks else bar.add_task(what, total=total), completed=done)
             bar.start()
             if done == total:
@@ -94,3 +102,38 @@ def counting_progress() -> Iterator[Callable[[str, int, int], None]]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def without_rows(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if key != "rows"}
+
+
+def print_skipped(result: dict[str, Any]) -> None:
+    for reason in result["skipped_reasons"]:
+        say(f"Not scored: {result['data']}, {Reason(**reason)}", "yellow", aside=True)
+
+
+def print_scores(result: dict[str, Any]) -> None:
+    """Print an evaluation's verdicts, its table of scores, and any warnings."""
+    for sentence in filter(None, (result["verdict"] and result["verdict"]["text"], result["conclusion"])):
+        say(sentence)
+    unseen = [("not in training", result["unseen"])] if result["unseen"] else []
+    scores = (Column(name, no_wrap=True) for name in ("rows", "", "exact match, %", "F1, %", "cut off"))
+    table = Table(Column("task (metric)", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
+    for task, summary in [*result["tasks"].items(), ("all", result["all"]), *unseen]:
+        heading = [plain(f"{task} ({', '.join(summary['metrics'])})"), plain(str(summary["rows"]))]
+        for side in (side for side in ("base", "model", "gain") if side in summary):
+            cut_off = f"{summary[side]['cut_off']:.0%}" if side != "gain" else ""
+            table.add_row(*heading, side, _interval(summary[side]["em"]), _interval(summary[side]["f1"]), cut_off)
+            heading = [plain(""), plain("")]
+    stdout.print(table)
+    if result["overlap"]:
+        say(f"Rows that overlap with training: {result['overlap']:,} of {result['all']['rows']:,}.", "yellow")
+    if cut_off_share := max(result["all"][side]["cut_off"] for side in ("base", "model") if side in result["all"]):
+        limit = f"{'up to ' if result['longer_rows'] else ''}{result['max_new_tokens']} new tokens"
+        say(f"Up to {cut_off_share:.0%} of the answers reached the limit of {limit}, and count as wrong.", "yellow")
+    say(f"The brackets show 95% confidence intervals. The report is {result['report']}.")
+
+
+def _interval(score: dict[str, Any]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * score[key] for key in ("mean", "low", "high")))

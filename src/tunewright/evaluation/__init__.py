@@ -1,1 +1,1 @@
-"""Generating answers, scoring them, and the report."""
+"""Evaluating a model on held-out rows, and scoring answers."""

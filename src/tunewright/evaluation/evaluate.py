@@ -1,36 +1,41 @@
-"""An evaluation, from held-out rows to scores and a report."""
+"""The public `evaluate`: answer held-out rows, score them with confidence intervals, and write the results."""
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tunewright.data.columns import Columns, Mapped
 from tunewright.data.files.record import Record
 from tunewright.data.files.source import Source, find
 from tunewright.data.skipped import Skipped, check_skipped, describe_skipped, group_reasons
+from tunewright.data.turns import text_of
 from tunewright.errors import DataError, RunError, SpecError
-from tunewright.evaluation import metrics, results
-from tunewright.evaluation.journal import Journal, key_for
-from tunewright.evaluation.limits import Limits
-from tunewright.evaluation.questions import Question, parse_question
-from tunewright.evaluation.respondents import Local, Remote
-from tunewright.inference.engine import Engine, Subject
-from tunewright.inference.generation import Answer
-from tunewright.runs import atomic, report
-from tunewright.runs.folder import Step, locked
+from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
+from tunewright.evaluation.metrics import Score, check_metric, score_text, scored_part, suitable_metric
+from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, parse_question
+from tunewright.inference.engine import Answer, Engine, RunOrModel
+from tunewright.runs import atomic
+from tunewright.runs.folder import Run, Step, locked
 from tunewright.runs.verdict import Verdict
 from tunewright.tracking.following import refresh
-from tunewright.training import overlap
+from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
+from tunewright.training.samples import trained_on
+
+_Backend = LocalBackend | ServerBackend
 
 _ANSWERS = "answers.jsonl"
+_RESAMPLES = 10_000
 _log = logging.getLogger("tunewright")
 
 
 def evaluate(
-    model: Subject,
+    model: RunOrModel,
     data: str | Path,
     *,
     out: str | Path | None = None,
@@ -47,152 +52,232 @@ def evaluate(
     served_base: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """Answer and score every row of `data`; for a run, with the base too. `docs/evaluation.md` has the result's keys.
+    """Answer and score every row of `data`. A run is compared with its base. `docs/evaluation.md` lists the results.
 
-    Answers are kept in `out`, so a second call generates only those that are missing or whose inputs have changed.
-    `max_skipped` takes the place of the run's `data.max_skipped`.
+    Answers are cached in `out`, so a second call generates only those that are missing or whose inputs have changed.
+    `max_skipped` overrides the run's `data.max_skipped`.
     """
-    metrics.check_metric(metric, tolerance)
-    limits = Limits(max_new_tokens)
-    held_out, engine = find(data, "test"), Engine(model, step, limits.usual, batch_size, base)
+    check_metric(metric, tolerance)
+    held_out = find(data, "test")
+    usual_limit = DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
+    engine = Engine(model, step, usual_limit, batch_size, base)
     run = engine.trained.run if engine.trained else None
     if not url and (served_model or served_base):
         raise SpecError("--served-model and --served-base name models on a server, so they need --url.")
     if url and run and not served_model:
         raise SpecError("With --url, give the tuned model's name on the server as --served-model.")
     served = served_model or engine.spec.model.path
-    source = Remote(engine, limits, url, served, served_base) if url else Local(engine, limits)
-    names = Columns.of(engine.spec.data, columns)
-    limit = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped}).data.max_skipped
-    questions, skipped = _read(held_out, names, metric)
-    if not (
-        run or url or engine.styles or engine.spec.data.template_args
-    ):  # nothing says how this model was trained but the rows
+    backend = (
+        ServerBackend(engine, max_new_tokens, url, served, served_base) if url else LocalBackend(engine, max_new_tokens)
+    )
+    spec = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped})
+
+    questions, skipped = _read_questions(held_out, Columns.of(spec.data, columns), metric)
+    if not (run or url or engine.styles or spec.data.template_args):
+        # Only the rows can say how this model should be prompted.
         engine.styles = {question.style for question in questions if question.style}
-    questions, prompt_keys = _accepted(questions, source.accept, skipped)
-    if not questions:
+    prompt_keys = _prepare(backend, questions, skipped)
+    if not prompt_keys:
         reasons = describe_skipped(held_out.name, skipped)
         raise DataError(f"{held_out.name} has no row to score.{reasons or ' It is empty.'}")
-    check_skipped(held_out.name, len(questions), skipped, limit)
-    _share_limits(source.limits, dict(zip(questions, prompt_keys, strict=True)))
-    longer = [tokens for question in questions if (tokens := source.limits[question]) > limits.usual]
-    if longer:
+    check_skipped(held_out.name, len(prompt_keys), skipped, spec.data.max_skipped)
+    raised_limits = [limit for limit in backend.limits.values() if limit > usual_limit]
+    if raised_limits:
         _log.warning(
-            f"The limit of {limits.usual:,} new tokens leaves too little room for {len(longer):,} of the references, "
-            f"so those rows get up to {max(longer):,}."
+            f"The limit of {usual_limit:,} new tokens leaves too little room for {len(raised_limits):,} of the "
+            f"references, so those rows get up to {max(raised_limits):,}."
         )
-    seen = overlap.trained_on(run, (question.prompt for question in questions)) if run else None
-    if run and (sentence := overlap.describe_overlap(None if seen is None else sum(seen), len(questions))):
-        _log.warning(sentence)
+    seen = _find_overlap(run, list(prompt_keys)) if run else None
 
-    own_folder = run.path / report.EVALUATION if run else Path(report.EVALUATION)
-    folder = Path(out).expanduser() if out else own_folder
-    if not (atomic.is_vacant(folder) or (folder / _ANSWERS).exists()):
-        raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
-    with atomic.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _ANSWERS).touch()
+    default_folder = run.path / EVALUATION if run else Path(EVALUATION)
+    folder = Path(out).expanduser() if out else default_folder
+    _create_folder(folder)
     with locked(folder):
-        answers = _answer_all(source, engine, questions, prompt_keys, Journal(folder / _ANSWERS), on_progress)
+        answers = _answer_all(backend, engine, prompt_keys, AnswerCache(folder / _ANSWERS), on_progress)
+        rows = [
+            _score_row(question, answers[question], metric, tolerance) | {"trained_on": seen[index] if seen else None}
+            for index, question in enumerate(prompt_keys)
+        ]
         checkpoint = engine.trained.step if engine.trained and not url else None
         verdict = Verdict.of(run, checkpoint) if run and checkpoint else None
-        summary = {
-            "model": str(run.path) if run else engine.spec.model.path,
+        results = {
+            "model": str(run.path) if run else spec.model.path,
             "step": checkpoint,
             "server": f"{served} at {url}" if url else None,
             "data": held_out.name,
             "verdict": verdict and asdict(verdict),
-            "max_new_tokens": max(longer, default=limits.usual),
-            "longer_rows": len(longer),
+            "max_new_tokens": max(raised_limits, default=usual_limit),
+            "longer_rows": len(raised_limits),
             "skipped": [row.as_json() for row in skipped],
             "skipped_reasons": [asdict(reason) for reason in group_reasons(skipped)],
-        } | _score(questions, answers, seen, metric, tolerance)
-        atomic.write_text(folder / report.RESULTS, json.dumps(summary) + "\n")
-    place = run.path if run and folder.resolve() == own_folder.resolve() else folder
-    page = report.write_report(place, run, summary, checkpoint)
-    if run and page.parent == run.path:
+        } | _aggregate(rows, sum(seen) if seen else None)
+        atomic.write_text(folder / RESULTS, json.dumps(results) + "\n")
+    report_folder = run.path if run and folder.resolve() == default_folder.resolve() else folder
+    report = write_report(report_folder, run, results, checkpoint)
+    if run and report_folder == run.path:
         refresh(run)
-    return summary | {"report": str(page)}
+    return results | {"report": str(report)}
 
 
-def _read(held_out: Source, columns: Columns, metric: str) -> tuple[list[Question], list[Skipped]]:
+def _read_questions(held_out: Source, columns: Columns, metric: str) -> tuple[list[Question], list[Skipped]]:
     questions, skipped = [], []
     for record in held_out.records(columns.known):
         try:
             question = parse_question(record, columns)
-            metrics.score_text(metric, question.reference, "")  # one that it cannot read should cost no generation
+            score_text(metric, question.reference, "")  # skip an unreadable reference before generating for it
             questions.append(question)
         except DataError as error:
             skipped.append(Skipped.of(record.line, record.explain(error), error))
     return questions, skipped
 
 
-def _accepted(
-    questions: list[Question], accept: Callable[[Question], str], skipped: list[Skipped]
-) -> tuple[list[Question], list[str]]:
-    """The questions that can be asked, and their prompts' keys. The others are added to `skipped`."""
+def _prepare(backend: _Backend, questions: list[Question], skipped: list[Skipped]) -> dict[Question, str]:
+    """Return the prompt's cache key for each question that the backend can answer. Add the others to `skipped`."""
     keys = {}
     for question in questions:
         try:
-            keys[question] = accept(question)
+            keys[question] = backend.prepare(question)
         except DataError as error:
             skipped.append(Skipped(question.line, Record(question.line, file=question.file).explain(error)))
     skipped.sort(key=lambda row: row.line)
-    return list(keys), list(keys.values())
+
+    # Rows with the same prompt share one answer, so they all get the highest of their limits.
+    highest: dict[str, int] = {}
+    for question, key in keys.items():
+        highest[key] = max(highest.get(key, 0), backend.limits[question])
+    backend.limits = {question: highest[key] for question, key in keys.items()}
+    return keys
 
 
-def _share_limits(limits: dict[Question, int], prompt_keys: dict[Question, str]) -> None:
-    """Rows that ask the same get one answer, so they all have the highest of their limits."""
-    highest = {prompt_keys[question]: limits[question] for question in sorted(prompt_keys, key=limits.__getitem__)}
-    limits.update((question, highest[key]) for question, key in prompt_keys.items())
+def _find_overlap(run: Run, questions: list[Question]) -> list[bool] | None:
+    """Return whether the run was trained on each question, and warn if it was or if that is unknown."""
+    seen = trained_on(run, (question.prompt for question in questions))
+    if warning := describe_overlap(None if seen is None else sum(seen), len(questions)):
+        _log.warning(warning)
+    return seen
+
+
+def _create_folder(folder: Path) -> None:
+    if not (atomic.is_vacant(folder) or (folder / _ANSWERS).exists()):
+        raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
+    with atomic.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _ANSWERS).touch()
+
+
+class AnswerCache:
+    """Appends answers to a file as they arrive, so that an interrupted evaluation can continue."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.answers: dict[str, Answer] = {}
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # the answer on a truncated line is generated again
+                entry = json.loads(line)
+                self.answers[entry["key"]] = Answer(entry["text"], entry["finished"])
+
+    def add(self, key: str, answer: Answer) -> None:
+        self.answers[key] = answer
+        with atomic.writing(self._path), self._path.open("a") as stream:
+            # The line break comes first, so that it also ends a truncated line.
+            stream.write("\n" + json.dumps({"key": key, "text": answer.text, "finished": answer.finished}))
 
 
 def _answer_all(
-    source: Local | Remote,
+    backend: _Backend,
     engine: Engine,
-    questions: list[Question],
-    prompt_keys: list[str],
-    journal: Journal,
+    prompt_keys: dict[Question, str],
+    cache: AnswerCache,
     on_progress: Callable[[int, int], None] | None,
-) -> list[dict[str, Answer]]:
+) -> dict[Question, dict[str, Answer]]:
+    """Return each question's answer from each side, generating those that are not in the cache."""
     keys, missing = {}, {}
-    for side in source.sides:
+    for side in backend.sides:
         tuning = engine.trained.fingerprint() if side == "model" and engine.trained else None
-        identity = source.identity(side)
-        who = {limit: key_for(identity, tuning, limit) for limit in set(source.limits.values())}
-        keys[side] = [key_for(who[source.limits[q]], key) for q, key in zip(questions, prompt_keys, strict=True)]
-        missing[side] = {key: q for key, q in zip(keys[side], questions, strict=True) if key not in journal.answers}
+        model_keys = {limit: cache_key(backend.identity(side), tuning, limit) for limit in set(backend.limits.values())}
+        keys[side] = {q: cache_key(model_keys[backend.limits[q]], key) for q, key in prompt_keys.items()}
+        missing[side] = {key: question for question, key in keys[side].items() if key not in cache.answers}
 
     done, total = 0, sum(map(len, missing.values()))
-    for side, wanted in missing.items():
-        order = list(wanted)
-        for index, answer in source.answer(side, list(wanted.values())):
-            journal.add(order[index], answer)
+    for side in backend.sides:
+        for question, answer in backend.answer(side, list(missing[side].values())):
+            cache.add(keys[side][question], answer)
             done += 1
             if on_progress:
                 on_progress(done, total)
-    return [{side: journal.answers[keys[side][index]] for side in keys} for index in range(len(questions))]
+    return {question: {side: cache.answers[keys[side][question]] for side in keys} for question in prompt_keys}
 
 
-def _score(
-    questions: list[Question],
-    answers: list[dict[str, Answer]],
-    seen: list[bool] | None,
-    metric: str,
-    tolerance: float | None,
+def _score_row(
+    question: Question, answers: Mapping[str, Answer], metric: str, tolerance: float | None
 ) -> dict[str, Any]:
-    """`seen` has whether each question was trained on, if that is known."""
-    rows = [
-        results.score_row(question, metric, tolerance, given) | {"trained_on": seen[number] if seen else None}
-        for number, (question, given) in enumerate(zip(questions, answers, strict=True))
-    ]
-    tasks, unseen = sorted({question.task for question in questions}), [row for row in rows if not row["trained_on"]]
-    scores = {
-        "all": results.summarise(rows),
-        "tasks": {
-            task: results.summarise([row for row in rows if row["task"] == task]) for task in tasks if any(tasks)
-        },
-        "overlap": sum(seen) if seen else None,
-        "unseen": results.summarise(unseen) if 0 < len(unseen) < len(rows) else None,
+    """Score each side's answer to one question. An answer that was cut off is wrong."""
+    metric = suitable_metric(metric, question.reference, question.task)
+    row: dict[str, Any] = {
+        "line": question.line,
+        **({"file": question.file} if question.file else {}),
+        "task": question.task,
+        "metric": metric,
+        "question": text_of(question.prompt.messages[-1]),
+        "images": question.prompt.images,
+        "reference": question.reference,
     }
-    return scores | {"conclusion": results.verdict_on(scores), "rows": rows}
+    for side, answer in answers.items():
+        text, score = scored_part(answer.text), Score(0, 0)
+        if answer.finished:
+            score = score_text(metric, question.reference, text, tolerance, question.task)
+        row[side] = {"answer": text, "cut_off": not answer.finished, **asdict(score)}
+    return row
+
+
+def _aggregate(rows: list[dict[str, Any]], overlap: int | None) -> dict[str, Any]:
+    """Summarize the scores of all rows, of each task, and of the rows that were not trained on."""
+    tasks = sorted({row["task"] for row in rows})
+    unseen = [row for row in rows if not row["trained_on"]]
+    scores = {
+        "all": _summarize(rows),
+        "tasks": {task: _summarize([row for row in rows if row["task"] == task]) for task in tasks if any(tasks)},
+        "overlap": overlap,
+        "unseen": _summarize(unseen) if 0 < len(unseen) < len(rows) else None,
+    }
+    return scores | {"conclusion": _conclusion(scores), "rows": rows}
+
+
+def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"rows": len(rows), "metrics": sorted({row["metric"] for row in rows})}
+    for side in ("base", "model"):
+        if side in rows[0]:
+            summary[side] = {key: interval([row[side][key] for row in rows]) for key in ("em", "f1")}
+            summary[side]["cut_off"] = sum(row[side]["cut_off"] for row in rows) / len(rows)
+    if "base" in summary:
+        gains = {key: [row["model"][key] - row["base"][key] for row in rows] for key in ("em", "f1")}
+        summary["gain"] = {key: interval(values) for key, values in gains.items()}
+        summary["fixed"] = sum(gain > 0 for gain in gains["em"])
+        summary["broken"] = sum(gain < 0 for gain in gains["em"])
+    return summary
+
+
+def interval(values: Sequence[float]) -> dict[str, float]:
+    """Return the mean and its 95% percentile bootstrap interval. On per-row differences, this is a paired bootstrap."""
+    distinct, counts = np.unique(np.asarray(values, float).round(4), return_counts=True)
+    # Drawing how often each distinct value occurs is the same as drawing rows, and does not grow with their number.
+    means = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)
+    low, high = np.quantile(means, [0.025, 0.975])
+    return {"mean": float(np.mean(values)), "low": float(low), "high": float(high)}
+
+
+def _conclusion(scores: Mapping[str, Any]) -> str | None:
+    """Say whether tuning helped on the rows that were not trained on. Return None if there is no base to compare."""
+    summary = scores["unseen"] if scores["overlap"] else scores["all"]
+    if not summary:
+        return "These scores do not show whether tuning helped, since the run was trained on every row."
+    if "gain" not in summary:
+        return None
+    before, after = (summary[side]["em"]["mean"] for side in ("base", "model"))
+    change = f"exact match went from {before:.1%} to {after:.1%}"
+    scope = f" This counts only the {summary['rows']:,} rows that were not in training." if scores["overlap"] else ""
+    if summary["gain"]["em"]["low"] > 0:
+        return f"Tuning helped: {change}.{scope}"
+    if summary["gain"]["em"]["high"] < 0:
+        return f"Tuning did not help: {change}, so this model is worse than the base.{scope}"
+    return f"Tuning made no clear difference: {change}, which chance could explain.{scope}"

@@ -1,21 +1,30 @@
-"""Scoring one answer against its reference. `docs/evaluation.md` defines each metric. Nothing is ever executed."""
+"""The metrics (`exact`, `number` and `tatqa`), and the public `score` for predictions that were made elsewhere.
+
+`docs/evaluation.md` defines each metric. Code in an answer is never run.
+"""
 
 import math
 import re
+import string
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import Self
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
 
+from tunewright.data.files.reader import read_file
+from tunewright.data.files.record import column_name
+from tunewright.data.turn_format import END_THINK, THINK
 from tunewright.errors import DataError, SpecError
-from tunewright.evaluation import tatqa
 
 METRICS = ("exact", "number", "tatqa")
 
 _PUBLISHED_TOLERANCES = {"CodeFinQA": 0.01, "CodeTAT-QA": 0.01}  # BizBench's tasks
-_MOST_ROUNDED_AWAY = Fraction(1, 100)  # of the reference
+_MAX_ROUNDING_ERROR = Fraction(1, 100)  # of the reference
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d{1,3}(?!\d))?"
 _POWERS = {
     word: power
@@ -71,6 +80,12 @@ _EXPONENT = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _DASHES = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-") | {"`": None})
 _QUOTES = "\"'()[]\u2018\u2019\u201c\u201d"
 
+_TatqaAnswer = str | int | float | Sequence[str | int | float] | None
+_TATQA_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "percent": 0.01}
+_TATQA_TYPES = ("span", "multi-span", "arithmetic", "count")
+_TATQA_DECORATION = str.maketrans("", "", "'\"\\$€£¥%(),[]")
+_TATQA_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
 
 @dataclass(frozen=True)
 class Score:
@@ -79,10 +94,126 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Scores:
+    em: float
+    f1: float
+    rows: tuple[Score, ...]
+
+
+def score(file: str | Path, metric: str = "auto", *, tolerance: float | None = None) -> Scores:
+    """Score a file of `gold` and `pred` fields. A bad line is an error, since skipping it would change the mean."""
+    check_metric(metric, tolerance)
+    rows = []
+    for record in read_file(Path(file).expanduser(), ("gold", "pred", "pred_scale")):
+        try:
+            rows.append(_score_prediction(record.row(), metric, tolerance))
+        except DataError as error:
+            raise DataError(f"{file}, line {record.line}: {record.explain(error)}.") from None
+    if not rows:
+        raise DataError(f"{file} has no predictions. It is empty.")
+    return Scores(fmean(row.em for row in rows), fmean(row.f1 for row in rows), tuple(rows))
+
+
+def _score_prediction(row: Any, metric: str, tolerance: float | None) -> Score:
+    row = {column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}
+    if row.get("gold") is None or "pred" not in row:
+        raise DataError('a row must be an object with "gold" and "pred"')
+    gold, pred = row["gold"], row["pred"]
+    if metric == "tatqa" or (metric == "auto" and isinstance(gold, dict)):
+        return _score_tatqa_prediction(gold, pred, row.get("pred_scale"))
+    if not (_is_scalar(gold) and (pred is None or _is_scalar(pred))):
+        raise DataError('"gold" and "pred" must be text or numbers; for TAT-QA questions, use --metric tatqa')
+    if not (reference := final_answer(str(gold))):
+        raise DataError('"gold" is empty')
+    answer = "" if pred is None else scored_part(str(pred))
+    return score_text(metric, reference, answer, tolerance, str(row.get("task") or ""))
+
+
+def _score_tatqa_prediction(gold: Any, pred: Any, pred_scale: Any) -> Score:
+    if not isinstance(gold, dict) or gold.get("answer_type") not in _TATQA_TYPES or not _is_answer(gold.get("answer")):
+        raise DataError(f'"gold" needs an "answer", a "scale" and an "answer_type" ({", ".join(_TATQA_TYPES)})')
+    scales = [str(scale or "").strip().lower() for scale in (gold.get("scale"), pred_scale)]
+    for scale in scales:
+        if scale and not any(word in scale for word in _TATQA_SCALES):
+            raise DataError(f"the scale {scale!r} is none of {', '.join(_TATQA_SCALES)}; leave it empty for none")
+    if not (pred is None or _is_answer(pred)):
+        raise DataError('"pred" must be text, a number or a list of them')
+    return Score(*score_tatqa(gold["answer"], gold["answer_type"], scales[0], pred, scales[1]))
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | int | float)
+
+
+def _is_answer(value: Any) -> bool:
+    return all(map(_is_scalar, value)) if isinstance(value, list) else _is_scalar(value)
+
+
+def check_metric(metric: str, tolerance: float | None) -> None:
+    if metric not in ("auto", *METRICS):
+        raise SpecError(f"There is no metric {metric!r}. Choose auto, {', '.join(METRICS)}.")
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise SpecError(f"The tolerance is a share of the reference, such as 0.01, and cannot be {tolerance}.")
+    if tolerance is not None and metric in ("exact", "tatqa"):
+        raise SpecError(f"The tolerance is for numbers, and would have no effect on the metric {metric}.")
+
+
+def suitable_metric(metric: str, reference: str, task: str = "") -> str:
+    """Resolve `auto` to a metric, from this row's reference and task alone."""
+    if metric != "auto":
+        return metric
+    if task.startswith(("TAT-DQA/", "TAT-QA/")):
+        return "tatqa"
+    text = _normalize(reference).removesuffix(".")
+    return "number" if _NUMBER.fullmatch(text) and not _CODE.fullmatch(text) else "exact"
+
+
+def score_text(metric: str, reference: str, answer: str, tolerance: float | None = None, task: str = "") -> Score:
+    """Score one answer. Without a `tolerance`, the task's published one applies, if it has one."""
+    metric = suitable_metric(metric, reference, task)
+    if metric == "tatqa":
+        answer = answer if reference.endswith(".") else answer.strip().removesuffix(".")  # it would hide the scale
+        (gold, scale), (pred, pred_scale) = split_tatqa_answer(reference), split_tatqa_answer(answer)
+        return Score(*score_tatqa(gold, task.rpartition("/")[2], scale, pred, pred_scale))
+    if metric == "number":
+        tolerance = _PUBLISHED_TOLERANCES.get(task) if tolerance is None else tolerance
+        right = float(_is_same_number(reference, answer, tolerance))
+        return Score(right, right)
+    wanted, found = _words(reference), _words(answer)
+    if not wanted:  # the reference is all punctuation, which then counts
+        wanted, found = _normalize(reference).split(), _normalize(answer).split()
+    shared = sum((Counter(wanted) & Counter(found)).values())
+    return Score(float(found == wanted), 2 * shared / (len(wanted) + len(found)) if wanted or found else 1.0)
+
+
+def final_answer(text: str) -> str:
+    """Return the text that follows any reasoning."""
+    return text.rpartition(END_THINK)[2].strip()
+
+
+def scored_part(answer: str) -> str:
+    """Return the part of a generated answer to score, which is empty if its reasoning never ends."""
+    return "" if (text := final_answer(answer)).startswith(THINK) else text
+
+
+def _normalize(text: str) -> str:
+    """Fold case, unify minus signs and remove Markdown's emphasis. A multiplication or a power keeps its operator."""
+    text = unicodedata.normalize("NFKC", _EXPONENT.sub(r"^\g<0>", text))
+    return _EMPHASIS.sub(r"\2", text.translate(_DASHES)).casefold().strip()
+
+
+def _words(text: str) -> list[str]:
+    """Split text into words. Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
+    words = (word.rstrip(".,;:!?") for word in _normalize(text).split())
+    words = (word if _NUMBER.fullmatch(word) else word.strip(_QUOTES).rstrip(".,;:!?") for word in words)
+    return [word.replace(",", "") if _NUMBER.fullmatch(word) else word for word in words if word]
+
+
+@dataclass(frozen=True)
 class _Number:
     value: Fraction  # with its scale applied
     place: Fraction  # what its last digit is worth
-    is_whole: bool  # as it is written
+    is_whole: bool  # whether it is written without decimals
     unit: str  # a currency's sign, one of `_UNITS`, or nothing
 
     @classmethod
@@ -96,58 +227,8 @@ class _Number:
         return cls(sign * scale * Fraction(figure), scale * Fraction(10) ** exponent, exponent >= 0, unit)
 
     def rounded(self, place: Fraction) -> int:
-        """How many of `place` it comes to. A half goes away from zero."""
+        """Round to a whole number of `place`, with halves going away from zero."""
         return math.floor(abs(self.value) / place + Fraction(1, 2)) * (-1 if self.value < 0 else 1)
-
-
-def check_metric(metric: str, tolerance: float | None) -> None:
-    if metric not in ("auto", *METRICS):
-        raise SpecError(f"There is no metric {metric!r}. Choose auto, {', '.join(METRICS)}.")
-    if tolerance is not None and not 0 <= tolerance < 1:
-        raise SpecError(f"The tolerance is a share of the reference, such as 0.01, and cannot be {tolerance}.")
-    if tolerance is not None and metric in ("exact", "tatqa"):
-        raise SpecError(f"The tolerance is for numbers, and would have no effect on the metric {metric}.")
-
-
-def suitable_metric(metric: str, reference: str, task: str = "") -> str:
-    """What `auto` stands for in one row. No other row has a say in it."""
-    if metric != "auto":
-        return metric
-    if task.startswith(("TAT-DQA/", "TAT-QA/")):
-        return "tatqa"
-    text = _folded(reference).removesuffix(".")
-    return "number" if _NUMBER.fullmatch(text) and not _CODE.fullmatch(text) else "exact"
-
-
-def score_text(metric: str, reference: str, answer: str, tolerance: float | None = None, task: str = "") -> Score:
-    """Without a `tolerance`, a task has its published one, if any."""
-    metric = suitable_metric(metric, reference, task)
-    if metric == "tatqa":
-        answer = answer if reference.endswith(".") else answer.strip().removesuffix(".")  # it would hide the scale
-        (gold, scale), (pred, pred_scale) = tatqa.split_answer(reference), tatqa.split_answer(answer)
-        return Score(*tatqa.score(gold, task.rpartition("/")[2], scale, pred, pred_scale))
-    if metric == "number":
-        tolerance = _PUBLISHED_TOLERANCES.get(task) if tolerance is None else tolerance
-        right = float(_is_same_number(reference, answer, tolerance))
-        return Score(right, right)
-    wanted, found = _words(reference), _words(answer)
-    if not wanted:  # the reference is all punctuation, which then counts
-        wanted, found = _folded(reference).split(), _folded(answer).split()
-    shared = sum((Counter(wanted) & Counter(found)).values())
-    return Score(float(found == wanted), 2 * shared / (len(wanted) + len(found)) if wanted or found else 1.0)
-
-
-def _folded(text: str) -> str:
-    """Without Markdown's emphasis, and with one kind of minus. A product or a power keeps its operator."""
-    text = unicodedata.normalize("NFKC", _EXPONENT.sub(r"^\g<0>", text))
-    return _EMPHASIS.sub(r"\2", text.translate(_DASHES)).casefold().strip()
-
-
-def _words(text: str) -> list[str]:
-    """Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
-    words = (word.rstrip(".,;:!?") for word in _folded(text).split())
-    words = (word if _NUMBER.fullmatch(word) else word.strip(_QUOTES).rstrip(".,;:!?") for word in words)
-    return [word.replace(",", "") if _NUMBER.fullmatch(word) else word for word in words if word]
 
 
 def _is_same_number(reference: str, answer: str, tolerance: float | None) -> bool:
@@ -163,13 +244,15 @@ def _is_same_number(reference: str, answer: str, tolerance: float | None) -> boo
     if year or (wanted.is_whole and found.is_whole):
         return not error
     place = max(wanted.place, found.place)
-    return wanted.rounded(place) == found.rounded(place) and error <= _MOST_ROUNDED_AWAY * abs(wanted.value)
+    return wanted.rounded(place) == found.rounded(place) and error <= _MAX_ROUNDING_ERROR * abs(wanted.value)
 
 
 def _last_number(text: str, year: bool) -> _Number | None:
-    """None if it is only a part of something, such as 2*3, 1/2 or 10-20. A date after the number is passed over, and
-    so is an amount after a year, if a `year` is wanted."""
-    text = _folded(text)
+    """Return the last number in the text, or None if it is part of an expression such as 2*3, 1/2 or 10-20.
+
+    A date after the number is skipped. If a `year` is wanted, an amount after the year is skipped instead.
+    """
+    text = _normalize(text)
     for pattern, plain in _REWRITES:
         text = pattern.sub(plain, text)
     if not (found := list(_NUMBER.finditer(text))):
@@ -192,3 +275,78 @@ def _last_number(text: str, year: bool) -> _Number | None:
         if _JOINER.fullmatch(text, left.end(), right.start()) and not is_fiscal_year:  # 2019-2020 goes by its end
             return None
     return _Number.of(found[last])
+
+
+def score_tatqa(
+    gold: _TatqaAnswer, answer_type: str, scale: str, pred: _TatqaAnswer, pred_scale: str
+) -> tuple[float, float]:
+    """Return TAT-QA's official exact match and F1, quirks included, so that scores compare with published ones."""
+    if not pred:  # so the number 0 is never right, though the text "0" can be
+        return 0.0, 0.0
+    items = _tatqa_items(pred)
+    candidates = [_tatqa_text(items, pred_scale)]
+    if len(items) == 1 and not pred_scale and "%" not in items[0] and (value := _tatqa_number(items[0])) is not None:
+        candidates.append(f"{value:.4f}")  # lets 0.2342 match 23.42 percent
+    wanted = _tatqa_tokens(_tatqa_text(_tatqa_items(gold), scale))
+    em, f1 = max(
+        (float(tokens == wanted), _tatqa_f1(set(tokens), set(wanted))) for tokens in map(_tatqa_tokens, candidates)
+    )
+    return em, em if answer_type in ("arithmetic", "count") else f1
+
+
+def split_tatqa_answer(text: str) -> tuple[list[str], str]:
+    """Split an answer in the finance cookbook's format, such as `5 | 7 million`, into its items and its scale."""
+    text = text.strip()
+    ending = re.search(r"(?:%|\s(thousand|million|billion|percent))$", text, re.IGNORECASE)
+    scale = (ending[1] or "percent").lower() if ending else ""
+    return [item.strip() for item in text[: ending.start() if ending else None].split("|") if item.strip()], scale
+
+
+def _tatqa_items(answer: _TatqaAnswer) -> list[str]:
+    return [str(item) for item in (answer if isinstance(answer, list | tuple) else [answer])]
+
+
+def _tatqa_scale(text: str) -> float:
+    return next((factor for word, factor in _TATQA_SCALES.items() if word in text.lower()), 1)
+
+
+def _is_tatqa_number(text: str) -> bool:
+    words = text.translate(_TATQA_DECORATION).split()
+    try:
+        return not math.isnan(float(words[0])) and (len(words) == 1 or _tatqa_scale(words[1]) != 1)
+    except (IndexError, ValueError):
+        return False
+
+
+def _tatqa_number(text: str) -> float | None:
+    found = (
+        re.search(r"[+-]?(\d+(\.\d+)?|\.\d+)", text.translate(_TATQA_DECORATION)) if _is_tatqa_number(text) else None
+    )
+    if not found or found[1].startswith(".") or len(found[1]) > 300:
+        return None
+    word = re.search(r"[\d.]\s?([a-zA-Z]+)", text)
+    value = (float(found[0]) if found[2] else int(found[0])) * _tatqa_scale(word[1] if word else "")
+    value *= -1 if re.search(r"\([\d.\s]+\)", text) else 1
+    return round(value * (0.01 if re.search(r"[\d.\s]%", text) else 1), 4)
+
+
+def _tatqa_text(items: list[str], scale: str) -> str:
+    def written(item: str) -> str:
+        if (value := _tatqa_number(item)) is None:
+            return f"{item} {scale}" if scale else item
+        return f"{value if '%' in item else round(value, 2) * _tatqa_scale(scale):.4f}"
+
+    return " ".join(map(written, sorted(items)))
+
+
+def _tatqa_tokens(text: str) -> list[str]:
+    def normalized(token: str) -> str:
+        token = token if _is_tatqa_number(token) else token.translate(_TATQA_PUNCTUATION)
+        return re.sub(r"\b(a|an|the)\b", " ", str(_tatqa_number(token)) if _is_tatqa_number(token) else token)
+
+    return " ".join(map(normalized, text.lower().split(" "))).split()
+
+
+def _tatqa_f1(found: set[str], wanted: set[str]) -> float:
+    precision, recall = (len(found & wanted) / len(side) if side else 1.0 for side in (found, wanted))
+    return round(100 * 2 * precision * recall / (precision + recall)) / 100 if precision + recall else 0.0

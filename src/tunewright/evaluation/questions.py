@@ -1,15 +1,21 @@
-"""Held-out rows: a prompt, and the answer that it should get."""
+"""Held-out rows as questions: a prompt, its reference answer, and how many new tokens an answer may take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation
+from tunewright.data.encoder import Encoder
 from tunewright.data.files.record import Record
-from tunewright.data.schemas import Row, parse_row
-from tunewright.data.supervision import Style, styles_of
+from tunewright.data.schemas import parse_row
+from tunewright.data.supervision import Style
 from tunewright.data.turn_format import END_THINK, THINK
 from tunewright.data.turns import text_of
 from tunewright.errors import DataError
+from tunewright.evaluation.metrics import final_answer
+from tunewright.inference.engine import prompt_of, style_of
+
+DEFAULT_MAX_NEW_TOKENS = 512
+_HEADROOM = 1.5  # a right answer may be longer than its reference
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,53 +24,55 @@ class Question:
     task: str
     prompt: Conversation
     reference: str
-    file: str = ""  # which `line` is in, if the data has several
-    style: Style | None = None  # in which the reference is written, if the row shows that
-    reasoning: str = ""  # that the row has before its reference
-
-
-def final_answer(text: str) -> str:
-    """What follows the reasoning."""
-    return text.rpartition(END_THINK)[2].strip()
-
-
-def scored_part(answer: str) -> str:
-    """Reasoning that is never closed is no answer either."""
-    return "" if (text := final_answer(answer)).startswith(THINK) else text
-
-
-def prompt_of(row: Row) -> Conversation:
-    """Without a final assistant turn."""
-    if not isinstance(conversation := row.content, Conversation):
-        raise DataError("it is plain text, with no question")
-    if conversation.messages[-1]["role"] != "assistant":
-        return conversation
-    if len(conversation.messages) == 1:
-        raise DataError("it has no question")
-    return replace(conversation, messages=conversation.messages[:-1])
-
-
-def style_of(row: Row) -> Style | None:
-    """That of its final assistant turn, if it has one."""
-    if not isinstance(conversation := row.content, Conversation) or conversation.messages[-1]["role"] != "assistant":
-        return None
-    return styles_of(replace(conversation, trained=frozenset([len(conversation.messages) - 1]))).pop()
+    file: str = ""  # the file that `line` is in, if the data has several
+    style: Style | None = None  # the style of the reference, if the row shows it
+    reasoning: str = ""  # what the row has before its reference
 
 
 def parse_question(record: Record, columns: Columns) -> Question:
-    """The reference is the row's "answer", as in the cookbook's test rows, or else its final assistant turn."""
+    """Parse a held-out row. The reference is its "answer" field or, without one, its final assistant turn."""
     row = parse_row(record.row(), record.folder, columns)
     prompt, values = prompt_of(row), row.fields.values
     assert isinstance(row.content, Conversation)
-    reference, last = values.get("answer") if "messages" in row.fields.read else None, row.content.messages[-1]
+    last = row.content.messages[-1]
+    reference = values.get("answer") if "messages" in row.fields.read else None
     if reference is None and last["role"] == "assistant" and "tool_calls" not in last:
         reference = text_of(last)
-    if not isinstance(reference, str | int | float) or not final_answer(str(reference)):
+    if not isinstance(reference, str | int | float) or not final_answer(text := str(reference)):
         raise DataError('no reference: give an "answer", or end with an assistant turn that is text')
-    style = style_of(row) or ("with_reasoning" if END_THINK in str(reference) else None)
-    written = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
-    reasoning = max(
-        (text.rpartition(END_THINK)[0].removesuffix(END_THINK) for text in (written, str(reference))), key=len
+    style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
+    turn = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
+    reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
+    return Question(
+        record.line, str(values.get("task") or ""), prompt, final_answer(text), record.file, style, reasoning
     )
-    task = str(values.get("task") or "")
-    return Question(record.line, task, prompt, final_answer(str(reference)), record.file, style, reasoning)
+
+
+def token_limit(question: Question, requested: int | None, encoder: Encoder | None, prompt_tokens: int = 0) -> int:
+    """Return the limit on new tokens for one question.
+
+    The `requested` limit holds unless the reference itself would not fit. Otherwise the limit is doubled until there is
+    room for the reference and its reasoning. Doubling leaves few distinct limits, so rows can still share batches.
+    """
+    least = _count_tokens(question.reference, "", encoder)
+    if requested is not None and least <= requested:
+        return requested
+    limit = requested or DEFAULT_MAX_NEW_TOKENS
+    wanted = _HEADROOM * _count_tokens(question.reference, question.reasoning, encoder)
+    while limit < wanted:
+        limit *= 2
+    if not (encoder and encoder.context and prompt_tokens):
+        return limit
+    if prompt_tokens + least > encoder.context:
+        raise DataError(f"{prompt_tokens} tokens and its reference's {least} exceed the model's {encoder.context}")
+    return min(limit, encoder.context - prompt_tokens)
+
+
+def _count_tokens(answer: str, reasoning: str, encoder: Encoder | None) -> int:
+    """Count an answer's tokens, with its markup and its stop token. Without a tokenizer, each byte counts as one."""
+    thought = f"{THINK}{reasoning}{END_THINK}" if reasoning else ""
+    if not encoder:
+        return len(f"{thought}{answer}".encode(errors="replace")) + 1
+    text = f"{thought}{encoder.framing.before_answer}{answer}{encoder.framing.after_answer}"
+    text = text.encode(errors="replace").decode()
+    return len(encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)) + 1

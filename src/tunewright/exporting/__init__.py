@@ -1,1 +1,1 @@
-"""A run's adapters as a merged checkpoint, or as files for PEFT and vLLM."""
+"""Exporting a run as a merged model, or as an adapter for PEFT or vLLM."""

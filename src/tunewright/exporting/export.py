@@ -1,23 +1,34 @@
-"""Exporting a run. The result takes its name only when it is whole and checked."""
+"""The public `export`. It writes to a draft folder, which is renamed only when it is complete and checked."""
 
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from tunewright.config import hub
 from tunewright.errors import RunError, SpecError
 from tunewright.exporting.adapters import write_peft, write_vllm
-from tunewright.exporting.card import write_card
-from tunewright.exporting.merged import OTHER_TEMPLATES
-from tunewright.exporting.merging import merge_and_check
-from tunewright.exporting.report import Exported, ExportReport
-from tunewright.exporting.serving import plan_serving, write_stop_tokens
-from tunewright.inference.trained import Trained
+from tunewright.exporting.merge import OTHER_TEMPLATES, write_merged
+from tunewright.exporting.model_card import write_model_card
+from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving, write_stop_tokens
+from tunewright.inference.trained import TrainedRun
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run, Step, read_inputs, record_export
-from tunewright.runs.report import write_run_report
 from tunewright.tracking.following import refresh
+from tunewright.training.report import write_run_report
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """The result of an export. Only a merge has `update_kept` and the distances; `MergeResult` defines them."""
+
+    path: str
+    step: int
+    notes: tuple[str, ...]
+    update_kept: float | None = None
+    distance_to_trained: float | None = None
+    distance_to_base: float | None = None
+    serve: str | None = None  # the vLLM command, if vLLM can serve it
 
 
 def export(
@@ -31,46 +42,50 @@ def export(
 ) -> ExportReport:
     """Write one of the run's checkpoints to the new folder `out`.
 
-    `base` is where the run's base is now, and `float32` keeps a merge from rounding.
+    `base` is where the run's base model is now, and `float32` writes a merged model without rounding it.
     """
     if to not in ("merged", "peft", "vllm"):
         raise SpecError(f"Cannot export to {to!r}. Choose merged, peft or vllm.")
     if float32 and to != "merged":
         raise SpecError("--float32 is for --to merged.")
-    trained = Trained.open(run if isinstance(run, Run) else Run(run), step, base)
+    trained = TrainedRun.open(run if isinstance(run, Run) else Run(run), step, base)
     if trained.weights and to != "merged":
-        raise SpecError(f"{trained.run.path} trained the weights themselves, so it has no adapter. Export --to merged.")
+        raise SpecError(f"{trained.run.path} was fully fine-tuned, so it has no adapter. Export --to merged.")
     folder = Path(out).expanduser().resolve()
-    spec, report = trained.spec, ExportReport(str(folder), trained.step, ())
     source = trained.locate(weights=False) if to == "merged" else trained.check_base()
     config = hub.read_json(source / "config.json")
-    has_tokenizer = any(source.glob("tokenizer*")) or "vocabulary" in read_inputs(trained.run)  # or it must have
-    encoder = trained.encoder if has_tokenizer else None  # a run on tokens needs none
-    vision, template = (encoder.vision, encoder.own_template) if encoder else (None, None)
-    spec = spec.updated({"model": hub.pin(spec.model, source).model_dump()}) if base is not None else spec
-    spec = spec.updated({"data.image_processor": vision.options}) if vision else spec
+    # A run on pretokenized data needs no tokenizer. If the run used one, it is an error that it is missing now.
+    has_tokenizer = any(source.glob("tokenizer*")) or "vocabulary" in read_inputs(trained.run)
+    encoder = trained.encoder if has_tokenizer else None
+    vision = encoder.vision if encoder else None
+    spec = trained.spec
+    if base is not None:
+        spec = spec.updated({"model": hub.pin(spec.model, source).model_dump()})
+    if vision:
+        spec = spec.updated({"data.image_processor": vision.options})
+
     with atomic.only_new_folder(folder) as draft:
         if to == "merged":
-            report = merge_and_check(trained, vision, draft, float32, report)
+            report = ExportReport(str(folder), trained.step, **asdict(write_merged(draft, trained, vision, float32)))
         elif to == "peft":
-            report = replace(report, notes=tuple(write_peft(draft, trained.factors, spec, config)))
+            report = ExportReport(str(folder), trained.step, tuple(write_peft(draft, trained.factors, spec, config)))
         else:
-            report = replace(report, notes=tuple(write_vllm(draft, trained.factors, spec)))
-        if template:
-            (draft / "chat_template.jinja").write_text(template, encoding="utf-8")
+            report = ExportReport(str(folder), trained.step, tuple(write_vllm(draft, trained.factors, spec)))
+        if encoder and encoder.own_template:
+            (draft / TEMPLATE).write_text(encoder.own_template, encoding="utf-8")
             atomic.remove(draft / "chat_template.json")
             atomic.remove(draft / OTHER_TEMPLATES)
         if encoder:
             write_stop_tokens(source, draft, encoder.stop_ids)
-        exported = Exported(to, draft, trained.run, trained.step, spec, trained.factors, source, config, encoder)
-        write_card(exported, report.notes)
+        exported = ExportDraft(to, draft, trained.run, trained.step, spec, trained.factors, source, config, encoder)
+        write_model_card(exported, report.notes)
         serving = plan_serving(exported, folder)
 
     notes = [*report.notes, *serving.notes]
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
     report = replace(report, notes=tuple(notes), serve=serving.command)
-    with suppress(RunError):  # the export is whole, even if the run is somebody else's and read-only
+    with suppress(RunError):  # the export has succeeded, even if the run's folder is read-only
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)
         refresh(trained.run)

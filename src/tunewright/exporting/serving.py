@@ -11,31 +11,33 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 
 from tunewright.config.architecture import read_architecture
 from tunewright.config.hub import WEIGHT_FILES, read_json
+from tunewright.config.spec import Spec
 from tunewright.data.encoder import Encoder
 from tunewright.data.template import PROBE_TOOLS, probe_calls
 from tunewright.data.template_source import USE_PROMPT_TEMPLATE
-from tunewright.data.vision import NemotronVision
+from tunewright.data.vision import NemotronVision, Vision
 from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft
-from tunewright.exporting.report import Exported
+from tunewright.models.lora import Factors
 from tunewright.plan.cards import find_card
 from tunewright.plan.memory import GIB
+from tunewright.runs.folder import Run
 from tunewright.weights.files import INDEX, Checkpoint
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 TEMPLATE = "chat_template.jinja"
 _GENERATION = "generation_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_LEAST_GPU = 80e9  # bytes
-_WEIGHT_SHARE = 0.8  # of a GPU's memory. vLLM takes about 0.9, and needs the rest for its caches
-_GPUS_IN_NODE = 8
-_USUAL_LENGTH = 32768
+_MIN_GPU_BYTES = 80e9
+_WEIGHT_SHARE = 0.8  # of a GPU's memory. vLLM takes about 0.9, and needs the rest for its KV cache
+_GPUS_PER_NODE = 8
+_DEFAULT_LENGTH = 32768
 _MAMBA_SEQUENCES = 64  # vLLM does not start without room for each one's state, and its default is up to 1,024
 
 # Families whose adapters vLLM refuses, or applies wrongly with no error: all of them, or those on these layers.
@@ -47,7 +49,7 @@ _MISAPPLIED = {
     "phi3": {"qkv_proj"},
 }
 
-# How a template writes the probe's call, and the parser that reads it.
+# vLLM's tool parsers, by the text that a chat template renders for a call of the tool "probe".
 _TOOL_PARSERS = {
     "<function=probe>": "qwen3_coder",
     '<tool_call>\n{"name"': "hermes",
@@ -65,46 +67,74 @@ _TOOL_PARSERS = {
 
 
 @dataclass(frozen=True)
-class Serving:
+class ExportDraft:
+    """An export whose weights, template and stop tokens have been written to `draft`."""
+
+    to: Literal["merged", "peft", "vllm"]
+    draft: Path
+    run: Run
+    step: int
+    spec: Spec
+    factors: Factors
+    source: Path  # the base's folder
+    config: dict[str, Any]  # the base's
+    encoder: Encoder | None  # a run on pretokenized data needs no tokenizer
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.to != "merged"
+
+    @property
+    def start(self) -> dict[str, Any]:
+        """The run's first event."""
+        return next(iter(self.run.events("start")), {})
+
+
+@dataclass(frozen=True)
+class ServingPlan:
     command: str | None  # None if vLLM would not serve the trained model
     notes: tuple[str, ...]
 
 
+def plan_serving(export: ExportDraft, folder: Path) -> ServingPlan:
+    """Build the command that serves the export once it is in `folder`, or say why vLLM cannot serve it."""
+    if obstacle := _obstacle(export):
+        return ServingPlan(None, (obstacle,))
+    notes: list[str] = []
+    words = ["vllm", "serve", *(_adapter_flags(export, folder) if export.is_adapter else _merged_flags(export, folder))]
+    words += _size_flags(export, notes)
+    if export.encoder:
+        words += _image_flags(export) + _chat_flags(export, export.encoder, notes)
+    if "auto_map" in export.config:
+        words.append("--trust-remote-code")
+    return ServingPlan(shlex.join(words), tuple(notes))
+
+
 def write_stop_tokens(source: Path, folder: Path, stop_ids: Collection[int]) -> None:
-    """Add those that the base does not stop at to the export's generation config."""
+    """Write a generation config with training's stop tokens, unless the base already stops at all of them."""
     if (file := source / _GENERATION).exists():
         settings = read_json(file)
     else:  # transformers then takes them from the model's config
         config = read_json(source / "config.json")
-        config = (config.get("llm_config") or config.get("text_config") or {}) | config
+        config = _nested_language_config(config) | config
         settings = {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
     declared = settings.get("eos_token_id")
-    declared = declared if isinstance(declared, list) else [] if declared is None else [declared]
+    if not isinstance(declared, list):
+        declared = [] if declared is None else [declared]
     if not (added := sorted({*stop_ids} - {*declared})):
         return
     settings.pop("_from_model_config", None)
     (folder / _GENERATION).write_text(json.dumps(settings | {"eos_token_id": declared + added}, indent=2) + "\n")
 
 
-def plan_serving(export: Exported, folder: Path) -> Serving:
-    """The command, for the export's files in `folder`."""
-    if obstacle := _obstacle(export):
-        return Serving(None, (obstacle,))
-    notes: list[str] = []
-    words = ["vllm", "serve", *(_adapter_flags(export, folder) if export.is_adapter else _merged_flags(export, folder))]
-    words += _size_flags(export, notes)
-    if export.encoder:
-        words += _image_flags(export) + _chat_flags(export, export.encoder, notes)
-    return Serving(shlex.join(words + (["--trust-remote-code"] if "auto_map" in export.config else [])), tuple(notes))
-
-
-def _obstacle(export: Exported) -> str | None:
-    vision = export.encoder and export.encoder.vision
-    if isinstance(vision, NemotronVision) and (options := vision.unknown_to_vllm()):
+def _obstacle(export: ExportDraft) -> str | None:
+    """Return the reason why vLLM would not serve the trained model, if there is one."""
+    if export.encoder and (options := _image_options_unknown_to_vllm(export.encoder.vision)):
         return f"vLLM cannot prepare images with data.image_processor.{options[0]}, as training did. Use transformers."
     if not export.is_adapter:
         return None
-    family, layers = export.config.get("model_type", ""), {site.name.rpartition(".")[2] for site in export.factors}
+    family = export.config.get("model_type", "")
+    layers = {target.name.rpartition(".")[2] for target in export.factors}
     if lost := layers if family in _WITHOUT_LORA else layers & _MISAPPLIED.get(family, set()):
         return f"vLLM cannot apply this family's adapters on {min(lost)}. To serve this run, export --to merged."
     if export.spec.model.init == "random":
@@ -116,82 +146,84 @@ def _obstacle(export: Exported) -> str | None:
     return None
 
 
-def _adapter_flags(export: Exported, folder: Path) -> list[str]:
+def _adapter_flags(export: ExportDraft, folder: Path) -> list[str]:
     model, rank = export.spec.model, next(rank for rank in VLLM_RANKS if rank >= export.spec.lora.rank)
     words = [model.path, *(["--revision", model.revision] if model.revision else [])]
     words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={folder}"]
-    words += ["--chat-template", str(folder / TEMPLATE)] if (export.draft / TEMPLATE).exists() else []
-    return words + (["--generation-config", str(folder)] if (export.draft / _GENERATION).exists() else [])
+    if (export.draft / TEMPLATE).exists():
+        words += ["--chat-template", str(folder / TEMPLATE)]
+    if (export.draft / _GENERATION).exists():
+        words += ["--generation-config", str(folder)]
+    return words
 
 
-def _merged_flags(export: Exported, folder: Path) -> list[str]:
-    """Left to itself, vLLM rounds float32 weights to 16 bits, which can undo the training."""
+def _merged_flags(export: ExportDraft, folder: Path) -> list[str]:
+    """Name the model, and its dtype if that is float32. vLLM would round it to 16 bits, which can undo training."""
     values = Counter[torch.dtype]()
     for info in Checkpoint(export.draft).tensors.values():
         values[info.dtype] += math.prod(info.shape)
     config = read_json(export.draft / "config.json")
     stated = config.get("dtype") or config.get("torch_dtype") or "float32"
-    is_wide = stated == "float32" and values.most_common(1)[0][0] == torch.float32
-    return [str(folder), *(["--dtype", "float32"] if is_wide else [])]
+    is_float32 = stated == "float32" and values.most_common(1)[0][0] == torch.float32
+    return [str(folder), *(["--dtype", "float32"] if is_float32 else [])]
 
 
-def _size_flags(export: Exported, notes: list[str]) -> list[str]:
-    """For the GPU that trained the run, or for one of 80 GB if that is larger."""
+def _size_flags(export: ExportDraft, notes: list[str]) -> list[str]:
+    """Size the server for the GPU that trained the run, or for one of 80 GB if that is larger."""
     text = _language_config(export)
-    words = ["--max-model-len", str(_length(text, export.spec.data.max_length))]
-    if any(kind in json.dumps(export.config) for kind in ("mamba", "linear_attention", "hybrid_override_pattern")):
+    words = ["--max-model-len", str(_max_model_length(text, export.spec.data.max_length))]
+    if _has_recurrent_state(export.config):
         words += ["--max-num-seqs", str(_MAMBA_SEQUENCES)]
     card, size = find_card(export.start.get("device", "")), _weight_bytes(export)
-    memory = max(card.gib * GIB if card else 0, _LEAST_GPU)
+    memory = max(card.gib * GIB if card else 0, _MIN_GPU_BYTES)
     gpus = 2 ** max(math.ceil(math.log2(size / (_WEIGHT_SHARE * memory))), 0)
     if gpus > 1:
         notes.append(
             f"The weights take {size / 1e9:.0f} GB, so the command is for {gpus} GPUs of {memory / 1e9:.0f} GB."
         )
-        across = math.gcd(gpus, _GPUS_IN_NODE, getattr(text, "num_attention_heads", 0), getattr(text, "n_groups", 0))
+        across = math.gcd(gpus, _GPUS_PER_NODE, *_tensor_parallel_dimensions(text))
         words += ["--tensor-parallel-size", str(across)]
         words += ["--pipeline-parallel-size", str(gpus // across)] if gpus > across else []
     return words
 
 
-def _language_config(export: Exported) -> Any:
-    """With transformers' defaults, which vLLM takes too."""
+def _language_config(export: ExportDraft) -> Any:
+    """Return the language model's config with transformers' defaults filled in, as vLLM sees it."""
     try:
         return transformers.AutoConfig.from_pretrained(export.source, trust_remote_code=False).get_text_config()
-    except Exception:  # of any kind, for a Nemotron-H config that was written for the checkpoint's own code
-        return SimpleNamespace(**export.config.get("llm_config") or export.config.get("text_config") or export.config)
+    except Exception:  # it may raise anything on a config that was written for the checkpoint's own code
+        return SimpleNamespace(**_nested_language_config(export.config) or export.config)
 
 
-def _length(text: Any, trained: int) -> int:
-    """Room for a prompt as long as any row, and as long an answer. vLLM's default may be a million tokens."""
+def _max_model_length(text: Any, trained: int) -> int:
+    """Allow twice the trained length, for a prompt and its answer. vLLM's default may be a million tokens."""
     limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and trained <= (short := rope.get("original_max_position_embeddings", 0)):
         limit = short  # past it, vLLM gives every position the encoding of long texts
-    wanted = max(_USUAL_LENGTH, 2 * trained)
+    wanted = max(_DEFAULT_LENGTH, 2 * trained)
     return min(wanted, limit or wanted)
 
 
-def _weight_bytes(export: Exported) -> int:
-    """A base on the hub may have only its index here."""
+def _weight_bytes(export: ExportDraft) -> int:
+    """Return the size of the served weights. Of a base on the hub, only the index may have been downloaded."""
     folder = export.source if export.is_adapter else export.draft
     stated = read_json(folder / INDEX).get("metadata", {}).get("total_size") if (folder / INDEX).exists() else None
     size = stated or sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
     return size + ((export.draft / ADAPTER).stat().st_size if export.is_adapter else 0)
 
 
-def _image_flags(export: Exported) -> list[str]:
-    """A merge has these settings in its own files."""
+def _image_flags(export: ExportDraft) -> list[str]:
+    """Return the flags for an adapter's image settings. A merged model has them in its own files."""
     if not (export.is_adapter and export.encoder and (vision := export.encoder.vision)):
         return []
-    if any(site.part in ("tower", "projector") for site in export.factors):  # which vLLM does not apply
+    if any(target.part in ("tower", "projector") for target in export.factors):  # vLLM would ignore these
         return ["--limit-mm-per-prompt", json.dumps({"image": 0, "video": 0})]
     if isinstance(vision, NemotronVision):
-        changes = vision.config_changes(export.config)
-        return ["--hf-overrides", json.dumps(changes)] if changes else []
+        return _nemotron_image_flags(vision, export.config)
     return ["--mm-processor-kwargs", json.dumps(vision.options)] if vision.options else []
 
 
-def _chat_flags(export: Exported, encoder: Encoder, notes: list[str]) -> list[str]:
+def _chat_flags(export: ExportDraft, encoder: Encoder, notes: list[str]) -> list[str]:
     words, arguments = [], export.spec.data.template_args
     if (parser := _reasoning_parser(export.config, encoder)) and (switch := encoder.format.switch):
         words += ["--reasoning-parser", parser]
@@ -208,11 +240,37 @@ def _chat_flags(export: Exported, encoder: Encoder, notes: list[str]) -> list[st
 
 
 def _reasoning_parser(config: dict[str, Any], encoder: Encoder) -> str | None:
-    """It goes by the template: given one that does not reason, a parser takes the whole answer for reasoning."""
+    """Choose a parser by the chat template. On a template without reasoning, one would swallow the whole answer."""
     switch, markup = encoder.format.switch, encoder.format.markup
     is_plain = encoder.data.template_args.get(USE_PROMPT_TEMPLATE)
     if is_plain or not (markup and switch and switch.name == "enable_thinking"):
         return None
     if markup.is_think_tags and "<|im_start|>" in encoder.format.controls:
-        return "nemotron_v3" if read_architecture(config) else "qwen3"
+        return _think_tags_parser(config)
     return "gemma4" if "<channel|>" in markup.closing else None
+
+
+def _think_tags_parser(config: dict[str, Any]) -> str:
+    return "nemotron_v3" if read_architecture(config) else "qwen3"
+
+
+def _image_options_unknown_to_vllm(vision: Vision | None) -> list[str]:
+    return vision.unknown_to_vllm() if isinstance(vision, NemotronVision) else []
+
+
+def _nemotron_image_flags(vision: NemotronVision, config: dict[str, Any]) -> list[str]:
+    changes = vision.config_changes(config)
+    return ["--hf-overrides", json.dumps(changes)] if changes else []
+
+
+def _nested_language_config(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("llm_config") or config.get("text_config") or {}
+
+
+def _has_recurrent_state(config: dict[str, Any]) -> bool:
+    return any(kind in json.dumps(config) for kind in ("mamba", "linear_attention", "hybrid_override_pattern"))
+
+
+def _tensor_parallel_dimensions(text: Any) -> tuple[int, int]:
+    """Return the counts that the tensor-parallel size must divide: attention heads and Mamba groups."""
+    return getattr(text, "num_attention_heads", 0), getattr(text, "n_groups", 0)

@@ -1,1 +1,1 @@
-"""Generating answers with a run or a model."""
+"""Generating answers with a run or a model, in this process."""

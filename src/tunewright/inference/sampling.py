@@ -1,4 +1,4 @@
-"""One answer, a token at a time: drawing each, and turning them into text that can be shown at once."""
+"""Sampling tokens, and turning them into text that can be streamed as it is generated."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,14 +10,15 @@ from tunewright.data.supervision import Framing
 from tunewright.data.turn_format import END_THINK, THINK
 from tunewright.errors import ModelError
 
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+_PARTIAL_CHARACTER = "\ufffd"  # what the first bytes of a character decode to
 
 
 class Sampler:
-    """Draws are made on the host, so a seed means the same on any device."""
+    """Samples with a temperature and top-p. It draws on the CPU, so a seed means the same on any device."""
 
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        self._temperature, self._top_p, self._generator = temperature, top_p, torch.Generator()
+        self._temperature, self._top_p = temperature, top_p
+        self._generator = torch.Generator()
         if seed is None:
             self._generator.seed()
         else:
@@ -25,35 +26,39 @@ class Sampler:
 
     def draw(self, logits: Tensor) -> int:
         if not (best := logits.max()).isfinite():
-            raise ModelError("Its scores for the next token are not finite numbers, so its weights are damaged.")
+            raise ModelError("Its logits for the next token are not finite numbers, so its weights are damaged.")
         if self._temperature == 0:
             return int(logits.argmax())
-        chances = ((logits.double() - best) / self._temperature).softmax(0)
-        if self._top_p < 1:  # the fewest of the likeliest tokens whose chances reach it
-            ordered, tokens = chances.sort(descending=True, stable=True)
-            chances[tokens[1:][ordered.cumsum(0)[:-1] >= self._top_p]] = 0
-        return int(torch.multinomial(chances.cpu(), 1, generator=self._generator))
+        probabilities = ((logits.double() - best) / self._temperature).softmax(0)
+        if self._top_p < 1:  # keep the fewest tokens whose probabilities add up to it
+            ordered, tokens = probabilities.sort(descending=True, stable=True)
+            probabilities[tokens[1:][ordered.cumsum(0)[:-1] >= self._top_p]] = 0
+        return int(torch.multinomial(probabilities.cpu(), 1, generator=self._generator))
 
 
 class Transcript:
-    """It holds back part of a character, and whatever may turn out to be the start of a stop sequence."""
+    """Decodes tokens incrementally, until a stop sequence appears.
+
+    It holds back a partial character, and any text that may turn out to be the start of a stop sequence.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], before: Sequence[int] = ()) -> None:
-        """`before` is what the text continues. A token's text may depend on the one before it, for a space."""
+        """`before` holds the tokens that the text continues, which may decide whether it begins with a space."""
         self._decode, self._stops = decode, stops
-        self._read, self._unread, self._held = list(before), list[int](), ""
+        self._read, self._unread = list(before), list[int]()
+        self._held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Add a token, and return the text that can now be shown."""
         self._unread.append(token)
         text = self._pending()
-        if text and not text.endswith(_UNFINISHED):
+        if text and not text.endswith(_PARTIAL_CHARACTER):
             self._read, self._unread = self._unread, []
             self._held += text
-        elif any(stop in self._held + text.rstrip(_UNFINISHED) for stop in self._stops):
+        elif any(stop in self._held + text.rstrip(_PARTIAL_CHARACTER) for stop in self._stops):
             return self.finish()
-        return self._release(len(self._held) - _unfinished(self._held, self._stops))
+        return self._release(len(self._held) - _partial_match(self._held, self._stops))
 
     def finish(self) -> str:
         self._held += "" if self.stopped else self._pending()
@@ -64,7 +69,8 @@ class Transcript:
 
     def _release(self, count: int) -> str:
         if found := [self._held.index(stop) for stop in self._stops if stop in self._held]:
-            self.stopped, self._held, count = True, self._held[: min(found)], min(found)
+            self.stopped, count = True, min(found)
+            self._held = self._held[:count]
         text, self._held = self._held[:count], self._held[count:]
         return text
 
@@ -76,10 +82,11 @@ class AnswerReader:
     """
 
     def __init__(self, framing: Framing) -> None:
-        self._framing, self._held, self._at_start = framing, "", True
+        self._framing = framing
+        self._held, self._at_start = "", True
 
     def add(self, piece: str) -> str:
-        """The text that is now certain."""
+        """Add generated text, and return the text that can now be shown."""
         framing, shown = self._framing, ""
         self._held += piece
         if self._at_start:
@@ -94,7 +101,7 @@ class AnswerReader:
             self._framing, self._at_start = replace(framing, before_reasoning="", after_reasoning=""), True
             return shown + thought + END_THINK + self.add("")
         # The end of an answer is markup only if nothing follows it, so it is held back even when it is whole.
-        end = len(self._held) - _unfinished(self._held, [framing.after_reasoning, framing.after_answer + "\0"])
+        end = len(self._held) - _partial_match(self._held, [framing.after_reasoning, framing.after_answer + "\0"])
         text, self._held = self._held[:end], self._held[end:]
         return shown + text
 
@@ -102,7 +109,7 @@ class AnswerReader:
         return self._held.removesuffix(self._framing.after_answer)
 
 
-def _unfinished(text: str, markers: Sequence[str]) -> int:
-    """How many of the text's last characters may be the beginning of one of these."""
+def _partial_match(text: str, markers: Sequence[str]) -> int:
+    """Count the characters at the end of the text that may be the beginning of one of the markers."""
     starts = (marker[:count] for marker in markers for count in range(1, len(marker)))
     return max(map(len, filter(text.endswith, starts)), default=0)

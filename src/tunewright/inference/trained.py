@@ -1,27 +1,19 @@
-"""A finished or paused run, opened for use. Whatever exports a run or answers with it comes through here."""
+"""A checkpoint of a run, opened for generation or export, with checks that its base model has not changed."""
 
 import hashlib
 import json
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import torch
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
-from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation
-from tunewright.data.corpus.locating import streams
 from tunewright.data.encoder import Encoder
-from tunewright.data.files.source import find_rows
-from tunewright.data.schemas import parse_row
-from tunewright.data.supervision import styles_of
 from tunewright.data.template_source import USE_PROMPT_TEMPLATE
-from tunewright.errors import DataError, ModelError, RunError, TunewrightError
+from tunewright.errors import ModelError, RunError
 from tunewright.models import lora
 from tunewright.models.families import open_model
 from tunewright.models.lora import Factors
@@ -30,43 +22,45 @@ from tunewright.runs.folder import STYLES, Run, Step, checkpoint_folder, choose_
 from tunewright.runs.verdict import Verdict
 from tunewright.training import identity
 from tunewright.training.checkpoints import open_weights, read_factors
-from tunewright.training.probe import last_prompt
+from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles
 from tunewright.weights.files import Checkpoint
 from tunewright.weights.pieces import Pieces
 
 _ROW_SETTINGS = "tunewright.json"
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
-_MOST_ROWS = 5000  # of an earlier run, that are read to see how they were written
 _log = logging.getLogger("tunewright")
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedRun:
+    """The settings of a run, and the adapters or weights of one of its checkpoints."""
+
     run: Run
-    spec: Spec  # with the run's own template, and where its base is now
+    spec: Spec  # with the run's own chat template, and the present location of its base
     step: int
-    styles: list[str]  # in which the rows' answers were trained
-    factors: Factors
-    weights: Pieces | None  # in their place, with `method=full`
+    styles: list[str]  # the answer styles that it was trained on, such as "with_reasoning"
+    factors: Factors  # with `method=lora`
+    weights: Pieces | None  # with `method=full`
     may_be_quantized: bool = False  # whether a quantized release may stand in for the base
 
     @classmethod
     def open(
         cls, run: Run, step: Step = None, base: str | Path | None = None, *, may_be_quantized: bool = False
-    ) -> "Trained":
-        """Its settings and the checkpoint's files are verified now, and the base when it is first used."""
-        spec, step = identity.with_own_template(stored_spec(run), run), choose_step(run, step)
+    ) -> "TrainedRun":
+        """Open a checkpoint, and verify its files and settings. The base is verified when it is first used."""
+        spec = identity.with_own_template(stored_spec(run), run)
+        step = choose_step(run, step)
         if base is not None and str(base) != spec.model.path:
             spec = spec.updated({"model.path": base, "model.revision": None})
         folder, is_full = checkpoint_folder(run, step), spec.method == "full"
         factors, weights = ({}, open_weights(folder)) if is_full else (read_factors(folder), None)
         if (verdict := Verdict.of(run, step)) and not verdict.helped:
             _log.warning(verdict.text)
-        inputs = read_inputs(run)
-        spec, styles = (spec, inputs[STYLES]) if STYLES in inputs else _as_first_released(run, spec)
+        spec, styles = _infer_styles(run, spec) if is_from_first_release(run) else (spec, read_inputs(run)[STYLES])
         return cls(run, spec, step, styles, factors, weights, may_be_quantized and base is not None and not is_full)
 
     def locate(self, *, weights: bool) -> Path:
+        """Return the base model's folder, downloading it if necessary."""
         try:
             return hub.locate(self.spec.model, weights=weights)
         except ModelError as error:
@@ -74,17 +68,17 @@ class Trained:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """Refused if the tokenizer has changed."""
+        """The run's encoder. It is an error if the tokenizer has changed since training."""
         encoder = Encoder(folder := self.locate(weights=False), self.spec.data)
         fingerprints = identity.tokenizer_fingerprints(folder, encoder)
-        if self.on_quantized_release:  # whose files other software wrote
+        if self.on_quantized_release:  # other software wrote its tokenizer files
             del fingerprints["tokenizer"]
         identity.check_unchanged(self.run, fingerprints)
         return encoder
 
     @cached_property
     def on_quantized_release(self) -> bool:
-        """Whether the model that was named is not the base, but the base quantized. Any other is refused."""
+        """Whether the model that was named is a quantized release of the base. Any other quantized model is refused."""
         if not (self.may_be_quantized and self.spec.model.init == "checkpoint"):
             return False
         source = Checkpoint(folder := self.locate(weights=True))
@@ -99,19 +93,22 @@ class Trained:
         return True
 
     def base(self, device: torch.device) -> tuple[Path, Model]:
-        """The base model's folder, and the model without its weights or MTP block. Refused if it has changed."""
+        """Check that the base is unchanged. Return its folder, and the model without its weights or MTP block."""
         folder = self.locate(weights=True)
         model = open_model(folder, self.spec.updated("train.mtp_weight=0"), device)
         if not self.on_quantized_release:
             identity.check_unchanged(self.run, identity.base_fingerprints(folder, model.source))
-        elif strays := {(site.name, site.shape) for site in self.factors if site.part != "mtp"} - {
-            (site.name, site.shape) for site in model.sites()
-        }:
-            raise RunError(f"{folder} is not a release of the base of {self.run.path}: it lacks {min(strays)[0]}.")
+            return folder, model
+        adapted = {(site.name, site.shape) for site in self.factors if site.part != "mtp"}
+        if missing := adapted - {(site.name, site.shape) for site in model.sites()}:
+            raise RunError(f"{folder} is not a release of the base of {self.run.path}: it lacks {min(missing)[0]}.")
         return folder, model
 
     def check_base(self) -> Path:
-        """For an export that reads no weights. A commit on the hub cannot change, so its weights are not fetched."""
+        """Check that the base is unchanged without opening the model, and return its folder.
+
+        A commit on the hub cannot change, so its weights are not downloaded.
+        """
         model = self.spec.model
         has_weights = model.init == "checkpoint" and not (model.revision and not Path(model.path).is_dir())
         folder = self.locate(weights=has_weights)
@@ -120,7 +117,7 @@ class Trained:
         return folder
 
     def apply(self, base: Model) -> None:
-        """Make the loaded base the trained model. With `method=full`, its weights must not be packed."""
+        """Turn the loaded base into the trained model. With `method=full`, the base must not be quantized."""
         lora.attach(
             base, {site: pair for site, pair in self.factors.items() if site.part != "mtp"}, self.spec.lora.scale
         )
@@ -129,11 +126,11 @@ class Trained:
                 tensor = slot.tensor
                 if tensor.itemsize < base.dtype.itemsize:
                     tensor.data = tensor.to(base.dtype)
-                if not tensor.copy_(self.weights.read(slot.name)).isfinite().all():  # where there is no checksum
+                if not tensor.copy_(self.weights.read(slot.name)).isfinite().all():  # a file may have no checksum
                     raise RunError(f"Step {self.step} of {self.run.path} is damaged: {slot.name} is not finite.")
 
     def write_row_settings(self, folder: Path) -> None:
-        """What a merged model's chat template cannot hold, for `eval` and `generate` to read rows as the run would."""
+        """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
         data = self.spec.data
         built = _TURN_SETTINGS if data.user_template or data.completion_template else ()
         settings = data.model_dump(mode="json", include={*built, "tools"}, exclude_defaults=True)
@@ -142,6 +139,7 @@ class Trained:
             (folder / _ROW_SETTINGS).write_text(json.dumps({STYLES: self.styles, "data": settings}, indent=2) + "\n")
 
     def fingerprint(self) -> str:
+        """Return a hash of the trained adapters or weights."""
         if self.weights:
             return self.weights.fingerprint()
         digest = hashlib.sha256(str(self.spec.lora.scale).encode())
@@ -151,40 +149,33 @@ class Trained:
 
 
 def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:
-    """A model's spec and, if it is one of our merges, the styles in which it was trained."""
+    """Return a spec for a model and its answer styles, with anything that `write_row_settings` saved."""
     spec = Spec().updated({"model.path": model})
     stored = hub.read_json(file) if (file := Path(model).expanduser() / _ROW_SETTINGS).exists() else {}
     data = {key: value for key, value in stored.get("data", {}).items() if key in (*_TURN_SETTINGS, "tools")}
     return spec.updated({"data": data}), stored.get(STYLES, [])
 
 
-def _as_first_released(run: Run, spec: Spec) -> tuple[Spec, list[str]]:
-    """A run from release 0.1.0 did not store how its answers are asked for. Its rows show it or, failing those, the
-    one row that it keeps. Where they are of several kinds, it is asked as it was then."""
+def _infer_styles(run: Run, spec: Spec) -> tuple[Spec, list[str]]:
+    """Work out the answer styles of a run from release 0.1.0, and the template arguments that ask for them.
+
+    They are read from the training data or, if that is gone, from the example that the run keeps. A run with several
+    styles is prompted as that release prompted it.
+    """
     try:
         encoder = Encoder(hub.locate(spec.model, weights=False), spec.data)
-        prompt = encoder.decode(last_prompt(run.path))
+        prompt = encoder.decode(probe_prompt(run.path))
     except ModelError:  # whatever needs the tokenizer will say what is wrong with it
         return spec, []
-    form, styles, chosen = encoder.format, _styles_in_rows(spec), {}
+    form, styles = encoder.format, training_styles(spec)
     if not styles and spec.data.prompt_template and form.role_header.strip() not in prompt:
         styles = {"plain_text"}
     elif not styles and form.markup and form.markup.is_closed_in(prompt):
         styles = {"without_reasoning"}
         _log.warning(f"The rows of {run.path} are gone. The one that it keeps has no reasoning, so none is asked for.")
+    chosen = {}
     if styles == {"plain_text"}:
         chosen = {USE_PROMPT_TEMPLATE: True}
     elif styles == {"without_reasoning"}:
         chosen = form.arguments(reasoning=False)
     return spec.updated({"data.template_args": chosen | spec.data.template_args}), sorted(styles)
-
-
-def _styles_in_rows(spec: Spec) -> set[str]:
-    styles, columns = set[str](), Columns.of(spec.data, pairs=spec.objective == "dpo")
-    with suppress(TunewrightError):
-        records = () if streams(spec) else find_rows(spec.data.path, spec.data.format).records(columns.known)
-        for record in islice(records, _MOST_ROWS):
-            with suppress(DataError):
-                content = parse_row(record.row(), record.home(spec.data.confined), columns).content
-                styles |= styles_of(content) if isinstance(content, Conversation) else set()
-    return styles

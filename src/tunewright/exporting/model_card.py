@@ -1,6 +1,6 @@
 """An export's model card: its base and licence, what was trained, and code that loads it.
 
-A card gets published. It holds no row, no path but the base's, and no setting's text but what serving needs.
+A card gets published, so it holds no training row, no path but the base's, and only the settings that serving needs.
 """
 
 import math
@@ -14,14 +14,13 @@ from typing import Any
 import jinja2
 import yaml
 
-from tunewright.data.vision import NemotronVision
+from tunewright.data.vision import NemotronVision, Vision
 from tunewright.exporting.adapters import peft_refuses
-from tunewright.exporting.report import Exported
-from tunewright.exporting.serving import TEMPLATE, plan_serving
+from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving
 from tunewright.runs.verdict import Verdict
 
 CARD = "README.md"
-_TERMS = re.compile(r"(licen[cs]e|notice|copying|use_policy)", re.IGNORECASE)  # how such files' names begin
+_LICENCE_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy)", re.IGNORECASE)  # matches the start of a name
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _OBJECTIVES = {
     "sft": "supervised fine-tuning",
@@ -31,9 +30,9 @@ _OBJECTIVES = {
 }
 
 
-def write_card(export: Exported, notes: Sequence[str]) -> None:
-    """`notes` are the adapter's. The base's terms go with the card."""
-    terms = sorted(file for file in export.source.iterdir() if file.is_file() and _TERMS.match(file.name))
+def write_model_card(export: ExportDraft, notes: Sequence[str]) -> None:
+    """Write the card, and copy the base's licence files beside it. An adapter's card repeats the export's `notes`."""
+    terms = sorted(file for file in export.source.iterdir() if file.is_file() and _LICENCE_FILE.match(file.name))
     for file in terms:
         shutil.copyfile(file, export.draft / file.name)
     licence, model = _licence(export.source), export.spec.model
@@ -46,7 +45,7 @@ def write_card(export: Exported, notes: Sequence[str]) -> None:
         objective=_OBJECTIVES[export.spec.objective],
         licence=licence.get("license_name") or licence.get("license"),
         terms=[file.name for file in terms],
-        layers=sorted({site.name.rpartition(".")[2] for site in export.factors if site.part == "language"}),
+        layers=sorted({target.name.rpartition(".")[2] for target in export.factors if target.part == "language"}),
         notes=[note for note in notes if export.is_adapter and CARD not in note],
         code=None if export.to == "vllm" or (export.is_adapter and model.init == "random") else _loading_code(export),
         serving=plan_serving(export, Path()),
@@ -54,7 +53,7 @@ def write_card(export: Exported, notes: Sequence[str]) -> None:
     (export.draft / CARD).write_text(text, encoding="utf-8")
 
 
-def _metadata(export: Exported) -> dict[str, Any]:
+def _metadata(export: ExportDraft) -> dict[str, Any]:
     relation = "adapter" if export.is_adapter else "finetune"
     base = {"base_model": export.spec.model.path, "base_model_relation": relation}
     return (base if export.spec.model.init == "checkpoint" else {}) | {
@@ -65,7 +64,7 @@ def _metadata(export: Exported) -> dict[str, Any]:
 
 
 def _licence(source: Path) -> dict[str, Any]:
-    """As the base's own card states it."""
+    """Return the licence fields from the front matter of the base's own card."""
     try:
         found = _FRONT_MATTER.match((source / CARD).read_text(encoding="utf-8-sig", errors="replace"))
         stated = yaml.safe_load(found[1]) if found else None
@@ -79,22 +78,27 @@ def _is_text(value: Any) -> bool:
     return bool(value) and all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
 
 
-def _loading_code(export: Exported) -> str:
+def _loading_code(export: ExportDraft) -> str:
     encoder, source = export.encoder, export.source
     vision = encoder.vision if encoder else None
-    is_packed = "quantization_config" in export.config or (source / "hf_quant_config.json").exists()
+    is_quantized = "quantization_config" in export.config or (source / "hf_quant_config.json").exists()
     return _render(
         "loading.py.jinja",
         adapter=export.is_adapter,
         task="IMAGE_TEXT_TO_TEXT" if "vision_config" in export.config else "CAUSAL_LM",
-        packed=export.is_adapter and is_packed,
+        quantized=export.is_adapter and is_quantized,
         refused=export.is_adapter and peft_refuses(export.factors, export.config),
         encoder=encoder,
         own_template=export.is_adapter and (export.draft / TEMPLATE).exists(),
-        images="nemotron" if isinstance(vision, NemotronVision) else "processor" if vision else None,
+        images=_image_loader(vision) if vision else None,
         has_image_files=any((source if export.is_adapter else export.draft).glob("*processor_config.json")),
         options=vision.options if vision and export.is_adapter else {},
     )
+
+
+def _image_loader(vision: Vision) -> str:
+    """Name the branch of `loading.py.jinja` that prepares this model's images."""
+    return "nemotron" if isinstance(vision, NemotronVision) else "processor"
 
 
 def _render(name: str, **values: Any) -> str:
@@ -106,18 +110,18 @@ def _render(name: str, **values: Any) -> str:
 
 
 def _literal(value: str | list[str]) -> str:
-    """As Markdown's inline code, in which nothing is markup."""
+    """Format text as Markdown's inline code, so that none of it is read as markup."""
     if isinstance(value, list):
         return ", ".join(map(_literal, value))
     text = re.sub(r"\s", " ", value)
-    ticks, space = "`" * (_most_ticks(text) + 1), " " * ("`" in text)
+    ticks, space = "`" * (_longest_backticks(text) + 1), " " * ("`" in text)
     return f"{ticks}{space}{text}{space}{ticks}"
 
 
 def _fenced(text: str, language: str) -> str:
-    fence = "`" * max(3, _most_ticks(text) + 1)
+    fence = "`" * max(3, _longest_backticks(text) + 1)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def _most_ticks(text: str) -> int:
+def _longest_backticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)

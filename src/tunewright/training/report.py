@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no other, no script and no network."""
+"""A run's `report.html`: its curves, checks and scores in one file that needs no scripts and no network."""
 
 import base64
 import io
@@ -17,21 +17,24 @@ from tunewright.errors import DataError, RunError
 from tunewright.runs import atomic
 from tunewright.runs.folder import REPORT, Event, Run, checkpoint_folder, read_exports, read_state
 from tunewright.runs.verdict import Verdict
-from tunewright.training.overlap import describe_overlap
 
 EVALUATION, RESULTS = "eval", "results.json"
-_MOST_POINTS, _MOST_ROWS, _IMAGE_SIZE = 600, 40, (900, 900)
-_OWN = (  # to DPO and distillation
-    ("reward_margin", "Reward margin"),
-    ("reward_accuracy", "Share of pairs ranked rightly"),
-    ("chosen_reward", "Reward of the chosen answers"),
-    ("kl", "Divergence from the teacher"),
-    ("sft_loss", "Supervised loss"),
-)
+_MAX_POINTS = 600  # in each line of a chart
+_MAX_ROWS = 40  # in each list of rows
+_IMAGE_SIZE = (900, 900)
+_CHARTS = {  # the title for each field of the step and validation events
+    "loss": "Loss",
+    "reward_margin": "Reward margin",
+    "reward_accuracy": "Reward accuracy",
+    "chosen_reward": "Reward of the chosen answers",
+    "kl": "Divergence from the teacher",
+    "sft_loss": "Supervised loss",
+}
+_TRAINING_CHARTS = {"mtp_loss": "Multi-token prediction loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
 
 
 def write_run_report(run: Run) -> Path:
-    """With the run's own evaluation, if it has one."""
+    """Write the report into the run's folder, with the run's evaluation if it has one."""
     file = run.path / EVALUATION / RESULTS
     try:
         results = json.loads(file.read_bytes())
@@ -41,15 +44,27 @@ def write_run_report(run: Run) -> Path:
 
 
 def write_report(folder: Path, run: Run | None, results: dict[str, Any] | None, step: int | None = None) -> Path:
-    """It opens with the verdict on `step` or, if that was not validated, on the checkpoint that an export takes."""
+    """Write a report of a run, an evaluation or both.
+
+    It opens with the verdict on `step` or, if that was not validated, on the checkpoint that an export would use.
+    """
     try:
         page = _render(run, results, step)
-    except (LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:  # such as a field of an event
+    except (LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:  # an event lacks a field, say
         raise RunError(
             f"Cannot write a report in {folder}: the run's events or results are damaged ({error})."
         ) from None
     atomic.write_text(folder / REPORT, page.encode(errors="replace").decode())
     return folder / REPORT
+
+
+def describe_overlap(overlap: int | None, rows: int) -> str | None:
+    """Return a warning about the evaluation rows that were trained on, or None if there are none."""
+    if overlap is None:
+        return "The overlap of these rows with training is unknown, since not all of the training data can be read."
+    if not overlap:
+        return None
+    return f"{overlap:,} of {rows:,} rows overlap with training, which inflates the scores."
 
 
 def _render(run: Run | None, results: dict[str, Any] | None, step: int | None) -> str:
@@ -58,7 +73,7 @@ def _render(run: Run | None, results: dict[str, Any] | None, step: int | None) -
         verdict=run and (Verdict.of(run, step) or Verdict.of(run)),
         results=results,
         overlap=run and results and describe_overlap(results.get("overlap"), results["all"]["rows"]),
-        most=_MOST_ROWS,
+        most=_MAX_ROWS,
         thumbnail=_thumbnail,
     )
 
@@ -71,16 +86,14 @@ def _template() -> jinja2.Template:
 
 def _describe(run: Run) -> dict[str, Any]:
     events, state = run.events(), None
-    with suppress(RunError):  # there may be none, and whatever uses that checkpoint names any damage
+    with suppress(RunError):  # there may be no checkpoint, and a damaged one is reported when it is used
         state = read_state(checkpoint_folder(run, run.last_step))
     steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
     charts = {
-        "Loss": {"training": _series(steps, "loss"), "validation": _series(validations, "loss")},
-        **{title: {"training": _series(steps, key), "validation": _series(validations, key)} for key, title in _OWN},
-        "Multi-token prediction loss": {"training": _series(steps, "mtp_loss")},
-        "Gradient norm": {"training": _series(steps, "grad_norm")},
-        "Learning rate": {"training": _series(steps, "lr")},
+        title: {"training": _series(steps, key), "validation": _series(validations, key)}
+        for key, title in _CHARTS.items()
     }
+    charts |= {title: {"training": _series(steps, key)} for key, title in _TRAINING_CHARTS.items()}
     return {
         "name": run.path.resolve().name,
         "spec": run.spec,
@@ -94,17 +107,18 @@ def _describe(run: Run) -> dict[str, Any]:
 
 
 def _series(events: Sequence[Event], key: str) -> list[tuple[float, float]]:
-    """A long run is drawn as the means of equal stretches."""
+    """Return the steps and values of one field. A long run is averaged over equal windows."""
     points = [(event["step"], event[key]) for event in events if key in event]
-    size = len(points) // _MOST_POINTS + 1
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return [(stretch[-1][0], sum(value for _, value in stretch) / len(stretch)) for stretch in stretches]
+    size = len(points) // _MAX_POINTS + 1
+    windows = (points[start : start + size] for start in range(0, len(points), size))
+    return [(window[-1][0], sum(value for _, value in window) / len(window)) for window in windows]
 
 
 def _chart(lines: dict[str, list[tuple[float, float]]]) -> dict[str, Any]:
-    """Points as shares of the width and the height, with zero on both axes."""
+    """Scale the points to fractions of the chart's width and height. Both axes include zero."""
     xs, ys = zip((0, 0), *(point for line in lines.values() for point in line), strict=True)
-    steps, bottom, height = max(xs) or 1, min(ys), max(ys) - min(ys) or 1
+    steps = max(xs) or 1
+    bottom, height = min(ys), max(ys) - min(ys) or 1
     scaled = {name: [(x / steps, (y - bottom) / height) for x, y in line] for name, line in lines.items() if line}
     return {"steps": steps, "bottom": bottom, "height": height, "lines": scaled}
 

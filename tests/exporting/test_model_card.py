@@ -75,12 +75,12 @@ def test_the_code_stops_where_training_did_whatever_the_base_asks_for(checkpoint
 
 
 @pytest.mark.parametrize("name", ["moe", "vision"])
-def test_the_code_unpacks_a_quantised_base(checkpoint, train, tmp_path, name):
+def test_the_code_dequantizes_a_quantized_base(checkpoint, train, tmp_path, name):
     run = train(quantise(checkpoint(name, torch.bfloat16), tmp_path))
     tunewright.export(run, tmp_path / "peft", to="peft")
     card = run_card(tmp_path / "peft")
     logits = card["model"].float()(**card["prepare"](QUESTION), use_cache=False).logits[0]
-    assert_near(logits, trained_logits(run, QUESTION)[1], 0.01)  # the unpacked weights are rounded to BF16
+    assert_near(logits, trained_logits(run, QUESTION)[1], 0.01)  # the dequantized weights are rounded to BF16
 
 
 def test_the_code_of_a_fully_trained_model_and_of_a_random_base(train, tmp_path):

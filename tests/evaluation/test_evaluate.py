@@ -14,10 +14,9 @@ from tunewright.data.columns import Columns
 from tunewright.data.encoder import Encoder
 from tunewright.data.files.record import Record
 from tunewright.errors import DataError, RunError
-from tunewright.evaluation.limits import Limits
-from tunewright.evaluation.questions import parse_question
+from tunewright.evaluation.questions import parse_question, token_limit
 from tunewright.inference.engine import Engine
-from tunewright.training.overlap import PROMPTS
+from tunewright.training.samples import PROMPTS
 
 from support import tiny
 from support.outside import ROOT, command
@@ -132,7 +131,7 @@ def test_new_stop_tokens_make_answers_stale(checkpoint, root):
 
 
 @pytest.mark.parametrize("storage", ["bf16", "nvfp4"])
-def test_answering_from_packed_weights_is_said_plainly(checkpoint, caplog, storage):
+def test_answering_from_quantized_weights_is_said_plainly(checkpoint, caplog, storage):
     tunewright.ask(tiny.spec_for(checkpoint("moe"), "", f"model.weights={storage}"), "cost", max_new_tokens=1)
     assert ("less exact than BF16" in caplog.text) == (storage == "nvfp4")
 
@@ -189,7 +188,7 @@ def test_the_limit_allows_for_a_long_reference(checkpoint, tmp_path, caplog):
 def test_the_default_limit_allows_for_reasoning_and_the_context(checkpoint):
     def limit(asked, reasoning, words, prompt_tokens=10):
         record = Record(1, chat_row("cost", f"<think>{' net' * reasoning}</think>{' cash' * words}"))
-        return Limits(asked).of(parse_question(record, Columns({})), encoder, prompt_tokens)
+        return token_limit(parse_question(record, Columns({})), asked, encoder, prompt_tokens)
 
     encoder = Encoder(checkpoint("llama"), tunewright.Spec().data)
     assert encoder.context == 2048

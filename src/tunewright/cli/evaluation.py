@@ -1,0 +1,143 @@
+"""The commands that use a trained model: `eval`, `ask`, `score` and `export`."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import tunewright
+from tunewright.cli.options import Json, RunFolder
+from tunewright.cli.output import counting_progress, print_json, print_scores, print_skipped, say, without_rows
+from tunewright.config.spec import keys_in
+from tunewright.errors import SpecError
+
+ModelArgument = Annotated[str, Argument(metavar="RUN|MODEL", help="A run's folder, or a model's hub id or folder.")]
+StepOption = Annotated[
+    str | None, Option(help="The checkpoint to use: a step, best or last. The default is best if it exists, else last.")
+]
+Base = Annotated[str | None, Option("--model", help="The hub id or folder of the run's base model, if it has moved.")]
+Metric = Annotated[str, Option(help="The metric: exact, number or tatqa, or auto to choose one for each row.")]
+Tolerance = Annotated[float | None, Option(help="Accept a number within this relative error, such as 0.01.")]
+
+
+def evaluate(
+    model: ModelArgument,
+    data: Annotated[str, Option(help="The held-out rows: a file, or a folder or hub dataset with a test split.")],
+    settings: Annotated[
+        list[str] | None,
+        Argument(metavar="[data.max_skipped=SHARE]", help="The largest share of the rows that may be skipped."),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FIELD=NAME", help="Read a field from this column, replacing the run's data.columns. Repeatable."
+        ),
+    ] = None,
+    out: Annotated[Path | None, Option(help="The folder for results. The default is RUN/eval, or ./eval.")] = None,
+    step: StepOption = None,
+    base: Base = None,
+    metric: Metric = "auto",
+    tolerance: Tolerance = None,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The most tokens to generate. The default is 512, or more for a long reference.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The number of rows to answer at once. The default is all that fit on a GPU, else 16.")
+    ] = None,
+    url: Annotated[str | None, Option(help="Query this OpenAI-compatible server instead of loading a model.")] = None,
+    served_model: Annotated[str | None, Option(help="The tuned model's name on the server.")] = None,
+    served_base: Annotated[str | None, Option(help="The base model's name on the server, to compare with.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run or a model on held-out rows, and write a report. A run is compared with its base model."""
+    mapped = tunewright.Spec().updated(*(f"data.columns.{change}" for change in column or []))
+    if others := keys_in(*settings or []) - {"data.max_skipped"}:
+        raise SpecError(f"eval takes only the setting data.max_skipped, and not {min(others)}.")
+    with counting_progress() as show:
+        result = tunewright.evaluate(
+            model,
+            data,
+            out=out,
+            step=step,
+            base=base,
+            columns=mapped.data.columns if column else None,
+            metric=metric,
+            tolerance=tolerance,
+            max_skipped=tunewright.Spec().updated(*settings).data.max_skipped if settings else None,
+            max_new_tokens=max_new_tokens,
+            batch_size=batch_size,
+            url=url,
+            served_model=served_model,
+            served_base=served_base,
+            on_progress=partial(show, "answered"),
+        )
+    print_skipped(result)
+    if as_json:
+        print_json(without_rows(result))
+    else:
+        print_scores(result)
+
+
+def ask(
+    model: ModelArgument,
+    question: Annotated[str, Argument(help="The text of the user's message.")],
+    image: Annotated[list[Path] | None, Option(help="An image to ask about. Repeatable.")] = None,
+    step: StepOption = None,
+    base: Base = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens to generate, reasoning included.")] = 512,
+    as_json: Json = False,
+) -> None:
+    """Generate one answer with a run or a model, without starting a server."""
+    answer = tunewright.ask(model, question, images=image or (), step=step, base=base, max_new_tokens=max_new_tokens)
+    if as_json:
+        print_json(asdict(answer))
+        return
+    say(answer.text.strip())
+    if not answer.finished:
+        say(f"The answer was cut off at {max_new_tokens} tokens. Raise --max-new-tokens.", "yellow", aside=True)
+
+
+def score(
+    file: Annotated[Path, Argument(help="A file, such as JSONL, whose rows have the fields gold and pred.")],
+    metric: Metric = "auto",
+    tolerance: Tolerance = None,
+    as_json: Json = False,
+) -> None:
+    """Score a file of predictions that were made elsewhere."""
+    scores = tunewright.score(file, metric, tolerance=tolerance)
+    if as_json:
+        print_json(asdict(scores))
+    else:
+        say(f"Scored {len(scores.rows):,} rows: exact match {scores.em:.2%}, F1 {scores.f1:.2%}.")
+
+
+def export(
+    run: RunFolder,
+    to: Annotated[
+        Literal["merged", "peft", "vllm"], Option(help="Write a merged model, or an adapter for PEFT or vLLM.")
+    ],
+    out: Annotated[Path, Option(help="The folder to write, which must be new or empty.")],
+    step: StepOption = None,
+    base: Base = None,
+    float32: Annotated[
+        bool, Option("--float32", help="Merge in float32, without rounding, at twice the size.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Export a run's checkpoint as a merged model, or as an adapter for PEFT or vLLM."""
+    report = tunewright.export(run, out, to=to, step=step, base=base, float32=float32)
+    if as_json:
+        print_json(asdict(report))
+        return
+    say(f"Wrote step {report.step} to {report.path}.")
+    if report.update_kept is not None:
+        say(f"Every merged tensor was read back and verified. Rounding kept {report.update_kept:.1%} of the update.")
+    if report.distance_to_trained is not None:
+        distances = f"{report.distance_to_trained:.2g} from the trained model's and {report.distance_to_base:.2g}"
+        say(f"On a training example, the logits differ by {distances} from the base's (root mean square).")
+    for note in report.notes:
+        say(note, "yellow")
+    if report.serve:
+        say(f"To serve it, run:\n  {report.serve}")

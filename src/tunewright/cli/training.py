@@ -1,0 +1,216 @@
+"""The commands that train, or prepare to: `train`, `plan`, `recipes`, `track`, `bench`, `run` and `demo`."""
+
+import signal
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import tunewright
+from tunewright.cli import options, output
+from tunewright.cli.options import Json, Settings, changes_from, new_spec, training_spec
+from tunewright.cli.output import print_json, say
+from tunewright.launch.seat import find_seat, follows
+from tunewright.plan.layout import Layout
+from tunewright.runs.verdict import Verdict
+from tunewright.tracking.variables import NAMES
+
+if TYPE_CHECKING:
+    from tunewright.plan.forecast import Forecast
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
+_WORKLOAD_HELP = (
+    "A recipe's name, or finance (all of Super VL, on rows like the finance cookbook's), eighth (11 layers of Super), "
+    "lightning (Lightning 30B, on rows of 4k tokens) or llama (Llama-3.1-8B)."
+)
+
+Tiny = Annotated[bool, Option("--tiny", help="Shrink the model, data and processes, to run on any machine.")]
+
+
+def train(
+    out: options.Out,
+    settings: Settings = None,
+    model: options.Model = None,
+    data: options.Data = None,
+    config: options.Config = None,
+    recipe: options.Recipe = None,
+    tiny: Tiny = False,
+    resume: options.Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune a model, with LoRA or in full."""
+    try:
+        spec = training_spec(out, settings, model, data, config, resume, recipe)
+        if tiny and not (resume and tunewright.Run(out).exists()):
+            spec = tunewright.shrink(spec, f"{out.absolute()}.tiny")
+            spec = spec.updated(*changes_from(settings, model, data, config))
+    except tunewright.TunewrightError:
+        if not find_seat():
+            raise
+        from tunewright.distributed.world import refusing_together  # a typo need not otherwise wait for torch
+
+        with refusing_together():
+            raise
+    with output.training_progress() as show:
+        run = tunewright.train(spec, out, resume=resume, on_event=show)
+    if follows():
+        return
+
+    last, loss = run.events()[-1], run.events("step")[-1]["loss"]
+    finished, verdict = last["event"] == "end", Verdict.of(run)
+    if as_json:
+        result = {"run": str(out), "step": last["step"], "loss": loss, "finished": finished}
+        print_json(result | ({"verdict": asdict(verdict)} if verdict else {}))
+    elif finished:
+        if verdict:
+            say(verdict.text, "" if verdict.helped else "yellow")
+        if last["early"]:
+            say("Early stopping ended the run, because the validation loss had stopped falling.")
+        if run.best_step not in (None, run.last_step):
+            say(f"export, eval and ask will use step {run.best_step}, which has the lowest validation loss.")
+        say(f"Finished {last['step']} steps with a loss of {loss:.4f}. The run is in {out}.")
+    elif run.last_step != last["step"]:
+        say(f"Stopped after step {last['step']}, without saving a checkpoint (train.save=false).")
+    else:
+        say(f"Saved a checkpoint and stopped after step {last['step']}. Add --resume to continue.")
+    if not finished:
+        raise Exit(128 + signal.Signals[last["signal"]])
+
+
+def plan(
+    gpus: Annotated[str, Option(help="The number and type of GPUs, such as 8xH100.")],
+    settings: Settings = None,
+    model: Annotated[str | None, Option(help="The base model's hub id, folder or config.json.")] = None,
+    data: options.Data = None,
+    config: options.Config = None,
+    recipe: options.Recipe = None,
+    host_gib: Annotated[float, Option(help="The free host memory, in GiB, to which one GPU can offload layers.")] = 128,
+    as_json: Json = False,
+) -> None:
+    """Estimate a job's memory, disk space and time, and choose its parallel layout. No weights are read."""
+    spec = new_spec(recipe, changes_from(settings, model, data, config))
+    answer = tunewright.plan_training(spec, gpus, host_gib=host_gib)
+    if as_json:
+        print_json(asdict(answer))
+    else:
+        _print_plan(answer)
+
+
+def _print_plan(answer: "Forecast") -> None:
+    def parts(sizes: dict[str, float]) -> str:
+        return ", ".join(f"{part} {size:,}" for part, size in sizes.items() if size)
+
+    def trust(key: str) -> str:
+        return "calibrated" if answer.calibrated[key] else "not calibrated"
+
+    say(answer.reason or f"This job fits on {answer.gpus}.", "green" if answer.fits else "red")
+    lines = {
+        "Layout": answer.parallel["processes"] > 1 and str(Layout(**answer.parallel)),
+        "Settings": f"model.weights={answer.storage} train.recompute={answer.recompute} "
+        f"train.pack_tokens={answer.pack_tokens}",
+        "Offload": answer.streamed_layers and f"{answer.streamed_layers} layers ({answer.host_gib:g} GiB) to the host",
+        "Training": f"{answer.parameters_trained:,} parameters; the model has {answer.parameters:,}",
+        "Peak": f"{answer.peak_gib:,} GiB of {answer.usable_gib:g} ({trust('peak_gib')}): {parts(answer.memory_gib)}",
+        "Skew": answer.skew_margin_gib and f"{answer.skew_margin_gib:g} GiB more, for uneven routing (not calibrated)",
+        "Disk": f"{answer.disk_gb:,} GB: {parts(answer.disk_parts_gb)}",
+        "Time": answer.fits
+        and f"{answer.hours:,} hours ({trust('hours')}): {answer.steps:,} steps at {answer.tokens_per_s:,} tokens/s",
+    }
+    say("\n".join(f"{name:<10}{text}" for name, text in lines.items() if text))
+    for note in answer.notes:
+        say(note, "yellow", aside=True)
+
+
+def recipes(
+    name: Annotated[str | None, Argument(help="The recipe to show, by its own name or by NVIDIA's.")] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """List NVIDIA's recipes, or print all the settings of one."""
+    if name is None and as_json:
+        print_json(tunewright.recipes())
+    elif name is None:
+        say("\n".join(f"{name:<27}{', '.join(aliases)}" for name, aliases in tunewright.recipes().items()))
+    elif as_json:
+        print_json(tunewright.recipe(name, *settings or []).model_dump(mode="json"))
+    else:
+        say(tunewright.recipe(name, *settings or []).to_yaml().rstrip())
+
+
+def track(run: options.RunFolder, as_json: Json = False) -> None:
+    """Upload a run's metrics to MLflow, W&B, TensorBoard or OpenTelemetry. Environment variables select them."""
+    links = tunewright.track(run)
+    if as_json:
+        print_json(links)
+        return
+    for name, link in links.items():
+        say(f"{NAMES[name]} is up to date" + (f": {link}" if link else "."))
+
+
+def bench(
+    workload: Annotated[str, Argument(help=_WORKLOAD_HELP)],
+    settings: Settings = None,
+    tiny: Tiny = False,
+    as_json: Json = False,
+) -> None:
+    """Measure training speed and memory with random weights. No weights are downloaded."""
+    with output.training_progress() as show:
+        result = tunewright.bench(workload, *settings or [], tiny=tiny, on_event=show)
+    if follows():
+        return
+    if as_json:
+        print_json(result)
+    else:
+        say("\n".join(f"{key:<28}{value}" for key, value in result.items() if value is not None))
+
+
+def run(config: options.ConfigEnv, steps: options.Steps = None, as_json: Json = False) -> None:
+    """Run the finance cookbook, on its own data or on yours, and score the result."""
+    with output.training_progress() as on_event, output.counting_progress() as on_progress:
+        result = tunewright.run_cookbook(config, *steps or [], on_event=on_event, on_progress=on_progress)
+    if follows():
+        return
+    if result.get("verdict") and not as_json and "evaluation" not in result:  # the scores would repeat it
+        say(result["verdict"]["text"], "green" if result["verdict"]["helped"] else "yellow")
+    evaluations = {key: result[key] for key in ("base_evaluation", "evaluation") if key in result}
+    for evaluation in evaluations.values():
+        output.print_skipped(evaluation)
+        if not as_json:
+            _print_answers(evaluation["rows"][:_SHOWN_ROWS])
+            output.print_scores(evaluation)
+    if as_json:
+        print_json(result | {key: output.without_rows(evaluation) for key, evaluation in evaluations.items()})
+    if "signal" in result:
+        say("Training saved a checkpoint and stopped. Run the same command to continue.", aside=True)
+        raise Exit(128 + signal.Signals[result["signal"]])
+
+
+def _print_answers(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        say(f"{row['task'] or 'row'}, line {row['line']}\n  reference: {row['reference'][:_SHOWN_CHARACTERS]}")
+        for side in (side for side in ("model", "base") if side in row):
+            answer = " ".join(row[side]["answer"].split())[:_SHOWN_CHARACTERS] + " (cut off)" * row[side]["cut_off"]
+            say(f"  {side + ':':<11}{answer}", "green" if row[side]["em"] else "red")
+    say("")
+
+
+def demo(
+    workspace: Annotated[Path, Option(help="The folder for the data, run and model.")] = Path("tunewright-demo"),
+    as_json: Json = False,
+) -> None:
+    """Fine-tune a small vision model on generated finance pages, and compare it with its base."""
+    with output.training_progress() as show:
+        result = tunewright.demo(workspace, on_event=show)
+    if as_json:
+        print_json(asdict(result))
+        return
+    for row in result.rows:
+        say(f"\n{row.question}\n  reference: {row.reference}")
+        say(f"  model:     {row.tuned}", "green" if row.tuned == row.reference else "red")
+        say(f"  base:      {row.base}", "dim")
+    say("")
+    for name, (base, tuned) in (("Exact match", result.exact), ("Right figure, in any form", result.figure_found)):
+        say(f"{name}: base {base}/{len(result.rows)}, tuned {tuned}/{len(result.rows)}", "bold")
+    say("The pages are generated and their figures made up, so these scores say nothing about real reports.")
+    say(f"The merged model is in {result.merged}.")

@@ -1,0 +1,187 @@
+"""The two backends that answer an evaluation's questions: our own engine, and an OpenAI-compatible server.
+
+Both have the same interface. `prepare` checks a question, sets its token limit and returns a cache key for its prompt.
+`identity` returns what else decides the answers of one side, "base" or "model", and `answer` generates them.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tunewright.data.conversation import Conversation
+from tunewright.data.encoder import Encoder, Example
+from tunewright.data.images import open_image, open_images, pixel_digest
+from tunewright.errors import DataError, ModelError, RunError, SpecError
+from tunewright.evaluation.questions import Question, token_limit
+from tunewright.inference.engine import Answer, Engine
+
+_URL = re.compile(r"(?P<origin>https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?)(?P<path>/[\w./~%-]*)?", re.ASCII)
+_ROUTE = "/chat/completions"
+_TIMEOUT_SECONDS = 1800  # a busy server queues requests
+_RETRIES = 3
+_RUN_AGAIN = "The answers so far are kept; run the command again."
+
+
+def cache_key(*parts: object) -> str:
+    """Hash everything that decides an answer, so that a changed model, row or limit never gets a stale one."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class LocalBackend:
+    """Generates answers in this process. A run has two sides, its base and the tuned model."""
+
+    def __init__(self, engine: Engine, max_new_tokens: int | None) -> None:
+        self._engine, self._max_new_tokens = engine, max_new_tokens
+        self._prompts: dict[Question, Example] = {}
+        self.limits: dict[Question, int] = {}
+        self.sides = ["base", "model"] if engine.trained else ["model"]
+
+    def prepare(self, question: Question) -> str:
+        prompt = self._prompts[question] = self._engine.encode(question.prompt, question.style)
+        self.limits[question] = token_limit(question, self._max_new_tokens, self._engine.encoder, len(prompt))
+        return cache_key(prompt.ids.tolist(), prompt.image_digest)
+
+    def identity(self, side: str) -> object:
+        return self._engine.base_identity
+
+    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        for limit in sorted({self.limits[question] for question in questions}, reverse=True):
+            group = [question for question in questions if self.limits[question] == limit]
+            prompts = [self._prompts[question] for question in group]
+            for index, answer in self._engine.answer(prompts, limit, tuned=side == "model"):
+                yield group[index], answer
+
+
+class ServerBackend:
+    """Requests answers from a server. The engine supplies only settings and a tokenizer, and loads no weights."""
+
+    def __init__(self, engine: Engine, max_new_tokens: int | None, url: str, model: str, base: str | None) -> None:
+        self._engine, self._max_new_tokens = engine, max_new_tokens
+        self._client = ChatClient(url)
+        self._names = {"base": base, "model": model} if base else {"model": model}
+        self.limits: dict[Question, int] = {}
+        self.sides = list(self._names)
+
+    def prepare(self, question: Question) -> str:
+        if (prompt := question.prompt).plain:
+            raise DataError("data.prompt_template joins it as plain text, and a server is only asked in chat")
+        self.limits[question] = token_limit(question, self._max_new_tokens, self._encoder)
+        pixels = pixel_digest(open_images(prompt.images))
+        return cache_key(prompt.messages, prompt.tools, pixels, self._template_args(question))
+
+    def identity(self, side: str) -> object:
+        return self._client.url, self._names[side]
+
+    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        pool, requests = ThreadPoolExecutor(self._engine.batch_size), {}
+        try:
+            for question in questions:
+                arguments = self._names[side], question.prompt, self._template_args(question), self.limits[question]
+                requests[pool.submit(self._client.complete, *arguments)] = question
+            for request in as_completed(requests):
+                yield requests[request], request.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    @cached_property
+    def _encoder(self) -> Encoder | None:
+        """The encoder of a model in a local folder. A server's name for its model need not exist on the hub."""
+        with suppress(ModelError):
+            return self._engine.encoder if Path(self._engine.spec.model.path).expanduser().is_dir() else None
+        return None
+
+    def _template_args(self, question: Question) -> dict[str, Any]:
+        return self._engine.spec.data.template_args | self._engine.template_args(question.style)
+
+
+class ChatClient:
+    """Requests greedy chat completions with the `openai` package, which retries transient failures."""
+
+    def __init__(self, url: str) -> None:
+        if not (parts := _URL.fullmatch(url)):
+            raise SpecError("--url must look like http://localhost:8000/v1. A key belongs in OPENAI_API_KEY.")
+        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise SpecError("OPENAI_API_KEY holds a character that cannot be sent in a header.")
+        base_url = parts["origin"] + ((parts["path"] or "").rstrip("/").removesuffix(_ROUTE) or "/v1")
+        self.url = base_url + _ROUTE
+
+        import openai  # it is slow to import, and only --url needs it
+
+        # A redirect would take the key to another address.
+        http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [self._set_headers]})
+        self._openai = openai.OpenAI(
+            base_url=base_url, api_key="unused", timeout=_TIMEOUT_SECONDS, max_retries=_RETRIES, http_client=http
+        )
+
+    def complete(self, model: str, prompt: Conversation, template_args: dict[str, Any], max_tokens: int) -> Answer:
+        import openai
+
+        extras = {"chat_template_kwargs": template_args, "tools": prompt.tools}
+        try:
+            reply = self._openai.chat.completions.with_raw_response.create(
+                model=model,
+                messages=_openai_messages(prompt),
+                max_tokens=max_tokens,
+                temperature=0,
+                extra_body={key: value for key, value in extras.items() if value},
+            )
+        except openai.APIStatusError as error:
+            cause = f"status {error.status_code}: {self._redact(error.response.text)}"
+        except openai.APIError as error:
+            cause = self._redact(str(error.__cause__ or error))
+        else:
+            return self._parse(reply.text)
+        raise RunError(f"{self.url} gave no answer ({cause}). {_RUN_AGAIN}")
+
+    def _parse(self, reply: str) -> Answer:
+        try:
+            choice = json.loads(reply)["choices"][0]
+            if choice.get("finish_reason") in ("abort", "error"):
+                raise RunError(f"{self.url} gave up on an answer. {_RUN_AGAIN}")
+            return Answer(choice["message"].get("content") or "", choice.get("finish_reason") != "length")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise RunError(f"{self.url} did not reply with a chat completion: {self._redact(reply)}") from None
+
+    def _set_headers(self, request: Any) -> None:
+        """Replace the package's headers, which carry OPENAI_* variables that were not meant for this server."""
+        request.headers.clear()
+        request.headers["Host"] = request.url.netloc.decode()
+        request.headers["User-Agent"] = "tunewright"
+        request.headers["Content-Type"] = "application/json"
+        request.headers["Content-Length"] = str(len(request.content))
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+
+    def _redact(self, text: str) -> str:
+        return (text.replace(self._key, "***") if self._key else text)[:300]
+
+
+def _openai_messages(prompt: Conversation) -> list[Any]:
+    """Convert a prompt to OpenAI's format. Images are sent inline, since the server may not share our disk."""
+    images = iter(prompt.images)
+    messages = [dict(message) for message in prompt.messages]
+    for message in messages:
+        if isinstance(message["content"], list):
+            message["content"] = [part if "text" in part else _image_part(next(images)) for part in message["content"]]
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+    return messages
+
+
+def _image_part(place: str) -> dict[str, Any]:
+    open_image(place).save(png := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -1,0 +1,372 @@
+"""Merging a run into its base model, and checking that the result is the trained model.
+
+The base's shards are rewritten with each trained tensor in place of its original. Every such tensor is then read back,
+and the merged model's logits are compared with those of the base and of the trained model.
+"""
+
+import json
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.config.hub import read_json
+from tunewright.config.spec import Spec, WeightFormat
+from tunewright.data.vision import NemotronVision, Vision
+from tunewright.errors import CheckError, RoundedAway, RunError
+from tunewright.inference.trained import TrainedRun
+from tunewright.models.families import open_model
+from tunewright.models.hf.model import HuggingFace
+from tunewright.models.lora import Factors
+from tunewright.models.protocol import Model
+from tunewright.plan.memory import GIB
+from tunewright.runs import atomic
+from tunewright.runs.checksums import seed_for
+from tunewright.training import hardware
+from tunewright.training.samples import probe_logits
+from tunewright.weights.files import SINGLE, Checkpoint, write_index, write_tensors
+from tunewright.weights.loading import expert_name
+from tunewright.weights.pieces import Pieces
+from tunewright.weights.source import Source, TensorInfo
+
+OTHER_TEMPLATES = "additional_chat_templates"
+
+_MIN_UPDATE_KEPT = 0.9
+_MIN_EFFECT_KEPT = 0.8  # of the change that training makes to the logits
+_BF16_NOISE = 2 * torch.finfo(torch.bfloat16).eps  # about the relative error of logits that are computed in BF16
+_SHARDS_AT_ONCE = 4  # so that reading, arithmetic and writing overlap
+_VALUES_AT_ONCE = 2**28  # in those shards' largest matrices together; checking one takes several float32 copies
+_HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_STALE_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack")
+_NOT_COPIED = (".*", "readme*", "hf_quant_config.json", *_STALE_WEIGHTS)
+_ROUNDED_AWAY = (
+    "The update is too small for the checkpoint's precision, and rounding undid it. Nothing was written. "
+    "Merge with --float32, train for longer or, with method=lora, export the adapter (--to peft or vllm)."
+)
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    """What the checks found. The distances are root mean squares over logits, or None if the model did not fit."""
+
+    notes: tuple[str, ...]
+    update_kept: float  # the share of the weight update that survived rounding
+    distance_to_trained: float | None = None
+    distance_to_base: float | None = None
+
+
+def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float32: bool) -> MergeResult:
+    """Write the merged model to `folder`. Raise RoundedAway if it has lost the effect of training."""
+    spec = trained.spec
+    device = hardware.choose_device("cpu" if spec.train.device == "cpu" else "auto")
+    source, base = trained.base(device)
+    loaded_as = torch.float32 if float32 else _loading_dtype(source)
+    writer = ShardWriter(base.source, _updates(trained, base, device), float32, loaded_as, device)
+    if (kept := writer.write(folder)) < _MIN_UPDATE_KEPT:
+        raise RoundedAway(f"Only {kept:.0%} of the training is in the merged weights. {_ROUNDED_AWAY}")
+    stochastic = len(writer.stochastic)
+    del writer
+    copy_side_files(source, folder, float32, vision, _nemotron_image_token(vision, spec))
+    trained.write_row_settings(folder)
+
+    notes: list[str] = []
+    quantized_to = None
+    if spec.model.weights != "auto" and spec.model.weights not in ("bf16", base.stored_as()):
+        quantized_to = spec.model.weights
+        notes.append(f"Training quantized the base to {quantized_to.upper()}; the merge uses its original weights.")
+    if stochastic:
+        notes.append(
+            f"{stochastic:,} tensors were rounded stochastically, since rounding to nearest would undo the update."
+        )
+    merged = open_model(folder, Spec().updated("train.mtp_weight=0"), device)
+    needed, free = _needed_bytes(merged) * (2 if trained.weights else 1), hardware.free_bytes(device)
+    if needed > free:
+        notes.append(f"Logits were not compared: that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")
+        return MergeResult(tuple(notes), kept)
+
+    (logits,) = _logits(merged, None, trained, device, adapt=False)
+    del merged
+    before, after = _logits(base, "bf16" if trained.weights else None, trained, device)
+    del base
+    to_trained, to_base = _compare_logits(logits, before, after, bool(stochastic))
+    if quantized_to:
+        notes.append(f"Quantization explains the gap: to the original base with its adapters, it is {to_trained:.2g}.")
+        _, as_trained = _logits(trained.base(device)[1], quantized_to, trained, device)
+        to_trained = _rms(logits - as_trained)
+    return MergeResult(tuple(notes), kept, to_trained, to_base)
+
+
+def _loading_dtype(folder: Path) -> torch.dtype:
+    """Return the dtype in which transformers loads a model: the one in its config, whatever its files hold."""
+    config = read_json(folder / "config.json")
+    return _HALF_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
+
+
+def _needed_bytes(model: Model) -> int:
+    return int(1.1 * model.weight_bytes(None, torch.float32)) + 4096 * model.token_bytes(torch.float32, False)["full"]
+
+
+def _logits(
+    model: Model, storage: WeightFormat | None, trained: TrainedRun, device: torch.device, adapt: bool = True
+) -> list[Tensor]:
+    """Load a model and return its logits on the run's probe, and then, if `adapt`, the trained model's.
+
+    They are computed in float32, because BF16 moves logits by more than a short training does.
+    """
+    hardware.free_bytes(device)
+    model.load(storage, torch.float32, device)
+    logits = [probe_logits(model, trained.run.path)]
+    if adapt:
+        trained.apply(model)
+        logits.append(probe_logits(model, trained.run.path))
+    return logits
+
+
+def _compare_logits(merged: Tensor, base: Tensor, trained: Tensor, stochastic: bool) -> tuple[float, float]:
+    """Check the merged model's logits, and return their distances to the trained model's and to the base's."""
+    effect = float(((merged - base) * (trained - base)).sum() / (trained - base).square().sum())
+    if effect < _MIN_EFFECT_KEPT:
+        raise RoundedAway(f"The merge has only {effect:.0%} of the training's effect on the logits. {_ROUNDED_AWAY}")
+    to_trained, to_base = _rms(merged - trained), _rms(merged - base)
+    if not to_trained <= max(to_base, _BF16_NOISE * _rms(base) if stochastic else 0):
+        raise RoundedAway(
+            f"The merged logits are closer to the base's ({to_base:.2g}) than to the trained model's "
+            f"({to_trained:.2g}). {_ROUNDED_AWAY}"
+        )
+    return to_trained, to_base
+
+
+def _rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
+
+
+@dataclass(frozen=True)
+class _LoraUpdate:
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    def applied(self, base: Tensor) -> Tensor:
+        return torch.addmm(base, self.b, self.a, alpha=self.scale)
+
+    def difference(self, base: Tensor) -> Tensor:
+        return self.scale * self.b @ self.a
+
+
+@dataclass(frozen=True)
+class _FullUpdate:
+    read: Callable[[], Tensor]  # returns the trained tensor
+
+    def applied(self, base: Tensor) -> Tensor:
+        return self.read().view(base.shape).to(base.device)
+
+    def difference(self, base: Tensor) -> Tensor:
+        return self.applied(base) - base
+
+
+_Updates = Mapping[str, _LoraUpdate | _FullUpdate]  # by the tensor's name in the base's files; all are in float32
+
+
+def _updates(trained: TrainedRun, base: Model, device: torch.device) -> _Updates:
+    if trained.weights is None:
+        return _lora_updates(trained.factors, trained.spec.lora.scale, device)
+    if isinstance(base, HuggingFace) and base.renames:
+        return {name: _FullUpdate(tensor.contiguous) for name, tensor in base.as_stored(trained.weights).items()}
+    return _full_updates(trained.weights, base.source.tensors)
+
+
+def _lora_updates(factors: Factors, scale: float, device: torch.device) -> _Updates:
+    updates = {}
+    for target, pair in factors.items():
+        a, b = (factor.to(device) for factor in pair)
+        if not target.experts:
+            updates[f"{target.name}.weight"] = _LoraUpdate(a, b, scale)
+        for expert in range(target.experts):
+            own = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
+            updates[f"{expert_name(target.name, expert)}.weight"] = _LoraUpdate(*own, scale)
+    return updates
+
+
+def _full_updates(weights: Pieces, stored: Container[str]) -> _Updates:
+    """Match trained weights to the `stored` names, splitting a stack of experts that is stored as separate tensors."""
+    updates = {}
+    for name, shape in weights.shapes.items():
+        if name in stored or len(shape) != 3:
+            updates[name] = _FullUpdate(partial(weights.read, name))
+            continue
+        for expert in range(shape[0]):
+            box = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
+            stored_name = f"{expert_name(name.removesuffix('.weight'), expert)}.weight"
+            updates[stored_name] = _FullUpdate(partial(weights.read, name, box))
+    return updates
+
+
+class ShardWriter:
+    """Writes the base's shards with the updates applied. Tensors keep their dtypes, and quantized ones become BF16.
+
+    Rounding to nearest undoes any change of less than half a unit in the last place, which is most of a short run's
+    update. A tensor that would lose much of its update is rounded stochastically instead, which keeps it on average.
+    """
+
+    def __init__(
+        self, source: Source, updates: _Updates, float32: bool, loaded_as: torch.dtype, device: torch.device
+    ) -> None:
+        """`loaded_as` is the dtype to which transformers will cast the merged model's matrices."""
+        self._source, self._updates = source, updates
+        self._loaded_as, self._device = loaded_as, device
+        self._tensors = {
+            name: TensorInfo(info.shape, torch.float32) if float32 and info.dtype.is_floating_point else info
+            for name, info in source.unpacked().items()
+        }
+        self.stochastic = set[str]()  # the names of the tensors that were rounded stochastically
+        if missing := updates.keys() - self._tensors.keys():
+            raise RunError(
+                f"The checkpoint has no {min(missing)} to merge into; transformers makes it on loading. Use --to peft."
+            )
+
+    def write(self, folder: Path) -> float:
+        """Write and verify every shard, and return the share of the update that survived rounding."""
+        size, room = sum(info.nbytes for info in self._tensors.values()), shutil.disk_usage(folder).free
+        if size > room:
+            raise RunError(
+                f"The merged model needs {size / 1e9:.1f} GB, but {folder.parent} has {room / 1e9:.1f} GB free."
+            )
+        shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for name, info in self._tensors.items():
+            shards[self._source.files[name]][name] = info
+        largest = max((math.prod(self._tensors[name].shape) for name in self._updates), default=1)
+        with ThreadPoolExecutor(min(max(_VALUES_AT_ONCE // largest, 1), _SHARDS_AT_ONCE)) as pool:
+            sums = list(pool.map(self._write_shard, map(folder.joinpath, shards), shards.values()))
+        if list(shards) != [SINGLE]:
+            write_index(folder, self._tensors, self._source.files)
+        kept, whole = torch.stack(sums).sum(0).tolist()
+        return kept / whole if whole else 1.0
+
+    def _write_shard(self, path: Path, tensors: Mapping[str, TensorInfo]) -> Tensor:
+        write_tensors(path, tensors, self._merged)
+        written = Checkpoint(path.parent, [path.name])
+        sums = torch.zeros(2, dtype=torch.float64, device=self._device)
+        for name in tensors:
+            if name in self._updates:
+                sums += self._verify(name, written.read(name, self._device))
+        atomic.sync(path)
+        return sums
+
+    def _merged(self, name: str) -> Tensor:
+        if name not in self._updates:
+            is_quantized = self._source.storage(name) != "bf16"
+            return self._base(name) if is_quantized else self._source.read(name, torch.device("cpu"))
+        base, dtype = self._base(name), self._final_dtype(name)
+        exact = self._updates[name].applied(base)  # in float32; writing rounds it, once
+        kept, whole = _kept_and_whole(exact, base, exact - base, dtype)
+        if dtype.itemsize > 2 or kept >= _MIN_UPDATE_KEPT * whole:
+            return exact
+        self.stochastic.add(name)
+        return round_stochastically(exact, dtype, seed_for("merge", name))
+
+    def _base(self, name: str) -> Tensor:
+        return self._source.matrix(name, self._device).dense(torch.float32)
+
+    def _final_dtype(self, name: str) -> torch.dtype:
+        """Return the dtype to which a tensor is rounded, whether in its file or on loading."""
+        info = self._tensors[name]
+        return self._loaded_as if len(info.shape) > 1 and self._loaded_as.itemsize < info.dtype.itemsize else info.dtype
+
+    def _verify(self, name: str, written: Tensor) -> Tensor:
+        """Check that a tensor that was read back equals the base plus the update, to rounding."""
+        base, dtype = self._base(name), self._final_dtype(name)
+        update = self._updates[name].difference(base)
+        precision = torch.finfo(dtype if name in self.stochastic else written.dtype)
+        allowed = precision.eps * (base.abs() + update.abs()) + 1e-5 * update.abs().max() + precision.tiny
+        if not ((written - base - update).abs() <= allowed).all():
+            raise CheckError(f"The merged {name} is not the trained one when read back. Check the disk and the base.")
+        return _kept_and_whole(written, base, update, dtype)
+
+
+def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round each value to one of its two neighbours in `dtype`, with probabilities that keep its mean exact."""
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+    chance = torch.rand(exact.shape, generator=torch.Generator(exact.device).manual_seed(seed), device=exact.device)
+    return other.where(chance * (other.float() - nearest).abs() < error.abs(), nearest)
+
+
+def _kept_and_whole(merged: Tensor, base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the update's dot products with the change that survives rounding to `dtype`, and with itself."""
+    return torch.stack([((merged.to(dtype).float() - base.to(dtype)) * update).sum(), update.square().sum()])
+
+
+def copy_side_files(source: Path, folder: Path, float32: bool, vision: Vision | None, image_id: int | None) -> None:
+    """Copy the base's config, tokenizer, template, processor and code, with the changes that the merged model needs."""
+    for file in source.iterdir():
+        if file.is_file() and not any(fnmatch(file.name.lower(), pattern) for pattern in _NOT_COPIED):
+            shutil.copyfile(file, folder / file.name)
+    if (source / OTHER_TEMPLATES).is_dir():
+        shutil.copytree(source / OTHER_TEMPLATES, folder / OTHER_TEMPLATES)
+
+    config = json.loads((folder / "config.json").read_bytes())
+    changed = _deep_update(_merged_config(config, float32), _nemotron_config_changes(config, vision, image_id))
+    if changed != config:
+        _write_json(folder / "config.json", changed)
+    if vision and vision.options:
+        _write_image_options(folder, vision.options)
+
+
+def _merged_config(config: dict[str, Any], float32: bool) -> dict[str, Any]:
+    merged = {key: value for key, value in config.items() if key != "quantization_config"}
+    for key, value in merged.items():
+        if isinstance(value, dict):
+            merged[key] = _merged_config(value, float32)
+        elif float32 and key in ("dtype", "torch_dtype"):
+            merged[key] = "float32"
+    return merged
+
+
+def _deep_update(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {key: _deep_update(config.get(key) or {}, new) for key, new in changes.items() if isinstance(new, dict)}
+    return {**config, **changes, **nested}
+
+
+def _write_image_options(folder: Path, options: Mapping[str, Any]) -> None:
+    """Save training's image processor options in both of the files that libraries read them from."""
+    nested, flat = folder / "processor_config.json", folder / "preprocessor_config.json"
+    processor = json.loads(nested.read_bytes()) if nested.exists() else {}
+    if "image_processor" in processor:
+        _write_json(nested, processor | {"image_processor": _with_options(processor["image_processor"], options)})
+    if flat.exists() or "image_processor" not in processor:
+        _write_json(flat, _with_options(json.loads(flat.read_bytes()) if flat.exists() else {}, options))
+
+
+def _with_options(stored: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply the options, also under any older name that the file uses, since the older name takes precedence."""
+    size = options.get("size") or {}
+    older = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+    older |= {"norm_mean": options.get("image_mean"), "norm_std": options.get("image_std")}
+    return stored | {key: value for key, value in older.items() if value and key in stored} | dict(options)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _nemotron_image_token(vision: Vision | None, spec: Spec) -> int | None:
+    """Return the image token of a debug model, whose tokenizer is not the one that its config was written for."""
+    return vision.token_id if isinstance(vision, NemotronVision) and spec.model.init == "random" else None
+
+
+def _nemotron_config_changes(config: dict[str, Any], vision: Vision | None, image_id: int | None) -> dict[str, Any]:
+    """Return the image token and the image settings that Nemotron's `config.json` must state."""
+    changes = vision.config_changes(config) if isinstance(vision, NemotronVision) else {}
+    if image_id is not None:
+        changes["image_token_id" if "image_token_id" in config else "img_context_token_id"] = image_id
+    return changes
