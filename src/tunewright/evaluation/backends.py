@@ -126,21 +126,15 @@ class ChatClient:
     def complete(self, model: str, prompt: Conversation, template_args: dict[str, Any], max_tokens: int) -> Answer:
         import openai
 
+        body = {"model": model, "messages": _openai_messages(prompt), "max_tokens": max_tokens, "temperature": 0}
         extras = {"chat_template_kwargs": template_args, "tools": prompt.tools}
+        body |= {key: value for key, value in extras.items() if value}
         try:
-            reply = self._openai.chat.completions.with_raw_response.create(
-                model=model,
-                messages=_openai_messages(prompt),
-                max_tokens=max_tokens,
-                temperature=0,
-                extra_body={key: value for key, value in extras.items() if value},
-            )
+            return self._parse(self._openai.post(_ROUTE, body=body, cast_to=str))
         except openai.APIStatusError as error:
             cause = f"status {error.status_code}: {self._redact(error.response.text)}"
         except openai.APIError as error:
             cause = self._redact(str(error.__cause__ or error))
-        else:
-            return self._parse(reply.text)
         raise RunError(f"{self.url} gave no answer ({cause}). {_RUN_AGAIN}")
 
     def _parse(self, reply: str) -> Answer:
@@ -166,7 +160,7 @@ class ChatClient:
         return (text.replace(self._key, "***") if self._key else text)[:300]
 
 
-def _openai_messages(prompt: Conversation) -> list[Any]:
+def _openai_messages(prompt: Conversation) -> list[dict[str, Any]]:
     """Convert a prompt to OpenAI's format. Images are sent inline, since the server may not share our disk."""
     images = iter(prompt.images)
     messages = [dict(message) for message in prompt.messages]
