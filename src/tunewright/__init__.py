@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from tunewright.data.inspection import check_data, show_data
     from tunewright.errors import TunewrightError
     from tunewright.evaluation.evaluate import evaluate
-    from tunewright.evaluation.scoring import score
+    from tunewright.evaluation.metrics import score
     from tunewright.exporting.export import export
-    from tunewright.inference.answering import ask, generate
+    from tunewright.inference.engine import ask, generate
     from tunewright.launch.cluster import Slurm
     from tunewright.launch.jobs import Jobs
     from tunewright.operator.operating import operate
@@ -64,19 +64,19 @@ _HOMES = {
     "Slurm": "launch.cluster",
     "Spec": "config.spec",
     "TunewrightError": "errors",
-    "ask": "inference.answering",
+    "ask": "inference.engine",
     "bench": "benchmark.run",
     "check_data": "data.inspection",
     "demo": "cookbook.demo",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
-    "generate": "inference.answering",
+    "generate": "inference.engine",
     "operate": "operator.operating",
     "plan_training": "training.planning",
     "recipe": "config.recipes",
     "recipes": "config.recipes",
     "run_cookbook": "cookbook.steps",
-    "score": "evaluation.scoring",
+    "score": "evaluation.metrics",
     "serve": "service.server",
     "show_data": "data.inspection",
     "shrink": "benchmark.debug_model",

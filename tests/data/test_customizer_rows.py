@@ -14,7 +14,7 @@ from tunewright.data.columns import Columns, PromptTemplate
 from tunewright.data.encoder import Encoder
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
-from tunewright.evaluation.questions import prompt_of
+from tunewright.inference.engine import prompt_of
 
 from support import tiny
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tunewright
-from tunewright.inference.trained import Trained
+from tunewright.inference.trained import TrainedRun
 
 from support import tiny
 from support.cards import run_card, trained_logits
@@ -71,7 +71,7 @@ def train(folder, file, out, *settings):
 )
 def test_adapters_train_and_load_in_peft(text_file, tmp_path, family, settings):
     run = train(write_model(tmp_path / "base", family, **FAMILIES[family]), text_file, tmp_path / "run", *settings)
-    assert all(b.any() for _, b in Trained.open(run).factors.values())
+    assert all(b.any() for _, b in TrainedRun.open(run).factors.values())
     tunewright.export(run, tmp_path / "peft", to="peft")
     card = run_card(tmp_path / "peft")
     assert_near(card["model"](**card["prepare"]("cost"), use_cache=False).logits[0], trained_logits(run, "cost")[1])

@@ -9,8 +9,7 @@ import transformers
 from tunewright import Spec
 from tunewright.config.hub import read_json
 from tunewright.data.encoder import Encoder
-from tunewright.exporting.report import Exported
-from tunewright.exporting.serving import plan_serving, write_stop_tokens
+from tunewright.exporting.serving import ExportDraft, plan_serving, write_stop_tokens
 from tunewright.runs.folder import Run
 
 from support import templates
@@ -71,7 +70,9 @@ def serving_of(folder, *settings):
     spec = Spec().updated({"model.path": folder}, *settings)
     encoder, config = Encoder(folder, spec.data), json.loads((folder / "config.json").read_text())
     write_stop_tokens(folder, folder, encoder.stop_ids)
-    return encoder, plan_serving(Exported("merged", folder, Run(folder), 1, spec, {}, folder, config, encoder), folder)
+    return encoder, plan_serving(
+        ExportDraft("merged", folder, Run(folder), 1, spec, {}, folder, config, encoder), folder
+    )
 
 
 def adapter_command(base, folder, *settings):
@@ -79,7 +80,7 @@ def adapter_command(base, folder, *settings):
     spec, config = Spec().updated({"model.path": base}, *settings), read_json(base / "config.json")
     folder.mkdir(exist_ok=True)
     (folder / "adapter_model.safetensors").write_bytes(b"factors")
-    export = Exported("vllm", folder, Run(folder), 1, spec, {}, base, config, Encoder(base, spec.data))
+    export = ExportDraft("vllm", folder, Run(folder), 1, spec, {}, base, config, Encoder(base, spec.data))
     return export.encoder, plan_serving(export, folder).command
 
 

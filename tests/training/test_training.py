@@ -13,7 +13,7 @@ from tunewright.config.spec import TrainSpec
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data import loader
 from tunewright.errors import CheckError, DataError, ModelError, RunError, SpecError
-from tunewright.inference.trained import Trained
+from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
 from tunewright.models.common.layers import Attention
 from tunewright.training import optimizer
@@ -172,7 +172,7 @@ def test_training_changes_nothing_but_the_adapters(checkpoint, text_file, tmp_pa
     assert output.expert_loads[0].bool().tolist() == [False, True, True, True, False, False, False]
 
     fresh.dtype = torch.bfloat16
-    lora.attach(fresh, Trained.open(run).factors, run.spec.lora.scale)
+    lora.attach(fresh, TrainedRun.open(run).factors, run.spec.lora.scale)
     assert torch.equal(fresh.logits(fresh(pack(examples[:1])).hidden), trained.logits(output.hidden))
     tunewright.export(run, tmp_path / "merged", to="merged")
     merged = read_all(tmp_path / "merged")

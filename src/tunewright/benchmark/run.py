@@ -13,8 +13,7 @@ from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
 from tunewright.config.spec import Spec, keys_in
 from tunewright.errors import RunError, SpecError
-from tunewright.models.registry import read_architecture
-from tunewright.plan.flops import model_flops
+from tunewright.models.registry import find_family
 from tunewright.plan.validate import check_acting
 from tunewright.runs.folder import Event, Run
 from tunewright.training.launch import train_untracked
@@ -72,9 +71,9 @@ def measure(run: Run) -> dict[str, Any]:
         return round(mean(step[key] for step in steps), 4) if key in steps[0] else None
 
     config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
-    architecture, depth = read_architecture(config), spec.train.mtp_depth if spec.train.mtp_weight else 0
+    depth = spec.train.mtp_depth if spec.train.mtp_weight else 0
     per_gpu = tokens / seconds / start["world_size"]
-    flops = model_flops(architecture.language, tokens / rows, depth) if architecture and spec.recipe.name else None
+    flops = find_family(config).model_flops(tokens / rows, depth) if spec.recipe.name else None
     return {
         "device": start["device"],
         "tokens_per_s": round(tokens / seconds, 1),

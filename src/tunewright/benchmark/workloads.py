@@ -16,7 +16,8 @@ from tunewright.config import hub
 from tunewright.config.spec import Spec
 from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import SpecError
-from tunewright.models.registry import read_architecture
+from tunewright.models.nemotron_h.family import NemotronHFamily
+from tunewright.models.registry import find_family
 
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
 _TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more around an image
@@ -48,13 +49,14 @@ class Workload:
         config = self.config
         if spec.model.path:
             config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
-        architecture = read_architecture(config)
+        family = find_family(config)
+        architecture = family.architecture if isinstance(family, NemotronHFamily) else None
         if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
             config = config["text_config"]
         if not architecture and ("vision_config" in config or "vocab_size" not in config):
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
-        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.tower)
+        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
         model = debug_model.write_debug_model(folder / "model", config, _tokenizer(words))
         _keep_tokenizer(model)
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))

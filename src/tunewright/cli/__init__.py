@@ -7,25 +7,7 @@ import time
 
 import typer
 
-from tunewright.cli import (
-    ask,
-    bench,
-    data,
-    demo,
-    evaluate,
-    export,
-    operator,
-    plan,
-    pod,
-    recipes,
-    run,
-    score,
-    serve,
-    slurm,
-    track,
-    train,
-    vet,
-)
+from tunewright.cli import data, deployment, evaluation, training
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import TunewrightError
 from tunewright.launch.seat import follows
@@ -37,25 +19,25 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(run.run)
+app.command()(training.demo)
+app.command()(training.run)
 app.add_typer(data.app, name="data")
-app.command()(plan.plan)
-app.command()(train.train)
-app.command()(track.track)
-app.command()(recipes.recipes)
-app.command()(export.export)
-app.command("eval")(evaluate.evaluate)
-app.command()(ask.ask)
-app.command()(score.score)
-app.command()(bench.bench)
-app.command()(serve.serve)
-app.command()(operator.operator)
-app.command(hidden=True)(vet.vet)
-app.command(hidden=True)(vet.export_job)
-app.add_typer(pod.app, name="pod", hidden=True)
-slurm.app.command()(serve.serve)
-app.add_typer(slurm.app, name="slurm")
+app.command()(training.plan)
+app.command()(training.train)
+app.command()(training.track)
+app.command()(training.recipes)
+app.command()(evaluation.export)
+app.command("eval")(evaluation.evaluate)
+app.command()(evaluation.ask)
+app.command()(evaluation.score)
+app.command()(training.bench)
+app.command()(deployment.serve)
+app.command()(deployment.operator)
+app.command(hidden=True)(deployment.vet)
+app.command(hidden=True)(deployment.export_job)
+app.add_typer(deployment.pod_app, name="pod", hidden=True)
+deployment.slurm_app.command()(deployment.serve)
+app.add_typer(deployment.slurm_app, name="slurm")
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from tunewright.config.spec import Spec
 from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import RunError
 from tunewright.exporting.export import export
-from tunewright.inference.answering import generate
+from tunewright.inference.engine import generate
 from tunewright.runs import atomic
 from tunewright.runs.folder import Event
 from tunewright.training.launch import train_untracked

@@ -29,8 +29,7 @@ from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event, Run
 from tunewright.training import identity, ranks
 from tunewright.training.launch import train
-from tunewright.training.overlap import PROMPTS
-from tunewright.training.probe import PROBE
+from tunewright.training.samples import PROBE, PROMPTS
 
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its value and two moments, in float32
 # What a run writes before its first checkpoint. Removed in this order, a kill leaves either a valid run or nothing.

@@ -17,7 +17,7 @@ from tunewright.data.sources import find_source
 from tunewright.distributed.world import refusing_together, together
 from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.evaluate import evaluate
-from tunewright.inference.engine import Subject
+from tunewright.inference.engine import RunOrModel
 from tunewright.launch.cluster import Slurm, Task
 from tunewright.launch.jobs import Jobs, submit
 from tunewright.launch.script import is_image_file
@@ -158,7 +158,7 @@ class _Cookbook:
         self._experiment.require_finished()
         return self._try("evaluation", self._experiment.run, None)
 
-    def _try(self, key: str, subject: Subject, out: str | None) -> bool:
+    def _try(self, key: str, subject: RunOrModel, out: str | None) -> bool:
         """Evaluate `subject` on the test rows, and put the scores in the result under `key`."""
         config, answered = self._config, []
 

@@ -81,7 +81,9 @@ def _evict(folder: Path) -> None:
 
 @cache
 def _code_version() -> list[str]:
-    digests = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    here = Path(__file__).parent
+    files = [*here.rglob("*.py"), *here.parent.glob("models/*/vision.py")]  # a family may prepare its own images
+    digests = [file_digest(file) for file in sorted(files)]
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
             digests.append(version(library))

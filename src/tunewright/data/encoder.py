@@ -27,9 +27,9 @@ from tunewright.data.report import TooLong
 from tunewright.data.sandbox import Sandbox
 from tunewright.data.schemas import PlainText
 from tunewright.data.supervision import RenderedTurn, TurnRenderer
-from tunewright.data.vision import Media, NemotronVision, ProcessorVision, Vision
+from tunewright.data.vision import Media, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
-from tunewright.models.registry import read_architecture
+from tunewright.models.registry import Family, read_family
 
 Ids = NDArray[np.int32]
 
@@ -72,16 +72,14 @@ class Encoder:
     """Turns parsed rows into examples, and prompts into tokens, for the checkpoint in a folder."""
 
     def __init__(self, folder: Path, data: DataSpec, today: date | None = None) -> None:
-        config = read_json(folder / "config.json")
+        family = read_family(folder)
         self.data = data
         self.files = sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()})
-        architecture = read_architecture(config)
-        # Nemotron-H has no positional encoding, and so no context limit.
-        self.context = None if architecture else (config.get("text_config") or config).get("max_position_embeddings")
+        self.context = family.context_length
         self.max_length = min(data.max_length, self.context or data.max_length)
         cause = "data.max_length" if self.max_length == data.max_length else "model context"
         self.limit = f"{self.max_length} ({cause})"  # for messages
-        self.tokenizer, self.vision, template = _load_processors(folder, config, data)
+        self.tokenizer, self.vision, template = _load_processors(folder, family, data)
         if not template and (folder / "chat_template.json").exists():
             template = read_json(folder / "chat_template.json").get("chat_template")
 
@@ -356,15 +354,14 @@ def _declared_stops(folder: Path, tokenizer: Any) -> list[str]:
     return [token for token, number in tokenizer.get_added_vocab().items() if number in ids]
 
 
-def _load_processors(folder: Path, config: dict[str, Any], data: DataSpec) -> tuple[Any, Vision | None, Any]:
+def _load_processors(folder: Path, family: Family, data: DataSpec) -> tuple[Any, Vision | None, Any]:
     """Load the tokenizer, the `Vision` if the model takes images, and any chat template of its processor."""
-    architecture = read_architecture(config)
-    if not architecture and "vision_config" in config:
+    if family.uses_auto_processor:
         processor = _load(transformers.AutoProcessor, folder)
         return processor.tokenizer, ProcessorVision(processor, data), processor.chat_template
     tokenizer = _load(transformers.AutoTokenizer, folder)
-    if architecture and architecture.tower:
-        return tokenizer, NemotronVision(folder, architecture.tower, tokenizer, data), None
+    if vision := family.load_vision(folder, tokenizer, data):
+        return tokenizer, vision, None
     if data.image_processor or data.image_tokens:
         raise SpecError("data.image_processor or data.image_tokens is set, but this model takes no images.")
     return tokenizer, None, None

@@ -22,7 +22,7 @@ from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
 from tunewright.plan.shapes import ModelShape
-from tunewright.weights.io import TensorInfo, WeightSource
+from tunewright.weights.io import ShardedCheckpoint, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Model(nn.Module, ABC):
     has_mtp = False
     quantizable = True  # whether `model.weights` can quantize its experts or MLPs
     casts_weights = True  # whether its layers take a weight in any dtype
-    loads_on_host = False  # whether each of several processes must first load all of it into host memory
+    renames_tensors = False  # whether its weights have other names or shapes in memory than in the checkpoint
     least_tokens_per_rank = 1  # under context parallelism
 
     # Loading and training set these.
@@ -186,6 +186,10 @@ class Model(nn.Module, ABC):
     def split(self, meshes: Meshes) -> ModelSplit | None:
         """Cut the model, before it has weights, down to this process's part. Only a family with `sharding` does."""
         return None
+
+    def as_stored(self, weights: ShardedCheckpoint) -> dict[str, Tensor]:
+        """Return trained weights under the checkpoint's own names. This is needed only if it `renames_tensors`."""
+        return {name: weights.read(name) for name in weights.shapes}
 
     def check_loaded(self) -> None:
         """Make the checks that need the weights. `load` calls this itself."""

@@ -6,6 +6,7 @@ a family's `Family` class imports torch until a model is opened, so that plannin
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import AliasChoices, Field
 
 from tunewright.config.hub import read_json
-from tunewright.config.spec import Spec, WeightFormat
+from tunewright.config.spec import DataSpec, Spec, WeightFormat
 
 if TYPE_CHECKING:
     import torch
 
+    from tunewright.data.vision import Vision
     from tunewright.models.base import Model
     from tunewright.plan.layout import ShardingRules
     from tunewright.plan.shapes import ModelShape
@@ -36,6 +38,7 @@ class Family(ABC):
     """What can be told of a checkpoint from its config.json, and how to open it."""
 
     sharding: ShardingRules | None = None  # for a family that has more than FSDP2
+    reasoning_parser = "qwen3"  # vLLM's name for the parser of its <think> tags
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -52,6 +55,20 @@ class Family(ABC):
     def context_length(self) -> int | None:
         """The longest sequence that the model takes, if it has a limit."""
         return (self.config.get("text_config") or self.config).get("max_position_embeddings")
+
+    @property
+    def uses_auto_processor(self) -> bool:
+        """Whether transformers' `AutoProcessor` prepares its text and images."""
+        return "vision_config" in self.config
+
+    def load_vision(self, folder: Path, tokenizer: Any, data: DataSpec) -> Vision | None:
+        """Return the family's own image preprocessing, if it has one."""
+        return None
+
+    @property
+    def peft_takes_pattern(self) -> bool:
+        """Whether PEFT keeps a pattern of targets. In MoE families it cuts one to last names, which match experts."""
+        return "expert" not in json.dumps(self.config)
 
     def model_flops(self, length: float, mtp_depth: int) -> float | None:
         """Return the FLOPs for each token of training on sequences of this length, if they are known."""
@@ -85,7 +102,3 @@ def read_shape(file: Path, spec: Spec, note: Callable[[str], object]) -> ModelSh
     quantization = str(read_json(side_file) if side_file.exists() else config.get("quantization_config")).upper()
     stored: WeightFormat = "nvfp4" if "NVFP4" in quantization else "fp8" if "FP8" in quantization else "bf16"
     return find_family(config).shape(spec, stored, note).as_trained(spec)
-
-
-def read_architecture(config: dict[str, Any]) -> Any:  # TEMPORARY
-    return getattr(find_family(config), "architecture", None)

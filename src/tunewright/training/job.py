@@ -23,12 +23,11 @@ from tunewright.errors import RunError, TunewrightError
 from tunewright.models import lora
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import STYLES, Event, Run, check_available, checkpoint_folder, claim, read_inputs
-from tunewright.runs.report import write_run_report
 from tunewright.training import checkpoint, hardware, identity, planning
 from tunewright.training.checkpoint import Checkpointer
-from tunewright.training.overlap import save_prompts
 from tunewright.training.preflight import PreparedJob, prepare
-from tunewright.training.probe import save_probe
+from tunewright.training.report import write_run_report
+from tunewright.training.samples import save_probe, save_prompts
 from tunewright.training.trainer import Trainer
 from tunewright.training.warm_start import start_from
 

@@ -168,7 +168,7 @@ def describe_batches(spec: Spec, data: TrainingData) -> BatchStats:
     from tunewright.data import loader
     from tunewright.data.encoder import flatten_examples
 
-    image_token = getattr(data.vision, "token_id", None)
+    image_token = data.vision.token_id if data.vision else None
     lengths, supervised, in_images = list[list[int]](), 0, 0
     for row in data.training:
         lengths.append([len(example) for example in flatten_examples([row])])

@@ -186,7 +186,7 @@ def _check_same_base(initial: InitialAdapters, folder: Path, model: Model, data:
 
 
 def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
-    if model.loads_on_host and spec.parallel.processes > 1:
+    if model.renames_tensors and spec.parallel.processes > 1:
         needed = model.weight_bytes(None, getattr(torch, "float32" if spec.method == "full" else spec.train.dtype))
         if needed > host_bytes:
             raise SpecError(

@@ -12,8 +12,8 @@ from tunewright.distributed.world import show
 from tunewright.errors import SpecError, TunewrightError
 from tunewright.launch.seat import follows
 from tunewright.runs.folder import Event, Run, RunWriter, locked
-from tunewright.runs.report import write_run_report
 from tunewright.training import planning
+from tunewright.training.report import write_run_report
 
 _log = logging.getLogger("tunewright")
 

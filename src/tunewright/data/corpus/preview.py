@@ -21,7 +21,7 @@ from tunewright.data.report import DataReport, TooManySkipped, check_skipped, re
 from tunewright.data.rows import RowCounts
 from tunewright.data.sources import DataSource, find_corpus, format_of, validation_format
 from tunewright.errors import DataError, ModelError, SpecError
-from tunewright.models.registry import read_architecture
+from tunewright.models.registry import find_family
 from tunewright.training.objectives import objective_of
 
 _PASSAGE_CHARACTERS, _LONGEST_PASSAGE = 16, 2**20  # characters per token of a sample, and at most
@@ -79,7 +79,7 @@ class CorpusOpener:
         """Read the vocabulary size from config.json, and check that the model's context fits a full sample."""
         config = read_json(self._folder / "config.json")
         language = config.get("llm_config") or config.get("text_config") or config
-        context = None if read_architecture(config) else language.get("max_position_embeddings")
+        context = find_family(config).context_length
         if context and context < (length := self._spec.data.max_length):
             raise SpecError(f"data.max_length={length}, but this model's context is {context} tokens. Lower it.")
         if not isinstance(size := language.get("vocab_size"), int):

@@ -86,7 +86,6 @@ class TransformersModel(Model):
         stored = {name: info.shape for name, info in self.source.tensors.items()}
         wanted = {name: info.shape for name, info in loading.expected_tensors(self.weight_specs()).items()}
         self.renames_tensors = self._pretrained is not None and stored != wanted  # or stacks them, or drops some
-        self.loads_on_host = self.renames_tensors
         if not self._pretrained:
             self._use_own_loader()
         elif getattr(self._config, "quantization_config", None):
@@ -233,7 +232,7 @@ class TransformersModel(Model):
     def prepare_for_sharding(
         self, weight_format: WeightFormat | None, dtype: torch.dtype, device: torch.device
     ) -> None:
-        if self.loads_on_host:
+        if self.renames_tensors:
             self.load(weight_format, dtype, torch.device("cpu"))
         else:
             self._weight_dtype = dtype

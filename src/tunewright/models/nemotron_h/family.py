@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tunewright.config.spec import Spec, WeightFormat
+from tunewright.config.spec import DataSpec, Spec, WeightFormat
 from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind, NemotronHConfig, VisionConfig, read_config
 from tunewright.models.registry import Family
 from tunewright.plan.layout import Layout, ShardingRules
@@ -29,24 +29,31 @@ from tunewright.plan.shapes import (
 if TYPE_CHECKING:
     import torch
 
+    from tunewright.data.vision import Vision
     from tunewright.models.base import Model
 
 
 class NemotronHFamily(Family):
+    context_length = None  # there is no positional encoding, and so no limit
+    uses_auto_processor = False
+    peft_takes_pattern = True
+    reasoning_parser = "nemotron_v3"
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         self.architecture = read_config(config)
         self.sharding = _sharding_rules(self.architecture.language)
 
-    @property
-    def context_length(self) -> None:
-        """There is no positional encoding, and so no limit."""
-        return None
-
     def open(self, folder: Path, spec: Spec, device: torch.device) -> Model:
         from tunewright.models.nemotron_h.model import NemotronH  # which imports torch
 
         return NemotronH(self).open_weights(folder, spec, device)
+
+    def load_vision(self, folder: Path, tokenizer: Any, data: DataSpec) -> Vision | None:
+        from tunewright.models.nemotron_h.vision import NemotronVision
+
+        config = self.architecture.vision
+        return NemotronVision(folder, config, tokenizer, data) if config else None
 
     def shape(self, spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> ModelShape:
         config, vision = self.architecture.language, self.architecture.vision

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tunewright.data.packing import MicroBatch
-from tunewright.data.vision import NemotronVision, Vision
+from tunewright.data.vision import Vision
 from tunewright.distributed.fsdp import ModelSplit
 from tunewright.distributed.mesh import Meshes
 from tunewright.errors import ModelError
@@ -117,7 +117,7 @@ class NemotronH(PackedModel):
 
     def check_tokenizer(self, vision: Vision | None) -> None:
         stated = self.architecture.image_token_id
-        if isinstance(vision, NemotronVision) and stated not in (None, vision.token_id):
+        if vision and stated not in (None, vision.token_id):
             raise ModelError(
                 f"config.json gives <image> the id {stated}, but the tokenizer gives it {vision.token_id}."
             )

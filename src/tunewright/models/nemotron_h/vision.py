@@ -1,14 +1,27 @@
-"""The RADIO vision encoder and the projector. A micro-batch's images are packed, each as a sequence of its own."""
+"""Nemotron-H's images: their preprocessing, the RADIO vision encoder and the projector.
 
-from collections.abc import Iterator, Sequence
+A micro-batch's images are packed together, each as a sequence of its own.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+import transformers
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.config.spec import DataSpec
+from tunewright.data.chat_template import single_template, with_image_parts
 from tunewright.data.packing import MicroBatch
+from tunewright.data.vision import Media, Vision, set_processor_options
+from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.kernels.attention import attend
 from tunewright.kernels.elementwise import relu_squared
 from tunewright.kernels.sequences import SequenceBoundaries
@@ -17,6 +30,8 @@ from tunewright.models.common.layers import Linear, RMSNorm, empty_parameter
 from tunewright.models.nemotron_h.config import NemotronHConfig, VisionConfig
 
 Grid = tuple[int, int]  # an image's height and width in patches
+_STATISTICS = {"image_mean": "norm_mean", "image_std": "norm_std"}  # the image processor's names, and the config's
+_BUDGET = ("min_num_patches", "max_num_patches", "max_model_len")
 
 
 class ImagePatches(NamedTuple):
@@ -111,3 +126,80 @@ def _merge_squares(image: Tensor) -> Tensor:
     """Make one token of each 2 x 2 square of patches, in reading order."""
     height, width, channels = image.shape
     return image.view(height // 2, 2, width // 2, 2, channels).transpose(1, 2).reshape(-1, 4 * channels)
+
+
+class NemotronVision(Vision):
+    """Uses only the image processor, since transformers' full processor for this family needs an audio extractor."""
+
+    placeholder = "<image>"
+    brackets = ("<img>", "</img>")
+    loading_code = "nemotron"
+    token_id: int
+
+    def __init__(self, folder: Path, config: VisionConfig, tokenizer: Any, data: DataSpec) -> None:
+        kind = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor
+        stored = any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
+        self._processor = kind.from_pretrained(folder) if stored else kind()
+        self.options = set_processor_options(self._processor, data.image_processor)
+        if data.image_tokens and 4 * data.image_tokens < (self._processor.max_num_patches or math.inf):
+            # Enlarging a small image rounds up, so the minimum must stay well below the maximum.
+            least = min(self._processor.min_num_patches, 2 * data.image_tokens)
+            budget = {"max_num_patches": 4 * data.image_tokens, "min_num_patches": least}
+            self.options |= set_processor_options(self._processor, budget)
+        if (self._processor.patch_size, self._processor.downsample_ratio) != (config.patch_size, 0.5):
+            raise SpecError(
+                f"This model's image processor needs patch_size={config.patch_size} and downsample_ratio=0.5."
+            )
+        vocabulary, tokens = tokenizer.get_vocab(), (self.placeholder, *self.brackets)
+        if missing := [token for token in tokens if token not in vocabulary]:
+            raise ModelError(f"The tokenizer in {folder} lacks the image tokens {', '.join(missing)}.")
+        self.token_id, self._open, self._close = (vocabulary[token] for token in tokens)
+
+    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+        patches = (self._patches(image, len(images)) for image in images)
+        expanded: list[int] = []
+        for token in ids:
+            if token == self.token_id:
+                expanded += [self._open, *[token] * (next(patches) // 4), self._close]
+            else:
+                expanded.append(token)
+        return expanded
+
+    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+        media = dict(self._processor(images=list(images), return_tensors="pt")) | {"image_mask": ids == self.token_id}
+        if len(media["pixel_values"]) != 4 * media["image_mask"].sum():
+            raise DataError("an image changed size after the data was checked")
+        return media
+
+    def template_for_images(self, template: Any) -> Any:
+        return with_image_parts(single_template(template))
+
+    def config_changes(self, config: Mapping[str, Any], *, is_debug_model: bool = False) -> dict[str, Any]:
+        """Return the `config.json` keys that make vLLM, which ignores the processor's files, prepare images alike."""
+        processor, changes = self._processor, dict[str, Any]()
+        least, in_context = processor.min_num_patches, 4 * (processor.max_model_len - 4)
+        budget = {"min_num_patches": least, "max_num_patches": min(processor.max_num_patches or in_context, in_context)}
+        stated = config["vision_config"].get("args") or {}
+        if (stated or self.options.keys() & _BUDGET) and budget != {key: stated.get(key) for key in budget}:
+            changes["vision_config"] = {"args": budget}
+        if is_debug_model:  # whose tokenizer is not the one that its config was written for
+            changes["image_token_id" if "image_token_id" in config else "img_context_token_id"] = self.token_id
+        return changes | {key: self.options[name] for name, key in _STATISTICS.items() if name in self.options}
+
+    def vllm_flags(self, config: Mapping[str, Any]) -> list[str]:
+        changes = self.config_changes(config)
+        return ["--hf-overrides", json.dumps(changes)] if changes else []
+
+    def unknown_to_vllm(self) -> list[str]:
+        """Return the options that change the pixels but that `config.json` cannot express."""
+        usual, others = type(self._processor)(), self.options.keys() - {*_BUDGET, *_STATISTICS, "do_convert_rgb"}
+        context = self.options.get("max_model_len")
+        if context is not None and 4 * (context - 4) < self._processor.max_num_patches:
+            others.add("max_model_len")  # each image's budget then depends on their number
+        return sorted(name for name in others if self.options[name] != getattr(usual, name))
+
+    def _patches(self, image: Image, among: int) -> int:
+        with suppress(ZeroDivisionError):
+            if count := self._processor.get_number_of_image_patches(image.height, image.width, {}, among):
+                return count
+        raise DataError(f"an image of {image.width} by {image.height} pixels is too thin for the model's grid")
