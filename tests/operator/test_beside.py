@@ -2,10 +2,9 @@
 
 from datetime import timedelta
 
-from tunewright.operator import reconciling, watching
+from tunewright.operator import operate, reconciling, watching
 from tunewright.operator.api import Api
 from tunewright.operator.images import OwnImage
-from tunewright.operator.operating import operate
 
 from support.manifests import CHART, IMAGE, NAME, sample, secret
 from support.namespace import Namespace

@@ -1,15 +1,204 @@
-"""The resource: every field of NVIDIA's NemoCustomizer. What Tunewright can do without is optional."""
+"""The custom resource, with every field of NVIDIA's NemoCustomizer. What Tunewright can do without is optional.
 
-from typing import Literal, Self
+The docstring of a field or a section is its description in the CRD.
+"""
 
-from pydantic import Field, ValidationError, model_validator
+from typing import Annotated, Literal, Self
 
-from tunewright.launch.kubernetes.settings import Native
-from tunewright.operator.faults import Fault, first_problem
-from tunewright.operator.fields import Endpoint, Image, Labels, Name, Named, Placement, Port, Section, Variable
-from tunewright.operator.spec_exposure import Expose, Metrics, Otel, Scale
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic.alias_generators import to_camel
 
+from tunewright.errors import SpecError
+from tunewright.launch.kubernetes.settings import Manifest, non_empty
+
+Name = Annotated[str, Field(min_length=1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Labels = dict[str, str]
+Exporter = Literal["otlp", "console", "none"]
+
+# NVIDIA's operator takes every NemoCustomizer, so the same spec has a second kind of our own.
+KINDS = ("NemoCustomizer", "Customizer")
+REFERENCE_KINDS = {"secretKeyRef": "Secret", "configMapKeyRef": "ConfigMap"}
 WANDB_PROJECT = "nvidia-nemo-customizer"
+
+
+class ReconcileError(SpecError):
+    """Why a resource cannot be served. It becomes the reason and the message of the condition Failed."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Section(BaseModel):
+    """A part of the resource. It keeps unknown fields to report them, since any release of NVIDIA's CRD may be in use."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", alias_generator=to_camel, use_attribute_docstrings=True)
+
+
+class Named(Section):
+    name: Name
+
+
+class EnvVar(Section):
+    name: str
+    value: str | None = None
+    value_from: Manifest | None = None
+    """As in a container: a key of a Secret or ConfigMap, or a field of the pod."""
+
+    @field_validator("value_from")
+    @classmethod
+    def _check_references(cls, source: Manifest | None) -> Manifest | None:
+        for field, reference in (source or {}).items():
+            parts = [reference.get("name"), reference.get("key")] if isinstance(reference, dict) else [None]
+            if field in REFERENCE_KINDS and not all(isinstance(part, str) for part in parts):
+                raise ValueError(f"{field} needs a name and a key")
+        return source
+
+    def manifest(self) -> Manifest:
+        return self.model_dump(by_alias=True, exclude_none=True, exclude=set(self.model_extra or ()))
+
+
+class Image(Section):
+    repository: str
+    """One of NVIDIA's is replaced by the operator's image. Any other must hold Tunewright."""
+    tag: str
+    pull_policy: str | None = None
+    pull_secrets: list[str] = Field(default_factory=list)
+
+    @property
+    def reference(self) -> str:
+        return f"{self.repository}{'@' if self.tag.startswith('sha256:') else ':'}{self.tag}"
+
+
+class Endpoint(Section):
+    endpoint: str = Field(pattern="^http")
+    """Its URL, as pods reach it."""
+
+
+class PodSettings(Section):
+    env: list[EnvVar] = Field(default_factory=list)
+    """Environment variables. They override those that the operator sets."""
+    resources: Manifest | None = None
+    """The container's requests and limits."""
+    node_selector: Labels = Field(default_factory=dict)
+    tolerations: list[Manifest] = Field(default_factory=list)
+    affinity: Manifest | None = None
+    pod_affinity: Manifest | None = None
+    """Used where `affinity` has no podAffinity."""
+
+    @property
+    def merged_affinity(self) -> Manifest | None:
+        return non_empty(podAffinity=self.pod_affinity) | (self.affinity or {}) or None
+
+
+
+class ServiceConfig(Section):
+    name: str | None = None
+    """A second name, beside the resource's."""
+    type: str | None = None
+    port: Port = 8000
+    labels: Labels = Field(default_factory=dict)
+    annotations: Labels = Field(default_factory=dict)
+    grpc_port: Port | None = None
+    """Unsupported."""
+    metrics_port: Port | None = None
+    """Unsupported: /metrics is on the API's port."""
+
+
+class IngressPath(Section):
+    path: str = "/"
+    path_type: str = "Prefix"
+
+
+class IngressRule(Section):
+    ingress_class_name: str
+    host: str | None = None
+    paths: list[IngressPath] = Field(default_factory=list)
+
+
+class Ingress(Section):
+    enabled: bool = False
+    annotations: Labels = Field(default_factory=dict)
+    spec: IngressRule | None = None
+
+
+class RouterIngress(Section):
+    ingress_class: Name
+    tls_secret_name: str | None = None
+
+
+class Gateway(Section):
+    name: Name
+    namespace: Name
+    http_routes_enabled: bool = True
+    grpc_routes_enabled: bool = False
+    """Unsupported."""
+    backend_ref: Manifest | None = None
+    """Where the route leads, if not to the server's Service."""
+
+
+class Router(Section):
+    host_domain_name: str | None = None
+    """The host is NAME.NAMESPACE. followed by this."""
+    annotations: Labels = Field(default_factory=dict)
+    ingress: RouterIngress | None = None
+    """Makes an Ingress."""
+    gateway: Gateway | None = None
+    """Makes an HTTPRoute on this Gateway."""
+    epp_config: Manifest | None = None
+    """Unsupported."""
+
+
+class Expose(Section):
+    service: ServiceConfig = ServiceConfig()
+    ingress: Ingress = Ingress()
+    """An Ingress with a host and paths of your choice. Not together with router.ingress."""
+    router: Router = Router()
+
+
+class Autoscaler(Section):
+    min_replicas: int = Field(1, ge=1)
+    max_replicas: int
+    metrics: list[Manifest] = Field(default_factory=list)
+    behavior: Manifest | None = None
+
+
+class Scale(Section):
+    enabled: bool = False
+    annotations: Labels = Field(default_factory=dict)
+    hpa: Autoscaler | None = None
+
+
+class Monitor(Section):
+    additional_labels: Labels = Field(default_factory=dict)
+    annotations: Labels = Field(default_factory=dict)
+    interval: str | None = None
+    scrape_timeout: str | None = None
+
+
+class MetricsConfig(Section):
+    enabled: bool = False
+    service_monitor: Monitor = Monitor()
+
+
+class Exporters(Section):
+    traces_exporter: Exporter = "otlp"
+    metrics_exporter: Exporter = "otlp"
+    logs_exporter: Exporter = "otlp"
+
+
+class Otel(Section):
+    enabled: bool = False
+    exporter_otlp_endpoint: str | None = None
+    exporter_config: Exporters | None = None
+    excluded_urls: list[str] = Field(default=["health"])
+    """Patterns of paths that get no span."""
+    disable_logging: bool = False
+    """Do not export the server's log."""
+    log_level: Literal["INFO", "DEBUG"] = "INFO"
+    """DEBUG is unsupported."""
+
 
 
 class Credentials(Section):
@@ -18,7 +207,7 @@ class Credentials(Section):
     password_key: str = "password"
 
 
-class Database(Section):
+class DatabaseConfig(Section):
     host: Name
     port: Port = 5432
     database_name: Name
@@ -52,7 +241,7 @@ class DownloadJobs(Section):
     ngc_secret: NgcSecret | None = Field(None, alias="ngcAPISecret")
     image: Name | None = None
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
-    security_context: Native | None = None
+    security_context: Manifest | None = None
     ttl_seconds_after_finished: int | None = Field(None, ge=60)
     poll_interval_seconds: int | None = Field(None, ge=15)
 
@@ -67,29 +256,29 @@ class Volume(Section):
     size: str | None = None
 
 
-class ModelClaim(Volume):
+class ModelPvc(Volume):
     name: str | None = None
     """By default, NAME-pvc."""
     create: bool = False
-    """Make the claim if it is absent. It outlives the resource."""
+    """Create the PVC if it is absent. It outlives the resource."""
     sub_path: str | None = None
     annotations: Labels = Field(default_factory=dict)
 
 
-class WorkspaceClaim(Volume):
+class WorkspacePvc(Volume):
     mount_path: str = "/pvc/workspace"
 
 
-class Training(Placement):
+class TrainingConfig(PodSettings):
     image: Image | None = None
     config_map: Named | None = None
     """Its key `training` gives `queue`, `annotations`, and `container_defaults` (imagePullPolicy, env, resources)."""
-    model_pvc: ModelClaim = Field(ModelClaim(create=True), alias="modelPVC")
-    """Keeps base models. The server's own claim, NAME-home, is made with the same class, mode and size."""
-    workspace_pvc: WorkspaceClaim = Field(WorkspaceClaim(), alias="workspacePVC")
-    """The claim that each job gets."""
-    network_config: list[Variable] = Field(default_factory=list)
-    """Variables for jobs of several nodes."""
+    model_pvc: ModelPvc = Field(ModelPvc(create=True), alias="modelPVC")
+    """Caches base models. The server's own PVC, NAME-home, is made with the same class, mode and size."""
+    workspace_pvc: WorkspacePvc = Field(WorkspacePvc(), alias="workspacePVC")
+    """The PVC that each job gets."""
+    network_config: list[EnvVar] = Field(default_factory=list)
+    """Environment variables for jobs on several nodes."""
     shared_memory_size_limit: int | str | None = None
     timeout: int | None = None
     """The most seconds that a job may train."""
@@ -104,7 +293,7 @@ class Scheduler(Section):
     """Run:ai is unsupported, and gives plain Jobs."""
 
 
-class Spec(Placement):
+class CustomizerSpec(PodSettings):
     """A Tunewright service. The fields at this level are the server's; those of jobs are in trainingConfig."""
 
     image: Image | None = None
@@ -118,14 +307,14 @@ class Spec(Placement):
     group_id: int = Field(2000, alias="groupID")
     runtime_class: str | None = None
     replicas: int | None = Field(None, ge=1)
-    """More than one needs PostgreSQL, and a ReadWriteMany claim NAME-home."""
+    """More than one needs PostgreSQL, and a ReadWriteMany PVC NAME-home."""
     scale: Scale = Scale()
     """Autoscaling, instead of `replicas` and with the same needs."""
     expose: Expose = Expose()
-    metrics: Metrics = Metrics()
+    metrics: MetricsConfig = MetricsConfig()
     """A ServiceMonitor for Prometheus."""
-    database_config: Database | None = None
-    """PostgreSQL. Without it, SQLite on the server's claim."""
+    database_config: DatabaseConfig | None = None
+    """PostgreSQL. Without it, SQLite on the server's PVC."""
     datastore: Endpoint | None = None
     """A NeMo Data Store. Without it, the server's own."""
     entitystore: Endpoint | None = None
@@ -139,20 +328,20 @@ class Spec(Placement):
     nemo_datastore_tools: Tools | None = None
     """Unsupported: jobs move their own files."""
     scheduler: Scheduler = Scheduler()
-    training_config: Training = Training()
+    training_config: TrainingConfig = TrainingConfig()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         ingress = self.expose.ingress
-        faults = {
+        rules = {
             "scale.enabled needs scale.hpa": self.scale.enabled and not self.scale.hpa,
             "give replicas or scale.enabled, not both": self.scale.enabled and self.replicas,
             "expose.ingress.enabled needs expose.ingress.spec": ingress.enabled and not ingress.spec,
             "give expose.ingress or expose.router.ingress, not both": ingress.enabled and self.expose.router.ingress,
             "userID may not be 0, since no pod runs as root": self.user_id == 0,
         }
-        if found := [fault for fault, holds in faults.items() if holds]:
-            raise ValueError("; ".join(found))
+        if problems := [rule for rule, is_broken in rules.items() if is_broken]:
+            raise ValueError("; ".join(problems))
         return self
 
 
@@ -162,11 +351,13 @@ class Metadata(Section):
     uid: str
 
 
-class Resource(Section):
+class Customizer(Section):
+    """A resource of either kind, NemoCustomizer or Customizer."""
+
     api_version: str
     kind: str
     metadata: Metadata
-    spec: Spec = Spec()
+    spec: CustomizerSpec = CustomizerSpec()
 
     @property
     def name(self) -> str:
@@ -177,21 +368,28 @@ class Resource(Section):
         return self.metadata.namespace
 
     @property
-    def names(self) -> list[str]:
-        """Of its Services. NVIDIA's operator uses only the first, whatever `expose.service.name` says."""
+    def service_names(self) -> list[str]:
+        """The names of its Services. NVIDIA's operator uses only the first, whatever `expose.service.name` says."""
         return list(dict.fromkeys([self.name, self.spec.expose.service.name or self.name]))
 
     @property
-    def home_claim(self) -> str:
+    def home_pvc_name(self) -> str:
         return f"{self.name}-home"
 
     @property
-    def model_claim(self) -> str:
+    def model_pvc_name(self) -> str:
         return self.spec.training_config.model_pvc.name or f"{self.name}-pvc"
 
 
-def read_resource(body: Native) -> Resource:
+def read_resource(body: Manifest) -> Customizer:
     try:
-        return Resource.model_validate(body)
+        return Customizer.model_validate(body)
     except ValidationError as error:
-        raise Fault("InvalidSpec", first_problem(error)) from None
+        raise ReconcileError("InvalidSpec", first_problem(error)) from None
+
+
+def first_problem(error: ValidationError) -> str:
+    """Describe the first validation error without its value, which may be a secret."""
+    first = error.errors()[0]
+    problem = "should be a map" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), problem])) + "."

@@ -1,88 +1,113 @@
-"""The resource's status and events. The conditions Ready and Failed read as NVIDIA's do."""
+"""A resource's status and events. The conditions Ready and Failed read as those of NVIDIA's operator do."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from tunewright.launch.kubernetes.client import MANAGER
-from tunewright.launch.kubernetes.settings import Native
-from tunewright.operator.api import Api
-from tunewright.operator.faults import Fault
-from tunewright.operator.objects import digest
+from tunewright.launch.kubernetes.client import FIELD_MANAGER, KubernetesClient, conditions
+from tunewright.launch.kubernetes.settings import Manifest
+from tunewright.operator.manifests import digest
 
-_LONGEST_MESSAGE, _LONGEST_EVENT = 16_000, 1000
-_NOTHING_TO_SAY = {"OpenAccess": "TokenRequired", "Substituted": "AsWritten", "Unsupported": "AllInEffect"}
-
-
-def failed(body: Native, fault: Fault) -> Native:
-    """The notes stay, since the server that they describe may still be running."""
-    notes = [one for one in _conditions(body).values() if one["type"] in _NOTHING_TO_SAY]
-    ready = _condition(body, "Ready", False, "Failed", str(fault))
-    return {
-        "state": "Failed",
-        "conditions": [ready, _condition(body, "Failed", True, fault.reason, str(fault)), *notes],
-    }
+_MAX_MESSAGE_LENGTH, _MAX_EVENT_LENGTH = 16_000, 1000
+# The conditions that carry notes, each with its reason when it has none.
+_NOTE_CONDITIONS = {"OpenAccess": "TokenRequired", "Substituted": "AsWritten", "Unsupported": "AllInEffect"}
 
 
-def served(body: Native, deployment: Native, waiting: str | None, notes: dict[str, list[str]]) -> Native:
-    state = "NotReady" if waiting else "Ready"
-    message = waiting or f'deployment "{deployment["metadata"]["name"]}" successfully rolled out'
-    conditions = [
-        _condition(body, "Ready", not waiting, state, message),
-        _condition(body, "Failed", False, "Ready", ""),
-    ]
-    for kind, said in notes.items():
-        conditions.append(_condition(body, kind, bool(said), kind if said else _NOTHING_TO_SAY[kind], " ".join(said)))
+def served(body: Manifest, deployment: Manifest, delay: str | None, notes: dict[str, list[str]]) -> Manifest:
+    """Return the status of a resource whose objects were applied. `delay` is what its rollout is waiting for."""
+    state = "NotReady" if delay else "Ready"
+    message = delay or f'deployment "{deployment["metadata"]["name"]}" successfully rolled out'
+    found = [_condition(body, "Ready", not delay, state, message), _condition(body, "Failed", False, "Ready", "")]
+    for type_, sentences in notes.items():
+        reason = type_ if sentences else _NOTE_CONDITIONS[type_]
+        found.append(_condition(body, type_, bool(sentences), reason, " ".join(sentences)))
     available = deployment.get("status", {}).get("availableReplicas", 0)
-    return {"state": state, "availableReplicas": available, "conditions": conditions}
+    return {"state": state, "availableReplicas": available, "conditions": found}
 
 
-def record(api: Api, body: Native, status: Native) -> None:
-    """Events go first, so that an operator that is killed between the two loses none."""
+def failed(body: Manifest, reason: str, message: str) -> Manifest:
+    """Return the status of a resource that cannot be served. Its notes stay, since its server may still be running."""
+    notes = [condition for type_, condition in _by_type(body).items() if type_ in _NOTE_CONDITIONS]
+    ready = _condition(body, "Ready", False, "Failed", message)
+    return {"state": "Failed", "conditions": [ready, _condition(body, "Failed", True, reason, message), *notes]}
+
+
+def write(client: KubernetesClient, body: Manifest, status: Manifest) -> None:
+    """Write a status that has changed. Its events go first, so that an operator killed in between loses none."""
     if all(body.get("status", {}).get(key) == value for key, value in status.items()):
         return
-    before = _conditions(body)
-    for one in status["conditions"]:
-        is_news = one["message"] and one["message"] != before.get(one["type"], {}).get("message")
-        if is_news and one["reason"] != "Failed":
-            warning = one["type"] not in ("Ready", "Substituted")
-            announce(api, body, one["reason"], one["message"], warning, occasion=body["metadata"]["resourceVersion"])
-    api.amend(body["kind"], body, status=status)
+    before = _by_type(body)
+    for condition in status["conditions"]:
+        type_, reason, message = condition["type"], condition["reason"], condition["message"]
+        if message and message != before.get(type_, {}).get("message") and reason != "Failed":
+            warning = type_ not in ("Ready", "Substituted")
+            emit_event(client, body, reason, message, warning, occasion=body["metadata"]["resourceVersion"])
+    client.update(body["kind"], body, status=status)
 
 
-def announce(api: Api, body: Native, reason: str, message: str, warning: bool, occasion: str = "") -> None:
-    """Once for each occasion, and again if the event has expired."""
+def emit_event(
+    client: KubernetesClient, body: Manifest, reason: str, message: str, warning: bool, occasion: str = ""
+) -> None:
+    """Create an event about the resource, once for each occasion, and again if that event has expired."""
     subject = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
     name = f"{subject['name'][:200].rstrip('.-')}.{digest([subject, reason, message, occasion])}"
-    if api.get("Event", name):
+    if client.get("Event", name):
         return
     event = {
         "metadata": {"name": name, "namespace": subject["namespace"]},
         "involvedObject": subject | {"apiVersion": body["apiVersion"], "kind": body["kind"]},
         "type": "Warning" if warning else "Normal",
         "reason": reason,
-        "message": _cut(message, _LONGEST_EVENT),
-        "source": {"component": MANAGER},
+        "message": _truncate(message, _MAX_EVENT_LENGTH),
+        "source": {"component": FIELD_MANAGER},
     }
-    api.apply({"apiVersion": "v1", "kind": "Event", "firstTimestamp": _now(), "lastTimestamp": _now(), **event})
+    client.apply({"apiVersion": "v1", "kind": "Event", "firstTimestamp": _now(), "lastTimestamp": _now(), **event})
 
 
-def _conditions(body: Native) -> dict[str, Native]:
-    return {one["type"]: one for one in body.get("status", {}).get("conditions", ())}
+def rollout_delay(client: KubernetesClient, deployment: Manifest) -> str | None:
+    """Say what a Deployment is waiting for. Return None once it has rolled out."""
+    metadata, spec, status = deployment["metadata"], deployment["spec"], deployment.get("status", {})
+    total, updated, available = (status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas"))
+    is_observed = status.get("observedGeneration", 0) >= metadata["generation"]
+    if is_observed and total == updated == available == spec["replicas"]:
+        return None
+    causes = [condition["message"] for condition in conditions(deployment, "ReplicaFailure", "True")]
+    labels = ",".join(f"{key}={value}" for key, value in spec["selector"]["matchLabels"].items())
+    for pod in client.find("Pod", labels):
+        causes += _pod_delays(pod)
+    progress = f"{updated} of {spec['replicas']} servers up to date, {available} available."
+    return " ".join([f'Waiting for deployment "{metadata["name"]}": {progress}', *dict.fromkeys(causes)])
 
 
-def _condition(body: Native, kind: str, holds: bool, reason: str, message: str) -> Native:
-    old = _conditions(body).get(kind, {})
+def _pod_delays(pod: Manifest) -> Iterator[str]:
+    for condition in conditions(pod, "PodScheduled", "False"):
+        yield f"A pod is unschedulable: {condition.get('message', '')}"
+    for container in pod.get("status", {}).get("containerStatuses", ()):
+        if container.get("ready"):
+            continue
+        if message := container.get("lastState", {}).get("terminated", {}).get("message", "").strip():
+            yield f"A server stopped, saying: {message.splitlines()[-1]}"
+        elif waiting := container.get("state", {}).get("waiting"):
+            yield f"{waiting.get('reason', 'Waiting')}: {waiting.get('message', 'see the events of the pod.')}"
+
+
+def _by_type(body: Manifest) -> dict[str, Manifest]:
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions", ())}
+
+
+def _condition(body: Manifest, type_: str, holds: bool, reason: str, message: str) -> Manifest:
+    old = _by_type(body).get(type_, {})
     return {
-        "type": kind,
+        "type": type_,
         "status": str(holds),
         "reason": reason,
-        "message": _cut(message, _LONGEST_MESSAGE),
+        "message": _truncate(message, _MAX_MESSAGE_LENGTH),
         "observedGeneration": body["metadata"]["generation"],
         "lastTransitionTime": old["lastTransitionTime"] if old.get("status") == str(holds) else _now(),
     }
 
 
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+def _truncate(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 def _now() -> str:

@@ -1,8 +1,8 @@
-"""Where and how a server runs its jobs on Kubernetes: the file that `tunewright serve --kubernetes` reads.
+"""The settings file of `tunewright serve --kubernetes`, and the parts of manifests that the operator needs too.
 
-It names Secrets and never holds their values. The server needs `SERVER_RULES` in the namespace, and no port but the
-API's, which pods call too. There are no download jobs: the server downloads a model, with its own HF_TOKEN, and a job's
-pods copy it from there to the model volume.
+The file names Secrets and never holds their values. The server needs `SERVER_RULES` in the namespace, and no port but
+the API's, which pods call too. There are no download Jobs: the server downloads a model with its own HF_TOKEN, and a
+job's pods copy it from there to the model volume.
 """
 
 from pathlib import Path
@@ -13,19 +13,26 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from tunewright.errors import SpecError
 
-Native = dict[str, Any]  # in Kubernetes's own form, which the API server checks
+Manifest = dict[str, Any]  # a Kubernetes object, or a part of one, as JSON. The API server validates it
 
-SERVER_RULES: list[Native] = [
+PVC = "PersistentVolumeClaim"
+VOLCANO_JOB = "VolcanoJob"  # the client's name for it, since its kind is also Job
+SERVER_RULES: list[Manifest] = [
     {"apiGroups": ["batch", "batch.volcano.sh"], "resources": ["jobs"], "verbs": ["create", "get", "list", "delete"]},
     {"apiGroups": ["scheduling.volcano.sh"], "resources": ["podgroups"], "verbs": ["get"]},
     {"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["create", "get", "list", "delete"]},
     {"apiGroups": [""], "resources": ["secrets", "services"], "verbs": ["create", "delete"]},
     {"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list"]},
 ]
-# Of the server's variables, to its jobs. It fills TensorBoard's folder itself when a job has ended.
-PASSED_ON = ("MLFLOW_", "WANDB_", "OTEL_", "TRACEPARENT", "TRACESTATE")
+# The server's variables that its jobs get. TensorBoard's are not, since the server writes those files after a job.
+FORWARDED_PREFIXES = ("MLFLOW_", "WANDB_", "OTEL_", "TRACEPARENT", "TRACESTATE")
 NEEDS_GPU = "TUNEWRIGHT_NEEDS_GPU"  # 1 in a pod that holds GPUs, which must not fall back on the CPU
-_MOST_BYTES = 2**20
+CONTAINER_SECURITY_CONTEXT = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+_MAX_FILE_BYTES = 2**20
 
 
 class _Section(BaseModel):
@@ -33,7 +40,7 @@ class _Section(BaseModel):
 
 
 class ModelVolume(_Section):
-    """A claim that exists already, and keeps base models between jobs."""
+    """An existing PVC that caches base models between jobs."""
 
     claim: str
     sub_path: str | None = None
@@ -41,7 +48,7 @@ class ModelVolume(_Section):
 
 
 class Workspace(_Section):
-    """The claim that each job gets. That of a job on several nodes is always ReadWriteMany."""
+    """The PVC that each job gets. A job on several nodes always asks for ReadWriteMany."""
 
     storage_class: str | None = None
     access_mode: str = "ReadWriteOnce"
@@ -50,6 +57,8 @@ class Workspace(_Section):
 
 
 class Cluster(_Section):
+    """Where and how the server runs its jobs' pods."""
+
     namespace: str
     callback_url: str = Field(pattern=r"^https?://[^\s@?#]+$")  # where pods reach the server
     image: str
@@ -63,11 +72,11 @@ class Cluster(_Section):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     node_selector: dict[str, str] = {}
-    tolerations: tuple[Native, ...] = ()
-    affinity: Native | None = None
-    resources: Native | None = None
-    env: tuple[Native, ...] = ()  # may refer to Secrets; the trackers' variables come from the server's own
-    network_env: tuple[Native, ...] = ()  # for jobs of several nodes
+    tolerations: tuple[Manifest, ...] = ()
+    affinity: Manifest | None = None
+    resources: Manifest | None = None
+    env: tuple[Manifest, ...] = ()  # may refer to Secrets; the trackers' variables come from the server's own
+    network_env: tuple[Manifest, ...] = ()  # for jobs of several nodes
     shared_memory: str | None = None  # the limit of /dev/shm
     ttl_seconds: NonNegativeInt | None = None  # how long an ended job's pods and workspace are kept
     models: ModelVolume | None = None
@@ -75,17 +84,39 @@ class Cluster(_Section):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """From YAML or JSON."""
+        """Read a YAML or JSON file."""
         try:
             with path.open("rb") as stream:
-                if len(text := stream.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                if len(text := stream.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
                     raise SpecError(f"{path} is larger than 1 MiB, so it cannot be a cluster's settings.")
             return cls.model_validate(yaml.safe_load(text))
         except OSError as error:
             raise SpecError(f"Cannot read {path}: {error.strerror}.") from None
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, one['loc'])) or 'the file'}: {one['msg']}" for one in error.errors()[:10])
-            raise SpecError(f"In {path}, {'; '.join(faults)}.") from None
+            problems = (f"{'.'.join(map(str, one['loc'])) or 'the file'}: {one['msg']}" for one in error.errors()[:10])
+            raise SpecError(f"In {path}, {'; '.join(problems)}.") from None
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
             raise SpecError(f"{path} is not valid YAML{where}.") from None
+
+
+def pod_security_context(user_id: int, group_id: int) -> Manifest:
+    """Return a security context that meets the restricted Pod Security Standard."""
+    return {
+        "runAsNonRoot": True,
+        "runAsUser": user_id,
+        "runAsGroup": group_id,
+        "fsGroup": group_id,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
+def non_empty(**fields: Any) -> Manifest:
+    """Return the fields without the empty ones, which the API server would drop."""
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {}, ())}
+
+
+def escape(text: str) -> str:
+    """Keep the kubelet from expanding $(NAME) in an argument or a variable's value."""
+    return text.replace("$", "$$")

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunewright.errors import RunError, SpecError, Unanswered
-from tunewright.launch.kubernetes import fetching, launcher, link, running, states
+from tunewright.launch.kubernetes import launcher, states
+from tunewright.launch.kubernetes import pod as pod_module
 from tunewright.launch.kubernetes.api import CLAIMS, EVENTS, JOBS, PODS, SECRETS, SERVICES, VOLCANO_JOBS, Api
 from tunewright.launch.kubernetes.attempt import object_name
-from tunewright.launch.kubernetes.mirror import Mirror
+from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN, URL, Link, Mirror, fetch, launchers, signal
 from tunewright.launch.kubernetes.settings import NEEDS_GPU, SERVER_RULES, Cluster
 from tunewright.launch.kubernetes.states import judge
 from tunewright.runs.folder import MARKER, Run, RunWriter
@@ -76,7 +77,7 @@ class Service:
         return self.cluster.secret(pod["spec"]["containers"][0]["envFrom"][0]["secretRef"]["name"])
 
     def link(self, pod, monkeypatch):
-        for name in (link.URL, link.TOKEN):
+        for name in (URL, TOKEN):
             monkeypatch.setenv(name, self.variables(pod)[name])
 
 
@@ -146,10 +147,10 @@ def test_the_reason_for_waiting_and_a_cancel_reach_the_api(service):
     assert {"name": "NCCL_IB_SL", "value": "0"} in main["env"]
     assert {"name": NEEDS_GPU, "value": "1"} in main["env"] and TRACKER in main["env"]
     (first,) = pod["spec"]["initContainers"]
-    assert [one["name"] for one in first["env"]] == [link.URL, link.TOKEN] and "envFrom" not in first
+    assert [one["name"] for one in first["env"]] == [URL, TOKEN] and "envFrom" not in first
     assert {"name": "models", "emptyDir": {}} in pod["spec"]["volumes"]  # two nodes cannot share the claim
     assert "hidden" not in str(service.variables(pod))
-    assert service.variables(pod)[link.TOKEN] not in json.dumps(service.find(VOLCANO_JOBS, job))
+    assert service.variables(pod)[TOKEN] not in json.dumps(service.find(VOLCANO_JOBS, job))
     service.api.post(f"{jobs.JOBS}/{job}/cancel").raise_for_status()
     eventually(lambda: not any(service.find(kind, job) for kind in (VOLCANO_JOBS, PODS, SECRETS)))
 
@@ -183,14 +184,14 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     service.link(pod, monkeypatch)
     (tmp_path / ".data.partial/training").mkdir(parents=True)
     (tmp_path / ".data.partial/training/rows.jsonl").write_bytes(files["training/rows.jsonl"][:50])
-    monkeypatch.setattr(fetching.signal, "signal", lambda *_: None)
-    fetching.fetch(tmp_path, tmp_path / "models")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    fetch(tmp_path, tmp_path / "models")
     assert {name: (tmp_path / "data" / name).read_bytes() for name in files} == files
     (weights,) = tmp_path.glob("models/*/model.safetensors")
     assert weights.read_bytes() == (checkpoint("llama") / weights.name).read_bytes()
 
     service.link(pod, monkeypatch)
-    mirror, run, chance = Mirror(link.Link(), tmp_path), Run(tmp_path / "run"), random.Random(0)
+    mirror, run, chance = Mirror(Link(), tmp_path), Run(tmp_path / "run"), random.Random(0)
     run.path.mkdir()
     for turn in range(20):
         if chance.random() < 0.3:  # as a resume does
@@ -211,10 +212,10 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     workspaces.remove_old(*cleaning)
     assert "deletionTimestamp" not in service.find(CLAIMS, job)[0]["metadata"]
     service.link(pod, monkeypatch)
-    monkeypatch.setattr(link, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(pod_module, "PIECE_BYTES", 1000)
     (tmp_path / "output").mkdir()
     (tmp_path / "output/weights").write_bytes(content := chance.randbytes(3500))
-    Mirror(link.Link(), tmp_path).send_output()
+    Mirror(Link(), tmp_path).send_output()
     service.end(pod, 0)
     repository = jobs.completed(service.api, job)["output_model"].partition("@")[0]
     workspaces.remove_old(*cleaning)
@@ -227,7 +228,7 @@ def test_a_token_reaches_only_its_own_step_and_within_limits(service):
     service.end(service.pods(job)[0], 0)
     service.pods(other)
     variables = service.variables(service.pods(job, "export")[0])
-    with Client(variables[link.URL], headers={"authorization": f"Bearer {variables[link.TOKEN]}"}) as pod:
+    with Client(variables[URL], headers={"authorization": f"Bearer {variables[TOKEN]}"}) as pod:
 
         def put(name, offset=0, size=1):
             return pod.put("files", params={"name": name, "offset": offset}, content=b"x" * size).status_code
@@ -242,9 +243,9 @@ def test_a_token_reaches_only_its_own_step_and_within_limits(service):
             assert put(name) == 403, name
         for name in ("../spec.yaml", str(service.home / "home.json"), "training", "x" * 999):
             assert pod.get("inputs/data", params={"name": name}).status_code == 404, name
-        for path in (f"{link.PREFIX}/{other}/train/inputs", f"{link.PREFIX}/{job}/train/inputs", jobs.JOBS):
+        for path in (f"{CALLBACK_PREFIX}/{other}/train/inputs", f"{CALLBACK_PREFIX}/{job}/train/inputs", jobs.JOBS):
             assert pod.get(service.api.url + path).status_code == 401
-        assert service.api.get(f"{variables[link.URL]}/inputs").status_code == 401
+        assert service.api.get(f"{variables[URL]}/inputs").status_code == 401
     for one in (job, other):
         service.api.post(f"{jobs.JOBS}/{one}/cancel")
 
@@ -261,7 +262,7 @@ def test_without_volcano_a_plain_job_restarts_after_an_eviction_and_fails_of_its
     second = service.pods(job, count=2)
     assert not service.cluster.get(JOBS, name)
     service.link(second[0], monkeypatch)
-    link.Link().log(b"Error: The loss is not finite.\n")
+    Link().log(b"Error: The loss is not finite.\n")
     for pod in second:
         service.end(pod, 2)
     assert jobs.until(service.api, job)["status_details"]["status_logs"][-1]["detail"] == "The loss is not finite."
@@ -273,7 +274,7 @@ def test_a_full_workspace_fails_the_job_and_is_kept_while_it_has_a_checkpoint(se
     for _ in range(2):
         (pod,) = service.pods(job)
         service.link(pod, monkeypatch)
-        (line := link.Link()).log(b"Error: No space left on device.\n")
+        (line := Link()).log(b"Error: No space left on device.\n")
         list(line.upload(f"run/{MARKER}", tmp_path / "marker"))
         service.end(pod, 2)
     last = jobs.until(service.api, job)["status_details"]["status_logs"][-1]
@@ -319,17 +320,17 @@ def trial_claim(cluster):
 
 
 def test_pods_give_up_on_a_server_that_has_gone(monkeypatch, tmp_path):
-    monkeypatch.setattr(link, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(running.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(running.launchers, "COMMAND", ["echo"])
+    monkeypatch.setattr(pod_module, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launchers, "COMMAND", ["echo"])
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv(link.URL, f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        monkeypatch.setenv(link.TOKEN, "token")
-        assert running.run(tmp_path, 1, ["done"]) == os.EX_TEMPFAIL
-        monkeypatch.setenv(link.TOKEN, "token")
+        monkeypatch.setenv(URL, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv(TOKEN, "token")
+        assert pod_module.run(tmp_path, 1, ["done"]) == os.EX_TEMPFAIL
+        monkeypatch.setenv(TOKEN, "token")
         with pytest.raises(SystemExit, match=str(os.EX_TEMPFAIL)):
-            fetching.fetch(tmp_path, tmp_path)
+            fetch(tmp_path, tmp_path)
 
 
 def test_a_pod_that_holds_gpus_does_not_fall_back_on_the_cpu(monkeypatch):

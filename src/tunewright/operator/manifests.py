@@ -1,0 +1,329 @@
+"""The manifest of each object that a resource stands for. Nothing here touches the cluster.
+
+In order: the server's Deployment and autoscaler, the settings of its jobs, its Services and routes, and its PVCs.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from lightkube.utils.quantity import parse_quantity
+from pydantic import ValidationError
+
+from tunewright.launch.kubernetes.client import RESOURCES
+from tunewright.launch.kubernetes.settings import CONTAINER_SECURITY_CONTEXT, PVC, Cluster, Manifest, ModelVolume, Workspace, escape, non_empty, pod_security_context
+from tunewright.operator.inputs import Inputs, access_token, access_token_secret, merge_env, references, server_env, tracker_secrets
+from tunewright.operator.spec import Customizer, IngressPath, Labels, ReconcileError, first_problem
+
+CHILD_KINDS = ("ServiceAccount", "Role", "RoleBinding", "ConfigMap", "Service", "Deployment", "Ingress", "HTTPRoute", "HorizontalPodAutoscaler", "ServiceMonitor")
+OWNER_LABEL = "tunewright/owner"
+CLUSTER_FILE, MODELS_FILE = "cluster.json", "models.yaml"
+
+_MANAGED_BY = {"app.kubernetes.io/managed-by": "tunewright"}
+_CONFIG_MOUNT, _DATA_MOUNT = "/etc/tunewright", "/var/lib/tunewright"
+_PORT_NAME, _PORT = "api", 8000
+
+
+def child(
+    resource: Customizer,
+    kind: str,
+    name: str | None = None,
+    labels: Labels | None = None,
+    annotations: Labels | None = None,
+    **content: Any,
+) -> Manifest:
+    """Return an object that the resource owns, with the metadata that all its children share."""
+    uid = resource.metadata.uid
+    owner = {"apiVersion": resource.api_version, "kind": resource.kind, "name": resource.name, "uid": uid}
+    metadata = non_empty(
+        name=name or resource.name,
+        namespace=resource.namespace,
+        labels=resource.spec.labels | (labels or {}) | _selector(resource) | _MANAGED_BY | {OWNER_LABEL: uid},
+        annotations=resource.spec.annotations | (annotations or {}),
+        ownerReferences=[owner | {"controller": True}],
+    )
+    return {"apiVersion": RESOURCES[kind][0], "kind": kind, "metadata": metadata, **content}
+
+
+def _selector(resource: Customizer) -> Labels:
+    return {"app.kubernetes.io/name": resource.name, "app.kubernetes.io/component": "server"}
+
+
+def deployment(resource: Customizer, inputs: Inputs, files: dict[str, str]) -> Manifest:
+    """Return the server's Deployment. An annotation rolls its pods when a file or a referenced value changes."""
+    spec = resource.spec
+    values = [inputs.fingerprint(*reference) for reference in references(server_env(spec))]
+    annotations = spec.annotations | {"tunewright/inputs": digest([files, values])}
+    replicas: int | None = 1
+    if may_scale(resource, inputs):
+        replicas = None if spec.scale.enabled else spec.replicas or 1
+    content = non_empty(
+        replicas=replicas,
+        strategy={"type": "Recreate"},  # two releases must never share the database
+        selector={"matchLabels": _selector(resource)},
+        template={
+            "metadata": {"labels": spec.labels | _selector(resource), "annotations": annotations},
+            "spec": _pod(resource, inputs),
+        },
+    )
+    return child(resource, "Deployment", spec=content)
+
+
+def autoscaler(resource: Customizer, inputs: Inputs) -> Manifest | None:
+    scale = resource.spec.scale
+    if not (scale.enabled and scale.hpa and may_scale(resource, inputs)):
+        return None
+    spec = non_empty(
+        scaleTargetRef={"apiVersion": "apps/v1", "kind": "Deployment", "name": resource.name},
+        minReplicas=scale.hpa.min_replicas,
+        maxReplicas=scale.hpa.max_replicas,
+        metrics=scale.hpa.metrics,
+        behavior=scale.hpa.behavior,
+    )
+    return child(resource, "HorizontalPodAutoscaler", annotations=scale.annotations, spec=spec)
+
+
+def may_scale(resource: Customizer, inputs: Inputs) -> bool:
+    """Return whether there may be several servers, which must share one home and one database."""
+    shares_home = _access_mode(resource, inputs, resource.home_pvc_name) == "ReadWriteMany"
+    return shares_home and bool(resource.spec.database_config)
+
+
+def _pod(resource: Customizer, inputs: Inputs) -> Manifest:
+    spec = resource.spec
+    container = non_empty(
+        name="server",
+        image=inputs.image.choose(spec.image),
+        imagePullPolicy=spec.image and spec.image.pull_policy,
+        command=["tunewright", "serve"],
+        args=[*map(escape, _flags(resource)), *([] if spec.command else spec.args)],
+        env=server_env(spec),
+        ports=[{"name": _PORT_NAME, "containerPort": _PORT, "protocol": "TCP"}],
+        resources=spec.resources or {"requests": {"cpu": "500m", "memory": "1Gi"}},
+        startupProbe=_probe("live", periodSeconds=2, failureThreshold=150),
+        livenessProbe=_probe("live", failureThreshold=6),
+        readinessProbe=_probe("ready"),
+        terminationMessagePolicy="FallbackToLogsOnError",
+        securityContext=CONTAINER_SECURITY_CONTEXT,
+        volumeMounts=[
+            {"name": "config", "mountPath": _CONFIG_MOUNT, "readOnly": True},
+            {"name": "data", "mountPath": _DATA_MOUNT},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    )
+    return non_empty(
+        serviceAccountName=resource.name,
+        enableServiceLinks=False,
+        runtimeClassName=spec.runtime_class,
+        nodeSelector=spec.node_selector,
+        tolerations=spec.tolerations,
+        affinity=spec.merged_affinity,
+        imagePullSecrets=[{"name": name} for name in inputs.image.secrets(spec.image)],
+        securityContext=pod_security_context(spec.user_id, spec.group_id),
+        containers=[container],
+        volumes=[
+            {"name": "config", "configMap": {"name": resource.name}},
+            {"name": "data", "persistentVolumeClaim": {"claimName": resource.home_pvc_name}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    )
+
+
+def _flags(resource: Customizer) -> list[str]:
+    spec = resource.spec
+    flags = ["--home", f"{_DATA_MOUNT}/home", "--host", "0.0.0.0", "--port", str(_PORT)]
+    flags += ["--kubernetes", f"{_CONFIG_MOUNT}/{CLUSTER_FILE}"]
+    if spec.catalogue:
+        flags += ["--models", f"{_CONFIG_MOUNT}/{MODELS_FILE}"]
+    if (seconds := spec.training_config.timeout or 0) > 0:
+        flags += ["--timeout-hours", str(seconds / 3600)]
+    for host in _allowed_hosts(resource):
+        flags += ["--allow-host", host]
+    return flags if access_token(spec) else [*flags, "--no-auth"]
+
+
+def _probe(path: str, **timing: int) -> Manifest:
+    return {"httpGet": {"path": f"/v1/health/{path}", "port": _PORT_NAME}, "timeoutSeconds": 5, **timing}
+
+
+def launcher_settings(resource: Customizer, inputs: Inputs) -> Cluster:
+    """Return the server's file for `--kubernetes`. The resource overrides its training ConfigMap."""
+    spec, training, file = resource.spec, resource.spec.training_config, inputs.training(resource)
+    defaults, memory = file.container_defaults, training.shared_memory_size_limit
+    env = [variable.manifest() for variable in (*defaults.env, *training.env)]
+    workspace = non_empty(
+        storage_class=training.workspace_pvc.storage_class,
+        access_mode=training.workspace_pvc.volume_access_mode,
+        size=training.workspace_pvc.size,
+        mount_path=training.workspace_pvc.mount_path,
+    )
+    try:
+        return Cluster(
+            namespace=resource.namespace,
+            callback_url=f"http://{resource.name}.{resource.namespace}.svc:{spec.expose.service.port}",
+            image=inputs.image.choose(training.image),
+            image_pull_policy=(training.image and training.image.pull_policy) or defaults.image_pull_policy,
+            pull_secrets=inputs.image.secrets(training.image, spec.image),
+            scheduler="volcano" if spec.scheduler.type == "volcano" else "default",
+            queue=file.queue,
+            user_id=spec.user_id,
+            group_id=spec.group_id,
+            runtime_class=spec.runtime_class or None,
+            labels={name: value for name, value in spec.labels.items() if name not in _selector(resource)},
+            annotations=file.annotations,
+            node_selector=training.node_selector,
+            tolerations=tuple(training.tolerations),
+            affinity=training.merged_affinity,
+            resources=training.resources or defaults.resources,
+            env=tuple(merge_env(env, tracker_secrets(spec))),
+            network_env=tuple(merge_env(variable.manifest() for variable in training.network_config)),
+            shared_memory=None if memory is None else str(memory),
+            ttl_seconds=training.ttl_seconds_after_finished,
+            models=ModelVolume(
+                claim=resource.model_pvc_name,
+                sub_path=training.model_pvc.sub_path or None,
+                access_mode=_access_mode(resource, inputs, resource.model_pvc_name),
+            ),
+            workspace=Workspace(**workspace),
+        )
+    except ValidationError as error:
+        raise ReconcileError("InvalidSpec", f"The settings of jobs are unusable. {first_problem(error)}") from None
+
+
+def services(resource: Customizer) -> Iterator[Manifest]:
+    """Yield the server's Service, and another if it has a second name.
+
+    The second is a plain ClusterIP whose port has another name, so that there is one load balancer and one scrape.
+    """
+    asked = resource.spec.expose.service
+    port = {"name": _PORT_NAME, "port": asked.port, "targetPort": _PORT_NAME, "protocol": "TCP"}
+    spec = {"type": asked.type or "ClusterIP", "selector": _selector(resource), "ports": [port]}
+    yield child(resource, "Service", resource.name, asked.labels, asked.annotations, spec=spec)
+    for name in resource.service_names[1:]:
+        yield child(resource, "Service", name, spec=spec | {"type": "ClusterIP", "ports": [port | {"name": "http"}]})
+
+
+def ingress(resource: Customizer) -> Manifest | None:
+    """Return the Ingress that either `expose.router.ingress` or the older `expose.ingress` asks for."""
+    older, router = resource.spec.expose.ingress, resource.spec.expose.router
+    tls = None
+    if router.ingress:
+        hosts, paths = _router_hosts(resource), []
+        annotations, class_name = router.annotations, router.ingress.ingress_class
+        if secret := router.ingress.tls_secret_name:
+            tls = [non_empty(hosts=hosts, secretName=secret)]
+    elif older.enabled and older.spec:
+        hosts, paths = [older.spec.host or ""], older.spec.paths
+        annotations, class_name = older.annotations, older.spec.ingress_class_name
+    else:
+        return None
+    backend = {"service": {"name": resource.name, "port": {"name": _PORT_NAME}}}
+    routes = [{"path": one.path, "pathType": one.path_type, "backend": backend} for one in paths or [IngressPath()]]
+    rules = [non_empty(host=host, http={"paths": routes}) for host in hosts or [""]]
+    spec = non_empty(ingressClassName=class_name, tls=tls, rules=rules)
+    return child(resource, "Ingress", annotations=annotations, spec=spec)
+
+
+def http_route(resource: Customizer) -> Manifest | None:
+    router = resource.spec.expose.router
+    if not (router.gateway and router.gateway.http_routes_enabled):
+        return None
+    backend = router.gateway.backend_ref or {"name": resource.name, "port": resource.spec.expose.service.port}
+    spec = non_empty(
+        parentRefs=[{"name": router.gateway.name, "namespace": router.gateway.namespace}],
+        hostnames=_router_hosts(resource),
+        rules=[{"matches": [{"path": {"type": "PathPrefix", "value": "/"}}], "backendRefs": [backend]}],
+    )
+    return child(resource, "HTTPRoute", annotations=router.annotations, spec=spec)
+
+
+def service_monitor(resource: Customizer) -> Manifest | None:
+    if not resource.spec.metrics.enabled:
+        return None
+    asked, secret = resource.spec.metrics.service_monitor, access_token_secret(resource.spec)
+    endpoint = non_empty(
+        port=_PORT_NAME,
+        path="/metrics",
+        interval=asked.interval,
+        scrapeTimeout=asked.scrape_timeout,
+        authorization=secret and {"credentials": secret},
+    )
+    spec = {"selector": {"matchLabels": {OWNER_LABEL: resource.metadata.uid}}, "endpoints": [endpoint]}
+    return child(resource, "ServiceMonitor", labels=asked.additional_labels, annotations=asked.annotations, spec=spec)
+
+
+def external_hosts(resource: Customizer) -> Iterator[str]:
+    """Yield the hosts of the Ingress and the HTTPRoute. An empty one stands for any name."""
+    expose = resource.spec.expose
+    if expose.ingress.enabled and expose.ingress.spec:
+        yield expose.ingress.spec.host or ""
+    if expose.router.ingress or (expose.router.gateway and expose.router.gateway.http_routes_enabled):
+        yield from _router_hosts(resource) or [""]
+
+
+def _allowed_hosts(resource: Customizer) -> list[str]:
+    """Return the names that the server answers to. A cluster's domain is not in its API, but shows in stores' URLs."""
+    spec, namespace = resource.spec, resource.namespace
+    addresses = [store.endpoint for store in (spec.datastore, spec.entitystore, spec.mlflow) if store]
+    domains = ["cluster.local", *re.findall(r"\.svc\.([a-z0-9.-]*[a-z0-9])", " ".join(addresses))]
+    suffixes = ["", f".{namespace}", f".{namespace}.svc", *(f".{namespace}.svc.{domain}" for domain in domains)]
+    internal = [name + suffix for name in resource.service_names for suffix in suffixes]
+    return list(dict.fromkeys(internal + [host for host in external_hosts(resource) if host and "*" not in host]))
+
+
+def _router_hosts(resource: Customizer) -> list[str]:
+    domain = resource.spec.expose.router.host_domain_name
+    return [f"{name}.{resource.namespace}.{domain.rstrip('.')}" for name in resource.service_names if domain]
+
+
+def pvcs(resource: Customizer, inputs: Inputs) -> list[Manifest]:
+    """Return the PVCs to create. They have no owner, so that models and results outlive the resource.
+
+    The server has its own, because if it mounted a ReadWriteOnce model volume, jobs could run only on its node.
+    """
+    if resource.spec.training_config.model_pvc.create:
+        return [_pvc(resource, resource.home_pvc_name), _pvc(resource, resource.model_pvc_name)]
+    if not inputs.pvc(resource.model_pvc_name):
+        remedy = "Create it, or set trainingConfig.modelPVC.create."
+        raise ReconcileError("ClaimMissing", f"There is no PersistentVolumeClaim {resource.model_pvc_name}. {remedy}")
+    return [_pvc(resource, resource.home_pvc_name)]
+
+
+def is_ours(pvc: Manifest) -> bool:
+    """Return whether the operator created this PVC."""
+    return _MANAGED_BY.items() <= pvc["metadata"].get("labels", {}).items()
+
+
+def _pvc(resource: Customizer, name: str) -> Manifest:
+    asked = resource.spec.training_config.model_pvc
+    labels = resource.spec.labels | _MANAGED_BY
+    return {
+        "apiVersion": "v1",
+        "kind": PVC,
+        "metadata": non_empty(name=name, namespace=resource.namespace, labels=labels, annotations=asked.annotations),
+        "spec": non_empty(
+            accessModes=[asked.volume_access_mode or "ReadWriteOnce"],
+            storageClassName=asked.storage_class,
+            resources={"requests": {"storage": asked.size or "50Gi"}},
+        ),
+    }
+
+
+def _access_mode(resource: Customizer, inputs: Inputs, name: str) -> str:
+    """Return the access mode that a PVC has, or will have once it is created."""
+    modes = (inputs.pvc(name) or _pvc(resource, name))["spec"]["accessModes"]
+    return "ReadWriteMany" if "ReadWriteMany" in modes else modes[0]
+
+
+def is_same_quantity(first: object, second: object) -> bool:
+    """Compare two quantities by value, since the API server rewrites 4096Mi as 4Gi, and 2 as "2"."""
+    try:
+        return parse_quantity(str(first)) == parse_quantity(str(second))
+    except ValueError:
+        return False
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
