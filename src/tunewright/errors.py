@@ -1,4 +1,18 @@
-"""The errors a user can act on. Each message names the cause and, where there is one, the remedy."""
+"""The errors that a user can act on, and the exit statuses that tell a launcher which kind ended a task.
+
+Each message names the cause and, where there is one, the remedy.
+"""
+
+import errno
+import os
+
+# A command that fails exits with ERROR_STATUS. A launcher sets this variable to get the more specific statuses too.
+EXIT_CODES_VARIABLE = "TUNEWRIGHT_EXIT_CODES"
+ERROR_STATUS = 2
+RANK_KILLED_STATUS = 71  # EX_OSERR
+DISK_FULL_STATUS = 74  # EX_IOERR
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class TunewrightError(Exception):
@@ -39,9 +53,52 @@ class Unanswered(RunError):
     """Slurm, Kubernetes or the server did not answer, and may do later."""
 
 
+class DiskFull(RunError):
+    """A disk or a quota has too little space, so the same work may succeed once some is freed."""
+
+
+class RankKilled(RunError):
+    """A rank was killed from outside, as happens when its host runs out of memory. A retry may succeed."""
+
+
 class CheckError(TunewrightError):
     """A self-check failed, so the result would have been wrong."""
 
 
 class RoundedAway(CheckError):
     """A merge's rounding undid the training."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Return whether a lack of disk space caused this error, or the error that was being handled when it was raised."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, DiskFull)
+        or (isinstance(error, OSError) and error.errno in _NO_SPACE)
+        or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
+        or any(f"(os error {number})" in str(error) for number in _NO_SPACE)  # how Rust libraries give an errno
+        or is_disk_full(error.__context__)
+    )
+
+
+def exit_status(error: BaseException) -> int:
+    """Return the status with which a process exits after this error."""
+    if os.environ.get(EXIT_CODES_VARIABLE):
+        if is_disk_full(error):
+            return DISK_FULL_STATUS
+        if isinstance(error, RankKilled):
+            return RANK_KILLED_STATUS
+    return ERROR_STATUS
+
+
+def class_name(error: BaseException) -> str:
+    """Return the name of the class as which another process should raise this error."""
+    if is_disk_full(error):
+        return DiskFull.__name__
+    return type(error).__name__ if isinstance(error, TunewrightError) else RunError.__name__
+
+
+def from_class_name(name: str, message: str) -> TunewrightError:
+    """Rebuild an error that another process raised."""
+    return globals().get(name, RunError)(message)

@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 import time
+from contextlib import suppress
+from typing import NoReturn
 
 import typer
 
@@ -27,7 +29,7 @@ from tunewright.cli import (
     vet,
 )
 from tunewright.cli.output import NoteHandler, say
-from tunewright.errors import TunewrightError
+from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
 from tunewright.launch.seat import follows
 from tunewright.runs.child import collect_less
 
@@ -59,6 +61,19 @@ app.add_typer(slurm.app, name="slurm")
 
 
 def main() -> None:
+    try:
+        _set_up_process()
+        app(prog_name="tunewright")
+    except TunewrightError as error:
+        _fail(error)
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        _fail(DiskFull(f"The disk is full ({error}). Free some space and try again."))
+
+
+def _set_up_process() -> None:
+    """Quieten the libraries, and print our own log unless this is a rank other than the main one."""
     collect_less()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -67,12 +82,13 @@ def main() -> None:
     log = logging.getLogger("tunewright")
     log.addHandler(NoteHandler())
     log.setLevel(logging.INFO)
-    try:
-        log.disabled = follows()
-        app(prog_name="tunewright")
-    except TunewrightError as error:
-        if error.echo:
-            time.sleep(1)  # a launcher may kill the rank that shows it as soon as this one exits
-        else:
+    log.disabled = follows()
+
+
+def _fail(error: TunewrightError) -> NoReturn:
+    if error.echo:
+        time.sleep(1)  # a launcher may kill the rank that shows the error as soon as this one exits
+    else:
+        with suppress(OSError):  # the log may be on the disk that is full
             say(f"Error: {error}", style="red", aside=True)
-        sys.exit(2)
+    sys.exit(exit_status(error))

@@ -5,13 +5,12 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from tunewright import errors
 from tunewright.distributed.roll import Member, whereabouts
-from tunewright.errors import RunError, TunewrightError
+from tunewright.errors import RankKilled, RunError, TunewrightError, class_name, from_class_name
 
 _MEMORY_HINT = "Its host may have run out of memory: look in dmesg, or give the job more."
 KILLED = f"died without a word, as by SIGKILL. {_MEMORY_HINT}"
@@ -32,15 +31,15 @@ class Failure:
 
 def raised(member: Member, error: BaseException, working: bool) -> Failure:
     if isinstance(error, TunewrightError):
-        return Failure(f"{member}: {error}", str(error), type(error).__name__, not working, member.rank == 0)
+        return Failure(f"{member}: {error}", str(error), class_name(error), not working, member.rank == 0)
     if isinstance(error, KeyboardInterrupt):
         return Failure(f"{member} was interrupted.", lost=1, speaker=int(member.rank == 0))
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return Failure(f"{member} failed:\n{trace}", f"Every rank failed:\n{trace}")
+    return Failure(f"{member} failed:\n{trace}", f"Every rank failed:\n{trace}", class_name(error))
 
 
 def died(member: Member, finder: int) -> Failure:
-    return _lost(member, finder, KILLED)
+    return replace(_lost(member, finder, KILLED), kind=RankKilled.__name__)
 
 
 def silent(member: Member, finder: int, seconds: float, stack: Sequence[str]) -> Failure:
@@ -73,7 +72,7 @@ def conclude(first: Failure, reports: Sequence[Failure], rank: int) -> Tunewrigh
     cause = reports[0] if first.early and reports and reports[0].early else first
     alike = {report.own_words for report in reports} == {cause.own_words}
     plain = cause.own_words if alike or (cause.early and cause.by_leader) else None
-    error = revive(cause.kind, plain or cause.message)
+    error = from_class_name(cause.kind, plain or cause.message)
     error.echo = rank != first.speaker
     return error
 
@@ -90,11 +89,6 @@ def is_symptom(error: BaseException | None) -> bool:
         return False
     from_gloo = isinstance(error, RuntimeError) and re.search(r"gloo[/\\]|by peer", str(error)) is not None
     return isinstance(error, dist.DistError) or from_gloo or is_symptom(error.__cause__)
-
-
-def revive(kind: str, message: str) -> TunewrightError:
-    """An error that another process raised."""
-    return getattr(errors, kind, RunError)(message)
 
 
 def _lost(member: Member, finder: int, what: str) -> Failure:

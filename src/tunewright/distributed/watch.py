@@ -20,7 +20,7 @@ from tunewright.distributed import failures
 from tunewright.distributed.failures import Failure
 from tunewright.distributed.roll import Member
 from tunewright.distributed.store import leave, poll
-from tunewright.errors import TunewrightError
+from tunewright.errors import TunewrightError, exit_status
 
 # All in seconds.
 BEAT = 0.5
@@ -171,11 +171,12 @@ class Watch:
         with self._ending:
             if self._closed.is_set():
                 return
+            error = failures.conclude(self.failure, [], self.me.rank)
             try:
-                self._last_words(failures.conclude(self.failure, [], self.me.rank))
+                self._last_words(error)
                 time.sleep(_LINGERING)
             finally:
-                os._exit(2)
+                os._exit(exit_status(error))
 
 
 class _Unchanged:

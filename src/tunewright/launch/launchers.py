@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
-from tunewright.errors import RunError
+from tunewright.errors import DISK_FULL_STATUS, EXIT_CODES_VARIABLE, RANK_KILLED_STATUS, RunError
 from tunewright.launch import jobs, supervisor
 from tunewright.launch.cluster import Slurm, Task
 from tunewright.runs import atomic
@@ -20,6 +20,9 @@ COMMAND = (*_PYTHON, "tunewright")
 _LOCK = ".running"
 _POLL_SECONDS = 3
 
+FailureKind = Literal["error", "disk_full", "killed"]
+_FAILURE_KINDS: dict[int, FailureKind] = {DISK_FULL_STATUS: "disk_full", RANK_KILLED_STATUS: "killed"}
+
 
 @dataclass(frozen=True)
 class State:
@@ -27,10 +30,20 @@ class State:
 
     phase: Literal["unstarted", "queued", "running", "succeeded", "failed", "interrupted"]
     reason: str = ""
+    failure: FailureKind | None = None  # what its exit status says, if it has one other than 0
 
     @property
     def alive(self) -> bool:
         return self.phase in ("queued", "running")
+
+
+def state_after_exit(status: int, subject: str = "it") -> State:
+    """Return the state of a task that exited with this status. The state's reason begins with `subject`."""
+    if status == 0:
+        return State("succeeded")
+    if status < 0 or status > 128:
+        return State("interrupted", f"{subject} got signal {abs(status) % 128}", "killed")
+    return State("failed", f"{subject} exited with status {status}", _FAILURE_KINDS.get(status, "error"))
 
 
 class Launcher(Protocol):
@@ -59,7 +72,12 @@ class LocalLauncher:
                 return
             subprocess.run(
                 [*_PYTHON, supervisor.__name__, folder, str(lock.fileno()), *COMMAND, *task.arguments],
-                env={**variables, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"},
+                env={
+                    **variables,
+                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                    "PYTHONUNBUFFERED": "1",
+                    EXIT_CODES_VARIABLE: "1",
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -76,7 +94,9 @@ class LocalLauncher:
         except BlockingIOError:
             return State("running")
         status = folder / supervisor.STATUS
-        return _exited(int(status.read_text())) if status.exists() else State("interrupted", "it was killed")
+        if not status.exists():
+            return State("interrupted", "it was killed")
+        return state_after_exit(int(status.read_text()))
 
     def stop(self, folder: Path) -> None:
         (folder / supervisor.STOP).touch()
@@ -98,7 +118,7 @@ class SlurmLauncher:
         alone = (f"--job-name={_job_name(folder)}", "--dependency=singleton")
         jobs.cancel_named(_job_name(folder))
         slurm = replace(self._slurm, nodes=nodes, sbatch=(*self._slurm.sbatch, *alone))
-        jobs.submit(slurm, [task], folder, {}, dry_run=False, variables=variables)
+        jobs.submit(slurm, [task], folder, {}, dry_run=False, variables={**variables, EXIT_CODES_VARIABLE: "1"})
 
     def state(self, folder: Path) -> State:
         if not (folder / jobs.RECORD).exists():
@@ -121,19 +141,13 @@ def _job_name(folder: Path) -> str:
     return f"{folder.parent.name}-{folder.name}"
 
 
-def _exited(status: int) -> State:
-    if status < 0 or status > 128:
-        return State("interrupted", f"it got signal {abs(status) % 128}")
-    return State("failed", f"it exited with status {status}") if status else State("succeeded")
-
-
 def _on_slurm(job: jobs.JobStatus) -> State:
     said = f"Slurm job {job.id} is {job.state}" + ("" if job.reason == "None" else f" ({job.reason})")
     if not job.ended:
         return State("running" if job.state in ("RUNNING", "COMPLETING") else "queued", said)
     if job.state in ("COMPLETED", "FAILED") and (status := Path(job.log).with_suffix(".status")).exists():
         try:
-            return _exited(int(status.read_text()))
+            return state_after_exit(int(status.read_text()))
         except ValueError:
             raise RunError(f"{status} is damaged.") from None
     return State("failed" if job.state in ("CANCELLED", "TIMEOUT", "DEADLINE") else "interrupted", said)

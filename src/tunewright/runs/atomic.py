@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunewright.errors import RunError
+from tunewright.errors import DiskFull, RunError, is_disk_full
 
 PARTIAL = ".partial"
 _MOVING = f".moving{PARTIAL}"  # lists what is being moved into a folder that was there already
@@ -108,7 +108,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from None
+        kind = DiskFull if is_disk_full(error) else RunError
+        raise kind(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from None
 
 
 @contextmanager

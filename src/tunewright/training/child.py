@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from tunewright.config.spec import Spec
-from tunewright.errors import TunewrightError
+from tunewright.errors import TunewrightError, class_name
 from tunewright.runs.child import collect_less, die_with_parent
 from tunewright.runs.folder import Event, Run
 
@@ -40,7 +40,7 @@ class _Parent(logging.Handler):
             self.receive()
 
     def on_error(self, error: TunewrightError) -> None:
-        self.send("error", [type(error).__name__, str(error)])
+        self.send("error", [class_name(error), str(error)])
 
     def send(self, kind: str, content: Any = None) -> None:
         with self._sending, suppress(ConnectionError):

@@ -17,7 +17,7 @@ import torch
 from tunewright.config.spec import Spec
 from tunewright.distributed import failures, store
 from tunewright.distributed.roll import node_name
-from tunewright.errors import RunError, SpecError
+from tunewright.errors import RankKilled, RunError, SpecError, from_class_name
 from tunewright.launch.seat import LOOPBACK
 from tunewright.runs.folder import Event, Run, check_available
 from tunewright.training import hardware, ranks
@@ -77,7 +77,8 @@ class _Worker:
         how = f"exited with status {status}" if status > 0 else f"was killed by {signal.Signals(-status).name}"
         # Another rank may notice a kill first, and it cannot know the signal.
         what = failures.KILLED if status == -signal.SIGKILL else f"{how}. Anything that it printed is above."
-        raise RunError(f"Rank {self.rank} on {node_name()} {what}")
+        kind = RankKilled if -status in (signal.SIGKILL, signal.SIGTERM) else RunError
+        raise kind(f"Rank {self.rank} on {node_name()} {what}")
 
 
 @contextmanager
@@ -140,7 +141,7 @@ def _serve(
                 relay_signals()  # first, so that a signal that the listener sent takes effect at this very step
                 leader.send("go on")
             elif kind == "error":
-                raise failures.revive(*content)
+                raise from_class_name(*content)
             elif kind == "interrupted":
                 return False
         for worker in (worker for worker in workers if not worker.open):
