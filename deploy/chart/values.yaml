@@ -18,14 +18,14 @@ operator:
 service:
   tokenSecret: ""  # a Secret whose key `token` every request must bring
   noAuth: false  # instead, let in anyone who can reach the service
-  database: ""  # postgresql://USER@HOST:PORT/NAME. By default, SQLite on the claim
+  database: ""  # postgresql://USER@HOST:PORT/NAME. By default, SQLite on the PVC
   passwordSecret: ""  # a Secret whose key `password` is the database's
   modelConfig: ""  # a ConfigMap whose key `models.yaml` is a catalogue
   args: []  # more flags for `tunewright serve`
   env: []
   resources:
     requests: {cpu: 500m, memory: 1Gi}
-  storage:  # the claim RELEASE-home, which outlives the release
+  storage:  # the PVC RELEASE-home, which outlives the release
     class: ""
     size: 50Gi
   ingress:

@@ -6,11 +6,10 @@ import subprocess
 import uuid
 
 import pytest
-from lightkube.resources.core_v1 import Pod
-from lightkube.types import PatchType
 
-from tunewright.operator.api import Api, type_of
-from tunewright.operator.objects import VERSIONS
+from tunewright.launch.kubernetes.client import RESOURCES, KubernetesClient
+from tunewright.launch.kubernetes.settings import PVC
+from tunewright.operator.manifests import CHILD_KINDS
 
 from support.kubernetes import eventually
 from support.manifests import (
@@ -25,11 +24,12 @@ from support.manifests import (
     sample,
     secret,
 )
+from support.namespace import Namespace
 from support.outside import command_after, shared
 
-USER, CLAIM = "system:serviceaccount:operators:tunewright", "PersistentVolumeClaim"
+USER = "system:serviceaccount:operators:tunewright"
 MODELS, FINALIZER = "finetuning-ms-models-pvc", "finalizer.nemocustomizer.apps.nvidia.com"
-WITHOUT_GRACE = "from tunewright.operator import reconciling; reconciling._GRACE *= 0"
+WITHOUT_GRACE = "from tunewright.operator import controller; controller._GRACE *= 0"
 
 
 class Operator:
@@ -41,7 +41,7 @@ class Operator:
             "--set=image.repository={},image.tag={}".format(*image),
         ]
         plane.helm("upgrade", "--install", "tunewright", CHART, "--skip-crds", *options)
-        own = container(Api(plane.client, "operators").get("Deployment", "tunewright"))
+        own = container(KubernetesClient(plane.http, "operators").get("Deployment", "tunewright"))
         self._command = [*command_after(WITHOUT_GRACE), *own["command"][1:], *own["args"]]
         self._variables = os.environ | {"KUBECONFIG": str(plane.kubeconfig_of("operators", "tunewright"))}
 
@@ -58,9 +58,7 @@ class Team:
     """A namespace that admits only pods of the restricted standard, and a resource in it."""
 
     def __init__(self, plane, namespace):
-        self.plane, self.namespace, self.api, self.kind = plane, namespace, Api(plane.client, namespace), None
-        metadata = {"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
-        plane.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        self.plane, self.namespace, self.api, self.kind = plane, namespace, Namespace(plane, namespace), None
 
     def kubectl(self, *arguments, **options):
         return self.plane.kubectl("--namespace", self.namespace, *arguments, **options)
@@ -75,8 +73,7 @@ class Team:
         return self.api.get(kind, name)
 
     def edit(self, kind, name=NAME, **changes):
-        """As a controller would."""
-        self.plane.client.patch(type_of(kind), name, changes, namespace=self.namespace, patch_type=PatchType.MERGE)
+        self.api.patch(self.api.path(kind, name), changes)
 
     def nudge(self):
         """Brings the next pass forward."""
@@ -96,11 +93,11 @@ class Team:
         return self.condition(kind)["message"]
 
     def pods(self):
-        return self.api.labelled("Pod", {})
+        return self.api.find("Pod")
 
     def set_pod(self, status):
         name = eventually(self.pods)[0]["metadata"]["name"]
-        self.plane.client.patch(Pod.Status, name, {"status": status}, namespace=self.namespace)
+        self.api.set_status("Pod", name, **status)
 
     def become_ready(self):
         self.set_pod(
@@ -110,9 +107,7 @@ class Team:
         return self.reaches("Ready", "Ready")
 
     def events(self):
-        return {
-            one["reason"]: one for one in self.api.labelled("Event", {}) if one["source"]["component"] == "tunewright"
-        }
+        return {one["reason"]: one for one in self.api.find("Event") if one["source"]["component"] == "tunewright"}
 
     def requests(self):
         asked = [one for one in self.plane.requests() if one["user"]["username"] == USER]
@@ -137,7 +132,7 @@ class Team:
 
 
 def stand_in_crd(kind):
-    group, version = VERSIONS[kind].split("/")
+    group, version = RESOURCES[kind][0].split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
     names = {"kind": kind, "plural": f"{kind.lower()}s"}
@@ -197,9 +192,9 @@ def test_nvidias_samples_apply_unchanged_and_become_ready(operator):
     assert team.writes_in_a_whole_pass() == []
 
     team.api.delete(team.kind, NAME)
-    eventually(lambda: not any(team.get(kind) for kind in VERSIONS))
+    eventually(lambda: not any(team.get(kind) for kind in CHILD_KINDS))
     for name in (MODELS, f"{NAME}-home"):
-        assert not {"ownerReferences", "deletionTimestamp"} & team.get(CLAIM, name)["metadata"].keys()
+        assert not {"ownerReferences", "deletionTimestamp"} & team.get(PVC, name)["metadata"].keys()
 
 
 def test_deleted_and_edited_children_are_restored(team):
@@ -323,10 +318,10 @@ def test_what_others_manage_is_left_alone_until_they_let_go(team):
         },
         {"kind": "Service", "metadata": owned, "spec": {"selector": {"app": NAME}, "ports": ports}},
         {"kind": "HorizontalPodAutoscaler", "metadata": owned, "spec": {"maxReplicas": 2, "scaleTargetRef": scaled}},
-        {"kind": CLAIM, "metadata": owned | {"name": MODELS}, "spec": storage},
+        {"kind": PVC, "metadata": owned | {"name": MODELS}, "spec": storage},
         {"kind": "ConfigMap", "metadata": {"name": NAME}, "data": {"someone": "else's"}},
     ]
-    items = [{"apiVersion": VERSIONS.get(one["kind"], "v1")} | one for one in left]
+    items = [{"apiVersion": RESOURCES[one["kind"]][0]} | one for one in left]
     team.kubectl(
         "create",
         "--field-manager=manager",
@@ -345,5 +340,5 @@ def test_what_others_manage_is_left_alone_until_they_let_go(team):
     service = team.get("Service")["spec"]
     assert (service["clusterIP"], len(service["ports"])) == (address, 1) and "app" not in service["selector"]
     assert container(team.get("Deployment"))["image"] == IMAGE
-    assert not team.get(CLAIM, MODELS)["metadata"].get("ownerReferences")
+    assert not team.get(PVC, MODELS)["metadata"].get("ownerReferences")
     assert not team.get("HorizontalPodAutoscaler")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sqlalchemy import make_url
 
 from tunewright.launch.kubernetes.settings import Cluster
-from tunewright.operator.crd import crd
-from tunewright.operator.faults import Fault
+from tunewright.operator.chart import crd
+from tunewright.operator.spec import ReconcileError
 from tunewright.service.catalogue.reading import read_catalogue
 
 from support.manifests import IMAGE, NAME, RELEASES, SECRETS, container, everything, of_kind, plan, sample, secret
@@ -88,7 +88,7 @@ def test_each_field_changes_an_object_or_is_reported():
     def outcome(spec):
         try:
             return plan(full | {"spec": spec}, *others, *SECRETS)
-        except Fault as fault:
+        except ReconcileError as fault:
             return fault
 
     def changed(value, path, schema):
@@ -110,7 +110,7 @@ def test_each_field_changes_an_object_or_is_reported():
         name, after = path[-1], []
         for base, old in zip(bases, before, strict=True):
             new = outcome(changed(base, path, schema))
-            after.append(new != old and not (isinstance(new, Fault) and new.reason == "InvalidSpec"))
+            after.append(new != old and not (isinstance(new, ReconcileError) and new.reason == "InvalidSpec"))
         if not any(after):
             silent.add(".".join(map(str, path)))
     always = {"modelDownloadJobs.ngcAPISecret.key", "nemoDatastoreTools.image", "wandb.encryptionKey"}
@@ -152,7 +152,7 @@ def test_a_second_name_is_added_to_the_first():
     assert cluster(made).callback_url == cluster(planned()).callback_url
 
 
-def test_what_is_asked_in_vain_of_the_model_claim_is_reported():
+def test_what_is_asked_in_vain_of_the_model_pvc_is_reported():
     resource, training, models = sample(trainingConfig={"modelPVC": {"size": "200Gi", "storageClass": "fast"}})
     models["data"]["models"] = models["data"]["models"].replace("model_uri: ngc://nvidia/nemo/llama-3_2-1b:2.0", "")
 
@@ -191,7 +191,7 @@ def test_several_servers_need_a_home_that_they_can_share():
     assert replicas(held) == 1 and any("ReadWriteMany" in note for note in held.notes["Unsupported"])
     assert replicas(planned(replicas=3, trainingConfig=many)) == 3
     assert replicas(planned(replicas=3, trainingConfig=many, databaseConfig=None)) == 1
-    assert replicas(plan(*sample(replicas=3, trainingConfig=many), *SECRETS, *held.claims)) == 1
+    assert replicas(plan(*sample(replicas=3, trainingConfig=many), *SECRETS, *held.pvcs)) == 1
 
 
 def test_servers_of_two_releases_never_run_together():
@@ -239,7 +239,7 @@ def test_unknown_keys_and_models_are_reported():
     ],
 )
 def test_a_fault_names_its_cause(changes, reason, words):
-    with pytest.raises(Fault, match=words) as fault:
+    with pytest.raises(ReconcileError, match=words) as fault:
         planned(**changes)
     assert fault.value.reason == reason
 
@@ -262,11 +262,11 @@ def test_any_training_file_is_used_or_refused(place, value):
     file = {"kind": "ConfigMap", "metadata": {"name": "t"}, "data": {"training": place % value}}
     try:
         assert cluster(plan(bare(trainingConfig={"configMap": {"name": "t"}}), file)).namespace == "nemo"
-    except Fault as fault:
+    except ReconcileError as fault:
         assert fault.reason in ("InvalidConfigMap", "SecretMissing")
 
 
 def test_without_its_packages_the_operator_says_what_to_install():
-    command = command_after("import sys; sys.modules['kopf'] = None")
+    command = command_after("import sys; sys.modules['lightkube'] = None")
     done = subprocess.run([*command, "operator"], capture_output=True, text=True)
     assert done.returncode == 2 and "tunewright[kubernetes]" in done.stderr

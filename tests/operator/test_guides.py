@@ -9,8 +9,8 @@ import subprocess
 import pytest
 import yaml
 
-from tunewright.launch.kubernetes.api import CLAIMS, PODS, SECRETS, SERVICES, VOLCANO_JOBS
 from tunewright.launch.kubernetes.attempt import object_name
+from tunewright.launch.kubernetes.settings import PVC, VOLCANO_JOB
 from tunewright.runs.folder import Run
 
 from support import jobs
@@ -20,9 +20,7 @@ from support.namespace import Namespace
 from support.outside import ROOT
 from support.service import Client
 
-CUSTOMIZERS = "apis/apps.tunewright/v1alpha1 customizers"
-NEMO_CUSTOMIZERS = "apis/apps.nvidia.com/v1alpha1 nemocustomizers"
-IMPATIENT = "from tunewright.launch.kubernetes import link; link._PATIENCE_SECONDS = 3"
+IMPATIENT = "from tunewright.launch.kubernetes import pod; pod._RETRY_SECONDS = 3"
 OPTION = {"training_type": "sft", "finetuning_type": "lora", "num_gpus": 1}
 MODEL = {"enabled": True, "model_path": "tiny", "num_parameters": 50_000, "max_seq_length": 512}
 OLD_MODELS = "finetuning-ms-models-pvc"
@@ -46,7 +44,7 @@ def kubelet(kubernetes, tmp_path_factory, checkpoint):
     models = {"models": yaml.safe_dump({"test/tiny": MODEL | {"training_options": [OPTION]}})}
     shared = {"create": True, "storageClass": "nfs", "subPath": "team/models"}
     ours = {"apiVersion": "apps.tunewright/v1alpha1", "kind": "Customizer", "metadata": {"name": "tuner"}}
-    cluster.apply(
+    cluster.kubectl_apply(
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "models"}, "data": models},
         ours | {"spec": {"modelConfig": {"name": "models"}, "trainingConfig": {"modelPVC": shared}}},
     )
@@ -57,11 +55,11 @@ def kubelet(kubernetes, tmp_path_factory, checkpoint):
         kubelet.until(lambda: is_ready(cluster))
         yield kubelet
     kubernetes.helm("uninstall", "tunewright", "--namespace", cluster.name)
-    cluster.delete(CUSTOMIZERS, "tuner")
+    cluster.delete("Customizer", "tuner")
 
 
 def is_ready(cluster):
-    resource = cluster.get(CUSTOMIZERS, "tuner")
+    resource = cluster.get("Customizer", "tuner")
     conditions = {one["type"]: one for one in resource.get("status", {}).get("conditions", [])}
     ready = conditions.get("Ready", {})
     return (ready.get("status"), ready.get("observedGeneration")) == ("True", resource["metadata"]["generation"])
@@ -80,7 +78,7 @@ def test_a_job_whose_pod_gave_up_on_the_server_completes_and_its_workspace_can_b
         server.paused = True
         server.signal(signal.SIGKILL)
         kubelet.until(lambda: first.phase != "Running" and not is_ready(cluster))
-        (container,) = cluster.get(PODS, first.name)["status"]["containerStatuses"]
+        (container,) = cluster.get("Pod", first.name)["status"]["containerStatuses"]
         assert container["state"]["terminated"]["exitCode"] == os.EX_TEMPFAIL
         trained = workspace.events()
         assert workspace.events("end")
@@ -102,28 +100,28 @@ def test_a_job_whose_pod_gave_up_on_the_server_completes_and_its_workspace_can_b
     assert {path.stat().st_uid for path in run.rglob("*")} == {
         kubelet.pods["rescue"].spec["securityContext"]["runAsUser"]
     }
-    cluster.delete(PODS, "rescue")
+    cluster.delete("Pod", "rescue")
 
     cluster.plane.shell(commands("kubernetes.md", "delete vcjob"), cluster.name)
-    left = (VOLCANO_JOBS, PODS, CLAIMS, SECRETS, SERVICES)
-    kubelet.until(lambda: not any(cluster.find(kind, labelSelector="tunewright/job") for kind in left))
-    assert {claim["metadata"]["name"] for claim in cluster.find(CLAIMS)} >= {"tuner-home", "tuner-pvc"}
+    left = (VOLCANO_JOB, "Pod", PVC, "Secret", "Service")
+    kubelet.until(lambda: not any(cluster.find(kind, labels="tunewright/job") for kind in left))
+    assert {claim["metadata"]["name"] for claim in cluster.find(PVC)} >= {"tuner-home", "tuner-pvc"}
 
 
 def test_the_old_address_is_taken_over_and_the_old_models_stay(kubelet):
     cluster, old = kubelet.cluster, sample()[0]
-    cluster.apply(old)
-    uid = cluster.get(NEMO_CUSTOMIZERS, NAME)["metadata"]["uid"]
+    cluster.kubectl_apply(old)
+    uid = cluster.get("NemoCustomizer", NAME)["metadata"]["uid"]
     owned = {"ownerReferences": [{key: old[key] for key in ("apiVersion", "kind")} | {"name": NAME, "uid": uid}]}
     storage = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    cluster.create(CLAIMS, {"metadata": owned | {"name": OLD_MODELS}, "spec": storage})
-    cluster.create(SERVICES, {"metadata": owned | {"name": NAME}, "spec": {"ports": [{"port": 8000}]}})
+    cluster.create(PVC, {"metadata": owned | {"name": OLD_MODELS}, "spec": storage})
+    cluster.create("Service", {"metadata": owned | {"name": NAME}, "spec": {"ports": [{"port": 8000}]}})
     before = latest(kubelet, "tuner-")
 
     cluster.plane.shell(commands("migrating.md", "patch pvc").replace(" --namespace nemo", ""), cluster.name)
     kubelet.until(lambda: latest(kubelet, "tuner-") is not before and is_ready(cluster))
-    assert [one["name"] for one in cluster.get(SERVICES, NAME)["metadata"]["ownerReferences"]] == ["tuner"]
-    assert "deletionTimestamp" not in cluster.get(CLAIMS, OLD_MODELS)["metadata"]
+    assert [one["name"] for one in cluster.get("Service", NAME)["metadata"]["ownerReferences"]] == ["tuner"]
+    assert "deletionTimestamp" not in cluster.get(PVC, OLD_MODELS)["metadata"]
     with Client(f"http://127.0.0.1:{kubelet.network.let_in(8000)}") as api:
         reply = api.get("/v1/customization/configs", headers={"host": f"{NAME}.{cluster.name}:8000"})
         assert [config["name"] for config in reply.json()["data"]] == ["tiny"]

@@ -18,8 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tunewright.launch.kubernetes.api import CLAIMS, PODS, SECRETS, SERVICES
-from tunewright.launch.kubernetes.settings import NEEDS_GPU
+from tunewright.launch.kubernetes.settings import NEEDS_GPU, PVC
 
 from support import volcano
 from support.network import Network
@@ -75,7 +74,7 @@ class Kubelet(ExitStack):
 
     def _pass(self):
         volcano.play(self.cluster)
-        pods = self.cluster.find(PODS)
+        pods = self.cluster.find("Pod")
         if new := [pod for pod in pods if "nodeName" not in pod["spec"]]:
             self._name(pods)
         for pod in new:
@@ -91,7 +90,7 @@ class Kubelet(ExitStack):
             name for other in self.pods.values() if other.phase in ("Pending", "Running") for name in other.claims
         }
         for name in _claims(pod):
-            claim = self.cluster.get(CLAIMS, name)
+            claim = self.cluster.get(PVC, name)
             if not claim or (name in in_use and "ReadWriteMany" not in claim["spec"]["accessModes"]):
                 return False
             if (
@@ -99,11 +98,11 @@ class Kubelet(ExitStack):
                 and "ReadWriteMany" in claim["spec"]["accessModes"]
             ):
                 return False
-            self.cluster.set_status(CLAIMS, name, phase="Bound")
+            self.cluster.set_status(PVC, name, phase="Bound")
         return True
 
     def _name(self, pods):
-        services = {service["metadata"]["name"] for service in self.cluster.find(SERVICES)}
+        services = {service["metadata"]["name"] for service in self.cluster.find("Service")}
         self._hosts |= {f"{name}.{self.cluster.name}.svc" for name in services} | set(map(_hostname, pods))
         self._hosts |= {
             f"{_hostname(pod)}.{name}" for pod in pods if (name := pod["spec"].get("subdomain")) in services
@@ -143,7 +142,7 @@ class Pod:
     def renew_token(self):
         """The old one stops working, as if it had expired: each is bound to a Secret that goes with it."""
         plane, old, self._lease = self._cluster.plane, self._lease, f"lease-{uuid.uuid4().hex}"
-        self._cluster.create(SECRETS, {"metadata": {"name": self._lease, "labels": {"lease": ""}}})
+        self._cluster.create("Secret", {"metadata": {"name": self._lease, "labels": {"lease": ""}}})
         bound = "--bound-object-kind=Secret", f"--bound-object-name={self._lease}"
         token = plane.token_of(self._cluster.name, self.spec["serviceAccountName"], *bound)
         (account := self.folder / "account").mkdir(exist_ok=True)
@@ -156,14 +155,14 @@ class Pod:
             (account / "new").write_text(text)
             (account / "new").replace(account / name)
         if old:
-            self._cluster.delete(SECRETS, old)
+            self._cluster.delete("Secret", old)
 
     def tend(self, deadline):
         if self._process and (status := self._process.poll()) is not None:
             self._ended(status if status >= 0 else 128 - status)
         if self._ready != (ready := bool(self._process) and self.phase == "Running" and self._passes_probes()):
             self._ready = ready
-            self._cluster.set_status(PODS, self.name, conditions=[{"type": "Ready", "status": str(ready)}])
+            self._cluster.set_status("Pod", self.name, conditions=[{"type": "Ready", "status": str(ready)}])
         if deadline and not self._process:
             self.phase = "Gone"
             self._cluster.drop(self.name)
@@ -202,7 +201,7 @@ class Pod:
         self._states[container["name"]] = {"name": container["name"], "state": state, **fixed}
         main = [one for name, one in self._states.items() if name == self._main["name"]]
         others = [one for one in self._states.values() if one not in main]
-        self._cluster.set_status(PODS, self.name, phase=phase, containerStatuses=main, initContainerStatuses=others)
+        self._cluster.set_status("Pod", self.name, phase=phase, containerStatuses=main, initContainerStatuses=others)
         self.phase = phase  # last, so that a test that sees it finds it in the cluster too
 
     def _start(self, container):
@@ -261,7 +260,7 @@ class Pod:
         top = self._kubelet.volume(claim["claimName"]) if claim else self.folder / "volumes" / volume["name"]
         top.mkdir(parents=True, exist_ok=True)
         user, group = (self.spec["securityContext"].get(key) for key in ("runAsUser", "fsGroup"))
-        if claim and self._cluster.get(CLAIMS, claim["claimName"])["spec"].get("storageClassName") == "nfs":
+        if claim and self._cluster.get(PVC, claim["claimName"])["spec"].get("storageClassName") == "nfs":
             os.chown(top, user, -1)  # by its administrator, since fsGroup does not apply
         elif group:
             os.chown(top, -1, group)
@@ -270,7 +269,7 @@ class Pod:
             source.mkdir(parents=True)
             source.chmod(top.stat().st_mode)
         if "configMap" in volume:
-            for name, text in self._cluster.get("api/v1 configmaps", volume["configMap"]["name"])["data"].items():
+            for name, text in self._cluster.get("ConfigMap", volume["configMap"]["name"])["data"].items():
                 (top / name).write_text(text)
         return mount["mountPath"], source, mount.get("readOnly", False)
 

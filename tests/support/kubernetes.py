@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from lightkube import Client, KubeConfig
+from tunewright.launch.kubernetes.client import connect
 
 from support.outside import ROOT, absent, shared
 from support.postgres import free_port
@@ -44,7 +44,7 @@ def eventually(check, seconds=90):
 
 
 class ControlPlane:
-    """`kubeconfig` and `client` are the administrator's."""
+    """`kubeconfig` and `http` are the administrator's."""
 
     def __init__(self, folder):
         self.folder, self.programs, self.port = folder, programs(), free_port()
@@ -120,7 +120,8 @@ class ControlPlane:
             service_account_signing_key_file=key,
         )
         eventually(lambda: time.sleep(0.5) or self.kubectl("get", "--raw", "/readyz", check=False).returncode == 0, 180)
-        self.client = Client(KubeConfig.from_file(self.kubeconfig), field_manager="test", trust_env=False)
+        self.http = connect(str(self.kubeconfig))
+        self.http.timeout = 60
         for path in sorted(shared("reference/kubernetes/crds").glob("*.yaml")):  # NVIDIA's and Volcano's
             self.kubectl("create", "--validate=false", "--filename", path)
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")

@@ -7,8 +7,7 @@ import functools
 import yaml
 
 from tunewright.operator.desired import desired
-from tunewright.operator.images import OwnImage
-from tunewright.operator.inputs import Inputs
+from tunewright.operator.inputs import Inputs, OwnImage
 from tunewright.operator.spec import read_resource
 
 from support.outside import ROOT, shared

@@ -1,17 +1,17 @@
 """Volcano's controller and webhook, as far as section 9 of the reference describes them."""
 
-from tunewright.launch.kubernetes.api import PODS, SERVICES, VOLCANO_JOBS
+from tunewright.launch.kubernetes.settings import VOLCANO_JOB
 
 
 def play(cluster):
     """One pass over the namespace's Volcano Jobs."""
-    for job in cluster.find(VOLCANO_JOBS):
+    for job in cluster.find(VOLCANO_JOB):
         name, phase = job["metadata"]["name"], job.get("status", {}).get("state", {}).get("phase")
         if not phase:
             _create(cluster, job)
-            cluster.set_status(VOLCANO_JOBS, name, state={"phase": "Pending"})
+            cluster.set_status(VOLCANO_JOB, name, state={"phase": "Pending"})
         elif phase in ("Pending", "Running") and (now := _phase(cluster, job)) != phase:
-            cluster.set_status(VOLCANO_JOBS, name, state={"phase": now})
+            cluster.set_status(VOLCANO_JOB, name, state={"phase": now})
 
 
 def _create(cluster, job):
@@ -23,7 +23,9 @@ def _create(cluster, job):
     owner = {"apiVersion": job["apiVersion"], "kind": "Job", "name": name, "uid": job["metadata"]["uid"]}
     own, owners = {"volcano.sh/job-name": name}, {"ownerReferences": [owner | {"controller": True}]}
     if plugins:
-        cluster.create(SERVICES, {"metadata": {"name": name, **owners}, "spec": {"clusterIP": "None", "selector": own}})
+        cluster.create(
+            "Service", {"metadata": {"name": name, **owners}, "spec": {"clusterIP": "None", "selector": own}}
+        )
     for task, index in seats:
         pod, template = f"{name}-{task['name']}-{index}", task["template"]
         assert len(pod) <= 63
@@ -36,16 +38,16 @@ def _create(cluster, job):
             containers = [one | {"env": one.get("env", []) + added} for one in body["containers"]]
             body |= {"containers": containers, "hostname": pod, "subdomain": name}
         metadata = template["metadata"] | owners | {"name": pod, "labels": template["metadata"]["labels"] | own}
-        cluster.create(PODS, {"metadata": metadata, "spec": body})
+        cluster.create("Pod", {"metadata": metadata, "spec": body})
 
 
 def _phase(cluster, job):
-    pods = cluster.find(PODS, labelSelector=f"volcano.sh/job-name={job['metadata']['name']}")
+    pods = cluster.find("Pod", labels=f"volcano.sh/job-name={job['metadata']['name']}")
     phases = [pod["status"]["phase"] for pod in pods]
     if len(pods) < sum(task["replicas"] for task in job["spec"]["tasks"]):
         assert {"event": "PodEvicted", "action": "TerminateJob"} in job["spec"]["policies"], "no other is played"
         for pod in (pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")):
-            cluster.delete(PODS, pod["metadata"]["name"])
+            cluster.delete("Pod", pod["metadata"]["name"])
         return "Terminated"
     if set(phases) <= {"Succeeded", "Failed"}:
         return "Failed" if "Failed" in phases else "Completed"

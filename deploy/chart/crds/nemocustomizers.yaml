@@ -24,7 +24,7 @@ spec:
             type: object
             properties:
               env:
-                description: Variables. They override those that the operator sets.
+                description: Environment variables. They override those that the operator sets.
                 type: array
                 items:
                   type: object
@@ -73,7 +73,7 @@ spec:
               userID: {type: integer}
               groupID: {type: integer}
               runtimeClass: {type: string}
-              replicas: {type: integer, minimum: 1, description: 'More than one needs PostgreSQL, and a ReadWriteMany claim
+              replicas: {type: integer, minimum: 1, description: 'More than one needs PostgreSQL, and a ReadWriteMany PVC
                   NAME-home.'}
               scale:
                 type: object
@@ -188,7 +188,7 @@ spec:
                       user: {type: string, minLength: 1}
                       secretName: {type: string, minLength: 1}
                       passwordKey: {type: string}
-                description: PostgreSQL. Without it, SQLite on the server's claim.
+                description: PostgreSQL. Without it, SQLite on the server's PVC.
               datastore:
                 type: object
                 required: [endpoint]
@@ -288,7 +288,7 @@ spec:
                 type: object
                 properties:
                   env:
-                    description: Variables. They override those that the operator sets.
+                    description: Environment variables. They override those that the operator sets.
                     type: array
                     items:
                       type: object
@@ -334,12 +334,12 @@ spec:
                       volumeAccessMode: {type: string}
                       size: {type: string}
                       name: {type: string, description: 'By default, NAME-pvc.'}
-                      create: {description: Make the claim if it is absent. It outlives the resource., type: boolean}
+                      create: {description: Create the PVC if it is absent. It outlives the resource., type: boolean}
                       subPath: {type: string}
                       annotations:
                         type: object
                         additionalProperties: {type: string}
-                    description: Keeps base models. The server's own claim, NAME-home, is made with the same class, mode and
+                    description: Caches base models. The server's own PVC, NAME-home, is made with the same class, mode and
                       size.
                   workspacePVC:
                     type: object
@@ -348,9 +348,9 @@ spec:
                       volumeAccessMode: {type: string}
                       size: {type: string}
                       mountPath: {type: string}
-                    description: The claim that each job gets.
+                    description: The PVC that each job gets.
                   networkConfig:
-                    description: Variables for jobs of several nodes.
+                    description: Environment variables for jobs on several nodes.
                     type: array
                     items:
                       type: object

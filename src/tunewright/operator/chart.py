@@ -45,23 +45,23 @@ def _operator_rules() -> list[Manifest]:
         return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
 
     return [
-    rule("apps.nvidia.com", "nemocustomizers", "get list watch"),
-    rule("apps.nvidia.com", "nemocustomizers/status", "patch"),
-    rule("apps.tunewright", "customizers", "get list watch"),
-    rule("apps.tunewright", "customizers/status", "patch"),
-    rule("", "secrets", "get"),
-    rule("", "pods", "list"),
-    rule("", "events", "get create patch"),
-    rule("", "persistentvolumeclaims", "get create patch delete"),  # removing an owner needs delete
-    rule("", "serviceaccounts configmaps services"),
-    rule("rbac.authorization.k8s.io", "roles rolebindings"),
-    rule("apps", "deployments"),
-    rule("autoscaling", "horizontalpodautoscalers"),
-    rule("networking.k8s.io", "ingresses"),
-    rule("gateway.networking.k8s.io", "httproutes"),
-    rule("monitoring.coreos.com", "servicemonitors"),
-    *SERVER_RULES,
-]
+        rule("apps.nvidia.com", "nemocustomizers", "get list watch"),
+        rule("apps.nvidia.com", "nemocustomizers/status", "patch"),
+        rule("apps.tunewright", "customizers", "get list watch"),
+        rule("apps.tunewright", "customizers/status", "patch"),
+        rule("", "secrets", "get"),
+        rule("", "pods", "list"),
+        rule("", "events", "get create patch"),
+        rule("", "persistentvolumeclaims", "get create patch delete"),  # removing an owner needs delete
+        rule("", "serviceaccounts configmaps services"),
+        rule("rbac.authorization.k8s.io", "roles rolebindings"),
+        rule("apps", "deployments"),
+        rule("autoscaling", "horizontalpodautoscalers"),
+        rule("networking.k8s.io", "ingresses"),
+        rule("gateway.networking.k8s.io", "httproutes"),
+        rule("monitoring.coreos.com", "servicemonitors"),
+        *SERVER_RULES,
+    ]
 
 
 def crd(kind: str) -> Manifest:

@@ -6,7 +6,15 @@ from typing import Any
 
 from tunewright.launch.kubernetes.settings import SERVER_RULES, Manifest
 from tunewright.operator import manifests
-from tunewright.operator.inputs import Inputs, access_token, access_token_secret, is_nvidias, references, server_env, wandb_key
+from tunewright.operator.inputs import (
+    Inputs,
+    access_token,
+    access_token_secret,
+    is_nvidias,
+    references,
+    server_env,
+    wandb_key,
+)
 from tunewright.operator.spec import Customizer, Section
 from tunewright.service.catalogue.ngc import equivalent
 from tunewright.service.catalogue.objects import NewTarget

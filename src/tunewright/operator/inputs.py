@@ -15,7 +15,18 @@ from pydantic import Field, ValidationError
 
 from tunewright.errors import SpecError
 from tunewright.launch.kubernetes.settings import FORWARDED_PREFIXES, PVC, Manifest, escape, non_empty
-from tunewright.operator.spec import REFERENCE_KINDS, WANDB_PROJECT, Customizer, CustomizerSpec, EnvVar, Image, Otel, ReconcileError, Section, first_problem
+from tunewright.operator.spec import (
+    REFERENCE_KINDS,
+    WANDB_PROJECT,
+    Customizer,
+    CustomizerSpec,
+    EnvVar,
+    Image,
+    Otel,
+    ReconcileError,
+    Section,
+    first_problem,
+)
 from tunewright.service.catalogue.reading import Declared, parse_yaml, read_catalogue
 
 

@@ -13,11 +13,40 @@ from lightkube.utils.quantity import parse_quantity
 from pydantic import ValidationError
 
 from tunewright.launch.kubernetes.client import RESOURCES
-from tunewright.launch.kubernetes.settings import CONTAINER_SECURITY_CONTEXT, PVC, Cluster, Manifest, ModelVolume, Workspace, escape, non_empty, pod_security_context
-from tunewright.operator.inputs import Inputs, access_token, access_token_secret, merge_env, references, server_env, tracker_secrets
+from tunewright.launch.kubernetes.settings import (
+    CONTAINER_SECURITY_CONTEXT,
+    PVC,
+    Cluster,
+    Manifest,
+    ModelVolume,
+    Workspace,
+    escape,
+    non_empty,
+    pod_security_context,
+)
+from tunewright.operator.inputs import (
+    Inputs,
+    access_token,
+    access_token_secret,
+    merge_env,
+    references,
+    server_env,
+    tracker_secrets,
+)
 from tunewright.operator.spec import Customizer, IngressPath, Labels, ReconcileError, first_problem
 
-CHILD_KINDS = ("ServiceAccount", "Role", "RoleBinding", "ConfigMap", "Service", "Deployment", "Ingress", "HTTPRoute", "HorizontalPodAutoscaler", "ServiceMonitor")
+CHILD_KINDS = (
+    "ServiceAccount",
+    "Role",
+    "RoleBinding",
+    "ConfigMap",
+    "Service",
+    "Deployment",
+    "Ingress",
+    "HTTPRoute",
+    "HorizontalPodAutoscaler",
+    "ServiceMonitor",
+)
 OWNER_LABEL = "tunewright/owner"
 CLUSTER_FILE, MODELS_FILE = "cluster.json", "models.yaml"
 

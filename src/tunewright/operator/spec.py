@@ -31,7 +31,7 @@ class ReconcileError(SpecError):
 
 
 class Section(BaseModel):
-    """A part of the resource. It keeps unknown fields to report them, since any release of NVIDIA's CRD may be in use."""
+    """A part of the resource. Unknown fields are kept and reported, since NVIDIA's CRD may be of any release."""
 
     model_config = ConfigDict(frozen=True, extra="allow", alias_generator=to_camel, use_attribute_docstrings=True)
 
@@ -90,7 +90,6 @@ class PodSettings(Section):
     @property
     def merged_affinity(self) -> Manifest | None:
         return non_empty(podAffinity=self.pod_affinity) | (self.affinity or {}) or None
-
 
 
 class ServiceConfig(Section):
@@ -198,7 +197,6 @@ class Otel(Section):
     """Do not export the server's log."""
     log_level: Literal["INFO", "DEBUG"] = "INFO"
     """DEBUG is unsupported."""
-
 
 
 class Credentials(Section):

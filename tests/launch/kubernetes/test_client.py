@@ -1,16 +1,14 @@
 import pytest
-from lightkube import ApiError
-from lightkube.resources.core_v1 import Secret
 
 from tunewright.errors import SpecError
-from tunewright.launch.kubernetes.client import connect
+from tunewright.launch.kubernetes.client import ApiError, KubernetesClient, connect
 
 
 def test_the_client_has_the_rights_of_its_kubeconfig(kubernetes, monkeypatch):
     kubernetes.kubectl("create", "serviceaccount", "nobody")
     monkeypatch.setenv("KUBECONFIG", str(kubernetes.kubeconfig_of("default", "nobody")))
     with pytest.raises(ApiError, match="system:serviceaccount:default:nobody"):
-        list(connect().list(Secret))
+        KubernetesClient(connect(), "default").find("Secret")
 
 
 @pytest.mark.parametrize("text", [None, "", "users: [token: hidden", "- hidden"])

@@ -1,24 +1,26 @@
 """The launcher under the server's own rights, on a real API server. No pod runs: the tests write their statuses."""
 
+import errno
 import json
 import os
 import random
 import re
 import socket
+import sys
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunewright.errors import RunError, SpecError, Unanswered
-from tunewright.launch.kubernetes import launcher, states
-from tunewright.launch.kubernetes import pod as pod_module
-from tunewright.launch.kubernetes.api import CLAIMS, EVENTS, JOBS, PODS, SECRETS, SERVICES, VOLCANO_JOBS, Api
+from tunewright.errors import DISK_FULL_STATUS, RANK_KILLED_STATUS, RunError, SpecError, Unanswered
+from tunewright.launch.kubernetes import client, launcher
+from tunewright.launch.kubernetes import pod as in_pod
 from tunewright.launch.kubernetes.attempt import object_name
-from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN, URL, Link, Mirror, fetch, launchers, signal
-from tunewright.launch.kubernetes.settings import NEEDS_GPU, SERVER_RULES, Cluster
-from tunewright.launch.kubernetes.states import judge
+from tunewright.launch.kubernetes.client import KubernetesClient
+from tunewright.launch.kubernetes.launcher import job_state
+from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN_VARIABLE, URL_VARIABLE, CallbackClient, Uploader
+from tunewright.launch.kubernetes.settings import NEEDS_GPU, PVC, SERVER_RULES, VOLCANO_JOB, Cluster
 from tunewright.runs.folder import MARKER, Run, RunWriter
 from tunewright.service.jobs import workspaces
 from tunewright.service.jobs.commands import Commands
@@ -52,12 +54,12 @@ class Service:
         return jobs.submit(self.api, jobs.upload(self.api, files), f"default/{name}")
 
     def find(self, kind, job):
-        return self.cluster.find(kind, labelSelector=f"tunewright/job={job}")
+        return self.cluster.find(kind, labels=f"tunewright/job={job}")
 
     def pods(self, job, step="train", count=1):
         def waiting():
             volcano.play(self.cluster)
-            pods = [pod for pod in self.find(PODS, job) if pod["status"]["phase"] == "Pending"]
+            pods = [pod for pod in self.find("Pod", job) if pod["status"]["phase"] == "Pending"]
             return len(pods := [pod for pod in pods if f"-{step}-" in pod["metadata"]["name"]]) == count and pods
 
         return eventually(waiting)
@@ -65,7 +67,7 @@ class Service:
     def end(self, pod, code):
         status = ended(code)["status"]
         status["containerStatuses"][0] |= {"image": "i", "imageID": "", "ready": False, "restartCount": 0}
-        self.cluster.set_status(PODS, pod["metadata"]["name"], **status)
+        self.cluster.set_status("Pod", pod["metadata"]["name"], **status)
 
     def says(self, job, pattern):
         def last():
@@ -77,7 +79,7 @@ class Service:
         return self.cluster.secret(pod["spec"]["containers"][0]["envFrom"][0]["secretRef"]["name"])
 
     def link(self, pod, monkeypatch):
-        for name in (URL, TOKEN):
+        for name in (URL_VARIABLE, TOKEN_VARIABLE):
             monkeypatch.setenv(name, self.variables(pod)[name])
 
 
@@ -93,7 +95,7 @@ def account(kubernetes):
     rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", **named}
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "server"}
     subject = {"kind": "ServiceAccount", "name": "server", "namespace": cluster.name}
-    cluster.apply(
+    cluster.kubectl_apply(
         {"apiVersion": "v1", "kind": "ServiceAccount", **named},
         rbac | {"kind": "Role", "rules": SERVER_RULES},
         rbac | {"kind": "RoleBinding", "roleRef": role, "subjects": [subject]},
@@ -128,18 +130,18 @@ def service(account, tmp_path_factory, checkpoint):
 
 def test_the_reason_for_waiting_and_a_cancel_reach_the_api(service):
     job, cluster = service.submit(nodes=2), service.cluster
-    service.says(job, "has 0 of 2 pods. The volume .* is not bound. .* offers ReadWriteMany")
-    (claim,), (pod, _) = service.find(CLAIMS, job), service.pods(job, count=2)
+    service.says(job, "has 0 of 2 pods. The PVC .* is not bound. .* offers ReadWriteMany")
+    (claim,), (pod, _) = service.find(PVC, job), service.pods(job, count=2)
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
     subject = {"uid": claim["metadata"]["uid"], "namespace": cluster.name}
     cluster.create(
-        EVENTS, {"metadata": {"name": "e"}, "involvedObject": subject, "type": "Warning", "message": "No NFS"}
+        "Event", {"metadata": {"name": "e"}, "involvedObject": subject, "type": "Warning", "message": "No NFS"}
     )
     name, condition = pod["metadata"]["name"], {"type": "PodScheduled", "status": "False", "message": "0/3 have a GPU"}
-    cluster.set_status(PODS, name, conditions=[condition])
+    cluster.set_status("Pod", name, conditions=[condition])
     service.says(job, "is unschedulable: 0/3 have a GPU. .* not bound: No NFS")
     waiting = {"name": "fetch", "state": {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}}
-    cluster.set_status(PODS, name, conditions=[], initContainerStatuses=[waiting])
+    cluster.set_status("Pod", name, conditions=[], initContainerStatuses=[waiting])
     service.says(job, "ImagePullBackOff: no such image")
 
     (main,) = pod["spec"]["containers"]
@@ -147,12 +149,12 @@ def test_the_reason_for_waiting_and_a_cancel_reach_the_api(service):
     assert {"name": "NCCL_IB_SL", "value": "0"} in main["env"]
     assert {"name": NEEDS_GPU, "value": "1"} in main["env"] and TRACKER in main["env"]
     (first,) = pod["spec"]["initContainers"]
-    assert [one["name"] for one in first["env"]] == [URL, TOKEN] and "envFrom" not in first
+    assert [one["name"] for one in first["env"]] == [URL_VARIABLE, TOKEN_VARIABLE] and "envFrom" not in first
     assert {"name": "models", "emptyDir": {}} in pod["spec"]["volumes"]  # two nodes cannot share the claim
     assert "hidden" not in str(service.variables(pod))
-    assert service.variables(pod)[TOKEN] not in json.dumps(service.find(VOLCANO_JOBS, job))
+    assert service.variables(pod)[TOKEN_VARIABLE] not in json.dumps(service.find(VOLCANO_JOB, job))
     service.api.post(f"{jobs.JOBS}/{job}/cancel").raise_for_status()
-    eventually(lambda: not any(service.find(kind, job) for kind in (VOLCANO_JOBS, PODS, SECRETS)))
+    eventually(lambda: not any(service.find(kind, job) for kind in (VOLCANO_JOB, "Pod", "Secret")))
 
 
 def test_a_pod_spec_narrows_the_choice_of_nodes_and_gains_nothing(service):
@@ -184,23 +186,23 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     service.link(pod, monkeypatch)
     (tmp_path / ".data.partial/training").mkdir(parents=True)
     (tmp_path / ".data.partial/training/rows.jsonl").write_bytes(files["training/rows.jsonl"][:50])
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    fetch(tmp_path, tmp_path / "models")
+    monkeypatch.setattr(in_pod.signal, "signal", lambda *_: None)
+    in_pod.fetch(tmp_path, tmp_path / "models")
     assert {name: (tmp_path / "data" / name).read_bytes() for name in files} == files
     (weights,) = tmp_path.glob("models/*/model.safetensors")
     assert weights.read_bytes() == (checkpoint("llama") / weights.name).read_bytes()
 
     service.link(pod, monkeypatch)
-    mirror, run, chance = Mirror(Link(), tmp_path), Run(tmp_path / "run"), random.Random(0)
+    uploader, run, chance = Uploader(CallbackClient(), tmp_path), Run(tmp_path / "run"), random.Random(0)
     run.path.mkdir()
     for turn in range(20):
         if chance.random() < 0.3:  # as a resume does
             (run.path / "events.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in run.events()[: turn // 3]))
         RunWriter(run).log("checkpoint", step=turn)
-        mirror.send_run()
+        uploader.send_run()
         assert Run(there / "run").events() == run.events()
-    mirror.hear(b"a line\n")
-    mirror.send_log()
+    uploader.buffer_log(b"a line\n")
+    uploader.send_log()
     assert service.api.get(f"{jobs.JOBS}/{job}/container-logs").json()["entries"][job]["logs"]["train"] == "a line\n"
 
     service.end(pod, 0)
@@ -208,18 +210,18 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     assert not pod["spec"]["containers"][0]["resources"] and NEEDS_GPU not in str(pod)
     assert "nvidia.com/gpu" in [one["key"] for one in pod["spec"]["tolerations"]]
     with pytest.raises(RunError, match="401"):
-        mirror._link.log(b"late")
+        uploader._server.log(b"late")
     workspaces.remove_old(*cleaning)
-    assert "deletionTimestamp" not in service.find(CLAIMS, job)[0]["metadata"]
+    assert "deletionTimestamp" not in service.find(PVC, job)[0]["metadata"]
     service.link(pod, monkeypatch)
-    monkeypatch.setattr(pod_module, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(in_pod, "CHUNK_BYTES", 1000)
     (tmp_path / "output").mkdir()
     (tmp_path / "output/weights").write_bytes(content := chance.randbytes(3500))
-    Mirror(Link(), tmp_path).send_output()
+    Uploader(CallbackClient(), tmp_path).send_output()
     service.end(pod, 0)
     repository = jobs.completed(service.api, job)["output_model"].partition("@")[0]
     workspaces.remove_old(*cleaning)
-    eventually(lambda: not any(service.find(kind, job) for kind in (CLAIMS, VOLCANO_JOBS, PODS, SECRETS)))
+    eventually(lambda: not any(service.find(kind, job) for kind in (PVC, VOLCANO_JOB, "Pod", "Secret")))
     assert service.api.get(f"/v1/hf/{repository}/resolve/{job}/weights", follow_redirects=True).content == content
 
 
@@ -228,7 +230,7 @@ def test_a_token_reaches_only_its_own_step_and_within_limits(service):
     service.end(service.pods(job)[0], 0)
     service.pods(other)
     variables = service.variables(service.pods(job, "export")[0])
-    with Client(variables[URL], headers={"authorization": f"Bearer {variables[TOKEN]}"}) as pod:
+    with Client(variables[URL_VARIABLE], headers={"authorization": f"Bearer {variables[TOKEN_VARIABLE]}"}) as pod:
 
         def put(name, offset=0, size=1):
             return pod.put("files", params={"name": name, "offset": offset}, content=b"x" * size).status_code
@@ -245,24 +247,24 @@ def test_a_token_reaches_only_its_own_step_and_within_limits(service):
             assert pod.get("inputs/data", params={"name": name}).status_code == 404, name
         for path in (f"{CALLBACK_PREFIX}/{other}/train/inputs", f"{CALLBACK_PREFIX}/{job}/train/inputs", jobs.JOBS):
             assert pod.get(service.api.url + path).status_code == 401
-        assert service.api.get(f"{variables[URL]}/inputs").status_code == 401
+        assert service.api.get(f"{variables[URL_VARIABLE]}/inputs").status_code == 401
     for one in (job, other):
         service.api.post(f"{jobs.JOBS}/{one}/cancel")
 
 
 def test_without_volcano_a_plain_job_restarts_after_an_eviction_and_fails_of_its_own_error(service, monkeypatch):
-    monkeypatch.setattr(launcher, "VOLCANO_JOBS", "apis/batch.volcano.sh/absent jobs")
+    monkeypatch.setitem(client.RESOURCES, VOLCANO_JOB, ("batch.volcano.sh/absent", "jobs"))
     job = service.submit(nodes=2)
     first = service.pods(job, count=2)
-    (name,) = [one["metadata"]["name"] for one in service.find(SERVICES, job)]
+    (name,) = [one["metadata"]["name"] for one in service.find("Service", job)]
     hosts = sorted(f"{pod['spec']['hostname']}.{pod['spec']['subdomain']}" for pod in first)
     assert {"name": "MASTER_ADDR", "value": hosts[0]} in first[0]["spec"]["containers"][0]["env"]
     service.cluster.evict(first[1]["metadata"]["name"])
     eventually(lambda: "Restarting" in jobs.said(service.api, job))
     second = service.pods(job, count=2)
-    assert not service.cluster.get(JOBS, name)
+    assert not service.cluster.get("Job", name)
     service.link(second[0], monkeypatch)
-    Link().log(b"Error: The loss is not finite.\n")
+    CallbackClient().log(b"Error: The loss is not finite.\n")
     for pod in second:
         service.end(pod, 2)
     assert jobs.until(service.api, job)["status_details"]["status_logs"][-1]["detail"] == "The loss is not finite."
@@ -274,9 +276,9 @@ def test_a_full_workspace_fails_the_job_and_is_kept_while_it_has_a_checkpoint(se
     for _ in range(2):
         (pod,) = service.pods(job)
         service.link(pod, monkeypatch)
-        (line := Link()).log(b"Error: No space left on device.\n")
+        (line := CallbackClient()).log(b"Error: No space left on device.\n")
         list(line.upload(f"run/{MARKER}", tmp_path / "marker"))
-        service.end(pod, 2)
+        service.end(pod, DISK_FULL_STATUS)
     last = jobs.until(service.api, job)["status_details"]["status_logs"][-1]
     assert "workspacePVC.size" in last["detail"]
 
@@ -295,12 +297,12 @@ def test_a_full_workspace_fails_the_job_and_is_kept_while_it_has_a_checkpoint(se
 
 
 def test_a_full_quota_holds_up_new_jobs_and_not_those_that_have_their_volume(service):
-    job, quotas, full = service.submit(), "api/v1 resourcequotas", {"persistentvolumeclaims": "1"}
+    job, quotas, full = service.submit(), "ResourceQuota", {"persistentvolumeclaims": "1"}
     (pod,) = service.pods(job)
     service.cluster.create(quotas, {"metadata": {"name": "full"}, "spec": {"hard": full}})
     try:
         service.cluster.set_status(quotas, "full", hard=full, used=full)
-        eventually(lambda: "exceeded quota" in trial_claim(service.cluster))
+        eventually(lambda: "exceeded quota" in trial_pvc(service.cluster))
         service.says(other := service.submit(), "exceeded quota")
         service.end(pod, 0)
         service.pods(job, "export")
@@ -311,7 +313,7 @@ def test_a_full_quota_holds_up_new_jobs_and_not_those_that_have_their_volume(ser
         service.api.post(f"{jobs.JOBS}/{one}/cancel")
 
 
-def trial_claim(cluster):
+def trial_pvc(cluster):
     """The API server's refusal, if any."""
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "trial"}, "spec": spec}
@@ -320,17 +322,17 @@ def trial_claim(cluster):
 
 
 def test_pods_give_up_on_a_server_that_has_gone(monkeypatch, tmp_path):
-    monkeypatch.setattr(pod_module, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(launchers, "COMMAND", ["echo"])
+    monkeypatch.setattr(in_pod, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(in_pod.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(in_pod, "COMMAND", ["echo"])
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv(URL, f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        monkeypatch.setenv(TOKEN, "token")
-        assert pod_module.run(tmp_path, 1, ["done"]) == os.EX_TEMPFAIL
-        monkeypatch.setenv(TOKEN, "token")
+        monkeypatch.setenv(URL_VARIABLE, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv(TOKEN_VARIABLE, "token")
+        assert in_pod.run(tmp_path, 1, ["done"]) == os.EX_TEMPFAIL
+        monkeypatch.setenv(TOKEN_VARIABLE, "token")
         with pytest.raises(SystemExit, match=str(os.EX_TEMPFAIL)):
-            fetch(tmp_path, tmp_path)
+            in_pod.fetch(tmp_path, tmp_path)
 
 
 def test_a_pod_that_holds_gpus_does_not_fall_back_on_the_cpu(monkeypatch):
@@ -342,7 +344,7 @@ def test_a_pod_that_holds_gpus_does_not_fall_back_on_the_cpu(monkeypatch):
 
 
 def test_a_submission_that_is_cut_short_anywhere_makes_one_job(service, monkeypatch):
-    create, made = Api.create, set()
+    create, made = KubernetesClient.create, set()
 
     def create_and_lose_the_reply(api, kind, body):
         create(api, kind, body)
@@ -350,10 +352,10 @@ def test_a_submission_that_is_cut_short_anywhere_makes_one_job(service, monkeypa
             made.add(kind)
             raise Unanswered("Kubernetes is not answering.")
 
-    monkeypatch.setattr(Api, "create", create_and_lose_the_reply)
+    monkeypatch.setattr(KubernetesClient, "create", create_and_lose_the_reply)
     job = service.submit()
     service.says(job, "has 0 of 1 pods")
-    assert [len(service.find(kind, job)) for kind in (CLAIMS, SECRETS, VOLCANO_JOBS)] == [1, 1, 1]
+    assert [len(service.find(kind, job)) for kind in (PVC, "Secret", VOLCANO_JOB)] == [1, 1, 1]
     service.api.post(f"{jobs.JOBS}/{job}/cancel")
 
 
@@ -382,8 +384,44 @@ RUNNING = {"metadata": {"name": "q"}, "status": {"phase": "Running"}}
     ],
 )
 def test_an_error_is_told_from_a_mishap(pods, phase, reason):
-    state = states.judge({"metadata": {}}, pods, 2)
+    state = job_state({"metadata": {}}, pods, 2)
     assert (state.phase, reason in state.reason) == (phase, True)
+
+
+@pytest.mark.parametrize(
+    ("pods", "phase", "failure"),
+    [
+        ([ended(2), ended(2)], "failed", "error"),
+        ([ended(2, "2020-01-01T00:00:00Z"), ended(DISK_FULL_STATUS)], "failed", "disk_full"),
+        ([ended(2), ended(RANK_KILLED_STATUS)], "failed", "killed"),
+        ([ended(DISK_FULL_STATUS, name="fetch"), RUNNING], "failed", "disk_full"),
+        ([ended(DISK_FULL_STATUS), ended(os.EX_TEMPFAIL)], "interrupted", "disk_full"),
+        ([ended(2), ended(137, reason="OOMKilled")], "interrupted", "killed"),
+        ([ended(2), ended(os.EX_TEMPFAIL)], "interrupted", None),
+        ([ended(2, message="Error: No space left on device."), ended(2)], "failed", "error"),
+    ],
+)
+def test_the_kind_of_a_failure_comes_from_exit_statuses(pods, phase, failure):
+    state = job_state({"metadata": {}}, pods, 2)
+    assert (state.phase, state.failure) == (phase, failure)
+
+
+def test_both_containers_report_a_full_disk_in_their_exit_status(service, monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (pod,) = service.pods(job := service.submit())
+    service.link(pod, monkeypatch)
+    monkeypatch.setattr(in_pod.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(CallbackClient, "download", full)
+    with pytest.raises(SystemExit, match=str(DISK_FULL_STATUS)):
+        in_pod.fetch(tmp_path, tmp_path / "models")
+
+    service.link(pod, monkeypatch)
+    script = "from tunewright.errors import DiskFull, exit_status; raise SystemExit(exit_status(DiskFull()))"
+    monkeypatch.setattr(in_pod, "COMMAND", [sys.executable, "-c"])
+    assert in_pod.run(tmp_path, 1, [script]) == DISK_FULL_STATUS
+    service.api.post(f"{jobs.JOBS}/{job}/cancel")
 
 
 @given(st.binary(max_size=80).map(lambda raw: raw.decode("latin-1")))
@@ -406,6 +444,6 @@ def test_an_eviction_is_named_though_another_pod_has_already_followed_it():
         "metadata": {"name": "worker", "deletionTimestamp": "2026-01-01T00:00:00Z"},
         "status": {"phase": "Running"},
     }
-    assert judge({"metadata": {}}, [master, worker], 2).reason == "the pod worker was evicted or deleted"
-    assert judge({"metadata": {}}, [master], 2).reason == "one of its pods was evicted or deleted"
-    assert judge({"metadata": {}}, [master], 1).reason == "the pod master got signal 15"
+    assert job_state({"metadata": {}}, [master, worker], 2).reason == "the pod worker was evicted or deleted"
+    assert job_state({"metadata": {}}, [master], 2).reason == "one of its pods was evicted or deleted"
+    assert job_state({"metadata": {}}, [master], 1).reason == "the pod master got signal 15"

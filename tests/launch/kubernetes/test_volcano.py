@@ -13,8 +13,8 @@ import yaml
 from huggingface_hub import HfApi
 from safetensors.torch import load
 
-from tunewright.launch.kubernetes.api import CLAIMS, PODS, SECRETS, VOLCANO_JOBS
 from tunewright.launch.kubernetes.attempt import object_name
+from tunewright.launch.kubernetes.settings import PVC, VOLCANO_JOB
 from tunewright.runs.folder import Run
 
 from support import clients
@@ -42,7 +42,7 @@ def kubelet(kubernetes, tmp_path, checkpoint):
     made = plan(resource, *maps, password := secret(password="hidden-password"))
     for child in made.children:
         del child["metadata"]["ownerReferences"]
-    cluster.apply(password, *made.claims, *made.children)
+    cluster.kubectl_apply(password, *made.pvcs, *made.children)
 
     with postgres() as server:
         with psycopg.connect(f"postgresql://test@127.0.0.1:{server.port}/postgres", autocommit=True) as connection:
@@ -83,7 +83,7 @@ def test_a_two_node_job_survives_an_eviction_and_a_dead_server(kubelet):
     workspace = Run(kubelet.volume(object_name(job.id)) / "run")
 
     kubelet.until(lambda: going(lambda _: pods("worker-0")))
-    (first,), (worker,) = cluster.find(VOLCANO_JOBS), pods("worker-0")
+    (first,), (worker,) = cluster.find(VOLCANO_JOB), pods("worker-0")
     assert (first["spec"]["minAvailable"], first["spec"]["schedulerName"]) == (2, "volcano")
     kubelet.until(lambda: workspace.events("step") or worker.phase == "Failed", pause=0.01)
     with worker.frozen():
@@ -125,6 +125,6 @@ def test_a_two_node_job_survives_an_eviction_and_a_dead_server(kubelet):
         ).content
     assert adapter == (workspace.path.parent / "output/adapter_model.safetensors").read_bytes()
     assert any(tensor.any() for name, tensor in load(adapter).items() if "lora_B" in name)
-    assert cluster.get(CLAIMS, object_name(job.id))  # for the sample's hour
-    assert len(cluster.find(SECRETS, labelSelector="!lease")) == 1
-    assert "hidden-password" not in json.dumps(cluster.find(PODS)) + kubelet.logs()
+    assert cluster.get(PVC, object_name(job.id))  # for the sample's hour
+    assert len(cluster.find("Secret", labels="!lease")) == 1
+    assert "hidden-password" not in json.dumps(cluster.find("Pod")) + kubelet.logs()

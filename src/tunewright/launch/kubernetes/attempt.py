@@ -17,7 +17,17 @@ from pydantic import BaseModel, ValidationError
 from tunewright.config.hub import SIDE_FILES
 from tunewright.errors import RunError
 from tunewright.launch.kubernetes.pod import MASTER_PORT, TOKEN_VARIABLE, URL_VARIABLE
-from tunewright.launch.kubernetes.settings import CONTAINER_SECURITY_CONTEXT, NEEDS_GPU, PVC, VOLCANO_JOB, Cluster, Manifest, escape, non_empty, pod_security_context
+from tunewright.launch.kubernetes.settings import (
+    CONTAINER_SECURITY_CONTEXT,
+    NEEDS_GPU,
+    PVC,
+    VOLCANO_JOB,
+    Cluster,
+    Manifest,
+    escape,
+    non_empty,
+    pod_security_context,
+)
 from tunewright.launch.launchers import State
 from tunewright.runs import atomic
 from tunewright.tracking.variables import PREFIXES
@@ -134,7 +144,7 @@ def workspace_pvc(cluster: Cluster, attempt: Attempt) -> Manifest:
 
 
 def attempt_objects(cluster: Cluster, attempt: Attempt, pvc: Manifest) -> Iterator[tuple[str, Manifest]]:
-    """Yield the kind and manifest of each object to create, the Job last. They are deleted with the PVC, their owner."""
+    """Yield the kind and manifest of each object to create, the Job last. The PVC owns them, so they go with it."""
     owner = {"apiVersion": "v1", "kind": PVC, "name": attempt.pvc_name, "uid": pvc["metadata"]["uid"]}
     metadata = {"name": attempt.name, "labels": _labels(cluster, attempt), "ownerReferences": [owner]}
 

@@ -160,8 +160,8 @@ class KubernetesClient:
         return reply.json()
 
     def _patch(self, path: str, content_type: str, body: Manifest, **params: bool) -> Manifest:
-        options = {"headers": {"content-type": content_type}, "params": {"fieldManager": FIELD_MANAGER, **params}}
-        return self.request("PATCH", path, json=body, **options)
+        headers = {"content-type": content_type}
+        return self.request("PATCH", path, json=body, headers=headers, params={"fieldManager": FIELD_MANAGER, **params})
 
 
 def conditions(body: Manifest, type_: str, status: str) -> list[Manifest]:

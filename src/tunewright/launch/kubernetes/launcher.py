@@ -15,7 +15,17 @@ from pathlib import Path
 
 from tunewright.errors import DISK_FULL_STATUS, RANK_KILLED_STATUS, RunError, Unanswered, is_disk_full
 from tunewright.launch.cluster import Task
-from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE, ATTEMPT_LABEL, JOB_LABEL, Attempt, attempt_objects, digest, model_name, object_name, workspace_pvc
+from tunewright.launch.kubernetes.attempt import (
+    ATTEMPT_FILE,
+    ATTEMPT_LABEL,
+    JOB_LABEL,
+    Attempt,
+    attempt_objects,
+    digest,
+    model_name,
+    object_name,
+    workspace_pvc,
+)
 from tunewright.launch.kubernetes.client import KubernetesClient, conditions, connect
 from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN_VARIABLE, URL_VARIABLE
 from tunewright.launch.kubernetes.settings import FORWARDED_PREFIXES, PVC, VOLCANO_JOB, Cluster, Manifest

@@ -21,7 +21,7 @@ import httpx2
 import psutil
 
 from tunewright.errors import DISK_FULL_STATUS, ERROR_STATUS, EXIT_CODES_VARIABLE, RunError, Unanswered, is_disk_full
-from tunewright.launch import launchers
+from tunewright.launch.launchers import COMMAND
 from tunewright.launch.seat import LOOPBACK
 from tunewright.runs import atomic
 from tunewright.runs.child import child_environment, python_command
@@ -81,7 +81,7 @@ def run(folder: Path, processes: int, arguments: list[str]) -> int:
     if is_main:
         atomic.remove(folder / OUTPUT)
     child = subprocess.Popen(
-        [*(_torchrun(node, processes) if distributed else []), *launchers.COMMAND, *arguments],
+        [*(_torchrun(node, processes) if distributed else []), *COMMAND, *arguments],
         env=child_environment(os.environ | {"PYTHONUNBUFFERED": "1", EXIT_CODES_VARIABLE: "1"}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
