@@ -56,7 +56,7 @@ def test_it_can_watch_its_own_kind_alone_until_sigterm(kubernetes, monkeypatch):
 
 def test_a_watch_that_fails_or_ends_is_started_again(kubernetes, monkeypatch, caplog):
     cluster, changed, stopped = Namespace(kubernetes), queue.SimpleQueue(), threading.Event()
-    cluster.create("ConfigMap", {"metadata": {"name": "one"}, "data": {"text": "a\u0085b\u2028c"}})
+    cluster.create("ConfigMap", {"metadata": {"name": "one"}})
     stream, failures = kubernetes.http.stream, [httpx2.ReadTimeout("silence")]
 
     def fail_once(*arguments, **options):
@@ -70,7 +70,7 @@ def test_a_watch_that_fails_or_ends_is_started_again(kubernetes, monkeypatch, ca
     thread = threading.Thread(target=controller._watch, args=(cluster, "ConfigMap", changed, stopped), daemon=True)
     thread.start()
     try:
-        assert [changed.get(timeout=60) for _ in range(2)] == [("ConfigMap", cluster.name, "one")] * 2
+        assert [changed.get(timeout=60) for _ in range(3)] == [("ConfigMap", cluster.name, "one")] * 3
     finally:
         stopped.set()
         thread.join(60)

@@ -30,7 +30,7 @@ Key = tuple[str, str, str]  # a resource's kind, namespace and name
 NVIDIAS_FINALIZER = "finalizer.nemocustomizer.apps.nvidia.com"
 _GRACE = timedelta(seconds=15)  # for NVIDIA's operator, if there is one, to put its finalizer on a new resource
 _RESYNC_SECONDS = 5
-_ROUTINE_STATUSES = (404, 409, 429)  # an object was deleted or changed meanwhile, or the API server is busy
+_ROUTINE_STATUSES = (404, 409, 410, 429)  # an object has gone or changed, a watch has expired, or the server is busy
 _MANAGED_BY_NVIDIA = (
     "NVIDIA's operator manages this resource, so Tunewright leaves it alone. If that operator is to stay, apply the "
     f"same spec as kind Customizer, apiVersion {RESOURCES['Customizer'][0]}. If it is gone, remove "

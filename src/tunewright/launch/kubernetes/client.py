@@ -48,12 +48,12 @@ _WATCH_SECONDS = 300
 class ApiError(Unanswered):
     """The API server refused a request. A retry may succeed, since even missing rights or quota can be granted."""
 
-    def __init__(self, reply: httpx2.Response) -> None:
-        self.status = reply.status_code
+    def __init__(self, status: int, body: bytes | str) -> None:
+        self.status = status
         try:
-            self.message = str(reply.json()["message"])[:2000]
+            self.message = str(json.loads(body)["message"])[:2000]
         except (ValueError, KeyError, TypeError):
-            self.message = f"status {self.status}"
+            self.message = f"status {status}"
         super().__init__(f"Kubernetes refused: {self.message.rstrip('.')}.")
 
 
@@ -98,18 +98,20 @@ class KubernetesClient:
 
     def watch(self, kind: str) -> Iterator[Manifest]:
         """Yield every object of this kind, and then each one that changes or is deleted, for a few minutes."""
-        params = {"watch": 1, "timeoutSeconds": _WATCH_SECONDS}
+        listed = self.request("GET", self.path(kind))  # a watch with no version can time out on a quiet cluster
+        yield from listed["items"]
+        version = listed["metadata"]["resourceVersion"]
+        params = {"watch": 1, "resourceVersion": version, "timeoutSeconds": _WATCH_SECONDS}
         timeout = httpx2.Timeout(10, read=_WATCH_SECONDS + 30)  # a connection can die silently
         with _transport_errors(), self.http.stream("GET", self.path(kind), params=params, timeout=timeout) as reply:
             if not reply.is_success:
-                reply.read()
-                raise ApiError(reply)
+                raise ApiError(reply.status_code, reply.read())
             pending = b""
             for chunk in reply.iter_bytes():  # `iter_lines` would also split at Unicode's line breaks in a string
                 *lines, pending = (pending + chunk).split(b"\n")
                 for event in map(json.loads, lines):
                     if event["type"] == "ERROR":
-                        return
+                        raise ApiError(event["object"].get("code", 500), json.dumps(event["object"]))
                     yield event["object"]
 
     def create(self, kind: str, body: Manifest) -> None:
@@ -156,7 +158,7 @@ class KubernetesClient:
         if reply.status_code == ignore:
             return None
         if not reply.is_success:
-            raise ApiError(reply)
+            raise ApiError(reply.status_code, reply.content)
         return reply.json()
 
     def _patch(self, path: str, content_type: str, body: Manifest, **params: bool) -> Manifest:
