@@ -86,6 +86,14 @@ def mlflow(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def kubernetes(tmp_path_factory):
+    from support.kubernetes import control_plane  # which needs the kubernetes extra
+
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
+        yield plane
+
+
 def pytest_terminal_summary(terminalreporter):
     """Show what the tests measured."""
     for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):

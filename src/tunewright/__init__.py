@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tunewright.inference.engine import ask, generate
     from tunewright.launch.cluster import Slurm
     from tunewright.launch.jobs import Jobs
-    from tunewright.operator.operating import operate
+    from tunewright.operator import operate
     from tunewright.runs.folder import Run
     from tunewright.service.server import serve
     from tunewright.tracking.following import track
@@ -71,7 +71,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "generate": "inference.engine",
-    "operate": "operator.operating",
+    "operate": "operator",
     "plan_training": "training.planning",
     "recipe": "config.recipes",
     "recipes": "config.recipes",

@@ -230,9 +230,9 @@ def export_job(
 @pod_app.command("fetch")
 def pod_fetch(folder: PodFolder, models: Annotated[Path, Argument(help="The folder of base models.")]) -> None:
     """Internal: download a job's inputs into its pod."""
-    from tunewright.launch.kubernetes import fetching
+    from tunewright.launch.kubernetes import pod
 
-    fetching.fetch(folder, models)
+    pod.fetch(folder, models)
 
 
 @pod_app.command("run")
@@ -242,6 +242,6 @@ def pod_run(
     arguments: Annotated[list[str], Argument(help="The tunewright command to run.")],
 ) -> None:
     """Internal: run one step of a job in its pod."""
-    from tunewright.launch.kubernetes import running
+    from tunewright.launch.kubernetes import pod
 
-    raise Exit(running.run(folder, processes, arguments))
+    raise Exit(pod.run(folder, processes, arguments))

@@ -12,7 +12,7 @@ from fastapi import HTTPException
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunewright.launch.kubernetes import link
+from tunewright.launch.kubernetes import pod
 from tunewright.service import problems
 from tunewright.service.settings import Settings
 
@@ -76,11 +76,11 @@ class Guard:
 
     def _is_callback(self, path: str) -> bool:
         """Pods have tokens of their own, which the routes check."""
-        return bool(self._settings.kubernetes) and path.startswith(f"{link.PREFIX}/")
+        return bool(self._settings.kubernetes) and path.startswith(f"{pod.CALLBACK_PREFIX}/")
 
     def _limit(self, path: str) -> int:
         if self._is_callback(path):
-            return link.PIECE_BYTES
+            return pod.CHUNK_BYTES
         if _UPLOAD.fullmatch(path):  # files travel in base64
             return int(self._settings.max_upload_gb * 1e9 * 4 / 3) + _MIB
         return 32 * _MIB if path in _PROMPTS else _MIB

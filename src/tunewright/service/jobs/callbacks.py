@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
 from fastapi.responses import FileResponse
 
 from tunewright.launch.kubernetes.attempt import Attempt, model_files
-from tunewright.launch.kubernetes.link import DATA, OUTPUT, PREFIX, RUN, RUN_FILES
+from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, DATA, OUTPUT, RUN, RUN_FILES
 from tunewright.runs import atomic
 from tunewright.service.jobs.folder import JobFolder
 from tunewright.service.jobs.job import STEPS
@@ -21,7 +21,7 @@ _RUN_FILE_BYTES, _LOG_BYTES, _OUTPUT_ENTRIES = 2**30, 2**26, 10_000
 _OUTPUT_FILE = re.compile(rf"{OUTPUT}(/[\w+-][\w.+-]{{0,199}}){{1,4}}", re.ASCII)
 
 TheSettings = Annotated[Settings, part(Settings)]
-router = APIRouter(prefix=PREFIX + "/{job_id}/{step}", include_in_schema=False)
+router = APIRouter(prefix=CALLBACK_PREFIX + "/{job_id}/{step}", include_in_schema=False)
 
 
 def _admitted(job_id: str, step: str, settings: TheSettings, authorization: Annotated[str, Header()] = "") -> Attempt:

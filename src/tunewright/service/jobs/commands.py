@@ -11,8 +11,8 @@ from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import Spec
 from tunewright.errors import RunError, Unanswered
 from tunewright.launch.cluster import Slurm, Task
-from tunewright.launch.kubernetes import placement
-from tunewright.launch.kubernetes.attempt import RECORD
+from tunewright.launch.kubernetes import attempt
+from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE
 from tunewright.launch.launchers import Launcher, LocalLauncher, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.service.catalogue.catalogue import Catalogue
@@ -116,12 +116,14 @@ class Commands:
                 f"The config asks for {asked} GPUs, and the job gets {given}.",
                 "The steps are the same. The layout and the storage of weights are chosen to fit, and are stated.",
             )
-        if self._kubernetes and (ignored := list(placement.ignored(self._kubernetes.cluster, job.order.pod_spec))):
+        if self._kubernetes and (
+            ignored := list(attempt.ignored_pod_settings(self._kubernetes.cluster, job.order.pod_spec))
+        ):
             yield f"Ignored in pod_spec: {', '.join(ignored)}.", "Only the cluster's own settings may set these."
 
     def _choose_launcher(self, job: Job) -> LauncherName:
         """An export goes where the checkpoints are."""
-        if job.stage == "export" and (JobFolder(self.home, job.id).path / "train" / RECORD).exists():
+        if job.stage == "export" and (JobFolder(self.home, job.id).path / "train" / ATTEMPT_FILE).exists():
             return "kubernetes"
         if job.stage == "train" and self._kubernetes:
             return "kubernetes"

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from datetime import timedelta
 
-from tunewright.launch.kubernetes.attempt import RECORD
+from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE
 from tunewright.runs import atomic
 from tunewright.runs.folder import MARKER
 from tunewright.service.jobs import outputs
@@ -69,5 +69,5 @@ class Retention:
 def has_checkpoint(job: Job, folder: JobFolder) -> bool:
     """A pod's checkpoints are on its workspace, and one that is stopped saves another without telling the server."""
     run = folder.run.path
-    stopped_in_a_pod = job.progress.steps_completed > 0 and (folder.path / "train" / RECORD).exists()
+    stopped_in_a_pod = job.progress.steps_completed > 0 and (folder.path / "train" / ATTEMPT_FILE).exists()
     return stopped_in_a_pod or (run / MARKER).exists() or any(run.glob("iter_*"))
