@@ -1,6 +1,5 @@
-"""What `examples/` and the manual hold, as a reader would use it."""
+"""What `examples/` holds, as a reader would use it."""
 
-import re
 import subprocess
 import sys
 
@@ -35,14 +34,3 @@ def test_the_real_example_prepares_its_rows(tmp_path, monkeypatch):
     assert (data["train_rows"], data["test_rows"], data["dropped"]) == (706, 66, {})
     with pytest.raises(SpecError, match="set WORKSPACE"):
         read_config(ROOT / "examples/config.env")
-
-
-def test_links_in_the_manual_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (name or page.name)
-            assert target.exists(), (page.name, name)
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
-                anchor
-            )

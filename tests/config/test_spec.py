@@ -88,7 +88,7 @@ def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path):
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = (ROOT / "docs" / "reference.md").read_text()
     assert [key for key in settings(Spec()) if f"`{key}`" not in page] == []
 
 

@@ -1,4 +1,7 @@
-"""The job description. `docs/settings.md` explains each key."""
+"""`Spec`, the settings of a job, and how they are read from YAML and from `KEY=VALUE` arguments.
+
+The docstring under each field is its entry in `docs/reference.md`. After changing one, run `scripts/reference.py`.
+"""
 
 import difflib
 import re
@@ -19,23 +22,22 @@ Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
 Recompute = Literal["none", "selective", "full"]
 
 
-def _whole_number(value: Any) -> Any:
+def _parse_int(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdigit() else value
 
 
-def _listed(value: Any) -> Any:
+def _split_commas(value: Any) -> Any:
     return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
-def _layers_or_name(key: str) -> str:
+def _check_layer_pattern(key: str) -> str:
     if not re.fullmatch(r"(first|last):[1-9][0-9]{0,5}|[\w.]+", key):
         raise ValueError("should be first:N or last:N with N at least 1, mtp, or a matrix's name such as q_proj")
     return key
 
 
 Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-One = Annotated[Literal[1], BeforeValidator(_whole_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class _Section(BaseModel):
@@ -43,53 +45,95 @@ class _Section(BaseModel):
 
 
 class ModelSpec(_Section):
+    """The base model."""
+
     path: str = ""
+    """Hub id or folder of the base model (`--model`)."""
     revision: str | None = None
+    """Hub branch, tag or commit."""
     weights: Literal["auto"] | WeightFormat = "auto"
+    """Format of the frozen expert or MLP weights: `bf16`, `fp8` or `nvfp4` (4-bit, as in QLoRA)."""
     init: Literal["checkpoint", "random"] = "checkpoint"
+    """`random` draws the weights from `train.seed`, so the folder needs none."""
     init_std: Annotated[float, Field(gt=0)] | None = None
+    """Standard deviation of random weights, for pretraining. Nemotron-H divides it by the square root of its
+    depth for output projections.
+    """
 
 
 class DataSpec(_Section):
+    """The training data, and how it becomes tokens."""
+
     path: str = ""
+    """File, folder or hub dataset to train on (`--data`)."""
     format: Literal["auto", "rows", "text", "megatron", "webdataset", "mock", "customizer"] = "auto"
+    """The kind of data: `rows`, `text`, `megatron`, `webdataset`, `mock` or `customizer`. `auto` goes by file names."""
     blend: dict[str, Annotated[float, Field(gt=0)]] = {}
+    """Several datasets with sampling weights, in place of `data.path`, as in `data.blend={web: 3, code: 1}`."""
     fill: bool = False
+    """Join whole rows into samples of up to `data.max_length` tokens."""
     max_length: Count = 4096
+    """Maximum tokens in a row, including image tokens. Longer rows are skipped."""
     truncate: bool = False
+    """Truncate long rows instead of skipping them."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The job is refused if a larger fraction of its rows is skipped."""
     packing: bool = True
+    """Pack several rows into each micro-batch."""
     validation: float | str = Field(default=0.0, union_mode="left_to_right")
+    """Validation data, or the fraction of rows to hold out."""
     split_by: str | None = None
+    """Hold out together all rows that share this column's value."""
     columns: dict[str, str | tuple[str, ...]] = {}
+    """Maps fields to your column names, as in `data.columns.prompt=question`."""
     template: str | None = None
+    """Jinja file that replaces the model's chat template."""
     template_args: dict[str, Any] = {}
+    """Chat template arguments, as in `data.template_args.reasoning_effort=low`."""
     system: str | None = None
+    """System prompt for rows that have none. Evaluation and exports use it too."""
     user_template: str | None = None
+    """Builds the user's turn from columns, which are named in braces, as in `Ticket: {Body}`."""
     completion_template: str | None = None
+    """Builds the answer from columns in the same way."""
     prompt_template: str | None = None
+    """Joins columns as plain text, without the chat template."""
     tools: tuple[dict[str, Any], ...] = ()
+    """Tool definitions for conversations that have none."""
     confined: bool = False
+    """Treat the rows and the chat template as untrusted."""
     image_tokens: Count | None = None
+    """Maximum tokens for one image."""
     image_processor: dict[str, Any] = {}
+    """Image processor options, as in `data.image_processor.max_num_patches=4096`."""
 
     @field_validator("validation")
     @classmethod
-    def _share_or_file(cls, value: float | str) -> float | str:
+    def _check_fraction(cls, value: float | str) -> float | str:
         if isinstance(value, float) and not 0 <= value < 1:
             raise ValueError("should be a file, or a share from 0 up to but not including 1")
         return value
 
 
 class LoraSpec(_Section):
+    """The adapters, for `method=lora`."""
+
     rank: Count = 32
+    """Rank of each adapter."""
     alpha: Annotated[float, Field(gt=0)] = 32.0
-    dropout: Share = 0.0
-    targets: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    """The update is scaled by alpha divided by rank."""
+    dropout: Fraction = 0.0
+    """Dropout on each adapter's input."""
+    targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
+    """Comma-separated names of the modules to adapt. Unset adapts the language model's linear layers."""
     experts: Literal["shared", "per_expert", "none"] = "shared"
+    """Whether a layer's routed experts get one `shared` adapter, one `per_expert`, or `none`."""
     projector: bool = False
+    """Also adapt the vision projector."""
     tower: bool = False
+    """Also adapt the vision encoder."""
     init: str | None = None
+    """Run or adapter folder to start from."""
 
     @property
     def scale(self) -> float:
@@ -97,89 +141,168 @@ class LoraSpec(_Section):
 
 
 class MoeSpec(_Section):
+    """Load balancing among Nemotron-H's experts. These settings act only in training."""
+
     balance_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the load-balancing loss."""
     bias_rate: Annotated[float, Field(ge=0)] = 0.0
+    """How far each router bias moves towards an even load in a step. Needs `method=full`."""
     capacity: Annotated[float, Field(gt=0)] | None = None
+    """Capacity factor: an expert drops tokens beyond this multiple of its even share."""
     force_balance: bool = False
+    """Route tokens to the experts in turn. For benchmarks only, since the model learns nothing usable."""
 
 
 class RecipeSpec(_Section):
+    """A record of the recipe that the settings came from. It does not affect the result."""
+
     name: str | None = None
+    """Records the recipe that the settings came from."""
     differences: tuple[str, ...] = ()
+    """Records where that recipe departs from NVIDIA's."""
 
 
 class FullSpec(_Section):
+    """The parts of the model that `method=full` trains."""
+
     language: bool = True
+    """Train the language model."""
     projector: bool = True
+    """Train the vision projector."""
     tower: bool = False
+    """Train the vision encoder."""
 
 
 class DpoSpec(_Section):
+    """Direct preference optimization, for `objective=dpo`."""
+
     beta: Annotated[float, Field(gt=0)] = 0.1
+    """Scales the rewards. A higher value keeps the model closer to its reference."""
     preference_weight: Annotated[float, Field(ge=0)] = 1.0
+    """Weight of the preference loss."""
     sft_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the supervised loss on the chosen answers."""
     average_preference: bool = False
+    """Divide log-probabilities by the answer's length in the preference loss."""
     average_sft: bool = False
+    """Divide log-probabilities by the answer's length in the supervised loss."""
 
 
 class DistillSpec(_Section):
+    """Knowledge distillation, for `objective=distill`."""
+
     teacher: str | None = None
+    """Hub id or folder of the teacher."""
     revision: str | None = None
+    """The teacher's hub branch, tag or commit."""
     weights: WeightFormat | None = None
+    """Like `model.weights`, for the teacher. Unset keeps its checkpoint's format."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
+    """Softmax temperature for both models."""
     ratio: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The teacher's share of the loss. The rest is cross-entropy."""
 
 
 class TrainSpec(_Section):
+    """The optimizer, the schedule, checkpoints and memory."""
+
     epochs: Count | None = None
+    """Number of epochs. If `train.max_steps` is also unset, a run takes one epoch."""
     max_steps: Count | None = None
+    """Number of optimizer steps, repeating the data as needed. With `train.epochs`, it is an upper limit."""
     batch_size: Count = 16
+    """Rows in each optimizer step, over all GPUs. Gradient accumulation is automatic."""
     lr: Annotated[float, Field(ge=0)] = 1e-4
+    """Peak learning rate."""
     min_lr: Annotated[float, Field(ge=0)] = 0.0
+    """Learning rate that the schedule decays to."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """Learning rate schedule: `cosine`, `linear`, `constant` or `wsd` (warmup, stable, square-root decay)."""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.2
-    warmup: Share = 0.1
+    """Fraction of the steps over which `wsd` decays."""
+    warmup: Fraction = 0.1
+    """Fraction of the steps spent warming up."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    """Number of warmup steps, in place of `train.warmup`."""
     optimizer: Literal["adamw", "adam"] = "adamw"
+    """`adamw`, or `adam`, whose weight decay is an L2 penalty and should be far smaller."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
-    beta1: Share = 0.9
-    beta2: Share = 0.95
-    hidden_dropout: Share = 0.0
-    attention_dropout: Share = 0.0
+    """Weight decay, applied to matrices only."""
+    beta1: Fraction = 0.9
+    """Adam's first beta."""
+    beta2: Fraction = 0.95
+    """Adam's second beta."""
+    hidden_dropout: Fraction = 0.0
+    """Dropout on each layer's output."""
+    attention_dropout: Fraction = 0.0
+    """Dropout on the attention weights."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Gradient clipping threshold. 0 turns clipping off."""
     seed: Annotated[int, Field(ge=0)] = 0
+    """Seeds the adapters, the row order, dropout and the validation split."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """The device to train on, `cuda` or `cpu`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute in `bfloat16` (the choice on GPUs that have it) or `float32`. Trained parameters stay in float32."""
     matmul: Matmul = "bf16"
-    matmul_exceptions: dict[Annotated[str, AfterValidator(_layers_or_name)], Matmul] = {}
+    """Matmul precision: `fp8`, `mxfp8`, `nvfp4`, or `bf16`, which means `train.dtype`."""
+    matmul_exceptions: dict[Annotated[str, AfterValidator(_check_layer_pattern)], Matmul] = {}
+    """Maps layers or modules to other matmul precisions, as in `{mtp: bf16}`. Needs `method=full`."""
     mtp_weight: Annotated[float, Field(ge=0)] | None = None
+    """Weight of the multi-token prediction loss. Unset is 0.3 if the model has an MTP block, and 0 for DPO."""
     mtp_depth: Count = 2
+    """How many times the MTP block is applied."""
     save: bool = True
+    """`false` saves no checkpoints, for benchmarks."""
     save_every: Annotated[int, Field(ge=0)] = 100
+    """Steps between checkpoints. The last and the best step are saved even with 0."""
     validate_every: Annotated[int, Field(ge=0)] = 100
+    """Steps between validations, besides those at the start and the end."""
     validate_epochs: Annotated[float, Field(gt=0)] | None = None
+    """Also validate at this interval in epochs, such as 0.25."""
     keep_checkpoints: Count | None = None
+    """Keep only this many recent checkpoints, and the best. Unset keeps them all."""
     patience: Count | None = None
+    """Early stopping: stop after this many validations without improvement."""
     patience_epochs: Annotated[float, Field(gt=0)] | None = None
+    """Early stopping: stop after this many epochs without improvement."""
     min_gain: Annotated[float, Field(ge=0)] = 0.0
+    """Early stopping ignores improvements smaller than this."""
     pack_tokens: Count | None = None
+    """Maximum tokens in a micro-batch. Unset takes what fits."""
     recompute: Literal["auto"] | Recompute = "auto"
+    """Gradient checkpointing: `none`, `selective` or `full`. `auto` recomputes as little as fits."""
     offload: bool = False
+    """Offload activations to host memory until the backward pass."""
     trace: str | None = None
+    """File for a Perfetto trace of the last step."""
     memory_gib: Annotated[float, Field(gt=0)] | None = None
+    """Maximum device memory to use, in GiB. Unset uses all that is free."""
 
 
 class ParallelSpec(_Section):
+    """How the job is spread over processes. If no degree is given, the planner chooses them all."""
+
     processes: Count = 1
+    """Local processes to start, one for each GPU."""
     tp: Literal["auto"] | Count = "auto"
+    """Tensor parallel degree. If every degree is `auto`, the planner chooses them; otherwise `auto` means 1."""
     pp: Literal["auto"] | Count = "auto"
+    """Pipeline parallel degree."""
     cp: Literal["auto"] | Count = "auto"
+    """Context parallel degree."""
     ep: Literal["auto"] | Count = "auto"
+    """Expert parallel degree."""
     shard: Literal["auto"] | Count = "auto"
-    stages: Annotated[tuple[Count, ...] | None, BeforeValidator(_listed)] = None
+    """Processes over which FSDP2 shards each matrix. In a layout that you give, `auto` is a whole stage."""
+    stages: Annotated[tuple[Count, ...] | None, BeforeValidator(_split_commas)] = None
+    """Layers in each pipeline stage, such as `38,50`. Unset balances them."""
     overlap: bool = True
+    """Gather the next layer's weights while this one runs."""
     reduce_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The dtype in which gradients are summed across processes: `float32` or `bfloat16`."""
     timeout: Annotated[float, Field(gt=0)] = 600.0
+    """Seconds without progress after which the job stops."""
 
 
 UNSET_LAYOUT = {f"parallel.{key}": "auto" for key in ("tp", "pp", "cp", "ep", "shard")} | {"parallel.stages": None}
@@ -188,9 +311,12 @@ UNSET_LAYOUT = {f"parallel.{key}": "auto" for key in ("tp", "pp", "cp", "ep", "s
 class Spec(_Section):
     """Everything that decides a run's result. Frozen: `updated` returns a changed copy."""
 
-    format_version: One = 1
+    format_version: Annotated[Literal[1], BeforeValidator(_parse_int)] = 1
+    """Version of the run folder's format."""
     method: Literal["lora", "full"] = "lora"
+    """`lora` trains adapters, and `full` trains the weights themselves."""
     objective: Literal["sft", "pretrain", "dpo", "distill"] = "sft"
+    """The training objective: `sft` (supervised fine-tuning), `pretrain`, `dpo` or `distill`."""
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
     lora: LoraSpec = LoraSpec()
@@ -216,14 +342,15 @@ class Spec(_Section):
         try:
             return self.model_validate(tree)
         except ValidationError as error:
-            raise SpecError(_explain(error)) from None
+            raise SpecError(_describe_errors(error)) from None
 
     def trains(self, part: Literal["tower", "projector"]) -> bool:
+        """Whether the job trains this part of a vision model. The tower is the vision encoder."""
         return getattr(self.lora if self.method == "lora" else self.full, part)
 
     @property
     def frozen_fp8(self) -> bool:
-        """Whether the large frozen products are in FP8. With `method=full`, `train.matmul` is for trained ones."""
+        """Whether matmuls with frozen weights run in FP8, which is what `train.matmul=fp8` means for LoRA."""
         return self.method == "lora" and self.train.matmul == "fp8"
 
     @property
@@ -237,22 +364,26 @@ class Spec(_Section):
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-_CHECKPOINT_KEYS = ("data.image_processor", "data.template_args")  # what is under these belongs to the checkpoint
+# Options that are handed to the model's own processor or template. We do not know their types, so YAML decides.
+_PASSTHROUGH_KEYS = ("data.image_processor", "data.template_args")
+# Free text, which may begin with a bracket or a brace without being YAML.
 _TEXT_KEYS = ("data.system", "data.user_template", "data.completion_template", "data.prompt_template")
-_OPEN_KEYS = (*_CHECKPOINT_KEYS, "data.columns", "data.blend", "train.matmul_exceptions")
+# Mappings whose keys the user chooses.
+_MAPPING_KEYS = (*_PASSTHROUGH_KEYS, "data.columns", "data.blend", "train.matmul_exceptions")
 
 
 def settings(spec: Spec, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
-    """Every dotted key with its value."""
+    """Return every setting as a dotted key with its value."""
     return dict(_flatten(spec.model_dump(mode=mode)))
 
 
 def keys_in(*changes: str | Mapping[str, Any]) -> set[str]:
-    """The dotted keys that `Spec.updated` would set."""
+    """Return the dotted keys that `Spec.updated` would set."""
     return {key for change in changes for key, _ in _flatten(_parse(change) if isinstance(change, str) else change)}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Read a YAML file of settings, without validating their keys or values."""
     try:
         tree = yaml.safe_load(path.read_bytes()) or {}
     except OSError as error:
@@ -267,12 +398,13 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def _parse(change: str) -> dict[str, Any]:
+    """Parse one `KEY=VALUE` argument."""
     key, equals, text = change.partition("=")
     if not equals:
         raise SpecError(f"{change!r} is not a setting. Write KEY=VALUE, such as train.lr=1e-4.")
     # Other values stay text for the key's own type to read, so a file named 007 or `no` keeps its name.
     structured = text.startswith(("[", "{")) and key not in _TEXT_KEYS
-    if not (structured or text == "null" or key.startswith(_CHECKPOINT_KEYS)):
+    if not (structured or text == "null" or key.startswith(_PASSTHROUGH_KEYS)):
         return {key: text}
     try:
         return {key: yaml.safe_load(text)}
@@ -281,9 +413,10 @@ def _parse(change: str) -> dict[str, Any]:
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield dotted keys and their values. A setting whose value is itself a mapping stays whole."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and not prefix and key not in _OPEN_KEYS:
+        if isinstance(value, Mapping) and not prefix and key not in _MAPPING_KEYS:
             yield from _flatten(value, f"{key}.")
         else:
             yield key, value
@@ -295,8 +428,9 @@ def _known_keys() -> tuple[str, ...]:
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in the nested settings. An unknown key is an error that suggests the nearest one."""
     known = _known_keys()
-    if key not in known and not key.startswith(tuple(f"{name}." for name in _OPEN_KEYS)):
+    if key not in known and not key.startswith(tuple(f"{name}." for name in _MAPPING_KEYS)):
         if value is None and key in tree:  # a YAML heading with nothing under it
             return
         nearest = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
@@ -310,7 +444,8 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[leaf] = value
 
 
-def _explain(error: ValidationError) -> str:
+def _describe_errors(error: ValidationError) -> str:
+    """Turn pydantic's errors into one sentence for each bad setting."""
     reasons: dict[str, list[str]] = {}
     for problem in error.errors():
         setting = f"{'.'.join(map(str, problem['loc'][:2]))}={problem['input']}"
