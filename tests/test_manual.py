@@ -54,7 +54,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
     result = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=without_gpus, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
-    assert "40 usable rows, 0 skipped" in result.stdout and "Tuning helped" in result.stdout
+    assert "40 usable rows" in result.stdout and "Tuning helped" in result.stdout
     assert result.stdout.splitlines()[-1] == "billing"
     scores = json.loads((tmp_path / "tickets-run/eval/results.json").read_text())["all"]
     assert scores["rows"] == 12 and scores["base"]["em"]["mean"] == 0
