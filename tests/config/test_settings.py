@@ -115,7 +115,7 @@ def test_the_cookbook_divides_its_rows_without_validation_and_gives_the_verdict(
 
 
 def test_the_table_names_real_settings_and_is_documented():
-    page = (ROOT / "docs/settings.md").read_text().partition("## When a setting acts")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/reference.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
     for pattern in (pattern for condition in CONDITIONS for pattern in condition.keys.split()):
         assert matching(settings(Spec()), pattern) and f"`{pattern}`" in page
 

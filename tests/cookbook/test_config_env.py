@@ -114,5 +114,5 @@ def test_the_files_layout_is_used_if_it_can_be(checkpoint, tmp_path, monkeypatch
 
 
 def test_the_guide_explains_every_key():
-    guide = (ROOT / "docs/finance.md").read_text()
+    guide = (ROOT / "docs/recipes.md").read_text()
     assert [key for key in DEFAULTS if f"`{key}`" not in guide] == []

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tunewright.launch.kubernetes.attempt import object_name
-from tunewright.launch.kubernetes.settings import PVC, VOLCANO_JOB
+from tunewright.launch.kubernetes.settings import PVC
 from tunewright.runs.folder import Run
 
 from support import jobs
@@ -26,9 +26,9 @@ MODEL = {"enabled": True, "model_path": "tiny", "num_parameters": 50_000, "max_s
 OLD_MODELS = "finetuning-ms-models-pvc"
 
 
-def commands(guide, mention):
+def commands(mention):
     """The guide's one block of shell commands that has these words."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / guide).read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
     (block,) = [block for block in blocks if mention in block]
     return block.replace("REGISTRY", "registry.test")
 
@@ -37,7 +37,7 @@ def commands(guide, mention):
 def kubelet(kubernetes, tmp_path_factory, checkpoint):
     """Installed beside NVIDIA's operator, as the migration guide has it."""
     cluster = Namespace(kubernetes)
-    install = commands("migrating.md", "helm install").replace("{nemo}", f"{{{cluster.name}}}")
+    install = commands("helm install tunewright deploy/chart --skip-crds").replace("{nemo}", f"{{{cluster.name}}}")
     install = install.replace("--namespace tunewright --create-namespace", "--set operator.ownKindOnly=true")
     kubernetes.shell(install, cluster.name)
     kubernetes.kubectl("wait", "--for=condition=Established", "crd", "--all")
@@ -93,7 +93,7 @@ def test_a_job_whose_pod_gave_up_on_the_server_completes_and_its_workspace_can_b
     assert events == workspace.events() and events[: len(trained)] == trained
     assert [event["event"] for event in events[len(trained) :]] == ["resume", "end"]
 
-    rescue, _, _ = commands("volcano.md", "rescue").replace("=ID", f"={job}").partition("kubectl cp")
+    rescue, _, _ = commands("rescue").replace("=ID", f"={job}").partition("kubectl cp")
     cluster.plane.shell(rescue, cluster.name)
     run = kubelet.until(lambda: (path := kubelet.pods["rescue"].view("/workspace/run")).exists() and path)
     assert Run(run).events() == events
@@ -102,10 +102,10 @@ def test_a_job_whose_pod_gave_up_on_the_server_completes_and_its_workspace_can_b
     }
     cluster.delete("Pod", "rescue")
 
-    cluster.plane.shell(commands("kubernetes.md", "delete vcjob"), cluster.name)
-    left = (VOLCANO_JOB, "Pod", PVC, "Secret", "Service")
-    kubelet.until(lambda: not any(cluster.find(kind, labels="tunewright/job") for kind in left))
-    assert {claim["metadata"]["name"] for claim in cluster.find(PVC)} >= {"tuner-home", "tuner-pvc"}
+    cluster.plane.shell(commands("delete vcjob"), cluster.name)
+    left = (VOLCANO_JOBS, PODS, CLAIMS, SECRETS, SERVICES)
+    kubelet.until(lambda: not any(cluster.find(kind, labelSelector="tunewright/job") for kind in left))
+    assert {claim["metadata"]["name"] for claim in cluster.find(CLAIMS)} >= {"tuner-home", "tuner-pvc"}
 
 
 def test_the_old_address_is_taken_over_and_the_old_models_stay(kubelet):
@@ -118,7 +118,7 @@ def test_the_old_address_is_taken_over_and_the_old_models_stay(kubelet):
     cluster.create("Service", {"metadata": owned | {"name": NAME}, "spec": {"ports": [{"port": 8000}]}})
     before = latest(kubelet, "tuner-")
 
-    cluster.plane.shell(commands("migrating.md", "patch pvc").replace(" --namespace nemo", ""), cluster.name)
+    cluster.plane.shell(commands("patch pvc").replace(" --namespace nemo", ""), cluster.name)
     kubelet.until(lambda: latest(kubelet, "tuner-") is not before and is_ready(cluster))
     assert [one["name"] for one in cluster.get("Service", NAME)["metadata"]["ownerReferences"]] == ["tuner"]
     assert "deletionTimestamp" not in cluster.get(PVC, OLD_MODELS)["metadata"]

@@ -122,7 +122,8 @@ def test_the_translation_sets_nothing_that_the_spec_would_refuse(kind):
 
 
 def test_every_hyperparameter_is_tried_and_documented():
-    page, names = (ROOT / "docs" / "hyperparameters.md").read_text(), set(Hyperparameters.model_fields)
+    page = (ROOT / "docs/reference.md").read_text().partition("### Hyperparameters")[2].partition("\n### ")[0]
+    names = set(Hyperparameters.model_fields)
     untried = names - {name for given, _, _ in EFFECTS for name in given}
     assert untried == {"grpo", "p_tuning", "log_every_n_steps"}  # the last is the queue's
     for schema in Hyperparameters.model_json_schema()["$defs"].values():
