@@ -18,7 +18,7 @@ from tunewright.runs.folder import MARKER, RunWriter
 from tunewright.service.home import open_home
 from tunewright.service.telemetry.census import Census
 from tunewright.service.telemetry.prometheus import Counting, Prometheus, metrics
-from tunewright.tracking.following import following
+from tunewright.tracking.uploader import uploading
 
 REQUESTS, STEPS = 100_000, 300
 
@@ -44,27 +44,27 @@ async def counting_us(home: Path) -> float:
     return 1e6 * (time.process_time() - began) / REQUESTS
 
 
-def sender_percent(folder: Path) -> float:
+def uploader_percent(folder: Path) -> float:
     """Of a core, once it has started, at ten steps a second, with TensorBoard and any tracker that is set."""
     os.environ["TENSORBOARD_LOGGING_DIR"] = str(folder / "boards")
     (folder / "run").mkdir()
     (writer := RunWriter(Run(folder / "run"))).begin(Spec(), {})
     fields = dict.fromkeys(("loss", "grad_norm", "lr", "rows", "images", "tokens", "packs", "seconds"), 0.5)
-    with following(writer.run, lambda event: None) as listen:
+    with uploading(writer.run, lambda event: None) as listen:
         listen(writer.log("start"))
-        (sender,) = psutil.Process().children()
+        (uploader,) = psutil.Process().children()
         time.sleep(15)
-        sender.cpu_percent()
+        uploader.cpu_percent()
         for step in range(1, STEPS + 1):
             listen(writer.log("step", step=step, **fields))
             if step % 100 == 50:
                 (writer.run.path / MARKER).write_text(str(step))
             time.sleep(0.1)
-        return sender.cpu_percent()
+        return uploader.cpu_percent()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         result = {"scrape_ms": scrape_ms(Path(name)), "counting_us": asyncio.run(counting_us(Path(name)))}
-        result["sender_percent"] = sender_percent(Path(name))
+        result["sender_percent"] = uploader_percent(Path(name))
     print(json.dumps({key: round(value, 1) for key, value in result.items()}))

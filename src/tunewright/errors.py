@@ -18,7 +18,7 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 class TunewrightError(Exception):
     """The root of every error that Tunewright raises on purpose."""
 
-    echo = False  # whether another process of the same job is the one to show it
+    shown_elsewhere = False  # whether another rank of the same job is the one to show it
 
 
 class SpecError(TunewrightError):

@@ -14,8 +14,8 @@ from tunewright import Run, Slurm
 from tunewright.cookbook.config import read_config
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import RunError, SpecError
-from tunewright.launch.cluster import Task
-from tunewright.launch.jobs import submit as submit_tasks
+from tunewright.launch.launcher import Task
+from tunewright.launch.slurm import submit as submit_tasks
 
 from support import tiny
 from support.cluster import cluster, slurm, wait_for
@@ -70,7 +70,7 @@ def test_the_cookbook_runs_as_a_chain_that_a_failure_stops(checkpoint, image_fil
     assert shown == {name: f"{'card' if name in ('train', 'try') else 'plain'} mine" for name in shown}
     assert "exact match" in jobs.log("try") and (awkward / "work/trained/finance-lora/merged_hf/config.json").exists()
 
-    monkeypatch.setattr("tunewright.launch.jobs._slurm", lambda *_: "")  # as when Slurm has forgotten them
+    monkeypatch.setattr("tunewright.launch.slurm._slurm", lambda *_: "")  # as when Slurm has forgotten them
     assert {job.state for job in jobs.status()} == {"COMPLETED"}
 
 

@@ -1,5 +1,6 @@
 """Small programs that go wrong in chosen ways, and a launcher for them that does nothing but start them."""
 
+import errno
 import os
 import signal
 import socket
@@ -7,15 +8,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from tunewright.distributed import groups, store, watch
-from tunewright.distributed.store import poll
-from tunewright.distributed.world import joined, refusing_together, show
-from tunewright.errors import CheckError, DataError, SpecError, TunewrightError
+from tunewright.distributed import rendezvous, watchdog
+from tunewright.distributed.rendezvous import poll
+from tunewright.distributed.world import joined, print_error, validating_together
+from tunewright.errors import CheckError, DataError, SpecError, TunewrightError, exit_status
 
 from support.children import FORKS
 
@@ -64,12 +66,12 @@ def _rank(program, log, variables):
     os.environ.update({name: str(value) for name, value in variables.items()})
     for name in (name for name, value in variables.items() if value is None):
         del os.environ[name]
-    watch.BEAT, watch._GRACE, watch._LINGERING = 0.1, 1.5, 0.5
+    watchdog.HEARTBEAT, watchdog._GRACE, watchdog._LINGER = 0.1, 1.5, 0.5
     try:
         program()
     except TunewrightError as error:
-        show(error)
-        sys.exit(2)
+        print_error(error)
+        sys.exit(exit_status(error))
 
 
 def _steps(world, mishap, culprit):
@@ -82,7 +84,7 @@ def _steps(world, mishap, culprit):
 
 
 def one_fails(mishap, culprit=1, timeout=600, silence=30):
-    watch.SILENCE = silence
+    watchdog.SILENCE = silence
     with joined(CPU, timeout) as world:
         _steps(world, mishap, culprit)
 
@@ -90,8 +92,8 @@ def one_fails(mishap, culprit=1, timeout=600, silence=30):
 def one_dies_and_another_is_slow():
     """Rank 2 is late for each look at the store."""
     if os.environ["RANK"] == "2":
-        store.poll = lambda condition, seconds: poll(lambda: time.sleep(0.4) or condition(), seconds)
-    watch._GRACE = 20
+        rendezvous.poll = lambda condition, seconds: poll(lambda: time.sleep(0.4) or condition(), seconds)
+    watchdog._GRACE = 20
     one_fails(be_killed)
 
 
@@ -106,6 +108,10 @@ def one_dies_under_torchrun():
 
 def fail_a_check():
     raise CheckError("The loss is nan.")
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def have_a_bug():
@@ -137,7 +143,7 @@ def refuse_and_go_on():
             raise DataError("A bad row.")
 
     def before_joining():
-        with refusing_together():
+        with validating_together():
             if os.environ["RANK"] == "2":
                 raise SpecError("No such file here.")
         with joined(CPU, 600):
@@ -147,7 +153,7 @@ def refuse_and_go_on():
         try:
             attempt()
         except kind as error:
-            show(error)
+            print_error(error)
     cooperate()
 
 
@@ -204,5 +210,5 @@ def join(timeout):
 
 def join_but_drop_tensors(culprit, timeout):
     if int(os.environ["RANK"]) == culprit:
-        groups._all_reduce = lambda device: dawdle()
+        mock.patch("tunewright.distributed.world._test_all_reduce", lambda device: dawdle()).start()
     join(timeout)

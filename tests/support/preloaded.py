@@ -4,9 +4,9 @@ import gc
 import os
 from importlib import import_module
 
-from tunewright.tracking.variables import PREFIXES
+from tunewright.tracking.tracker import TRACKER_PREFIXES
 
-for name in [name for name in os.environ if name.startswith(PREFIXES)]:
+for name in [name for name in os.environ if name.startswith(TRACKER_PREFIXES)]:
     del os.environ[name]  # those of the test that happened to start it
 os.environ["WANDB_MODE"] = "disabled"
 

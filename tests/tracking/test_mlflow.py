@@ -168,7 +168,7 @@ def test_certificates_are_checked_and_offered(run, tmp_path, monkeypatch):
 
 def test_the_client_is_not_imported_by_training_and_has_no_telemetry():
     code = """if True:
-        import sys, tunewright.cli, tunewright.tracking.following, tunewright.tracking.sender
+        import sys, tunewright.cli, tunewright.tracking.uploader
         assert "mlflow" not in sys.modules
         import os, tunewright.tracking.mlflow, mlflow.telemetry
         assert mlflow.telemetry.get_telemetry_client() is None and os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"

@@ -15,8 +15,8 @@ from tensorboard.plugins.hparams import plugin_data_pb2
 
 import tunewright
 from tunewright import Run
-from tunewright.runs import checksums
-from tunewright.tracking import following
+from tunewright.runs.folder import dumps_with_checksum, read_with_checksum
+from tunewright.tracking import uploader
 
 from support import otlp, tiny, trackers
 from support.cluster import wait_for
@@ -30,7 +30,7 @@ class Crash(Exception):
     pass
 
 
-def ledger(run, name):
+def upload_state(run, name):
     file = run.path / "tracking" / f"{name}.json"
     return json.loads(file.read_text()) if file.exists() else {}
 
@@ -45,7 +45,9 @@ def story(checkpoint, text_file, mlflow, tmp_path_factory):
 
     def first(event):
         if (event["event"], event.get("step")) == ("step", 2):
-            wait_for(lambda: len(mlflow.series(experiment, "live/loss")) == 2 and ledger(run, "wandb").get("link"))
+            wait_for(
+                lambda: len(mlflow.series(experiment, "live/loss")) == 2 and upload_state(run, "wandb").get("link")
+            )
             mlflow.stop()
         if (event["event"], event.get("step")) == ("step", 5):
             wait_for(lambda: any("MLflow is behind" in note for note in notes))
@@ -56,11 +58,14 @@ def story(checkpoint, text_file, mlflow, tmp_path_factory):
     def second(event):
         if (event["event"], event.get("step")) == ("step", 8):
             wait_for(
-                lambda: "unfinished" in ledger(run, "wandb")["place"] and ledger(run, "mlflow")["sent"]["live"] == 8
+                lambda: (
+                    "unfinished" in upload_state(run, "wandb")["place"]
+                    and upload_state(run, "mlflow")["sent"]["live"] == 8
+                )
             )
             assert mlflow.runs(experiment)[0]["info"]["status"] == "RUNNING"
 
-    with otlp.receiving() as receiver, mock.patch.object(following, "_GRACE_SECONDS", 60):
+    with otlp.receiving() as receiver, mock.patch.object(uploader, "_GRACE_SECONDS", 60):
         variables = trackers.wandb_offline(folder) | {
             "MLFLOW_TRACKING_URI": mlflow.url.replace("://", f"://me:{PASSWORD}@"),
             "MLFLOW_EXPERIMENT_NAME": experiment,
@@ -88,9 +93,9 @@ def story(checkpoint, text_file, mlflow, tmp_path_factory):
 def nudged(run):
     file = run.path / "iter_0000003" / "adapter.safetensors"
     save_file({name: 1.01 * tensor for name, tensor in load_file(file).items()}, file)
-    state = checksums.read(file.with_name("state.json"))
+    state = read_with_checksum(file.with_name("state.json"))
     state["checksums"][file.name] = hashlib.sha256(file.read_bytes()).hexdigest()
-    file.with_name("state.json").write_text(checksums.dumps(state))
+    file.with_name("state.json").write_text(dumps_with_checksum(state))
 
 
 def test_mlflow_has_each_loss_once_after_its_outage_and_a_resume(story, mlflow):
@@ -110,7 +115,7 @@ def test_wandb_has_each_loss_once_under_one_id(story):
     assert trackers.wandb_series(story.run.path, "validation") == losses(story.run, "validation")
     records = trackers.wandb_records(story.run.path)
     assert {(run.run_id, run.project, run.display_name) for run in records["run"]} == {
-        (ledger(story.run, "wandb")["id"], "finance", "my run")
+        (upload_state(story.run, "wandb")["id"], "finance", "my run")
     }
     assert len(records["exit"]) == 2
     assert trackers.wandb_values(item for change in records["config"] for item in change.update)["lora.rank"] == 4
@@ -153,7 +158,7 @@ def test_no_secret_is_written_or_said(story):
 def test_a_new_report_follows_an_evaluation(story, text_file, tmp_path, monkeypatch):
     run = Run(shutil.copytree(story.run.path, tmp_path / "copy", symlinks=True))
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "boards"))
-    monkeypatch.setattr(following, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(uploader, "_GRACE_SECONDS", 60)
     tunewright.evaluate(run, text_file, max_new_tokens=1)
     page = next(tmp_path.glob("boards/*/report.html")).read_bytes()
     assert page == (run.path / "report.html").read_bytes() != (story.run.path / "report.html").read_bytes()

@@ -30,7 +30,7 @@ from tunewright.cli import (
 )
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
-from tunewright.launch.seat import follows
+from tunewright.launch.dist_env import is_secondary_rank
 from tunewright.runs.child import collect_less
 
 app = typer.Typer(
@@ -82,11 +82,11 @@ def _set_up_process() -> None:
     log = logging.getLogger("tunewright")
     log.addHandler(NoteHandler())
     log.setLevel(logging.INFO)
-    log.disabled = follows()
+    log.disabled = is_secondary_rank()
 
 
 def _fail(error: TunewrightError) -> NoReturn:
-    if error.echo:
+    if error.shown_elsewhere:
         time.sleep(1)  # a launcher may kill the rank that shows the error as soon as this one exits
     else:
         with suppress(OSError):  # the log may be on the disk that is full

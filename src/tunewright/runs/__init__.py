@@ -1,1 +1,1 @@
-"""The run folder: atomic writes, events and checkpoints' places."""
+"""The run folder and its report, atomic writes, and Python child processes."""

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from tunewright.errors import DiskFull, RunError, is_disk_full
 
@@ -20,7 +21,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def is_vacant(path: Path) -> bool:
-    """Whether `new_folder` would overwrite nothing but what an interrupted call of it left."""
+    """Return whether `new_folder` would overwrite nothing but what an interrupted call of it left."""
     if not path.is_dir():
         return not path.exists()
     left = _being_moved(path)
@@ -29,7 +30,7 @@ def is_vacant(path: Path) -> bool:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder to fill; its content appears at `path` once the block has ended well."""
+    """Yield a hidden folder to fill; its content appears at `path` if the block succeeds."""
     # An empty folder may be a mount point or a shell's current directory, so it is filled, not replaced.
     target = path / f"new{PARTIAL}" if path.is_dir() else path
     if target != path:
@@ -56,7 +57,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def only_new_folder(path: Path) -> Iterator[Path]:
-    """As `new_folder`, for a place that the user names. It is refused if that is taken, or another is filling it."""
+    """Do what `new_folder` does, but refuse a path that is taken or that another process is filling."""
     lock = path / f".lock{PARTIAL}" if path.is_dir() else path.with_name(f".{path.name}.lock{PARTIAL}")
     taken = RunError(f"{path} already exists and is not an empty folder. Choose another --out.")
     if not is_vacant(path):
@@ -81,10 +82,19 @@ def only_new_folder(path: Path) -> Iterator[Path]:
 
 
 def _being_moved(path: Path) -> list[str]:
-    """The entries that a killed `new_folder` may have put into the folder."""
+    """Return the entries that a killed `new_folder` may have put into the folder."""
     listing = path / _MOVING
     names = listing.read_text("utf-8", "surrogateescape").split("/") if listing.exists() else []
     return [entry.name for entry in path.iterdir() if entry.name in names]
+
+
+def try_lock(file: IO[str], shared: bool = False) -> bool:
+    """Lock an open file until it is closed. Return False at once if another holds the lock."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def sync(path: Path) -> None:
@@ -114,6 +124,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write. It replaces `path` if the block succeeds, and is removed otherwise."""
     draft = path.with_name(f".{path.name}{PARTIAL}")
     with writing(path):
         remove(draft)

@@ -1,4 +1,4 @@
-"""Python child processes: starting one, and exchanging lines of JSON with it.
+"""Python child processes: starting one, exchanging lines of JSON with it, and handling requests to stop.
 
 A child is always a new interpreter. Forking is unsafe with CUDA, and `multiprocessing` would run the caller's script
 again. This module imports only the standard library, so that a child starts quickly.
@@ -9,12 +9,13 @@ import ctypes
 import gc
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 _PR_SET_PDEATHSIG = 1
@@ -36,6 +37,19 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def exit_with_parent() -> None:
+    """End this process as soon as the one that started its `Child` has gone, even if that has already happened."""
+
+    def wait_for_hangup() -> None:
+        watched = select.poll()
+        watched.register(0, select.POLLHUP)  # polling takes no message from the channel
+        watched.poll()
+        os._exit(1)
+
+    die_with_parent()  # this works even for a process that is frozen
+    threading.Thread(target=wait_for_hangup, daemon=True).start()
+
+
 class Channel:
     """One end of a connection that carries a JSON value on each line."""
 
@@ -52,8 +66,10 @@ class Channel:
 
     def receive(self) -> Any:
         """Wait for the next message. Return None once the other end has closed."""
-        line = self._incoming.readline()
-        return json.loads(line) if line.endswith(b"\n") else None
+        while (line := self._incoming.readline()).endswith(b"\n"):
+            with suppress(ValueError):  # a library may print before the child has connected
+                return json.loads(line)
+        return None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.receive, None)
@@ -94,9 +110,31 @@ def connect_to_parent() -> Channel:
     return channel
 
 
+@contextmanager
+def stop_requests(on_signal: Callable[[signal.Signals], None] = lambda number: None) -> Iterator[list[signal.Signals]]:
+    """Catch Ctrl-C and SIGTERM, and yield a list that collects them. A second Ctrl-C interrupts at once, as usual."""
+    received: list[signal.Signals] = []
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and signal.SIGINT in received:
+            raise KeyboardInterrupt
+        received.append(signal.Signals(number))
+        on_signal(received[-1])
+
+    on_main_thread = threading.current_thread() is threading.main_thread()  # only it may set handlers
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def collect_less() -> None:
-    """Importing torch and transformers makes most of a million lasting objects. By default the collector would search
-    them all several times as they arrive, and again at exit."""
+    """Make full garbage collections rare, to speed up starting and exiting.
+
+    Importing torch and transformers makes most of a million lasting objects, which each collection would search.
+    """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 200)
     atexit.register(gc.freeze)

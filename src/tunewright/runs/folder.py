@@ -1,17 +1,20 @@
-"""A run folder. `docs/runs.md` describes its files."""
+"""A run folder: reading it, writing it, following its events, and verifying its files. See `docs/training.md`."""
 
-import fcntl
+import hashlib
 import json
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic_core import from_json
 
 from tunewright.config.spec import Spec, settings
 from tunewright.errors import Conflict, RunError
-from tunewright.runs import atomic, checksums
+from tunewright.runs import atomic
 
 Event = dict[str, Any]
 Step = int | str | None  # a checkpoint's step, "best", "last", or None for the default
@@ -27,7 +30,9 @@ TRACKING = "tracking"
 STYLES = "styles"  # in INPUTS: how the rows' answers are asked for. Runs from release 0.1.0 lack it
 IDENTITY = "run"  # in INPUTS and STATE: a digest of the inputs with which the run began
 SETTINGS = "settings"  # in INPUTS: those that decide the result
+_CHECKSUM = "checksum"  # the key in a JSON object that holds a digest of the rest
 _LOCK = ".lock"
+_DIGITS = 4  # of a loss in a verdict; a smaller change counts as none
 _log = logging.getLogger("tunewright")
 
 
@@ -74,13 +79,14 @@ class Run:
         return min((step for step in self.saved_steps if step in losses), key=losses.__getitem__, default=None)
 
     def events(self, kind: str | None = None) -> list[Event]:
-        """The events so far, of one kind or of all."""
+        """Return the events so far, of one kind or of all."""
         file, events = self.path / EVENTS, []
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []  # an unended line is still being written
         for number, line in enumerate(lines, start=1):
             try:
                 event = json.loads(line)
-                events += [event] if kind in (event["event"], None) else []
+                if kind in (event["event"], None):
+                    events.append(event)
                 if event["event"] in ("step", "validation") and not {"step", "loss"} <= event.keys():
                     raise KeyError
             except (ValueError, KeyError, TypeError):
@@ -92,13 +98,17 @@ def checkpoint_folder(run: Run, step: int) -> Path:
     return run.path / f"iter_{step:07d}"
 
 
+def _checkpoint_steps(run: Run) -> list[int]:
+    return sorted(int(folder.name[5:]) for folder in run.path.glob("iter_" + "[0-9]" * 7))
+
+
 def run_at(path: Path) -> Run:
-    """The run that this folder is, or of which it is a checkpoint."""
+    """Return the run that this folder is, or of which it is a checkpoint."""
     return Run(path.parent if path.name.startswith("iter_") else path)
 
 
 def choose_step(run: Run, step: Step) -> int:
-    """The checkpoint to use: by default the best if any was validated, and else the last. It says which."""
+    """Return the step of the checkpoint to use: by default the best if any was validated, and otherwise the last."""
     if not (saved := _checkpoint_steps(run)):
         raise RunError(f"{run.path} has no checkpoint yet. Train until it saves one.")
     if step not in (None, "best", "last"):
@@ -111,27 +121,22 @@ def choose_step(run: Run, step: Step) -> int:
         raise RunError(
             f"{run.path / MARKER} names step {last}, but step {newest} is saved. Correct it, or give --step N."
         )
-    if step == "last" or not ((best := run.best_step) or step):
+    if step == "last":
         return last
-    if not best:
+    if not (best := run.best_step):
+        if step is None:
+            return last
         raise RunError(f"{run.path} has no best checkpoint, since none was validated. Train with data.validation.")
     if step is None:
-        other = f" The last is step {last}, which --step last gives." * (best != last)
+        other = "" if best == last else f" The last is step {last}, which --step last gives."
         level = logging.WARNING if other else logging.INFO
         _log.log(level, f"Using step {best} of {run.path}, which has the lowest validation loss.{other}")
     return best
 
 
-def validation_losses(run: Run) -> dict[int, float]:
-    """By step. The latest checkpoint's own record is preferred to the events, since it has a checksum."""
-    with suppress(RunError, KeyError):
-        return dict(read_state(checkpoint_folder(run, run.last_step))["validations"])
-    return {event["step"]: event["loss"] for event in run.events("validation")}
-
-
 def read_state(folder: Path) -> dict[str, Any]:
-    """A checkpoint's, which is refused if it is damaged or belongs to another step or run."""
-    state: dict[str, Any] = {"weights": [], "checksums": {}} | checksums.read(folder / STATE)
+    """Return a checkpoint's state. Refuse one that is damaged, or that belongs to another step or run."""
+    state: dict[str, Any] = {"weights": [], "checksums": {}} | read_with_checksum(folder / STATE)
     if missing := {"step", "unproven", "sites"} - state.keys():
         raise RunError(f"{folder / STATE} is damaged: it has no {min(missing)}.")
     run = Run(folder.parent)
@@ -143,13 +148,14 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def read_inputs(run: Run) -> dict[str, Any]:
-    """What the run was made from: its settings, its chat template, and fingerprints of the model and the data."""
-    return checksums.read(run.path / INPUTS)
+    """Return what the run was made from: its settings, its chat template, and fingerprints of the model and data."""
+    return read_with_checksum(run.path / INPUTS)
 
 
 def stored_spec(run: Run) -> Spec:
-    """The run's settings. They are refused if any that decides the result is not the one that it was trained with."""
-    now = settings(spec := run.spec, "json")
+    """Return the run's settings. Refuse them if any that decides the result was changed after training."""
+    spec = run.spec
+    now = settings(spec, "json")
     for key, then in read_inputs(run).get(SETTINGS, {}).items():
         if now.get(key, then) != then:
             raise RunError(
@@ -160,53 +166,112 @@ def stored_spec(run: Run) -> Spec:
 
 
 def read_exports(run: Run) -> list[dict[str, Any]]:
-    """This is only a log, so a damaged line is passed over."""
+    """Return the run's recorded exports. This is only a log, so a damaged line is skipped."""
     file, exports = run.path / EXPORTS, []
     for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError):
-            exports += [entry] if {"path", "step"} <= (entry := checksums.loads(line)).keys() else []
+            entry = _loads_with_checksum(line)
+            if {"path", "step"} <= entry.keys():
+                exports.append(entry)
     return exports
 
 
 def record_export(run: Run, report: dict[str, Any]) -> None:
-    """It is appended, since several exports may end at once."""
+    """Append an export to the run's log of them. Several exports may end at once."""
     file = run.path / EXPORTS
     with atomic.writing(file), file.open("a") as stream:
         was_cut = stream.tell() and not file.read_bytes().endswith(b"\n")
-        stream.write("\n" * bool(was_cut) + checksums.dumps(report))
+        stream.write(("\n" if was_cut else "") + dumps_with_checksum(report))
 
 
-def _checkpoint_steps(run: Run) -> list[int]:
-    return sorted(int(folder.name[5:]) for folder in run.path.glob("iter_" + "[0-9]" * 7))
+# Events
 
 
-def is_claimed(run: Run) -> bool:
-    """Now, or at some time. Listing its parent makes NFS look again."""
-    with suppress(OSError):
-        list(run.path.absolute().parent.iterdir())
-    return (run.path / _LOCK).exists()
+@dataclass
+class EventTail:
+    """Follows a run's events without reading them all again."""
+
+    run: Run
+    offset: int = 0
+    _last_line: bytes = b""
+
+    def read(self, most_bytes: int = -1) -> tuple[list[Event], bool]:
+        """Return the new events and False or, if a resume has dropped some that were read, all of them and True."""
+        file = self.run.path / EVENTS
+        try:
+            with file.open("rb") as stream:
+                stream.seek(self.offset - len(self._last_line))
+                if rewound := stream.read(len(self._last_line)) != self._last_line:
+                    stream.seek(0)
+                start, lines = stream.tell(), stream.readlines(most_bytes)
+        except FileNotFoundError:
+            return [], False
+        if lines and not lines[-1].endswith(b"\n"):  # it is still being written
+            lines.pop()
+        try:
+            events = _parse_events(lines)
+        except ValueError as error:
+            raise RunError(f"{file} is damaged: {error}. Remove the line that is not JSON.") from None
+        if lines or rewound:
+            self.offset = start + sum(map(len, lines))
+            self._last_line = lines[-1] if lines else b""
+        return events, rewound
 
 
-def is_training(run: Run) -> bool:
+def _parse_events(lines: list[bytes]) -> list[Event]:
     try:
-        with (run.path / _LOCK).open() as stream:
-            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        return [from_json(line) for line in lines]  # three times as fast
+    except ValueError:  # it refuses a lone surrogate, as in a file's name that is not UTF-8
+        return [json.loads(line) for line in lines]
 
 
-def check_available(run: Run, resume: bool) -> None:
-    """Refuse a folder that is in use or that would be overwritten. Creates nothing."""
-    if (run.path / _LOCK).exists():
-        with locked(run.path):
-            pass
-    _check_contents(run, resume)
+def validation_losses(run: Run) -> dict[int, float]:
+    """Return the losses by step. The latest checkpoint's record wins over the events, since it has a checksum."""
+    with suppress(RunError, KeyError):
+        return dict(read_state(checkpoint_folder(run, run.last_step))["validations"])
+    return {event["step"]: event["loss"] for event in run.events("validation")}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether tuning helped, going by the validation loss before the first step and at a checkpoint."""
+
+    before: float
+    after: float
+    step: int
+    helped: bool
+    text: str  # the same, as a sentence
+
+    @classmethod
+    def of(cls, run: Run, step: int | None = None) -> Self | None:
+        """Judge the checkpoint that an export takes, or the one at `step`. Return None if it was not validated."""
+        losses = validation_losses(run)
+        step = step or run.best_step or max(losses, default=0)
+        if not (step and 0 in losses and step in losses):
+            return None
+        return cls.between(run, losses[0], losses[step], step)
+
+    @classmethod
+    def between(cls, run: Run, before: float, after: float, step: int) -> Self:
+        """Judge two losses that the caller has already read."""
+        gain = round(before, _DIGITS) - round(after, _DIGITS)
+        change = f"from {before:.{_DIGITS}f} before training to {after:.{_DIGITS}f} at step {step}"
+        if gain > 0:
+            text = f"Tuning helped: the validation loss fell {change}."
+        elif gain < 0:
+            start = "the adapters that it started from" if run.spec.lora.init else "the base"
+            text = f"Tuning did not help: the validation loss rose {change}, so this model is worse than {start}."
+        else:
+            text = f"Tuning did not help: the validation loss stayed the same, going {change}."
+        return cls(before, after, step, gain > 0, text)
+
+
+# Writing
 
 
 @contextmanager
 def claim(run: Run, resume: bool) -> Iterator["RunWriter"]:
-    """Be the folder's only writer."""
+    """Lock the folder, and yield its only writer."""
     with atomic.writing(run.path):
         run.path.mkdir(parents=True, exist_ok=True)
     with locked(run.path):
@@ -225,8 +290,8 @@ class RunWriter:
             atomic.remove(leftover)
         kept = [event for event in self.run.events() if step and event.get("step", 0) <= step]
         made = read_inputs(self.run).get(IDENTITY) if step and (path / INPUTS).exists() else None
-        inputs = inputs | {IDENTITY: made or checksums.digest_of(inputs)}
-        atomic.write_text(path / INPUTS, checksums.dumps(inputs, indent=2))
+        inputs = inputs | {IDENTITY: made or digest_of(inputs)}
+        atomic.write_text(path / INPUTS, dumps_with_checksum(inputs, indent=2))
         atomic.write_text(path / SPEC, spec.to_yaml())
         atomic.write_text(path / EVENTS, "".join(json.dumps(event) + "\n" for event in kept))
         if step:  # it may have been lost or damaged
@@ -257,6 +322,14 @@ class RunWriter:
                 atomic.remove(folder.rename(folder.with_name(f".{folder.name}{atomic.PARTIAL}")))
 
 
+def check_available(run: Run, resume: bool) -> None:
+    """Refuse a folder that is in use or that would be overwritten. Creates nothing."""
+    if (run.path / _LOCK).exists():
+        with locked(run.path):
+            pass
+    _check_contents(run, resume)
+
+
 def _check_contents(run: Run, resume: bool) -> None:
     if run.exists():
         if not resume:
@@ -266,7 +339,7 @@ def _check_contents(run: Run, resume: bool) -> None:
 
 
 def _is_preliminary(path: Path) -> bool:
-    """Whether a process killed before it wrote its spec could have left this."""
+    """Return whether a process killed before it wrote its spec could have left this."""
     if path.name == INPUTS:
         return path.with_name(_LOCK).exists()
     return path.name in (_LOCK, f".{INPUTS}{atomic.PARTIAL}", f".{SPEC}{atomic.PARTIAL}")
@@ -274,12 +347,70 @@ def _is_preliminary(path: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel drops this lock when its process ends, so a killed run never leaves the folder blocked."""
+    """Hold the folder's lock. The kernel drops it when the process ends, so a killed run never blocks the folder."""
     with atomic.writing(folder):
         stream = (folder / _LOCK).open("a")
     with stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunError(f"{folder} is in use by another run. Stop that one, or choose another --out.") from None
+        if not atomic.try_lock(stream):
+            raise RunError(f"{folder} is in use by another run. Stop that one, or choose another --out.")
         yield
+
+
+def is_claimed(run: Run) -> bool:
+    """Return whether a writer has ever claimed the folder."""
+    with suppress(OSError):
+        list(run.path.absolute().parent.iterdir())  # this makes NFS look again
+    return (run.path / _LOCK).exists()
+
+
+def is_training(run: Run) -> bool:
+    with suppress(OSError), (run.path / _LOCK).open() as stream:
+        return not atomic.try_lock(stream, shared=True)
+    return False
+
+
+# Checksums and digests
+
+
+def dumps_with_checksum(content: dict[str, Any], indent: int | None = None) -> str:
+    """Return JSON text that holds its own checksum."""
+    content = json.loads(json.dumps(content))
+    return json.dumps(content | {_CHECKSUM: digest_of(content)}, indent=indent) + "\n"
+
+
+def _loads_with_checksum(text: bytes) -> dict[str, Any]:
+    """Parse and verify a JSON object, or raise `ValueError`. One from release 0.1.0 has no checksum, and is trusted."""
+    if not isinstance(content := json.loads(text), dict):
+        raise ValueError("it is not a JSON object")
+    if _CHECKSUM in content and content.pop(_CHECKSUM) != digest_of(content):
+        raise ValueError("it does not match its checksum")
+    return content
+
+
+def read_with_checksum(path: Path) -> dict[str, Any]:
+    try:
+        return _loads_with_checksum(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise RunError(f"{path} is missing or damaged: {getattr(error, 'strerror', error)}.") from None
+
+
+def verify_checksum(path: Path, checksum: str) -> None:
+    try:
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256")
+    except OSError as error:
+        raise RunError(f"The checkpoint is not whole. Cannot read {path}: {error.strerror}.") from None
+    if digest.hexdigest() != checksum:
+        raise RunError(
+            f"{path} is damaged: it does not match its checksum. Restore it from a copy, or move {path.parent.name} "
+            "out of the run, which then falls back to its other checkpoints."
+        )
+
+
+def digest_of(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def seed_for(*parts: object) -> int:
+    """Return a seed that depends on these parts alone, in every process and release."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

@@ -1,4 +1,4 @@
-"""MLflow, through its own client. Only the sender imports this.
+"""MLflow, through its own client. Only the uploader imports this.
 
 Its SQL stores ignore a point that they already have, so one whose reply was lost can be sent again.
 """
@@ -15,9 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tunewright.errors import RunError, SpecError
 from tunewright.runs.folder import REPORT, Run
-from tunewright.tracking.history import History, Outcome, Point
-from tunewright.tracking.ledger import Ledger
-from tunewright.tracking.tracker import Busy, Tracker
+from tunewright.tracking.tracker import Busy, History, Outcome, Point, Tracker, UploadState
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # the client reads this as it is imported
 os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # that pipe is broken once training is killed
@@ -29,35 +27,35 @@ from mlflow.utils.rest_utils import http_request_safe
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _LONGEST_VALUE = 500  # that every release takes
 _ID_TAG = "tunewright.id"
-# The client's own pauses add up to four minutes, in which nobody would be told. The sender does the long waiting.
-_PATIENCE = {"TIMEOUT": "30", "MAX_RETRIES": "3", "BACKOFF_FACTOR": "0"}
-_PASSING_STATUS = re.compile(r"(?:too many|error code) (408|429|50[234])\b")
+# The client's own pauses add up to four minutes, in which nobody would be told. The uploader does the long waiting.
+_REQUEST_LIMITS = {"TIMEOUT": "30", "MAX_RETRIES": "3", "BACKOFF_FACTOR": "0"}
+_TRANSIENT_STATUS = re.compile(r"(?:too many|error code) (408|429|50[234])\b")
 
 
 class MLflow(Tracker):
-    def __init__(self, run: Run, ledger: Ledger, history: History) -> None:
-        super().__init__(run, ledger, history)
-        _set_patience()
-        self._url, self._given = _address(), os.environ.get("MLFLOW_RUN_ID", "")
+    def __init__(self, run: Run, state: UploadState, history: History) -> None:
+        super().__init__(run, state, history)
+        _set_request_limits()
+        self._url, self._given_id = _address(), os.environ.get("MLFLOW_RUN_ID", "")
         self._secrets, self._client = _secrets(), MlflowClient(self._url)
         workspace = os.environ.get("MLFLOW_WORKSPACE", "").strip()
         self._workspace_query = "" if workspace in ("", "default") else f"?workspace={quote(workspace, safe='')}"
 
     @property
     def destination(self) -> str:
-        return f"{self._url}{self._workspace_query} {self._given}".strip()
+        return f"{self._url}{self._workspace_query} {self._given_id}".strip()
 
     def open(self) -> None:
-        found = self._client.get_run(self._given) if self._given else self._known() or self._new()
+        found = self._client.get_run(self._given_id) if self._given_id else self._existing_run() or self._new_run()
         self._id, self._artifacts, self._parameters = found.info.run_id, found.info.artifact_uri, found.data.params
-        if self.ledger.place.get("run_id") != self._id:
-            self.ledger.forget()
-        self.ledger.place = {"run_id": self._id}
+        if self.state.place.get("run_id") != self._id:
+            self.state.forget()
+        self.state.place = {"run_id": self._id}
         page = f"experiments/{found.info.experiment_id}/runs/{self._id}"
-        self.ledger.link = f"{self._url}/#/{page}{self._workspace_query}"
+        self.state.link = f"{self._url}/#/{page}{self._workspace_query}"
 
-    def describe(self) -> None:
-        """A parameter cannot change, so a setting that a resume has changed becomes a tag."""
+    def send_parameters(self) -> None:
+        """Log the settings as parameters. Those cannot change, so one that a resume has changed becomes a tag."""
         texts = {
             key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
             for key, value in self.history.parameters().items()
@@ -78,7 +76,7 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, metrics, synchronous=True)
 
     def send_report(self, page: bytes) -> None:
-        """The client writes straight to a folder or a bucket, which this node may not see. The server goes first."""
+        """Ask the server to store the report first, since the client would write to a place that we may not see."""
         if urlsplit(self._artifacts).scheme not in ("mlflow-artifacts", "http", "https"):
             with suppress(MlflowException):
                 route, query = "/ajax-api/2.0/mlflow/upload-artifact", {"run_uuid": self._id, "path": REPORT}
@@ -96,14 +94,14 @@ class MLflow(Tracker):
         said = error.message
         for secret in self._secrets:
             said = said.replace(secret, "***")
-        if status := _PASSING_STATUS.search(said):
+        if status := _TRANSIENT_STATUS.search(said):
             return Busy(f"{self._url} keeps answering with status {status[1]}.")
         if cause := re.search(r"\[(?:Errno -?\d+|SSL[^]]*)][^\"')]*|timed out", said):
             return RunError(f"{self._url} gave no answer ({cause[0].strip()}).")
         return RunError(f"{self._url}: {said[:400]}")
 
-    def _known(self) -> entities.Run | None:
-        if not (run_id := self.ledger.place.get("run_id")):
+    def _existing_run(self) -> entities.Run | None:
+        if not (run_id := self.state.place.get("run_id")):
             return None
         try:
             found = self._client.get_run(run_id)
@@ -113,14 +111,14 @@ class MLflow(Tracker):
             return None
         return None if found.info.lifecycle_stage == "deleted" else found
 
-    def _new(self) -> entities.Run:
-        """Unless an earlier try made it, and never heard so."""
+    def _new_run(self) -> entities.Run:
+        """Create the tracked run, unless an earlier attempt did so and never got the reply."""
         experiment = self._experiment()
-        if made := self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{self.ledger.id}'"):
+        if made := self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{self.state.id}'"):
             return made[0]
         self.history.read()
         name = os.environ.get("MLFLOW_RUN_NAME") or self.name
-        return self._client.create_run(experiment, self._time(0), {_ID_TAG: self.ledger.id}, name)
+        return self._client.create_run(experiment, self._time(0), {_ID_TAG: self.state.id}, name)
 
     def _experiment(self) -> str:
         name, number = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -137,14 +135,14 @@ class MLflow(Tracker):
         return found.experiment_id
 
     def _time(self, index: int) -> int:
-        """Of the first or the last event."""
-        marks, latest = self.history.marks, self.history.latest
-        seconds = marks[index]["time"] if marks else time.time()
+        """Return the time of the first (0) or the last (-1) event, in milliseconds."""
+        milestones, latest = self.history.milestones, self.history.latest
+        seconds = milestones[index]["time"] if milestones else time.time()
         return round(1000 * (max(seconds, latest.time) if index and latest else seconds))
 
 
-def _set_patience() -> None:
-    for setting, default in _PATIENCE.items():
+def _set_request_limits() -> None:
+    for setting, default in _REQUEST_LIMITS.items():
         name = f"MLFLOW_HTTP_REQUEST_{setting}"
         os.environ[name] = os.environ.get(name) or default
         if not os.environ[name].isdecimal():
@@ -154,7 +152,7 @@ def _set_patience() -> None:
 
 
 def _address() -> str:
-    """The client quotes its address, so a user and a password in that move to their own variables."""
+    """Return the server's address. A user and a password move to their own variables, since the client quotes it."""
     try:
         parts = urlsplit(os.environ["MLFLOW_TRACKING_URI"].strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.path
@@ -169,7 +167,7 @@ def _address() -> str:
 
 
 def _secrets() -> list[str]:
-    """The credentials that the client will send, in each form that a server could quote."""
+    """Return the credentials that the client will send, in each form that a server could quote."""
     token = os.environ["MLFLOW_TRACKING_TOKEN"] = os.environ.get("MLFLOW_TRACKING_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
         raise SpecError("MLFLOW_TRACKING_TOKEN holds a character that cannot be sent in a header.")

@@ -13,8 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tunewright.runs import atomic
 from tunewright.runs.folder import REPORT
-from tunewright.tracking.history import Outcome, Point
-from tunewright.tracking.tracker import Tracker
+from tunewright.tracking.tracker import Outcome, Point, Tracker
 
 _FILE = "events.out.tfevents.tunewright"
 
@@ -25,22 +24,22 @@ class TensorBoard(Tracker):
         return str(Path(os.environ["TENSORBOARD_LOGGING_DIR"]).expanduser().resolve())
 
     def open(self) -> None:
-        name = Path(self.ledger.place.get("folder") or f"{self.name}-{self.ledger.id[:8]}").name
+        name = Path(self.state.place.get("folder") or f"{self.name}-{self.state.id[:8]}").name
         self._file = Path(self.destination) / name / _FILE
         with atomic.writing(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._file.touch()
-            size = int(self.ledger.place.get("bytes", 0))
-            if not self.ledger.sent or self._file.stat().st_size < size:
-                self.ledger.forget()
+            size = int(self.state.place.get("bytes", 0))
+            if not self.state.sent or self._file.stat().st_size < size:
+                self.state.forget()
                 size = 0
-            os.truncate(self._file, size)  # a killed sender may have written more than it noted
-        self.ledger.place = {"folder": name, "bytes": str(size)}
-        self.ledger.link = str(self._file.parent)
+            os.truncate(self._file, size)  # a killed uploader may have written more than it noted
+        self.state.place = {"folder": name, "bytes": str(size)}
+        self.state.link = str(self._file.parent)
         if not size:
             self._append([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
-    def describe(self) -> None:
+    def send_parameters(self) -> None:
         plain = {
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for key, value in self.history.parameters().items()
@@ -54,13 +53,13 @@ class TensorBoard(Tracker):
         atomic.write_text(self._file.with_name(REPORT), page.decode())
 
     def close(self, outcome: Outcome) -> None:
-        """TensorBoard has no notion of an end."""
+        """Do nothing, since TensorBoard has no notion of an end."""
 
     def _append(self, events: Sequence[Event]) -> None:
         with atomic.writing(self._file), self._file.open("ab") as stream:
             for event in events:
                 RecordWriter(stream).write(event.SerializeToString())
-            self.ledger.place["bytes"] = str(stream.tell())
+            self.state.place["bytes"] = str(stream.tell())
 
 
 def _scalars(point: Point) -> Summary:

@@ -10,10 +10,7 @@ import wandb
 
 from tunewright.runs import atomic
 from tunewright.runs.folder import TRACKING, Run
-from tunewright.tracking.history import SERIES, History, Outcome, Point
-from tunewright.tracking.ledger import Ledger
-from tunewright.tracking.tracker import Tracker
-from tunewright.tracking.variables import without_secrets
+from tunewright.tracking.tracker import SERIES, History, Outcome, Point, Tracker, UploadState, without_secrets
 
 _PROJECT = "tunewright"
 _FINISH_SECONDS = 300
@@ -22,12 +19,12 @@ _FINISH_SECONDS = 300
 class WeightsAndBiases(Tracker):
     confirms = False
 
-    def __init__(self, run: Run, ledger: Ledger, history: History) -> None:
-        super().__init__(run, ledger, history)
+    def __init__(self, run: Run, state: UploadState, history: History) -> None:
+        super().__init__(run, state, history)
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        usual = {"entity": "", "project": _PROJECT, "run_id": ledger.id}
+        usual = {"entity": "", "project": _PROJECT, "run_id": state.id}
         self._names = {
-            name: os.environ.get(f"WANDB_{name.upper()}") or ledger.place.get(name, default)
+            name: os.environ.get(f"WANDB_{name.upper()}") or state.place.get(name, default)
             for name, default in usual.items()
         }
         self._offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
@@ -46,7 +43,7 @@ class WeightsAndBiases(Tracker):
             console="off",
             finish_timeout=_FINISH_SECONDS,
             finish_timeout_raises=True,
-            # These would describe the sender, which may not even be on the machine that trained.
+            # These would describe the uploader, which may not even be on the machine that trained.
             disable_git=True,
             save_code=False,
             x_disable_meta=True,
@@ -68,14 +65,14 @@ class WeightsAndBiases(Tracker):
             client.define_metric(f"{series}/step", hidden=True)
             client.define_metric(f"{series}/*", step_metric=f"{series}/step")
         folder = Path(client.dir).parent
-        self.ledger.place = self._names | ({"unfinished": folder.name} if self._offline else {})
-        self.ledger.link = str(folder.parent) if self._offline else client.url
-        if client.resumed:  # the server may have more than a killed sender knew of
+        self.state.place = self._names | ({"unfinished": folder.name} if self._offline else {})
+        self.state.link = str(folder.parent) if self._offline else client.url
+        if client.resumed:  # the server may have more than a killed uploader knew of
             for series in SERIES:
                 if isinstance(step := client.summary.get(f"{series}/step"), int):
-                    self.ledger.sent[series] = max(step, self.ledger.sent.get(series, step))
+                    self.state.sent[series] = max(step, self.state.sent.get(series, step))
 
-    def describe(self) -> None:
+    def send_parameters(self) -> None:
         assert self._client
         self._client.config.update(self.history.parameters(), allow_val_change=True)
 
@@ -92,14 +89,14 @@ class WeightsAndBiases(Tracker):
         assert self._client
         self._client.summary["outcome"] = outcome
         self._client.finish(exit_code=int(outcome == "failed"))
-        self.ledger.place = self._names
+        self.state.place = self._names
 
     def abandon(self) -> None:
         with suppress(Exception):
-            wandb.teardown(exit_code=1)  # its process may be what failed, and the next try then needs a new one
+            wandb.teardown(exit_code=1)  # its process may be what failed, and the next attempt then needs a new one
 
     def _discard_unfinished(self) -> None:
-        """What a killed sender wrote offline may end anywhere. All of it is about to be written again."""
+        """Remove what a killed uploader wrote offline, which may end anywhere and is about to be written again."""
         for folder in (self._folder / "wandb").glob(f"offline-run-*-{self._names['run_id']}*"):
-            if folder.name == self.ledger.place.get("unfinished"):
+            if folder.name == self.state.place.get("unfinished"):
                 atomic.remove(folder)

@@ -1,46 +1,148 @@
-"""`train`: starting the processes of a job."""
+"""The public `train`, which runs a job in this process, in local workers, or as one of a launcher's ranks.
 
-from collections.abc import Callable
+Also here is what a job of several ranks needs around its training: a layout that suits their number, and an `error`
+event if rank 0 cannot write one.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
-from tunewright.config.spec import Spec
-from tunewright.distributed.watch import LastWords
-from tunewright.distributed.world import ALONE, joined, launched_size, refusing_together
-from tunewright.runs.folder import Event, Run
-from tunewright.tracking.following import following
-from tunewright.training import hardware, ranks
+import torch
+
+from tunewright.config import hub
+from tunewright.config.spec import UNSET_LAYOUT, Spec, settings
+from tunewright.distributed.watchdog import AbortHandler
+from tunewright.distributed.world import ALONE, joined, launched_size, print_error, validating_together
+from tunewright.errors import SpecError, TunewrightError
+from tunewright.launch.dist_env import is_secondary_rank
+from tunewright.launch.torchrun import Caller, run_in_workers
+from tunewright.runs.folder import Event, Run, RunWriter, check_available, locked
+from tunewright.runs.report import write_run_report
+from tunewright.tracking.uploader import uploading
+from tunewright.training import hardware, planning
 from tunewright.training.job import run_job
-from tunewright.training.workers import train_in_workers
+
+Listener = Callable[[Event], None]
+_CPU_WORKERS = 16  # allowed however few cores there are, for trying layouts out
+_log = logging.getLogger("tunewright")
 
 
-def train(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Callable[[Event], None] | None = None) -> Run:
+def train(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Listener | None = None) -> Run:
     """Train into the run folder `out`, calling `on_event` with each event as it is written.
 
     With `resume`, a run that is there continues from its latest checkpoint. Ctrl-C and SIGTERM save and return, and
     the run's last event is then "stop", not "end". Under a launcher every process calls this, and rank 0 gets the
     events; without one, it starts `parallel.processes` workers. Trackers that the environment names get the run.
     """
-    with following(Run(out), on_event or (lambda event: None)) as listener:
+    with uploading(Run(out), on_event or (lambda event: None)) as listener:
         return train_untracked(spec, out, resume=resume, on_event=listener)
 
 
-def train_untracked(
-    spec: Spec, out: str | Path, *, resume: bool = False, on_event: Callable[[Event], None] | None = None
-) -> Run:
-    run, on_event = Run(out), on_event or (lambda event: None)
+def train_untracked(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Listener | None = None) -> Run:
+    """Do what `train` does, but send nothing to trackers."""
+    run = Run(out)
+    on_event = on_event or (lambda event: None)
     if launched_size():
-        with ranks.recording_failure(run, on_event) as last_words:
-            train_as_rank(spec, run, resume, on_event, last_words)
+        with _recording_failure(run, on_event) as on_abort:
+            _train_as_rank(spec, run, resume, on_event, on_abort)
     elif spec.parallel.processes > 1:
-        with ranks.recording_failure(run, on_event):
-            train_in_workers(ranks.as_asked(spec, run), run, resume, on_event)
+        with _recording_failure(run, on_event):
+            _train_in_workers(with_usable_layout(spec, run), run, resume, on_event)
     else:
-        run_job(ranks.as_asked(spec, run), run, resume, on_event, ALONE)
+        run_job(with_usable_layout(spec, run), run, resume, on_event, ALONE)
     return run
 
 
-def train_as_rank(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None], last_words: LastWords) -> None:
-    with refusing_together():
+def _train_as_rank(spec: Spec, run: Run, resume: bool, on_event: Listener, on_abort: AbortHandler) -> None:
+    with validating_together():
         device = hardware.choose_device(spec.train.device)
-    with joined(device, spec.parallel.timeout, last_words) as world:
-        run_job(ranks.for_launcher(spec, run, world.size), run, resume, on_event, world)
+    with joined(device, spec.parallel.timeout, on_abort) as world:
+        run_job(with_world_size(spec, run, world.size), run, resume, on_event, world)
+
+
+def _train_in_workers(spec: Spec, run: Run, resume: bool, on_event: Listener) -> None:
+    """Start the workers, unless the job is certain to be refused."""
+    check_available(run, resume)
+    _check_worker_count(spec.parallel.processes, hardware.choose_device(spec.train.device))
+    check_layout(spec)
+    run_in_workers(_worker, [spec.model_dump(mode="json"), str(run.path), resume], spec.parallel.processes, on_event)
+
+
+def _worker(caller: Caller, spec: dict[str, Any], out: str, resume: bool) -> None:
+    _train_as_rank(Spec.model_validate(spec), Run(out), resume, caller.on_event, caller.on_error)
+
+
+def _check_worker_count(count: int, device: torch.device) -> None:
+    if device.type == "cuda" and count > (gpus := torch.cuda.device_count()):
+        raise SpecError(f"parallel.processes={count}, but each needs a GPU and there are {gpus} here. Use {gpus}.")
+    if device.type == "cpu" and count > (most := max(_CPU_WORKERS, os.cpu_count() or 1)):
+        raise SpecError(f"parallel.processes={count} is too many for this machine's CPU. Use at most {most}.")
+
+
+def with_world_size(spec: Spec, run: Run, size: int) -> Spec:
+    """Return the spec for the number of processes that a launcher started, which wins over `parallel.processes`."""
+    if spec.parallel.processes == size:
+        return with_usable_layout(spec, run)
+    if spec.parallel.processes > 1:
+        _log.warning(f"parallel.processes is {spec.parallel.processes}, but the job has {size}, and uses those.")
+    spec = spec.updated({"parallel.processes": size})
+    return spec.updated(UNSET_LAYOUT) if _has_stale_layout(spec, run) else spec
+
+
+def with_usable_layout(spec: Spec, run: Run) -> Spec:
+    """Return the spec, leaving its layout to the planner if the stored one cannot work with this many processes."""
+    if _has_stale_layout(spec, run):
+        try:
+            check_layout(spec)
+        except SpecError:
+            return spec.updated(UNSET_LAYOUT)
+    return spec
+
+
+def check_layout(spec: Spec) -> None:
+    planning.check_layout(spec, hub.locate(spec.model, weights=False))
+
+
+def _has_stale_layout(spec: Spec, run: Run) -> bool:
+    """Return whether the spec has the layout that the run stored, but another number of processes."""
+    if not run.exists() or run.spec.parallel.processes == spec.parallel.processes:
+        return False
+    stored, given = settings(run.spec), settings(spec)
+    return all(stored[key] == given[key] for key in UNSET_LAYOUT)
+
+
+@contextmanager
+def _recording_failure(run: Run, on_event: Listener) -> Iterator[AbortHandler]:
+    """Give the run its `error` event if rank 0's trainer could not, because it was stuck, dead or not the cause."""
+    since = time.time()
+
+    def on_abort(error: TunewrightError) -> None:
+        _log_error(run, since, error, holds_lock=not is_secondary_rank())
+        print_error(error)
+
+    try:
+        yield on_abort
+    except TunewrightError as error:
+        if event := _log_error(run, since, error, holds_lock=False):
+            on_event(event)
+        raise
+
+
+def _log_error(run: Run, since: float, error: TunewrightError, holds_lock: bool) -> Event | None:
+    """Append an `error` event, unless this attempt never began the run, it has ended, or another process holds it."""
+    if error.shown_elsewhere:
+        return None
+    logged = None
+    with suppress(TunewrightError, OSError):
+        events = [event for event in run.events() if event["time"] >= since]
+        if events and events[-1]["event"] not in ("end", "stop", "error"):
+            with nullcontext() if holds_lock else locked(run.path):
+                step = max(event.get("step", 0) for event in events)
+                logged = RunWriter(run).log("error", step=step, message=str(error))
+                write_run_report(run)
+    return logged

@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 
-from tunewright.errors import RunError
-from tunewright.launch.seat import find_seat
+from tunewright.distributed import rendezvous, watchdog
+from tunewright.errors import DISK_FULL_STATUS, EXIT_CODES_VARIABLE, RANK_KILLED_STATUS, RunError
+from tunewright.launch.dist_env import read_dist_env
 
 from support import mishaps
 from support.mishaps import launch, on_own_nodes, one_fails
@@ -22,21 +23,21 @@ def as_srun(rank):
 
 
 def test_the_environment_says_whether_there_is_a_launcher(monkeypatch):
-    def seat(**variables):
+    def env(**variables):
         monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
-        return find_seat()
+        return read_dist_env()
 
     task = SRUN | {"SLURM_PROCID": 3, "SLURM_LOCALID": 1, "SLURM_STEP_NODELIST": "gpu[08-09,12]a,r[1-2]n[3],login"}
-    found = seat(**task)
-    assert (found.rank, found.size, found.local_rank, found.host, found.serves) == (3, 4, 1, "gpu08a", False)
+    found = env(**task)
+    assert (found.rank, found.size, found.local_rank, found.host, found.hosts_store) == (3, 4, 1, "gpu08a", False)
     assert found.nodes == ("gpu08a", "gpu09a", "gpu12a", "r1n3", "r2n3", "login")
-    assert seat(**task | {"SLURM_STEP_ID": 1}).port != found.port != seat(**task | {"SLURM_JOB_ID": 8}).port
-    assert seat(**task | {"SLURM_STEP_NODELIST": "n1"}).host == "127.0.0.1"
-    assert seat(**task, RANK=0, WORLD_SIZE=1, MASTER_ADDR="localhost", MASTER_PORT=1).size == 1
-    assert seat(SLURM_NTASKS=8, SLURM_PROCID=0, SLURM_JOB_ID=7) is None
-    assert seat(**task | {"SLURM_STEP_NUM_TASKS": 1}) is None and seat(**task, SLURM_PTY_PORT=1) is None
+    assert env(**task | {"SLURM_STEP_ID": 1}).port != found.port != env(**task | {"SLURM_JOB_ID": 8}).port
+    assert env(**task | {"SLURM_STEP_NODELIST": "n1"}).host == "127.0.0.1"
+    assert env(**task, RANK=0, WORLD_SIZE=1, MASTER_ADDR="localhost", MASTER_PORT=1).size == 1
+    assert env(SLURM_NTASKS=8, SLURM_PROCID=0, SLURM_JOB_ID=7) is None
+    assert env(**task | {"SLURM_STEP_NUM_TASKS": 1}) is None and env(**task, SLURM_PTY_PORT=1) is None
     with pytest.raises(RunError, match="did not set 'MASTER_ADDR'"):
-        seat(RANK=0, WORLD_SIZE=2)
+        env(RANK=0, WORLD_SIZE=2)
 
 
 def test_tasks_on_two_nodes_gather_from_two_threads_and_leak_no_keys(tmp_path):
@@ -73,6 +74,19 @@ def test_ranks_in_a_collective_stop_and_show_the_cause(tmp_path, mishap, culprit
     assert re.match(f"Error: Rank {culprit} on {HERE}{words}", ended.said[0], re.DOTALL), ended
     assert ended.statuses == statuses and "by peer" not in "".join(ended.said)
     assert "".join(ended.said).count("Error: Rank") == 1
+
+
+@pytest.mark.parametrize(
+    ("mishap", "statuses"),
+    [
+        (mishaps.fail_a_check, [2, 2, 2]),
+        (mishaps.fill_the_disk, [DISK_FULL_STATUS] * 3),
+        (mishaps.be_killed, [RANK_KILLED_STATUS, -9, RANK_KILLED_STATUS]),
+    ],
+)
+def test_every_rank_gives_a_launcher_the_status_of_the_cause(tmp_path, mishap, statuses):
+    ended = launch(partial(one_fails, mishap), tmp_path, variables=lambda rank: {EXIT_CODES_VARIABLE: 1})
+    assert ended.statuses == statuses, ended
 
 
 def test_the_store_stays_until_a_slow_rank_has_done_with_it(tmp_path):
@@ -112,17 +126,23 @@ def test_a_stall_is_reported_with_the_odd_rank_first(tmp_path):
     assert re.match(words, ended.said[0], re.DOTALL) and ended.statuses == [2, 2, 2], ended
 
 
+def test_a_rank_that_waits_at_the_store_is_not_the_odd_one():
+    peers = [rendezvous.RankInfo(rank, "n0", rank, 0.0, 0) for rank in range(2)]
+    stacks = [[f"  {rendezvous.__file__}:1 in poll"], ["  loader.py:1 in read"]]
+    assert watchdog._stalled(peers, stacks, 4).message.splitlines()[1] == "rank 1 on n0:"
+
+
 def test_waiting_before_the_work_begins_is_no_stall(tmp_path):
     assert launch(mishaps.wait_long_before_working, tmp_path, 2).statuses == [0, 0]
 
 
-def test_the_roll_call_names_a_missing_node(tmp_path):
+def test_the_rendezvous_names_a_missing_node(tmp_path):
     ended = launch(partial(mishaps.join, 3), tmp_path, 4, absent=(2, 3), variables=as_srun)
     words = "ranks 2-3 did not join within 3 s. Nothing came from n1. Present: ranks 0-1 on n0."
     assert words in ended.said[0] and ended.statuses == [2, 2], ended
 
 
-def test_a_rank_that_finds_no_leader_says_where_it_looked(tmp_path):
+def test_a_rank_that_finds_no_main_rank_says_where_it_looked(tmp_path):
     (said,) = launch(partial(mishaps.join, 0.5), tmp_path, 2, absent=[0]).said
     assert said.startswith("Error: Rank 1 could not reach rank 0 at 127.0.0.1") and "MASTER_ADDR" in said
 

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 import tunewright
 from tunewright import Run, Spec, TunewrightError
 from tunewright.runs.folder import MARKER, RunWriter, locked
-from tunewright.tracking import following
-from tunewright.tracking.history import History
-from tunewright.tracking.variables import chosen
+from tunewright.tracking import uploader
+from tunewright.tracking.otel import make_exporters
+from tunewright.tracking.tracker import History, enabled_trackers
 
 from support import otlp, trackers
 from support.cluster import wait_for
@@ -31,11 +31,11 @@ from support.trackers import losses, made_up, use
 from support.wandb_server import wandb_server
 
 
-def senders(run):
+def uploaders(run):
     found = [
         process for process in psutil.process_iter(["cmdline"]) if str(run.path) in (process.info["cmdline"] or ())
     ]
-    return [process for process in found if "tunewright.tracking.sender" in process.info["cmdline"]]
+    return [process for process in found if "tunewright.tracking.uploader" in process.info["cmdline"]]
 
 
 @given(
@@ -120,35 +120,35 @@ def test_a_run_that_is_training_elsewhere_keeps_its_unsaved_steps_back(mlflow, t
 
 def test_a_hung_server_holds_up_neither_training_nor_another_tracker(tmp_path, monkeypatch, caplog):
     run = made_up(tmp_path / "run")
-    monkeypatch.setattr(following, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(uploader, "_GRACE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         use(monkeypatch, {"MLFLOW_TRACKING_URI": url, "TENSORBOARD_LOGGING_DIR": tmp_path / "boards"})
-        with caplog.at_level(logging.WARNING, "tunewright"), following.following(run, lambda event: None) as listen:
+        with caplog.at_level(logging.WARNING, "tunewright"), uploader.uploading(run, lambda event: None) as listen:
             for event in run.events():
                 listen(event)
         assert "MLflow does not have all of the run" in caplog.text and f"tunewright track {run.path}" in caplog.text
         board = run.path / "tracking" / "tensorboard.json"
         wait_for(lambda: board.exists() and json.loads(board.read_text())["complete"])
-        assert senders(run)
-    wait_for(lambda: not senders(run))
+        assert uploaders(run)
+    wait_for(lambda: not uploaders(run))
 
 
 def test_a_killed_run_is_marked_so(mlflow, tmp_path, monkeypatch):
     run = made_up(tmp_path / "run", ending=None)
     use(monkeypatch, {"MLFLOW_TRACKING_URI": mlflow.url, "MLFLOW_EXPERIMENT_NAME": "killed", "PYTHONUNBUFFERED": 1})
     code = f"""if True:
-        import os, tunewright, tunewright.tracking.following as tracking
-        with tracking.following(tunewright.Run({str(run.path)!r}), print) as listen:
+        import os, tunewright, tunewright.tracking.uploader as tracking
+        with tracking.uploading(tunewright.Run({str(run.path)!r}), print) as listen:
             listen({{"event": "start"}})
             os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == -signal.SIGKILL
-    wait_for(lambda: not senders(run))
+    wait_for(lambda: not uploaders(run))
     assert mlflow.runs("killed")[0]["info"]["status"] == "KILLED"
     assert (mlflow.series("killed", "train/loss"), mlflow.series("killed", "live/loss")) == ([], losses(run))
 
 
-def test_files_of_a_killed_sender_repeat_nothing(tmp_path, monkeypatch):
+def test_files_of_a_killed_uploader_repeat_nothing(tmp_path, monkeypatch):
     run = made_up(tmp_path / "run", ending=None)
     (run.path / MARKER).write_text("3")
     use(monkeypatch, trackers.wandb_offline(tmp_path) | {"TENSORBOARD_LOGGING_DIR": tmp_path / "boards"})
@@ -156,11 +156,11 @@ def test_files_of_a_killed_sender_repeat_nothing(tmp_path, monkeypatch):
     def noted(name, word):
         return (file := run.path / "tracking" / f"{name}.json").exists() and word in file.read_text()
 
-    with following.following(run, lambda event: None) as listen:
+    with uploader.uploading(run, lambda event: None) as listen:
         listen({"event": "start"})
         wait_for(lambda: noted("wandb", "unfinished") and noted("tensorboard", "live"))
-        (sender,) = senders(run)
-        os.killpg(sender.pid, signal.SIGKILL)
+        (process,) = uploaders(run)
+        os.killpg(process.pid, signal.SIGKILL)
     with next(tmp_path.glob("boards/*/events*")).open("ab") as stream:
         stream.write(b"half a record")
     tunewright.track(run)
@@ -182,7 +182,7 @@ def test_wandb_online_goes_on_from_what_its_server_has(tmp_path, monkeypatch):
         use(monkeypatch, trackers.wandb_offline(tmp_path) | {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url})
         use(monkeypatch, {"WANDB_API_KEY": "k" * 40, "WANDB_RUN_ID": "mine"})
         assert tunewright.track(run)["wandb"] == f"{server.url}/me/tunewright/runs/mine"
-        (run.path / "tracking" / "wandb.json").unlink()  # a killed sender never learns what arrived
+        (run.path / "tracking" / "wandb.json").unlink()  # a killed uploader never learns what arrived
         RunWriter(run).log("step", step=6, loss=0.1)
         tunewright.track(run)
     assert (server.losses("mine"), server.keys) == (losses(run), {"k" * 40})
@@ -234,7 +234,19 @@ def test_each_mistake_is_named(tmp_path, monkeypatch):
     ],
 )
 def test_what_switches_a_tracker_on(variables, names):
-    assert chosen(variables) == names
+    assert enabled_trackers(variables) == names
+
+
+def test_the_protocol_is_grpc_unless_a_variable_names_another(monkeypatch):
+    def protocol():
+        (exporter,) = make_exporters("traces")
+        exporter.shutdown()
+        return type(exporter).__module__.split(".")[-2]
+
+    use(monkeypatch, {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{free_port()}/v1/traces"})
+    assert protocol() == "grpc"
+    use(monkeypatch, {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"})
+    assert protocol() == "http"
 
 
 def test_the_collectors_receiver_takes_both_protocols(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -14,9 +15,9 @@ import pytest
 import tunewright
 from tunewright import Run
 from tunewright.cli.options import training_spec
-from tunewright.errors import DataError, RunError, SpecError
+from tunewright.errors import DataError, RankKilled, RunError, SpecError
 from tunewright.runs.folder import claim
-from tunewright.training import ranks
+from tunewright.training import launch
 
 from support import children, tiny
 from support.children import FORKS
@@ -28,9 +29,19 @@ def spec(checkpoint, text_file):
     return tiny.spec_for(checkpoint("moe"), text_file, "train.max_steps=4", "parallel.processes=2")
 
 
+def started(role, parent=None):
+    """The caller's launcher (`local`), or its workers."""
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.cmdline()[3:5] == ["tunewright.launch.torchrun", role]:
+                found.append(child)
+    return found
+
+
 def workers(parent=None):
     """By rank."""
-    found = [child for child in psutil.Process(parent).children() if "tunewright.training.child" in child.cmdline()]
+    found = started("worker", parent)
     return sorted(found, key=lambda child: child.environ()["RANK"])
 
 
@@ -40,7 +51,7 @@ def test_a_run_stopped_by_ctrl_c_continues_under_torchrun_with_other_processes(s
     def interrupt(event):
         seen.append(event)
         if event["event"] == "step" and event["step"] == 2:
-            for process in (psutil.Process(), *workers()):  # as a terminal does
+            for process in (psutil.Process(), *started("local"), *workers()):  # as a scheduler does
                 listening.update(c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
                 process.send_signal(signal.SIGINT)
 
@@ -50,13 +61,13 @@ def test_a_run_stopped_by_ctrl_c_continues_under_torchrun_with_other_processes(s
     assert caplog.text.count("over 2 processes") == 1 and listening == {"127.0.0.1"} and not workers()
 
     def resumed(*settings):
-        return ranks.as_asked(training_spec(run.path, settings, None, None, None, True), run).parallel
+        return launch.with_usable_layout(training_spec(run.path, settings, None, None, None, True), run).parallel
 
     assert (resumed().pp, resumed("parallel.timeout=5").pp, resumed("parallel.cp=2").pp) == (2, 2, "auto")
-    assert ranks.as_asked(run.spec.updated("parallel.processes=1"), run).parallel.pp == "auto"
-    assert ranks.as_asked(run.spec.updated("parallel.processes=4"), run).parallel.pp == 2
-    assert ranks.for_launcher(run.spec.updated("parallel.processes=4"), run, 4).parallel.pp == 2  # as local workers ask
-    assert ranks.for_launcher(run.spec, run, 4).parallel.pp == "auto"
+    assert launch.with_usable_layout(run.spec.updated("parallel.processes=1"), run).parallel.pp == "auto"
+    assert launch.with_usable_layout(run.spec.updated("parallel.processes=4"), run).parallel.pp == 2
+    assert launch.with_world_size(run.spec.updated("parallel.processes=4"), run, 4).parallel.pp == 2  # as workers ask
+    assert launch.with_world_size(run.spec, run, 4).parallel.pp == "auto"
 
     # torchrun's own store would listen on every interface, so it runs where there is only loopback.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
@@ -77,9 +88,42 @@ def test_a_killed_worker_is_named_to_the_caller_and_in_the_run(spec, tmp_path):
         if event["event"] == "step" and event["step"] == 1:
             workers()[1].kill()
 
-    with pytest.raises(RunError, match=r"Rank 1 on .* died without a word, as by SIGKILL.*out of memory") as failure:
+    with pytest.raises(RankKilled, match=r"Rank 1 on .* died without a word, as by SIGKILL.*out of memory") as failure:
         tunewright.train(spec, tmp_path, on_event=kill)
     assert seen == Run(tmp_path).events() and seen[-1]["message"] == str(failure.value) and not workers()
+
+
+def test_a_crash_is_told_from_a_kill(spec, tmp_path):
+    def crash(event):
+        if event["event"] == "step" and event["step"] == 1:
+            workers()[1].send_signal(signal.SIGUSR2)  # as fatal as SIGSEGV, and it leaves no core file
+
+    with pytest.raises(RunError, match=r"Rank 1 on .* was killed by SIGUSR2") as failure:
+        tunewright.train(spec, tmp_path, on_event=crash)
+    assert not isinstance(failure.value, RankKilled) and not workers()
+
+
+def test_a_sigterm_to_every_process_saves_and_returns(spec, tmp_path):
+    def warn(event):
+        if event["event"] == "step" and event["step"] == 1:
+            for process in (psutil.Process(), *started("local"), *workers()):  # as Slurm does before the time limit
+                process.terminate()
+
+    run = tunewright.train(spec, tmp_path, on_event=warn)
+    assert (run.events()[-1]["signal"], run.last_step) == ("SIGTERM", 1) and not started("local") and not workers()
+
+
+def test_a_killed_launcher_takes_its_workers_with_it(spec, tmp_path):
+    begun = []
+
+    def kill(event):
+        if event["event"] == "start":
+            begun.extend(workers())
+            started("local")[0].kill()
+
+    with pytest.raises(RankKilled, match="started the workers died"):
+        tunewright.train(spec, tmp_path, on_event=kill)
+    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in begun), 5)
 
 
 def test_an_exception_from_the_listener_stops_the_workers(spec, tmp_path):
@@ -98,15 +142,15 @@ def test_a_workers_refusal_keeps_its_class_even_off_the_main_thread(spec, tmp_pa
 def test_workers_do_not_outlive_their_caller(spec, tmp_path, number):
     (caller := FORKS.Process(target=children.resume, args=(spec, tmp_path))).start()
     wait_for(lambda: len(workers(caller.pid)) == 2)
-    started = workers(caller.pid)
+    begun = started("local", caller.pid) + workers(caller.pid)
     os.kill(caller.pid, number)
     caller.join()
-    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in started), 5)
+    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in begun), 5)
     assert caller.exitcode == -number
 
 
 def test_a_job_that_cannot_work_starts_no_worker(spec, tmp_path, monkeypatch):
-    monkeypatch.setattr("tunewright.training.workers._started", None)
+    monkeypatch.setattr("tunewright.launch.torchrun.Child", None)
     with claim(Run(tmp_path), resume=False), pytest.raises(RunError, match="in use"):
         tunewright.train(spec, tmp_path)
     with pytest.raises(SpecError, match="tp"):
