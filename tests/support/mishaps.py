@@ -138,7 +138,7 @@ def refuse_and_go_on():
             time.sleep(0.2 * (world.size - world.rank))
             raise SpecError("A bad setting.")
 
-    def by_the_leader():
+    def by_the_main_rank():
         with joined(CPU, 600) as world, world.main_first():
             raise DataError("A bad row.")
 
@@ -149,7 +149,7 @@ def refuse_and_go_on():
         with joined(CPU, 600):
             raise AssertionError("they should never get here")
 
-    for attempt, kind in ((alike, SpecError), (by_the_leader, DataError), (before_joining, SpecError)):
+    for attempt, kind in ((alike, SpecError), (by_the_main_rank, DataError), (before_joining, SpecError)):
         try:
             attempt()
         except kind as error:
