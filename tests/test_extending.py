@@ -21,14 +21,9 @@ TOY = {"model_type": "toy", "vocab_size": 320, "width": 48, "layers": 2}
 QUESTION, ANSWER = "cost", "revenue was 12"
 
 
-def register_toys(*_):
-    OBJECTIVES["smoothed"] = "support.toy_objective:LabelSmoothing"
-    FAMILIES["toy"] = "support.toy_family:ToyFamily"
-
-
 @pytest.fixture(autouse=True)
 def toys():
-    register_toys()
+    tiny.register_toys()
     yield
     del OBJECTIVES["smoothed"], FAMILIES["toy"]
 
@@ -89,7 +84,7 @@ def test_a_toy_family_is_planned_trained_asked_merged_and_adapted(toy_model, one
     run = tunewright.train(spec, tmp_path / "run")
     assert tunewright.ask(run, QUESTION, max_new_tokens=20).text == ANSWER
 
-    merged = tunewright.export(run, tmp_path / "merged", to="merged").path
+    tunewright.export(run, merged := tmp_path / "merged", to="merged")
     assert tunewright.ask(merged, QUESTION, max_new_tokens=20).text == ANSWER
     values = sum(tensor.numel() for file in merged.glob("*.safetensors") for tensor in load_file(file).values())
     assert tunewright.plan_training(spec, "H100").parameters == values
@@ -103,5 +98,5 @@ def test_a_toy_family_is_planned_trained_asked_merged_and_adapted(toy_model, one
 
 def test_both_toys_give_one_process_s_result_under_fsdp(toy_model, text_file, tmp_path):
     spec = tiny.spec_for(toy_model, text_file, "model.init=random", "objective=smoothed", "train.max_steps=3")
-    sharded = ranks.train(spec.updated("parallel.processes=2"), tmp_path / "two", before=register_toys)
+    sharded = ranks.train(spec.updated("parallel.processes=2"), tmp_path / "two", before=tiny.register_toys)
     ranks.assert_same(sharded, tunewright.train(spec, tmp_path / "one"))

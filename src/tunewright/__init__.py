@@ -20,15 +20,13 @@ if TYPE_CHECKING:
     from tunewright.evaluation.metrics import score
     from tunewright.exporting.export import export
     from tunewright.inference.engine import ask, generate
-    from tunewright.launch.cluster import Slurm
-    from tunewright.launch.jobs import Jobs
+    from tunewright.launch.slurm import Jobs, Slurm
     from tunewright.operator import operate
     from tunewright.runs.folder import Run
     from tunewright.service.server import serve
-    from tunewright.tracking.following import track
-    from tunewright.training.launch import train
+    from tunewright.tracking.uploader import track
+    from tunewright.training.launch import submit_training, train
     from tunewright.training.planning import plan_training
-    from tunewright.training.submit import submit_training
 
 __all__ = [
     "Jobs",
@@ -59,9 +57,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Jobs": "launch.jobs",
+    "Jobs": "launch.slurm",
     "Run": "runs.folder",
-    "Slurm": "launch.cluster",
+    "Slurm": "launch.slurm",
     "Spec": "config.spec",
     "TunewrightError": "errors",
     "ask": "inference.engine",
@@ -81,8 +79,8 @@ _HOMES = {
     "show_data": "data.inspection",
     "shrink": "benchmark.debug_model",
     "submit_cookbook": "cookbook.steps",
-    "submit_training": "training.submit",
-    "track": "tracking.following",
+    "submit_training": "training.launch",
+    "track": "tracking.uploader",
     "train": "training.launch",
 }
 

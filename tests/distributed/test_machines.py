@@ -12,10 +12,10 @@ import torch
 
 import tunewright
 from tunewright.benchmark.debug_model import super_vl_config
-from tunewright.distributed import host
+from tunewright.distributed import world
 from tunewright.distributed.world import ALONE
 from tunewright.errors import SpecError
-from tunewright.launch import limits
+from tunewright.launch import dist_env
 from tunewright.models import registry
 from tunewright.plan import search
 from tunewright.plan.gpus import GPUS, find_gpu
@@ -80,7 +80,7 @@ def test_an_unknown_card_is_planned_without_nvlink_and_said_so(checkpoint, text_
 def kernel(tmp_path, monkeypatch):
     """Writes the files of a node with 1,000 GiB free."""
     for name in ("_CGROUPS", "_PROCESS", "_INFINIBAND"):
-        monkeypatch.setattr(limits, name, tmp_path / name[1:].lower())
+        monkeypatch.setattr(dist_env, name, tmp_path / name[1:].lower())
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * GIB))
 
     def write(files):
@@ -213,7 +213,7 @@ def test_too_little_locked_memory_for_infiniband_is_named(kernel, monkeypatch, c
         members = [SimpleNamespace(node=node) for node in nodes]
         caplog.clear()
         with caplog.at_level(logging.WARNING, "tunewright"):
-            host.warn_of_locked_memory([host.prepare_network(members, device) for _ in members])
+            world.warn_of_locked_memory([world.prepare_network(members, device) for _ in members])
         return caplog.messages
 
     assert not warnings()

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import tunewright
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Verdict
 
 from support import tiny
 from support.cards import blocks, flags, read_card, run_card, trained_logits

@@ -106,7 +106,7 @@ def test_offloading_changes_nothing(checkpoint, text_file, tmp_path, monkeypatch
         [],
         parallelize._to_device,
     )
-    monkeypatch.setattr(parallelize, "_back", lambda kept: moved.append(isinstance(kept, tuple)) or back(kept))
+    monkeypatch.setattr(parallelize, "_to_device", lambda kept: moved.append(isinstance(kept, tuple)) or back(kept))
     plain = tunewright.train(spec, tmp_path / "plain")
     assert not moved
     ranks.assert_same(tunewright.train(spec.updated("train.offload=true"), tmp_path / "run"), plain)

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tunewright.launch.kubernetes.attempt import object_name
-from tunewright.launch.kubernetes.settings import PVC
+from tunewright.launch.kubernetes.settings import PVC, VOLCANO_JOB
 from tunewright.runs.folder import Run
 
 from support import jobs
@@ -103,9 +103,9 @@ def test_a_job_whose_pod_gave_up_on_the_server_completes_and_its_workspace_can_b
     cluster.delete("Pod", "rescue")
 
     cluster.plane.shell(commands("delete vcjob"), cluster.name)
-    left = (VOLCANO_JOBS, PODS, CLAIMS, SECRETS, SERVICES)
-    kubelet.until(lambda: not any(cluster.find(kind, labelSelector="tunewright/job") for kind in left))
-    assert {claim["metadata"]["name"] for claim in cluster.find(CLAIMS)} >= {"tuner-home", "tuner-pvc"}
+    left = (VOLCANO_JOB, "Pod", PVC, "Secret", "Service")
+    kubelet.until(lambda: not any(cluster.find(kind, labels="tunewright/job") for kind in left))
+    assert {claim["metadata"]["name"] for claim in cluster.find(PVC)} >= {"tuner-home", "tuner-pvc"}
 
 
 def test_the_old_address_is_taken_over_and_the_old_models_stay(kubelet):

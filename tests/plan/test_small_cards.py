@@ -68,7 +68,7 @@ def test_the_cap_is_kept_or_the_job_refused_and_a_run_may_resume_under_another(c
     spec = tiny.spec_for(checkpoint("moe"), text_file, "train.max_steps=2", "train.save_every=1")
     with pytest.raises(SpecError, match=r"does not fit.*Raise train.memory_gib"):
         tunewright.train(spec.updated("train.memory_gib=0.0001"), tmp_path)
-    run = tunewright.train(spec.updated("train.memory_gib=0.006"), tmp_path)
+    run = tunewright.train(spec.updated("train.memory_gib=0.005"), tmp_path)
     assert run.spec.train.recompute != "none"
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
     assert tunewright.train(spec, tmp_path, resume=True).last_step == 2

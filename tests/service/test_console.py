@@ -12,7 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import tunewright
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Verdict
 from tunewright.service.jobs.ledger import Ledger
 from tunewright.service.jobs.objects import Progress
 from tunewright.service.settings import Settings

@@ -36,7 +36,7 @@ def processes_of(folder, word):
         line = process.info["cmdline"] or []
         if word in line and any(argument.startswith(str(folder.path)) for argument in line):
             found.append(process)
-    return sorted(found, key=lambda process: "tunewright.launch.supervisor" not in process.info["cmdline"])
+    return sorted(found, key=lambda process: "tunewright.launch.local" not in process.info["cmdline"])
 
 
 def kill(*processes):

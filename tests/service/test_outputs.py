@@ -14,8 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tunewright import Run, Spec, export
 from tunewright.errors import ModelError
-from tunewright.runs.folder import MARKER
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import MARKER, Verdict
 from tunewright.service.catalogue import checkpoints, identity
 from tunewright.service.jobs import publishing
 from tunewright.service.jobs.commands import Commands
@@ -236,7 +235,7 @@ def test_a_queued_job_of_the_last_release_drops_a_setting_that_does_nothing(api,
     given = job.accepted.hyperparameters
     dpo = given.dpo.model_copy(update={"sft_average_log_probs": True})
     job.accepted.hyperparameters, job.order.settings["dpo.average_sft"] = given.model_copy(update={"dpo": dpo}), True
-    monkeypatch.setattr("tunewright.launch.launchers.LocalLauncher.start", lambda *_: None)
+    monkeypatch.setattr("tunewright.launch.local.LocalLauncher.start", lambda *_: None)
     api.parts[Commands].start(job, "check", folder := JobFolder(home, job.id))
     spec = Spec.load(folder.spec)
     assert not spec.dpo.average_sft

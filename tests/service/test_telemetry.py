@@ -17,7 +17,7 @@ from tunewright.service.jobs.ledger import Ledger
 from tunewright.service.jobs.objects import JobRequest
 from tunewright.service.jobs.submissions import Submissions
 from tunewright.service.telemetry import catching_up
-from tunewright.tracking.otlp import exporters
+from tunewright.tracking.otel import make_exporters
 
 from support import otlp, trackers
 from support.cluster import wait_for
@@ -223,7 +223,7 @@ def test_a_malformed_header_is_not_quoted(monkeypatch, caplog):
         monkeypatch,
         {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318", "OTEL_EXPORTER_OTLP_HEADERS": f"Bearer {KEY}"},
     )
-    assert exporters("logs")
+    assert make_exporters("logs")
     assert "Write NAME=VALUE" in caplog.text and KEY not in caplog.text
 
 

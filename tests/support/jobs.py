@@ -7,7 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from tunewright.launch import launchers, supervisor
+from tunewright.launch import local
 
 from support.children import FORKS
 from support.cluster import wait_for
@@ -66,7 +66,7 @@ def completed(api, job):
 def stop_commands(home):
     """They outlive their server."""
     for lock in home.glob("jobs/*/*/.running"):
-        launchers.LocalLauncher().stop(lock.parent)
+        local.LocalLauncher().stop(lock.parent)
 
 
 def fork_commands(monkeypatch):
@@ -77,10 +77,10 @@ def fork_commands(monkeypatch):
         child = FORKS.Process(target=_run, args=(task.arguments, folder / f"{task.name}.log", dict(variables)))
         child.start()
         child.join()
-        (folder / supervisor.STATUS).write_text(str(child.exitcode))
+        (folder / local.STATUS).write_text(str(child.exitcode))
         (folder / ".running").touch()
 
-    monkeypatch.setattr(launchers.LocalLauncher, "start", start)
+    monkeypatch.setattr(local.LocalLauncher, "start", start)
 
 
 def _run(arguments, log, variables):
@@ -96,4 +96,4 @@ def _run(arguments, log, variables):
 
 def mime_commands(monkeypatch):
     """The real launcher, with commands that only leave the right files. See `mime.py`."""
-    monkeypatch.setattr(launchers, "COMMAND", MIME)
+    monkeypatch.setattr(local, "COMMAND", MIME)

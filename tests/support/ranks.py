@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import tunewright
-from tunewright.distributed import host, mesh
+from tunewright.distributed import mesh, world
 from tunewright.distributed.mesh import all_to_all
 from tunewright.models.common.layers import Attention
 from tunewright.runs.folder import checkpoint_folder
@@ -89,7 +89,7 @@ def go_apart(folder, out):
 def share_the_gpu(out):
     """Several ranks on one card are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
     the scatter are made of its all-to-all."""
-    host.take_gpu = lambda *_: None
+    world.take_gpu = lambda *_: None
     mesh.all_gather = lambda x, group: all_to_all(torch.cat([x] * group.size()), group)
     mesh.reduce_scatter = lambda x, group: all_to_all(x, group).unflatten(0, (group.size(), -1)).sum(0)
 

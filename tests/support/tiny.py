@@ -21,7 +21,8 @@ from tunewright.distributed.runner import ModelRunner
 from tunewright.models.lora import add_adapters
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
-from tunewright.models.registry import open_model
+from tunewright.models.registry import FAMILIES, open_model
+from tunewright.training.objectives import OBJECTIVES
 from tunewright.training.trainer import forward_backward
 
 CPU = torch.device("cpu")
@@ -257,3 +258,9 @@ def packer(folder, file):
 def run_batch(model, micro_batches, mtp_weight=0.0, mtp_depth=0):
     """The supervised loss on one process, with its gradients where those are enabled."""
     return forward_backward(ModelRunner(model), micro_batches, mtp_weight=mtp_weight, mtp_depth=mtp_depth)
+
+
+def register_toys(*_):
+    """The one line of registration that each needs."""
+    OBJECTIVES["smoothed"] = "support.toy_objective:LabelSmoothing"
+    FAMILIES["toy"] = "support.toy_family:ToyFamily"

@@ -21,7 +21,7 @@ from tunewright.cli import app
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.exporting import adapters, export
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Verdict
 from tunewright.weights import io
 
 from support import tiny

@@ -180,7 +180,7 @@ def slurm_cancel(target: Target, as_json: Json = False) -> None:
 
 def _jobs_of(target: Path) -> "tunewright.Jobs":
     from tunewright.cookbook.config import read_config
-    from tunewright.launch.jobs import folder_beside
+    from tunewright.launch.slurm import folder_beside
 
     return tunewright.Jobs(read_config(target).jobs if target.is_file() else folder_beside(target))
 

@@ -11,10 +11,10 @@ import tunewright
 from tunewright.cli import options, output
 from tunewright.cli.options import Json, Settings, changes_from, new_spec, training_spec
 from tunewright.cli.output import print_json, say
-from tunewright.launch.seat import find_seat, follows
+from tunewright.launch.dist_env import is_secondary_rank, read_dist_env
 from tunewright.plan.layout import Layout
-from tunewright.runs.verdict import Verdict
-from tunewright.tracking.variables import NAMES
+from tunewright.runs.folder import Verdict
+from tunewright.tracking.tracker import TRACKER_NAMES
 
 if TYPE_CHECKING:
     from tunewright.plan.forecast import Forecast
@@ -46,15 +46,15 @@ def train(
             spec = tunewright.shrink(spec, f"{out.absolute()}.tiny")
             spec = spec.updated(*changes_from(settings, model, data, config))
     except tunewright.TunewrightError:
-        if not find_seat():
+        if not read_dist_env():
             raise
-        from tunewright.distributed.world import refusing_together  # a typo need not otherwise wait for torch
+        from tunewright.distributed.world import validating_together  # a typo need not otherwise wait for torch
 
-        with refusing_together():
+        with validating_together():
             raise
     with output.training_progress() as show:
         run = tunewright.train(spec, out, resume=resume, on_event=show)
-    if follows():
+    if is_secondary_rank():
         return
 
     last, loss = run.events()[-1], run.events("step")[-1]["loss"]
@@ -145,7 +145,7 @@ def track(run: options.RunFolder, as_json: Json = False) -> None:
         print_json(links)
         return
     for name, link in links.items():
-        say(f"{NAMES[name]} is up to date" + (f": {link}" if link else "."))
+        say(f"{TRACKER_NAMES[name]} is up to date" + (f": {link}" if link else "."))
 
 
 def bench(
@@ -157,7 +157,7 @@ def bench(
     """Measure training speed and memory with random weights. No weights are downloaded."""
     with output.training_progress() as show:
         result = tunewright.bench(workload, *settings or [], tiny=tiny, on_event=show)
-    if follows():
+    if is_secondary_rank():
         return
     if as_json:
         print_json(result)
@@ -169,7 +169,7 @@ def run(config: options.ConfigEnv, steps: options.Steps = None, as_json: Json = 
     """Run the finance cookbook, on its own data or on yours, and score the result."""
     with output.training_progress() as on_event, output.counting_progress() as on_progress:
         result = tunewright.run_cookbook(config, *steps or [], on_event=on_event, on_progress=on_progress)
-    if follows():
+    if is_secondary_rank():
         return
     if result.get("verdict") and not as_json and "evaluation" not in result:  # the scores would repeat it
         say(result["verdict"]["text"], "green" if result["verdict"]["helped"] else "yellow")

@@ -27,7 +27,7 @@ from tunewright.models import lora
 from tunewright.models.registry import open_model
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event, Run
-from tunewright.training import identity, ranks
+from tunewright.training import identity, launch
 from tunewright.training.launch import train
 from tunewright.training.samples import PROBE, PROMPTS
 
@@ -199,7 +199,7 @@ def choose_layout(config: CookbookConfig) -> dict[str, Any]:
     if processes < asked.get("GPUS_PER_NODE", 1):
         return fall_back(f"which is more than this job has. {planned}")
     try:
-        ranks.check_layout(config.spec.updated({"parallel.processes": processes}, degrees))
+        launch.check_layout(config.spec.updated({"parallel.processes": processes}, degrees))
     except SpecError as error:
         return fall_back(f"which cannot work here. {error} {planned}")
     return count | degrees

@@ -14,15 +14,13 @@ from tunewright.cookbook.dataprep import TEST, Dataprep
 from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout
 from tunewright.cookbook.rows import Progress
 from tunewright.data.sources import find_source
-from tunewright.distributed.world import refusing_together, together
+from tunewright.distributed.world import together, validating_together
 from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.evaluate import evaluate
 from tunewright.inference.engine import RunOrModel
-from tunewright.launch.cluster import Slurm, Task
-from tunewright.launch.jobs import Jobs, submit
-from tunewright.launch.script import is_image_file
-from tunewright.runs.folder import Event, locked
-from tunewright.runs.verdict import Verdict
+from tunewright.launch.launcher import Task
+from tunewright.launch.slurm import Jobs, Slurm, is_image_file, submit
+from tunewright.runs.folder import Event, Verdict, locked
 
 _NEMO_IMAGE = re.compile(r"[/#]nvidian?/nemo(:|$)")
 _STEPS = ("download", "dataprep", "convert", "try base", "train", "merge", "try")
@@ -42,7 +40,7 @@ def run_cookbook(
     An interrupted step continues, and a finished one is skipped if its inputs are unchanged.
     """
     try:
-        with refusing_together():
+        with validating_together():
             path = Path(config).expanduser()
             cookbook = _Cookbook(path, _choose_steps(steps), on_event, on_progress or (lambda *_: None))
         return cookbook.run()

@@ -24,7 +24,7 @@ from tunewright.data.rows import RowCounts, RowKind, encode_source
 from tunewright.data.sources import DataSource, find_rows, validation_setting
 from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError, SpecError
-from tunewright.runs.checksums import seed_for
+from tunewright.runs.folder import seed_for
 from tunewright.training.objectives import objective_of
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}

@@ -21,9 +21,8 @@ from tunewright.evaluation.metrics import Score, check_metric, score_text, score
 from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, parse_question
 from tunewright.inference.engine import Answer, Engine, RunOrModel
 from tunewright.runs import atomic
-from tunewright.runs.folder import Run, Step, locked
-from tunewright.runs.verdict import Verdict
-from tunewright.tracking.following import refresh
+from tunewright.runs.folder import Run, Step, Verdict, locked
+from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
 from tunewright.training.samples import trained_on
 
@@ -115,7 +114,7 @@ def evaluate(
     report_folder = run.path if run and folder.resolve() == default_folder.resolve() else folder
     report = write_report(report_folder, run, results, checkpoint)
     if run and report_folder == run.path:
-        refresh(run)
+        upload_report(run)
     return results | {"report": str(report)}
 
 

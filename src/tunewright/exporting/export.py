@@ -14,7 +14,7 @@ from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving, wr
 from tunewright.inference.trained import TrainedRun
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run, Step, read_inputs, record_export
-from tunewright.tracking.following import refresh
+from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import write_run_report
 
 
@@ -88,5 +88,5 @@ def export(
     with suppress(RunError):  # the export has succeeded, even if the run's folder is read-only
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)
-        refresh(trained.run)
+        upload_report(trained.run)
     return report

@@ -22,14 +22,14 @@ from torch import Tensor
 from tunewright.config.hub import read_json
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.vision import Vision
-from tunewright.errors import CheckError, RoundedAway, RunError
+from tunewright.errors import CheckError, DiskFull, RoundedAway, RunError
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.base import Model
 from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
-from tunewright.runs.checksums import seed_for
+from tunewright.runs.folder import seed_for
 from tunewright.training import hardware
 from tunewright.training.samples import probe_logits
 from tunewright.weights.io import (
@@ -242,7 +242,7 @@ class ShardWriter:
         """Write and verify every shard, and return the share of the update that survived rounding."""
         size, room = sum(info.nbytes for info in self._tensors.values()), shutil.disk_usage(folder).free
         if size > room:
-            raise RunError(
+            raise DiskFull(
                 f"The merged model needs {size / 1e9:.1f} GB, but {folder.parent} has {room / 1e9:.1f} GB free."
             )
         shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)

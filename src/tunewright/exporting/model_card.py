@@ -16,7 +16,7 @@ import yaml
 
 from tunewright.exporting.adapters import peft_refuses
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Verdict
 from tunewright.training.objectives import objective_of
 
 CARD = "README.md"

@@ -18,8 +18,7 @@ from tunewright.models import lora
 from tunewright.models.base import Model
 from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
-from tunewright.runs.folder import STYLES, Run, Step, checkpoint_folder, choose_step, read_inputs, stored_spec
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import STYLES, Run, Step, Verdict, checkpoint_folder, choose_step, read_inputs, stored_spec
 from tunewright.training import identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles

@@ -14,7 +14,7 @@ from tunewright.config.spec import LoraSpec
 from tunewright.errors import SpecError
 from tunewright.models.base import LoraTarget, Model
 from tunewright.models.common.layers import Adapter
-from tunewright.runs.checksums import seed_for
+from tunewright.runs.folder import seed_for
 
 Adapters = dict[LoraTarget, Adapter]
 Factors = dict[LoraTarget, tuple[Tensor, Tensor]]  # each adapter's A and B

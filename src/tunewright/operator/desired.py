@@ -18,7 +18,7 @@ from tunewright.operator.inputs import (
 from tunewright.operator.spec import Customizer, Section
 from tunewright.service.catalogue.ngc import equivalent
 from tunewright.service.catalogue.objects import NewTarget
-from tunewright.tracking.variables import PREFIXES
+from tunewright.tracking.tracker import TRACKER_PREFIXES
 
 _OPEN_ACCESS = (
     "Anyone who can reach the service can run jobs and read data. "
@@ -117,7 +117,7 @@ def _job_notes(resource: Customizer, inputs: Inputs) -> Iterator[str]:
     """Say which settings of jobs will not work as written."""
     training, catalogue = resource.spec.training_config, inputs.catalogue(resource)
     env = [*inputs.training(resource).container_defaults.env, *training.env, *training.network_config]
-    if trackers := dict.fromkeys(variable.name for variable in env if variable.name.startswith(PREFIXES)):
+    if trackers := dict.fromkeys(variable.name for variable in env if variable.name.startswith(TRACKER_PREFIXES)):
         yield (
             f"Jobs' env: {', '.join(trackers)} may be overridden, since the server sets the trackers' variables: "
             "move them to spec.env."

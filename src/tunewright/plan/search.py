@@ -146,8 +146,10 @@ def plan_single_process(job: JobProfile) -> Plan:
         capacity = stage.capacity(job.usable_bytes)
         tokens = spec.train.pack_tokens or wanted if wanted <= capacity else capacity
         largest = _largest_micro_batch(job, Layout(), tokens)
-        spare_tokens = int((job.usable_bytes - stage.peak(largest).total) // stage.token_bytes)
-        capacity, on_host = min(capacity, largest + spare_tokens), sum(sizes[layer] for layer in offloaded)
+        if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
+            # The peak is at the loss, where less is spare than in the backward pass.
+            capacity = largest + int((job.usable_bytes - stage.peak(largest).total) // stage.token_bytes)
+        on_host = sum(sizes[layer] for layer in offloaded)
         return Plan(weight_format, mode, tokens, capacity, int(stage.token_bytes), offloaded, on_host)
 
     offloaded = offloads[-1] if offloads else ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunewright.errors import SpecError
-from tunewright.launch.cluster import Slurm
+from tunewright.launch.slurm import Slurm
 
 DEFAULT_HOME = Path("~/.local/share/tunewright")
 _SECRETS = (*(f"TUNEWRIGHT_{name}" for name in ("TOKEN", "DATABASE", "DATA_STORE", "ENTITY_STORE")), "PGPASSWORD")

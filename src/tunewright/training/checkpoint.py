@@ -14,12 +14,12 @@ from torch import Tensor
 
 from tunewright.distributed.fsdp import to_local
 from tunewright.distributed.parallelize import ParallelModel
-from tunewright.distributed.store import poll
+from tunewright.distributed.rendezvous import poll
 from tunewright.distributed.world import ALONE, World
 from tunewright.errors import CheckError, ModelError, RunError, TunewrightError
 from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors, factor_names
-from tunewright.runs import atomic, checksums
+from tunewright.runs import atomic
 from tunewright.runs.folder import (
     IDENTITY,
     STATE,
@@ -27,9 +27,11 @@ from tunewright.runs.folder import (
     Run,
     RunWriter,
     checkpoint_folder,
+    dumps_with_checksum,
     is_claimed,
     read_inputs,
     read_state,
+    verify_checksum,
 )
 from tunewright.training import hardware
 from tunewright.weights.io import ShardedCheckpoint, named_shards, save_tensors, shard_file_name
@@ -117,7 +119,7 @@ def verify(folder: Path, world: World, stems: tuple[str, ...] = (_ADAPTER, _WEIG
     """Compare the files of these kinds with their checksums. Each process reads its share of them."""
     files = [file for file in read_state(folder)["checksums"].items() if file[0].startswith(stems)]
     for name, checksum in files[world.rank :: world.size]:
-        checksums.check_file(folder / name, checksum)
+        verify_checksum(folder / name, checksum)
 
 
 def read_factors(folder: Path) -> Factors:
@@ -232,5 +234,5 @@ class Checkpointer:
             if world.is_main:
                 files = {name: checksum for ranks in everyones for name, checksum in ranks.items()}
                 own = {IDENTITY: read_inputs(self.run)[IDENTITY], "checksums": files}
-                (folder / STATE).write_text(checksums.dumps(snapshot.state | own))
+                (folder / STATE).write_text(dumps_with_checksum(snapshot.state | own))
         return step

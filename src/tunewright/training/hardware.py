@@ -17,8 +17,8 @@ from tunewright.config.spec import TrainSpec
 from tunewright.distributed.world import World
 from tunewright.errors import RunError, SpecError
 from tunewright.kernels.backend import HAS_TRITON
+from tunewright.launch.dist_env import free_memory
 from tunewright.launch.kubernetes.settings import NEEDS_GPU
-from tunewright.launch.limits import free_memory
 from tunewright.plan import validate
 from tunewright.plan.memory import GIB
 

@@ -13,8 +13,7 @@ from tunewright.data.dataset import may_be_chosen
 from tunewright.data.encoder import Encoder
 from tunewright.errors import Conflict
 from tunewright.models.base import Model
-from tunewright.runs.checksums import digest_of
-from tunewright.runs.folder import SETTINGS, STYLES, Run, read_inputs, stored_spec
+from tunewright.runs.folder import SETTINGS, STYLES, Run, digest_of, read_inputs, stored_spec
 from tunewright.weights.io import Checkpoint, WeightSource
 
 # These change no result beyond rounding, and which values dropout takes.

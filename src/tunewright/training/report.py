@@ -15,8 +15,7 @@ import jinja2
 from tunewright.data.images import open_image
 from tunewright.errors import DataError, RunError
 from tunewright.runs import atomic
-from tunewright.runs.folder import REPORT, Event, Run, checkpoint_folder, read_exports, read_state
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import REPORT, Event, Run, Verdict, checkpoint_folder, read_exports, read_state
 
 EVALUATION, RESULTS = "eval", "results.json"
 _MAX_POINTS = 600  # in each line of a chart

@@ -27,13 +27,12 @@ from tunewright.models.common.moe import LoadBalancer
 from tunewright.plan.memory import GIB
 from tunewright.plan.shapes import MoeBlock
 from tunewright.runs import atomic
-from tunewright.runs.checksums import seed_for
-from tunewright.runs.folder import checkpoint_folder, validation_losses
+from tunewright.runs.child import stop_requests
+from tunewright.runs.folder import checkpoint_folder, seed_for, validation_losses
 from tunewright.training import checkpoint, checks
 from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.objectives import Objective
 from tunewright.training.optimizer import Validations, build_optimizer, learning_rate
-from tunewright.training.signals import stop_requests
 
 Result = TypeVar("Result")
 _log = logging.getLogger("tunewright")

@@ -26,7 +26,7 @@ from tunewright.config.hub import read_json
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.kernels.quantization import NVFP4_BLOCK
-from tunewright.runs.checksums import seed_for
+from tunewright.runs.folder import seed_for
 from tunewright.weights.matrix import FORMATS, Region, ShardSpec, StoredMatrix
 
 INDEX_FILE = "model.safetensors.index.json"

@@ -28,9 +28,9 @@ from tunewright.launch.kubernetes.settings import (
     non_empty,
     pod_security_context,
 )
-from tunewright.launch.launchers import State
+from tunewright.launch.launcher import State
 from tunewright.runs import atomic
-from tunewright.tracking.variables import PREFIXES
+from tunewright.tracking.tracker import TRACKER_PREFIXES
 
 ATTEMPT_FILE = "kubernetes.json"
 JOB_LABEL, ATTEMPT_LABEL = "tunewright/job", "tunewright/try"
@@ -291,7 +291,7 @@ def _env(cluster: Cluster, attempt: Attempt) -> list[Manifest]:
     listed = [*({"name": name, "value": value} for name, value in defaults.items()), *cluster.env]
     if attempt.nodes > 1:
         listed += cluster.network_env
-    unwanted = () if attempt.folder.name == "train" else PREFIXES  # only training is tracked
+    unwanted = () if attempt.folder.name == "train" else TRACKER_PREFIXES  # only training is tracked
     latest = {variable["name"]: variable for variable in listed if not variable["name"].startswith(unwanted)}
     return [variable for name, variable in latest.items() if name not in (attempt.secret or {})]
 

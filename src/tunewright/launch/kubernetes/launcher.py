@@ -14,7 +14,6 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from tunewright.errors import DISK_FULL_STATUS, RANK_KILLED_STATUS, RunError, Unanswered, is_disk_full
-from tunewright.launch.cluster import Task
 from tunewright.launch.kubernetes.attempt import (
     ATTEMPT_FILE,
     ATTEMPT_LABEL,
@@ -29,7 +28,7 @@ from tunewright.launch.kubernetes.attempt import (
 from tunewright.launch.kubernetes.client import KubernetesClient, conditions, connect
 from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN_VARIABLE, URL_VARIABLE
 from tunewright.launch.kubernetes.settings import FORWARDED_PREFIXES, PVC, VOLCANO_JOB, Cluster, Manifest
-from tunewright.launch.launchers import FailureKind, State, state_after_exit
+from tunewright.launch.launcher import FailureKind, State, Task, state_after_exit
 from tunewright.runs import atomic
 
 _POLL_SECONDS = 2

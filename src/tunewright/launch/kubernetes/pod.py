@@ -21,12 +21,11 @@ import httpx2
 import psutil
 
 from tunewright.errors import DISK_FULL_STATUS, ERROR_STATUS, EXIT_CODES_VARIABLE, RunError, Unanswered, is_disk_full
-from tunewright.launch.launchers import COMMAND
-from tunewright.launch.seat import LOOPBACK
+from tunewright.launch.dist_env import LOOPBACK
+from tunewright.launch.local import COMMAND
 from tunewright.runs import atomic
 from tunewright.runs.child import child_environment, python_command
-from tunewright.runs.folder import EVENTS, EXPORTS, INPUTS, MARKER, REPORT, SPEC, TRACKING, Run
-from tunewright.runs.tail import Tail
+from tunewright.runs.folder import EVENTS, EXPORTS, INPUTS, MARKER, REPORT, SPEC, TRACKING, EventTail, Run
 
 CALLBACK_PREFIX = "/internal/v1/jobs"
 URL_VARIABLE, TOKEN_VARIABLE = "TUNEWRIGHT_CALLBACK_URL", "TUNEWRIGHT_CALLBACK_TOKEN"
@@ -205,7 +204,7 @@ class Uploader:
 
     def __init__(self, server: CallbackClient, folder: Path) -> None:
         self._server, self._folder = server, folder
-        self._events = Tail(Run(folder / RUN))
+        self._events = EventTail(Run(folder / RUN))
         self._stamps: dict[str, tuple[int, int]] = {}  # each file's time and size when it was last sent
         self._sent: dict[str, int] = {}  # how many bytes of each file the server has
         self._log = bytearray()

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
-from tunewright.distributed.fsdp import ModelSplit
-from tunewright.distributed.mesh import Meshes
 from tunewright.errors import ModelError
 from tunewright.models.base import LoraTarget, Part
 from tunewright.models.common.context import ForwardContext
@@ -24,6 +22,8 @@ from tunewright.weights.loading import WeightSpec
 
 
 class NemotronH(PackedModel):
+    split = parallelize.split
+
     def __init__(self, family: NemotronHFamily) -> None:
         config, vision = family.architecture.language, family.architecture.vision
         layers = (build_layer(config, kind) for kind in config.layers)
@@ -111,9 +111,6 @@ class NemotronH(PackedModel):
         self.source, self.has_mtp = source, mtp and self.mtp is not None
         if not self.has_mtp:
             self.mtp = None
-
-    def split(self, meshes: Meshes) -> ModelSplit:
-        return parallelize.split(self, meshes)
 
     def check_tokenizer(self, vision: Vision | None) -> None:
         stated = self.architecture.image_token_id

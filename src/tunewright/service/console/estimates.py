@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tunewright.config.spec import Spec, TrainSpec
-from tunewright.launch.limits import free_memory
+from tunewright.launch.dist_env import free_memory
 from tunewright.plan.forecast import Forecast, forecast_from_config
 from tunewright.plan.gpus import Gpu, find_gpu
 from tunewright.plan.job import BatchStats

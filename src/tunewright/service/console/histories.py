@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.errors import RunError
-from tunewright.runs.folder import EVENTS, Event, Run
-from tunewright.runs.tail import Tail
+from tunewright.runs.folder import EVENTS, Event, EventTail, Run
 from tunewright.service.console.curves import Curves
 from tunewright.service.console.progress import Progress
 
@@ -45,7 +44,7 @@ class History:
         return bool(events)
 
     def _forget(self) -> None:
-        self._tail, self._progress, self._curves = Tail(self._run), Progress(self._run), Curves()
+        self._tail, self._progress, self._curves = EventTail(self._run), Progress(self._run), Curves()
 
 
 history = lru_cache(_RUNS_KEPT)(History)

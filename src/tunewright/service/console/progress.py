@@ -7,8 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tunewright.errors import TunewrightError
-from tunewright.runs.folder import Event, Run
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Event, Run, Verdict
 
 _ENDINGS = {"end": "completed", "stop": "stopped", "error": "failed"}
 _FACTS = ("device", "storage", "world_size", "rows", "parameters", "parameters_trained", "notes")

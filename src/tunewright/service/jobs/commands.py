@@ -10,10 +10,11 @@ from sqlalchemy import Connection
 from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import Spec
 from tunewright.errors import RunError, Unanswered
-from tunewright.launch.cluster import Slurm, Task
 from tunewright.launch.kubernetes import attempt
 from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE
-from tunewright.launch.launchers import Launcher, LocalLauncher, SlurmLauncher
+from tunewright.launch.launcher import Launcher, Task
+from tunewright.launch.local import LocalLauncher
+from tunewright.launch.slurm import Slurm, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.devices import Devices, confined_to

@@ -12,7 +12,7 @@ from tunewright.service.jobs.folder import JobFolder
 from tunewright.service.jobs.job import Job
 from tunewright.service.jobs.objects import JobWarning, WandbSettings
 from tunewright.service.settings import inheritable
-from tunewright.tracking.variables import PREFIXES, chosen
+from tunewright.tracking.tracker import TRACKER_PREFIXES, enabled_trackers
 
 _SERVERS_OWN = ("MLFLOW_RUN_ID", "TRACEPARENT", "TRACESTATE")
 _PROJECT = "nvidia-nemo-customizer"
@@ -25,7 +25,7 @@ def variables(job: Job, folder: JobFolder) -> dict[str, str]:
     inherited = {name: value for name, value in inheritable().items() if name not in _SERVERS_OWN}
     inherited["TUNEWRIGHT_CACHE"] = str(folder.path / "cache")  # so that its encoded rows go when the job does
     if job.stage in ("check", "export"):
-        return {name: value for name, value in inherited.items() if not name.startswith(PREFIXES)}
+        return {name: value for name, value in inherited.items() if not name.startswith(TRACKER_PREFIXES)}
     return inherited | _mlflow(job) | _wandb(job, folder.wandb_key) | _tensorboard(job) | _otel(job)
 
 
@@ -38,7 +38,7 @@ def present_trace() -> dict[str, str]:
 def warnings(job: Job, wandb_key: str | None) -> Iterator[JobWarning]:
     if not (wandb_key or job.accepted.integrations):
         return
-    if "wandb" in chosen({**os.environ, **_wandb(job, wandb_key)}):
+    if "wandb" in enabled_trackers({**os.environ, **_wandb(job, wandb_key)}):
         cause = None if find_spec("wandb") else "Its client is not installed on the server: see tunewright[wandb]."
     else:
         cause = "It is disabled on this server." if wandb_key else "Send a key in the wandb-api-key header."

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Verdict
 from tunewright.service.catalogue.objects import GivenConfig, Precision, TrainingOption
 from tunewright.service.jobs.hyperparameters import DatasetParameters, Hyperparameters
 from tunewright.service.wire import DEFAULT_NAMESPACE, Described, FullName, Name, Wire, now

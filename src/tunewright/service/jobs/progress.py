@@ -5,9 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tunewright.runs.folder import Event, Run
-from tunewright.runs.tail import Tail
-from tunewright.runs.verdict import Verdict
+from tunewright.runs.folder import Event, EventTail, Run, Verdict
 from tunewright.service.jobs.hyperparameters import Hyperparameters
 from tunewright.service.jobs.objects import Metrics, Point, Progress
 
@@ -24,7 +22,7 @@ class News:
 
 class Follower:
     def __init__(self, run: Run, hyperparameters: Hyperparameters) -> None:
-        self._run, self._tail, self._given = run, Tail(run), hyperparameters
+        self._run, self._tail, self._given = run, EventTail(run), hyperparameters
         self._reset()
 
     def _reset(self) -> None:

@@ -8,7 +8,7 @@ import shutil
 from datetime import timedelta
 
 from tunewright.errors import RunError
-from tunewright.launch.launchers import State
+from tunewright.launch.launcher import State
 from tunewright.service import problems
 from tunewright.service.jobs.commands import Commands
 from tunewright.service.jobs.folder import JobFolder

@@ -12,9 +12,8 @@ from tunewright.service.jobs.folder import JobFolder
 from tunewright.service.jobs.job import Job
 from tunewright.service.jobs.ledger import Ledger
 from tunewright.service.wire import now
-from tunewright.tracking.following import catch_up
-from tunewright.tracking.ledger import is_complete
-from tunewright.tracking.variables import chosen
+from tunewright.tracking.tracker import enabled_trackers, is_uploaded
+from tunewright.tracking.uploader import catch_up
 
 _PAUSES = (2, 5, 15, 60, 300, 900)  # seconds, after each failed try
 _PATIENCE = timedelta(days=3)  # the job's W&B key is kept that long
@@ -68,5 +67,5 @@ class CatchingUp:
 
     def _send_run(self, job: Job, folder: JobFolder) -> None:
         variables = environment.variables(job, folder)
-        if folder.run.exists() and not is_complete(folder.run, chosen(variables)):
+        if folder.run.exists() and not is_uploaded(folder.run, enabled_trackers(variables)):
             catch_up(folder.run, variables, _TRY_SECONDS)

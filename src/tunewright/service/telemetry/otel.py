@@ -25,7 +25,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tunewright.errors import SpecError
 from tunewright.service.jobs.job import Job
 from tunewright.service.telemetry.census import GAUGES, Census
-from tunewright.tracking import otlp, variables
+from tunewright.tracking import otel, tracker
 
 _EXCLUDED = "/v1/health/,/metrics$"
 _LOGGERS = ("tunewright", "uvicorn.error")
@@ -39,10 +39,14 @@ class Otel(ExitStack):
 
     def __init__(self, census: Census) -> None:
         super().__init__()
-        resource, spans, self._job_exporters = otlp.resource(), otlp.exporters("traces"), otlp.exporters("traces")
-        readers = [PeriodicExportingMetricReader(exporter) for exporter in otlp.exporters("metrics")]
+        resource, spans, self._job_exporters = (
+            otel.service_resource(),
+            otel.make_exporters("traces"),
+            otel.make_exporters("traces"),
+        )
+        readers = [PeriodicExportingMetricReader(exporter) for exporter in otel.make_exporters("metrics")]
         quiet = os.environ.get("OTEL_PYTHON_LOGGING_AUTO_INSTRUMENTATION_ENABLED", "").lower() == "false"
-        logs = [] if quiet else otlp.exporters("logs")
+        logs = [] if quiet else otel.make_exporters("logs")
         self._tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._meters = MeterProvider(readers, resource, shutdown_on_exit=False)
         self._loggers = LoggerProvider(resource, shutdown_on_exit=False)
@@ -81,14 +85,14 @@ class Otel(ExitStack):
         phases, cause = job.timeline, job.status_logs[-1].detail
         facts = {"id": job.id, "status": job.status, "model": job.order.target, "dataset": job.accepted.dataset}
         attributes = {f"tunewright.job.{name}": value for name, value in facts.items()}
-        with otlp.sending(self._job_exporters) as tracer:
-            with otlp.with_ids(span=job.span_id()):
+        with otel.exporting_spans(self._job_exporters) as tracer:
+            with otel.with_ids(span=job.span_id()):
                 request = TraceContextTextMapPropagator().extract(job.order.trace)
                 whole = tracer.start_span(
                     "job", request, attributes=attributes, start_time=_ns(job.accepted.created_at)
                 )
             for index, phase in enumerate(phases[:-1]):
-                with otlp.with_ids(span=job.span_id(index)):
+                with otel.with_ids(span=job.span_id(index)):
                     part = tracer.start_span(phase.name, set_span_in_context(whole), start_time=_ns(phase.began_at))
                 part.end(_ns(phases[index + 1].began_at))
             for entry in job.status_logs:
@@ -120,7 +124,7 @@ class _Handler(logging.Handler):
             timestamp=round(1e9 * record.created),
             severity_number=SeverityNumber(_SEVERITIES.get(record.levelno, 0)),
             severity_text=record.levelname,
-            body=variables.without_secrets(self.format(record)).encode(errors="replace").decode(),
+            body=tracker.without_secrets(self.format(record)).encode(errors="replace").decode(),
         )
 
 

@@ -13,7 +13,7 @@ from tunewright.service.settings import Settings
 from tunewright.service.telemetry import prometheus
 from tunewright.service.telemetry.catching_up import CatchingUp
 from tunewright.service.telemetry.census import Census
-from tunewright.tracking.variables import exporters
+from tunewright.tracking.tracker import otel_exporter_names
 
 if TYPE_CHECKING:
     from tunewright.service.telemetry.otel import Otel
@@ -26,7 +26,7 @@ class Telemetry(ExitStack):
         super().__init__()
         jobs, home = parts[Ledger], parts[Settings].home
         self._census = Census(jobs.database)
-        self._otel = _otel(self._census) if any(map(exporters, ("traces", "metrics", "logs"))) else None
+        self._otel = _otel(self._census) if any(map(otel_exporter_names, ("traces", "metrics", "logs"))) else None
         self._catching_up = CatchingUp(jobs, home, self._otel.trace if self._otel else None)
         self.config = self._otel.config if self._otel else _OFF
 
