@@ -20,13 +20,20 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import quantiles
 
-from tunewright.service.catalogue.objects import TrainingOption
-from tunewright.service.home import open_home
-from tunewright.service.jobs import ledger
-from tunewright.service.jobs.hyperparameters import Hyperparameters
-from tunewright.service.jobs.job import Job, Order
-from tunewright.service.jobs.objects import Accepted, Metrics, Point, Progress, Snapshot, StatusLog
-from tunewright.service.wire import new_id, now
+from tunewright.service.api import new_id, now
+from tunewright.service.catalogue.schemas import TrainingOption
+from tunewright.service.db import open_home
+from tunewright.service.jobs import db
+from tunewright.service.jobs.job import JobInputs, JobRecord
+from tunewright.service.jobs.schemas import (
+    AcceptedJob,
+    ConfigSnapshot,
+    Hyperparameters,
+    MetricPoint,
+    Metrics,
+    Progress,
+    StatusLog,
+)
 
 JOBS, RATE, SECONDS, CLIENTS = 100_000, 200, 30, 32
 PATH = "/v1/customization/jobs"
@@ -42,22 +49,22 @@ LISTS = (
 )
 
 
-def finished_job(number: int) -> Job:
+def finished_job(number: int) -> JobRecord:
     option = TrainingOption(training_type="sft", finetuning_type="lora", num_gpus=1, micro_batch_size=1)
     job_id, model = new_id("cust"), f"meta/model-{number % 5}"
-    accepted = Accepted(
+    accepted = AcceptedJob(
         id=job_id,
         config=model,
-        config_snapshot=Snapshot(base_model=model, precision="bf16", max_seq_length=4096, training_option=option),
+        config_snapshot=ConfigSnapshot(base_model=model, precision="bf16", max_seq_length=4096, training_option=option),
         dataset=f"data/set-{number % 1000}",
         namespace=f"team-{number % 50}",
         hyperparameters=Hyperparameters(finetuning_type="lora", epochs=1 + number % 3).resolved(),
         output_model=f"team/tuned@{job_id}",
         created_at=now() - timedelta(minutes=JOBS - number),
     )
-    return Job(
+    return JobRecord(
         accepted=accepted,
-        order=Order(
+        inputs=JobInputs(
             settings={}, export="peft", files_url="", target=model, teacher=None, parameters=1, origin=(model, None)
         ),
         status="failed" if number % 10 == 0 else "completed",
@@ -69,12 +76,12 @@ def finished_job(number: int) -> Job:
 
 def fill(folder: Path, url: str | None) -> list[str]:
     database, ids = open_home(folder, url), []
-    curve = [Point(step=10 * step, value=1 / (step + 3), timestamp=now().isoformat()) for step in range(30)]
+    curve = [MetricPoint(step=10 * step, value=1 / (step + 3), timestamp=now().isoformat()) for step in range(30)]
     metrics = Metrics(metrics={"train_loss": curve, "val_loss": curve[:3]}).model_dump()
     for start in range(0, JOBS, 1000):
-        rows = [ledger.columns_of(finished_job(n)) | {"metrics": metrics} for n in range(start, start + 1000)]
+        rows = [db.columns_of(finished_job(n)) | {"metrics": metrics} for n in range(start, start + 1000)]
         with database.write() as connection:
-            connection.execute(ledger.jobs.insert(), rows)
+            connection.execute(db.jobs.insert(), rows)
         ids += [row["id"] for row in rows]
     if not database.is_sqlite:  # as autovacuum would have, long before there were so many
         with database.read() as connection:

@@ -48,7 +48,7 @@ def api(tmp_path_factory, new_database, no_models):
         yield client
 
 
-@pytest.fixture(params=clients.SDKS)
-def sdk(request):
-    """`sdk(url)` is a strict client of NVIDIA's. A test that uses this runs with both versions."""
-    return clients.sdk(request.param)
+@pytest.fixture
+def sdk():
+    """`sdk(url)` is a strict client of NVIDIA's."""
+    return clients.sdk()

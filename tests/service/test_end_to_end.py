@@ -10,12 +10,12 @@ from support.jobs import ROWS, fork_commands, lines
 from support.service import serving
 
 
-@pytest.mark.parametrize(("version", "on_postgres"), [("1.0.1", False), ("1.5.0", True)])
-def test_from_upload_to_job_to_chat(version, on_postgres, request, tmp_path, tiny_models, monkeypatch):
+@pytest.mark.parametrize("on_postgres", [False, True])
+def test_from_upload_to_job_to_chat(on_postgres, request, tmp_path, tiny_models, monkeypatch):
     fork_commands(monkeypatch)
     database = request.getfixturevalue("postgres_server").new_database() if on_postgres else None
     with serving(tmp_path / "home", database=database, models=tiny_models) as api:
-        nemo, hub = clients.sdk(version)(api.url), HfApi(endpoint=f"{api.url}/v1/hf", token=False)
+        nemo, hub = clients.sdk()(api.url), HfApi(endpoint=f"{api.url}/v1/hf", token=False)
         nemo.namespaces.create(id="team")
         hub.create_repo("team/costs", repo_type="dataset")
         for path, rows in ("training/training.jsonl", ROWS), ("validation/validation.jsonl", ROWS[:4]):

@@ -1,7 +1,7 @@
 import pytest
 
 from tunewright import TunewrightError
-from tunewright.service.settings import Settings
+from tunewright.service.server import Settings
 
 from support.service import Client, served
 

@@ -10,13 +10,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tunewright import Run
-from tunewright.service.database import Database
-from tunewright.service.jobs import environment
-from tunewright.service.jobs.folder import JobFolder
-from tunewright.service.jobs.ledger import Ledger
-from tunewright.service.jobs.objects import JobRequest
-from tunewright.service.jobs.submissions import Submissions
-from tunewright.service.telemetry import catching_up
+from tunewright.service.db import Database
+from tunewright.service.jobs import commands, queue
+from tunewright.service.jobs.commands import JobFolder
+from tunewright.service.jobs.schemas import JobRequest
 from tunewright.tracking.otlp import exporters
 
 from support import otlp, trackers
@@ -57,7 +54,7 @@ def logging_as_the_command_does(caplog):
 
 
 def settled(api, job):
-    wait_for(lambda: api.parts[Ledger].get(job).stage == "kept", pause=0.1)
+    wait_for(lambda: api.services.jobs.get(job).stage == "kept", pause=0.1)
 
 
 def scraped(api):
@@ -125,7 +122,7 @@ def test_a_trace_survives_a_restart_and_a_collector_that_was_away(home, tiny_mod
         (home / "jobs" / job / "release").write_text("Error: The loss is not finite.")
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
         with serving(home, models=tiny_models) as api:
-            wait_for(lambda: api.parts[Ledger].get(job).stage == "track", pause=0.05)
+            wait_for(lambda: api.services.jobs.get(job).stage == "track", pause=0.05)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.http)
         with serving(home, models=tiny_models) as api:
             settled(api, job)
@@ -143,7 +140,7 @@ def test_a_trace_survives_a_restart_and_a_collector_that_was_away(home, tiny_mod
 
 def test_a_tracker_that_never_returns_is_given_up_with_its_key(home, tiny_models, monkeypatch, caplog):
     mime_commands(monkeypatch)
-    monkeypatch.setattr(catching_up, "_PATIENCE", -catching_up._PATIENCE)
+    monkeypatch.setattr(queue, "_UPLOAD_DEADLINE", -queue._UPLOAD_DEADLINE)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     with serving(home, models=tiny_models) as api:
         reply = api.post(JOBS, json=request(upload(api, HELD)), headers={"wandb-api-key": KEY}).json()
@@ -162,14 +159,14 @@ def test_wandbs_settings_have_customizers_precedence(home, tiny_models, monkeypa
         data = upload(api)
 
         def draft(**fields):
-            return api.parts[Submissions].draft(JobRequest(**request(data, fields=fields)))
+            return api.services.submissions.draft(JobRequest(**request(data, fields=fields)))
 
         described = {"project": "team/loans", "description": "x" * 200_000}
         bare, job = draft(), draft(**described)
         full = draft(**described, integrations=[{"wandb": {"project": "own", "entity": "us", "notes": "mine"}}])
 
     def told(job, key=KEY):
-        variables = environment.variables(job, SimpleNamespace(wandb_key=key, path=Path()))
+        variables = commands.job_variables(job, SimpleNamespace(wandb_key=key, path=Path()))
         return [variables.get(f"WANDB_{name}") for name in ("MODE", "API_KEY", "PROJECT", "ENTITY", "NOTES")]
 
     assert told(bare) == [None, KEY, "nvidia-nemo-customizer", None, None]
@@ -177,9 +174,9 @@ def test_wandbs_settings_have_customizers_precedence(home, tiny_models, monkeypa
     use(monkeypatch, {"WANDB_PROJECT": "deployed", "WANDB_ENTITY": "firm", "WANDB_NOTES": "usual"})
     assert told(job) == [None, KEY, "deployed", "firm", "usual"]
     assert told(full) == [None, KEY, "own", "us", "mine"]
-    assert told(full, None)[0] == "disabled" and "header" in next(environment.warnings(full, None)).explanation
+    assert told(full, None)[0] == "disabled" and "header" in next(commands.tracker_warnings(full, None)).explanation
     monkeypatch.setenv("WANDB_API_KEY", "the server's")
-    assert (told(bare, None)[:2], told(bare)[1], list(environment.warnings(full, None))) == (
+    assert (told(bare, None)[:2], told(bare)[1], list(commands.tracker_warnings(full, None))) == (
         [None, "the server's"],
         KEY,
         [],
@@ -194,7 +191,7 @@ def test_prometheus_accepts_the_metrics_and_they_are_right(home, new_database, t
         until(api, running := submit(api, data), "running")
         waiting = submit(api, data)
         wait_for(lambda: said(api, waiting)[-2:] == ["DatasetCheckCompleted", "NotEnoughResources"])
-        with api.parts[Ledger].editing(running) as (job, _):
+        with api.services.jobs.editing(running) as (job, _):
             job.progress.tokens_per_second = 1234.5
         for number in range(3):
             api.get(f"{JOBS}/cust-{number}/status")
@@ -212,7 +209,7 @@ def test_prometheus_accepts_the_metrics_and_they_are_right(home, new_database, t
         assert "cust-" not in page and "nowhere" not in page
 
         monkeypatch.setattr(
-            api.parts[Database], "_engine", Database(f"postgresql://127.0.0.1:{free_port()}", home)._engine
+            api.services.database, "_engine", Database(f"postgresql://127.0.0.1:{free_port()}", home)._engine
         )
         wait_for(lambda: scraped(api)["database_up",] == 0)
         assert ("jobs", "running") not in scraped(api)

@@ -10,10 +10,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tunewright import TunewrightError
-from tunewright.service import schema
-from tunewright.service.database import metadata
-from tunewright.service.home import open_home
-from tunewright.service.jobs.ledger import Ledger
+from tunewright.service import db
+from tunewright.service.db import metadata, open_home
 
 from support.jobs import JOBS, ROWS, completed, fork_commands, lines
 from support.outside import ROOT
@@ -24,17 +22,17 @@ STORED = ROOT / "tests" / "stored_runs"
 
 def test_the_migrations_give_the_tables_that_the_code_describes(tmp_path, new_database):
     with closing(open_home(tmp_path, new_database())) as database, database.read() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSIONS})
+        context = MigrationContext.configure(connection, opts={"version_table": db.VERSION_TABLE})
         assert compare_metadata(context, metadata) == []
-        assert context.get_current_revision() == str(schema.LATEST)
+        assert context.get_current_revision() == str(db.SCHEMA_VERSION)
 
 
 def test_others_tables_are_left_alone_and_a_newer_database_is_refused(tmp_path, new_database):
     url = new_database()
     with closing(open_home(tmp_path, url)) as database, database.write() as connection:
         assert all(name.startswith("tunewright_") for name in connection.dialect.get_table_names(connection))
-        connection.exec_driver_sql(f"UPDATE {schema.VERSIONS} SET version_num = '{schema.LATEST + 1}'")
-    with pytest.raises(TunewrightError, match=f"version {schema.LATEST + 1}.*Upgrade"):
+        connection.exec_driver_sql(f"UPDATE {db.VERSION_TABLE} SET version_num = '{db.SCHEMA_VERSION + 1}'")
+    with pytest.raises(TunewrightError, match=f"version {db.SCHEMA_VERSION + 1}.*Upgrade"):
         open_home(tmp_path, url)
 
 
@@ -48,7 +46,7 @@ def test_a_stored_home_keeps_its_objects_and_finishes_its_job(stored, tmp_path, 
     home.chmod(0o755)
     with serving(home, models=home / "models.yaml", keep_days=36_500) as api:
         assert [path.stat().st_mode & 0o077 for path in (home, home / "files", home / "service.db")] == [0] * 3
-        assert api.parts[Ledger].get(expected["unfinished"]).order.settings["data.truncate"]
+        assert api.services.jobs.get(expected["unfinished"]).inputs.settings["data.truncate"]
         for path, reply in expected["replies"].items():
             assert within(reply, api.get(path).json()), path
         assert api.get(expected["file"]).content == lines(ROWS)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SDKS = ("1.0.1", "1.5.0")
+SDK = "1.5.0"
 HUBS = ("0.36.0", "1.33.0", "installed")
 
 
@@ -27,23 +27,9 @@ def installed(package, version):
 
 
 @functools.cache
-def _sdk_modules(version):
-    return {}, str(installed("nemo-microservices", version))
-
-
-def sdk(version):
-    """`connect(url, **options)`, which gives a strict `NeMoMicroservices`.
-
-    Until the next call, `import nemo_microservices` gives this version, and clients of the other must not be used.
-    """
-    for other in SDKS:
-        modules, folder = _sdk_modules(other)
-        if folder in sys.path:
-            sys.path.remove(folder)
-            modules |= {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("nemo_micro")}
-    modules, folder = _sdk_modules(version)
-    sys.path.insert(0, folder)
-    sys.modules.update(modules)
+def sdk(version=SDK):
+    """Return `connect(url, **options)`, which gives a strict `NeMoMicroservices`."""
+    sys.path.insert(0, str(installed("nemo-microservices", version)))
     package = importlib.import_module("nemo_microservices")
     assert package.__version__ == version
 

@@ -1,7 +1,8 @@
 """Stands in for a job's commands, to test the queue alone.
 
 Each start adds a line to `starts` in the job's folder. If the data has a file `hold`, training goes on until `release`
-appears in the job's folder, then prints that file's text and exits with status 2 if there is any.
+appears in the job's folder, then prints that file's text and fails if there is any. Its exit status, which is the
+failure's code, is then the number in `exit-status`, or 2.
 """
 
 import json
@@ -29,4 +30,5 @@ elif (job / "data" / "hold").exists():
     if text := (job / "release").read_text():
         (job / "release").unlink()
         print(text)
-        sys.exit(2)
+        status = job / "exit-status"
+        sys.exit(int(status.read_text()) if status.exists() else 2)

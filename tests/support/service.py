@@ -11,7 +11,7 @@ import httpx2
 import uvicorn
 
 from tunewright.service.app import make_app
-from tunewright.service.settings import Settings
+from tunewright.service.server import Settings
 
 from support.cluster import wait_for
 from support.outside import COMMAND, command_after
@@ -28,7 +28,7 @@ class Client(httpx2.Client):
 
 @contextmanager
 def serving(home, **options):
-    """Yields a client. Its `parts` are the server's own."""
+    """Yields a client. Its `services` are the server's own."""
     settings = Settings(home=home, **{"port": free_port()} | options)
     app = make_app(settings)
     server = uvicorn.Server(uvicorn.Config(app, port=settings.port, log_level="warning", ws="none"))
@@ -37,7 +37,7 @@ def serving(home, **options):
     try:
         wait_for(lambda: server.started or not thread.is_alive(), pause=0.01)
         with Client(f"http://127.0.0.1:{settings.port}") as client:
-            client.parts = app.state.parts
+            client.services = app.state.services
             yield client
     finally:
         server.should_exit = True

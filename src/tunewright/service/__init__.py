@@ -1,1 +1,1 @@
-"""NeMo Customizer's API, its two stores and inference, in one process that never imports torch."""
+"""NeMo Customizer's API, its two stores and OpenAI-style inference, in one process that never imports torch."""

@@ -1,4 +1,4 @@
-"""This machine's GPUs, and which of them jobs hold."""
+"""This machine's GPUs, and the table of which job has claimed each."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from itertools import takewhile
 from sqlalchemy import Column, Connection, String, Table, select
 
 from tunewright.errors import SpecError
-from tunewright.service.database import PREFIX, metadata
+from tunewright.service.db import PREFIX, metadata
 
 CPU = "cpu"  # the one device of a machine without GPUs
 _NUMBER = re.compile(r"\+?\d+")  # CUDA ignores what follows it
@@ -25,10 +25,10 @@ claims = Table(
 
 
 class Devices:
-    """A GPU is named by its UUID, so that servers that see different ones agree."""
+    """A pool of devices that jobs claim. GPUs are named by UUID, so that servers that see different subsets agree."""
 
     def __init__(self, names: Sequence[str] = ()) -> None:
-        """`names` is for sharing out something other than GPUs."""
+        """By default the pool is the visible GPUs. Give `names` to share out something else."""
         self.host = socket.gethostname()
         self.all = tuple(names) or _visible_gpus() or (CPU,)
 
@@ -37,7 +37,7 @@ class Devices:
         return [device for device in self.all if device not in held]
 
     def claim(self, connection: Connection, job: str, count: int) -> list[str]:
-        """That many, or none."""
+        """Claim `count` free devices for the job. If there are fewer, claim none."""
         if len(chosen := self.free(connection)[:count]) < count:
             return []
         connection.execute(claims.insert(), [{"host": self.host, "device": device, "job": job} for device in chosen])
@@ -48,12 +48,15 @@ class Devices:
 
 
 def confined_to(devices: Sequence[str]) -> dict[str, str]:
-    """The variables that leave a process only these."""
+    """Return the variables that let a process see only these devices."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(device for device in devices if device != CPU)}
 
 
 def _listed_gpus() -> dict[str, str]:
-    """Their names by UUID, in the order of the PCI bus. A driver that is broken must not send jobs to the CPU."""
+    """Return the GPUs' names by UUID, in PCI order.
+
+    A broken driver is an error, so that jobs never fall back to the CPU.
+    """
     command = ["nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader"]
     try:
         listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
@@ -61,17 +64,17 @@ def _listed_gpus() -> dict[str, str]:
         return {}
     except (OSError, subprocess.SubprocessError) as error:
         said = str(getattr(error, "stdout", None) or error).strip()
-        raise SpecError(f"nvidia-smi failed: {said}\nMend that, or set CUDA_VISIBLE_DEVICES= to use no GPU.") from None
+        raise SpecError(f"nvidia-smi failed: {said}\nFix that, or set CUDA_VISIBLE_DEVICES= to use no GPU.") from None
     return dict(re.findall(r"(GPU-[\w-]+)(?:, (.*))?", listed))
 
 
 def _visible_gpus() -> tuple[str, ...]:
-    """As CUDA reads the variable: the list ends at the first entry that does not name exactly one GPU."""
+    """Read CUDA_VISIBLE_DEVICES as CUDA does: the list ends at the first entry that does not name exactly one GPU."""
     gpus = {} if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) == "" else _listed_gpus()
     if visible is None or not gpus:
         return tuple(gpus)
     entries = [entry.strip() for entry in visible.split(",")]
-    chosen = tuple(takewhile(bool, (_named(entry, list(gpus)) for entry in entries)))
+    chosen = tuple(takewhile(bool, (_resolve_uuid(entry, list(gpus)) for entry in entries)))
     if len(set(chosen)) < len(chosen):
         raise SpecError(f"CUDA_VISIBLE_DEVICES={visible} names a GPU twice, so CUDA would use none. Name each once.")
     numbered = any(map(_NUMBER.match, entries[: len(chosen)])) and len(chosen) < len(gpus)
@@ -83,8 +86,11 @@ def _visible_gpus() -> tuple[str, ...]:
     return chosen
 
 
-def _named(entry: str, uuids: Sequence[str]) -> str:
-    """The whole UUID, or nothing. A MIG instance is not in nvidia-smi's list, and keeps its name."""
+def _resolve_uuid(entry: str, uuids: Sequence[str]) -> str:
+    """Return the full UUID that an entry names, or "".
+
+    A MIG instance is not in nvidia-smi's list, and keeps its name.
+    """
     if number := _NUMBER.match(entry):
         return uuids[int(number[0])] if int(number[0]) < len(uuids) else ""
     if entry.startswith("MIG-"):

@@ -10,10 +10,9 @@ import pytest
 import yaml
 
 from tunewright.errors import ModelError
-from tunewright.service.catalogue import downloads
-from tunewright.service.catalogue.catalogue import Catalogue
-from tunewright.service.problems import Unavailable
-from tunewright.service.stores.protocols import DataStore, EntityStore
+from tunewright.service.api import Unavailable
+from tunewright.service.catalogue import catalogue as catalogue_module
+from tunewright.service.catalogue.catalogue import Downloads
 
 from support import hub_server
 from support.cluster import wait_for
@@ -68,8 +67,8 @@ def reaches(api, status, name="my/model"):
 
 
 def wait_until_here(api, name):
-    wait_for(lambda: api.parts[Catalogue].folder(name), pause=0.02)
-    return api.parts[Catalogue].folder(name)
+    wait_for(lambda: api.services.catalogue.folder(name), pause=0.02)
+    return api.services.catalogue.folder(name)
 
 
 def listed(api):
@@ -105,23 +104,23 @@ def test_the_built_in_model_is_downloaded_listed_and_deleted(home, hub, model):
     hub.repositories[SMOL_LM] = model
     with serving(home) as api:
         reaches(api, "ready", SMOL_LM)
-        assert contents(api.parts[Catalogue].folder(SMOL_LM)) == wanted(model)
+        assert contents(api.services.catalogue.folder(SMOL_LM)) == wanted(model)
         assert all(SMOL_LM in path for _, path in hub.requests)
-        (api.parts[Catalogue].folder(SMOL_LM) / SHARDS[0]).unlink()
-        api.parts[Catalogue].changed()
+        (api.services.catalogue.folder(SMOL_LM) / SHARDS[0]).unlink()
+        api.services.catalogue.changed()
         assert contents(wait_until_here(api, SMOL_LM)) == wanted(model)
         wait_for(lambda: listed(api) == {SMOL_LM}, pause=0.02)
         api.delete(f"{TARGETS}/{SMOL_LM}")
         wait_for(lambda: not listed(api) and not any((home / "models/.downloads").iterdir()), pause=0.02)
         with pytest.raises(ModelError, match="is gone"):
-            api.parts[Catalogue].folder(SMOL_LM)
+            api.services.catalogue.folder(SMOL_LM)
 
 
 def test_nvidias_catalogue_downloads_the_equivalents_of_its_enabled_models(home, hub, model):
     hub.repositories |= {"meta-llama/Llama-3.2-1B-Instruct": model, "meta-llama/Llama-3.1-8B-Instruct": model}
     with serving(home, models=shared("reference/kubernetes/samples/latest/nemocustomizer_config.yaml")) as api:
         wait_for(lambda: listed(api) == {"meta/llama-3.2-1b-instruct", "meta/llama-3.1-8b-instruct"}, pause=0.02)
-        config, target = api.parts[Catalogue].config("meta/llama-3.2-1b-instruct")
+        config, target = api.services.catalogue.config("meta/llama-3.2-1b-instruct")
         assert (config.name, target.name) == ("llama-3.2-1b-instruct@v1.0.0+A100", "llama-3.2-1b-instruct@2.0")
         assert api.get(TARGETS, params={"filter[status]": "created"}).json()["pagination"]["total_results"] == 9
 
@@ -133,13 +132,13 @@ def test_a_killed_download_is_finished_by_another_server(home, hub, model, model
         assert asked.wait(120)
         with serving(home, models=models(), database=database) as second:
             assert "GB is here" in reaches(second, "downloading")["status_detail"]
-            assert second.parts[Catalogue].folder("my/model") is None
+            assert second.services.catalogue.folder("my/model") is None
             first.process.kill()
             first.process.wait()
             go.set()
-            second.parts[Catalogue].changed()
+            second.services.catalogue.changed()
             reaches(second, "ready")
-            assert contents(second.parts[Catalogue].folder("my/model")) == wanted(model)
+            assert contents(second.services.catalogue.folder("my/model")) == wanted(model)
     with serving(home, models=models(), database=database) as third:
         assert third.get(f"{TARGETS}/my/model").json()["status"] == "ready"
     assert fetched(hub) == Counter([*wanted(model), SHARDS[1]])
@@ -154,7 +153,7 @@ def test_disabling_stops_a_download_and_enabling_goes_on(home, hub, model, model
         wait_for(lambda: "download" not in {thread.name for thread in threading.enumerate()}, pause=0.02)
         assert SHARDS[1] not in fetched(hub)
         with pytest.raises(ModelError, match="is disabled"):
-            api.parts[Catalogue].folder("my/model")
+            api.services.catalogue.folder("my/model")
         api.patch(f"{TARGETS}/my/model", json={"enabled": True})
         reaches(api, "ready")
     assert fetched(hub) == Counter(list(wanted(model)))
@@ -165,7 +164,7 @@ def test_a_gated_model_shows_the_remedy_and_never_the_token(home, hub, models, m
     with serving(home, models=models()) as api:
         assert "HF_TOKEN" in reaches(api, "failed")["status_detail"]
         with pytest.raises(ModelError, match="is gated"):
-            api.parts[Catalogue].folder("my/model")
+            api.services.catalogue.folder("my/model")
         for token in ("hf_secret_but_wrong", "hf_secret\x0b_unsendable"):
             monkeypatch.setenv("HF_TOKEN", token)
             assert api.patch(f"{TARGETS}/my/model", json={"enabled": True}).json()["status"] == "pending"
@@ -195,16 +194,16 @@ def test_filled_folders_need_no_hub_and_are_never_deleted(home, hub, model, mode
         api.post(TARGETS, json=NEW | {"model_uri": "ngc://nvidia/nemo/phi-4:1.0", "model_path": "by-hand"})
         for name, folder in {"my/model": cached, "my/new": filled}.items():
             reaches(api, "ready", name)
-            assert api.parts[Catalogue].folder(name).samefile(folder)
+            assert api.services.catalogue.folder(name).samefile(folder)
             api.delete(f"{TARGETS}/{name}")
-        downloads.Downloads(api.parts[Catalogue], api.parts[DataStore]).clear()
+        Downloads(api.services.catalogue, api.services.data_store).remove_leftovers()
     assert not hub.requests and wanted(filled) == wanted(type(filled)(cached)) == wanted(model)
 
 
 def test_a_download_waits_for_room_on_the_disk(home, hub, models, monkeypatch):
     usage, free = shutil.disk_usage, [1000]
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(path)._replace(free=free[0]))
-    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(catalogue_module, "_PAUSE_SECONDS", 0)
     with serving(home, models=models()) as api:
         wait_for(lambda: "GB free" in api.get(f"{TARGETS}/my/model").text, pause=0.02)
         assert not fetched(hub)
@@ -216,11 +215,11 @@ def test_a_folder_that_goes_and_returns(home, model, models):
     with serving(home, models=models(model_uri="model", hf_endpoint=None)) as api:
         (model / SHARDS[2]).rename(model / "aside")
         with pytest.raises(ModelError, match=f"lacks '{SHARDS[2]}'"):
-            api.parts[Catalogue].folder("my/model")
-        api.parts[Catalogue].changed()
+            api.services.catalogue.folder("my/model")
+        api.services.catalogue.changed()
         reaches(api, "failed")
         (model / "aside").rename(model / SHARDS[2])
-        api.parts[Catalogue].changed()
+        api.services.catalogue.changed()
         wait_for(lambda: api.get(f"{TARGETS}/my/model").json()["status"] == "ready", pause=0.02)
 
 
@@ -263,24 +262,24 @@ def test_an_unusable_model_fails_before_its_weights_are_downloaded(home, hub, mo
 def test_a_jobs_output_becomes_a_target(home, model, no_models, new_database):
     output = {"namespace": "my", "name": "out@cust-1", "description": "The job's"}
     with serving(home, models=no_models, database=new_database()) as api:
-        api.parts[DataStore].publish(model, "hf://my/out@cust-1")
-        api.parts[EntityStore].register(output)
+        api.services.data_store.publish(model, "hf://my/out@cust-1")
+        api.services.entity_store.register(output)
         api.post(TARGETS, json=NEW | {"model_uri": "hf://my/out@cust-1", "base_model": "my/out@cust-1"})
         reaches(api, "ready", "my/new")
-        assert contents(api.parts[Catalogue].folder("my/new")) == wanted(model)
+        assert contents(api.services.catalogue.folder("my/new")) == wanted(model)
         api.post(TARGETS, json=NEW | {"name": "twin", "model_uri": "hf://my/out@cust-1", "base_model": "my/out@cust-1"})
         wait_for(lambda: listed(api) == {"my/out@cust-1", "my/twin"}, pause=0.02)
         for name in ("twin", "new"):
             api.delete(f"{TARGETS}/my/{name}")
         wait_for(lambda: listed(api) == {"my/out@cust-1"}, pause=0.02)
-        assert api.parts[EntityStore].model("my/out@cust-1")["description"] == "The job's"
+        assert api.services.entity_store.model("my/out@cust-1")["description"] == "The job's"
         assert api.get("/v1/hf/my/out/resolve/cust-1/pytorch_model.bin").text == "unwanted"
 
 
 def test_an_index_cannot_lead_outside(home, model, no_models):
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": str(model / SHARDS[0])}}))
     with serving(home, models=no_models) as api:
-        api.parts[DataStore].publish(model, "hf://my/out")
+        api.services.data_store.publish(model, "hf://my/out")
         api.post(TARGETS, json=NEW | {"model_uri": "hf://my/out"})
         assert "lacks" in reaches(api, "failed", "my/new")["status_detail"]
 
@@ -292,9 +291,9 @@ def test_stores_that_are_away_are_asked_again(home, model, no_models, monkeypatc
         refused.set()
         raise Unavailable("The store is away.")
 
-    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(catalogue_module, "_PAUSE_SECONDS", 0)
     with serving(home, models=no_models) as api:
-        store, entities, catalogue = api.parts[DataStore], api.parts[EntityStore], api.parts[Catalogue]
+        store, entities, catalogue = api.services.data_store, api.services.entity_store, api.services.catalogue
         store.publish(model, "hf://my/out")
         store.pin = entities.register = away
         api.post(TARGETS, json=NEW | {"model_uri": "hf://my/out"})

@@ -5,11 +5,8 @@ import shutil
 import pytest
 from pydantic import TypeAdapter
 
-from tunewright.service.catalogue.catalogue import Catalogue
-from tunewright.service.catalogue.objects import GivenConfig
-from tunewright.service.openai.library import Library
-from tunewright.service.problems import Invalid, NotFound
-from tunewright.service.stores.protocols import DataStore, EntityStore
+from tunewright.service.api import Invalid, NotFound
+from tunewright.service.catalogue.schemas import GivenConfig
 
 from support.service import serving
 
@@ -19,7 +16,7 @@ OPTION = {"training_type": "sft", "finetuning_type": "lora", "num_gpus": 1, "mic
 @pytest.fixture(scope="module")
 def catalogue(tmp_path_factory, new_database, tiny_models):
     with serving(tmp_path_factory.mktemp("home"), database=new_database(), models=tiny_models) as client:
-        yield client.parts[Catalogue]
+        yield client.services.catalogue
 
 
 def whole(target):
@@ -50,7 +47,7 @@ def test_an_adapter_gets_its_own_target_among_those_of_one_base_model(tmp_path, 
     adapter["artifact"] = {"files_url": "hf://my/adapter", "status": "upload_completed"}
     with serving(tmp_path, models=tiny_models) as api:
         assert api.post("/v1/customization/targets", json=target).json()["status"] == "ready"
-        api.parts[DataStore].publish(checkpoint("llama"), "hf://my/adapter")
+        api.services.data_store.publish(checkpoint("llama"), "hf://my/adapter")
         for fields, base in [({}, checkpoint("llama")), ({"target": "my/tuned"}, tuned)]:
-            api.parts[EntityStore].register(adapter | {"custom_fields": fields})
-            assert api.parts[Library].find("adapter").base == base
+            api.services.entity_store.register(adapter | {"custom_fields": fields})
+            assert api.services.model_resolver.find("adapter").base == base

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunewright.errors import SpecError
-from tunewright.service import schema
-from tunewright.service.catalogue.loading import open_catalogue
-from tunewright.service.catalogue.reading import read_catalogue
-from tunewright.service.catalogue.records import CONFIGS, TARGETS
-from tunewright.service.database import Database
-from tunewright.service.settings import Settings
+from tunewright.service import db
+from tunewright.service.catalogue.catalogue import CONFIGS, TARGETS, open_catalogue
+from tunewright.service.catalogue.schemas import read_catalogue
+from tunewright.service.db import Database
+from tunewright.service.server import Settings
 
 from support.outside import shared
 
@@ -98,7 +97,7 @@ def test_unknown_keys_are_named():
 def test_a_bad_catalogue_names_its_fault_and_stores_nothing(tmp_path, text, cause):
     (path := tmp_path / "models.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with closing(Database(None, tmp_path)) as database:
-        schema.upgrade(database)
+        db.upgrade_schema(database)
         with pytest.raises(SpecError, match=f"{re.escape(str(path))}.*{re.escape(cause)}"):
             open_catalogue(Settings(home=tmp_path, models=path), database)
         with database.read() as connection:
@@ -128,7 +127,7 @@ def test_the_file_overrides_the_database_only_if_it_says_so(tmp_path, new_databa
             return TARGETS.get(connection, "my/model@1"), CONFIGS.get(connection, "my/config")
 
     with closing(Database(new_database(), tmp_path)) as database:
-        schema.upgrade(database)
+        db.upgrade_schema(database)
         first = start(1, False)
         assert start(2, False) == start(1, True) == first
         target, config = start(2, True)

@@ -5,8 +5,6 @@ import uuid
 
 import pytest
 
-from tunewright.service.catalogue.catalogue import Catalogue
-
 from support.service import serving
 
 TARGETS, CONFIGS = "/v1/customization/targets", "/v1/customization/configs"
@@ -142,11 +140,11 @@ def test_a_patch_warns_of_what_it_did_not_do(api, space):
 
 def test_a_target_that_a_job_needs_keeps_its_files(api, space, monkeypatch):
     make(api, TARGETS, TARGET | {"name": "t", "namespace": space})
-    monkeypatch.setattr(api.parts[Catalogue], "in_use", lambda connection, name: name == f"{space}/t")
+    monkeypatch.setattr(api.services.catalogue, "in_use", lambda connection, name: name == f"{space}/t")
     route = f"{TARGETS}/{space}/t"
     assert api.delete(route).status_code == api.patch(route, json={"model_uri": "hf://a/b"}).status_code == 409
     assert "They go on" in api.patch(route, json={"enabled": False}).json()["warning_message"]
-    assert api.parts[Catalogue].folder(f"{space}/t") == api.home / "models/filled"
+    assert api.services.catalogue.folder(f"{space}/t") == api.home / "models/filled"
 
 
 def test_a_request_names_no_folder_and_no_address(api, space, checkpoint):

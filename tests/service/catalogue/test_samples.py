@@ -5,11 +5,11 @@ import json
 import pytest
 
 from tunewright import Spec, plan_training
-from tunewright.service.catalogue import ngc
-from tunewright.service.catalogue.loading import BUILT_IN
-from tunewright.service.catalogue.reading import read_catalogue
-from tunewright.service.jobs.hyperparameters import Hyperparameters
-from tunewright.service.jobs.translation import translate
+from tunewright.service.catalogue import storage
+from tunewright.service.catalogue.catalogue import BUILT_IN
+from tunewright.service.catalogue.schemas import read_catalogue
+from tunewright.service.jobs.schemas import Hyperparameters
+from tunewright.service.jobs.submissions import translate
 
 from support.outside import shared
 
@@ -64,7 +64,7 @@ def test_every_option_fits_its_gpus(release, tmp_path):
     assert (len(declared.targets), len(declared.configs), declared.ignored) == (*SAMPLES[release], [])
     for name, (sizes, _) in MODELS.items():
         (tmp_path / name).write_text(json.dumps(sizes))
-    equivalents = {target.full_name: ngc.equivalent(target.model_uri) for target in declared.targets}
+    equivalents = {target.full_name: storage.ngc_equivalent(target.model_uri) for target in declared.targets}
     for config in declared.configs:
         model = next(name for name in MODELS if name in equivalents[config.target])
         for option in config.training_options:

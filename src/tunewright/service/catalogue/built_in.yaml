@@ -1,4 +1,4 @@
-# The catalogue of a server that is started without --models. docs/catalogue.md explains the keys.
+# The catalogue of a server that is started without --models. docs/service.md explains the keys.
 customizationTargets:
   overrideExistingTargets: false  # so that a model stays enabled
   targets:

@@ -1,1 +1,3 @@
 """Customization jobs: their routes, their queue, and the commands that carry them out."""
+
+VLLM_FOLDER = "vllm"  # within a job's PEFT export: the same adapter in vLLM's layout

@@ -1,10 +1,16 @@
-"""The commands that carry a job out: where each runs, on what, and with which spec."""
+"""How a job's commands run: their launcher, devices, spec, folder and environment variables."""
+
+from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from sqlalchemy import Connection
 
 from tunewright.config.spec import Spec
@@ -15,119 +21,156 @@ from tunewright.launch.kubernetes import placement
 from tunewright.launch.kubernetes.attempt import RECORD
 from tunewright.launch.launchers import Launcher, LocalLauncher, SlurmLauncher
 from tunewright.runs import atomic
+from tunewright.runs.folder import Run
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.devices import Devices, confined_to
-from tunewright.service.jobs import environment
-from tunewright.service.jobs.folder import JobFolder
-from tunewright.service.jobs.job import Job, LauncherName, Step
-from tunewright.service.openai.inference import Inference
-from tunewright.service.settings import Settings
+from tunewright.service.jobs.job import CommandStage, JobRecord, LauncherName
+from tunewright.service.jobs.schemas import JobWarning, WandbSettings
+from tunewright.service.openai.inference import InferenceQueue
+from tunewright.service.server import Settings, inheritable_variables
+from tunewright.service.tasks import try_lock
+from tunewright.tracking.variables import PREFIXES, chosen
+
+_CORES_FOR_A_COMMAND = 4
+_LOG_BYTES = 2**18
+_NOT_INHERITED = ("MLFLOW_RUN_ID", "TRACEPARENT", "TRACESTATE")
+_DEFAULT_WANDB_PROJECT = "nvidia-nemo-customizer"
+_NOT_IN_A_PROJECT = re.compile(r"[/\\#?%:]")
+_MAX_NAME, _MAX_TAG, _MAX_TEXT = 128, 64, 16_000  # the last, since a variable's size is limited
+# A job cannot set `data.columns.*`, so a clause or sentence that recommends it is dropped.
+_COLUMN_ADVICE = re.compile(r"(?:, or |\. )(?:(?!, or )[^.\n])*data\.columns\.\w(?:[^.\n]|\.\w)*")
+_VALIDATION_ADVICE = " A job holds out validation rows unless its dataset has a file under validation/."
+_API_NAMES = {
+    "objective=dpo": "training_type dpo",
+    "train.lr": "learning_rate",
+    "train.batch_size": "batch_size",
+    "train.attention_dropout": "sft.attention_dropout",
+    "train.hidden_dropout": "sft.hidden_dropout",
+    "data.max_length": "the config's max_seq_length",
+    "data.max_skipped": "dataset_parameters.max_skipped",
+    "data.prompt_template": "the config's prompt_template",
+    "lora.rank": "lora.adapter_dim",
+    "lora.targets": "lora.target_modules",
+}
+
 
 if TYPE_CHECKING:  # its client is an extra
     from tunewright.launch.kubernetes.launcher import KubernetesLauncher
 
-_CORES_FOR_A_COMMAND = 4
 
-
-def spec_of(job: Job) -> Spec:
-    """Without paths or a layout."""
-    spec = Spec().updated(job.order.settings)
-    return spec.updated({"lora.targets": as_megatron_means(spec.lora.targets)})  # an earlier release's job has no mark
+def spec_of(job: JobRecord) -> Spec:
+    """Return the job's spec, without its paths or its parallel layout."""
+    spec = Spec().updated(job.inputs.settings)
+    return spec.updated({"lora.targets": as_megatron_means(spec.lora.targets)})  # for jobs stored by release 0.1.0
 
 
 class Commands:
+    """Chooses where a job's commands run, claims devices for them and starts them."""
+
     def __init__(
         self,
         settings: Settings,
         catalogue: Catalogue,
         gpus: Devices,
-        inference: Inference,
-        kubernetes: "KubernetesLauncher | None" = None,
+        inference: InferenceQueue,
+        kubernetes: KubernetesLauncher | None = None,
     ) -> None:
-        self.home, self._slurm, self._kubernetes = settings.home, settings.slurm, kubernetes
+        self.home = settings.home
+        self._slurm, self._kubernetes = settings.slurm, kubernetes
         self._catalogue, self._gpus, self._inference = catalogue, gpus, inference
         slots = max(2, (os.cpu_count() or 1) // _CORES_FOR_A_COMMAND)
         self._slots = Devices([f"slot {number}" for number in range(slots)])
-        self._here, self._cluster = LocalLauncher(), SlurmLauncher(settings.slurm or Slurm())
+        self._local_launcher = LocalLauncher()
+        self._slurm_launcher = SlurmLauncher(settings.slurm or Slurm())
 
-    def launcher(self, job: Job) -> Launcher:
-        """The one that its step was given to, even if this server was started with another."""
-        if job.effort.launcher != "kubernetes":
-            return self._cluster if job.effort.launcher == "slurm" else self._here
+    def launcher(self, job: JobRecord) -> Launcher:
+        """Return the launcher that the current stage was given to, even if this server was started with another."""
+        if job.attempt.launcher != "kubernetes":
+            return self._slurm_launcher if job.attempt.launcher == "slurm" else self._local_launcher
         if not self._kubernetes:
             raise Unanswered("The job is on Kubernetes, and waits for a server that has --kubernetes.")
         return self._kubernetes
 
-    def need(self, job: Job) -> str:
+    def resource(self, job: JobRecord) -> str:
+        """Name what the current stage waits for when it cannot start."""
         return "a GPU" if _takes_gpu(job) else "a CPU"
 
-    def claim(self, job: Job, connection: Connection) -> bool:
-        """Give the job's step what it runs on, if that is free. A cluster does its own queueing."""
+    def claim(self, job: JobRecord, connection: Connection) -> bool:
+        """Choose the stage's launcher and claim its devices.
+
+        Return False if they are taken. A cluster does its own queueing.
+        """
         self.release(job, connection)
-        job.effort.launcher = self._choose_launcher(job)
-        if not job.effort.on_cluster:
+        job.attempt.launcher = self._choose_launcher(job)
+        if not job.attempt.on_cluster:
             pool = self._gpus if _takes_gpu(job) else self._slots
-            job.effort.devices = pool.claim(connection, job.id, self._processes(job) if job.stage == "train" else 1)
-        return job.effort.on_cluster or bool(job.effort.devices)
+            job.attempt.devices = pool.claim(connection, job.id, self._processes(job) if job.stage == "train" else 1)
+        return job.attempt.on_cluster or bool(job.attempt.devices)
 
-    def release(self, job: Job, connection: Connection) -> None:
+    def release(self, job: JobRecord, connection: Connection) -> None:
         self._gpus.release(connection, job.id)
-        job.effort.devices = []
+        job.attempt.devices = []
 
-    def start(self, job: Job, step: Step, folder: JobFolder) -> None:
-        """The spec is written each time, since the home, or the number of GPUs, may have changed."""
+    def start(self, job: JobRecord, stage: CommandStage, folder: JobFolder) -> None:
+        """Start the stage's command.
+
+        The spec is rewritten each time, since the home or the number of GPUs may have changed.
+        """
         models = self.models(job)
         if None in models.values():
-            raise RunError(f"The files of {job.order.target}, or of the teacher, have gone.")
-        spec = spec_of(job).updated(models, {"data.path": folder.data}, self.layout(job), _idle(job, folder))
+            raise RunError(f"The files of {job.inputs.target}, or of the teacher, have gone.")
+        spec = spec_of(job).updated(
+            models, {"data.path": folder.data}, self.layout(job), _ineffective_dpo_keys(job, folder)
+        )
         atomic.write_text(folder.spec, spec.to_yaml())
         atomic.remove(folder.output)
         run = folder.run.path
         arguments = {
             "check": ("vet", folder.spec, folder.notes),
             "train": ("train", "--config", folder.spec, "--out", run, "--resume"),
-            "export": ("export-job", run, "--to", job.order.export, "--out", folder.output),
+            "export": ("export-job", run, "--to", job.inputs.export, "--out", folder.output),
         }
         task = Task(
-            name=step,
-            arguments=tuple(map(str, arguments[step])),
+            name=stage,
+            arguments=tuple(map(str, arguments[stage])),
             on_gpu=_takes_gpu(job),
-            saves=(run, "state.json") if step == "train" else None,
+            saves=(run, "state.json") if stage == "train" else None,
             uses=(folder.path, *filter(None, models.values())),
-            processes=spec.parallel.processes if step == "train" else 1,
-            nodes=job.accepted.config_snapshot.training_option.num_nodes if step == "train" else 1,
-            pod_spec=job.order.pod_spec,
+            processes=spec.parallel.processes if stage == "train" else 1,
+            nodes=job.accepted.config_snapshot.training_option.num_nodes if stage == "train" else 1,
+            pod_spec=job.inputs.pod_spec,
         )
-        variables = environment.variables(job, folder)
-        if not job.effort.on_cluster:
-            devices = job.effort.devices if task.on_gpu else []
-            self._inference.give_way(devices)
+        variables = job_variables(job, folder)
+        if not job.attempt.on_cluster:
+            devices = job.attempt.devices if task.on_gpu else []
+            self._inference.release_devices(devices)
             variables |= confined_to(devices)
-        self.launcher(job).start(task, folder.path / step, variables)
+        self.launcher(job).start(task, folder.path / stage, variables)
 
-    def models(self, job: Job) -> dict[str, Path | None]:
-        """By their keys in the spec. None is for one that is still to be downloaded."""
-        targets = {"model.path": job.order.target, "distill.teacher": job.order.teacher}
+    def models(self, job: JobRecord) -> dict[str, Path | None]:
+        """Return the model folders by their keys in the spec. A model that is still downloading has None."""
+        targets = {"model.path": job.inputs.target, "distill.teacher": job.inputs.teacher}
         return {key: self._catalogue.folder(target) for key, target in targets.items() if target}
 
-    def warnings(self, job: Job) -> Iterator[tuple[str, str]]:
+    def warnings(self, job: JobRecord) -> Iterator[tuple[str, str]]:
         if (given := self._processes(job)) != (asked := _gpus_asked(job)):
             yield (
                 f"The config asks for {asked} GPUs, and the job gets {given}.",
                 "The steps are the same. The layout and the storage of weights are chosen to fit, and are stated.",
             )
-        if self._kubernetes and (ignored := list(placement.ignored(self._kubernetes.cluster, job.order.pod_spec))):
+        if self._kubernetes and (ignored := list(placement.ignored(self._kubernetes.cluster, job.inputs.pod_spec))):
             yield f"Ignored in pod_spec: {', '.join(ignored)}.", "Only the cluster's own settings may set these."
 
-    def _choose_launcher(self, job: Job) -> LauncherName:
-        """An export goes where the checkpoints are."""
+    def _choose_launcher(self, job: JobRecord) -> LauncherName:
+        """Choose where the stage runs. An export runs where the checkpoints are."""
         if job.stage == "export" and (JobFolder(self.home, job.id).path / "train" / RECORD).exists():
             return "kubernetes"
         if job.stage == "train" and self._kubernetes:
             return "kubernetes"
         return "slurm" if self._slurm and _takes_gpu(job) else "local"
 
-    def _processes(self, job: Job) -> int:
+    def _processes(self, job: JobRecord) -> int:
+        """Return how many of the GPUs that the config asks for the job can have."""
         if self._kubernetes:
             return _gpus_asked(job)
         if not self._slurm:
@@ -136,8 +179,11 @@ class Commands:
         wanted = min(_gpus_asked(job), on_a_node * self._slurm.nodes)
         return wanted if wanted <= on_a_node else wanted - wanted % on_a_node
 
-    def layout(self, job: Job) -> dict[str, int]:
-        """The config's, if it has all its GPUs. What it leaves at 1 is the planner's to choose."""
+    def layout(self, job: JobRecord) -> dict[str, int]:
+        """Return the config's parallel layout, if the job gets all its GPUs.
+
+        The planner chooses the sizes that are left at 1.
+        """
         option, processes = job.accepted.config_snapshot.training_option, self._processes(job)
         sizes = {
             "parallel.tp": option.tensor_parallel_size,
@@ -148,17 +194,148 @@ class Commands:
         return {"parallel.processes": processes, **chosen}
 
 
-def _idle(job: Job, folder: JobFolder) -> dict[str, object]:
-    """Release 0.1.0 accepted settings that do nothing. Only a run that has begun with them may keep them."""
+def _ineffective_dpo_keys(job: JobRecord, folder: JobFolder) -> dict[str, object]:
+    """Reset the ineffective DPO settings that release 0.1.0 accepted, unless the run has already begun with them."""
     given = job.accepted.hyperparameters
-    idle = given.dpo.idle() if given.training_type == "dpo" and given.dpo else {}
-    return {f"dpo.{key}": getattr((folder.run.spec if folder.run.exists() else Spec()).dpo, key) for key in idle}
+    ineffective = given.dpo.ineffective() if given.training_type == "dpo" and given.dpo else {}
+    return {f"dpo.{key}": getattr((folder.run.spec if folder.run.exists() else Spec()).dpo, key) for key in ineffective}
 
 
-def _takes_gpu(job: Job) -> bool:
-    """A merge is checked by its logits."""
-    return job.stage == "train" or (job.stage == "export" and job.order.export == "merged")
+def _takes_gpu(job: JobRecord) -> bool:
+    """Return whether the stage needs a GPU. A merge does, because it is checked by comparing logits."""
+    return job.stage == "train" or (job.stage == "export" and job.inputs.export == "merged")
 
 
-def _gpus_asked(job: Job) -> int:
+def _gpus_asked(job: JobRecord) -> int:
     return job.accepted.config_snapshot.training_option.gpus
+
+
+class JobFolder:
+    """A job's files, which `docs/service.md` describes."""
+
+    def __init__(self, home: Path, job_id: str) -> None:
+        self.home = home
+        self.path = home / "jobs" / job_id
+        self.data = self.path / "data"
+        self.output = self.path / "output"
+        self.spec = self.path / "spec.yaml"
+        self.notes = self.path / "notes.json"
+        self.run = Run(self.path / "run")
+        self._key = self.path / "wandb.key"
+
+    def keep_key(self, wandb_key: str | None) -> None:
+        if wandb_key:
+            with atomic.staged(self._key) as draft:
+                draft.touch(0o600)
+                draft.write_text(wandb_key)
+                atomic.sync(draft)
+
+    @property
+    def wandb_key(self) -> str | None:
+        return self._key.read_text() if self._key.exists() else None
+
+    def forget_key(self) -> None:
+        atomic.remove(self._key)
+
+    def try_lock(self) -> AbstractContextManager[bool]:
+        """Yield whether this thread now has the job to itself, among all servers, until the block ends."""
+        return try_lock(self.path / ".turn")
+
+    def log_file(self, stage: CommandStage) -> Path:
+        return self.path / stage / f"{stage}.log"
+
+    def log(self, stage: CommandStage, job: JobRecord, start: int = 0) -> str:
+        """Return the end of the stage's output, from no earlier than the byte `start`."""
+        try:
+            with self.log_file(stage).open("rb") as stream:
+                stream.seek(max(start, stream.seek(0, os.SEEK_END) - _LOG_BYTES))
+                return self.for_users(stream.read(_LOG_BYTES).decode(errors="replace"), job)
+        except FileNotFoundError:
+            return ""
+
+    def for_users(self, text: str, job: JobRecord) -> str:
+        """Replace the server's paths and settings in a message with the names that the job's owner knows."""
+        return in_api_terms(text, {**job.model_folders, str(self.data): job.accepted.dataset, f"{self.home}/": ""})
+
+
+def job_variables(job: JobRecord, folder: JobFolder) -> dict[str, str]:
+    """Return the environment of the job's current stage.
+
+    Only training and the final upload get the trackers' variables.
+    """
+    inherited = {name: value for name, value in inheritable_variables().items() if name not in _NOT_INHERITED}
+    inherited["TUNEWRIGHT_CACHE"] = str(folder.path / "cache")  # so that its encoded rows go when the job does
+    if job.stage in ("check", "export"):
+        return {name: value for name, value in inherited.items() if not name.startswith(PREFIXES)}
+    return inherited | _mlflow(job) | _wandb(job, folder.wandb_key) | _tensorboard(job) | _otel(job)
+
+
+def current_trace() -> dict[str, str]:
+    """Return the W3C headers of the current request's span. There are none unless tracing is on."""
+    TraceContextTextMapPropagator().inject(headers := dict[str, str]())
+    return headers
+
+
+def tracker_warnings(job: JobRecord, wandb_key: str | None) -> Iterator[JobWarning]:
+    """Warn if the job asks for Weights & Biases but will not reach it."""
+    if not (wandb_key or job.accepted.integrations):
+        return
+    if "wandb" in chosen({**os.environ, **_wandb(job, wandb_key)}):
+        cause = None if find_spec("wandb") else "Its client is not installed on the server: see tunewright[wandb]."
+    else:
+        cause = "It is disabled on this server." if wandb_key else "Send a key in the wandb-api-key header."
+    if cause:
+        yield JobWarning(message="Weights & Biases will not get this job.", explanation=cause)
+
+
+def _mlflow(job: JobRecord) -> dict[str, str]:
+    named = os.environ.get("MLFLOW_EXPERIMENT_NAME") or os.environ.get("MLFLOW_EXPERIMENT_ID")
+    return {"MLFLOW_RUN_NAME": job.id} | ({} if named else {"MLFLOW_EXPERIMENT_NAME": job.id})
+
+
+def _wandb(job: JobRecord, key: str | None) -> dict[str, str]:
+    """Return W&B's variables. A key or a mode turns it on, and the server's own project is only a default."""
+    if not (key := key or os.environ.get("WANDB_API_KEY")) and not os.environ.get("WANDB_MODE"):
+        return {"WANDB_MODE": "disabled"}
+    accepted, own = job.accepted, os.environ.get
+    asked = accepted.integrations[0].wandb if accepted.integrations else WandbSettings()
+    project = asked.project or own("WANDB_PROJECT") or accepted.project or _DEFAULT_WANDB_PROJECT
+    tags = (tag.replace(",", ";")[:_MAX_TAG] for tag in (asked.tags or [])[: _MAX_TEXT // _MAX_TAG] if tag)
+    values = {
+        "API_KEY": key,
+        "PROJECT": _NOT_IN_A_PROJECT.sub("-", project)[:_MAX_NAME],
+        "ENTITY": (asked.entity or "")[:_MAX_NAME],
+        "NOTES": (asked.notes or own("WANDB_NOTES") or accepted.description or "")[:_MAX_TEXT],
+        "TAGS": ",".join(tags),
+        "NAME": (accepted.name or job.id)[:_MAX_NAME],
+        "RUN_ID": job.id,
+    }
+    return {f"WANDB_{name}": value for name, value in values.items() if value}
+
+
+def _tensorboard(job: JobRecord) -> dict[str, str]:
+    folder = os.environ.get("TENSORBOARD_LOGGING_DIR")
+    return {"TENSORBOARD_LOGGING_DIR": str(Path(folder).expanduser().absolute() / job.id)} if folder else {}
+
+
+def _otel(job: JobRecord) -> dict[str, str]:
+    """Return the variables that put training's spans under the job's latest `train` span."""
+    attributes = filter(None, [os.environ.get("OTEL_RESOURCE_ATTRIBUTES"), f"tunewright.job.id={job.id}"])
+    values = {"OTEL_RESOURCE_ATTRIBUTES": ",".join(attributes)}
+    if trains := [index for index, entry in enumerate(job.timeline) if entry.name == "train"]:
+        version, trace, _, flags = job.inputs.trace["traceparent"].split("-")
+        values["TRACEPARENT"] = f"{version}-{trace}-{job.span_id(trains[-1]):016x}-{flags}"
+        values["TRACESTATE"] = job.inputs.trace.get("tracestate", "")
+    return values
+
+
+def in_api_terms(text: str, folders: dict[str, str]) -> str:
+    """Rewrite a command's message for API users, who know hyperparameters and names, not settings and folders.
+
+    `folders` gives the name to show for each folder. Only the names of settings are matched, never the wording.
+    """
+    text = _COLUMN_ADVICE.sub("", text)
+    text = re.sub(r"data\.validation=.*", lambda line: line[0] + _VALIDATION_ADVICE, text)
+    for old, new in (*folders.items(), *_API_NAMES.items()):
+        text = text.replace(old, new)
+    return text.replace("\0", "").encode(errors="replace").decode()

@@ -1,54 +1,79 @@
-"""All that the queue knows of a job."""
+"""A job's state machine. Only the methods of `JobRecord` change a job's stage or status.
+
+The *stage* is what the queue is doing with the job. It only moves forward, and each stage is safe to repeat:
+
+    fetch -> download -> check -> train -> export -> publish -> track -> kept -> removed
+      |         |          |        |        |          ^
+      +---------+----------+--------+--------+----------+   once the job has failed or been cancelled
+
+    fetch      copy the dataset from the Data Store
+    download   wait for the files of the base model and any teacher
+    check      run the command that validates the settings and the rows
+    train      run the command that trains
+    export     run the command that writes the adapter or the merged model
+    publish    put the export in the stores, or record there that there is none
+    track      finish uploading the run to its trackers
+    kept       keep the job's folder, until it expires or a user deletes it
+    removed    keep only the job's record
+
+The *status* is what Customizer's clients see. The three on the right are final, and mean that the job has *ended*:
+
+    created --(fetch begins)--> pending --(train begins)--> running --(publish succeeds)--> completed
+       |                           |                           |
+       +---------------------------+---------------------------+--> failed or cancelled
+
+An *attempt* is one run of a stage's command, and is retried if it is killed or the disk is full. A *step* is always
+an optimizer step.
+"""
 
 import hashlib
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from tunewright.service.jobs.objects import ENDED, Accepted, JobWarning, Progress, Status, StatusLog
-from tunewright.service.wire import now
+from tunewright.service.api import now
+from tunewright.service.jobs.schemas import AcceptedJob, JobWarning, Progress, Status, StatusLog
 
-Step = Literal["check", "train", "export"]  # the stages that are a command
-Stage = Literal["fetch", "download", "publish", "track", "kept", "removed"] | Step
+CommandStage = Literal["check", "train", "export"]
+Stage = Literal["fetch", "download", "publish", "track", "kept", "removed"] | CommandStage
 STAGES: tuple[Stage, ...] = ("fetch", "download", "check", "train", "export", "publish", "track", "kept", "removed")
-STEPS: tuple[Step, ...] = ("check", "train", "export")
-UNFINISHED = STAGES[:-3]
+COMMAND_STAGES: tuple[CommandStage, ...] = ("check", "train", "export")
+UNFINISHED = STAGES[: STAGES.index("track")]
+ENDED: tuple[Status, ...] = ("completed", "failed", "cancelled")
 LauncherName = Literal["local", "slurm", "kubernetes"]
 
-_MOST_LOGS, _MOST_PHASES = 100, 200
+_MAX_STATUS_LOGS, _MAX_TIMELINE = 100, 200
 _IF_IT_DID_NOT_HELP = "Try a lower learning_rate or more rows, and check that the validation rows are of the same kind."
+_STORED_BY_ALIAS = ConfigDict(validate_by_name=True, serialize_by_alias=True)  # an alias is the key in the database
 
 
-class Order(BaseModel):
-    """What to do, fixed when the job was accepted."""
+class JobInputs(BaseModel):
+    """What the job is to do, fixed when it was accepted."""
 
-    settings: dict[str, Any]  # of the spec, without its paths
+    settings: dict[str, Any]  # the spec's keys, without its paths
     export: Literal["peft", "merged"]
-    files_url: str  # of the data, by commit
+    files_url: str  # the dataset, pinned to a commit
     target: str
     teacher: str | None
-    parameters: int  # of the target
-    origin: tuple[str, str | None]  # its name and revision on a hub
-    pod_spec: dict[str, Any] = {}  # the config's
+    parameters: int  # the size of the target
+    origin: tuple[str, str | None]  # the target's name and revision on a hub
+    pod_spec: dict[str, Any] = {}
     trace: dict[str, str] = {}  # the W3C headers of the request's span, if it was traced
 
 
-class Phase(BaseModel):
-    name: Stage | Literal["queue"]
-    began_at: datetime
+class AttemptState(BaseModel):
+    """The current attempt at the current stage, and what the earlier attempts have used up."""
 
+    model_config = _STORED_BY_ALIAS
 
-class Effort(BaseModel):
-    """How the present stage has gone."""
-
-    hours_used: float = 0.0  # by all its tries
-    counted_to: datetime | None = None  # that is, while one is running
-    setbacks: int = 0  # since `saved_step` last rose
+    hours_used: float = 0.0  # by all the attempts
+    counted_to: datetime | None = None  # the time up to which `hours_used` is counted, while an attempt runs
+    retries: int = Field(default=0, alias="setbacks")  # since `saved_step` last rose
     saved_step: int = 0
-    not_before: datetime | None = None
-    enough_room: int | None = None  # bytes free that end that pause early
-    log_start: int = 0  # where the present try's output begins
+    not_before: datetime | None = None  # the end of the backoff
+    enough_room: int | None = None  # the free bytes that end the backoff early
+    log_start: int = 0  # where this attempt's output begins in the log
     devices: list[str] = []
     launcher: LauncherName = "local"
 
@@ -57,22 +82,33 @@ class Effort(BaseModel):
         return self.launcher != "local"
 
 
-class Job(BaseModel):
-    accepted: Accepted
-    order: Order
+class TimelineEntry(BaseModel):
+    """A span of the job's trace. It lasts until the next entry, and `track` marks the end."""
+
+    name: Stage | Literal["queue"]
+    began_at: datetime
+
+
+class JobRecord(BaseModel):
+    """Everything that is stored about a job. Change it inside `JobStore.editing`."""
+
+    model_config = _STORED_BY_ALIAS
+
+    accepted: AcceptedJob
+    inputs: JobInputs
     status: Status = "created"
     stage: Stage = "fetch"
-    waits_for: str | None = None  # those that wait for the same thing go in order of age
-    effort: Effort = Effort()
-    model_folders: dict[str, str] = {}  # each with its target's name
-    base_weights: str | None = None  # the fingerprint of the target's, in a job that release 0.1.0 began
-    base_digests: dict[str, str] = {}  # of the target's parts
-    published_weights: str | None = None  # their digest
+    waits_for: str | None = None  # jobs that wait for the same thing get it in order of age
+    attempt: AttemptState = Field(default_factory=AttemptState, alias="effort")
+    model_folders: dict[str, str] = {}  # target names by folder
+    base_weights: str | None = None  # the target's fingerprint, in a job that release 0.1.0 began
+    base_digests: dict[str, str] = {}  # the digests of the target's parts
+    published_weights: str | None = None  # the digest of the published weights
     progress: Progress = Progress()
     warnings: list[JobWarning] = []
     status_logs: list[StatusLog] = Field(default_factory=lambda: [StatusLog(message="created")])
-    timeline: list[Phase] = []  # only of a job with a trace
-    traced: bool = False  # whether a collector has the timeline
+    timeline: list[TimelineEntry] = []  # empty unless the job is traced
+    traced: bool = False  # whether a collector has received the timeline
     updated_at: datetime = Field(default_factory=now)
 
     @property
@@ -81,49 +117,67 @@ class Job(BaseModel):
 
     @property
     def ended(self) -> bool:
-        """As users see it. Its processes may still be stopping."""
+        """Whether the status is final. The job's processes may still be stopping."""
         return self.status in ENDED
 
-    def say(self, message: str, detail: str | None = None) -> None:
-        """Clients take the last entry of a job that has ended for the cause."""
+    def advance(self) -> None:
+        """Move to the next stage."""
+        self.stage = STAGES[STAGES.index(self.stage) + 1]
+        self.attempt, self.waits_for = AttemptState(), None
+
+    def skip_to_publish(self) -> None:
+        self.stage = "publish"
+
+    def mark_removed(self) -> None:
+        self.stage = "removed"
+
+    def mark_pending(self) -> None:
+        if self.status == "created":
+            self.status = "pending"
+
+    def note_activity(self, message: str) -> None:
+        """Record that the stage's command is running or has run. From training on, the job counts as running."""
+        self.log(message)
+        if self.stage == "train" and not self.ended:
+            self.status = "running"
+
+    def end(self, status: Literal["completed", "failed", "cancelled"], message: str, detail: str | None = None) -> None:
+        """Give the job its final status, unless it already has one."""
+        if not self.ended:
+            self.log(message, detail)
+            self.status, self.waits_for = status, None
+
+    def log(self, message: str, detail: str | None = None) -> None:
+        """Add a status log entry. An ended job gets no more, since clients take its last entry for the cause."""
         last = self.status_logs[-1]
         if not self.ended and (last.message, last.detail) != (message, detail):
-            entries = [*self.status_logs, StatusLog(message=message, detail=detail)]
-            self.status_logs = entries[:1] + entries[1:][-_MOST_LOGS:]
+            first, *rest = *self.status_logs, StatusLog(message=message, detail=detail)
+            self.status_logs = [first, *rest[-_MAX_STATUS_LOGS:]]
 
-    def wait(self, detail: str) -> None:
-        """NVIDIA's data flywheel gives up on a running job that says NotEnoughResources."""
-        self.say("Waiting" if self.status == "running" else "NotEnoughResources", detail)
-
-    def become(self, status: Status, message: str, detail: str | None = None) -> None:
-        if not self.ended:
-            self.say(message, detail)
-            self.status = status
-            self.waits_for = None if self.ended else self.waits_for
+    def log_waiting(self, detail: str) -> None:
+        # NVIDIA's data flywheel gives up on a running job that says NotEnoughResources.
+        self.log("Waiting" if self.status == "running" else "NotEnoughResources", detail)
 
     def warn(self, message: str) -> None:
         if (warning := JobWarning(message=message)) not in self.warnings:
             self.warnings.append(warning)
 
     def warn_unless_it_helped(self) -> None:
-        """For clients that know nothing of the verdict. It goes first, since they may show only one."""
+        """Repeat a bad verdict as the first warning, for clients that know no verdicts and may show only one."""
         if (verdict := self.progress.verdict) and not verdict.helped:
             warning = JobWarning(message=verdict.text, explanation=_IF_IT_DID_NOT_HELP)
             self.warnings = [warning, *(other for other in self.warnings if other != warning)]
 
-    def note_phase(self) -> None:
-        """Each phase lasts until the next, and `track` marks the end."""
-        if not self.order.trace:
+    def update_timeline(self) -> None:
+        """Start a new entry if a traced job has changed its stage, or has entered or left the queue."""
+        if not self.inputs.trace:
             return
-        self.timeline = self.timeline or [Phase(name="queue", began_at=self.accepted.created_at)]
-        queued = self.stage in STEPS and not (self.effort.devices or self.effort.on_cluster)
+        self.timeline = self.timeline or [TimelineEntry(name="queue", began_at=self.accepted.created_at)]
+        queued = self.stage in COMMAND_STAGES and not (self.attempt.devices or self.attempt.on_cluster)
         name: Stage | Literal["queue"] = "queue" if queued else self.stage
-        if self.timeline[-1].name not in (name, "track") and (len(self.timeline) < _MOST_PHASES or name == "track"):
-            self.timeline.append(Phase(name=name, began_at=now()))
+        if self.timeline[-1].name not in (name, "track") and (len(self.timeline) < _MAX_TIMELINE or name == "track"):
+            self.timeline.append(TimelineEntry(name=name, began_at=now()))
 
-    def span_id(self, phase: int | None = None) -> int:
-        """Of the whole job, or of a place in its timeline. Every server finds the same."""
-        return int(hashlib.sha256(f"{self.id} {phase}".encode()).hexdigest()[:16], 16)
-
-    def advance(self) -> None:
-        self.stage, self.effort, self.waits_for = STAGES[STAGES.index(self.stage) + 1], Effort(), None
+    def span_id(self, index: int | None = None) -> int:
+        """Return the span id of the whole job, or of one timeline entry. Every server computes the same id."""
+        return int(hashlib.sha256(f"{self.id} {index}".encode()).hexdigest()[:16], 16)

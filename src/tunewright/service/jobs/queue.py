@@ -1,27 +1,47 @@
-"""The queue: it takes each job through its stages. All its state is in the database and the jobs' folders, so any
-server may attend to any job, and may be killed at any moment."""
+"""The queue, which takes each job through the stages that `job.py` defines, and retries its commands.
 
+All its state is in the database and the jobs' folders, so any server may work on any job, and may be killed at any
+moment.
+"""
+
+from __future__ import annotations
+
+import json
 import logging
-from collections.abc import Collection
+import math
+import re
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from fastapi import HTTPException
 
-from tunewright.errors import TunewrightError
-from tunewright.service import problems
-from tunewright.service.catalogue import identity
-from tunewright.service.chores import Chore
-from tunewright.service.jobs import outputs, publishing
-from tunewright.service.jobs.commands import Commands
-from tunewright.service.jobs.folder import JobFolder
-from tunewright.service.jobs.job import Job, Stage
-from tunewright.service.jobs.ledger import Ledger
-from tunewright.service.jobs.progress import Follower
-from tunewright.service.jobs.steps import Steps
-from tunewright.service.settings import Settings
-from tunewright.service.stores.protocols import DataStore, EntityStore
+from tunewright.errors import RunError, TunewrightError
+from tunewright.launch.launchers import State
+from tunewright.runs.folder import Event, Run
+from tunewright.runs.tail import Tail
+from tunewright.runs.verdict import Verdict
+from tunewright.service.api import FULL_DISK, Conflict, describe_error, is_expected, is_transient, now
+from tunewright.service.catalogue import storage
+from tunewright.service.datastore.base import DataStore
+from tunewright.service.entities import EntityStore
+from tunewright.service.jobs.commands import Commands, JobFolder, job_variables
+from tunewright.service.jobs.db import JobStore
+from tunewright.service.jobs.job import AttemptState, CommandStage, JobRecord, Stage
+from tunewright.service.jobs.outputs import Published, output_url, publish, register_output
+from tunewright.service.jobs.schemas import Hyperparameters, MetricPoint, Metrics, Progress
+from tunewright.service.server import Settings
+from tunewright.service.tasks import PeriodicTask
+from tunewright.tracking.following import catch_up
+from tunewright.tracking.ledger import is_complete
+from tunewright.tracking.variables import chosen
 
 _LANES: dict[str, tuple[Stage, ...]] = {  # each has a thread, so that a slow store holds up no running job
     "Fetching data": ("fetch",),
@@ -29,20 +49,45 @@ _LANES: dict[str, tuple[Stage, ...]] = {  # each has a thread, so that a slow st
     "Publishing models": ("publish",),
 }
 _log = logging.getLogger("tunewright")
+_BACKOFF = (0, 1, 10, 60, 300)  # seconds before each retry; a new checkpoint restarts the count
+_MAX_HOLD_SECONDS = 10  # a job keeps its place in the queue through a backoff no longer than this
+_DISK_FULL_BACKOFF = (0, *[3600] * 72)
+_PVC_FULL_BACKOFF = (0,)  # nobody will free space on a job's own PVC
+_PVC_HINT = (
+    "A volume of the job's pods is too small. Raise trainingConfig.workspacePVC.size (workspace.size in the file for "
+    "--kubernetes), or the model volume's size if the model could not be fetched."
+)
+_HOST_HINT = "That is the last of several attempts that saved nothing. Is there enough host memory and disk?"
+_MIN_FREE_BYTES = 16 * 2**20
+_CHECK_HOURS = 4
+_STORED_EVERY, _LONGEST_UNWATCHED = timedelta(seconds=30), timedelta(minutes=2)
+_STAGE_MESSAGES = {  # when it has started, is running and has ended
+    "check": ("DatasetCheckCreated", "DatasetCheckRunning", "DatasetCheckCompleted"),
+    "train": ("TrainingJobCreated", "TrainingJobRunning", "TrainingJobCompleted"),
+    "export": ("ExportCreated", "ExportRunning", "ExportCompleted"),
+}
+_MAX_POINTS = 500
+_CURVE_PREFIXES = {"step": "train", "validation": "val"}
+_UPLOAD_BACKOFF = (2, 5, 15, 60, 300, 900)  # seconds, after each failed attempt
+_UPLOAD_DEADLINE = timedelta(days=3)  # the job's W&B key is kept that long
+_UPLOAD_ATTEMPT_SECONDS = 600
 
 
-class Queue(ExitStack):
+class JobQueue(ExitStack):
+    """Polls the unfinished jobs in background threads while its context is open."""
+
     def __init__(
-        self, jobs: Ledger, commands: Commands, files: DataStore, entities: EntityStore, settings: Settings
+        self, jobs: JobStore, commands: Commands, files: DataStore, entities: EntityStore, settings: Settings
     ) -> None:
         super().__init__()
         self._jobs, self._commands, self._files, self._entities = jobs, commands, files, entities
-        self._settings, self._steps = settings, Steps(jobs, commands, settings)
-        self._lanes = [Chore(name, partial(self._go_round, stages), 0.5) for name, stages in _LANES.items()]
+        self._settings = settings
+        self._runner = CommandRunner(jobs, commands, settings)
+        self._lanes = [PeriodicTask(name, partial(self._poll, stages), 0.5) for name, stages in _LANES.items()]
 
     def __enter__(self) -> Self:
-        for chore in (*self._lanes, Chore("Judging earlier jobs", self.judge_earlier_jobs, 24 * 3600)):
-            self.enter_context(chore)
+        for task in (*self._lanes, PeriodicTask("Backfilling verdicts", self.backfill_verdicts, 24 * 3600)):
+            self.enter_context(task)
         return self
 
     def wake(self) -> None:
@@ -50,97 +95,107 @@ class Queue(ExitStack):
             lane.wake()
 
     def cancel(self, job_id: str) -> None:
-        """Its GPUs are handed on when its processes have gone."""
+        """End the job now. Its GPUs are released once its processes have gone."""
         with self._jobs.editing(job_id) as (job, _):
             if job.status in ("completed", "failed"):
-                raise problems.Conflict(f"The job has already {job.status}.")
-            job.become("cancelled", "Cancelled")
+                raise Conflict(f"The job has already {job.status}.")
+            job.end("cancelled", "Cancelled")
         self.wake()
 
-    def judge_earlier_jobs(self) -> None:
-        """Release 0.1.0 stored no verdict, but a job's events still give it."""
-        for job_id in self._jobs.unjudged():
+    def backfill_verdicts(self) -> None:
+        """Compute the verdicts of jobs from release 0.1.0, which stored none, from their events."""
+        for job_id in self._jobs.without_verdict():
             run = JobFolder(self._settings.home, job_id).run
             with suppress(TunewrightError):  # a damaged run is left as it is
-                if run.exists() and (news := Follower(run, self._jobs.get(job_id).accepted.hyperparameters).update()):
+                if run.exists() and (
+                    update := ProgressReader(run, self._jobs.get(job_id).accepted.hyperparameters).update()
+                ):
                     with self._jobs.editing(job_id) as (job, _):
-                        job.progress.verdict = news.progress.verdict
-                        job.progress.last_train_loss = news.progress.last_train_loss
+                        job.progress.verdict = update.progress.verdict
+                        job.progress.last_train_loss = update.progress.last_train_loss
                         if job.status == "completed":
                             job.warn_unless_it_helped()
 
-    def _go_round(self, stages: Collection[Stage]) -> None:
-        rows, taken = self._jobs.at(stages), set[str]()
+    def _poll(self, stages: Collection[Stage]) -> None:
+        """Work on the jobs at these stages, oldest first. None overtakes an older one that waits for the same."""
+        rows = self._jobs.at_stages(stages)
+        taken = set[str]()
         for row in rows:
-            if row.waits_for not in taken:
-                with (folder := JobFolder(self._settings.home, row.id)).turn() as mine:
-                    waits_for = self._attend(row.id, stages, folder, taken) if mine else row.waits_for
-                taken.update(filter(None, [waits_for]))
+            if row.waits_for in taken:
+                continue
+            folder = JobFolder(self._settings.home, row.id)
+            with folder.try_lock() as locked:
+                waits_for = self._drive(row.id, stages, folder, taken) if locked else row.waits_for
+            if waits_for:
+                taken.add(waits_for)
         if "train" in stages:
-            self._steps.keep_only({row.id for row in rows})
+            self._runner.keep_only({row.id for row in rows})
 
-    def _attend(self, job_id: str, stages: Collection[Stage], folder: JobFolder, taken: set[str]) -> str | None:
-        """Take it as far as it can go now, and give what it then waits for."""
+    def _drive(self, job_id: str, stages: Collection[Stage], folder: JobFolder, taken: set[str]) -> str | None:
+        """Take the job as far as it can go now, and return what it then waits for."""
         job, stage = self._jobs.get(job_id), None
         while job.stage != stage and job.stage in stages:
             stage = job.stage
             try:
                 self._work_on(job, folder, taken)
             except Exception as error:
-                self._blame(job, folder, error)
+                self._handle_error(job, folder, error)
             job = self._jobs.get(job_id)
         if job.stage not in stages:
             self.wake()
         return job.waits_for
 
-    def _work_on(self, job: Job, folder: JobFolder, taken: set[str]) -> None:
+    def _work_on(self, job: JobRecord, folder: JobFolder, taken: set[str]) -> None:
         match job.stage:
             case "check" | "train" | "export":
-                self._steps.attend(job, job.stage, folder, taken)
+                self._runner.poll(job, job.stage, folder, taken)
             case "publish":
                 self._publish(job, folder)
             case _ if job.ended:
                 with self._jobs.editing(job.id) as (job, _):
-                    job.stage = "publish"
+                    job.skip_to_publish()
             case "fetch":
                 self._fetch(job, folder)
             case "download":
                 self._await_models(job)
 
-    def _fetch(self, job: Job, folder: JobFolder) -> None:
+    def _fetch(self, job: JobRecord, folder: JobFolder) -> None:
         with self._jobs.editing(job.id) as (job, _):
-            job.status = "pending" if job.status == "created" else job.status
+            job.mark_pending()
         if not folder.data.exists():
-            self._files.fetch(job.order.files_url, folder.data)
-        outputs.register(job, self._entities, "created")
+            self._files.fetch(job.inputs.files_url, folder.data)
+        register_output(job, self._entities, "created")
         with self._jobs.editing(job.id) as (job, _):
-            job.say("DatasetFetched", job.order.files_url)
+            job.log("DatasetFetched", job.inputs.files_url)
             job.advance()
 
-    def _await_models(self, job: Job) -> None:
-        folders, names = self._commands.models(job), [*filter(None, [job.order.target, job.order.teacher])]
+    def _await_models(self, job: JobRecord) -> None:
+        folders, names = self._commands.models(job), [*filter(None, [job.inputs.target, job.inputs.teacher])]
         base = folders["model.path"]
-        digests = identity.identify(base) if base and all(folders.values()) else None
+        digests = storage.digest_model_parts(base) if base and all(folders.values()) else None
         with self._jobs.editing(job.id) as (job, _):
             if digests:
                 job.base_digests, job.model_folders = digests, dict(zip(map(str, folders.values()), names, strict=True))
                 job.advance()
             elif not job.ended:
                 job.waits_for = " and ".join(names)
-                job.say("ModelDownloading", f"Waiting for {job.waits_for}.")
+                job.log("ModelDownloading", f"Waiting for {job.waits_for}.")
 
-    def _publish(self, job: Job, folder: JobFolder) -> None:
-        """Every job ends here. One that is cancelled meanwhile comes round once more."""
-        published = publishing.Published({}, [])
+    def _publish(self, job: JobRecord, folder: JobFolder) -> None:
+        """Record the job's outcome in the stores.
+
+        Every job passes here, and one that is cancelled meanwhile passes twice.
+        """
+        published = Published({}, [])
         if job.ended:
             try:
-                outputs.register(job, self._entities, "upload_failed")
+                register_output(job, self._entities, "upload_failed")
             except HTTPException as error:
-                if problems.is_passing(error):
+                if is_transient(error):
                     raise
         else:
-            published = publishing.publish(job, folder, self._files)
-            outputs.register(job, self._entities, "upload_completed", published.fields)
+            published = publish(job, folder, self._files)
+            register_output(job, self._entities, "upload_completed", published.fields)
         with self._jobs.editing(job.id) as (stored, _):
             if not stored.ended:
                 stored.progress.percentage_done = 100.0
@@ -150,15 +205,315 @@ class Queue(ExitStack):
                     stored.warn(note)
                 stored.warn_unless_it_helped()
                 if verdict := stored.progress.verdict:
-                    stored.say("TuningHelped" if verdict.helped else "TuningDidNotHelp", verdict.text)
-                stored.become("completed", "ModelPublished", outputs.files_url(job))
+                    stored.log("TuningHelped" if verdict.helped else "TuningDidNotHelp", verdict.text)
+                stored.end("completed", "ModelPublished", output_url(job))
             if job.ended or stored.status == "completed":
                 stored.advance()
 
-    def _blame(self, job: Job, folder: JobFolder, error: Exception) -> None:
-        """A job waits out what will pass, and fails of anything else."""
-        cause, passing = folder.for_users(problems.cause(error), job), problems.is_passing(error)
-        if not (passing or job.ended or isinstance(error, TunewrightError | HTTPException)):
+    def _handle_error(self, job: JobRecord, folder: JobFolder, error: Exception) -> None:
+        """Leave the job to try again after a transient error, and fail it after any other."""
+        cause = folder.for_users(describe_error(error), job)
+        if not (job.ended or is_expected(error)):
             _log.error(f"The job {job.id} failed.", exc_info=error)
         with self._jobs.editing(job.id) as (job, _):
-            job.become(job.status if passing else "failed", "Waiting" if passing else "Failed", cause)
+            if is_transient(error):
+                job.log("Waiting", cause)
+            else:
+                job.end("failed", "Failed", cause)
+
+
+class CommandRunner:
+    """Starts, watches and retries the command of a job's stage.
+
+    Each method is called with the job's folder locked, and is safe to repeat after a crash at any point in it.
+    """
+
+    def __init__(self, jobs: JobStore, commands: Commands, settings: Settings) -> None:
+        self._jobs, self._commands, self._hours = jobs, commands, settings.timeout_hours
+        self._readers: dict[str, ProgressReader] = {}
+
+    def poll(self, job: JobRecord, stage: CommandStage, folder: JobFolder, taken: set[str]) -> None:
+        """Act on the state of the stage's command. `taken` holds the resources that older jobs are waiting for."""
+        if job.ended:
+            return self._abandon(job, stage, folder)
+        launcher = self._commands.launcher(job)
+        state = launcher.state(folder.path / stage)
+        if state.phase == "unstarted":
+            return self._start(job, stage, folder, taken)
+        if stage == "train":
+            self._read_progress(job, folder)
+        if state.alive:
+            self._watch(job, stage, state)
+        elif state.phase == "succeeded":
+            self._finish(job, stage, folder)
+        else:
+            self._retry_or_fail(job, stage, folder, state)
+            launcher.forget(folder.path / stage)
+
+    def keep_only(self, job_ids: set[str]) -> None:
+        """Forget the progress readers of all other jobs."""
+        self._readers = {job_id: reader for job_id, reader in self._readers.items() if job_id in job_ids}
+
+    def _start(self, job: JobRecord, stage: CommandStage, folder: JobFolder, taken: set[str]) -> None:
+        attempt, free = job.attempt, shutil.disk_usage(folder.path).free
+        if attempt.not_before and now() < attempt.not_before and free < (attempt.enough_room or math.inf):
+            return
+        resource, log = self._commands.resource(job), folder.log_file(stage)
+        with self._jobs.editing(job.id) as (job, connection):
+            self._commands.release(job, connection)
+            if job.ended:
+                return
+            if free < _MIN_FREE_BYTES:
+                return job.log_waiting(FULL_DISK)
+            if resource in taken or not self._commands.claim(job, connection):
+                job.waits_for = resource
+                return job.log_waiting(f"Waiting for {resource}.")
+            job.waits_for, job.attempt.log_start = None, log.stat().st_size if log.exists() else 0
+            job.log(_STAGE_MESSAGES[stage][0])
+        self._commands.start(job, stage, folder)
+
+    def _read_progress(self, job: JobRecord, folder: JobFolder) -> None:
+        reader = self._readers.pop(job.id, None) or ProgressReader(folder.run, job.accepted.hyperparameters)
+        if update := reader.update():
+            with self._jobs.editing(job.id, update.metrics) as (job, _):
+                job.progress = update.progress
+                _warn(job, folder, update.notes)
+        self._readers[job.id] = reader  # only now, since what could not be stored must be read again
+
+    def _watch(self, job: JobRecord, stage: CommandStage, state: State) -> None:
+        """Record that the command is queued or running, and enforce its time limit."""
+        hours = self._hours or (_CHECK_HOURS if stage == "check" else None)
+        with self._jobs.editing(job.id) as (job, _):
+            if state.phase == "queued":
+                return job.log_waiting(f"{state.reason}.")
+            job.note_activity(_STAGE_MESSAGES[stage][1])
+            if hours and _count_hours(job.attempt) > hours:
+                job.end("failed", "DeadlineExceeded", f"The {stage} stage passed its limit of {hours:g} hours.")
+
+    def _finish(self, job: JobRecord, stage: CommandStage, folder: JobFolder) -> None:
+        with self._jobs.editing(job.id) as (job, connection):
+            if stage == "check":
+                _warn(job, folder, json.loads(folder.notes.read_bytes()))
+            self._commands.release(job, connection)
+            job.note_activity(_STAGE_MESSAGES[stage][2])
+            job.advance()
+
+    def _retry_or_fail(self, job: JobRecord, stage: CommandStage, folder: JobFolder, state: State) -> None:
+        """Schedule a retry if the command was killed or the disk was full. Fail the job if the error is its own.
+
+        The launcher's failure code decides. The command's message is only shown to the user.
+        """
+        cause = _error_in(folder.log(stage, job, job.attempt.log_start)) or f"The {stage} stage ended: {state.reason}."
+        saved, free = folder.run.last_step, shutil.disk_usage(folder.path).free
+        disk_full = free < _MIN_FREE_BYTES or state.failure == "disk_full"
+        retryable = disk_full or state.phase == "interrupted" or state.failure == "killed"
+        backoff: tuple[int, ...] = _DISK_FULL_BACKOFF if disk_full else _BACKOFF
+        hint = _HOST_HINT
+        if disk_full and job.attempt.launcher == "kubernetes" and free >= _MIN_FREE_BYTES:
+            backoff, hint = _PVC_FULL_BACKOFF, _PVC_HINT
+
+        with self._jobs.editing(job.id) as (job, connection):
+            self._commands.release(job, connection)
+            attempt = job.attempt
+            attempt.retries = attempt.retries + 1 if saved == attempt.saved_step else 1
+            attempt.saved_step = saved
+            attempt.hours_used, attempt.counted_to = _count_hours(attempt), None
+            if not retryable:
+                job.end("failed", "DatasetCheckFailed" if stage == "check" else "TrainingJobFailed", cause)
+            elif attempt.retries > len(backoff):
+                job.end("failed", "BackoffLimitExceeded", f"{cause} {hint}")
+            else:
+                pause = backoff[attempt.retries - 1]
+                attempt.not_before = now() + timedelta(seconds=pause)
+                attempt.enough_room = free + _MIN_FREE_BYTES if disk_full else None
+                job.waits_for = self._commands.resource(job) if pause <= _MAX_HOLD_SECONDS and not job.ended else None
+                job.log("Restarting", f"{cause} It will go on from step {saved}." if stage == "train" else cause)
+
+    def _abandon(self, job: JobRecord, stage: CommandStage, folder: JobFolder) -> None:
+        """Stop an ended job's command. Move on once its processes have gone, or their state can never be known."""
+        launcher = self._commands.launcher(job)
+        try:
+            if launcher.state(folder.path / stage).alive:
+                return launcher.stop(folder.path / stage)
+        except RunError as error:
+            if is_transient(error):
+                raise
+            _log.warning(f"The {stage} stage of {job.id} may still be running: {error}")
+        with self._jobs.editing(job.id) as (job, connection):
+            self._commands.release(job, connection)
+            job.skip_to_publish()
+
+
+def _count_hours(attempt: AttemptState) -> float:
+    """Return the hours that the stage has used.
+
+    Time during which no server watched is left out, since a pod may have spent it waiting to report.
+    """
+    attempt.counted_to = attempt.counted_to or now()
+    passed = min(now() - attempt.counted_to, _LONGEST_UNWATCHED)
+    hours = attempt.hours_used + passed / timedelta(hours=1)
+    if passed > _STORED_EVERY:
+        attempt.hours_used, attempt.counted_to = hours, now()
+    return hours
+
+
+def _warn(job: JobRecord, folder: JobFolder, notes: list[str]) -> None:
+    for note in notes:
+        job.warn(folder.for_users(note, job))
+
+
+def _error_in(log: str) -> str | None:
+    """Return the command's own error message, or else the last line of a traceback."""
+    found = re.findall(r"(?ms)^Error: (.*?)(?=^srun: |\Z)", log) or re.findall(r"(?m)^[\w.]+Error: .*", log)
+    return found[-1].strip()[:4000] if found else None
+
+
+@dataclass(frozen=True)
+class ProgressUpdate:
+    progress: Progress
+    metrics: Metrics
+    notes: list[str]
+
+
+class ProgressReader:
+    """Follows a run's events, and turns them into the progress and metrics of Customizer's status."""
+
+    def __init__(self, run: Run, hyperparameters: Hyperparameters) -> None:
+        self._run, self._given = run, hyperparameters
+        self._tail = Tail(run)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._opening: Event | None = None
+        self._best: tuple[float, int, float] | None = None  # validation loss, step, training loss
+        self._before: float | None = None  # the validation loss before training
+        self._notes: list[str] = []
+        self._recent, self._began = deque[Event](maxlen=20), 0.0
+        self._curves: dict[str, list[Event]] = {kind: [] for kind in _CURVE_PREFIXES}
+
+    def update(self) -> ProgressUpdate | None:
+        """Read the new events. Return None if there are none."""
+        events, rewound = self._tail.read()
+        if rewound:
+            self._reset()
+        for event in events:
+            self._take(event)
+        if not (events and self._opening):
+            return None
+        return ProgressUpdate(
+            self._progress(self._opening, events[-1]["time"]), self._metrics(), [*self._opening["notes"], *self._notes]
+        )
+
+    def _take(self, event: Event) -> None:
+        if event["event"] in ("start", "resume"):
+            self._opening, self._began = event, self._began or event["time"]
+        elif event["event"] == "step":
+            self._recent.append(event)
+            if event["step"] % (self._given.log_every_n_steps or 1) == 0:
+                self._curves["step"].append(event)
+        elif event["event"] == "validation" and not self._recent:  # the one before training has no checkpoint
+            self._before = event["loss"]
+        elif event["event"] == "validation":
+            self._curves["validation"].append(event)
+            candidate = event["loss"], event["step"], self._recent[-1]["loss"]
+            self._best = min(self._best or candidate, candidate)
+        elif event["event"] == "end" and self._recent:
+            if self._curves["step"][-1:] != [self._recent[-1]]:
+                self._curves["step"].append(self._recent[-1])
+            if event["early"]:
+                self._notes = [f"Training stopped at step {event['step']}, since the validation loss no longer fell."]
+
+    def _progress(self, opening: Event, time: float) -> Progress:
+        """Summarize the run so far. The percentage stays under 100 until the result is published."""
+        per_epoch = math.ceil(opening["rows"] / (self._given.batch_size or 1))
+        progress = Progress(steps_per_epoch=per_epoch, elapsed_time=round(time - self._began, 3))
+        if self._recent:
+            step, seconds = self._recent[-1]["step"], sum(event["seconds"] for event in self._recent)
+            progress.steps_completed, progress.epochs_completed = step, step // per_epoch
+            progress.percentage_done = round(99.9 * step / opening["steps"], 4)
+            progress.tokens_per_second = round(sum(event["tokens"] for event in self._recent) / (seconds or 1), 1)
+            progress.train_loss = progress.last_train_loss = self._recent[-1]["loss"]
+        if self._best:
+            progress.val_loss, step, progress.train_loss = self._best
+            progress.best_step, progress.best_epoch = step, math.ceil(step / per_epoch)
+            if self._before is not None:
+                progress.verdict = Verdict.between(self._run, self._before, progress.val_loss, step)
+        return progress
+
+    def _metrics(self) -> Metrics:
+        fields = {"loss": "loss"} | ({"accuracy": "reward_accuracy"} if self._given.training_type == "dpo" else {})
+        curves = {
+            f"{prefix}_{name}": [_point(event, field) for event in _downsample(self._curves[kind])]
+            for name, field in fields.items()
+            for kind, prefix in _CURVE_PREFIXES.items()
+        }
+        return Metrics(keys=list(curves), metrics=curves)
+
+
+def _downsample(events: list[Event]) -> list[Event]:
+    """Keep at most `_MAX_POINTS` evenly spaced events, always including the last."""
+    return events[:: -math.ceil(len(events) / _MAX_POINTS) or 1][::-1]
+
+
+def _point(event: Event, name: str) -> MetricPoint:
+    """Convert an event to a point on a curve. NVIDIA's steps count from 0."""
+    time = datetime.fromtimestamp(event["time"], UTC).replace(tzinfo=None)
+    return MetricPoint(step=event["step"] - 1, value=event[name], timestamp=time.isoformat(timespec="microseconds"))
+
+
+class Uploader:
+    """Runs the `track` stage, which sends an ended job's trace to the collector and the rest of its run to its
+    trackers.
+    """
+
+    def __init__(self, jobs: JobStore, home: Path, trace: Callable[[JobRecord], None] | None) -> None:
+        self._jobs, self._home, self._trace = jobs, home, trace
+        self._schedule: dict[str, tuple[int, float]] = {}  # each job's failed attempts, and the time of its next
+
+    def upload_due(self) -> None:
+        """Try each job that is due, new ones first. A failed retry ends the round, since the rest may hang as long."""
+        waiting = [row.id for row in self._jobs.at_stages(["track"])]
+        self._schedule = {job_id: self._schedule.get(job_id, (0, 0.0)) for job_id in waiting}
+        for job_id, (failures, due) in sorted(self._schedule.items(), key=lambda entry: entry[1][1]):
+            if due > time.monotonic():
+                continue
+            folder = JobFolder(self._home, job_id)
+            with folder.try_lock() as locked:
+                if not locked or self._upload(self._jobs.get(job_id), folder, is_first=not failures):
+                    continue
+            pause = _UPLOAD_BACKOFF[min(failures, len(_UPLOAD_BACKOFF) - 1)]
+            self._schedule[job_id] = failures + 1, time.monotonic() + pause
+            if failures:
+                return
+
+    def _upload(self, job: JobRecord, folder: JobFolder, is_first: bool) -> bool:
+        """Make one attempt, and return whether the job needs no more."""
+        if job.stage != "track":
+            return True
+        causes = []
+        for work in (self._send_trace, self._send_run):
+            try:
+                work(job, folder)
+            except (TunewrightError, OSError) as error:
+                causes.append(str(error))
+        late = now() - job.updated_at > _UPLOAD_DEADLINE
+        if causes and (is_first or late):
+            then = f"Giving up; `tunewright track {folder.run.path}` tries again." if late else "Trying again later."
+            _log.warning(f"The job {job.id}: {' '.join(causes)} {then}")
+        if causes and not late:
+            return False
+        folder.forget_key()
+        with self._jobs.editing(job.id) as (job, _):
+            job.advance()
+        return True
+
+    def _send_trace(self, job: JobRecord, _: JobFolder) -> None:
+        if self._trace and job.inputs.trace and not job.traced:
+            self._trace(job)
+            with self._jobs.editing(job.id) as (stored, _connection):
+                stored.traced = True
+
+    def _send_run(self, job: JobRecord, folder: JobFolder) -> None:
+        variables = job_variables(job, folder)
+        if folder.run.exists() and not is_complete(folder.run, chosen(variables)):
+            catch_up(folder.run, variables, _UPLOAD_ATTEMPT_SECONDS)

@@ -1,143 +1,350 @@
-"""Running requests one at a time, on a device that training does not need."""
+"""Serving generation requests: finding a model's files, queueing, and running the chat worker where training is not."""
+
+from __future__ import annotations
 
 import asyncio
+import hashlib
+import os
+import shutil
 import threading
 import time
+import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from types import TracebackType
-from typing import Self
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
 from fastapi import HTTPException
+from pydantic import TypeAdapter, ValidationError
 
-from tunewright.inference.orders import Order, Refusal, Report
-from tunewright.service.chores import Chore
-from tunewright.service.database import Database
-from tunewright.service.devices import CPU, Devices
-from tunewright.service.openai.child import Child, Seat
+from tunewright.errors import ModelError
+from tunewright.inference.chat_worker import (
+    BESIDE_TRAINING,
+    CANCEL,
+    WORKER_MESSAGE,
+    Failure,
+    GenerateRequest,
+    ModelFiles,
+    TextDelta,
+    WorkerMessage,
+)
+from tunewright.runs.child import Child
+from tunewright.service.api import DEFAULT_NAMESPACE, Conflict, FullName, NotFound, Unavailable
+from tunewright.service.catalogue import storage
+from tunewright.service.catalogue.catalogue import Catalogue
+from tunewright.service.datastore.base import DamagedFile, DataStore, first_damaged, weights_digest
+from tunewright.service.db import Database
+from tunewright.service.devices import CPU, Devices, confined_to
+from tunewright.service.entities import EntityStore
+from tunewright.service.server import inheritable_variables
+from tunewright.service.tasks import PeriodicTask
 
-MOST_WAITING = 16
+MAX_WAITING = 16
 IDLE_SECONDS = 600.0
 _WATCH_SECONDS = 0.5  # far less than another server's job takes to reach its GPU
 _TAKEN = "A training job has taken the device that this model ran on. Ask again."
 _STOPPING = "The server is stopping."
+_QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+KEPT_SECONDS = 3600  # longer than a model takes to load, and than an idle one stays loaded
+_NAME = TypeAdapter[str](FullName)
 
 
-class Ticket:
-    """One request. It waits in the server's event loop, and so takes no thread."""
+class PendingRequest:
+    """A queued request. Its caller waits in the server's event loop, and so takes no thread."""
 
-    def __init__(self, prepare: Callable[[], Order]) -> None:
+    def __init__(self, prepare: Callable[[], GenerateRequest]) -> None:
         """`prepare` is called when its turn comes, and may be slow."""
         self.prepare, self.abandoned = prepare, False
-        self._loop, self._reports = asyncio.get_running_loop(), asyncio.Queue[Report | Exception]()
+        self._loop, self._messages = asyncio.get_running_loop(), asyncio.Queue[WorkerMessage | Exception]()
 
-    async def next(self) -> Report:
-        if isinstance(report := await self._reports.get(), Exception):
-            raise report
-        return report
+    async def next(self) -> WorkerMessage:
+        if isinstance(message := await self._messages.get(), Exception):
+            raise message
+        return message
 
-    def post(self, report: Report | Exception) -> None:
+    def post(self, message: WorkerMessage | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._reports.put_nowait, report)
+            self._loop.call_soon_threadsafe(self._messages.put_nowait, message)
 
 
-class Inference:
+class InferenceQueue:
+    """Runs requests one at a time in a chat worker, on a device that no job has claimed."""
+
     def __init__(self, database: Database, devices: Devices) -> None:
         self._database, self._devices = database, devices
-        self._waiting = deque[Ticket]()
-        self._child: Child | None = None  # only the thread that serves sets it
-        self._seating = threading.Lock()
+        self._waiting = deque[PendingRequest]()
+        self._worker: ChatWorker | None = None  # only the thread that serves sets it
+        self._worker_lock = threading.Lock()
         self._last_used, self._stopping = time.monotonic(), False
-        self._server = Chore("inference", self._serve, 1)
-        self._chores = ExitStack()
+        self._server = PeriodicTask("Serving inference", self._serve, 1)
+        self._tasks = ExitStack()
 
     def __enter__(self) -> Self:
-        self._chores.enter_context(self._server)
-        self._chores.enter_context(Chore("inference's watch", self._watch, _WATCH_SECONDS))
+        self._tasks.enter_context(self._server)
+        self._tasks.enter_context(PeriodicTask("Watching device claims", self._watch, _WATCH_SECONDS))
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        with self._seating:
+    def __exit__(self, *_: object) -> None:
+        with self._worker_lock:
             self._stopping = True
-            if child := self._child:
-                child.dismiss(_STOPPING)
-        self._chores.close()
+            if worker := self._worker:
+                worker.kill(_STOPPING)
+        self._tasks.close()
         self._unload()
 
-    def give_way(self, devices: Sequence[str]) -> None:
-        """For devices that have been claimed. Returns once no model of ours is on any of them."""
-        with self._seating:
-            if (child := self._child) and child.seat.device in devices:
-                child.dismiss(_TAKEN)
+    def release_devices(self, devices: Sequence[str]) -> None:
+        """Kill the worker if it is on one of these newly claimed devices, and wait until it has gone."""
+        with self._worker_lock:
+            if (worker := self._worker) and worker.placement.device in devices:
+                worker.kill(_TAKEN)
 
-    def submit(self, ticket: Ticket) -> None:
-        if len(self._waiting) >= MOST_WAITING:
-            raise HTTPException(429, f"{MOST_WAITING} requests are already waiting. Ask again.", {"retry-after": "5"})
-        self._waiting.append(ticket)
+    def submit(self, pending: PendingRequest) -> None:
+        if len(self._waiting) >= MAX_WAITING:
+            raise HTTPException(429, f"{MAX_WAITING} requests are already waiting. Ask again.", {"retry-after": "5"})
+        self._waiting.append(pending)
         self._server.wake()
 
-    def abandon(self, ticket: Ticket) -> None:
-        ticket.abandoned = True
+    def abandon(self, pending: PendingRequest) -> None:
+        pending.abandoned = True
         with suppress(ValueError):  # its turn has come
-            self._waiting.remove(ticket)
-        ticket.post(Refusal(fault="invalid_request", message="The request broke off."))
+            self._waiting.remove(pending)
+        pending.post(Failure(code="invalid_request", message="The request broke off."))
 
     def _serve(self) -> None:
-        while ticket := self._next():
+        while pending := self._next():
             try:
-                self._answer(ticket)
+                self._answer(pending)
             except Exception as error:
-                ticket.post(error)
+                pending.post(error)
             self._last_used = time.monotonic()
-        if self._child and (not self._child.alive or time.monotonic() - self._last_used > IDLE_SECONDS):
+        if self._worker and (not self._worker.alive or time.monotonic() - self._last_used > IDLE_SECONDS):
             self._unload()
 
-    def _next(self) -> Ticket | None:
+    def _next(self) -> PendingRequest | None:
         with suppress(IndexError):
             return self._waiting.popleft()
         return None
 
-    def _answer(self, ticket: Ticket) -> None:
-        order, child = ticket.prepare(), self._seated()
+    def _answer(self, pending: PendingRequest) -> None:
+        request, worker = pending.prepare(), self._ready_worker()
         try:
-            for report in child.ask(order, lambda: ticket.abandoned):
-                ticket.post(report)
+            for message in worker.generate(request, lambda: pending.abandoned):
+                pending.post(message)
         except Exception:
             self._unload()  # what it says next would be taken for the next request's answer
             raise
-        if isinstance(report, Refusal) and report.fault == "failure":  # a GPU's context may be spoilt
+        if isinstance(message, Failure) and message.code == "failure":  # a GPU's context may be corrupt
             self._unload()
 
-    def _seated(self) -> Child:
-        """Chosen as the database's only writer, so that a claim either is seen here or finds the child to dismiss."""
+    def _ready_worker(self) -> ChatWorker:
+        """Return a live worker on the best device, starting one if necessary.
+
+        The choice is made in a writing transaction, so that a job's claim is either seen here or finds the worker to
+        kill.
+        """
         while True:
-            with self._database.write() as connection, self._seating:
+            with self._database.write() as connection, self._worker_lock:
                 if self._stopping:
                     raise HTTPException(503, _STOPPING)
-                seat = self._best(self._devices.free(connection))
-                if not self._child:
-                    self._child = Child(seat)
-                    return self._child
-                if self._child.seat == seat and self._child.alive:
-                    return self._child
+                placement = self._best_placement(self._devices.free(connection))
+                if not self._worker:
+                    self._worker = ChatWorker(placement)
+                    return self._worker
+                if self._worker.placement == placement and self._worker.alive:
+                    return self._worker
             self._unload()
 
-    def _best(self, free: Sequence[str]) -> Seat:
-        """Jobs take the first that are free."""
-        if self._child and self._child.seat.device in free:
-            return Seat(self._child.seat.device)
-        return Seat(free[-1]) if free else Seat(CPU, beside_training=True)
+    def _best_placement(self, free: Sequence[str]) -> WorkerPlacement:
+        """Stay on the current device if it is free. Otherwise take the last free one, since jobs take the first."""
+        if self._worker and self._worker.placement.device in free:
+            return WorkerPlacement(self._worker.placement.device)
+        return WorkerPlacement(free[-1]) if free else WorkerPlacement(CPU, beside_training=True)
 
     def _unload(self) -> None:
-        if child := self._child:
-            child.close()
-            self._child = None
+        if worker := self._worker:
+            worker.close()
+            self._worker = None
 
     def _watch(self) -> None:
-        """For the claims of other servers on this machine."""
-        if (child := self._child) and not child.seat.beside_training:
+        """Kill the worker if another server on this machine has claimed its device."""
+        if (worker := self._worker) and not worker.placement.beside_training:
             with self._database.read() as connection:
                 free = self._devices.free(connection)
-            if child.seat.device not in free:
-                child.dismiss(_TAKEN)
+            if worker.placement.device not in free:
+                worker.kill(_TAKEN)
+
+
+@dataclass(frozen=True)
+class WorkerPlacement:
+    device: str
+    beside_training: bool = False  # on the CPU, because jobs hold every device
+
+
+class ChatWorker:
+    """The server's end of the child process that runs models. The child exits when the server does."""
+
+    def __init__(self, placement: WorkerPlacement) -> None:
+        self.placement = placement
+        self._stop_reason: str | None = None
+        flags = [BESIDE_TRAINING] if placement.beside_training else []
+        variables = inheritable_variables() | _QUIET_AND_OFFLINE | confined_to([placement.device])
+        self._child = Child("tunewright.inference.chat_worker", *flags, variables=variables)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.process.poll() is None
+
+    def generate(self, request: GenerateRequest, abandoned: Callable[[], bool]) -> Iterator[WorkerMessage]:
+        """Yield text deltas, and then `Finished` or `Failure`. Read all of them before sending another request."""
+        self._child.send(request.model_dump(mode="json"))
+        for received in self._child:
+            message = WORKER_MESSAGE.validate_python(received)
+            yield message
+            if not isinstance(message, TextDelta):
+                return
+            if abandoned():
+                self._child.send(CANCEL)
+        yield self._explain_exit()
+
+    def kill(self, reason: str) -> None:
+        """Kill the child from any thread, and wait until its memory is free. An interrupted request gets `reason`."""
+        self._stop_reason = self._stop_reason or reason
+        self._child.process.kill()
+        self._child.process.wait()
+
+    def close(self) -> None:
+        """Kill the child and close its pipes. Only the thread that calls `generate` may do this."""
+        self._child.close()
+
+    def _explain_exit(self) -> Failure:
+        status = self._child.process.wait()
+        if self._stop_reason:
+            return Failure(code="no_room", message=self._stop_reason)
+        how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"exited with {status}"
+        return Failure(code="failure", message=f"The model's process {how}. The next request starts a new one.")
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    name: str
+    base: Path | None = None  # a target's folder, or that of an adapter's base model
+    pinned_url: str | None = None
+    custom_fields: dict[str, Any] = field(default_factory=dict)  # where a job records its digests
+
+
+class ModelResolver:
+    """Resolves a model's name to its files: a target's, or those that a job or a user put in the Data Store."""
+
+    def __init__(self, home: Path, catalogue: Catalogue, entities: EntityStore, store: DataStore) -> None:
+        self._cache, self._catalogue, self._entities, self._store = home / "inference", catalogue, entities, store
+
+    def find(self, name: str) -> ResolvedModel:
+        """Look the model up without fetching it. `Conflict` and `Unavailable` mean that it may be ready later."""
+        try:
+            name = _NAME.validate_python(name)
+            with suppress(NotFound):
+                return ResolvedModel(name, self._base(name))
+            model = self._entities.model(name)
+        except (ValidationError, NotFound):
+            raise NotFound(f"There is no model {name[:200]!r}. GET /v1/models lists them.") from None
+        artifact = model.get("artifact") or {}
+        if not artifact.get("files_url"):
+            raise ModelError(f"{name} has no files. Give it an artifact, or name a target.")
+        if artifact.get("status") == "upload_failed":
+            raise ModelError(f"{name} has no files: its job did not complete, or its upload failed.")
+        if artifact.get("status") != "upload_completed":
+            raise Conflict(f"{name} is not finished. It can answer once its artifact's status is upload_completed.")
+        if unapplied := [key for key in ("prompt", "guardrails") if model.get(key)]:
+            raise ModelError(f"{name} has `{unapplied[0]}`, which this server does not apply. Clear that field.")
+        base = self._base_of(name, model)
+        return ResolvedModel(name, base, self._store.pin(artifact["files_url"]), model.get("custom_fields") or {})
+
+    def files(self, found: ResolvedModel) -> ModelFiles:
+        """Fetch and verify the model's files. This is slow the first time."""
+        if not found.pinned_url:
+            return ModelFiles(name=found.name, weights=found.base)
+        folder = self._checked(found, found.pinned_url)
+        template = file if (file := folder / "chat_template.jinja").exists() else None
+        if not (folder / "adapter_config.json").exists():
+            if problem := storage.folder_problem(folder):
+                raise ModelError(f"{found.name} is not an adapter, and {problem}.")
+            return ModelFiles(name=found.name, weights=folder, template=template)
+        if not found.base:
+            raise ModelError(f"{found.name} is an adapter. Register it with `peft`, and a target as its `base_model`.")
+        if not (folder / "adapter_model.safetensors").exists():
+            raise ModelError(f"{found.name} has no adapter_model.safetensors, and other formats are never loaded.")
+        if parts := storage.changed_model_parts(found.base, found.custom_fields, own_template=template is not None):
+            raise ModelError(
+                f"Since {found.name} was trained, its target's {' and '.join(parts)} changed, so its answers would be "
+                "wrong. Restore the target's files, or give it its old model_uri."
+            )
+        return ModelFiles(name=found.name, weights=found.base, adapter=folder, template=template)
+
+    def sweep(self) -> None:
+        """Remove the fetched models that have not been used lately."""
+        for folder in self._cache.glob("*"):
+            with suppress(FileNotFoundError):  # another server has done it
+                if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
+                    self._drop(folder)
+
+    def _base(self, name: str) -> Path:
+        if folder := self._catalogue.folder(self._catalogue.target(name).full_name):
+            return folder
+        raise Unavailable(f"{name} is still downloading. GET /v1/customization/targets shows its state.")
+
+    def _base_of(self, name: str, model: dict[str, Any]) -> Path | None:
+        """Return the folder of an adapter's base model, or None if the model is not an adapter."""
+        base, fields = model.get("base_model"), model.get("custom_fields") or {}
+        if isinstance(target := fields.get("target"), str):
+            base = target  # a job's own, since targets with other weights may have the same base model
+        if (model.get("peft") or {}).get("finetuning_type") != "lora" or not base:
+            return None
+        if isinstance(base, dict):
+            base = f"{base.get('namespace') or DEFAULT_NAMESPACE}/{base.get('name')}"
+        try:
+            folder = self._base(base)
+        except NotFound:
+            raise ModelError(f"{name} is an adapter of {base}, which is not a target here.") from None
+        if "base_weights" in fields and fields["base_weights"] != storage.weights_fingerprint(folder):  # from 0.1.0
+            raise ModelError(f"{name} was trained on other weights than {base} now has. Give that its old model_uri.")
+        return folder
+
+    def _checked(self, found: ResolvedModel, pinned_url: str) -> Path:
+        """Return a folder of the model's files that matches the store's digests.
+
+        A damaged local copy is fetched again.
+        """
+        digests = self._store.digests(pinned_url)
+        if (known := found.custom_fields.get("published_weights")) and known != weights_digest(digests):
+            raise ModelError(
+                f"The weights of {found.name} are not those that its job published. Restore them from the branch's "
+                "history, or remove custom_fields.published_weights if they were replaced on purpose."
+            )
+        try:
+            if first_damaged(folder := self._fetched(pinned_url), digests):
+                self._drop(folder)
+                return self._fetched(pinned_url)
+        except DamagedFile as error:
+            raise ModelError(f"{found.name} cannot answer: {error}") from None
+        return folder
+
+    def _drop(self, folder: Path) -> None:
+        shutil.rmtree(folder.rename(self._draft()))
+
+    def _fetched(self, pinned_url: str) -> Path:
+        folder = self._cache / hashlib.sha256(pinned_url.encode()).hexdigest()
+        if not folder.exists():
+            self._cache.mkdir(exist_ok=True)
+            try:
+                self._store.fetch(pinned_url, draft := self._draft())
+                if not folder.exists():
+                    draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        os.utime(folder)
+        return folder
+
+    def _draft(self) -> Path:
+        return self._cache / f"draft-{uuid.uuid4().hex}"

@@ -1,42 +1,66 @@
-"""OpenAI's routes."""
+"""OpenAI's completion routes, and NVIDIA's deployment routes.
+
+Deployments start nothing. They exist for clients that deploy a model before they chat with it.
+"""
 
 import asyncio
 import json
-from typing import Annotated
+import secrets
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
+from pydantic import Field, field_validator
 
-from tunewright.inference.orders import Order
-from tunewright.service.openai.asking import ChatRequest, CompletionRequest
-from tunewright.service.openai.errors import OpenAiRoute
-from tunewright.service.openai.inference import Inference, Ticket
-from tunewright.service.openai.library import Library
-from tunewright.service.openai.replies import Reply
-from tunewright.service.parts import part
+from tunewright.errors import ModelError
+from tunewright.inference.chat_worker import Failure, Finished, GenerateRequest, TextDelta
+from tunewright.service.api import (
+    Conflict,
+    Described,
+    Document,
+    FullName,
+    Listing,
+    Name,
+    Unavailable,
+    describe_error,
+    equal,
+    full_name,
+    new_id,
+    now,
+)
+from tunewright.service.container import Services, ServicesDep
+from tunewright.service.db import DocumentTable, documents
+from tunewright.service.openai import openai_schemas
+from tunewright.service.openai.inference import PendingRequest
+from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequest, OpenAiRoute, ToolCallParser
 
-router = APIRouter(prefix="/v1", tags=["Inference"], route_class=OpenAiRoute)
-
-TheInference = Annotated[Inference, part(Inference)]
-TheLibrary = Annotated[Library, part(Library)]
-
+router = APIRouter(prefix="/v1", tags=["InferenceQueue"], route_class=OpenAiRoute)
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _watchers = set[asyncio.Task[None]]()  # the loop keeps only weak references to its tasks
+Json = dict[str, Any]
+_EVENT_BYTES = 512
+deployment_router = APIRouter(prefix="/v1/deployment", tags=["Deployments"])
+_LISTING = Listing(
+    {f"filter[{name}]": equal(documents.c[name]) for name in ("name", "namespace", "project")},
+    {name: documents.c[name] for name in ("created_at", "name")},
+)
+Named = Annotated[str, Depends(full_name)]
 
 
 @router.post("/chat/completions")
-async def chat(asked: ChatRequest, request: Request, library: TheLibrary, inference: TheInference) -> Response:
-    """The next turn of a conversation, from a target or a finished job's model."""
-    return await _answer(asked, request, library, inference)
+async def chat(asked: ChatRequest, request: Request, services: ServicesDep) -> Response:
+    """Generate the next turn of a conversation, with a target or a finished job's model."""
+    return await _answer(asked, request, services)
 
 
 @router.post("/completions")
-async def complete(
-    asked: CompletionRequest, request: Request, library: TheLibrary, inference: TheInference
-) -> Response:
-    """The continuation of a text."""
-    return await _answer(asked, request, library, inference)
+async def complete(asked: CompletionRequest, request: Request, services: ServicesDep) -> Response:
+    """Continue a text."""
+    return await _answer(asked, request, services)
 
 
 @router.post("/embeddings", status_code=400, response_description="Always refused")
@@ -44,22 +68,197 @@ async def embed() -> None:
     raise HTTPException(400, "Tunewright neither trains nor serves embedding models.")
 
 
-async def _answer(
-    asked: ChatRequest | CompletionRequest, request: Request, library: Library, inference: Inference
-) -> Response:
-    found = await run_in_threadpool(library.find, asked.model)
-    ticket = Ticket(lambda: Order(files=library.files(found), question=asked.question()))
-    inference.submit(ticket)
+async def _answer(asked: ChatRequest | CompletionRequest, request: Request, services: Services) -> Response:
+    resolver = services.model_resolver
+    model = await run_in_threadpool(resolver.find, asked.model)
+    pending = PendingRequest(lambda: GenerateRequest(files=resolver.files(model), input=asked.to_input()))
+    services.inference.submit(pending)
 
-    async def watch() -> None:
-        """The server also reports a disconnection when the reply has been sent."""
+    async def abandon_on_disconnect() -> None:
+        """The server also reports a disconnection after the response has been sent, so this always ends."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        inference.abandon(ticket)
+        services.inference.abandon(pending)
 
-    _watchers.add(watcher := asyncio.create_task(watch()))
+    watcher = asyncio.create_task(abandon_on_disconnect())
+    _watchers.add(watcher)
     watcher.add_done_callback(_watchers.discard)
-    await (reply := Reply(asked, ticket)).begin()
+    builder = ResponseBuilder(asked, pending)
+    await builder.begin()
     if asked.stream:
-        return StreamingResponse(reply.events(), headers=_UNBUFFERED, media_type="text/event-stream")
-    return Response(json.dumps(await reply.whole()), media_type="application/json")
+        return StreamingResponse(builder.events(), headers=_UNBUFFERED, media_type="text/event-stream")
+    return Response(json.dumps(await builder.whole()), media_type="application/json")
+
+
+class ResponseBuilder:
+    """Turns the worker's messages into OpenAI's response, either whole or as server-sent events."""
+
+    def __init__(self, request: ChatRequest | CompletionRequest, pending: PendingRequest) -> None:
+        self._request, self._pending = request, pending
+        self._chat = isinstance(request, ChatRequest)
+        self._parser = ToolCallParser(request.offered_tools if isinstance(request, ChatRequest) else [])
+        identity = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
+        kind = f"chat.completion{'.chunk' if request.stream else ''}" if self._chat else "text_completion"
+        self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": request.model}
+        self._calls: list[Json] = []  # these three are known once the text has ended
+        self._reason = ""
+        self._usage: Json = {}
+
+    async def begin(self) -> None:
+        """Wait until the model has accepted the request, while a failure can still set the HTTP status."""
+        if isinstance(first := await self._next(), TextDelta):
+            self._head["system_fingerprint"] = first.device
+
+    async def whole(self) -> Json:
+        text = "".join([piece async for piece in self._text()])
+        said = {"content": text or None, "tool_calls": self._calls} if self._calls else {"content": text}
+        part = {"message": {"role": "assistant"} | said} if self._chat else {"text": text}
+        return self._with_choice(part, self._reason) | {"usage": self._usage}
+
+    async def events(self) -> AsyncIterator[str]:
+        try:
+            async for chunk in self._chunks():
+                padded = _padded(chunk) if self._request.stream_options.include_obfuscation else chunk
+                yield f"data: {json.dumps(padded)}\n\n"
+            yield "data: [DONE]\n\n"
+        except openai_schemas.GenerationError as error:
+            yield f"event: error\ndata: {json.dumps(openai_schemas.error_body(error))}\n\n"
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        if self._chat:
+            yield self._with_choice({"delta": {"role": "assistant", "content": ""}})
+        async for text in self._text():
+            if text:
+                yield self._with_choice({"delta": {"content": text}} if self._chat else {"text": text})
+        for index, call in enumerate(self._calls):
+            yield self._with_choice({"delta": {"tool_calls": [{"index": index} | call]}})
+        yield self._with_choice({"delta": {}} if self._chat else {"text": ""}, self._reason)
+        if self._request.stream_options.include_usage:
+            yield self._head | {"choices": [], "usage": self._usage}
+
+    async def _text(self) -> AsyncIterator[str]:
+        while isinstance(message := await self._next(), TextDelta):
+            yield self._parser.add(message.text)
+        text, calls = self._parser.finish()
+        # Mistral's template takes back only ids of nine letters and digits.
+        self._calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": call} for call in calls]
+        self._reason = "tool_calls" if calls and message.reason == "stop" else message.reason
+        counts = message.model_dump(include={"prompt_tokens", "completion_tokens"})
+        self._usage = counts | {"total_tokens": sum(counts.values())}
+        yield text
+
+    async def _next(self) -> TextDelta | Finished:
+        if isinstance(message := await self._pending.next(), Failure):
+            raise openai_schemas.GenerationError(message)
+        return message
+
+    def _with_choice(self, part: Json, reason: str | None = None) -> Json:
+        return self._head | {"choices": [{"index": 0, **part, "logprobs": None, "finish_reason": reason}]}
+
+
+def _padded(chunk: Json) -> Json:
+    """Pad an event so that its size does not reveal its token's length.
+
+    The padding is random, so that it does not compress.
+    """
+    lacking = -len(json.dumps(chunk | {"obfuscation": ""})) % _EVENT_BYTES
+    return chunk | {"obfuscation": secrets.token_urlsafe(lacking)[:lacking]}
+
+
+class ServedModel(Described):
+    """The model to deploy. `nim_deployment` describes a container and may hold keys, so it is not kept."""
+
+    model: FullName
+    external_endpoint: None = None
+
+    @field_validator("external_endpoint", mode="before")
+    @classmethod
+    def _never_called(cls, endpoint: Any) -> None:
+        if endpoint is not None:
+            raise ValueError("requests are not passed on to other servers")
+
+
+class DeploymentConfig(ServedModel, Document):
+    name: Name = Field(default_factory=lambda: new_id("deployment_config"))
+
+
+class Deployment(Document):
+    name: Name = Field(default_factory=lambda: new_id("model_deployment"))
+    config: ServedModel | FullName
+
+
+_CONFIGS = DocumentTable("deployment config", DeploymentConfig)
+_DEPLOYMENTS = DocumentTable("model deployment", Deployment)
+
+
+@deployment_router.post("/configs")
+def create_deployment_config(config: DeploymentConfig, services: ServicesDep) -> Json:
+    with services.database.write() as connection:
+        return _CONFIGS.add(connection, config).json_body()
+
+
+@deployment_router.get("/configs", openapi_extra=_LISTING.openapi)
+def list_deployment_configs(request: Request, services: ServicesDep) -> Json:
+    with services.database.read() as connection:
+        return _CONFIGS.page(connection, _LISTING.parse(request))
+
+
+@deployment_router.get("/configs/{namespace}/{name}")
+def get_deployment_config(full_name: Named, services: ServicesDep) -> Json:
+    with services.database.read() as connection:
+        return _CONFIGS.get(connection, full_name).json_body()
+
+
+@deployment_router.delete("/configs/{namespace}/{name}")
+def delete_deployment_config(full_name: Named, services: ServicesDep) -> Json:
+    return _delete(_CONFIGS, full_name, services)
+
+
+@deployment_router.post("/model-deployments")
+def create_deployment(deployment: Deployment, request: Request, services: ServicesDep) -> Json:
+    """Record a deployment. A config that is given by name is copied."""
+    with services.database.write() as connection:
+        if _DEPLOYMENTS.find(connection, deployment.full_name):  # NVIDIA's flywheel looks for these words
+            raise Conflict(f"This model deployment already exists: {deployment.full_name}.")
+        if isinstance(deployment.config, str):
+            deployment.config = ServedModel(model=_CONFIGS.get(connection, deployment.config).model)
+        _DEPLOYMENTS.add(connection, deployment)
+    return _with_status(deployment.json_body(), request, services)
+
+
+@deployment_router.get("/model-deployments", openapi_extra=_LISTING.openapi)
+def list_deployments(request: Request, services: ServicesDep) -> Json:
+    with services.database.read() as connection:
+        page = _DEPLOYMENTS.page(connection, _LISTING.parse(request))
+    return page | {"data": [_with_status(deployment, request, services) for deployment in page["data"]]}
+
+
+@deployment_router.get("/model-deployments/{namespace}/{name}")
+def get_deployment(full_name: Named, request: Request, services: ServicesDep) -> Json:
+    """Return a deployment, which is `ready` once its model's files are here."""
+    with services.database.read() as connection:
+        deployment = _DEPLOYMENTS.get(connection, full_name)
+    return _with_status(deployment.json_body(), request, services)
+
+
+@deployment_router.delete("/model-deployments/{namespace}/{name}")
+def delete_deployment(full_name: Named, services: ServicesDep) -> Json:
+    return _delete(_DEPLOYMENTS, full_name, services)
+
+
+def _delete(kind: DocumentTable[Any], name: str, services: Services) -> Json:
+    with services.database.write() as connection:
+        kind.remove(connection, name)
+    return {"id": name, "message": f"The {kind.kind} is deleted.", "deleted_at": now().isoformat()}
+
+
+def _with_status(deployment: Json, request: Request, services: Services) -> Json:
+    model = deployment["config"]["model"]
+    try:
+        services.model_resolver.find(model)
+        details = {"status": "ready", "description": f"{model} is loaded when it is asked."}
+    except (HTTPException, ModelError) as error:
+        later = isinstance(error, Conflict | Unavailable)
+        details = {"status": "pending" if later else "failed", "description": describe_error(error)}
+    url, ready = str(request.base_url).rstrip("/"), details["status"] == "ready"
+    return deployment | {"models": [model], "url": url, "deployed": ready, "status_details": details}

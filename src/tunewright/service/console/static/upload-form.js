@@ -1,5 +1,5 @@
 // Choosing or dropping files, and naming the dataset that they become.
-import { ROLES, add, arrange, holdsRows, rolesFile } from "./arranging.js";
+import { ROLES, add, arrange, holdsRows, rolesFile } from "./file-roles.js";
 import { h } from "./dom.js";
 import { dropped, picked } from "./files.js";
 import { bytes, plural } from "./format.js";

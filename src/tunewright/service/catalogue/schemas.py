@@ -1,0 +1,462 @@
+"""The schemas of targets and configs, of changes to them, and of the file in which an operator declares them.
+
+A target is a base model's weights, and a config says how it may be trained. Nothing here touches a file or the network.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from fastapi.exceptions import RequestValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from tunewright.errors import SpecError
+from tunewright.service.api import (
+    DEFAULT_NAMESPACE,
+    ApiModel,
+    Described,
+    Document,
+    FullName,
+    Invalid,
+    Name,
+    new_id,
+    qualified,
+)
+
+Precision = Literal["int8", "bf16", "fp16", "fp32", "fp8-mixed", "bf16-mixed"]
+TrainingType = Literal["sft", "dpo", "distillation", "grpo"]
+FinetuningType = Literal["lora", "lora_merged", "all_weights", "p_tuning"]
+TargetStatus = Literal["created", "pending", "downloading", "ready", "failed", "cancelled"]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Parameters = Annotated[int, Field(ge=0, lt=2**53)]
+Address = Annotated[str, Field(max_length=1000)]
+Endpoint = Annotated[Address, Field(pattern=r"^(https?://[^\s@?#]+)?$")]  # it is shown, so it has no password
+# With a discriminator, validation errors mention only the alternative that was given.
+_NAME_OR_OBJECT = Discriminator(lambda given: "name" if isinstance(given, str) else "object")
+ApiModelT = TypeVar("ApiModelT", bound=ApiModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
+_MODELS, _TARGETS, _TEMPLATES = _SECTIONS = "models", "customizationTargets", "customizationConfigTemplates"
+MAX_CATALOGUE_BYTES, _MAX_YAML_VALUES = 2**20, 200_000  # a ConfigMap holds 1 MiB
+_TARGET_DEFAULTS = {"num_parameters": 0, "precision": "bf16-mixed"}
+
+
+class _Kubernetes(ApiModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
+
+
+class Requirement(_Kubernetes):
+    key: str
+    operator: str
+    values: list[str] | None = None
+
+
+class Term(_Kubernetes):
+    match_expressions: list[Requirement] | None = None
+    match_fields: list[Requirement] | None = None
+
+
+class Preference(_Kubernetes):
+    weight: int
+    preference: Term
+
+
+class NodeSelector(_Kubernetes):
+    node_selector_terms: list[Term]
+
+
+class NodeAffinity(_Kubernetes):
+    preferred_during_scheduling_ignored_during_execution: list[Preference] | None = None
+    required_during_scheduling_ignored_during_execution: NodeSelector | None = None
+
+
+class Toleration(_Kubernetes):
+    key: str | None = None
+    operator: str | None = None
+    value: str | None = None
+    effect: str | None = None
+    toleration_seconds: int | None = None
+
+
+class PodSpec(ApiModel):
+    """Where a config's jobs run on Kubernetes. The inner fields keep Kubernetes's spelling."""
+
+    annotations: dict[str, str] | None = None
+    node_selectors: dict[str, str] | None = None
+    node_affinity: NodeAffinity | None = None
+    tolerations: list[Toleration] | None = None
+
+
+class OptionTypes(ApiModel):
+    """The two types that identify one of a config's training options."""
+
+    training_type: TrainingType
+    finetuning_type: FinetuningType
+
+    @property
+    def types(self) -> str:
+        return f"{self.training_type} with {self.finetuning_type}"
+
+
+class TrainingOption(OptionTypes):
+    num_gpus: Count = Field(description="On each node.")
+    micro_batch_size: Count
+    num_nodes: Count = 1
+    tensor_parallel_size: Count = 1
+    pipeline_parallel_size: Count = 1
+    data_parallel_size: Count | None = None
+    expert_model_parallel_size: Count | None = None
+    use_sequence_parallel: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.num_gpus * self.num_nodes
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        replicas, spare = divmod(self.gpus, self.tensor_parallel_size * self.pipeline_parallel_size)
+        gpus = f"num_gpus times num_nodes, which is {self.gpus}"
+        if spare:
+            raise ValueError(f"tensor_parallel_size times pipeline_parallel_size must divide {gpus}")
+        if self.gpus % (self.expert_model_parallel_size or 1):
+            raise ValueError(f"expert_model_parallel_size must divide {gpus}")
+        if self.data_parallel_size not in (None, replicas, self.gpus):
+            raise ValueError(f"data_parallel_size must be {replicas} on these GPUs, or be left out")
+        return self
+
+
+def _distinct(options: list[TrainingOption]) -> list[TrainingOption]:
+    seen = set()
+    for option in options:
+        if option.types in seen:
+            raise ValueError(f"there are two training options for {option.types}")
+        seen.add(option.types)
+    return options
+
+
+def _no_overrides(tokenizer: dict[str, Any] | None) -> None:
+    if tokenizer:
+        raise ValueError("overrides are not supported. Put the tokenizer's files beside the weights")
+
+
+class TargetFields(Described):
+    num_parameters: Parameters
+    precision: Precision
+    enabled: bool = True
+    model_uri: Address | None = None
+    hf_endpoint: Endpoint | None = None
+    tokenizer: Annotated[dict[str, Any] | None, AfterValidator(_no_overrides)] = None
+
+
+class NewTarget(TargetFields):
+    name: Name = Field(default_factory=lambda: new_id("customization_target"))
+    namespace: Name = DEFAULT_NAMESPACE
+    base_model: FullName | None = None
+    model_path: Address | None = None
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Target(TargetFields, Document):
+    id: str
+    base_model: str
+    model_path: str
+    model_type: Literal["hf"] | None = None
+    status: TargetStatus = "created"
+    status_detail: str | None = Field(None, description="A download's progress, or why it failed and the remedy.")
+
+
+class ConfigFields(Described):
+    max_seq_length: Count
+    training_options: Annotated[list[TrainingOption], Field(min_length=1), AfterValidator(_distinct)]
+    training_precision: Precision | None = None
+    prompt_template: str | None = None
+    chat_prompt_template: str | None = None
+    dataset_schemas: list[dict[str, Any]] | None = None
+    pod_spec: PodSpec | None = None
+
+
+class NewConfig(ConfigFields):
+    name: Name = Field(default_factory=lambda: new_id("customization_config"))
+    namespace: Name = DEFAULT_NAMESPACE
+    target: Annotated[Annotated[FullName, Tag("name")] | Annotated[NewTarget, Tag("object")], _NAME_OR_OBJECT]
+
+
+class Config(ConfigFields, Document):
+    id: str = Field(default_factory=lambda: new_id("customization_config"))
+    target: str
+
+
+GivenConfig = Annotated[Annotated[FullName, Tag("name")] | Annotated[NewConfig, Tag("object")], _NAME_OR_OBJECT]
+
+
+class ModelSource(ApiModel):
+    """The places that a target's files may come from, in the order in which they are tried."""
+
+    folder: str = Field(description="Filled by the operator. If relative, it is in the home's models folder.")
+    store_url: str | None = None
+    repository: str | None = None
+    revision: str | None = None
+    endpoint: str | None = None  # None: the public hub, or its mirror at HF_ENDPOINT
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.store_url or self.repository)
+
+
+class TargetRecord(Target):
+    """A stored target, with the fields that only the server sees."""
+
+    source: ModelSource
+    download: str  # the name of its download folder, which changes when the source does
+    cached: str | None = None  # its folder in the hub's cache, which is not ours
+
+    def public(self) -> dict[str, Any]:
+        return {key: value for key, value in self.json_body().items() if key in Target.model_fields}
+
+
+class _Patch(Described):
+    """The body of a PATCH. A field that is left out stays as it is, and null clears one."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True, exclude=set(self.model_extra or ()))
+
+    def ignored(self) -> Iterator[str]:
+        if self.model_extra:
+            yield f"PATCH does not change {', '.join(self.model_extra)}."
+
+
+class TargetChanges(_Patch):
+    enabled: bool | None = None
+    base_model: FullName | None = None
+    model_uri: Address | None = None
+    hf_endpoint: Endpoint | None = None
+    model_path: Address | None = None
+    num_parameters: Parameters | None = None
+    precision: Precision | None = None
+    tokenizer: dict[str, Any] | None = None
+
+
+class OptionChanges(OptionTypes):
+    num_gpus: Count | None = None
+    micro_batch_size: Count | None = None
+    num_nodes: Count | None = None
+    tensor_parallel_size: Count | None = None
+    pipeline_parallel_size: Count | None = None
+    data_parallel_size: Count | None = None
+    expert_model_parallel_size: Count | None = None
+    use_sequence_parallel: bool | None = None
+
+
+class ConfigChanges(_Patch):
+    max_seq_length: Count | None = None
+    training_options: list[OptionChanges] | None = None
+    add_training_options: list[TrainingOption] | None = None
+    remove_training_options: list[OptionTypes] | None = None
+    training_precision: Precision | None = None
+    prompt_template: str | None = None
+    chat_prompt_template: str | None = None
+    dataset_schemas: list[dict[str, Any]] | None = None
+    pod_spec: PodSpec | None = None
+
+
+def changed_config(config: Config, changes: ConfigChanges) -> tuple[Config, list[str]]:
+    """Apply a PATCH, and return the new config with any warnings.
+
+    Options are edited, then removed, then added, so that one PATCH can replace an option.
+    """
+    options = {option.types: option.json_body() for option in config.training_options}
+    warnings = [*changes.ignored()]
+    for number, edit in enumerate(changes.training_options or ()):
+        if edit.types not in options:
+            remedy = "Use add_training_options for a new one."
+            raise Invalid(f"There is no training option for {edit.types}. {remedy}", "body", "training_options", number)
+        options[edit.types] |= edit.model_dump(exclude_unset=True)
+    for removal in changes.remove_training_options or ():
+        if not options.pop(removal.types, None):
+            warnings.append(f"There was no training option for {removal.types} to remove.")
+    old, given = config.json_body(), changes.given()
+    if given.get("pod_spec") is not None:
+        given["pod_spec"] = old.get("pod_spec", {}) | given["pod_spec"]
+    given["training_options"] = [*options.values(), *(one.json_body() for one in changes.add_training_options or ())]
+    return validated(Config, old | given), warnings
+
+
+def validated(kind: type[ApiModelT], body: dict[str, Any]) -> ApiModelT:
+    """Validate a changed object as strictly as a new one, and report errors as the request's."""
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        raise RequestValidationError([one | {"loc": ("body", *one["loc"])} for one in error.errors()]) from None
+
+
+class HubAccess(BaseModel):
+    """Which models a request may have the server download from the hub."""
+
+    enabled: bool = False
+    organisations: list[str] | None = Field(None, alias="allowedHfOrgs")
+
+
+class _Targets(BaseModel):
+    targets: dict[str, dict[str, Any]] | None = None
+    override: bool = Field(True, alias="overrideExistingTargets")
+    hub: HubAccess = Field(HubAccess(), alias="hfTargetDownload")
+
+
+class _Templates(BaseModel):
+    templates: dict[str, dict[str, Any]] | None = None
+    override: bool = Field(True, alias="overrideExistingTemplates")
+
+
+@dataclass
+class CatalogueFile:
+    """The contents of the operator's catalogue file."""
+
+    targets: list[NewTarget] = field(default_factory=list)
+    configs: list[NewConfig] = field(default_factory=list)
+    override_targets: bool = True
+    override_configs: bool = True
+    hub: HubAccess = field(default_factory=HubAccess)
+    ignored: list[str] = field(default_factory=list)  # the places of unknown keys
+
+
+def read_catalogue(text: str | bytes) -> CatalogueFile:
+    """Parse a map of models, the keys of NVIDIA's ConfigMap, or manifests that include it. Raises `SpecError`."""
+    if len(text) > MAX_CATALOGUE_BYTES:
+        raise SpecError("A catalogue may have at most 1 MiB.")
+    declared = CatalogueFile()
+    sections = [found for document in parse_yaml(text, "It") for found in _sections(document)]
+    if not sections:
+        raise SpecError(f"It holds no catalogue. That is a map of models, or has any of {', '.join(_SECTIONS)}.")
+    for key, content in sections:
+        if isinstance(content, str):
+            content = next(iter(parse_yaml(content, f"The text of {key}")), None)
+        {_MODELS: _read_models, _TARGETS: _read_targets, _TEMPLATES: _read_templates}[key](declared, content or {})
+    for kind, objects in (("target", declared.targets), ("config", declared.configs)):
+        names = sorted(f"{one.namespace}/{one.name}" for one in objects)
+        if twice := next((one for one, after in pairwise(names) if one == after), None):
+            raise SpecError(f"It has the {kind} {twice} twice.")
+    return declared
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Refuse repeated keys, which would drop an entry, and aliases that expand to a vast or endless tree."""
+        pending = [node]
+        for _ in range(_MAX_YAML_VALUES):
+            if not pending:
+                return super().construct_document(node)
+            if isinstance(one := pending.pop(), yaml.MappingNode):
+                _check_keys(one)
+                pending += [part for pair in one.value for part in pair]
+            elif isinstance(one, yaml.SequenceNode):
+                pending += one.value
+            if len(pending) > _MAX_YAML_VALUES:
+                break
+        raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
+            seen.add(key.value)
+
+
+def parse_yaml(text: str | bytes, what: str) -> list[Any]:
+    """Parse every document in the text. `what` names the text in errors."""
+    try:
+        return list(yaml.load_all(text, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SpecError(f"{what} is not valid YAML{line}: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        raise SpecError(f"{what} is not text in UTF-8: {error.reason} at position {error.position}.") from None
+    except (ValueError, LookupError, AttributeError, RecursionError) as error:  # PyYAML's own, for a bad date or tag
+        raise SpecError(f"{what} is not valid YAML: {error}.") from None
+
+
+def _sections(document: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(document, dict):
+        return
+    if "kind" in document and "apiVersion" in document:
+        document = document.get("data") if document["kind"] == "ConfigMap" else None
+    elif not any(key in document for key in _SECTIONS):
+        document = {_MODELS: document}
+    yield from ((key, document[key]) for key in _SECTIONS if isinstance(document, dict) and key in document)
+
+
+def _read_models(declared: CatalogueFile, models: Any) -> None:
+    """Read the format of Customizer 25.04, in which one entry is both a target and its config."""
+    if not isinstance(models, dict):
+        raise SpecError(f"{_MODELS} should map each model's name to its settings.")
+    for key, given in models.items():
+        if not (isinstance(key, str) and isinstance(given, dict)):
+            raise SpecError(f"{key} should be a model's name with its settings, or one of {', '.join(_SECTIONS)}.")
+        entry = _with_name(key, given)
+        shared = {"micro_batch_size": entry.pop("micro_batch_size", 1)}
+        if isinstance(options := entry.get("training_options"), list):
+            entry["training_options"] = [shared | one if isinstance(one, dict) else one for one in options]
+        target = _validate_entry(NewTarget, _TARGET_DEFAULTS | entry, key)
+        config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
+        declared.targets.append(target)
+        declared.configs.append(config)
+        declared.ignored += _unknown_keys(
+            config, {k: v for k, v in entry.items() if k not in NewTarget.model_fields}, key
+        )
+
+
+def _read_targets(declared: CatalogueFile, content: Any) -> None:
+    section = _read_entry(declared, _Targets, content, _TARGETS)
+    declared.override_targets, declared.hub = section.override, section.hub
+    for key, entry in (section.targets or {}).items():
+        declared.targets.append(_read_entry(declared, NewTarget, _TARGET_DEFAULTS | _with_name(key, entry), key))
+
+
+def _read_templates(declared: CatalogueFile, content: Any) -> None:
+    section = _read_entry(declared, _Templates, content, _TEMPLATES)
+    declared.override_configs = section.override
+    for key, entry in (section.templates or {}).items():
+        declared.configs.append(config := _read_entry(declared, NewConfig, _with_name(key, entry), key))
+        if not isinstance(config.target, str):
+            raise SpecError(f"{key}: target should be the name of one of {_TARGETS}.")
+
+
+def _with_name(key: str, entry: dict[str, Any]) -> dict[str, Any]:
+    namespace, _, name = qualified(key).partition("/")
+    given = {field: value for field, value in entry.items() if value is not None and field != "version"}
+    return {"namespace": namespace, "name": name} | given
+
+
+def _read_entry(declared: CatalogueFile, kind: type[ModelT], given: Any, place: str) -> ModelT:
+    checked = _validate_entry(kind, given, place)
+    declared.ignored += _unknown_keys(checked, given, place)
+    return checked
+
+
+def _validate_entry(kind: type[ModelT], given: Any, place: str) -> ModelT:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "should be a map" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
+        raise SpecError(": ".join(filter(None, [place, ".".join(map(str, first["loc"])), problem])) + ".") from None
+
+
+def _unknown_keys(checked: Any, given: Any, place: str) -> Iterator[str]:
+    if isinstance(checked, list) and isinstance(given, list):
+        for number, pair in enumerate(zip(checked, given, strict=True)):
+            yield from _unknown_keys(*pair, f"{place}: {number}")
+    elif isinstance(checked, BaseModel):
+        known = {key: name for name, one in type(checked).model_fields.items() for key in (name, one.alias)}
+        for key, value in given.items():
+            inner = f"{place}: {key}"
+            yield from _unknown_keys(getattr(checked, known[key]), value, inner) if key and key in known else [inner]

@@ -1,0 +1,205 @@
+"""The console's routes: its pages and static files, and the private API behind them."""
+
+import hashlib
+import html
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from string import Template
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+
+from tunewright.config.hub import read_json
+from tunewright.config.spec import read_settings
+from tunewright.errors import ModelError, RunError, TunewrightError
+from tunewright.runs.folder import REPORT, SPEC
+from tunewright.service.api import Invalid, NotFound, describe_error
+from tunewright.service.console.preview import PreviewRequest
+from tunewright.service.console.runs import find_runs, run_folder, run_history, summarize_run
+from tunewright.service.container import ServicesDep
+from tunewright.service.datastore.base import DataStore
+from tunewright.service.jobs import outputs
+from tunewright.service.jobs.schemas import JobRequest
+from tunewright.service.server import Settings
+from tunewright.service.tasks import scratch
+
+PRIVATE = "/_console"
+_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_SWAGGER = ("swagger-ui-bundle.js", "swagger-ui.css")
+_OURS_ONLY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_NO_MARKUP = "require-trusted-types-for 'script'; trusted-types 'none'"  # the browser then refuses innerHTML
+HEADERS = {"cache-control": "no-cache", "x-content-type-options": "nosniff", "referrer-policy": "same-origin"}
+router = APIRouter(include_in_schema=False)
+private_router = APIRouter(prefix=PRIVATE, include_in_schema=False)
+# The report quotes rows and answers. Sandboxed, it has an origin of its own even when it is opened in a tab.
+_SANDBOX = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'self'"
+_PIECE = 2**20
+
+
+@router.get("/")
+def console(services: ServicesDep) -> Response:
+    return _page("index.html", services.settings, f"{_OURS_ONLY}; {_NO_MARKUP}")
+
+
+@router.get("/docs")
+def docs(services: ServicesDep) -> Response:
+    return _page("docs.html", services.settings, _OURS_ONLY)
+
+
+@router.get(PRIVATE + "/static/{name:path}")
+def static(name: str, request: Request) -> Response:
+    """Serve a static file.
+
+    Starlette's StaticFiles is not used, because its mount is lost behind a proxy that strips the prefix.
+    """
+    if name not in _assets() and name not in _SWAGGER:
+        raise NotFound("The console has no such file.")
+    content = _assets().get(name) or files("fastapi_swagger.resources").joinpath(name).read_bytes()
+    headers = HEADERS | {"etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+    if request.headers.get("if-none-match") == headers["etag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type=_TYPES[PurePosixPath(name).suffix])
+
+
+def json_reply(content: Any) -> Response:
+    """Return JSON in ASCII, since rows and names may hold text that is not valid Unicode."""
+    return Response(json.dumps(content, separators=(",", ":")), headers=HEADERS, media_type="application/json")
+
+
+def _page(name: str, settings: Settings, policy: str) -> Response:
+    page = Template(files(__package__).joinpath(name).read_text("utf-8"))
+    root = html.escape(settings.root_path.rstrip("/"))
+    content = page.substitute(root=root, static=f"{root}{PRIVATE}/static")
+    return Response(content, headers=HEADERS | {"content-security-policy": policy}, media_type="text/html")
+
+
+@cache
+def _assets() -> dict[str, bytes]:
+    found = files(__package__).joinpath("static").iterdir()
+    return {file.name: file.read_bytes() for file in found if PurePosixPath(file.name).suffix in _TYPES}
+
+
+@private_router.get("/runs")
+def runs(services: ServicesDep) -> Response:
+    """List the runs in --runs. The public API lists jobs."""
+    found = find_runs(services.settings.runs) if services.settings.runs else ()
+    return json_reply([_list_entry(folder, services.settings) | {"key": key} for key, folder in found])
+
+
+@private_router.get("/run")
+def run(key: str, services: ServicesDep) -> Response:
+    folder = run_folder(key, services.settings)
+    report, spec = folder / REPORT, folder / SPEC
+    return json_reply(
+        run_history(folder).describe()
+        | {
+            "name": _run_name(folder, services.settings),
+            "report": report.stat().st_mtime if report.is_file() else None,
+            "spec": spec.read_text("utf-8", "replace") if spec.is_file() else None,
+        }
+    )
+
+
+@private_router.get("/report")
+def report(key: str, services: ServicesDep) -> Response:
+    if not (file := run_folder(key, services.settings) / REPORT).is_file():
+        raise NotFound("This run has no report yet.")
+    return FileResponse(file, headers=HEADERS | {"content-security-policy": _SANDBOX}, media_type="text/html")
+
+
+def _list_entry(folder: Path, settings: Settings) -> dict[str, Any]:
+    """Summarize a run for the list. A damaged one is marked as such, so that it does not hide the others."""
+    entry = {"name": _run_name(folder, settings)}
+    with suppress(TunewrightError, LookupError, TypeError):
+        entry["model"] = str(read_settings(folder / SPEC)["model"]["path"])
+    try:
+        return entry | summarize_run(folder)
+    except RunError as error:
+        return entry | {"state": "damaged", "error": str(error)}
+
+
+def _run_name(folder: Path, settings: Settings) -> str:
+    path = folder.relative_to(settings.runs) if settings.runs and settings.runs in folder.parents else folder.name
+    return os.fsencode(path).decode(errors="replace")
+
+
+@private_router.post("/check")
+def check(request: JobRequest, services: ServicesDep) -> Response:
+    return _explained(lambda: services.preview.check(request))
+
+
+@private_router.post("/preview")
+def preview(request: PreviewRequest, services: ServicesDep) -> Response:
+    return _explained(lambda: services.preview.preview(request))
+
+
+def _explained(answer: Callable[[], dict[str, Any]]) -> Response:
+    """Return the reason for which a job would be refused as an ordinary answer, under `problem`."""
+    try:
+        return json_reply(answer())
+    except (TunewrightError, Invalid, NotFound) as error:
+        return json_reply({"problem": describe_error(error)})
+
+
+@private_router.get("/abilities")
+def abilities(target: str, services: ServicesDep) -> dict[str, bool]:
+    """Say whether a target accepts images. A missing model does not, and chatting with it gives the full error."""
+    try:
+        folder = services.catalogue.folder(target)
+        return {"images": bool(folder and "vision_config" in read_json(folder / "config.json"))}
+    except ModelError:
+        return {"images": False}
+
+
+@private_router.get("/download")
+def download(job: str, services: ServicesDep, layout: Literal["vllm"] | None = None) -> Response:
+    """Stream a model's files as one ZIP, for which the Data Store has no route."""
+    if (found := services.jobs.get(job)).status != "completed":
+        raise NotFound("This job has published no model.")
+    url = outputs.vllm_output_url(found) if layout else outputs.output_url(found)
+    name = re.sub(r"[^\w.-]", "-", url.rpartition("/")[2], flags=re.ASCII)
+    pieces = _archive(services.data_store, services.data_store.pin(url), name, services.settings.home)
+    first = next(pieces)  # while a failure can still be the reply
+    headers = HEADERS | {"content-disposition": f'attachment; filename="{name}.zip"'}
+    return StreamingResponse(chain([first], pieces), headers=headers, media_type="application/zip")
+
+
+def _archive(files: DataStore, pinned_url: str, name: str, home: Path) -> Iterator[bytes]:
+    with scratch(home) as folder:
+        files.fetch(pinned_url, folder / name)
+        with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
+            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+                entry = zipfile.ZipInfo.from_file(file, file.relative_to(folder), strict_timestamps=False)
+                entry.external_attr = 0o100644 << 16  # stored files are read-only
+                with file.open("rb") as source, archive.open(entry, "w") as sink:
+                    while piece := source.read(_PIECE):
+                        sink.write(piece)
+                        yield pipe.drain()
+        yield pipe.drain()
+
+
+class _Pipe(io.RawIOBase):
+    """A buffer that cannot seek, so that zipfile never goes back to bytes that have been sent."""
+
+    _held = b""
+
+    def write(self, content: Any) -> int:
+        self._held += content
+        return len(content)
+
+    def drain(self) -> bytes:
+        held, self._held = self._held, b""
+        return held

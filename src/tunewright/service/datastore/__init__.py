@@ -1,0 +1,1 @@
+"""The Data Store: repositories of files, behind the routes of the Hugging Face hub."""

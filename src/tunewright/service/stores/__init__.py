@@ -1,1 +1,0 @@
-"""The Entity Store and the Data Store: ours, or external ones."""

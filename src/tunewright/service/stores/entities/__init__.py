@@ -1,1 +1,0 @@
-"""The Entity Store: namespaces, projects, datasets and models."""

@@ -1,1 +1,0 @@
-"""What the service tells Prometheus, OpenTelemetry and the jobs' trackers."""
