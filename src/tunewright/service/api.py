@@ -3,7 +3,6 @@
 The shapes follow NeMo Customizer's API, so that NVIDIA's SDK and other existing clients can read them.
 """
 
-import errno
 import json
 import logging
 import math
@@ -21,7 +20,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, 
 from sqlalchemy import ColumnElement, Connection, Row, Select, exc, func, select, tuple_
 from starlette.requests import ClientDisconnect
 
-from tunewright.errors import TunewrightError, Unanswered
+from tunewright.errors import TunewrightError, Unanswered, is_disk_full
 
 DEFAULT_NAMESPACE = "default"
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,199}"
@@ -157,10 +156,7 @@ def error_response(status: int, detail: Any, headers: Mapping[str, str] | None =
 
 
 def describe_error(error: BaseException) -> str:
-    """Return a message for a log or a job's status.
-
-    A database's own message is not used, since it may quote user data.
-    """
+    """Return a message for a log or a job's status. A database's own is not used, as it may quote user data."""
     if is_full_disk(error):
         return FULL_DISK
     if isinstance(error, exc.SQLAlchemyError):
@@ -171,11 +167,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    if isinstance(error, exc.DBAPIError):
-        return "SQLITE_FULL" in str(getattr(error.orig, "sqlite_errorname", "")) or "No space left" in str(error.orig)
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return error.__context__ is not None and is_full_disk(error.__context__)
+    """Return whether the server's disk, or the database's, is full."""
+    return is_disk_full(error) or (isinstance(error, exc.DBAPIError) and "No space left" in str(error.orig))
 
 
 def is_transient(error: BaseException) -> bool:
@@ -226,10 +219,7 @@ RawBody = Annotated[Any, Depends(_raw_body)]
 
 
 def unknown_field_warnings(sent: Any, read: BaseModel) -> list[str]:
-    """Return a warning about the keys of a request that the model did not read.
-
-    Clients send extra keys, so these are not errors.
-    """
+    """Warn of the request's keys that the model did not read. They are not errors, as clients add their own."""
     keys = list(_unknown_fields(sent, read, ""))
     return [f"Ignored, since there is no such field: {', '.join(keys)[:1000]}."] if keys else []
 

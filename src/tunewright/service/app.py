@@ -121,9 +121,7 @@ class Guard:
         await self._app(scope, _with_size_limit(receive, limit), send)
 
     def _check_source(self, headers: Headers) -> None:
-        """Refuse DNS rebinding and cross-site requests, by which a web page could reach this server from a visitor's
-        browser.
-        """
+        """Refuse DNS rebinding and cross-site requests, by which a web page could reach this server."""
         host = headers.get("host", "").lower()
         if not self._is_ours(_hostname(f"//{host}")):
             raise HTTPException(403, f"This server does not answer to {host[:100]!r}. Name it with --allow-host.")
@@ -137,9 +135,7 @@ class Guard:
         return name in self._hosts
 
     def _check_token(self, authorization: str) -> None:
-        """Accept the token as a bearer token, or as any user's Basic password, which browsers prompt for and URLs can
-        hold.
-        """
+        """Accept the token as a bearer token, or as any user's Basic password, which browsers and URLs can send."""
         if not self._settings.token:
             return
         scheme, _, text = authorization.partition(" ")

@@ -41,10 +41,7 @@ _MAX_CHARACTERS, _MAX_PIECES, _MAX_REPEATS = 3000, 200, 8
 
 
 def vet(spec: Spec) -> list[str]:
-    """Raise the errors that `train` would find in the settings and the data, and return its notes.
-
-    The examples stay cached.
-    """
+    """Raise the errors that `train` would for the settings and data, and return its notes. Examples stay cached."""
     notes: list[str] = []
     spec = reading.pinned(refusals.checked(spec, notes.append))
     folder = hub.locate(spec.model, weights=True)

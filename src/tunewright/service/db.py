@@ -97,10 +97,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """Open the only writing transaction on any server, so that what it reads stays true until it ends.
-
-        Keep it short.
-        """
+        """Open the only writing transaction on any server, so that what it reads stays true. Keep it short."""
         with self._engine.connect() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -313,8 +310,7 @@ def _stored_schema_version(connection: Connection) -> int:
 
 @contextmanager
 def on_one_host(database: Path) -> Iterator[None]:
-    """Refuse to share a SQLite file with another host, since WAL mode relies on shared memory that NFS does not
-    provide.
+    """Refuse to share a SQLite file with another host, since WAL mode needs shared memory that NFS lacks.
 
     Each server holds a shared lock on a file in which the first to arrive wrote its host name. Servers also keep
     touching that file, because a `nolock` mount hides one host's locks from another.
@@ -350,10 +346,7 @@ def _this_host() -> bytes:
 
 
 def _has_heartbeat(file: Path) -> bool:
-    """Watch whether the file's time changes, without comparing clocks.
-
-    Reopening it makes NFS refresh its attributes.
-    """
+    """Watch whether the file's time changes, comparing no clocks. Reopening it makes NFS refresh that time."""
     seen = set[int]()
     for _ in range(_MISSED_HEARTBEATS + 1):
         with file.open("rb") as stream:

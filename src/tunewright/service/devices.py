@@ -53,10 +53,7 @@ def confined_to(devices: Sequence[str]) -> dict[str, str]:
 
 
 def _listed_gpus() -> dict[str, str]:
-    """Return the GPUs' names by UUID, in PCI order.
-
-    A broken driver is an error, so that jobs never fall back to the CPU.
-    """
+    """Return the GPUs' names by UUID, in PCI order. A broken driver is an error, not a fallback to the CPU."""
     command = ["nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader"]
     try:
         listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
@@ -87,10 +84,7 @@ def _visible_gpus() -> tuple[str, ...]:
 
 
 def _resolve_uuid(entry: str, uuids: Sequence[str]) -> str:
-    """Return the full UUID that an entry names, or "".
-
-    A MIG instance is not in nvidia-smi's list, and keeps its name.
-    """
+    """Return the full UUID that an entry names, or "". A MIG instance is not listed, and keeps its name."""
     if number := _NUMBER.match(entry):
         return uuids[int(number[0])] if int(number[0]) < len(uuids) else ""
     if entry.startswith("MIG-"):

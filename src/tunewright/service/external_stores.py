@@ -82,9 +82,7 @@ class ExternalEntityStore:
         self._remote.call("DELETE", _item_route(MODELS, name), allow=(404,))
 
     def forwarding_routes(self) -> APIRouter:
-        """Return routes that proxy to the store, since NVIDIA's SDK has one address for Customizer and the Entity
-        Store.
-        """
+        """Proxy to the store, since NVIDIA's SDK has one address for Customizer and the Entity Store."""
         router = APIRouter(include_in_schema=False)
         for kind in KINDS:
             self._add_route(router, kind)
@@ -251,10 +249,7 @@ class ExternalDataStore:
         return router
 
     def _revision(self, location: Location) -> tuple[str, Digests]:
-        """Return a revision's commit and files.
-
-        A store may omit or truncate `siblings`, so that is used only as a check.
-        """
+        """Return a revision's commit and files. A store may truncate `siblings`, so that is only a check."""
         found = self._remote.read(self._remote.call("GET", _route(location, "revision")), _Revision)
         try:
             paths = self._tree(replace(location, revision=found.sha))

@@ -35,10 +35,7 @@ _log = logging.getLogger("tunewright")
 
 
 class Otel(ExitStack):
-    """Exports the server's traces, metrics and logs.
-
-    Given `config`, FastAPI makes the spans and metrics of requests.
-    """
+    """Exports the server's traces, metrics and logs. FastAPI records the requests' own, given `config`."""
 
     def __init__(self, job_metrics: JobMetrics) -> None:
         super().__init__()

@@ -13,12 +13,16 @@ from tunewright.service.jobs.commands import in_api_terms
             "Two have one. Remove them, or set data.columns.chosen and data.columns.rejected.",
             "Two have one. Remove them.",
         ),
+        (
+            "data.validation=0.1 leaves no rows. Lower it.",
+            "Holding rows out for validation leaves no rows. Add rows, or a file under validation/.",
+        ),
+        (
+            "Bad row. Its label is false; set data.columns.label=",
+            "Bad row. Its label is false; set data.columns.label=",
+        ),
         ("/home/data/a.jsonl passes data.max_length.", "team/rows/a.jsonl passes the config's max_seq_length."),
     ],
 )
 def test_a_message_names_only_what_a_job_can_set(text, shown):
     assert in_api_terms(text, {"/home/data": "team/rows"}) == shown
-
-
-def test_too_few_rows_for_validation_gets_a_remedy_that_a_job_has():
-    assert "under validation/" in in_api_terms("data.validation=0.1 leaves no rows to train on.", {})

@@ -245,7 +245,7 @@ def test_the_queue_may_lose_the_database_at_any_write(home, tiny_models, monkeyp
             bool, itertools.accumulate(range(12), lambda f, _: f.f_back, initial=inspect.currentframe())
         )
         frames = list(frames)
-        place = tuple((f.f_lineno, f.f_locals.get("step")) for f in frames if "jobs/" in f.f_code.co_filename)
+        place = tuple((f.f_lineno, f.f_locals.get("stage")) for f in frames if "jobs/" in f.f_code.co_filename)
         new = any(f.f_code.co_name == "_work_on" for f in frames) and place not in places
         places.add(place)
         with write(database) as connection:

@@ -82,10 +82,7 @@ class Catalogue:
         self._declared = declared
 
     def config(self, given: str | NewConfig | Config) -> tuple[Config, Target]:
-        """Resolve a job's `config` to a config and its target.
-
-        An inline config is not stored, but a new target inside it is.
-        """
+        """Resolve a job's `config` and its target. An inline config is not stored, but a new target in it is."""
         with self.database.read() if isinstance(given, str) else self.changing() as connection:
             config = _named_config(connection, given) if isinstance(given, str) else self.make_config(connection, given)
             target = TARGETS.get(connection, config.target)
@@ -105,10 +102,7 @@ class Catalogue:
         return target.source.repository or target.base_model, target.source.revision
 
     def folder(self, target_name: str) -> Path | None:
-        """Return the target's folder, or None while it is downloading.
-
-        Raises `ModelError` if the files will never come.
-        """
+        """Return the target's folder, or None while it downloads. Raises `ModelError` if it never will."""
         try:
             with self.database.read() as connection:
                 target = _named_target(connection, target_name)
@@ -368,10 +362,7 @@ class Downloads:
         return {}
 
     def _update(self, target: TargetRecord, **changes: Any) -> None:
-        """Refresh the target's status and apply the changes.
-
-        Raises `_DownloadCancelled` if the download is no longer wanted.
-        """
+        """Refresh the target's status and apply the changes, or raise if the download is no longer wanted."""
         with self._database.write() as connection:
             stored = TARGETS.find(connection, target.full_name)
             if not stored or stored.download != target.download:

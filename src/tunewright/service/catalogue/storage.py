@@ -87,10 +87,7 @@ class ModelFolders:
         return next((one for one in (self.downloads / target.download, *others) if not folder_problem(one)), None)
 
     def with_status(self, target: TargetRecord, *, retry: bool = False) -> TargetRecord:
-        """Return the target with the status that its files give it now.
-
-        With `retry`, a failed download becomes pending.
-        """
+        """Return the target with the status that its files give it. `retry` makes a failed download pending."""
         if found := self.find(target):
             is_filled = target.source.is_remote and found == self.models / target.source.folder
             note = "Its files are those at model_path, so model_uri is not used." if is_filled else None
@@ -156,9 +153,7 @@ def declared_source(target: NewTarget, beside: Path) -> ModelSource:
 
 
 def requested_source(target: NewTarget, declared: CatalogueFile) -> ModelSource:
-    """Return the source of a target in a request, which may name only the models folder and the hubs that the operator
-    allows.
-    """
+    """Return a requested target's source, which must be in the models folder or on a hub that the operator allows."""
     if not _RELATIVE_PATH.fullmatch(folder := model_path(target)):
         raise Invalid("model_path should name a folder within the server's models folder.", "body", "model_path")
     source = _remote_source(target, folder)
@@ -215,10 +210,7 @@ def _check_allowed(repository: str, endpoint: str | None, declared: CatalogueFil
 
 
 def ngc_equivalent(uri: str) -> str | None:
-    """Return the Hugging Face name of an NGC model.
-
-    The version is ignored, since NGC's versions repackage the same weights.
-    """
+    """Return an NGC model's name on Hugging Face. The version is ignored, since all have the same weights."""
     return _NGC_EQUIVALENTS.get(uri.removeprefix("ngc://nvidia/nemo/").partition(":")[0])
 
 
@@ -410,18 +402,12 @@ def weights_fingerprint(folder: Path) -> str:
 
 
 def digest_model_parts(folder: Path) -> dict[str, str]:
-    """Return a digest of each part of the model.
-
-    A part is read again only after one of its files has been written to.
-    """
+    """Return a digest of each part of the model. A part is read again only if one of its files has changed."""
     return {part: _digest(part, _stamps(folder, patterns)) for part, (_, patterns) in _PARTS.items()}
 
 
 def changed_model_parts(folder: Path, known: Mapping[str, Any], *, own_template: bool) -> list[str]:
-    """Name the parts whose digests differ from those in `known`.
-
-    An adapter with its own template ignores the base's.
-    """
+    """Name the parts whose digests differ from `known`. An adapter with its own template ignores the base's."""
     return [
         name
         for part, (name, patterns) in _PARTS.items()

@@ -61,10 +61,7 @@ def docs(services: ServicesDep) -> Response:
 
 @router.get(PRIVATE + "/static/{name:path}")
 def static(name: str, request: Request) -> Response:
-    """Serve a static file.
-
-    Starlette's StaticFiles is not used, because its mount is lost behind a proxy that strips the prefix.
-    """
+    """Serve a static file. A StaticFiles mount would be lost behind a proxy that strips the path prefix."""
     if name not in _assets() and name not in _SWAGGER:
         raise NotFound("The console has no such file.")
     content = _assets().get(name) or files("fastapi_swagger.resources").joinpath(name).read_bytes()

@@ -236,10 +236,7 @@ class Curves:
 
 
 class _Curve:
-    """One metric in buckets of equal width, which doubles as the run grows.
-
-    Each keeps its extremes, so no spike is lost.
-    """
+    """One metric in equal buckets, whose width doubles as the run grows. Each keeps its extremes, for spikes."""
 
     def __init__(self) -> None:
         self._steps, self._values = array("q"), array("d")

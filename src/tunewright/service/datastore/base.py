@@ -40,10 +40,7 @@ class DataStore(Protocol):
     """
 
     def pin(self, files_url: str) -> str:
-        """Return the URL of the same files at their current commit.
-
-        Raises `NotFound`, or `Invalid` for other schemes.
-        """
+        """Return the files' URL at their current commit. Raises `NotFound`, or `Invalid` for other schemes."""
 
     def fetch(self, pinned_url: str, folder: Path) -> None:
         """Create `folder` atomically with these files, which must not be modified. Raises `DamagedFile`."""
@@ -215,10 +212,7 @@ def first_damaged(folder: Path, digests: Digests) -> str | None:
 
 
 def weights_digest(digests: Digests) -> str | None:
-    """Return one digest of the weight files that a loader would read.
-
-    It is None if there are none, or if one lacks a digest.
-    """
+    """Return one digest of the weight files that a loader would read, or None if any digest is unknown."""
     pattern = "adapter_model.safetensors" if "adapter_config.json" in digests else WEIGHT_FILES
     weights = {path: digest for path, digest in digests.items() if "/" not in path and fnmatchcase(path, pattern)}
     known = weights and all(weights.values())

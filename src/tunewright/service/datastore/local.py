@@ -177,10 +177,7 @@ def _apply_changes(before: Mapping[str, Blob], changes: CommitChanges) -> dict[s
 
 
 def _own_folder(database: Database) -> str:
-    """Return this database's own folder of contents.
-
-    A server on the wrong database then cannot collect another's files.
-    """
+    """Name this database's own folder, so that a server on the wrong database cannot collect another's files."""
     with database.write() as connection:
         return (_folders.all(connection) or [_folders.add(connection, Document(name=uuid.uuid4().hex))])[0].name
 
@@ -308,10 +305,7 @@ class StagingArea:
         self._hash.update(content)
 
     def end(self) -> Blob:
-        """Finish the current file.
-
-        Uploads must leave some of the disk free, since deleting them needs space in the database.
-        """
+        """Finish the current file. Uploads must leave some disk free, since deleting them writes to the database."""
         self.close()
         disk = shutil.disk_usage(self.folder)
         if disk.free < min(disk.total // 50, _MAX_RESERVED_BYTES):

@@ -43,20 +43,7 @@ from tunewright.service.datastore.base import (
     checked_path,
     folders_of,
 )
-from tunewright.service.datastore.local import (
-    Blob,
-    CommitChanges,
-    LocalDataStore,
-    StagingArea,
-    branch_heads,
-    commit_log,
-    find_commit,
-    get_commit,
-    namespaces,
-    remove_history,
-    repository_keys,
-    start_branch,
-)
+from tunewright.service.datastore.local import Blob, CommitChanges, LocalDataStore, StagingArea, namespaces
 
 REPOSITORY = "/api/{kind}/{namespace}/{name}"
 namespace_router = APIRouter(prefix="/v1/datastore/namespaces", tags=["Data Store"])
@@ -64,6 +51,8 @@ _FILE = "/{namespace}/{name}/resolve/{revision}/{path:path}"
 _NOT_A_PAGE = {"x-content-type-options": "nosniff", "content-security-policy": "sandbox; default-src 'none'"}
 _BATCH = 2**20  # bytes handed to a thread at once
 _NDJSON = {"requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}}
+
+# These are for reading a commit.
 _MAX_LINE_BYTES = 2**18  # without its content
 _MAX_LINES = 2 * MAX_FILES + 3  # a header, and every file of a revision replaced by another
 _BETWEEN_STRINGS = re.compile(rb'[^"\n]*')
@@ -137,7 +126,7 @@ def delete_file_namespace(store: Store, namespace: Name) -> dict[str, str]:
     """Delete a namespace, which must be empty."""
     with store.database.write() as connection:
         for kind in ("datasets", "models"):
-            if held := repository_keys(connection, f"{kind}/{namespace}/"):
+            if held := local.repository_keys(connection, f"{kind}/{namespace}/"):
                 raise Conflict(f"Delete the namespace's repositories first, such as {held[0]}.")
         return _namespace_body(namespaces.remove(connection, namespace))
 
@@ -153,7 +142,7 @@ router = APIRouter(prefix="/v1/hf", tags=["Data Store"], route_class=HubRoute)
 @router.get("/api/{kind}")
 def list_repositories(store: Store, kind: RepositoryKind, author: Name | None = None, search: str = "") -> Response:
     with store.database.read() as connection:
-        keys = repository_keys(connection, f"{kind}/{author}/" if author else f"{kind}/")
+        keys = local.repository_keys(connection, f"{kind}/{author}/" if author else f"{kind}/")
     names = (key.partition("/")[2] for key in keys)
     return JSONResponse([{"id": name} for name in names if search.lower() in name.lower()])
 
@@ -174,8 +163,8 @@ def describe_revision(store: Store, repository: RepositoryInPath, revision: Name
 @router.get(REPOSITORY + "/refs")
 def list_branches(store: Store, repository: RepositoryInPath) -> dict[str, Any]:
     with store.database.read() as connection:
-        get_commit(connection, repository)
-        heads = sorted(branch_heads(connection, repository).items())
+        local.get_commit(connection, repository)
+        heads = sorted(local.branch_heads(connection, repository).items())
     branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": head} for name, head in heads]
     return {"branches": branches, "tags": [], "converts": [], "pullRequests": []}
 
@@ -183,7 +172,7 @@ def list_branches(store: Store, repository: RepositoryInPath) -> dict[str, Any]:
 @router.get(REPOSITORY + "/commits/{revision}")
 def list_commits(store: Store, repository: RepositoryInPath, revision: Name) -> list[dict[str, Any]]:
     with store.database.read() as connection:
-        log = commit_log(connection, get_commit(connection, repository, revision))
+        log = local.commit_log(connection, local.get_commit(connection, repository, revision))
     return [
         {"id": commit.id, "title": commit.summary, "message": "", "date": timestamp(commit.created_at), "authors": []}
         for commit in log
@@ -294,8 +283,8 @@ def create_repository(store: Store, wanted: RepositoryRequest) -> Response:
 @router.delete("/api/repos/delete")
 def delete_repository(store: Store, unwanted: RepositoryRequest) -> dict[str, str]:
     with store.deleting() as connection:
-        get_commit(connection, unwanted.repository)
-        remove_history(connection, unwanted.repository)
+        local.get_commit(connection, unwanted.repository)
+        local.remove_history(connection, unwanted.repository)
     return {}
 
 
@@ -304,10 +293,10 @@ def create_branch(
     store: Store, repository: RepositoryInPath, branch: Name, wanted: BranchRequest | None = None
 ) -> dict[str, str]:
     with store.database.write() as connection:
-        origin = get_commit(connection, repository, wanted.start if wanted else MAIN)
-        if find_commit(connection, repository, branch_name(branch)):
+        origin = local.get_commit(connection, repository, wanted.start if wanted else MAIN)
+        if local.find_commit(connection, repository, branch_name(branch)):
             raise Conflict(f"hf://{repository.url} already has the branch {branch}.")
-        start_branch(connection, repository, branch, origin)
+        local.start_branch(connection, repository, branch, origin)
     return {}
 
 
@@ -316,8 +305,8 @@ def delete_branch(store: Store, repository: RepositoryInPath, branch: Name) -> d
     if branch == MAIN:
         raise Invalid(f"{MAIN} goes only with its repository.", "path", "branch")
     with store.deleting() as connection:
-        get_commit(connection, repository, branch_name(branch))
-        remove_history(connection, repository, branch)
+        local.get_commit(connection, repository, branch_name(branch))
+        local.remove_history(connection, repository, branch)
     return {}
 
 
@@ -358,7 +347,7 @@ async def commit(store: Store, repository: RepositoryInPath, branch: Name, reque
 
 def _check_branch(store: Store, repository: Repository, branch: str) -> None:
     with store.database.read() as connection:
-        get_commit(connection, repository, branch_name(branch))
+        local.get_commit(connection, repository, branch_name(branch))
 
 
 class _Header(ApiModel):

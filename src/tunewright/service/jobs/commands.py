@@ -37,9 +37,9 @@ _NOT_INHERITED = ("MLFLOW_RUN_ID", "TRACEPARENT", "TRACESTATE")
 _DEFAULT_WANDB_PROJECT = "nvidia-nemo-customizer"
 _NOT_IN_A_PROJECT = re.compile(r"[/\\#?%:]")
 _MAX_NAME, _MAX_TAG, _MAX_TEXT = 128, 64, 16_000  # the last, since a variable's size is limited
-# A job cannot set `data.columns.*`, so a clause or sentence that recommends it is dropped.
-_COLUMN_ADVICE = re.compile(r"(?:, or |\. )(?:(?!, or )[^.\n])*data\.columns\.\w(?:[^.\n]|\.\w)*")
-_VALIDATION_ADVICE = " A job holds out validation rows unless its dataset has a file under validation/."
+# Two errors recommend settings that a job does not have. They are found by those settings' names, not their wording.
+_COLUMN_ADVICE = re.compile(r"(?:, or |\. )(?:(?!, or )[^.;:\n])*data\.columns\.(?:completion=)?chosen(?:[^.\n]|\.\w)*")
+_VALIDATION_ERROR = re.compile(r"data\.validation=[\d.]+( [^.\n]*\.).*")
 _API_NAMES = {
     "objective=dpo": "training_type dpo",
     "train.lr": "learning_rate",
@@ -96,10 +96,7 @@ class Commands:
         return "a GPU" if _takes_gpu(job) else "a CPU"
 
     def claim(self, job: JobRecord, connection: Connection) -> bool:
-        """Choose the stage's launcher and claim its devices.
-
-        Return False if they are taken. A cluster does its own queueing.
-        """
+        """Choose the stage's launcher, and return whether its devices could be claimed. A cluster queues by itself."""
         self.release(job, connection)
         job.attempt.launcher = self._choose_launcher(job)
         if not job.attempt.on_cluster:
@@ -112,10 +109,7 @@ class Commands:
         job.attempt.devices = []
 
     def start(self, job: JobRecord, stage: CommandStage, folder: JobFolder) -> None:
-        """Start the stage's command.
-
-        The spec is rewritten each time, since the home or the number of GPUs may have changed.
-        """
+        """Start the stage's command. The spec is rewritten, since the home or the GPU count may have changed."""
         models = self.models(job)
         if None in models.values():
             raise RunError(f"The files of {job.inputs.target}, or of the teacher, have gone.")
@@ -180,10 +174,7 @@ class Commands:
         return wanted if wanted <= on_a_node else wanted - wanted % on_a_node
 
     def layout(self, job: JobRecord) -> dict[str, int]:
-        """Return the config's parallel layout, if the job gets all its GPUs.
-
-        The planner chooses the sizes that are left at 1.
-        """
+        """Return the config's parallel layout, if the job gets all its GPUs. The planner chooses sizes left at 1."""
         option, processes = job.accepted.config_snapshot.training_option, self._processes(job)
         sizes = {
             "parallel.tp": option.tensor_parallel_size,
@@ -259,10 +250,7 @@ class JobFolder:
 
 
 def job_variables(job: JobRecord, folder: JobFolder) -> dict[str, str]:
-    """Return the environment of the job's current stage.
-
-    Only training and the final upload get the trackers' variables.
-    """
+    """Return the current stage's environment. Only training and the final upload get the trackers' variables."""
     inherited = {name: value for name, value in inheritable_variables().items() if name not in _NOT_INHERITED}
     inherited["TUNEWRIGHT_CACHE"] = str(folder.path / "cache")  # so that its encoded rows go when the job does
     if job.stage in ("check", "export"):
@@ -332,10 +320,10 @@ def _otel(job: JobRecord) -> dict[str, str]:
 def in_api_terms(text: str, folders: dict[str, str]) -> str:
     """Rewrite a command's message for API users, who know hyperparameters and names, not settings and folders.
 
-    `folders` gives the name to show for each folder. Only the names of settings are matched, never the wording.
+    `folders` gives the name to show for each folder.
     """
     text = _COLUMN_ADVICE.sub("", text)
-    text = re.sub(r"data\.validation=.*", lambda line: line[0] + _VALIDATION_ADVICE, text)
+    text = _VALIDATION_ERROR.sub(r"Holding rows out for validation\1 Add rows, or a file under validation/.", text)
     for old, new in (*folders.items(), *_API_NAMES.items()):
         text = text.replace(old, new)
     return text.replace("\0", "").encode(errors="replace").decode()

@@ -43,10 +43,7 @@ def vllm_output_url(job: JobRecord) -> str:
 
 
 def check_output_is_free(job: JobRecord, catalogue: Catalogue, files: DataStore, entities: EntityStore) -> None:
-    """Refuse an output model whose name is malformed or taken.
-
-    The name of a job that published nothing is free again.
-    """
+    """Refuse an output name that is malformed or taken. That of a job that published nothing is free again."""
     name, remedy = job.accepted.output_model, "Choose another version, or leave the version out."
     if not _NAME.fullmatch(name):
         raise Invalid("It should be NAME or NAME@VERSION, in at most 200 characters.", "body", "output_model")
@@ -246,10 +243,7 @@ class Retention:
             atomic.remove(folder.path)
 
     def _is_published(self, job: JobRecord) -> bool:
-        """Check that the Data Store still has the job's weights.
-
-        Users may have replaced them, or a disk damaged them.
-        """
+        """Check that the Data Store still has the job's weights, and that they are unchanged and undamaged."""
         if job.status != "completed":
             return False
         try:
@@ -276,10 +270,7 @@ if TYPE_CHECKING:  # its client is an extra
 
 
 def remove_old_workspaces(jobs: JobStore, launcher: "KubernetesLauncher", home: Path) -> None:
-    """Delete the Kubernetes objects of expired and removed jobs.
-
-    A job that is unknown here belongs to another service.
-    """
+    """Delete the Kubernetes objects of expired and removed jobs. An unknown job belongs to another service."""
     seconds = launcher.cluster.ttl_seconds
     for job_id in launcher.workspaces():
         with suppress(NotFound):

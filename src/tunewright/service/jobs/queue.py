@@ -48,7 +48,7 @@ _LANES: dict[str, tuple[Stage, ...]] = {  # each has a thread, so that a slow st
     "Running jobs": ("download", "check", "train", "export"),
     "Publishing models": ("publish",),
 }
-_log = logging.getLogger("tunewright")
+
 _BACKOFF = (0, 1, 10, 60, 300)  # seconds before each retry; a new checkpoint restarts the count
 _MAX_HOLD_SECONDS = 10  # a job keeps its place in the queue through a backoff no longer than this
 _DISK_FULL_BACKOFF = (0, *[3600] * 72)
@@ -66,11 +66,14 @@ _STAGE_MESSAGES = {  # when it has started, is running and has ended
     "train": ("TrainingJobCreated", "TrainingJobRunning", "TrainingJobCompleted"),
     "export": ("ExportCreated", "ExportRunning", "ExportCompleted"),
 }
+
 _MAX_POINTS = 500
 _CURVE_PREFIXES = {"step": "train", "validation": "val"}
+
 _UPLOAD_BACKOFF = (2, 5, 15, 60, 300, 900)  # seconds, after each failed attempt
 _UPLOAD_DEADLINE = timedelta(days=3)  # the job's W&B key is kept that long
 _UPLOAD_ATTEMPT_SECONDS = 600
+_log = logging.getLogger("tunewright")
 
 
 class JobQueue(ExitStack):
@@ -107,9 +110,8 @@ class JobQueue(ExitStack):
         for job_id in self._jobs.without_verdict():
             run = JobFolder(self._settings.home, job_id).run
             with suppress(TunewrightError):  # a damaged run is left as it is
-                if run.exists() and (
-                    update := ProgressReader(run, self._jobs.get(job_id).accepted.hyperparameters).update()
-                ):
+                reader = ProgressReader(run, self._jobs.get(job_id).accepted.hyperparameters)
+                if run.exists() and (update := reader.update()):
                     with self._jobs.editing(job_id) as (job, _):
                         job.progress.verdict = update.progress.verdict
                         job.progress.last_train_loss = update.progress.last_train_loss
@@ -117,7 +119,7 @@ class JobQueue(ExitStack):
                             job.warn_unless_it_helped()
 
     def _poll(self, stages: Collection[Stage]) -> None:
-        """Work on the jobs at these stages, oldest first. None overtakes an older one that waits for the same."""
+        """Work on the jobs at these stages, oldest first, so that none takes what an older one is waiting for."""
         rows = self._jobs.at_stages(stages)
         taken = set[str]()
         for row in rows:
@@ -175,17 +177,15 @@ class JobQueue(ExitStack):
         digests = storage.digest_model_parts(base) if base and all(folders.values()) else None
         with self._jobs.editing(job.id) as (job, _):
             if digests:
-                job.base_digests, job.model_folders = digests, dict(zip(map(str, folders.values()), names, strict=True))
+                job.base_digests = digests
+                job.model_folders = dict(zip(map(str, folders.values()), names, strict=True))
                 job.advance()
             elif not job.ended:
                 job.waits_for = " and ".join(names)
                 job.log("ModelDownloading", f"Waiting for {job.waits_for}.")
 
     def _publish(self, job: JobRecord, folder: JobFolder) -> None:
-        """Record the job's outcome in the stores.
-
-        Every job passes here, and one that is cancelled meanwhile passes twice.
-        """
+        """Record the job's outcome in the stores. A job that is cancelled meanwhile comes here once more."""
         published = Published({}, [])
         if job.ended:
             try:
@@ -268,7 +268,8 @@ class CommandRunner:
             if resource in taken or not self._commands.claim(job, connection):
                 job.waits_for = resource
                 return job.log_waiting(f"Waiting for {resource}.")
-            job.waits_for, job.attempt.log_start = None, log.stat().st_size if log.exists() else 0
+            job.waits_for = None
+            job.attempt.log_start = log.stat().st_size if log.exists() else 0
             job.log(_STAGE_MESSAGES[stage][0])
         self._commands.start(job, stage, folder)
 
@@ -384,7 +385,7 @@ class ProgressReader:
         self._reset()
 
     def _reset(self) -> None:
-        self._opening: Event | None = None
+        self._start: Event | None = None
         self._best: tuple[float, int, float] | None = None  # validation loss, step, training loss
         self._before: float | None = None  # the validation loss before training
         self._notes: list[str] = []
@@ -398,15 +399,15 @@ class ProgressReader:
             self._reset()
         for event in events:
             self._take(event)
-        if not (events and self._opening):
+        if not (events and self._start):
             return None
         return ProgressUpdate(
-            self._progress(self._opening, events[-1]["time"]), self._metrics(), [*self._opening["notes"], *self._notes]
+            self._progress(self._start, events[-1]["time"]), self._metrics(), [*self._start["notes"], *self._notes]
         )
 
     def _take(self, event: Event) -> None:
         if event["event"] in ("start", "resume"):
-            self._opening, self._began = event, self._began or event["time"]
+            self._start, self._began = event, self._began or event["time"]
         elif event["event"] == "step":
             self._recent.append(event)
             if event["step"] % (self._given.log_every_n_steps or 1) == 0:
@@ -423,14 +424,14 @@ class ProgressReader:
             if event["early"]:
                 self._notes = [f"Training stopped at step {event['step']}, since the validation loss no longer fell."]
 
-    def _progress(self, opening: Event, time: float) -> Progress:
+    def _progress(self, start: Event, time: float) -> Progress:
         """Summarize the run so far. The percentage stays under 100 until the result is published."""
-        per_epoch = math.ceil(opening["rows"] / (self._given.batch_size or 1))
+        per_epoch = math.ceil(start["rows"] / (self._given.batch_size or 1))
         progress = Progress(steps_per_epoch=per_epoch, elapsed_time=round(time - self._began, 3))
         if self._recent:
             step, seconds = self._recent[-1]["step"], sum(event["seconds"] for event in self._recent)
             progress.steps_completed, progress.epochs_completed = step, step // per_epoch
-            progress.percentage_done = round(99.9 * step / opening["steps"], 4)
+            progress.percentage_done = round(99.9 * step / start["steps"], 4)
             progress.tokens_per_second = round(sum(event["tokens"] for event in self._recent) / (seconds or 1), 1)
             progress.train_loss = progress.last_train_loss = self._recent[-1]["loss"]
         if self._best:
@@ -462,9 +463,7 @@ def _point(event: Event, name: str) -> MetricPoint:
 
 
 class Uploader:
-    """Runs the `track` stage, which sends an ended job's trace to the collector and the rest of its run to its
-    trackers.
-    """
+    """Runs the `track` stage, which sends an ended job's trace and remaining metrics to its trackers."""
 
     def __init__(self, jobs: JobStore, home: Path, trace: Callable[[JobRecord], None] | None) -> None:
         self._jobs, self._home, self._trace = jobs, home, trace

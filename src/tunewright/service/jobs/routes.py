@@ -164,10 +164,7 @@ def add_to_log(attempt: Caller, content: Content) -> None:
 
 
 def _room_for_output(attempt: Attempt, file: Path, settings: Settings) -> int:
-    """Return how many bytes this file of an export may have.
-
-    Merging a quantized model can make it four times as large.
-    """
+    """Return how many bytes this file of an export may have. A merged quantized model can be four times as large."""
     others = [other for other in (attempt.folder.parent / OUTPUT).rglob("*") if other != file]
     models = sum(_size(one) for path in attempt.models.values() for one in model_files(path).values())
     room = int(settings.max_upload_gb * 1e9) + 4 * models - sum(map(_size, others))

@@ -122,10 +122,7 @@ class Hyperparameters(_Parameters):
         return not (self.optimizer or "").startswith("adam_")
 
     def resolved(self) -> Self:
-        """Return a copy with the defaults and a random seed filled in.
-
-        Values that depend on the model or data stay unset.
-        """
+        """Fill in the defaults and a random seed. Values that depend on the model or the data stay unset."""
         train, dpo = TrainSpec(), DpoSpec()
         sft_lr = train.lr if self.uses_lora else 1e-5
         lr = self.learning_rate or (9e-6 if self.training_type == "dpo" else sft_lr)
@@ -188,10 +185,7 @@ class _Tool(BaseModel):
 
 
 def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Check that the SDK could read the tool back.
-
-    Return it unchanged, since the order of its keys reaches the model.
-    """
+    """Check that the SDK could read the tool back. Return it unchanged, since the model sees its keys' order."""
     try:
         _Tool.model_validate(tool)
     except ValidationError as error:

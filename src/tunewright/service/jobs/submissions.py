@@ -188,10 +188,7 @@ def translate(
     prompt_template: str | None,
     chat_prompt_template: str | None,
 ) -> Translation:
-    """Turn hyperparameters into Spec keys, or raise `SpecError`.
-
-    The seed is new each time, unless they are already `resolved`.
-    """
+    """Turn hyperparameters into Spec keys, or raise `SpecError`. Unless they are `resolved`, the seed is random."""
     given = hyperparameters.resolved()
     _check_types(given)
     if given.lora:
@@ -233,10 +230,7 @@ def _check_types(given: Hyperparameters) -> None:
 
 
 def _check_other_keys(given: LoraParameters) -> None:
-    """Check the extra keys of `lora`.
-
-    llama-stack always sends its whole LoRA config, so its layer choices only get a warning.
-    """
+    """Check the extra keys of `lora`. llama-stack always sends its layer choices, so those only get a warning."""
     others = {name: value for name, value in (given.model_extra or {}).items() if value is not None}
     for name in others.keys() - {*_LLAMA_STACKS_LAYERS, "rank"}:
         if name not in ("use_dora", "quantize_base") or others[name]:

@@ -312,10 +312,7 @@ class ModelResolver:
         return folder
 
     def _checked(self, found: ResolvedModel, pinned_url: str) -> Path:
-        """Return a folder of the model's files that matches the store's digests.
-
-        A damaged local copy is fetched again.
-        """
+        """Return a folder of the model's files that matches the store's digests, refetching a damaged copy."""
         digests = self._store.digests(pinned_url)
         if (known := found.custom_fields.get("published_weights")) and known != weights_digest(digests):
             raise ModelError(

@@ -251,10 +251,7 @@ class ToolCallParser:
 
 
 def _typed(text: str, kind: Any) -> Any:
-    """Convert an XML parameter by its schema, since only that tells "7" from 7.
-
-    Templates print Python's True and None.
-    """
+    """Convert an XML parameter by its schema, which alone tells "7" from 7. Templates print Python's True."""
     if kind == "string" or (isinstance(kind, list) and "string" in kind):
         return text
     with suppress(ValueError):

@@ -157,10 +157,7 @@ class ResponseBuilder:
 
 
 def _padded(chunk: Json) -> Json:
-    """Pad an event so that its size does not reveal its token's length.
-
-    The padding is random, so that it does not compress.
-    """
+    """Pad an event with random text, which does not compress, so that its size hides its token's length."""
     lacking = -len(json.dumps(chunk | {"obfuscation": ""})) % _EVENT_BYTES
     return chunk | {"obfuscation": secrets.token_urlsafe(lacking)[:lacking]}
 
