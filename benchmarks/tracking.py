@@ -15,9 +15,8 @@ from service import fill
 
 from tunewright import Run, Spec
 from tunewright.runs.folder import MARKER, RunWriter
-from tunewright.service.home import open_home
-from tunewright.service.telemetry.census import Census
-from tunewright.service.telemetry.prometheus import Counting, Prometheus, metrics
+from tunewright.service.db import open_home
+from tunewright.service.job_metrics import JobMetrics, Prometheus, RequestMetricsMiddleware
 from tunewright.tracking.uploader import uploading
 
 REQUESTS, STEPS = 100_000, 300
@@ -27,7 +26,7 @@ def scrape_ms(home: Path) -> float:
     fill(home, None)
     database, began = open_home(home, None), time.process_time()
     for _ in range(10):
-        assert b'jobs{status="completed"} 90000' in metrics(Prometheus(Census(database))).body
+        assert b'jobs{status="completed"} 90000' in Prometheus(JobMetrics(database)).scrape().body
     return 100 * (time.process_time() - began)
 
 
@@ -38,7 +37,7 @@ async def counting_us(home: Path) -> float:
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})
 
-    counting, began = Counting(app, Prometheus(Census(open_home(home, None)))), time.process_time()
+    counting, began = RequestMetricsMiddleware(app, Prometheus(JobMetrics(open_home(home, None)))), time.process_time()
     for _ in range(REQUESTS):
         await counting({"type": "http", "method": "GET"}, None, send)
     return 1e6 * (time.process_time() - began) / REQUESTS

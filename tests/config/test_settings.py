@@ -16,7 +16,7 @@ from tunewright.errors import SpecError
 from tunewright.models import lora
 from tunewright.models.registry import open_model
 from tunewright.plan import validate
-from tunewright.service.jobs.vetting import vet
+from tunewright.service.child_tasks import vet
 
 from support import tiny
 from support.outside import ROOT

@@ -445,9 +445,9 @@ def test_a_blend_resumes_under_another_layout(checkpoint, blend, tmp_path):
 
 def test_processes_that_read_different_rows_stop():
     rows = [Example(np.arange(3, dtype=np.int32), np.ones(3, bool))]
-    checks.check_same_rows(SimpleNamespace(passes=ModelRunner(None)), 1, rows)
+    checks.check_same_rows(ModelRunner(None), 1, rows)
     with pytest.raises(CheckError, match="different rows"):
-        checks.check_same_rows(SimpleNamespace(passes=SimpleNamespace(most=lambda own: max(own, 0))), 1, rows)
+        checks.check_same_rows(SimpleNamespace(all_reduce_max=lambda own: max(own, 0)), 1, rows)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.columns import Columns
 from tunewright.data.encoder import Encoder
+from tunewright.data.files import RawRow
 from tunewright.errors import DataError, RunError
 from tunewright.evaluation.questions import parse_question, token_limit
 from tunewright.inference.engine import Engine
-from tunewright.service.catalogue.records import Record
 from tunewright.training.samples import PROMPTS
 
 from support import tiny
@@ -187,7 +187,7 @@ def test_the_limit_allows_for_a_long_reference(checkpoint, tmp_path, caplog):
 
 def test_the_default_limit_allows_for_reasoning_and_the_context(checkpoint):
     def limit(asked, reasoning, words, prompt_tokens=10):
-        record = Record(1, chat_row("cost", f"<think>{' net' * reasoning}</think>{' cash' * words}"))
+        record = RawRow(1, chat_row("cost", f"<think>{' net' * reasoning}</think>{' cash' * words}"))
         return token_limit(parse_question(record, Columns({})), asked, encoder, prompt_tokens)
 
     encoder = Encoder(checkpoint("llama"), tunewright.Spec().data)

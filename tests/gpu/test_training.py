@@ -70,7 +70,7 @@ def test_cached_generation_picks_the_best_token_to_within_rounding(checkpoint, t
     folder = checkpoint(name)
     model, (examples, pack) = open_model(folder, tiny.spec_for(folder), CUDA), tiny.packer(folder, text_file)
     model.load(None, torch.bfloat16, CUDA)
-    for example, answer in zip(examples, model.generate(pack(examples), 12, stop=(), pack_tokens=300), strict=True):
+    for example, answer in zip(examples, model.generate(pack(examples), 12, stop=(), prefill_tokens=300), strict=True):
         ids = np.append(example.ids, answer[:-1])
         logits = model.logits(model(pack([Example(ids, np.zeros(len(ids), bool))])).hidden[-12:]).float()
         assert (logits.amax(1) - logits[range(12), answer]).max() < 0.1

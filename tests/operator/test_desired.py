@@ -13,7 +13,7 @@ from sqlalchemy import make_url
 from tunewright.launch.kubernetes.settings import Cluster
 from tunewright.operator.chart import crd
 from tunewright.operator.spec import ReconcileError
-from tunewright.service.catalogue.reading import read_catalogue
+from tunewright.service.catalogue.schemas import read_catalogue
 
 from support.manifests import IMAGE, NAME, RELEASES, SECRETS, container, everything, of_kind, plan, sample, secret
 from support.outside import command_after, shared

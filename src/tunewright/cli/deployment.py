@@ -13,7 +13,7 @@ from tunewright.cli import options
 from tunewright.cli.options import Json, training_spec
 from tunewright.cli.output import print_json, say
 from tunewright.runs import atomic
-from tunewright.service.settings import DEFAULT_HOME, Settings
+from tunewright.service.server import DEFAULT_HOME, Settings
 
 slurm_app = Typer(help="Submit jobs to a Slurm cluster, and follow them.", no_args_is_help=True)
 pod_app = Typer(help="Internal: the commands that run in the service's training pods on Kubernetes.")
@@ -211,9 +211,9 @@ def vet(
     notes: Annotated[Path, Argument(help="The JSON file to which warnings are written.")],
 ) -> None:
     """Internal: validate a service job's settings and data."""
-    from tunewright.service.jobs import vetting
+    from tunewright.service import child_tasks
 
-    atomic.write_text(notes, json.dumps(vetting.vet(tunewright.Spec.load(config))))
+    atomic.write_text(notes, json.dumps(child_tasks.vet(tunewright.Spec.load(config))))
 
 
 def export_job(
@@ -222,9 +222,9 @@ def export_job(
     out: Annotated[Path, Option(help="The folder to write.")],
 ) -> None:
     """Internal: export the files that a service job publishes."""
-    from tunewright.service.jobs import vetting
+    from tunewright.service import child_tasks
 
-    vetting.export_job(run, out, to)
+    child_tasks.export_job(run, out, to)
 
 
 @pod_app.command("fetch")

@@ -21,7 +21,7 @@ from tunewright.data.dataset import fingerprint
 from tunewright.data.encoder import Encoder
 from tunewright.data.report import DataReport
 from tunewright.distributed.world import launched_size
-from tunewright.errors import Conflict, ModelError, RoundedAway, RunError, SpecError
+from tunewright.errors import Conflict, DiskFull, ModelError, RoundedAway, RunError, SpecError
 from tunewright.exporting.export import export
 from tunewright.models import lora
 from tunewright.models.registry import open_model
@@ -215,7 +215,7 @@ def check_disk_space(needs: Iterable[DiskNeed]) -> None:
         folder, total = shared[0][1], sum(size for *_, size in shared)
         if total > (free := shutil.disk_usage(folder).free):
             parts = ", ".join(f"{decimal(size)} for {what}" for what, _, size in shared if size)
-            raise RunError(
+            raise DiskFull(
                 f"{folder} has {decimal(free)} free, and these steps need {decimal(total)} ({parts}). "
                 "Make room, or leave out a step: try does not need merge."
             )

@@ -16,8 +16,8 @@ from tunewright.operator.inputs import (
     wandb_key,
 )
 from tunewright.operator.spec import Customizer, Section
-from tunewright.service.catalogue.ngc import equivalent
-from tunewright.service.catalogue.objects import NewTarget
+from tunewright.service.catalogue.schemas import NewTarget
+from tunewright.service.catalogue.storage import ngc_equivalent
 from tunewright.tracking.tracker import TRACKER_PREFIXES
 
 _OPEN_ACCESS = (
@@ -201,7 +201,7 @@ def _model_notes(resource: Customizer, inputs: Inputs) -> Iterator[str]:
 def _ngc_models(resource: Customizer, inputs: Inputs) -> dict[str, str | None]:
     """Return each ngc:// URI in the catalogue, with its equivalent on Hugging Face if one is known."""
     uris = [target.model_uri or "" for target in _targets(resource, inputs)]
-    return {uri: equivalent(uri) for uri in uris if uri.startswith("ngc://")}
+    return {uri: ngc_equivalent(uri) for uri in uris if uri.startswith("ngc://")}
 
 
 def _targets(resource: Customizer, inputs: Inputs) -> Sequence[NewTarget]:

@@ -27,7 +27,7 @@ from tunewright.operator.spec import (
     Section,
     first_problem,
 )
-from tunewright.service.catalogue.reading import Declared, parse_yaml, read_catalogue
+from tunewright.service.catalogue.schemas import CatalogueFile, parse_yaml, read_catalogue
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Inputs:
     def pvc(self, name: str) -> Manifest | None:
         return self.found.get((PVC, name))
 
-    def catalogue(self, resource: Customizer) -> tuple[str, Declared] | None:
+    def catalogue(self, resource: Customizer) -> tuple[str, CatalogueFile] | None:
         """Return the text for `--models`, and what it declares. Checking it here keeps a bad edit from any server."""
         if not (named := resource.spec.catalogue):
             return None
@@ -120,7 +120,7 @@ class Inputs:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_catalogue(data: tuple[tuple[str, str], ...]) -> tuple[str, Declared]:
+def _parse_catalogue(data: tuple[tuple[str, str], ...]) -> tuple[str, CatalogueFile]:
     text = yaml.safe_dump({"apiVersion": "v1", "kind": "ConfigMap", "data": dict(data)}, width=2**20)
     return text, read_catalogue(text)
 

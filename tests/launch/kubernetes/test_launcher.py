@@ -22,10 +22,8 @@ from tunewright.launch.kubernetes.launcher import job_state
 from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN_VARIABLE, URL_VARIABLE, CallbackClient, Uploader
 from tunewright.launch.kubernetes.settings import NEEDS_GPU, PVC, SERVER_RULES, VOLCANO_JOB, Cluster
 from tunewright.runs.folder import MARKER, Run, RunWriter
-from tunewright.service.jobs import workspaces
+from tunewright.service.jobs import outputs
 from tunewright.service.jobs.commands import Commands
-from tunewright.service.jobs.ledger import Ledger
-from tunewright.service.jobs.queue import Queue
 from tunewright.training import hardware
 
 from support import jobs, volcano
@@ -45,7 +43,7 @@ def zone(name):
 class Service:
     def __init__(self, api, cluster, home):
         self.api, self.cluster, self.home = api, cluster, home
-        self.commands: Commands = api.parts[Queue]._commands
+        self.commands: Commands = api.services.commands
 
     def submit(self, nodes=1, files=None, **config):
         option = {"training_type": "sft", "finetuning_type": "lora", "micro_batch_size": 1, "num_gpus": 2}
@@ -181,7 +179,10 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     service, tmp_path, monkeypatch, checkpoint
 ):
     files = {"training/rows.jsonl": jobs.lines(jobs.ROWS), "images/é %?#.png": b"x" * 999, "empty": b""}
-    job, cleaning = service.submit(files=files), (service.api.parts[Ledger], service.commands._kubernetes, service.home)
+    job, cleaning = (
+        service.submit(files=files),
+        (service.api.services.jobs, service.commands._kubernetes, service.home),
+    )
     (pod,), there = service.pods(job), service.home / "jobs" / job
     service.link(pod, monkeypatch)
     (tmp_path / ".data.partial/training").mkdir(parents=True)
@@ -211,7 +212,7 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     assert "nvidia.com/gpu" in [one["key"] for one in pod["spec"]["tolerations"]]
     with pytest.raises(RunError, match="401"):
         uploader._server.log(b"late")
-    workspaces.remove_old(*cleaning)
+    outputs.remove_old_workspaces(*cleaning)
     assert "deletionTimestamp" not in service.find(PVC, job)[0]["metadata"]
     service.link(pod, monkeypatch)
     monkeypatch.setattr(in_pod, "CHUNK_BYTES", 1000)
@@ -220,7 +221,7 @@ def test_pods_exchange_files_and_the_result_is_published_before_the_clean_up(
     Uploader(CallbackClient(), tmp_path).send_output()
     service.end(pod, 0)
     repository = jobs.completed(service.api, job)["output_model"].partition("@")[0]
-    workspaces.remove_old(*cleaning)
+    outputs.remove_old_workspaces(*cleaning)
     eventually(lambda: not any(service.find(kind, job) for kind in (PVC, VOLCANO_JOB, "Pod", "Secret")))
     assert service.api.get(f"/v1/hf/{repository}/resolve/{job}/weights", follow_redirects=True).content == content
 
@@ -271,7 +272,7 @@ def test_without_volcano_a_plain_job_restarts_after_an_eviction_and_fails_of_its
 
 
 def test_a_full_workspace_fails_the_job_and_is_kept_while_it_has_a_checkpoint(service, monkeypatch, tmp_path):
-    job, ledger = service.submit(), service.api.parts[Ledger]
+    job, ledger = service.submit(), service.api.services.jobs
     (tmp_path / "marker").write_text("3")
     for _ in range(2):
         (pod,) = service.pods(job)
@@ -283,12 +284,12 @@ def test_a_full_workspace_fails_the_job_and_is_kept_while_it_has_a_checkpoint(se
     assert "workspacePVC.size" in last["detail"]
 
     def is_kept():
-        workspaces.remove_old(ledger, service.commands._kubernetes, service.home)
+        outputs.remove_old_workspaces(ledger, service.commands._kubernetes, service.home)
         return job in service.commands._kubernetes.workspaces()
 
     eventually(lambda: ledger.get(job).stage == "kept")
     assert is_kept()
-    assert not workspaces._is_worth_keeping(ledger.get(job), tmp_path)  # a home with no checkpoint
+    assert not outputs._is_worth_keeping(ledger.get(job), tmp_path)  # a home with no checkpoint
     with ledger.editing(job) as (stored, _):
         stored.status = "cancelled"
     assert is_kept()
