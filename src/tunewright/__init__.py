@@ -8,53 +8,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tunewright.benchmark.debug_model import shrink
-    from tunewright.benchmark.run import bench
-    from tunewright.config.recipes import recipe, recipes
-    from tunewright.config.spec import Spec
-    from tunewright.cookbook.demo import demo
-    from tunewright.cookbook.steps import run_cookbook, submit_cookbook
-    from tunewright.data.inspection import check_data, show_data
-    from tunewright.errors import TunewrightError
-    from tunewright.evaluation.evaluate import evaluate
-    from tunewright.evaluation.metrics import score
-    from tunewright.exporting.export import export
-    from tunewright.inference.engine import ask, generate
-    from tunewright.launch.slurm import Jobs, Slurm
-    from tunewright.operator import operate
-    from tunewright.runs.folder import Run
-    from tunewright.service.server import serve
-    from tunewright.tracking.uploader import track
-    from tunewright.training.launch import submit_training, train
-    from tunewright.training.planning import plan_training
-
-__all__ = [
-    "Jobs",
-    "Run",
-    "Slurm",
-    "Spec",
-    "TunewrightError",
-    "ask",
-    "bench",
-    "check_data",
-    "demo",
-    "evaluate",
-    "export",
-    "generate",
-    "operate",
-    "plan_training",
-    "recipe",
-    "recipes",
-    "run_cookbook",
-    "score",
-    "serve",
-    "show_data",
-    "shrink",
-    "submit_cookbook",
-    "submit_training",
-    "track",
-    "train",
-]
+    from tunewright.benchmark.debug_model import shrink as shrink
+    from tunewright.benchmark.run import bench as bench
+    from tunewright.config.recipes import recipe as recipe
+    from tunewright.config.recipes import recipes as recipes
+    from tunewright.config.spec import Spec as Spec
+    from tunewright.cookbook.demo import demo as demo
+    from tunewright.cookbook.steps import run_cookbook as run_cookbook
+    from tunewright.cookbook.steps import submit_cookbook as submit_cookbook
+    from tunewright.data.inspection import check_data as check_data
+    from tunewright.data.inspection import show_data as show_data
+    from tunewright.errors import TunewrightError as TunewrightError
+    from tunewright.evaluation.evaluate import evaluate as evaluate
+    from tunewright.evaluation.metrics import score as score
+    from tunewright.exporting.export import export as export
+    from tunewright.inference.engine import ask as ask
+    from tunewright.inference.engine import generate as generate
+    from tunewright.launch.slurm import Jobs as Jobs
+    from tunewright.launch.slurm import Slurm as Slurm
+    from tunewright.operator import operate as operate
+    from tunewright.runs.folder import Run as Run
+    from tunewright.service.server import serve as serve
+    from tunewright.tracking.uploader import track as track
+    from tunewright.training.launch import submit_training as submit_training
+    from tunewright.training.launch import train as train
+    from tunewright.training.planning import plan_training as plan_training
 
 _HOMES = {
     "Jobs": "launch.slurm",
@@ -83,6 +61,7 @@ _HOMES = {
     "track": "tracking.uploader",
     "train": "training.launch",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
