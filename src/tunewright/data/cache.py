@@ -26,9 +26,8 @@ from tunewright.data.files import file_digest
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF;
-    CREATE TABLE examples (ids BLOB, loss_mask BLOB, details TEXT);
-    CREATE TABLE others (example INTEGER, is_rejected INTEGER, ids BLOB, loss_mask BLOB, details TEXT);
-    CREATE INDEX others_by_example ON others (example);
+    CREATE TABLE sequences (example INTEGER, is_rejected INTEGER, ids BLOB, loss_mask BLOB, details TEXT);
+    CREATE INDEX sequences_by_example ON sequences (example);
     CREATE TABLE keys (origin TEXT, prompt BLOB, document BLOB);
     CREATE TABLE images (path BLOB PRIMARY KEY, status TEXT);
     CREATE TABLE summary (content TEXT);
@@ -47,8 +46,8 @@ def entry_path(files: Iterable[Path], *settings: object) -> Path:
 
 
 @contextmanager
-def writing_entry(entry: Path) -> Iterator[Path]:
-    """Yield a temporary file to fill and keep open. It becomes the entry, or is deleted if the cache is read-only."""
+def writing_entry(entry: Path) -> Iterator["ExampleStore"]:
+    """Yield an empty store, which stays open. Its file becomes the entry, or is deleted if the cache is read-only."""
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _evict(entry.parent)
@@ -57,7 +56,10 @@ def writing_entry(entry: Path) -> Iterator[Path]:
         descriptor, name = tempfile.mkstemp(".partial")
     draft = Path(name)
     try:
-        yield draft
+        store = ExampleStore(sqlite3.connect(draft, check_same_thread=False))
+        store.connection.executescript(_SCHEMA)
+        yield store
+        store.connection.commit()
         os.fsync(descriptor)
         with suppress(OSError):
             draft.replace(entry)
@@ -100,16 +102,10 @@ def file_signature(path: bytes) -> str:
 
 
 class ExampleStore:
-    """One cache entry. Its "others" table holds the earlier turns and rejected sides of its examples."""
+    """One cache entry. An example has a row in "keys", and one in "sequences" for each of its sequences."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self._lock = connection, threading.Lock()
-
-    @classmethod
-    def create(cls, file: Path) -> Self:
-        connection = sqlite3.connect(file, check_same_thread=False)
-        connection.executescript(_SCHEMA)
-        return cls(connection)
+        self.connection, self._lock = connection, threading.Lock()
 
     @classmethod
     def open(cls, file: Path) -> Self | None:
@@ -117,57 +113,46 @@ class ExampleStore:
         with suppress(sqlite3.Error, ValueError):
             uri = f"{file.absolute().as_uri()}?mode=ro&immutable=1"
             store = cls(sqlite3.connect(uri, uri=True, check_same_thread=False))
-            images = store._query("SELECT * FROM images")
-            if store._query("PRAGMA quick_check") == [("ok",)] and all(
-                file_signature(path) == old for path, old in images
-            ):
+            images = store.query("SELECT * FROM images")
+            is_intact = store.query("PRAGMA quick_check") == [("ok",)]
+            if is_intact and all(file_signature(path) == old for path, old in images):
                 with suppress(OSError):
                     os.utime(file)  # the cache evicts what was used longest ago
                 return store
         return None
 
     def __del__(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
     def add(self, example: Example, prompt: str | None, document: str | None) -> None:
         """Store an example, with short hashes of its prompt (or else its tokens) and its document."""
-        columns = _serialize(example)
-        keys = [
-            _short_hash(prompt.encode() if prompt else columns[0]),
-            document and _short_hash(ascii(document).encode()),
-        ]
-        number = self._connection.execute("INSERT INTO examples VALUES (?, ?, ?)", columns).lastrowid
-        others = (other for other in flatten_examples([example]) if other is not example)
-        values = ((number, other is example.rejected, *_serialize(other)) for other in others)
-        self._connection.executemany("INSERT INTO others VALUES (?, ?, ?, ?, ?)", values)
         origin = example.origin.encode(errors="replace").decode()  # a file's name need not be UTF-8
-        self._connection.execute("INSERT INTO keys VALUES (?, ?, ?)", (origin, *keys))
+        asked = _short_hash(prompt.encode() if prompt else example.ids.astype("<i4").tobytes())
+        keys = origin, asked, document and _short_hash(ascii(document).encode())
+        number = self.connection.execute("INSERT INTO keys VALUES (?, ?, ?)", keys).lastrowid
+        values = ((number, one is example.rejected, *_serialize(one)) for one in flatten_examples([example]))
+        self.connection.executemany("INSERT INTO sequences VALUES (?, ?, ?, ?, ?)", values)
 
     def add_images(self, images: Iterable[tuple[bytes, str]]) -> None:
-        self._connection.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images)
+        self.connection.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images)
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        self._connection.execute("INSERT INTO summary VALUES (?)", (json.dumps(summary),))
-        self._connection.commit()
+    def add_summary(self, summary: dict[str, Any]) -> None:
+        self.connection.execute("INSERT INTO summary VALUES (?)", (json.dumps(summary),))
 
-    @property
-    def summary(self) -> dict[str, Any]:
-        return json.loads(self._query("SELECT * FROM summary")[0][0])
-
-    def keys(self, kind: str) -> list[Any]:
-        """Return one column of the "keys" table, in the order of the examples."""
-        return [key for (key,) in self._query(f"SELECT {kind} FROM keys ORDER BY rowid")]
+    def contents(self) -> tuple["CachedExamples", dict[str, Any]]:
+        """Return all of the examples, and the summary."""
+        ((count, summary),) = self.query("SELECT (SELECT count(*) FROM keys), content FROM summary")
+        return CachedExamples(self, range(count)), json.loads(summary)
 
     def example(self, index: int) -> Example:
-        (own,) = self._query("SELECT * FROM examples WHERE rowid = ?", index + 1)
-        others = self._query("SELECT * FROM others WHERE example = ? ORDER BY rowid", index + 1)
-        earlier = tuple(_deserialize(*columns) for _, is_rejected, *columns in others if not is_rejected)
-        rejected = next((_deserialize(*columns) for _, is_rejected, *columns in others if is_rejected), None)
-        return replace(_deserialize(*own), earlier=earlier, rejected=rejected) if others else _deserialize(*own)
+        rows = self.query("SELECT * FROM sequences WHERE example = ? ORDER BY rowid", index + 1)
+        *earlier, own = (_deserialize(*columns) for _, is_rejected, *columns in rows if not is_rejected)
+        rejected = next((_deserialize(*columns) for _, is_rejected, *columns in rows if is_rejected), None)
+        return replace(own, earlier=tuple(earlier), rejected=rejected)
 
-    def _query(self, statement: str, *values: object) -> list[Any]:
+    def query(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
-            return self._connection.execute(statement, values).fetchall()
+            return self.connection.execute(statement, values).fetchall()
 
 
 class CachedExamples(Sequence[Example]):
@@ -178,9 +163,6 @@ class CachedExamples(Sequence[Example]):
 
     def __len__(self) -> int:
         return len(self._indices)
-
-    def __iter__(self) -> Iterator[Example]:
-        return map(self._store.example, self._indices)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -198,8 +180,8 @@ class CachedExamples(Sequence[Example]):
 
     def keys(self, kind: str) -> list[Any]:
         """Return each example's "origin", or the hash of its "prompt" or "document"."""
-        keys = self._store.keys(kind)
-        return [keys[index] for index in self._indices]
+        rows = self._store.query(f"SELECT {kind} FROM keys ORDER BY rowid")
+        return [rows[index][0] for index in self._indices]
 
 
 def _serialize(example: Example) -> tuple[bytes, bytes, str]:

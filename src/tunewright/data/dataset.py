@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, get_args
 
@@ -142,18 +142,17 @@ def read_examples(
 ) -> tuple[CachedExamples, DataReport]:
     """Return a data set's examples and report, from the cache unless anything that decides them has changed."""
     source, kind = find_rows(path, encoder.data.format, split), kind or RowKind()
-    entry = cache.entry_path(
-        [*source.files.values(), *encoder.files], list(source.files), encoder.settings, asdict(kind)
-    )
+    files = [*source.files.values(), *encoder.files]
+    entry = cache.entry_path(files, list(source.files), encoder.settings, asdict(kind))
     if not (store := ExampleStore.open(entry)):
         try:
-            with cache.writing_entry(entry) as draft:
-                _fill_store(store := ExampleStore.create(draft), source, encoder, kind)
+            with cache.writing_entry(entry) as store:
+                _fill_store(store, source, encoder, kind)
         except (sqlite3.Error, OSError) as error:
             remedy = "Make room there, or name another folder in TUNEWRIGHT_CACHE"
             raise DataError(f"Cannot keep the encoded rows in {entry.parent}: {error}. {remedy}.") from None
-    summary = store.summary
-    examples, notes = CachedExamples(store, range(summary.pop("examples"))), summary["notes"]
+    examples, summary = store.contents()
+    notes = summary["notes"]
     if source.left_out or len(source.files) > 1:
         others = f", and not {_abbreviate(source.left_out, 10)}" if source.left_out else ""
         notes.append(f"Read {_abbreviate(list(source.files), 10)} from {path}{others}.")
@@ -164,53 +163,58 @@ def read_examples(
 
 
 def _fill_store(store: ExampleStore, source: DataSource, encoder: Encoder, kind: RowKind) -> None:
-    """Encode every row into the store, and finish it with the report."""
-    counts, totals, lengths = RowCounts(), Counter[str](), list[int]()
+    """Encode every row into the store, and add the report as its summary."""
+    counts = RowCounts()
+
+    def store_rows() -> Iterator[list[Example]]:
+        logged_at = time.monotonic()
+        for number, row in enumerate(encode_source(source, encoder, kind), start=1):
+            store.add_images(row.images)
+            counts.add(row)
+            if time.monotonic() > logged_at + _PROGRESS_SECONDS:
+                _log.info(f"Encoded {number:,} rows of {source.name}.")
+                logged_at = time.monotonic()
+            for piece in row.pieces:  # a long text's pieces are one document, so they are held out together
+                store.add(piece, row.prompt, row.document or (f"row {number}" if len(row.pieces) > 1 else None))
+            if not row.skipped:
+                yield row.pieces
+
+    report = build_report(source.name, store_rows(), [counts])
+    store.add_summary(asdict(report) | {"notes": [*counts.describe_notes(), *report.notes]})
+
+
+def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[RowCounts]) -> DataReport:
+    """Report on the usable rows, each given as its pieces. `counts` are read only once `rows` is exhausted."""
+    totals, lengths = Counter[str](), list[int]()
     origins, repeats = dict[bytes, str](), list[str]()
-    logged_at = time.monotonic()
-    for number, row in enumerate(encode_source(source, encoder, kind), start=1):
-        store.add_images(row.images)
-        counts.add(row)
-        if time.monotonic() > logged_at + _PROGRESS_SECONDS:
-            _log.info(f"Encoded {number:,} rows of {source.name}.")
-            logged_at = time.monotonic()
-        if row.skipped:
-            continue
-        for piece in row.pieces:  # a long text's pieces are one document, so they are held out together
-            store.add(piece, row.prompt, row.document or (f"row {number}" if len(row.pieces) > 1 else None))
-        for example in flatten_examples(row.pieces):
+    for pieces in rows:
+        for example in flatten_examples(pieces):
             lengths.append(len(example))
             totals["targets"] += int(example.loss_mask.sum())
-        first = row.pieces[0]
-        totals.update(examples=len(row.pieces), pairs=bool(first.rejected), images=len(first.images))
-        if (key := _digest(row.pieces).digest()[:12]) in origins:
+        first = pieces[0]
+        totals.update(rows=1, pairs=bool(first.rejected), images=len(first.images))
+        if (key := _digest(pieces).digest()[:12]) in origins:
             repeats.append(f"{first.origin} repeats {origins[key]}")
         origins.setdefault(key, first.origin)
-
-    notes = counts.describe_notes()
-    if repeats:
-        notes.append(f"Duplicates are kept, {len(repeats):,} in all: {_abbreviate(repeats)}.")
-    percentiles = length_percentiles(lengths)
-    report = DataReport(
-        path=source.name,
-        rows=counts.kept,
-        skipped=tuple(counts.skipped),
+    skipped = tuple(row for part in counts for row in part.skipped)
+    columns = sum((Counter(dict(part.columns.most_common(8))) for part in counts), Counter[str]())
+    answers = sum((part.answers for part in counts), Counter[str]())
+    return DataReport(
+        path=path,
+        rows=totals["rows"],
+        skipped=skipped,
         tokens=sum(lengths),
         supervised_tokens=totals["targets"],
-        longest=percentiles["longest"],
+        longest=max(lengths, default=0),
         images=totals["images"],
-        notes=tuple(notes),
-        lengths=percentiles,
-        columns=dict(counts.columns.most_common(8)),
+        notes=(f"Duplicates are kept, {len(repeats):,} in all: {_abbreviate(repeats)}.",) if repeats else (),
+        lengths={name: int(np.percentile(lengths or [0], at, method="nearest")) for name, at in _PERCENTILES.items()},
+        columns=dict(columns),
         preference_pairs=totals["pairs"],
         duplicates=len(repeats),
-        answers=dict(sorted(counts.answers.items())),
+        answers=dict(sorted(answers.items())),
+        skipped_reasons=skip_reasons(skipped),
     )
-    store.finish(asdict(report) | {"examples": totals["examples"]})
-
-
-def length_percentiles(lengths: Sequence[int]) -> dict[str, int]:
-    return {name: int(np.percentile(lengths or [0], at, method="nearest")) for name, at in _PERCENTILES.items()}
 
 
 def fingerprint(examples: Sequence[Example]) -> str:

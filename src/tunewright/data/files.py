@@ -35,6 +35,7 @@ _NOT_TEXT = {
     _GZIP: "gzipped, and what it holds cannot be read from inside gzip. Unzip it",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
 }
+_WORKERS = min(os.cpu_count() or 1, 8)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -217,12 +218,12 @@ def _line_ends(text: str) -> int:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Report an `OSError` as a `DataError` that names the file."""
     try:
         yield
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
 
 
 def first_bytes(path: Path) -> bytes:
@@ -235,14 +236,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def threaded_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Map in order on several threads, taking only a few items ahead. Tokenizers and image codecs release the GIL."""
-    workers = min(os.cpu_count() or 1, 8)
+def threaded_map(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int = _WORKERS, ahead: int = 2
+) -> Iterator[Result]:
+    """Map in order on threads, each of which stays `ahead` by a few items. Tokenizers and codecs release the GIL."""
     pool, pending = ThreadPoolExecutor(workers), deque[Future[Result]]()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > 2 * workers:
+            if len(pending) > ahead * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -9,15 +9,7 @@ from pathlib import Path
 from tunewright.config import hub
 from tunewright.config.spec import Spec
 from tunewright.data import dataset, loader
-from tunewright.data.corpus.preview import (
-    CHECK_BUDGET,
-    CorpusOpener,
-    check_preview,
-    held_out_share,
-    preview_corpora,
-    preview_validation,
-    report_on,
-)
+from tunewright.data.corpus.preview import CHECK_BUDGET, CorpusOpener, check_preview, report_on
 from tunewright.data.dataset import check_given_args, with_template_args
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.report import DataReport
@@ -42,9 +34,11 @@ class ShownRow:
 
 def check_data(spec: Spec) -> DataReport:
     """Count what `spec.data.path` holds for `spec.model`, and name every row that training would skip."""
+    pinned, folder = loader.pin_data(spec), hub.locate(spec.model, weights=False)
     if is_streaming(spec):
-        return _check_streamed(loader.pin_data(spec), hub.locate(spec.model, weights=False))
-    report = dataset.read_split(spec, encoder := _encoder(spec)).report
+        return _check_streamed(pinned, folder)
+    encoder = Encoder(folder, spec.data)
+    report = dataset.read_split(spec, encoder).report
     check_given_args(report, encoder)
     causes = (dataset.objective_mismatch(spec, part) for part in (report, report.validation) if part)
     return replace(report, notes=(*report.notes, *filter(None, causes)))
@@ -52,15 +46,19 @@ def check_data(spec: Spec) -> DataReport:
 
 def show_data(spec: Spec) -> Iterator[ShownRow]:
     """Yield every row's tokens and loss mask, in file order. Streamed documents come in training order."""
-    encoder = _encoder(spec)
+    loader.pin_data(spec)
+    folder = hub.locate(spec.model, weights=False)
+    encoder = Encoder(folder, spec.data)
     if is_streaming(spec):
-        documents = _streamed_documents(spec, hub.locate(spec.model, weights=False))
-        yield from (_shown(encoder, document.line, document.file, document, None) for document in documents)
+        opener = CorpusOpener(spec, folder, date.today())
+        for name in spec.data.blend or [spec.data.path]:
+            samples = opener.open(name, RowCounts(), share=opener.held_out_share).one_epoch()
+            most = CHECK_BUDGET[0] if spec.data.format == "mock" else None  # mock data has no end
+            for document in chain.from_iterable(islice(samples, most)):
+                yield _shown(encoder, document.line, document.file, document, None)
     else:
-        rows = encode_source(
-            find_rows(spec.data.path, spec.data.format), encoder, RowKind(objective_of(spec).takes_pairs)
-        )
-        for row in rows:
+        source = find_rows(spec.data.path, spec.data.format)
+        for row in encode_source(source, encoder, RowKind(objective_of(spec).takes_pairs)):
             yield _shown(encoder, row.line, row.file, row.example, row.skipped.reason if row.skipped else None)
 
 
@@ -73,27 +71,14 @@ def _shown(encoder: Encoder, line: int, file: str, example: Example | None, prob
     return ShownRow(line, ids, loss_mask, pieces, problem, rejected, file, earlier)
 
 
-def _encoder(spec: Spec) -> Encoder:
-    loader.pin_data(spec)
-    return Encoder(hub.locate(spec.model, weights=False), spec.data)
-
-
 def _check_streamed(spec: Spec, folder: Path) -> DataReport:
     opener = CorpusOpener(spec, folder, date.today())
-    previews = preview_corpora(spec, opener, CHECK_BUDGET)
+    previews = opener.preview_training(CHECK_BUDGET)
     if len(previews) > 1:  # their sum would hide a corpus with no usable row
         for preview in previews:
             check_preview(spec, preview, begun=False)
-    held_out = preview_validation(spec, opener, previews, begun=True) if previews[0].first else []
+    held_out = opener.preview_validation(previews, begun=True) if previews[0].first else []
     report = report_on(previews)
     if opener.encoder and not objective_of(spec).trains_on_every_token:
         report = with_template_args(report, opener.encoder)
     return replace(report, validation=report_on(held_out) if held_out else None)
-
-
-def _streamed_documents(spec: Spec, folder: Path) -> Iterator[Example]:
-    """Yield the first epoch's documents, of one corpus after another."""
-    opener = CorpusOpener(spec, folder, date.today())
-    for name in spec.data.blend or [spec.data.path]:
-        samples = opener.open(name, RowCounts(), share=held_out_share(spec)).one_epoch()
-        yield from chain.from_iterable(islice(samples, CHECK_BUDGET[0] if spec.data.format == "mock" else None))

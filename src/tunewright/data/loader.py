@@ -11,25 +11,17 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tunewright.config.spec import Spec, TrainSpec
 from tunewright.data import dataset
 from tunewright.data.columns import Columns
-from tunewright.data.corpus.preview import (
-    TRAINING_BUDGET,
-    CorpusOpener,
-    check_preview,
-    examples_in,
-    preview_corpora,
-    preview_validation,
-    report_on,
-)
-from tunewright.data.corpus.streams import Blend, SampleStream
+from tunewright.data.corpus.preview import TRAINING_BUDGET, CorpusOpener, check_preview, examples_in, report_on
+from tunewright.data.corpus.streams import Blend, Corpus
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.packing import prefetched
 from tunewright.data.report import DataReport, describe_skipped, require_rows
-from tunewright.data.sources import DataSource, check_streaming, find_corpus, find_rows, is_streaming, validation_format
+from tunewright.data.sources import DataSource, check_streaming, find_corpus, is_streaming, validation_format
 from tunewright.data.vision import Media, Vision
 from tunewright.errors import SpecError
 from tunewright.runs.folder import Event
@@ -44,22 +36,12 @@ class Batch:
     fields: dict[str, Any] = field(default_factory=dict)  # for the step's event
 
 
-class DataLoader(Protocol):
-    def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
-        """Yield the batches of the steps after `done`. Earlier steps' `events` only make resuming faster."""
-
-    def count(self, train: TrainSpec) -> int:
-        """Count the rows or samples in an epoch. A stream has one epoch, as long as the run."""
-
-    def fingerprint(self) -> str: ...
-
-
 @dataclass(frozen=True)
 class TrainingData:
     encoder: Encoder | None  # None if the data is already tokenized
     training: Sequence[Example]  # for checks and planning: every example, or the first ones of a stream
     validation: Sequence[Example]
-    loader: DataLoader
+    loader: "ShuffledLoader | StreamingLoader"
 
     @property
     def vision(self) -> Vision | None:
@@ -92,7 +74,7 @@ def _read_streamed(spec: Spec, folder: Path, today: date, begun: bool) -> tuple[
     if not spec.train.max_steps or spec.train.epochs:
         raise SpecError("Data that streams is not counted first, so set train.max_steps, and not train.epochs.")
     opener, weights = CorpusOpener(spec, folder, today), list(spec.data.blend.values())
-    previews = preview_corpora(spec, opener, TRAINING_BUDGET)
+    previews = opener.preview_training(TRAINING_BUDGET)
     reports = [report_on([preview]) for preview in previews]
     for preview in previews:
         check_preview(spec, preview, begun)
@@ -104,12 +86,9 @@ def _read_streamed(spec: Spec, folder: Path, today: date, begun: bool) -> tuple[
     rows = examples_in(previews)
     digest = hashlib.sha256(json.dumps([opener.sizes, weights, dataset.fingerprint(rows)]).encode()).hexdigest()
     stream = Blend([preview.corpus for preview in previews], weights) if weights else previews[0].corpus
-    validation = examples_in(preview_validation(spec, opener, previews, begun))
-    lengths = [
-        [len(example) for example in flatten_examples(sample)] for preview in previews for sample in preview.first
-    ]
-    loader = StreamingLoader(stream, digest, lengths)
-    return TrainingData(opener.encoder, rows, validation, loader), reports
+    validation = examples_in(opener.preview_validation(previews, begun))
+    lengths = [list(map(len, flatten_examples(sample))) for preview in previews for sample in preview.first]
+    return TrainingData(opener.encoder, rows, validation, StreamingLoader(stream, digest, lengths)), reports
 
 
 def data_notes(spec: Spec, data: TrainingData, reports: list[DataReport]) -> Iterator[str]:
@@ -127,40 +106,27 @@ def data_notes(spec: Spec, data: TrainingData, reports: list[DataReport]) -> Ite
 def pin_data(spec: Spec) -> Spec:
     """Give the spec's data absolute paths and hub commits. This finds mistakes before the model is downloaded."""
     Columns.of(spec.data)  # checks the mapping and the templates
-    if is_streaming(spec):
-        return _pin_corpora(spec)
-    return spec.updated({key: source.name for key, source in data_sources(spec).items()})
-
-
-def _pin_corpora(spec: Spec) -> Spec:
-    data, names = spec.data, {name: source.name for name, source in _corpus_sources(spec).items()}
-    if len(set(names.values())) < len(names):
+    pinned = {key: source.name for key, source in data_sources(spec).items()}
+    blend = {pinned.pop(f"data.blend.{name}"): weight for name, weight in spec.data.blend.items()}
+    if len(blend) < len(spec.data.blend):
         raise SpecError("data.blend names the same data twice. Name it once, with the sum of its weights.")
-    if isinstance(held_out := data.validation, str):
-        held_out = find_corpus(held_out, validation_format(held_out, data.format), "validation").name
-    blend = {names[name]: weight for name, weight in data.blend.items()}
-    return spec.updated({"data.path": names.get(data.path, ""), "data.blend": blend, "data.validation": held_out})
+    return spec.updated(pinned, {"data.blend": blend})
 
 
 def data_sources(spec: Spec) -> dict[str, DataSource]:
-    """Find the files of each data set that the spec names."""
+    """Find the files of each data set that the spec names, by the setting that names it."""
     data, streaming = spec.data, is_streaming(spec)
-    found = _corpus_sources(spec) if streaming else {"data.path": find_rows(data.path, data.format)}
-    if isinstance(data.validation, str):
-        if streaming:
-            data_format = validation_format(data.validation, data.format)
-        else:
-            data_format = "customizer" if data.format == "customizer" else "rows"
-        found["data.validation"] = find_corpus(data.validation, data_format, "validation")
-    return found
-
-
-def _corpus_sources(spec: Spec) -> dict[str, DataSource]:
-    """Find each training corpus. The settings are checked first, since this may download files."""
-    check_streaming(data := spec.data)
+    if streaming:
+        check_streaming(data)  # before anything is downloaded
     if data.format == "mock":
         return {}
-    return {name: find_corpus(name, data.format) for name in data.blend or [data.path]}
+    names = {f"data.blend.{name}": name for name in data.blend} or {"data.path": data.path}
+    found = {key: find_corpus(name, data.format) for key, name in names.items()}
+    if isinstance(data.validation, str):
+        rows_format = "customizer" if data.format == "customizer" else "rows"
+        data_format = validation_format(data.validation, data.format) if streaming else rows_format
+        found["data.validation"] = find_corpus(data.validation, data_format, "validation")
+    return found
 
 
 @dataclass(frozen=True)
@@ -170,6 +136,7 @@ class ShuffledLoader:
     rows: Sequence[Example]
 
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
+        """Yield the batches of the steps after `done`."""
         remaining = islice(batch_indices(len(self.rows), train), done, None)
         return (Batch([self.rows[row] for row in batch]) for batch in remaining)
 
@@ -184,12 +151,12 @@ class ShuffledLoader:
 class StreamingLoader:
     """Loads a corpus's samples, reading the next batch while the current step runs."""
 
-    stream: SampleStream
+    stream: Corpus | Blend
     digest: str
     first_lengths: Sequence[Sequence[int]]  # the lengths of the documents in each of its first samples
 
     def batches(self, train: TrainSpec, done: int, events: Sequence[Event] = ()) -> Iterator[Batch]:
-        # A step's event stores the stream's position after it under "place".
+        """Yield the batches after step `done`. A "place" in earlier steps' `events` only makes resuming faster."""
         positions = {event["step"]: event["place"] for event in events if "place" in event and event["step"] <= done}
         known = max(positions, default=0)
         samples = islice(self.stream.samples(positions.get(known, ())), (done - known) * train.batch_size, None)
@@ -202,6 +169,7 @@ class StreamingLoader:
         return prefetched(read, range(done, train.max_steps or 0))
 
     def count(self, train: TrainSpec) -> int:
+        """Count the samples in a stream's one epoch, which is as long as the run."""
         return (train.max_steps or 0) * train.batch_size
 
     def fingerprint(self) -> str:

@@ -1,20 +1,16 @@
 """Packing examples into micro-batches, each of which is one flat sequence of tokens."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tunewright.data.encoder import Example
+from tunewright.data.files import Item, Result, threaded_map
 from tunewright.data.vision import Media
 from tunewright.errors import DataError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -91,15 +87,7 @@ def split_evenly(indices: Iterable[int], lengths: Sequence[int], count: int) -> 
 
 def prefetched(make: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, but a thread makes the next result while the caller uses the current one."""
-    with ThreadPoolExecutor(1) as pool:
-        current = None
-        for item in items:
-            upcoming = pool.submit(make, item)
-            if current:
-                yield current.result()
-            current = upcoming
-        if current:
-            yield current.result()
+    return threaded_map(make, items, workers=1, ahead=1)
 
 
 def _media_of(row: Example, media: Callable[[Example], Media]) -> Media:

@@ -6,18 +6,19 @@ A folder or a hub data set may hold several splits, and its test rows must never
 import glob
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
 
 from tunewright.config.hub import downloading
 from tunewright.config.spec import DataSpec, Spec
 from tunewright.data import readers
+from tunewright.data.conversation import ensure_list
 from tunewright.data.files import RawRow
 from tunewright.data.images import IMAGE_SUFFIX
 from tunewright.errors import DataError, SpecError
@@ -43,7 +44,6 @@ _CUSTOMIZER_FOLDERS = {
 _CUSTOMIZER_FILES = {"train": r"train[^/]*", "validation": r"(val|dev)[^/]*", "test": r"test[^/]*"}
 _CORPUS_FILES = {"megatron": "Megatron .idx file", "webdataset": "WebDataset .tar shard"}
 _ENERGON_FOLDER = ".nv-meta"
-_ENERGON_SPLITS = {"validation": "val"}
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 
 
@@ -53,8 +53,12 @@ class DataSource:
 
     name: str  # pinned: it finds the same rows from any directory, and after the hub's copy changes
     files: dict[str, Path]  # by their names within the data set
+    root: Path  # the data set's folder
     left_out: tuple[str, ...] = ()  # the data set's other files of rows
-    root: Path | None = None  # the data set's folder
+
+    @classmethod
+    def of(cls, name: str, root: Path, chosen: Sequence[str], among: Iterable[str] = ()) -> Self:
+        return cls(name, {file: root / file for file in chosen}, root, tuple(sorted({*among} - {*chosen})))
 
     def rows(self, columns: Collection[str]) -> Iterator[RawRow]:
         for name, file in self.files.items():
@@ -72,31 +76,31 @@ def find_source(
     location, part = with_split.groups() if with_split else (name, "")
     path = local_path(location)
     if path.is_file() and not part:
-        return DataSource(str(path), {path.name: path})
+        return DataSource.of(str(path), path.parent, [path.name])
     subset, _, wanted = (part or split).rpartition("/")
 
-    def choose(names: Collection[str], folder: Path | None) -> tuple[list[str], tuple[str, ...]]:
+    def choose(names: Collection[str], folder: Path | None) -> list[str]:
         if not (files := data_files(names)):
             remedy = "".join(f" Save {name} as one." for name in unreadable_files(names)[:1])
             raise DataError(f"{location} holds no JSONL, JSON, CSV, TSV, Excel, Parquet or text file.{remedy}")
         readme = (folder / _README).read_text("utf-8-sig", errors="replace") if folder else ""
-        chosen = choose_split(location, files, readme, subset, wanted, named=bool(part))
-        return chosen, tuple(sorted({*files, *unreadable_files(names)} - {*chosen}))
+        return choose_split(location, files, readme, subset, wanted, named=bool(part))
 
     if path.is_dir():
         names = _names_in(path)
-        chosen, left_out = choose(names, path if _README in names else None)
+        chosen = choose(names, path if _README in names else None)
         pinned, folder = str(path), path
     elif is_on_hub(name) and (hub_name := _HUB_NAME.fullmatch(location)):
         hub = HubRepository(hub_name["name"], "dataset", hub_name["revision"], cache, token)
-        chosen, left_out = choose(hub.sizes, hub.fetch([_README]) if _README in hub.sizes else None)
-        images = {f"*{suffix.group()}" for suffix in filter(None, map(IMAGE_SUFFIX.search, hub.sizes))}
+        names = list(hub.sizes)
+        chosen = choose(names, hub.fetch([_README]) if _README in names else None)
+        images = {f"*{suffix.group()}" for suffix in filter(None, map(IMAGE_SUFFIX.search, names))}
         pinned, folder = f"hf://datasets/{hub.name}@{hub.commit}", hub.fetch(chosen, images)
     else:
         state = "is not a file that can be read twice" if local_path(name).exists() else "does not exist"
         raise DataError(f"{name} {state}. Name a file of rows, a folder or a hub data set.")
-    files = {name: folder / name for name in chosen}
-    return DataSource(f"{pinned}:{part}" if part else pinned, files, left_out, folder.absolute())
+    among = [*data_files(names), *unreadable_files(names)]
+    return DataSource.of(f"{pinned}:{part}" if part else pinned, folder.absolute(), chosen, among)
 
 
 def find_rows(name: str, data_format: str, split: str = "train") -> DataSource:
@@ -110,7 +114,7 @@ def find_rows(name: str, data_format: str, split: str = "train") -> DataSource:
         found = ", ".join(sorted(others)[:8]) or "no files of rows"
         folder = "training" if split == "train" else split
         raise DataError(f"{name} has no .jsonl file under {folder}/. It has {found}.")
-    return DataSource(str(path), {name: path / name for name in chosen}, tuple(sorted(others - {*chosen})), path)
+    return DataSource.of(str(path), path, chosen, others)
 
 
 def validation_setting(data: DataSpec) -> float | str:
@@ -213,7 +217,8 @@ def choose_split(location: str, names: list[str], readme: str, subset: str, spli
         if not subset and len(declared) > 1 and "" not in declared:
             raise DataError(f"{location} has the subsets {', '.join(declared)}. Name one: {location}:SUBSET/{split}.")
         splits = declared.get(subset) or ({} if subset else next(iter(declared.values())))
-        patterns = splits.get(split) or next((found for name, found in splits.items() if _same_split(name, split)), [])
+        synonyms = (found for name, found in splits.items() if _SPLITS.get(name, name) == _SPLITS.get(split, split))
+        patterns = splits.get(split) or next(synonyms, [])
         chosen = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
         offered = [f"{config}/{name}" for config, found in declared.items() if config for name in found]
     else:
@@ -234,20 +239,16 @@ def _declared_splits(readme: str) -> dict[str, dict[str, list[str]]]:
     subsets = {}
     try:
         for config in yaml.safe_load(readme.split("---")[1] if readme.startswith("---") else "")["configs"]:
-            entries, splits = _as_list(config["data_files"]), dict[str, list[str]]()
+            entries, splits = ensure_list(config["data_files"]), dict[str, list[str]]()
             for entry in entries:
                 split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-                splits.setdefault(str(split), []).extend(map(str, _as_list(paths)))
+                splits.setdefault(str(split), []).extend(map(str, ensure_list(paths)))
             subsets[str(config["config_name"])] = splits
             if config.get("default") or config["config_name"] == "default":
                 subsets[""] = splits
     except (yaml.YAMLError, RecursionError, TypeError, KeyError):
         return {}
     return {"": subsets[""]} | subsets if "" in subsets else subsets
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -272,10 +273,6 @@ def _words(name: str) -> list[str]:
     """Split a name such as trainset, testData or train_sft into words, with synonyms of splits made standard."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return [_SPLITS.get(re.sub(r"(set|data|split)$", "", word), word) for word in words]
-
-
-def _same_split(name: str, other: str) -> bool:
-    return _SPLITS.get(name, name) == _SPLITS.get(other, other)
 
 
 def split_words(name: str) -> list[str]:
@@ -380,15 +377,14 @@ def find_corpus(name: str, named: str = "auto", split: str = "train") -> DataSou
     if not path.is_dir():
         if part or not (file := _index_of(path) if kind == "megatron" else path).is_file():
             raise DataError(f"{name} is no {_CORPUS_FILES[kind]} on this machine, nor a folder of them.")
-        return DataSource(str(path), {file.name: file})
+        return DataSource.of(str(path), file.parent, [file.name])
     names = [file.relative_to(path).as_posix() for file in path.rglob("*")]
     names = _indices(set(names)) if kind == "megatron" else sorted(name for name in names if name.endswith(".tar"))
     if not names:
         raise DataError(f"{path} holds no {_CORPUS_FILES[kind]}.")
-    declared = _energon_shards(path, part or split) if kind == "webdataset" else None
+    declared = EnergonMetadata(path).shards(part or split) if kind == "webdataset" else None
     chosen = declared or choose_split(str(path), names, "", "", part or split, named=bool(part))
-    left_out = tuple(sorted({*names} - {*chosen}))
-    return DataSource(f"{path}:{part}" if part else str(path), {name: path / name for name in chosen}, left_out)
+    return DataSource.of(f"{path}:{part}" if part else str(path), path, chosen, names)
 
 
 def format_of(name: str, named: str = "auto") -> str:
@@ -433,42 +429,29 @@ def _indices(names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.endswith(".idx") and f"{name.removesuffix('.idx')}.bin" in names)
 
 
-@dataclass(frozen=True)
 class EnergonMetadata:
     """What `energon prepare` writes beside WebDataset shards. Any code that it names is never run."""
 
-    fields: dict[str, str] = field(default_factory=dict)  # each field's member, as in `caption: json[text]`
-    excluded: frozenset[str] = frozenset()  # samples, as SHARD/KEY
-    has_loader: bool = False
+    def __init__(self, folder: Path) -> None:
+        dataset, split = _read_energon_file(folder, "dataset"), _read_energon_file(folder, "split")
+        self._folder, self._parts = folder, split.get("split_parts")
+        self.excluded = set(_expand_braces(split.get("exclude")))  # shards, and samples as SHARD/KEY
+        self.has_loader = "sample_loader" in dataset
+        self.fields = dataset.get("field_map") or {}  # each field's member, as in `caption: json[text]`
+        if not (isinstance(self.fields, dict) and all(isinstance(member, str) for member in self.fields.values())):
+            raise DataError(
+                f"{folder / _ENERGON_FOLDER}: field_map should give each field the name of a member, such as jpg."
+            )
 
-
-def read_energon_metadata(folder: Path) -> EnergonMetadata:
-    dataset = _read_energon_file(folder, "dataset")
-    fields = dataset.get("field_map") or {}
-    if not (isinstance(fields, dict) and all(isinstance(member, str) for member in fields.values())):
-        raise DataError(
-            f"{folder / _ENERGON_FOLDER}: field_map should give each field the name of a member, such as jpg."
-        )
-    return EnergonMetadata(
-        fields,
-        frozenset(_expand_braces(_read_energon_file(folder, "split").get("exclude"))),
-        "sample_loader" in dataset,
-    )
-
-
-def _energon_shards(folder: Path, split: str) -> list[str] | None:
-    """Return the shards of a split, or None if the folder declares no splits."""
-    if not isinstance(parts := (declared := _read_energon_file(folder, "split")).get("split_parts"), dict):
-        return None
-    excluded = set(_expand_braces(declared.get("exclude")))
-    if not (
-        shards := [
-            name for name in _expand_braces(parts.get(_ENERGON_SPLITS.get(split, split))) if name not in excluded
-        ]
-    ):
-        offered = ", ".join(str(name) for name, names in parts.items() if names) or "none"
-        raise DataError(f"{folder} has no {split} split. Add :SPLIT. It has {offered}.")
-    return shards
+    def shards(self, split: str) -> list[str] | None:
+        """Return the shards of a split, or None if the folder declares no splits."""
+        if not isinstance(self._parts, dict):
+            return None
+        listed = _expand_braces(self._parts.get("val" if split == "validation" else split))
+        if not (shards := [name for name in listed if name not in self.excluded]):
+            offered = ", ".join(str(name) for name, names in self._parts.items() if names) or "none"
+            raise DataError(f"{self._folder} has no {split} split. Add :SPLIT. It has {offered}.")
+        return shards
 
 
 def _read_energon_file(folder: Path, stem: str) -> dict[str, Any]:

@@ -15,12 +15,14 @@ import numpy as np
 
 from tunewright.data.corpus.blocks import BlockShuffler, ConcatIndex, Passage, RowPosition, permuted, seeded_hash
 from tunewright.data.encoder import Encoder, Example, flatten_examples
+from tunewright.data.files import reading
 from tunewright.data.report import SkippedRow, TooManySkipped, check_skipped, is_too_many
 from tunewright.data.rows import EncodedRow, RowCounts, RowKind, encode_raw_rows, split_into_windows
 from tunewright.errors import DataError
 
 Sample = Sequence[Example]  # documents of at most `data.max_length` tokens together, not counting earlier turns
 Position = Sequence[Any]  # how far a corpus has been read, as JSON; empty at the start
+_PositionedRows = Iterator[tuple[EncodedRow, RowPosition]]
 _POOL = 32  # this many samples' worth of documents are packed together
 _MOST_SKIPPED = 10_000  # consecutive rows
 _FEWEST_ROWS = 1000  # the least denominator of the skipped fraction, so that a few early bad rows do not stop a run
@@ -30,15 +32,13 @@ _HEADER = struct.Struct("<9sQBQQ")  # the magic, a version, the type of a token,
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-class SampleStream(Protocol):
-    def samples(self, start: Position = ()) -> Iterator[tuple[Sample, Position]]:
-        """Yield samples endlessly in a seeded order, each with the position from which to resume after it."""
-
-
-class Corpus(SampleStream, Protocol):
+class Corpus(Protocol):
     @property
     def summary(self) -> str:
         """What is known of the corpus without reading all of it."""
+
+    def samples(self, start: Position = ()) -> Iterator[tuple[Sample, Position]]:
+        """Yield samples endlessly in a seeded order, each with the position from which to resume after it."""
 
     def one_epoch(self, held_out: bool = False) -> Iterator[Sample]:
         """Yield the first epoch's samples or, with `held_out`, the validation samples that no epoch has."""
@@ -48,7 +48,7 @@ class Corpus(SampleStream, Protocol):
 class Blend:
     """Mixes streams by weight. Each sample comes from the one furthest behind, so every step has the right mixture."""
 
-    streams: Sequence[SampleStream]
+    streams: Sequence[Corpus]
     weights: Sequence[float]
 
     def samples(self, start: Position = ()) -> Iterator[tuple[Sample, Position]]:
@@ -126,11 +126,10 @@ class RowCorpus:
             done = 0
 
     def one_epoch(self, held_out: bool = False) -> Iterator[Sample]:
-        rows = self._rows((0, 0), held_out)
-        documents = self._documents(rows if held_out else self._counted(rows))
+        documents = self._documents(self._rows((0, 0), held_out), None if held_out else self.counts)
         return (sample for sample, _ in self.pack(documents, self.encoder.max_length, 0))
 
-    def _rows(self, start: RowPosition, held_out: bool = False) -> Iterator[tuple[EncodedRow, RowPosition]]:
+    def _rows(self, start: RowPosition, held_out: bool = False) -> _PositionedRows:
         to_encode, positioned = tee(self.shuffler.rows(start, held_out))
         encoded = encode_raw_rows((raw for raw, _ in to_encode), self.encoder, RowKind(only=True))
         for row, (raw, row_position) in zip(encoded, positioned, strict=True):
@@ -143,9 +142,11 @@ class RowCorpus:
                 row.pieces = split_into_windows(row.example, self.encoder.max_length)
             yield row, row_position
 
-    def _documents(self, rows: Iterator[tuple[EncodedRow, RowPosition]]) -> Iterator[Document]:
+    def _documents(self, rows: _PositionedRows, counts: RowCounts | None = None) -> Iterator[Document]:
         skipped = 0
         for row, row_position in rows:
+            if counts:
+                counts.add(row)
             if row.example and not row.skipped:
                 skipped = 0
                 yield Document(row_position, row.example, row.pieces)
@@ -164,14 +165,7 @@ class RowCorpus:
             loss_mask |= row.loss_mask
         return replace(row, ids=ids, loss_mask=loss_mask, earlier=(), learns_from_images=bool(row.images))
 
-    def _counted(self, rows: Iterator[tuple[EncodedRow, RowPosition]]) -> Iterator[tuple[EncodedRow, RowPosition]]:
-        for row, row_position in rows:
-            self.counts.add(row)
-            yield row, row_position
-
-    def _checked(
-        self, rows: Iterator[tuple[EncodedRow, RowPosition]], whole: bool
-    ) -> Iterator[tuple[EncodedRow, RowPosition]]:
+    def _checked(self, rows: _PositionedRows, whole: bool) -> _PositionedRows:
         """Warn of an epoch's 1st, 2nd, 4th, 8th... skipped row, and stop if there are too many.
 
         `whole` says that the rows cover the whole epoch, so that the skipped fraction is exact when they end.
@@ -297,11 +291,8 @@ class IndexedDataset:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-        try:
-            with self._index.open("rb", buffering=0) as table, self.path.open("rb") as content:
-                yield table, content
-        except OSError as error:
-            raise DataError(f"Cannot read {error.filename or self.path}: {error.strerror}.") from None
+        with reading(self.path), self._index.open("rb", buffering=0) as table, self.path.open("rb") as content:
+            yield table, content
 
 
 class MegatronCorpus:
