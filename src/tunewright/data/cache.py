@@ -92,7 +92,7 @@ def _code_version() -> list[str]:
     return digests
 
 
-def file_signature(path: bytes) -> str:
+def file_signature(path: str | bytes) -> str:
     """Return a string that changes whenever the file does."""
     try:
         found = os.stat(path)  # noqa: PTH116
@@ -133,14 +133,14 @@ class ExampleStore:
         values = ((number, one is example.rejected, *_serialize(one)) for one in flatten_examples([example]))
         self.connection.executemany("INSERT INTO sequences VALUES (?, ?, ?, ?, ?)", values)
 
-    def add_images(self, images: Iterable[tuple[bytes, str]]) -> None:
-        self.connection.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images)
+    def add_images(self, signatures: dict[str, str]) -> None:
+        values = ((os.fsencode(path), signature) for path, signature in signatures.items())
+        self.connection.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", values)
 
     def add_summary(self, summary: dict[str, Any]) -> None:
         self.connection.execute("INSERT INTO summary VALUES (?)", (json.dumps(summary),))
 
     def contents(self) -> tuple["CachedExamples", dict[str, Any]]:
-        """Return all of the examples, and the summary."""
         ((count, summary),) = self.query("SELECT (SELECT count(*) FROM keys), content FROM summary")
         return CachedExamples(self, range(count)), json.loads(summary)
 

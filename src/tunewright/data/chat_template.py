@@ -252,7 +252,9 @@ class TurnFormat:
             for on, off in self._values_of(name):
                 with suppress(DataError):
                     usual, with_on, with_off = map(self._prompt, ({}, {name: on}, {name: off}))
-                    if with_on != with_off and not _prints(off, with_off, usual):
+                    # A template that expects a word merely prints a boolean.
+                    is_printed = isinstance(off, bool) and with_off.count(str(off)) > usual.count(str(off))
+                    if with_on != with_off and not is_printed:
                         yield ReasoningSwitch(name, on, off, usual != with_off)
 
     def _values_of(self, name: str) -> list[tuple[Any, Any]]:
@@ -316,11 +318,6 @@ class TurnFormat:
                     return ReasoningMarkup(opening, closing)
         knows_tags = END_THINK in self._template.text or self._prompt(self.arguments(True)).rstrip().endswith(THINK)
         return ReasoningMarkup(f"{THINK}\n", f"\n{END_THINK}\n\n") if knows_tags else None
-
-
-def _prints(value: Any, prompt: str, usual: str) -> bool:
-    """Return whether a template merely prints a boolean, because it expects a word."""
-    return isinstance(value, bool) and prompt.count(str(value)) > usual.count(str(value))
 
 
 # Extending a template. Settings that change the prompt are written into it, so that serving an export needs no flags.

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from string import Formatter
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 from tunewright.config.spec import DataSpec
 from tunewright.data.conversation import (
@@ -130,7 +130,7 @@ class TurnTemplate:
             return as_json(text)[1:-1]
         if context == "JSON value":
             try:
-                json.loads(text := text.strip() or "null", parse_constant=_refuse_constant)
+                json.loads(text := text.strip() or "null", parse_constant=int)  # int refuses NaN and Infinity
             except ValueError:
                 raise DataError(
                     f"its {name!r} is not a JSON value; for text, put double quotes around that column in {self.key}"
@@ -172,10 +172,6 @@ def _context_at(text: str, spans: list[range], offset: int) -> _Context:
             quotes = re.sub(r"\\.", "", text[span.start : offset]).count('"')
             return "JSON string" if quotes % 2 else "JSON value"
     return "text"
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is Python's, not JSON's")
 
 
 # Fields
@@ -265,10 +261,6 @@ class RowFields:
             self._apply_templates()
 
     @property
-    def tools(self) -> Any:
-        return self.one("tools") or self.columns.tools
-
-    @property
     def listing(self) -> str:
         return ", ".join(name[:40] for name in list(self.values)[:12]) or "no columns"
 
@@ -340,7 +332,7 @@ class RowFields:
         return f"{template.key} names {name!r}, but the row has {self.listing}"
 
     def _column_for(self, name: str) -> str:
-        """Resolve a mapped name. `chosen` and `rejected` stand for the sides of a pair under any of their names."""
+        """Resolve a mapped name. `chosen` and `rejected` stand for a pair's answers under any of their names."""
         others = _NAMES[name] if name in ("chosen", "rejected") else ()
         return next((column for column in others if column in self.values), name)
 
@@ -391,7 +383,10 @@ def check_label(fields: RowFields, may_be_class: bool) -> None:
         return
     name = names[0]
     label = fields.values[name]
-    if not ("label" in fields.mapped or name == "kto_tag" or _is_kto(fields, label)):
+    # The KTO labels of TRL and ms-swift are true or false, beside `prompt` and `completion` or beside messages.
+    is_trl = (fields.read.get("prompt"), fields.read.get("completion")) == (["prompt"], ["completion"])
+    is_kto = str(label).strip().lower() in ("true", "false") and (is_trl or "messages" in fields.read)
+    if not ("label" in fields.mapped or name == "kto_tag" or is_kto):
         is_topic = "messages" in fields.read and as_flag(label) is None and not str(label).lstrip("-").isdigit()
         if may_be_class and not is_topic:
             raise DataError(
@@ -434,12 +429,6 @@ def apply_loss_mask(turns: list[Any], fields: RowFields) -> list[Any]:
     indices = answers if len(flags) == len(answers) else range(len(flags))
     masked = {index for index, flag in zip(indices, flags, strict=True) if not flag and index in answers}
     return [turn | {"weight": 0} if index in masked else turn for index, turn in enumerate(turns)]
-
-
-def _is_kto(fields: RowFields, label: Any) -> bool:
-    """Recognize the KTO labels of TRL and ms-swift: true or false, beside `prompt` and `completion` or messages."""
-    is_trl = (fields.read.get("prompt"), fields.read.get("completion")) == (["prompt"], ["completion"])
-    return str(label).strip().lower() in ("true", "false") and (is_trl or "messages" in fields.read)
 
 
 def _check_other_masks(fields: RowFields) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from tunewright.data.files import Cell, ImageRoot, TypedNumber, column_name
+from tunewright.data.files import Cell, ImageRoot, TypedNumber, column_name, is_utf8
 from tunewright.data.images import resolve_image
 from tunewright.errors import DataError
 
@@ -111,10 +111,8 @@ def check_json_values(value: Any, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise DataError(f"nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeError:
-            raise DataError("holds half of a surrogate pair, as when an emoji is cut in two") from None
+        if not is_utf8(value):
+            raise DataError("holds half of a surrogate pair, as when an emoji is cut in two")
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             check_json_values(item, depth + 1)
@@ -198,9 +196,7 @@ def parse_message(given: Any) -> tuple[Message, bool]:
             raise DataError("reasoning must be text")
         message["reasoning_content"] = reasoning
     if calls:
-        message["tool_calls"] = [
-            _parse_tool_call(call) for call in ensure_list(parse_structure(calls, "the tool call"))
-        ]
+        message["tool_calls"] = list(map(_parse_tool_call, ensure_list(parse_structure(calls, "the tool call"))))
     if trained and not (text_of(message).strip() or reasoning or calls):
         raise DataError("the assistant's turn is empty")
     return message, trained
@@ -400,9 +396,9 @@ def with_real_numbers(value: Any) -> Any:
 
 def as_list(value: Any) -> list[Any]:
     """Like `ensure_list`, but text that spells out a list is parsed."""
-    return ensure_list(
-        parse_structure(value, repr(value[:40])) if isinstance(value, str) and _LIST_AS_TEXT.match(value) else value
-    )
+    if isinstance(value, str) and _LIST_AS_TEXT.match(value):
+        value = parse_structure(value, repr(value[:40]))
+    return ensure_list(value)
 
 
 def ensure_list(value: Any) -> list[Any]:

@@ -157,13 +157,11 @@ def read_examples(
         others = f", and not {_abbreviate(source.left_out, 10)}" if source.left_out else ""
         notes.append(f"Read {_abbreviate(list(source.files), 10)} from {path}{others}.")
     skipped = tuple(SkippedRow(**row) for row in summary["skipped"])
-    return examples, replace(
-        DataReport(**summary), path=path, skipped=skipped, skipped_reasons=skip_reasons(skipped), notes=tuple(notes)
-    )
+    summary.update(path=path, skipped=skipped, skipped_reasons=skip_reasons(skipped), notes=tuple(notes))
+    return examples, DataReport(**summary)
 
 
 def _fill_store(store: ExampleStore, source: DataSource, encoder: Encoder, kind: RowKind) -> None:
-    """Encode every row into the store, and add the report as its summary."""
     counts = RowCounts()
 
     def store_rows() -> Iterator[list[Example]]:
@@ -186,14 +184,14 @@ def _fill_store(store: ExampleStore, source: DataSource, encoder: Encoder, kind:
 def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[RowCounts]) -> DataReport:
     """Report on the usable rows, each given as its pieces. `counts` are read only once `rows` is exhausted."""
     totals, lengths = Counter[str](), list[int]()
-    origins, repeats = dict[bytes, str](), list[str]()
+    origins, repeats = dict[str, str](), list[str]()
     for pieces in rows:
         for example in flatten_examples(pieces):
             lengths.append(len(example))
             totals["targets"] += int(example.loss_mask.sum())
         first = pieces[0]
         totals.update(rows=1, pairs=bool(first.rejected), images=len(first.images))
-        if (key := _digest(pieces).digest()[:12]) in origins:
+        if (key := fingerprint(pieces)[:24]) in origins:
             repeats.append(f"{first.origin} repeats {origins[key]}")
         origins.setdefault(key, first.origin)
     skipped = tuple(row for part in counts for row in part.skipped)
@@ -219,15 +217,11 @@ def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """Hash only what the model sees, so that a file may move or change its line endings."""
-    return _digest(examples).hexdigest()
-
-
-def _digest(examples: Sequence[Example]) -> "hashlib._Hash":
     digest = hashlib.sha256()
     for example in flatten_examples(examples):
         digest.update(f"{len(example)} {example.image_digest}".encode())
         digest.update(example.ids.astype("<i4").tobytes() + example.loss_mask.tobytes())
-    return digest
+    return digest.hexdigest()
 
 
 def _abbreviate(names: Sequence[str], most: int = 3) -> str:
@@ -254,7 +248,6 @@ def with_template_args(report: DataReport, encoder: Encoder) -> DataReport:
 
 
 def describe_template_args(report: DataReport) -> Iterator[str]:
-    """Yield a sentence about each template argument that was chosen."""
     reasoned, direct, _ = _style_counts(report)
     for name, value in report.template_args.items():
         if name == USE_PROMPT_TEMPLATE:

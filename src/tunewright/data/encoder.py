@@ -18,7 +18,7 @@ from tokenizers import normalizers
 from tunewright.config.hub import check_inert, read_json
 from tunewright.config.spec import DataSpec
 from tunewright.data import chat_template
-from tunewright.data.chat_template import ESCAPE, PLAIN_TEMPLATE, ChatTemplate, TurnFormat
+from tunewright.data.chat_template import ESCAPE, PLAIN_TEMPLATE, ChatTemplate, TurnFormat, single_template
 from tunewright.data.columns import PromptTemplate
 from tunewright.data.conversation import Conversation
 from tunewright.data.files import describe_line
@@ -50,8 +50,8 @@ class Example:
     image_digest: str = ""
     text: str = ""  # kept only beside images, for processors that need it
     learns_from_images: bool = False
-    notes: frozenset[str] = field(default_factory=frozenset)
-    rejected: "Example | None" = None  # if this is the chosen side of a preference pair
+    notes: frozenset[str] = frozenset()
+    rejected: "Example | None" = None  # if this is the chosen answer of a preference pair
     file: str = ""  # which `line` is in, if the data has several
     earlier: "tuple[Example, ...]" = ()  # for turns that the template rewrites once they are history
 
@@ -64,8 +64,8 @@ class Example:
 
 
 def flatten_examples(rows: Iterable[Example]) -> Iterator[Example]:
-    """Yield every sequence to train on: each row's earlier turns, the row itself, and any rejected side."""
-    return (side for row in rows for side in (*row.earlier, row, row.rejected) if side is not None)
+    """Yield every sequence to train on: each row's earlier turns, the row itself, and any rejected answer."""
+    return (one for row in rows for one in (*row.earlier, row, row.rejected) if one is not None)
 
 
 class Encoder:
@@ -105,26 +105,21 @@ class Encoder:
         opened = partial(ChatTemplate, self.tokenizer, today=today, sandbox=Sandbox() if data.confined else None)
         source = chat_template.template_text(data.template) or stock or PLAIN_TEMPLATE
         is_one = isinstance(source, str) or "default" in source
-        self.given_template: str | None = (
-            chat_template.single_template(source) if is_one else None
-        )  # before anything is added to it
+        self.given_template = single_template(source) if is_one else None  # before anything is added to it
         if stock and not isinstance(stock, str) and "default" in stock:
-            source = stock if source == chat_template.single_template(stock) else source
+            source = stock if source == single_template(stock) else source
         self.template = opened(source)
         self.has_plain_template = source == PLAIN_TEMPLATE
         if self.vision and not self.template.takes_parts:
             source = self.vision.template_for_images(source)
         if data.system:
-            source = chat_template.with_system(
-                chat_template.single_template(source), data.system, as_parts=not self.template.takes_text
-            )
+            source = chat_template.with_system(single_template(source), data.system, not self.template.takes_text)
         if data.prompt_template:
+            joining = PromptTemplate.parse(data.prompt_template)
             beginning = self.decode(self._with_bos(np.zeros(0, np.int32)).tolist())
-            source = chat_template.with_prompt_template(
-                chat_template.single_template(source), PromptTemplate.parse(data.prompt_template), beginning
-            )
+            source = chat_template.with_prompt_template(single_template(source), joining, beginning)
         if data.template_args:
-            source = chat_template.with_defaults(chat_template.single_template(source), data.template_args)
+            source = chat_template.with_defaults(single_template(source), data.template_args)
         self.own_template: str | None = None if source == stock else source  # None if it is unchanged
         if source != self.template.text:
             self.template = opened(source)
@@ -133,8 +128,7 @@ class Encoder:
     def settings(self) -> list[Any]:
         """The settings that, together with `files`, decide how a row is encoded."""
         others = {"path", "validation", "packing", "format", "max_skipped", "template"}
-        chosen = self.data.model_dump(mode="json", exclude=others)
-        return [chosen, self.own_template, self.template.day]
+        return [self.data.model_dump(mode="json", exclude=others), self.own_template, self.template.day]
 
     def encode(self, conversation: Conversation | PlainText, line: int = 0, file: str = "") -> Example:
         """Encode a row for training, whatever its length.
@@ -167,7 +161,7 @@ class Encoder:
                 drafts.append(draft if self._add_turn(turn, draft) else self._split_draft(turn, images[: turn.images]))
         last, *earlier = (draft.example(conversation, line, file) for draft in drafts)
         notes = ["the chat template rewrites earlier turns, so those are trained as separate examples"] * bool(earlier)
-        if self._renderer.leaves_out_tools(conversation, whole):
+        if conversation.tools and whole == self._renderer.whole(replace(conversation, tools=None)):
             notes.append("the chat template leaves out the tool definitions")
         return replace(last, earlier=tuple(reversed(earlier)), notes=frozenset(notes))
 

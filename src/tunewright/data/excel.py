@@ -10,10 +10,10 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -76,15 +76,12 @@ def _workbook_rows(path: Path, known: Collection[str]) -> Iterator[TableRow]:
             check_unzipped_size(sum(part.file_size for part in archive.infolist()), path.stat().st_size, path)
             parts = [name for name in archive.namelist() if name.endswith("workbook.xml")]
             is_uncalculated = any(b'fullCalcOnLoad="1"' in archive.read(name) for name in parts)
-        with closing(_load(path, results=True)) as results, closing(_load(path, results=False)) as formulas:
+        load = partial(openpyxl.load_workbook, path, read_only=True, keep_links=False)
+        with closing(load(data_only=True)) as results, closing(load(data_only=False)) as formulas:
             if name := _sheet_of_rows(formulas, known, path):
                 yield from _sheet_rows(results[name], formulas[name], is_uncalculated, path)
     except _DAMAGE as error:
         raise DataError(f"{path} cannot be read as an Excel workbook ({error}). Open it and save it again.") from None
-
-
-def _load(path: Path, results: bool) -> Any:
-    return openpyxl.load_workbook(path, read_only=True, data_only=results, keep_links=False)
 
 
 def _sheet_of_rows(book: Any, known: Collection[str], path: Path) -> str | None:
@@ -175,8 +172,12 @@ def _cell_text(cell: Any, is_formula: bool, is_uncalculated: bool) -> tuple[str,
         return str(value).upper(), None
     number = cell.style_array.numFmtId
     is_regional = number < BUILTIN_FORMATS_MAX_SIZE and number not in BUILTIN_FORMATS
-    if not is_regional and (shown := format_cell(value, _FORMATS.get(number, cell.number_format))) is not None:
-        return shown, None
+    if not is_regional:
+        with suppress(_UnsupportedError):
+            sections = _sections(_FORMATS.get(number, cell.number_format))
+            is_number = isinstance(value, int | float)
+            shown = _format_number(value, sections) if is_number else _format_datetime(value, sections[0])
+            return shown.strip(), None  # the spaces only align a column
     kind = "a regional format" if is_regional else f"the format {cell.number_format[:40]!r}"
     return str(value), f"cell {cell.coordinate} has {kind}, which is not supported; save the sheet as CSV UTF-8"
 
@@ -186,17 +187,6 @@ def _cell_text(cell: Any, is_formula: bool, is_uncalculated: bool) -> tuple[str,
 
 class _UnsupportedError(Exception):
     """The format has a code that is not applied here."""
-
-
-def format_cell(value: float | date | time | timedelta, code: str) -> str | None:
-    """Apply a format code, without the spaces that only align a column. Return None if it is not supported."""
-    try:
-        sections = _sections(code)
-        if isinstance(value, int | float):
-            return _format_number(value, sections).strip()
-        return _format_datetime(value, sections[0]).strip()
-    except _UnsupportedError:
-        return None
 
 
 @lru_cache(maxsize=256)

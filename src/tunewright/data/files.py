@@ -94,6 +94,7 @@ class RawRow:
     where: str = ""  # a prefix for messages when `line` is not enough, such as "row 3: "
     file: str = field(default="", kw_only=True)  # its file's name, if the data set has several
     root: Path | None = field(default=None, kw_only=True)  # its data set's folder, if that is not `folder`
+    continues: bool = field(default=False, kw_only=True)  # whether it is running text that does not end here
 
     def row(self) -> Any:
         """Return the value, or raise the problem that kept it from being read."""

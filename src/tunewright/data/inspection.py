@@ -27,7 +27,7 @@ class ShownRow:
     supervised: list[bool]  # true where the token is a target
     pieces: list[tuple[str, bool]]  # the same as text, cut wherever `supervised` changes
     skipped: str | None  # why training would skip it
-    rejected: "ShownRow | None" = None  # if this is the chosen side of a preference pair
+    rejected: "ShownRow | None" = None  # if this is the chosen answer of a preference pair
     file: str = ""  # which `line` is in, if the data has several
     earlier: "tuple[ShownRow, ...]" = ()  # the examples of turns that the template rewrites once they are history
 

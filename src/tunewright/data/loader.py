@@ -92,7 +92,6 @@ def _read_streamed(spec: Spec, folder: Path, today: date, begun: bool) -> tuple[
 
 
 def data_notes(spec: Spec, data: TrainingData, reports: list[DataReport]) -> Iterator[str]:
-    """Yield what the user should be told about the data before training."""
     if not objective_of(spec).trains_on_every_token and data.encoder and data.encoder.has_plain_template:
         yield "The model has no chat template, so a plain one is used (User: ... Assistant: ...). Exports include it."
     for report in reports:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
@@ -26,26 +26,22 @@ _BATCH_BYTES, _BATCH_ROWS = 2**28, 256  # the most Parquet that is decoded at a 
 
 def read_file(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
     """Yield a file's rows. A table's header is recognized by `columns`. A file of unknown suffix must be JSON."""
-    folder = path.absolute().parent
-    return (replace(row, folder=folder) for row in _read_by_suffix(path, columns))
+    folder, suffix = path.absolute().parent, suffix_of(path.name)
+    with ExitStack() as stack:
+        if suffix == PARQUET:
+            rows = read_parquet(path)
+        elif suffix == EXCEL:
+            from tunewright.data.excel import read_workbook  # openpyxl is slow to import
+
+            _check_signature(path, b"PK")
+            rows = read_workbook(path, columns)
+        else:
+            rows = _read_text_file(stack.enter_context(files.open_text(path)), path, suffix, columns)
+        yield from (replace(row, folder=folder) for row in rows)
 
 
 def suffix_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
-
-
-def _read_by_suffix(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
-    suffix = suffix_of(path.name)
-    if suffix == PARQUET:
-        yield from read_parquet(path)
-    elif suffix == EXCEL:
-        from tunewright.data.excel import read_workbook  # openpyxl is slow to import
-
-        check_signature(path, b"PK")
-        yield from read_workbook(path, columns)
-    else:
-        with files.open_text(path) as stream:
-            yield from _read_text_file(stream, path, suffix, columns)
 
 
 def _read_text_file(stream: TextIO, path: Path, suffix: str, columns: Collection[str]) -> Iterator[RawRow]:
@@ -65,7 +61,7 @@ def _read_text_file(stream: TextIO, path: Path, suffix: str, columns: Collection
     )
 
 
-def check_signature(path: Path, signature: bytes) -> None:
+def _check_signature(path: Path, signature: bytes) -> None:
     """Refuse a Parquet or Excel file that does not begin as one, and name its real format if that shows."""
     start = files.first_bytes(path)
     if not start.startswith(signature):
@@ -95,7 +91,6 @@ def _parse_line(number: int, line: str) -> RawRow:
 
 
 def _is_json_lines(start: str) -> bool:
-    """Return whether a file that begins with this text has one row on each line."""
     start = _after_gap(start)
     first, _, rest = start.partition("\n")
     has_more = bool(_after_gap(rest))
@@ -191,8 +186,7 @@ class _JsonDocument:
 
 
 def read_parquet(path: Path, group: int | None = None) -> Iterator[RawRow]:
-    """Yield the rows of a Parquet file, or of one of its row groups."""
-    with _open_parquet(path) as file:
+    with open_parquet(path) as file:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         sizes = [one.total_byte_size for one in groups]
         files.check_unzipped_size(sum(sizes), path.stat().st_size, path)
@@ -206,16 +200,11 @@ def read_parquet(path: Path, group: int | None = None) -> Iterator[RawRow]:
             yield RawRow(number, {name: _from_arrow(value, types[name]) for name, value in row.items()})
 
 
-def count_row_groups(path: Path) -> int:
-    with _open_parquet(path) as file:
-        return file.num_row_groups
-
-
 @contextmanager
-def _open_parquet(path: Path) -> Iterator[Any]:
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet  # slow to import, and planning a job must start quickly
 
-    check_signature(path, b"PAR1")
+    _check_signature(path, b"PAR1")
     try:
         with path.open("rb") as stream:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)

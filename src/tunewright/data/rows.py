@@ -55,7 +55,7 @@ class EncodedRow:
     document: str | None = None  # its value of `data.split_by`
     columns: str = ""  # which columns were read as which fields
     notes: set[str] = field(default_factory=set)
-    images: list[tuple[bytes, str]] = field(default_factory=list)  # each file, and its signature before it was read
+    images: dict[str, str] = field(default_factory=dict)  # each file's signature before it was read
 
 
 @dataclass
@@ -107,11 +107,9 @@ def _encode_row(encoder: Encoder, columns: Columns, kind: RowKind, raw: RawRow) 
     result = EncodedRow(raw.line, raw.file)
     try:
         row = parse_row(raw.row(), raw.image_root(encoder.data.confined), columns)
-        locations = [at for side in (row.content, row.rejected) if isinstance(side, Conversation) for at in side.images]
-        files = {
-            os.fsencode(name) for file in filter(None, map(image_file, locations)) for name in path_spellings(str(file))
-        }
-        result.images = [(file, cache.file_signature(file)) for file in files]
+        locations = [at for one in (row.content, row.rejected) if isinstance(one, Conversation) for at in one.images]
+        for file in filter(None, map(image_file, locations)):
+            result.images |= {name: cache.file_signature(name) for name in {*path_spellings(str(file))}}
         row.require_answer()
         if kind.only and kind.pairs != bool(row.rejected):
             raise DataError(_NOT_A_PAIR if kind.pairs else _A_PAIR)
@@ -236,8 +234,8 @@ def _notes_on_templates(row: ParsedRow, content: Conversation, data: DataSpec) -
             yield f"the row is a pair with its own two answers, so {unused.key} does not apply"
 
 
-def _before_answer(side: Conversation) -> tuple[object, ...]:
-    return side.messages[: max(side.trained, default=0)], side.images
+def _before_answer(chat: Conversation) -> tuple[object, ...]:
+    return chat.messages[: max(chat.trained, default=0)], chat.images
 
 
 def _list_names(names: set[str]) -> str:

@@ -29,6 +29,7 @@ from tunewright.errors import DataError, ExcludedRow
 Messages = list[Any]
 
 BUILT_FROM = "built_from"  # a column that marks messages which the templates have already built
+_PAIR = ("chosen", "rejected")
 _SCORED = ("response1", "response2", "overall_preference")
 _REFERENCES = {"answer", "solution"}  # beside messages, these are for scoring
 
@@ -42,7 +43,7 @@ class PlainText:
 
 @dataclass(frozen=True)
 class ParsedRow:
-    content: Conversation | PlainText  # of a preference pair, the chosen side
+    content: Conversation | PlainText  # of a preference pair, the one with the chosen answer
     rejected: Conversation | PlainText | None
     fields: RowFields
 
@@ -65,8 +66,21 @@ class Schema:
     name: str  # as it appears in messages
     fits: Callable[[RowFields], bool]
     build: Callable[[RowFields, ImageRoot], ParsedRow]
-    is_picked: Callable[[RowFields], bool]  # whether the settings prefer it, if the row fits another schema too
-    setting: Callable[[RowFields], str]  # the setting that would make them prefer it
+    picked_by: tuple[str, ...] = ()  # the fields whose mapping prefers it to others that fit, if it needs any
+
+    def is_picked(self, fields: RowFields) -> bool:
+        if self.picked_by == _PAIR:
+            return _wants_pairs(fields)
+        return not self.picked_by or any(map(fields.holds_mapped, self.picked_by))
+
+    def setting(self, fields: RowFields) -> str:
+        """Return the setting that would pick this schema for the row."""
+        if self.picked_by == _PAIR:
+            return "objective=dpo"
+        names = {field: fields.names(field) for field in self.picked_by}
+        if "prompt" in names:  # it needs mapping only to override messages
+            names["prompt"] = [*names["prompt"], *fields.names("input")] if _is_chat(fields) else []
+        return " ".join(f"data.columns.{field}={found[0]}" for field, found in names.items() if found)
 
 
 def parse_row(given: Any, folder: ImageRoot, columns: Columns) -> ParsedRow:
@@ -115,7 +129,6 @@ def _build(fields: RowFields, folder: ImageRoot) -> ParsedRow:
 
 
 def _explain_missing(fields: RowFields, *lacking: str) -> str:
-    """Explain why the row lacks these fields, and how to supply them."""
     if "input_ids" in fields.values:
         return "it is already tokenized; give its text, so that the tokens are sure to be this model's"
     if isinstance(fields.values.get("data"), list):
@@ -217,7 +230,8 @@ def _conversation(turns: Messages, fields: RowFields, folder: ImageRoot) -> Conv
     is_message = len(system) == 1 and role_of(system[0]) == "system"
     if is_message and turns and role_of(turns[0]) != "system":
         turns = [*system, *turns]
-    row = {"messages": turns, "images": images, "page": fields.one("page") if images else None, "tools": fields.tools}
+    row = {"messages": turns, "images": images, "page": fields.one("page") if images else None}
+    row["tools"] = fields.one("tools") or fields.columns.tools
     parts = next((value for value in fields.take("system") if isinstance(value, list)), None)
     row |= {"system": None if is_message else parts or fields.text("system"), "default_system": fields.columns.system}
     return parse_conversation(row, folder)
@@ -254,12 +268,6 @@ def _comparable_text(turns: Messages) -> str:
     contents = (turn.get("content", turn.get("value", turn.get("text"))) for turn in said)
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     return "\n".join(str(part.get("text", part) if isinstance(part, dict) else part).strip() for part in parts)
-
-
-def _question_setting(fields: RowFields) -> str:
-    prompt = [*fields.names("prompt"), *fields.names("input")][:1] if _is_chat(fields) else []
-    mapping = [("prompt", name) for name in prompt] + [("completion", name) for name in fields.names("completion")[:1]]
-    return " ".join(f"data.columns.{field}={name}" for field, name in mapping)
 
 
 def _from_question(fields: RowFields, folder: ImageRoot) -> ParsedRow:
@@ -354,10 +362,10 @@ def _not_repeated(question: Messages, answer: Messages, fields: RowFields) -> Me
 
 
 def _turns_in_answer(fields: RowFields, field: str) -> Messages:
-    """Return an answer's messages. JSON text counts only in a side of a pair, or if the question is such JSON too."""
+    """Return an answer's messages. JSON text counts only in a preference pair, or if the question is such JSON too."""
     asked = [value for source in QUESTION for value in fields.peek(source) if isinstance(value, str)]
-    is_side = field != "completion" or fields.holds("rejected")
-    return messages_in(fields.take(field), in_any_text=is_side or any(map(prompt_messages_in, asked)))
+    is_in_pair = field != "completion" or fields.holds("rejected")
+    return messages_in(fields.take(field), in_any_text=is_in_pair or any(map(prompt_messages_in, asked)))
 
 
 # Preference pairs
@@ -380,11 +388,13 @@ def _from_pair(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question = (_messages(fields)[0] if _is_chat(fields) else []) or _question(fields, QUESTION)
     if "prompt" in fields.built and not question:
         raise DataError("its prompt is empty")
-    return ParsedRow(_side(question, "chosen", fields, folder), _side(question, "rejected", fields, folder), fields)
+    return ParsedRow(
+        _compared(question, "chosen", fields, folder), _compared(question, "rejected", fields, folder), fields
+    )
 
 
-def _side(question: Messages, field: str, fields: RowFields, folder: ImageRoot) -> Conversation | PlainText:
-    """Parse the chosen or the rejected side of a pair."""
+def _compared(question: Messages, field: str, fields: RowFields, folder: ImageRoot) -> Conversation | PlainText:
+    """Parse the question with a pair's chosen or rejected answer, which alone carries loss."""
     if fields.values.get("rejected_images"):
         raise DataError('"rejected_images" is not supported')
     if not (question or _turns_in_answer(fields, field)):
@@ -392,8 +402,8 @@ def _side(question: Messages, field: str, fields: RowFields, folder: ImageRoot) 
     return _last_answer_only(_with_answer(question, field, fields, folder))
 
 
-def _last_answer_only(side: Conversation) -> Conversation:
-    return replace(side, trained=frozenset(sorted(side.trained)[-1:]))
+def _last_answer_only(chat: Conversation) -> Conversation:
+    return replace(chat, trained=frozenset(sorted(chat.trained)[-1:]))
 
 
 def _fits_rejected_answer(fields: RowFields) -> bool:
@@ -405,7 +415,7 @@ def _fits_rejected_answer(fields: RowFields) -> bool:
 def _from_rejected_answer(fields: RowFields, folder: ImageRoot) -> ParsedRow:
     question, answer = _messages(fields)
     chosen = _last_answer_only(_conversation([*question, *answer], fields, folder))
-    return ParsedRow(chosen, _side(question, "rejected", fields, folder), fields)
+    return ParsedRow(chosen, _compared(question, "rejected", fields, folder), fields)
 
 
 def _is_ranked(fields: RowFields) -> bool:
@@ -479,30 +489,13 @@ def _plain_text(values: list[Any], fields: RowFields) -> PlainText:
     return PlainText(pieces)
 
 
-# The table
-
-
-def _is_any_mapped(*names: str) -> Callable[[RowFields], bool]:
-    return lambda fields: any(map(fields.holds_mapped, names))
-
-
-def _mapping_setting(field: str) -> Callable[[RowFields], str]:
-    return lambda fields: f"data.columns.{field}={fields.names(field)[0]}"
-
-
 # If the settings pick several that fit, the first is taken.
 SCHEMAS = (
-    Schema("joined columns", _suits_template, _from_template, lambda _: True, lambda _: "data.prompt_template"),
-    Schema("a preference pair", _fits_pair, _from_pair, _wants_pairs, lambda _: "objective=dpo"),
-    Schema("a rejected answer", _fits_rejected_answer, _from_rejected_answer, _wants_pairs, lambda _: "objective=dpo"),
-    Schema("a ranked pair", _is_ranked, _from_ranking, _wants_pairs, lambda _: "objective=dpo"),
-    Schema("plain text", _fits_text, _from_text, _is_any_mapped("text"), _mapping_setting("text")),
-    Schema(
-        "a question and answer",
-        _fits_question,
-        _from_question,
-        _is_any_mapped("prompt", "completion"),
-        _question_setting,
-    ),
-    Schema("messages", _fits_messages, _from_messages, _is_any_mapped("messages"), _mapping_setting("messages")),
+    Schema("joined columns", _suits_template, _from_template),
+    Schema("a preference pair", _fits_pair, _from_pair, _PAIR),
+    Schema("a rejected answer", _fits_rejected_answer, _from_rejected_answer, _PAIR),
+    Schema("a ranked pair", _is_ranked, _from_ranking, _PAIR),
+    Schema("plain text", _fits_text, _from_text, ("text",)),
+    Schema("a question and answer", _fits_question, _from_question, ("prompt", "completion")),
+    Schema("messages", _fits_messages, _from_messages, ("messages",)),
 )

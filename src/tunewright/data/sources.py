@@ -37,11 +37,11 @@ _NOT_ROWS = re.compile(  # hidden files, the lock file of an open workbook, and 
 )
 ROLES = ".roles.json"  # the console's record of the split that its user gave each file
 _CUSTOMIZER_FOLDERS = {
-    "train": r"(training|train)/.+",
-    "validation": r"(validation|valid|val|dev)/.+",
-    "test": r"(testing|test)/.+",
+    "train": r"(?is)(training|train)/.+",
+    "validation": r"(?is)(validation|valid|val|dev)/.+",
+    "test": r"(?is)(testing|test)/.+",
 }
-_CUSTOMIZER_FILES = {"train": r"train[^/]*", "validation": r"(val|dev)[^/]*", "test": r"test[^/]*"}
+_CUSTOMIZER_FILES = {"train": r"(?i)train[^/]*", "validation": r"(?i)(val|dev)[^/]*", "test": r"(?i)test[^/]*"}
 _CORPUS_FILES = {"megatron": "Megatron .idx file", "webdataset": "WebDataset .tar shard"}
 _ENERGON_FOLDER = ".nv-meta"
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
@@ -239,8 +239,8 @@ def _declared_splits(readme: str) -> dict[str, dict[str, list[str]]]:
     subsets = {}
     try:
         for config in yaml.safe_load(readme.split("---")[1] if readme.startswith("---") else "")["configs"]:
-            entries, splits = ensure_list(config["data_files"]), dict[str, list[str]]()
-            for entry in entries:
+            splits = dict[str, list[str]]()
+            for entry in ensure_list(config["data_files"]):
                 split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
                 splits.setdefault(str(split), []).extend(map(str, ensure_list(paths)))
             subsets[str(config["config_name"])] = splits
@@ -309,22 +309,13 @@ def customizer_layout(names: Collection[str], split: str) -> list[str]:
     A lone top-level file that names no split is for training. Other file formats count only if a split has no .jsonl.
     """
     found = [name for name in data_files(names) if "/." not in name and readers.suffix_of(name) != readers.TEXT]
-    usual = _prefer_jsonl(found)
-    named = [name for name in found if name in usual or split_words(name)] if usual != found else found
-
-    def matching(wanted: str, among: list[str]) -> list[str]:
-        in_folders = [
-            name for name in found if re.fullmatch(_CUSTOMIZER_FOLDERS[wanted], name, re.IGNORECASE | re.DOTALL)
-        ]
-        return _prefer_jsonl(
-            in_folders or [name for name in among if re.fullmatch(_CUSTOMIZER_FILES[wanted], name, re.IGNORECASE)]
-        )
-
+    usual = set(_prefer_jsonl(found))
+    named = [name for name in found if name in usual or split_words(name)]
     top = [name for name in usual if "/" not in name]
-    if len(top) == 1 and not split_words(top[0]):
-        others = [name for name in named if name != top[0]]
-        return matching(split, others) or (top if split == "train" else [])
-    return matching(split, named)
+    lone = top if len(top) == 1 and not split_words(top[0]) else []
+    in_folders = [name for name in found if re.fullmatch(_CUSTOMIZER_FOLDERS[split], name)]
+    at_top = [name for name in named if name not in lone and re.fullmatch(_CUSTOMIZER_FILES[split], name)]
+    return _prefer_jsonl(in_folders or at_top) or (lone if split == "train" else [])
 
 
 def _prefer_jsonl(names: list[str]) -> list[str]:
@@ -353,7 +344,6 @@ def is_streaming(spec: Spec) -> bool:
 
 
 def check_streaming(data: DataSpec) -> None:
-    """Refuse settings that do not work with streamed data."""
     if data.max_length < 2:
         raise SpecError("data.max_length=1 leaves no token to predict. Raise it.")
     if data.split_by:

@@ -60,10 +60,8 @@ class TurnRenderer:
         """Prepare a conversation for the other methods. Any `controls` or turn delimiters that it quotes stay text."""
         if not self._template.renders_calls:
             conversation = conversation.with_tool_tags()
-        pattern, messages = (
-            token_pattern({*self._format.controls, *controls}),
-            [*map(_deduplicate_reasoning, conversation.messages)],
-        )
+        pattern = token_pattern({*self._format.controls, *controls})
+        messages = [*map(_deduplicate_reasoning, conversation.messages)]
         if self._markup and not self._markup.is_think_tags:  # the tags mean nothing to this template
             messages = [
                 _split_reasoning(turn) if text_of(turn).lstrip().startswith(THINK) else turn for turn in messages
@@ -95,9 +93,6 @@ class TurnRenderer:
                 raise DataError(f"message {index + 1}: {error}") from None
             yield RenderedTurn(prompt, completion, sum(len(images_in(message)) for message in history))
 
-    def leaves_out_tools(self, conversation: Conversation, whole: str) -> bool:
-        return bool(conversation.tools) and whole == self.whole(replace(conversation, tools=None))
-
     @cached_property
     def framing(self) -> Framing:
         prompt = self._render([PROBE_QUESTION], None, False, add_generation_prompt=True)
@@ -126,8 +121,7 @@ class TurnRenderer:
     ) -> Iterator[str]:
         """Yield candidate completions, starting with the template's own rendering if that continues the prompt."""
         split = _split_reasoning(turn) if self._markup else turn
-        is_sound = split is turn or not self._repeats_tag(prompt, whole[len(prompt) :])
-        if whole.startswith(prompt) and is_sound and not self._stays_open(prompt, whole[len(prompt) :]):
+        if whole.startswith(prompt) and self._is_sound(prompt, whole[len(prompt) :], has_tags=split is not turn):
             yield self._after(prompt, whole)
         if split is not turn and (text := self._render([*history, split], tools, reasoning)).startswith(prompt):
             yield self._after(prompt, text)
@@ -140,16 +134,14 @@ class TurnRenderer:
         """Return the text after the prompt, without a role header that only the finished turn has, as after a tool."""
         return text[len(prompt) :].removeprefix("" if prompt.endswith(header := self._format.role_header) else header)
 
-    def _stays_open(self, prompt: str, text: str) -> bool:
-        """Return whether the prompt opens a reasoning block that the turn never closes."""
-        markup = self._markup
-        return markup is not None and markup.is_open_in(prompt) and markup.closing.strip() not in text
-
-    def _repeats_tag(self, prompt: str, text: str) -> bool:
-        """Return whether think tags in a turn's content come on top of those that the template writes."""
-        assert self._markup
-        supplied = self._markup.is_open_in(prompt) or self._markup.is_closed_in(prompt)
-        return self._markup.is_think_tags and text.count(THINK) + supplied > 1
+    def _is_sound(self, prompt: str, text: str, has_tags: bool) -> bool:
+        """Return false if a turn leaves the prompt's reasoning open, or its own think tags repeat the template's."""
+        if not (markup := self._markup):
+            return True
+        supplied = markup.is_open_in(prompt) or markup.is_closed_in(prompt)
+        repeats_tag = has_tags and markup.is_think_tags and text.count(THINK) + supplied > 1
+        stays_open = markup.is_open_in(prompt) and markup.closing.strip() not in text
+        return not (repeats_tag or stays_open)
 
     def _composed(self, prompt: str, turn: Message, replies: list[Message], tools: Any, reasoning: bool) -> str:
         """Build a completion from the turn's reasoning and answer, starting wherever the prompt leaves off.
@@ -211,12 +203,12 @@ def is_reasoning(messages: Sequence[Message], index: int) -> bool:
 
 
 def align_reasoning(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation]:
-    """Prompt both sides of a pair for reasoning if either has it, since they are compared after one prompt."""
+    """Prompt both answers of a pair for reasoning if either has it, since they are compared after one prompt."""
 
-    def asked(side: Conversation) -> Conversation:
-        return replace(side, messages=[*side.messages[:-1], side.messages[-1] | {_ASKED: True}])
+    def asked(chat: Conversation) -> Conversation:
+        return replace(chat, messages=[*chat.messages[:-1], chat.messages[-1] | {_ASKED: True}])
 
-    differ = len({is_reasoning(side.messages, len(side.messages) - 1) for side in (chosen, rejected)}) > 1
+    differ = len({is_reasoning(chat.messages, len(chat.messages) - 1) for chat in (chosen, rejected)}) > 1
     return (asked(chosen), asked(rejected)) if differ else (chosen, rejected)
 
 

@@ -252,7 +252,6 @@ def likely_header(opening: Sequence[TableRow]) -> TableRow:
 
 
 def known_in(cells: Iterable[str], known: Collection[str]) -> set[str]:
-    """Return the known column names among these cells."""
     return {name for cell in cells if len(cell) <= _LONGEST_NAME and (name := column_name(cell)) in known}
 
 

@@ -9,26 +9,17 @@ import json
 import re
 import tarfile
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, chain, count, groupby, islice, zip_longest
+from itertools import accumulate, chain, count, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from tunewright.data import readers
+from tunewright.data import files, readers
 from tunewright.data.conversation import ensure_list
-from tunewright.data.files import (
-    MAX_ROW,
-    RawRow,
-    TypedNumber,
-    decode_text,
-    first_bytes,
-    is_plain_utf8,
-    open_text,
-    reading,
-)
+from tunewright.data.files import MAX_ROW, Item, RawRow, TypedNumber
 from tunewright.data.images import IMAGE_SUFFIX
 from tunewright.data.sources import EnergonMetadata
 from tunewright.errors import DataError
@@ -42,9 +33,10 @@ _ROUNDS = 6  # of the Feistel network
 CAPTION_PROMPT = "Describe this image."
 _MEMBER = re.compile(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)")
 _REFUSED = {
-    "video": ("mp4", "mp4s", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "flv", "wmv", "video", "videos"),
-    "audio": ("wav", "flac", "mp3", "ogg", "m4a", "opus"),
-    "pickled images": ("jpgs", "pngs"),
+    **dict.fromkeys(("mp4", "mp4s", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "flv", "wmv"), "video"),
+    **dict.fromkeys(("video", "videos"), "video"),
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "m4a", "opus"), "audio"),
+    **dict.fromkeys(("jpgs", "pngs"), "pickled images"),
 }
 _NEVER_IMAGES = ("json", "txt", "text", "cls", "id", "index", "url", "md", "html", "csv", "yaml")
 _COLUMNS = {"image": "images", "imgs": "images", "context": "prompt", "answers": "completion"}
@@ -59,13 +51,6 @@ class Blocks:
     read: Callable[[int], Iterator[RawRow]]
 
 
-@dataclass(frozen=True)
-class Passage(RawRow):
-    """A piece of running text. If it `continues`, the text does not end with it."""
-
-    continues: bool = False
-
-
 def row_blocks(path: Path, columns: Collection[str]) -> Blocks:
     """Divide Parquet by row groups and JSON Lines by bytes. Any other file of rows is one block.
 
@@ -73,10 +58,11 @@ def row_blocks(path: Path, columns: Collection[str]) -> Blocks:
     """
     folder, suffix = path.absolute().parent, readers.suffix_of(path.name)
     if suffix == readers.PARQUET:
-        groups = readers.count_row_groups(path)
+        with readers.open_parquet(path) as file:
+            groups = file.num_row_groups
         return Blocks(groups, lambda group: (replace(row, folder=folder) for row in readers.read_parquet(path, group)))
-    is_plain = suffix != readers.EXCEL and is_plain_utf8(path)
-    is_lines = is_plain and suffix in (".jsonl", ".ndjson") and first_bytes(path).startswith(_JSON_LINE_STARTS)
+    is_plain = suffix != readers.EXCEL and files.is_plain_utf8(path)
+    is_lines = is_plain and suffix in (".jsonl", ".ndjson") and files.first_bytes(path).startswith(_JSON_LINE_STARTS)
     if not is_lines or _count_blocks(path) == 1:
         return Blocks(1, lambda _: readers.read_file(path, columns))
 
@@ -89,13 +75,13 @@ def row_blocks(path: Path, columns: Collection[str]) -> Blocks:
 
 def text_blocks(path: Path, size: int) -> Blocks:
     """Divide running text into blocks, which yield passages of about `size` characters that end with a line."""
-    if not is_plain_utf8(path) or (count := _count_blocks(path)) == 1:
+    if not files.is_plain_utf8(path) or (count := _count_blocks(path)) == 1:
         return Blocks(1, partial(_whole_text, path, size))
     return Blocks(count, lambda number: _passages(*_read_block(path, number, _LONGEST_LINE), size, number < count - 1))
 
 
 def _whole_text(path: Path, size: int, _: int) -> Iterator[RawRow]:
-    with open_text(path) as stream:
+    with files.open_text(path) as stream:
         yield from _passages(stream, "", size, continues=False)
 
 
@@ -105,14 +91,14 @@ def _passages(stream: TextIO, where: str, size: int, continues: bool) -> Iterato
     while text:
         following = next(texts, "")
         if text.strip():
-            yield Passage(line, {"text": text}, where=where, continues=continues or bool(following.strip()))
+            yield RawRow(line, {"text": text}, where=where, continues=continues or bool(following.strip()))
         line, text = line + text.count("\n"), following
 
 
 def _read_block(path: Path, number: int, reach: int) -> tuple[TextIO, str]:
     """Return the lines that begin in a block, and a prefix for messages that says where their numbers count from."""
     try:
-        with reading(path), path.open("rb") as stream:
+        with files.reading(path), path.open("rb") as stream:
             start, stop = (_boundary(stream, block * BLOCK_BYTES, reach) for block in (number, number + 1))
             stream.seek(start)
             content = stream.read(max(0, stop - start)).decode("utf-8-sig")
@@ -147,9 +133,9 @@ class BlockShuffler:
     shuffled a chunk at a time. A hash of each row's position decides whether it is in the `share` that is held out.
     """
 
-    def __init__(self, files: Mapping[str, Blocks], seed: int, share: float = 0) -> None:
-        self._files, self._seed, self._share = list(files.items()), seed, share
-        self._blocks = ConcatIndex(blocks.count for blocks in files.values())
+    def __init__(self, by_file: Mapping[str, Blocks], seed: int, share: float = 0) -> None:
+        self._files, self._seed, self._share = list(by_file.items()), seed, share
+        self._blocks = ConcatIndex(blocks.count for blocks in by_file.values())
         self.windows = max(1, -(-self._blocks.total // _WINDOW))  # in an epoch
 
     def rows(self, start: RowPosition, held_out: bool = False) -> Iterator[tuple[RawRow, RowPosition]]:
@@ -168,9 +154,7 @@ class BlockShuffler:
         for turn in count():
             if not (chunk := list(islice(rows, _CHUNK))):
                 return
-            yield from (
-                chunk[i] for i in sorted(range(len(chunk)), key=lambda i: seeded_hash(self._seed, window, turn, i))
-            )
+            yield from shuffled(chunk, self._seed, window, turn)
 
     def _block(self, number: int) -> Iterator[tuple[RawRow, bool]]:
         file, part = self._blocks.find(number)
@@ -183,6 +167,10 @@ class BlockShuffler:
 def seeded_hash(*seed: int | str) -> int:
     """Hash a seed to 64 bits. Orders are built on this, so that no library's next release can change them."""
     return int.from_bytes(hashlib.blake2b(repr(seed).encode(), digest_size=8).digest())
+
+
+def shuffled(items: Sequence[Item], *seed: int) -> list[Item]:
+    return [items[index] for index in sorted(range(len(items)), key=partial(seeded_hash, *seed))]
 
 
 def permuted(index: int, size: int, *seed: int | str) -> int:
@@ -275,7 +263,7 @@ class _ShardSample(RawRow):
                 content = stream.read(member.size)
             if name.endswith("json"):
                 return json.loads(content, parse_float=TypedNumber)
-            return decode_text(content, self.shard / name) if name.endswith(("txt", "text")) else content
+            return files.decode_text(content, self.shard / name) if name.endswith(("txt", "text")) else content
         except (OSError, ValueError, RecursionError) as error:
             raise DataError(f"cannot read its {name}: {error}") from None
 
@@ -284,36 +272,32 @@ def shard_blocks(name: str, path: Path, metadata: EnergonMetadata) -> Blocks:
     """Treat a shard as one block. It is a tar file in which a sample's members are adjacent and share a stem."""
 
     def read(_: int) -> Iterator[RawRow]:
-        samples: dict[str, dict[str, tarfile.TarInfo]] = {}
-        for key, found in groupby(_members(path), key=lambda member: member[0]):
-            if key in samples:
-                raise DataError(f"The members of sample {key} lie apart in {path}. Write it with tar --sort=name.")
-            samples[key] = {kind: member for _, kind, member in found}
-        for number, (key, members) in enumerate(samples.items(), 1):
+        for number, (key, members) in enumerate(_shard_samples(path).items(), 1):
             if f"{name}/{key}" not in metadata.excluded:
                 yield _ShardSample(number, None, None, path.parent, f"sample {key}: ", path, members, metadata.fields)
 
     return Blocks(1, read)
 
 
-def _members(path: Path) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+def _shard_samples(path: Path) -> dict[str, dict[str, tarfile.TarInfo]]:
+    """Return each sample's members by their suffixes."""
+    samples: dict[str, dict[str, tarfile.TarInfo]] = {}
     try:
         with tarfile.open(path, "r:") as archive:
-            while member := archive.next():
-                vars(archive)["members"].clear()  # tarfile would keep every member in memory
-                if member.isfile() and (found := _MEMBER.fullmatch(member.name)):
-                    _refuse_unread(path, member.name)
-                    yield found[1], found[2].lower(), member
+            members = archive.getmembers()
             if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
                 raise tarfile.ReadError("it was cut short")
     except (OSError, tarfile.TarError) as error:
         raise DataError(f"{path} cannot be read as an uncompressed tar file: {error}.") from None
-
-
-def _refuse_unread(path: Path, member: str) -> None:
-    for kind, suffixes in _REFUSED.items():
-        if member.rpartition(".")[2].lower() in suffixes:
-            raise DataError(
-                f"{path} holds {kind} ({member}), which cannot be trained on. "
-                "Write shards of text, JSON and image files only."
-            )
+    for member in members:
+        if member.isfile() and (found := _MEMBER.fullmatch(member.name)):
+            key, suffix = found[1], found[2].lower()
+            if kind := _REFUSED.get(suffix.rpartition(".")[2]):
+                raise DataError(
+                    f"{path} holds {kind} ({member.name}), which cannot be trained on. "
+                    "Write shards of text, JSON and image files only."
+                )
+            if key in samples and key != next(reversed(samples)):
+                raise DataError(f"The members of sample {key} lie apart in {path}. Write it with tar --sort=name.")
+            samples.setdefault(key, {})[suffix] = member
+    return samples

@@ -102,13 +102,13 @@ class CorpusOpener:
             preview = Preview(validation, corpus, samples, counts)
             check_preview(self._spec, preview, begun)
             return [preview]
-        if not validation:
-            return []
-        if not any(preview.held_out for preview in previews):
+        if validation and not any(preview.held_out for preview in previews):
             raise DataError(
                 f"data.validation={validation} holds out nothing of so little data. Raise it, or name a file."
             )
-        return [replace(preview, first=list(preview.held_out), counts=RowCounts()) for preview in previews]
+        return [
+            replace(preview, first=list(preview.held_out), counts=RowCounts()) for preview in previews if validation
+        ]
 
     def _blocks(self, file: Path, kind: str, encoder: Encoder) -> Blocks:
         may_be_prose = kind == "auto" and self._every_token

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
-from tunewright.data.corpus.blocks import BlockShuffler, ConcatIndex, Passage, RowPosition, permuted, seeded_hash
+from tunewright.data.corpus.blocks import BlockShuffler, ConcatIndex, RowPosition, permuted, shuffled
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import reading
 from tunewright.data.report import SkippedRow, TooManySkipped, check_skipped, is_too_many
@@ -138,7 +138,7 @@ class RowCorpus:
             elif row.prompt in self.held_prompts:
                 row.skipped = SkippedRow(row.line, "a held-out row has the same prompt", by_design=True)
             if row.example and not row.skipped and self.every_token:
-                row.example = self._with_full_loss(row.example, isinstance(raw, Passage) and raw.continues)
+                row.example = self._with_full_loss(row.example, raw.continues)
                 row.pieces = split_into_windows(row.example, self.encoder.max_length)
             yield row, row_position
 
@@ -208,9 +208,8 @@ def pack_whole(documents: Iterator[Document], length: int, done: int) -> Iterato
                 room.append(length)
             samples[index].append(piece)
             room[index] -= len(piece)
-        order = sorted(range(len(samples)), key=lambda index: seeded_hash(*first.row_position, index))
-        for number, index in enumerate(order[done:], done + 1):
-            yield samples[index], [*first.row_position, number]
+        for number, sample in enumerate(shuffled(samples, *first.row_position)[done:], done + 1):
+            yield sample, [*first.row_position, number]
         done = 0
 
 
