@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tunewright import Run
 from tunewright.service.db import Database
-from tunewright.service.jobs import commands, queue
+from tunewright.service.jobs import commands, queue, submissions
 from tunewright.service.jobs.commands import JobFolder
 from tunewright.service.jobs.schemas import JobRequest
 from tunewright.tracking.otel import make_exporters
@@ -159,7 +159,7 @@ def test_wandbs_settings_have_customizers_precedence(home, tiny_models, monkeypa
         data = upload(api)
 
         def draft(**fields):
-            return api.services.submissions.draft(JobRequest(**request(data, fields=fields)))
+            return submissions.draft(api.services, JobRequest(**request(data, fields=fields)))
 
         described = {"project": "team/loans", "description": "x" * 200_000}
         bare, job = draft(), draft(**described)

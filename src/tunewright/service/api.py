@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar
 
 from base58 import b58encode
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import Depends, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from sqlalchemy import ColumnElement, Connection, Row, Select, exc, func, select, tuple_
@@ -30,14 +30,9 @@ Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 _NO_RETRY = {"x-should-retry": "false"}  # NVIDIA's SDK would otherwise ask twice more
 FULL_DISK = "The server's disk is full. What was stored before is intact; free some space and try again."
 _log = logging.getLogger("tunewright")
-_SERVER_SET_FIELDS = {
-    "id",
-    "created_at",
-    "updated_at",
-    "status",
-    "schema_version",
-    "model_type",
-}  # in a resent object
+# A client may send these back in an object that it has read.
+_SERVER_SET_FIELDS = {"id", "created_at", "updated_at", "status", "schema_version", "model_type"}
+HANDLED_ERRORS = (RequestValidationError, TunewrightError, OSError, exc.SQLAlchemyError, ClientDisconnect)
 Item = TypeVar("Item")
 Condition = ColumnElement[bool]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
@@ -182,20 +177,10 @@ def is_expected(error: BaseException) -> bool:
     return is_transient(error) or isinstance(error, TunewrightError | HTTPException)
 
 
-def add_error_handlers(app: FastAPI) -> None:
-    app.exception_handler(RequestValidationError)(_handle_malformed_request)
-    for kind in (TunewrightError, OSError, exc.SQLAlchemyError, ClientDisconnect):
-        app.exception_handler(kind)(handle_error)
-
-
-async def _handle_malformed_request(_: Request, error: RequestValidationError) -> Response:
-    """Report validation errors without echoing the input, which may contain a key."""
-    return error_response(
-        422, [{key: problem[key] for key in ("loc", "msg", "type")} for problem in error.errors()[:20]]
-    )
-
-
 async def handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):  # its input is not echoed, since that may contain a key
+        problems = [{key: problem[key] for key in ("loc", "msg", "type")} for problem in error.errors()[:20]]
+        return error_response(422, problems)
     if is_full_disk(error):
         return error_response(507, describe_error(error), _NO_RETRY)
     if is_transient(error):

@@ -5,8 +5,8 @@ import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
@@ -17,7 +17,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunewright.launch.kubernetes import pod
-from tunewright.service.api import add_error_handlers, error_response
+from tunewright.service.api import HANDLED_ERRORS, error_response, handle_error
 from tunewright.service.catalogue import routes as catalogue_routes
 from tunewright.service.console import routes as console_routes
 from tunewright.service.container import Services, ServicesDep
@@ -39,16 +39,11 @@ _MIB = 2**20
 
 def make_app(settings: Settings) -> FastAPI:
     services = Services(settings)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with services.running():
-            yield
-
     app = FastAPI(
         title="Tunewright",
         version=version("tunewright"),
-        lifespan=lifespan,
+        lifespan=lambda _: services.running(),
+        exception_handlers=dict.fromkeys(HANDLED_ERRORS, handle_error),
         telemetry=services.otel.config if services.otel else _NO_TELEMETRY,
         docs_url=None,  # these load from a CDN, so the console has its own /docs
         redoc_url=None,
@@ -58,7 +53,6 @@ def make_app(settings: Settings) -> FastAPI:
     app.add_middleware(Guard, settings)
     app.add_middleware(RequestMetricsMiddleware, prometheus)  # outermost, so that refused requests are counted too
     app.add_api_route("/metrics", prometheus.scrape, include_in_schema=False)
-    add_error_handlers(app)
     for router in _routers(services):
         app.include_router(router)
     for route in app.routes:  # FastAPI would otherwise prepare them during the first request
@@ -73,11 +67,23 @@ def _routers(services: Services) -> Iterator[APIRouter]:
     if isinstance(files, LocalDataStore):
         yield from (datastore_routes.namespace_router, datastore_routes.router)
     else:
-        yield files.refusing_routes()
+        yield _refusing_router(files.name)
     yield from (openai_routes.router, openai_routes.deployment_router, catalogue_routes.router, job_routes.router)
     if services.kubernetes:
         yield job_routes.pod_router
     yield from (console_routes.router, console_routes.private_router)
+
+
+def _refusing_router(store: str) -> APIRouter:
+    """Point clients to an external Data Store. They have a separate address for it, so nothing is proxied."""
+    router = APIRouter(route_class=datastore_routes.HubRoute, include_in_schema=False)
+
+    async def refuse() -> None:
+        raise HTTPException(421, f"This server keeps no files. Use the {store}.")
+
+    for start in ("/v1/hf", "/v1/datastore"):
+        router.add_api_route(start + "/{rest:path}", refuse, methods=["GET", "HEAD", "POST", "PUT", "DELETE"])
+    return router
 
 
 @health_router.get("/live")

@@ -72,10 +72,10 @@ def check_dataset(spec: Spec) -> dict[str, Any]:
     if not split.training:
         return found
     data = TrainingData(encoder, split.training, split.validation, ShuffledLoader(split.training))
+    lengths = [len(sequence) for rows in (data.training, data.validation) for sequence in flatten_examples(rows)]
+    width = max(lengths) // _BINS + 1
     return found | {
-        "histogram": _histogram(
-            [len(side) for rows in (data.training, data.validation) for side in flatten_examples(rows)]
-        ),
+        "histogram": {"width": width, "counts": np.bincount(np.array(lengths) // width).tolist()},
         "samples": [_sample(encoder, row) for row in data.training[:_SAMPLES]],
         "statistics": _statistics(spec, data),
     }
@@ -87,38 +87,31 @@ def _report(report: DataReport) -> dict[str, Any]:
     return shortened | {"skipped_count": len(report.skipped), "validation": validation}
 
 
-def _histogram(lengths: list[int]) -> dict[str, Any]:
-    width = max(lengths) // _BINS + 1
-    return {"width": width, "counts": np.bincount(np.array(lengths) // width).tolist()}
-
-
 def _statistics(spec: Spec, data: TrainingData) -> dict[str, Any]:
     """Summarize the data for the planner. `lengths` has each example's sequence lengths, in the first epoch's order."""
-    rows, order = (
-        planning.describe_batches(spec, data),
-        dataset.shuffled_indices(len(data.training), spec.train.seed, 0),
-    )
+    batches = planning.describe_batches(spec, data)
+    order = dataset.shuffled_indices(len(data.training), spec.train.seed, 0)
     return {
         "rows": len(order),
-        "lengths": [[len(side) for side in flatten_examples([data.training[row]])] for row in order[:_MAX_LENGTHS]],
-        "longest": rows.longest,
-        "shares": {"supervised_share": rows.supervised_share, "image_share": rows.image_share},
+        "lengths": [list(map(len, flatten_examples([data.training[row]]))) for row in order[:_MAX_LENGTHS]],
+        "longest": batches.longest,
+        "shares": {"supervised_share": batches.supervised_share, "image_share": batches.image_share},
         "learns_from_images": any(row.learns_from_images for row in data.training),
     }
 
 
 def _sample(encoder: Encoder, row: Example) -> dict[str, Any]:
-    sides = [
-        {"tokens": len(side), "supervised": int(side.loss_mask.sum()), "pieces": _pieces(encoder, side)}
-        for side in flatten_examples([row])
+    sequences = [
+        {"tokens": len(example), "supervised": int(example.loss_mask.sum()), "pieces": _pieces(encoder, example)}
+        for example in flatten_examples([row])
     ]
     images = [_thumbnail(place) for place in row.images[:_MAX_IMAGES]]
-    return {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sides": sides, "images": images}
+    return {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sequences": sequences, "images": images}
 
 
-def _pieces(encoder: Encoder, side: Example) -> list[tuple[str, bool]]:
+def _pieces(encoder: Encoder, example: Example) -> list[tuple[str, bool]]:
     """Return the example's text, split wherever the loss mask changes."""
-    runs = groupby(zip(side.ids.tolist(), side.loss_mask.tolist(), strict=True), key=lambda pair: pair[1])
+    runs = groupby(zip(example.ids.tolist(), example.loss_mask.tolist(), strict=True), key=lambda pair: pair[1])
     pieces = [(_abridged("".join(_texts(encoder, [token for token, _ in run]))), target) for target, run in runs]
     rest = len(pieces) - _MAX_PIECES
     return pieces[:_MAX_PIECES] + [(f"\n[{rest:,} more pieces]", False)] * (rest > 0)
@@ -148,7 +141,7 @@ def _thumbnail(place: str) -> str:
     return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-def main() -> None:
+if __name__ == "__main__":
     collect_less()
     parent = connect_to_parent()
     signal.alarm(int(sys.argv[1]))  # so that it ends in time even if the server has been killed
@@ -156,7 +149,3 @@ def main() -> None:
         parent.send(check_dataset(Spec.model_validate_json(parent.receive())))
     except TunewrightError as error:
         parent.send({"problem": str(error)})
-
-
-if __name__ == "__main__":
-    main()

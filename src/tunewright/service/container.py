@@ -1,7 +1,7 @@
 """The service's components, built in one place and handed to routes as one typed object."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,25 +11,24 @@ from fastapi import Depends, Request
 from tunewright.errors import SpecError
 from tunewright.launch.kubernetes.settings import Cluster
 from tunewright.service.catalogue.catalogue import Downloads, TargetRegistrar, open_catalogue
-from tunewright.service.console.preview import DataChecks, JobPreview
+from tunewright.service.console.preview import DataChecks
 from tunewright.service.datastore.local import LocalDataStore
-from tunewright.service.db import Database, open_home
+from tunewright.service.db import open_home
 from tunewright.service.devices import Devices
 from tunewright.service.entities import LocalEntityStore
+from tunewright.service.external_stores import ExternalDataStore, ExternalEntityStore
 from tunewright.service.job_metrics import JobMetrics
 from tunewright.service.jobs.commands import Commands
 from tunewright.service.jobs.db import JobStore, needs_target
 from tunewright.service.jobs.outputs import Retention, remove_old_workspaces
 from tunewright.service.jobs.queue import JobQueue, Uploader
-from tunewright.service.jobs.submissions import Submissions
 from tunewright.service.openai.inference import InferenceQueue, ModelResolver
 from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
 from tunewright.tracking.tracker import otel_exporter_names
 
-if TYPE_CHECKING:  # these are slow to import or need an extra, so only a server that uses them imports them
+if TYPE_CHECKING:  # these need an extra, so only a server that uses them imports them
     from tunewright.launch.kubernetes.launcher import KubernetesLauncher
-    from tunewright.service.external_stores import ExternalDataStore, ExternalEntityStore
     from tunewright.service.otel import Otel
 
 _CATALOGUE_SECONDS = 2  # how soon the catalogue notices other servers' changes, and folders that the operator fills
@@ -42,8 +41,9 @@ class Services:
         self.settings = settings
         self.database = open_home(settings.home, settings.database)
         self.devices = Devices()
-        self.entity_store = _entity_store(settings, self.database)
-        self.data_store = _data_store(settings, self.database)
+        entity_url, data_url = settings.entity_store, settings.data_store
+        self.entity_store = ExternalEntityStore(entity_url) if entity_url else LocalEntityStore(self.database)
+        self.data_store = ExternalDataStore(data_url) if data_url else LocalDataStore(self.database, settings.home)
         self.catalogue = open_catalogue(settings, self.database, in_use=needs_target)
 
         self.inference = InferenceQueue(self.database, self.devices)
@@ -52,20 +52,15 @@ class Services:
         self.jobs = JobStore(self.database)
         self.kubernetes = _kubernetes_launcher(settings.kubernetes) if settings.kubernetes else None
         self.commands = Commands(settings, self.catalogue, self.devices, self.inference, self.kubernetes)
-        self.submissions = Submissions(self.jobs, self.catalogue, self.data_store, self.entity_store, self.commands)
         self.queue = JobQueue(self.jobs, self.commands, self.data_store, self.entity_store, settings)
         self.retention = Retention(self.jobs, self.data_store, settings)
-
         self.data_checks = DataChecks(settings.home, self.data_store)
-        self.preview = JobPreview(
-            settings, self.submissions, self.commands, self.catalogue, self.devices, self.data_checks
-        )
 
         self.job_metrics = JobMetrics(self.database)
         self.otel = _otel(self.job_metrics) if any(map(otel_exporter_names, ("traces", "metrics", "logs"))) else None
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
         """Run the background work. On leaving, stop it in the reverse order and close the database."""
         with ExitStack() as stack:
             stack.callback(self.database.close)
@@ -96,7 +91,8 @@ class Services:
 
         yield self.inference
         yield PeriodicTask("Cleaning the inference cache", self.model_resolver.sweep, 60)
-        yield self.queue
+        yield from self.queue.lanes
+        yield PeriodicTask("Backfilling verdicts", self.queue.backfill_verdicts, 24 * 3600)
         yield PeriodicTask("Removing old jobs' files", self.retention.remove_old, 60)
         if self.kubernetes:
             clean = partial(remove_old_workspaces, self.jobs, self.kubernetes, home)
@@ -109,22 +105,6 @@ async def _services_of(request: Request) -> Services:
 
 
 ServicesDep = Annotated[Services, Depends(_services_of)]
-
-
-def _entity_store(settings: Settings, database: Database) -> "LocalEntityStore | ExternalEntityStore":
-    if not settings.entity_store:
-        return LocalEntityStore(database)
-    from tunewright.service.external_stores import ExternalEntityStore
-
-    return ExternalEntityStore(settings.entity_store)
-
-
-def _data_store(settings: Settings, database: Database) -> "LocalDataStore | ExternalDataStore":
-    if not settings.data_store:
-        return LocalDataStore(database, settings.home)
-    from tunewright.service.external_stores import ExternalDataStore
-
-    return ExternalDataStore(settings.data_store)
 
 
 def _kubernetes_launcher(file: Path) -> "KubernetesLauncher":

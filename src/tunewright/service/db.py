@@ -13,7 +13,7 @@ import stat
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -29,7 +29,6 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
-    column,
     create_engine,
     event,
     exc,
@@ -37,7 +36,6 @@ from sqlalchemy import (
     inspect,
     make_url,
     select,
-    table,
 )
 
 from tunewright.errors import SpecError
@@ -47,8 +45,8 @@ from tunewright.service.tasks import PeriodicTask
 
 PREFIX = "tunewright_"  # of every table, since the database may be shared with NVIDIA's services
 metadata = MetaData(naming_convention={"ix": "ix_%(column_0_N_label)s", "pk": "pk_%(table_name)s"})
-_WAIT_SECONDS = 5
 _WRITER_LOCK_ID = 0x74756E65
+_SOCKET_TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 15_000}  # the last in milliseconds
 # Each write sets these for itself, since a pooler such as PgBouncer keeps nothing from one transaction to the next.
 _WRITE_TIMEOUTS = {"idle_in_transaction_session_timeout": "60s", "lock_timeout": "30s"}
 DocumentT = TypeVar("DocumentT", bound=Document)
@@ -82,18 +80,18 @@ class Database:
         address = _parse_url(url) if url else URL.create("sqlite", database=str(home / "service.db"))
         self.name = address.set(query={}).render_as_string(hide_password=True)
         self.is_sqlite = address.get_backend_name() == "sqlite"
-        self.file = Path(address.database or "").resolve() if self.is_sqlite else None
         self._held = ExitStack()
-        if self.file:
-            self._held.enter_context(on_one_host(self.file))
-            with atomic.writing(self.file):
-                self.file.touch(0o600)  # SQLite gives its other files this one's mode
+        if self.is_sqlite:
+            file = Path(address.database or "").resolve()
+            self._held.enter_context(on_one_host(file))
+            with atomic.writing(file):
+                file.touch(0o600)  # SQLite gives its other files this one's mode
+            _close_to_others(*(file.with_name(file.name + suffix) for suffix in ("", "-wal", "-shm")))
         self._engine = _sqlite_engine(address) if self.is_sqlite else _postgresql_engine(address)
 
-    @contextmanager
-    def read(self) -> Iterator[Connection]:
-        with self._engine.connect() as connection:
-            yield connection
+    def read(self) -> Connection:
+        """Open a connection for a `with` block that only reads."""
+        return self._engine.connect()
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -114,19 +112,17 @@ class Database:
 
 
 def _parse_url(url: str) -> URL:
-    try:
+    with suppress(exc.ArgumentError, ValueError):
         address = make_url(url)
-    except (exc.ArgumentError, ValueError):
-        address = URL.create("unreadable")
-    if address.get_backend_name() in ("postgres", "postgresql"):
-        return address.set(drivername="postgresql+psycopg")
-    if address.drivername == "sqlite" and address.database not in (None, "", ":memory:"):
-        return address
+        if address.get_backend_name() in ("postgres", "postgresql"):
+            return address.set(drivername="postgresql+psycopg")
+        if address.drivername == "sqlite" and address.database not in (None, "", ":memory:"):
+            return address
     raise SpecError("The database must be postgresql://USER:PASSWORD@HOST:PORT/NAME, or sqlite:///FILE.")
 
 
 def _sqlite_engine(address: URL) -> Engine:
-    options = {"isolation_level": None, "timeout": 4 * _WAIT_SECONDS}  # we begin transactions ourselves
+    options = {"isolation_level": None, "timeout": 20}  # we begin transactions ourselves
     engine = create_engine(address, connect_args=options, pool_size=8, max_overflow=-1, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
@@ -139,19 +135,15 @@ def _sqlite_engine(address: URL) -> Engine:
 
 def _postgresql_engine(address: URL) -> Engine:
     """Connect with timeouts, so that a server that dies in the middle of a write does not block the others for long."""
-    timeouts = {
-        "connect_timeout": _WAIT_SECONDS,
-        "tcp_user_timeout": 3000 * _WAIT_SECONDS,
-        "keepalives_idle": _WAIT_SECONDS,
-    }
+    timeouts = {name: value for name, value in _SOCKET_TIMEOUTS.items() if name not in address.query}
     unprepared = {"prepare_threshold": None}  # behind a pooler, the next transaction may get another connection
     return create_engine(
         address,
-        connect_args={name: value for name, value in timeouts.items() if name not in address.query} | unprepared,
+        connect_args=timeouts | unprepared,
         isolation_level="AUTOCOMMIT",
         pool_pre_ping=True,
         pool_size=8,
-        pool_timeout=2 * _WAIT_SECONDS,
+        pool_timeout=10,
         hide_parameters=True,
     )
 
@@ -215,10 +207,7 @@ def open_home(home: Path, url: str | None) -> Database:
     _read_id(home)
     _make_private(home)
     with ExitStack() as unless_opened:
-        database = Database(url, home)
-        unless_opened.callback(database.close)
-        if file := database.file:
-            _close_to_others(*(file.with_name(file.name + suffix) for suffix in ("", "-wal", "-shm")))
+        database = unless_opened.enter_context(closing(Database(url, home)))
         try:
             upgrade_schema(database)
             _pair(home, database)
@@ -292,7 +281,10 @@ def _write_id(home: Path, home_id: str, confirmed: bool) -> None:
 def upgrade_schema(database: Database) -> None:
     """Run the pending migrations in one transaction."""
     with database.write() as connection:
-        if (version := _stored_schema_version(connection)) > SCHEMA_VERSION:
+        version = 0
+        if inspect(connection).has_table(VERSION_TABLE):
+            version = int(connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar() or 0)
+        if version > SCHEMA_VERSION:
             raise SpecError(f"{database.name} has version {version}, but this release reads {SCHEMA_VERSION}. Upgrade.")
         if version < SCHEMA_VERSION:
             from alembic import command, config  # only now, since it slows every start
@@ -302,12 +294,6 @@ def upgrade_schema(database: Database) -> None:
             command.upgrade(settings, str(SCHEMA_VERSION))
 
 
-def _stored_schema_version(connection: Connection) -> int:
-    if not inspect(connection).has_table(VERSION_TABLE):
-        return 0
-    return int(connection.scalar(select(column("version_num")).select_from(table(VERSION_TABLE))) or 0)
-
-
 @contextmanager
 def on_one_host(database: Path) -> Iterator[None]:
     """Refuse to share a SQLite file with another host, since WAL mode needs shared memory that NFS lacks.
@@ -315,22 +301,21 @@ def on_one_host(database: Path) -> Iterator[None]:
     Each server holds a shared lock on a file in which the first to arrive wrote its host name. Servers also keep
     touching that file, because a `nolock` mount hides one host's locks from another.
     """
-    file, own = database.with_name(f"{database.name}-host"), _this_host()
+    file = database.with_name(f"{database.name}-host")
+    boot = _BOOT.read_text().strip() if _BOOT.exists() else ""  # machines made from one image may share a name
+    own = f"{socket.gethostname()} {boot}\n".encode()
     with atomic.writing(file):
         stream = os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
     with stream:
-
-        def named() -> bytes:
-            return os.pread(stream.fileno(), 1024, 0)
-
         with atomic.writing(file):
             with suppress(BlockingIOError):
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if named() != own and not (named() and _has_heartbeat(file)):
+                last = os.pread(stream.fileno(), 1024, 0)
+                if last != own and not (last and _has_heartbeat(file)):
                     stream.truncate(stream.write(own))
                     os.fsync(stream.fileno())
             fcntl.flock(stream, fcntl.LOCK_SH)
-        if (other := named()) != own:
+        if (other := os.pread(stream.fileno(), 1024, 0)) != own:
             raise SpecError(
                 f"{database} is in use by a server on another host, {other.decode(errors='replace').split(' ')[0]}, "
                 "and SQLite can be corrupted if two hosts share it. Stop that server, or give both a new home and "
@@ -338,11 +323,6 @@ def on_one_host(database: Path) -> Iterator[None]:
             )
         with PeriodicTask("Marking the database as in use", lambda: os.utime(file), _HEARTBEAT_SECONDS):
             yield
-
-
-def _this_host() -> bytes:
-    """Identify this host by its name and boot id, since machines made from one image may share a name."""
-    return f"{socket.gethostname()} {_BOOT.read_text().strip() if _BOOT.exists() else ''}\n".encode()
 
 
 def _has_heartbeat(file: Path) -> bool:

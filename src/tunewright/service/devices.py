@@ -52,7 +52,7 @@ def confined_to(devices: Sequence[str]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(device for device in devices if device != CPU)}
 
 
-def _listed_gpus() -> dict[str, str]:
+def listed_gpus() -> dict[str, str]:
     """Return the GPUs' names by UUID, in PCI order. A broken driver is an error, not a fallback to the CPU."""
     command = ["nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader"]
     try:
@@ -67,7 +67,7 @@ def _listed_gpus() -> dict[str, str]:
 
 def _visible_gpus() -> tuple[str, ...]:
     """Read CUDA_VISIBLE_DEVICES as CUDA does: the list ends at the first entry that does not name exactly one GPU."""
-    gpus = {} if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) == "" else _listed_gpus()
+    gpus = {} if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) == "" else listed_gpus()
     if visible is None or not gpus:
         return tuple(gpus)
     entries = [entry.strip() for entry in visible.split(",")]

@@ -6,7 +6,7 @@ Every server on one database gives the same job figures.
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http import HTTPMethod
 from typing import get_args
 
@@ -32,10 +32,10 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 class Gauge:
     name: str
     help: str
-    values: dict[str, float] = field(default_factory=dict)  # by the label's value, or under "" without one
     label: str | None = None
 
 
+GaugeValues = dict[str, dict[str, float]]  # by gauge, and then by its label's value, or under "" if it has no label
 GAUGES = (
     Gauge("jobs", "Stored jobs.", label="status"),
     Gauge("queued_jobs", "Jobs that wait for a model's files, a CPU or a GPU.", label="stage"),
@@ -51,22 +51,20 @@ class JobMetrics:
 
     def __init__(self, database: Database) -> None:
         self._database, self._lock = database, threading.Lock()
-        self._gauges, self._fresh_until = list[Gauge](), 0.0
+        self._values, self._fresh_until = GaugeValues(), 0.0
 
-    def gauges(self) -> list[Gauge]:
+    def values(self) -> GaugeValues:
         """Return the current values. While the database is unreachable, only `database_up` has one."""
         with self._lock:
             if (started := time.monotonic()) >= self._fresh_until:
-                values: dict[str, dict[str, float]]
                 try:
-                    values = self._count() | {"database_up": {"": 1}}
+                    self._values = self._count() | {"database_up": {"": 1}}
                 except exc.SQLAlchemyError:
-                    values = {"database_up": {"": 0}}
-                self._gauges = [Gauge(g.name, g.help, values.get(g.name, {}), g.label) for g in GAUGES]
+                    self._values = {"database_up": {"": 0}}
                 self._fresh_until = time.monotonic() + min(10, _CACHE_FACTOR * (time.monotonic() - started))
-            return self._gauges
+            return self._values
 
-    def _count(self) -> dict[str, dict[str, float]]:
+    def _count(self) -> GaugeValues:
         """Query the gauges cheaply: the first query reads only an index, and the others only unfinished jobs."""
         by_status = select(jobs.c.status, func.count()).group_by(jobs.c.status)
         waiting = jobs.c.waits_for.is_not(None)
@@ -110,11 +108,11 @@ class Prometheus(Collector):
         return Response(generate_latest(self.registry), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        for gauge in self._job_metrics.gauges():
-            family = GaugeMetricFamily(
-                f"tunewright_{gauge.name}", gauge.help, labels=[gauge.label] if gauge.label else []
-            )
-            for label, value in gauge.values.items():
+        values = self._job_metrics.values()
+        for gauge in GAUGES:
+            labels = [gauge.label] if gauge.label else []
+            family = GaugeMetricFamily(f"tunewright_{gauge.name}", gauge.help, labels=labels)
+            for label, value in values.get(gauge.name, {}).items():
                 family.add_metric([label], value)
             yield family
 

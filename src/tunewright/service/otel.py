@@ -5,9 +5,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
+from itertools import pairwise
 from typing import Self
 
 from fastapi.telemetry import TelemetryConfig
@@ -23,10 +25,10 @@ from opentelemetry.trace import StatusCode, set_span_in_context, use_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.errors import SpecError
-from tunewright.service.job_metrics import GAUGES, JobMetrics
+from tunewright.service.job_metrics import GAUGES, Gauge, JobMetrics
 from tunewright.service.jobs.job import JobRecord
-from tunewright.tracking import otel, tracker
 from tunewright.tracking.otel import exporting_spans, make_exporters, service_resource, with_ids
+from tunewright.tracking.tracker import without_secrets
 
 _EXCLUDED = "/v1/health/,/metrics$"
 _LOGGERS = ("tunewright", "uvicorn.error")
@@ -44,7 +46,7 @@ class Otel(ExitStack):
         self._job_exporters = make_exporters("traces")
         readers = [PeriodicExportingMetricReader(exporter) for exporter in make_exporters("metrics")]
         quiet = os.environ.get("OTEL_PYTHON_LOGGING_AUTO_INSTRUMENTATION_ENABLED", "").lower() == "false"
-        logs = [] if quiet else otel.make_exporters("logs")
+        logs = [] if quiet else make_exporters("logs")
         self._tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._meters = MeterProvider(readers, resource, shutdown_on_exit=False)
         self._loggers = LoggerProvider(resource, shutdown_on_exit=False)
@@ -52,11 +54,10 @@ class Otel(ExitStack):
             self._tracers.add_span_processor(BatchSpanProcessor(exporter))
         for exporter in logs:
             self._loggers.add_log_record_processor(BatchLogRecordProcessor(exporter))
+        meter = self._meters.get_meter("tunewright")
         for gauge in GAUGES:
-            observe = _observer(job_metrics, gauge.name)
-            self._meters.get_meter("tunewright").create_observable_gauge(
-                f"tunewright.{gauge.name}", [observe], description=gauge.help
-            )
+            observe = partial(_observe, job_metrics, gauge)
+            meter.create_observable_gauge(f"tunewright.{gauge.name}", [observe], description=gauge.help)
         excluded = _excluded()
         self.config = TelemetryConfig(
             tracer_provider=self._tracers,
@@ -80,29 +81,24 @@ class Otel(ExitStack):
 
     def trace(self, job: JobRecord) -> None:
         """Send an ended job's stored timeline as spans. Raises an error if a collector does not accept them."""
-        timeline, cause = job.timeline, job.status_logs[-1].detail
         facts = {"id": job.id, "status": job.status, "model": job.inputs.target, "dataset": job.accepted.dataset}
         attributes = {f"tunewright.job.{name}": value for name, value in facts.items()}
+        request = TraceContextTextMapPropagator().extract(job.inputs.trace)
         with exporting_spans(self._job_exporters) as tracer:
             with with_ids(span=job.span_id()):
-                request = TraceContextTextMapPropagator().extract(job.inputs.trace)
-                job_span = tracer.start_span(
-                    "job", request, attributes=attributes, start_time=_ns(job.accepted.created_at)
+                whole = tracer.start_span(
+                    "job", request, start_time=_ns(job.accepted.created_at), attributes=attributes
                 )
-            for index, period in enumerate(timeline[:-1]):
+            for index, (period, following) in enumerate(pairwise(job.timeline)):
                 with with_ids(span=job.span_id(index)):
-                    part = tracer.start_span(
-                        period.name, set_span_in_context(job_span), start_time=_ns(period.began_at)
-                    )
-                part.end(_ns(timeline[index + 1].began_at))
+                    part = tracer.start_span(period.name, set_span_in_context(whole), start_time=_ns(period.began_at))
+                part.end(_ns(following.began_at))
             for entry in job.status_logs:
-                job_span.add_event(
-                    entry.message, {"detail": entry.detail} if entry.detail else {}, _ns(entry.updated_at)
-                )
+                whole.add_event(entry.message, {"detail": entry.detail} if entry.detail else {}, _ns(entry.updated_at))
             if job.status == "failed":
-                job_span.set_status(StatusCode.ERROR, cause)
-            job_span.end(_ns(timeline[-1].began_at))
-        with use_span(job_span):
+                whole.set_status(StatusCode.ERROR, job.status_logs[-1].detail)
+            whole.end(_ns(job.timeline[-1].began_at))
+        with use_span(whole):
             _log.info(f"The job {job.id} has ended as {job.status}.")
 
     def _flush(self) -> None:
@@ -128,18 +124,13 @@ class _Handler(logging.Handler):
             timestamp=round(1e9 * record.created),
             severity_number=SeverityNumber(_SEVERITIES.get(record.levelno, 0)),
             severity_text=record.levelname,
-            body=tracker.without_secrets(self.format(record)).encode(errors="replace").decode(),
+            body=without_secrets(self.format(record)).encode(errors="replace").decode(),
         )
 
 
-def _observer(job_metrics: JobMetrics, name: str) -> Callable[[CallbackOptions], Iterable[Observation]]:
-    def observe(_: CallbackOptions) -> Iterable[Observation]:
-        gauge = next(gauge for gauge in job_metrics.gauges() if gauge.name == name)
-        return [
-            Observation(value, {gauge.label: label} if gauge.label else {}) for label, value in gauge.values.items()
-        ]
-
-    return observe
+def _observe(job_metrics: JobMetrics, gauge: Gauge, _: CallbackOptions) -> Iterator[Observation]:
+    for label, value in job_metrics.values().get(gauge.name, {}).items():
+        yield Observation(value, {gauge.label: label} if gauge.label else {})
 
 
 def _excluded() -> list[re.Pattern[str]]:

@@ -91,7 +91,6 @@ def serve(home: str | Path = DEFAULT_HOME, **options: Any) -> None:
 
 
 def _listening(settings: Settings) -> socket.socket:
-    """Bind the server's socket."""
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=1024)

@@ -1,6 +1,5 @@
 """Tools for background work: periodic threads, file locks and scratch folders."""
 
-import fcntl
 import logging
 import tempfile
 import threading
@@ -78,9 +77,4 @@ def try_lock(file: Path) -> Iterator[bool]:
     """Yield whether the file could be locked without waiting. The kernel drops the lock if this process dies."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
-        except BlockingIOError:
-            locked = False
-        yield locked
+        yield atomic.try_lock(stream)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,14 +19,19 @@ from tunewright.models import lora
 from tunewright.models.registry import open_model, read_shape
 from tunewright.plan.validate import check_settings
 from tunewright.service.jobs.schemas import DatasetParameters, Hyperparameters
-from tunewright.service.jobs.submissions import translate
+from tunewright.service.jobs.submissions import translate, translation_warnings
 from tunewright.training.optimizer import Validations, learning_rate
 
 from support import tiny
 from support.oracle import assert_near, read_all, stock_logits, stock_loss, stock_model
 from support.outside import ROOT
 
-CONFIG = {"max_seq_length": 64, "precision": "bf16-mixed", "prompt_template": None, "chat_prompt_template": None}
+CONFIG = {
+    "max_seq_length": 64,
+    "training_precision": "bf16-mixed",
+    "prompt_template": None,
+    "chat_prompt_template": None,
+}
 TOOL = {"function": {"parameters": {"properties": {"b": {"type": "string"}}}, "name": "f", "description": "d"}}
 DPO = {"training_type": "dpo"}
 NO_PREFERENCE = {"preference_loss_weight": 0, "sft_loss_weight": 1}
@@ -33,7 +39,9 @@ NO_PREFERENCE = {"preference_loss_weight": 0, "sft_loss_weight": 1}
 
 def translated(given, data=None, **config):
     hyperparameters = Hyperparameters.model_validate({"finetuning_type": "lora", "seed": 1} | given)
-    return translate(hyperparameters, DatasetParameters.model_validate(data or {}), **CONFIG | config)
+    return translate(
+        hyperparameters.resolved(), DatasetParameters.model_validate(data or {}), SimpleNamespace(**CONFIG | config)
+    )
 
 
 EFFECTS = [
@@ -74,7 +82,7 @@ EFFECTS = [
 
 @pytest.mark.parametrize(("given", "key", "value"), EFFECTS)
 def test_a_hyperparameter_reaches_the_spec(given, key, value):
-    usual, changed = (settings(Spec().updated(json.loads(json.dumps(translated(x).settings)))) for x in ({}, given))
+    usual, changed = (settings(Spec().updated(json.loads(json.dumps(translated(x))))) for x in ({}, given))
     assert usual[key] != changed[key] == value
 
 
@@ -99,7 +107,7 @@ def test_a_hyperparameter_reaches_the_spec(given, key, value):
         ({"optimizer": "adam_with_flat_lr", "min_learning_rate": 1e-6}, {}, {}, "min_learning_rate"),
         ({"val_check_interval": 2.5}, {}, {}, "val_check_interval"),
         ({}, {"num_hard_negatives": 4}, {}, "num_hard_negatives"),
-        ({}, {}, {"precision": "int8"}, "precision"),
+        ({}, {}, {"training_precision": "int8"}, "precision"),
         ({}, {}, {"prompt_template": "{prompt!r} {completion}"}, "^prompt_template"),
         ({}, {}, {"chat_prompt_template": str(ROOT / "README.md")}, "chat_prompt_template"),
         ({"learning_rate": float("nan")}, {}, {}, "learning_rate"),
@@ -116,7 +124,7 @@ def test_what_cannot_take_effect_is_refused_by_name(given, data, config, name):
 def test_the_translation_sets_nothing_that_the_spec_would_refuse(kind):
     cases = [given for given, _, _ in EFFECTS if kind != "all_weights" or "lora" not in given]
     for given, precision in itertools.product([*cases, DPO | {"dpo": NO_PREFERENCE}], ("bf16", "fp32", "fp8-mixed")):
-        spec, notes = Spec().updated(translated(given | {"finetuning_type": kind}, precision=precision).settings), []
+        spec, notes = Spec().updated(translated(given | {"finetuning_type": kind}, training_precision=precision)), []
         check_settings(spec, notes.append)
         assert not spec.data.truncate and not [note for note in notes if "no effect" in note]
 
@@ -136,9 +144,9 @@ def test_what_is_stored_means_the_same_when_it_is_read_back():
     stored = given.resolved()
     assert Hyperparameters.model_validate_json(stored.model_dump_json()).resolved() == stored
     assert len({given.resolved().seed for _ in range(3)}) > 1
-    translation = translate(stored, DatasetParameters(tools=[TOOL]), **CONFIG)
-    assert translation.export == "merged" and "lora.lora_attn_modules" in translation.warnings[0][0]
-    assert json.dumps(translation.settings["data.tools"]) == json.dumps([{"type": "function"} | TOOL])
+    assert stored.export == "merged" and "lora.lora_attn_modules" in next(translation_warnings(stored)).message
+    keys = translate(stored, DatasetParameters(tools=[TOOL]), SimpleNamespace(**CONFIG))
+    assert json.dumps(keys["data.tools"]) == json.dumps([{"type": "function"} | TOOL])
 
 
 def test_a_job_trains_as_customizers_does(checkpoint, tmp_path):
@@ -150,7 +158,7 @@ def test_a_job_trains_as_customizers_does(checkpoint, tmp_path):
     write_rows(tmp_path / "training" / "rows.jsonl", rows)
     given = {"epochs": 2, "batch_size": 4, "learning_rate": 0.01, "warmup_steps": 4, "val_check_interval": 0.5}
     adapters = {"lora": {"adapter_dim": 4, "adapter_dropout": 0.1, "target_modules": ["*.layers.1.*.linear_qkv"]}}
-    asked = translated(given | adapters, prompt_template="{prompt} {completion}", max_seq_length=256).settings
+    asked = translated(given | adapters, prompt_template="{prompt} {completion}", max_seq_length=256)
     spec = Spec().updated(asked, {"model.path": checkpoint("llama"), "data.path": tmp_path, "train.device": "cpu"})
     run = tunewright.train(spec, tmp_path / "run")
     assert run.events("start")[0]["rows"] == 22 and run.last_step == 12

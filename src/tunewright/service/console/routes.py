@@ -7,29 +7,35 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from string import Template
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
+from pydantic import Field
 
 from tunewright.config.hub import read_json
 from tunewright.config.spec import read_settings
 from tunewright.errors import ModelError, RunError, TunewrightError
+from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.runs.folder import REPORT, SPEC
-from tunewright.service.api import Invalid, NotFound, describe_error
-from tunewright.service.console.preview import PreviewRequest
+from tunewright.service.api import ApiModel, Invalid, NotFound, describe_error
+from tunewright.service.catalogue.schemas import Target
+from tunewright.service.console.preview import estimate, local_gpu, sdk_code, shell_commands
 from tunewright.service.console.runs import find_runs, run_folder, run_history, summarize_run
 from tunewright.service.container import ServicesDep
 from tunewright.service.datastore.base import DataStore
+from tunewright.service.devices import CPU
 from tunewright.service.jobs import outputs
 from tunewright.service.jobs.schemas import JobRequest
+from tunewright.service.jobs.submissions import draft
 from tunewright.service.server import Settings
 from tunewright.service.tasks import scratch
 
@@ -47,6 +53,10 @@ private_router = APIRouter(prefix=PRIVATE, include_in_schema=False)
 # The report quotes rows and answers. Sandboxed, it has an origin of its own even when it is opened in a tab.
 _SANDBOX = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'self'"
 _PIECE = 2**20
+_REFUSALS = (TunewrightError, Invalid, NotFound)  # a job's, which a check or a preview reports under `problem`
+_DOWNLOADING = {"waiting": "Downloading the model"}  # the page asks again while an answer has `waiting`
+_CHECKING: dict[str, Any] = {"waiting": "Checking the rows"}
+_DEFAULT_GPU = "H100"
 
 
 @router.get("/")
@@ -133,22 +143,63 @@ def _run_name(folder: Path, settings: Settings) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
+class PreviewRequest(ApiModel):
+    job: JobRequest
+    url: Annotated[str, Field(max_length=2000)]
+    gpu: Annotated[str, Field(max_length=100)] | None = None
+
+
 @private_router.post("/check")
 def check(request: JobRequest, services: ServicesDep) -> Response:
-    return _explained(lambda: services.preview.check(request))
+    """Check the data of a job that has not been submitted."""
+    try:
+        job = draft(services, request)
+        if not (spec := services.commands.spec(job)):
+            return json_reply(_DOWNLOADING)
+        found = services.data_checks.result(job.accepted.dataset, job.inputs.files_url, spec) or _CHECKING
+        return json_reply({key: value for key, value in found.items() if key != "statistics"})
+    except _REFUSALS as error:
+        return json_reply({"problem": describe_error(error)})
 
 
 @private_router.post("/preview")
 def preview(request: PreviewRequest, services: ServicesDep) -> Response:
-    return _explained(lambda: services.preview.preview(request))
-
-
-def _explained(answer: Callable[[], dict[str, Any]]) -> Response:
-    """Return the reason for which a job would be refused as an ordinary answer, under `problem`."""
+    """Plan a job that has not been submitted, and write it as shell commands and as SDK code."""
     try:
-        return json_reply(answer())
-    except (TunewrightError, Invalid, NotFound) as error:
+        job = draft(services, request.job)
+        if not (spec := services.commands.spec(job)):
+            return json_reply(_DOWNLOADING)
+        found = services.data_checks.result(job.accepted.dataset, job.inputs.files_url, spec) or _CHECKING
+        url, guarded = request.url.rstrip("/"), bool(services.settings.token)
+        portable = spec.updated(_hub_names(services.catalogue.target(job.inputs.target)))
+        store = None if services.settings.data_store else url
+        answer = {key: found[key] for key in ("waiting", "problem", "passing", "report") if key in found} | {
+            "command": shell_commands(portable, job.inputs.export, job.inputs.files_url, store, guarded),
+            "sdk": sdk_code(request.job.model_dump(mode="json", exclude_unset=True), url, guarded),
+            "warnings": [warning.message for warning in job.warnings],
+        }
+        if "statistics" in found:
+            on_cluster = services.settings.slurm or services.settings.kubernetes
+            own = None if on_cluster else local_gpu()
+            _, gpu = read_gpus(request.gpu or (own.name if own else _DEFAULT_GPU))
+            answer |= {
+                "plan": asdict(estimate(spec, found["statistics"], gpu)),
+                "gpu": gpu.name,
+                "gpus": list(GPUS),
+                "own_gpu": own and own.name,
+                "on_cpu": not on_cluster and services.devices.all == (CPU,),
+            }
+        return json_reply(answer)
+    except _REFUSALS as error:
         return json_reply({"problem": describe_error(error)})
+
+
+def _hub_names(target: Target) -> dict[str, str]:
+    """Return the model's name on the hub, if it has one, so that the command also works on another machine."""
+    if target.hf_endpoint != "https://huggingface.co" or not (target.model_uri or "").startswith("hf://"):
+        return {}
+    name, _, revision = (target.model_uri or "").removeprefix("hf://").partition("@")
+    return {"model.path": name, **({"model.revision": revision} if revision else {})}
 
 
 @private_router.get("/abilities")

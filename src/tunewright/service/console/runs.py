@@ -32,10 +32,7 @@ _RECENT_STEPS = 50
 _SILENT_SECONDS, _SILENT_STEPS = 600, 10
 MAX_POINTS = 500
 _METRICS = ("loss", "grad_norm", "lr", "peak_gib", "mtp_loss", "reward_margin", "reward_accuracy", "kl")
-_NAMES = {
-    kind: {metric: prefix + metric for metric in _METRICS}
-    for kind, prefix in (("step", ""), ("validation", "validation_"))
-}
+_PREFIXES = {"step": "", "validation": "validation_"}  # of a curve's name, by the kind of event
 Point = tuple[int, float, float, float]  # a bucket's last step, and its mean, lowest and highest value
 
 
@@ -223,9 +220,9 @@ class Curves:
 
     def extend(self, events: Sequence[Event]) -> None:
         for event in events:
-            if names := _NAMES.get(event["event"]):
-                for metric in names.keys() & event.keys():
-                    self._curves[names[metric]].add(event["step"], event[metric])
+            if event["event"] in _PREFIXES:
+                for metric in event.keys() & _METRICS:
+                    self._curves[_PREFIXES[event["event"]] + metric].add(event["step"], event[metric])
             if event["event"] == "step" and event["seconds"]:
                 self._curves["tokens_per_s"].add(event["step"], event["tokens"] / event["seconds"])
 
@@ -248,11 +245,9 @@ class _Curve:
         count = len(self._values)
         while count > self._width * MAX_POINTS:
             self._width, self._whole = 2 * self._width, []
-        starts = range(len(self._whole) * self._width, count, self._width)
-        points = self._whole + [self._bucket(start, min(start + self._width, count)) for start in starts]
+        points = list(self._whole)
+        for start in range(len(points) * self._width, count, self._width):
+            values = self._values[start : start + self._width]
+            points.append((self._steps[start + len(values) - 1], sum(values) / len(values), min(values), max(values)))
         self._whole = points[: count // self._width]
         return points
-
-    def _bucket(self, start: int, end: int) -> Point:
-        values = self._values[start:end]
-        return self._steps[end - 1], sum(values) / len(values), min(values), max(values)

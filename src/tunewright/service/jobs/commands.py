@@ -10,11 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from sqlalchemy import Connection
 
 from tunewright.config.matrix_names import as_megatron_means
-from tunewright.config.spec import Spec
+from tunewright.config.spec import Spec, settings
 from tunewright.errors import RunError, Unanswered
 from tunewright.launch.kubernetes.attempt import ignored_pod_settings
 from tunewright.launch.launcher import Launcher, Task
@@ -30,6 +29,9 @@ from tunewright.service.openai.inference import InferenceQueue
 from tunewright.service.server import Settings, inheritable_variables
 from tunewright.service.tasks import try_lock
 from tunewright.tracking.tracker import TRACKER_PREFIXES, enabled_trackers
+
+if TYPE_CHECKING:  # its client is an extra
+    from tunewright.launch.kubernetes.launcher import KubernetesLauncher
 
 _CORES_FOR_A_COMMAND = 4
 _LOG_BYTES = 2**18
@@ -54,10 +56,6 @@ _API_NAMES = {
 }
 
 
-if TYPE_CHECKING:  # its client is an extra
-    from tunewright.launch.kubernetes.launcher import KubernetesLauncher
-
-
 def spec_of(job: JobRecord) -> Spec:
     """Return the job's spec, without its paths or its parallel layout."""
     spec = Spec().updated(job.inputs.settings)
@@ -75,18 +73,16 @@ class Commands:
         inference: InferenceQueue,
         kubernetes: KubernetesLauncher | None = None,
     ) -> None:
-        self.home = settings.home
         self._slurm, self._kubernetes = settings.slurm, kubernetes
         self._catalogue, self._gpus, self._inference = catalogue, gpus, inference
-        slots = max(2, (os.cpu_count() or 1) // _CORES_FOR_A_COMMAND)
-        self._slots = Devices([f"slot {number}" for number in range(slots)])
-        self._local_launcher = LocalLauncher()
+        shares = max(2, (os.cpu_count() or 1) // _CORES_FOR_A_COMMAND)
+        self._cpus = Devices([f"slot {number}" for number in range(shares)])  # for the commands that need no GPU
         self._slurm_launcher = SlurmLauncher(settings.slurm or Slurm())
 
     def launcher(self, job: JobRecord) -> Launcher:
         """Return the launcher that the current stage was given to, even if this server was started with another."""
         if job.attempt.launcher != "kubernetes":
-            return self._slurm_launcher if job.attempt.launcher == "slurm" else self._local_launcher
+            return self._slurm_launcher if job.attempt.launcher == "slurm" else LocalLauncher()
         if not self._kubernetes:
             raise Unanswered("The job is on Kubernetes, and waits for a server that has --kubernetes.")
         return self._kubernetes
@@ -95,12 +91,11 @@ class Commands:
         """Name what the current stage waits for when it cannot start."""
         return "a GPU" if _takes_gpu(job) else "a CPU"
 
-    def claim(self, job: JobRecord, connection: Connection) -> bool:
+    def claim(self, job: JobRecord, folder: JobFolder, connection: Connection) -> bool:
         """Choose the stage's launcher, and return whether its devices could be claimed. A cluster queues by itself."""
-        self.release(job, connection)
-        job.attempt.launcher = self._choose_launcher(job)
+        job.attempt.launcher = self._choose_launcher(job, folder)
         if not job.attempt.on_cluster:
-            pool = self._gpus if _takes_gpu(job) else self._slots
+            pool = self._gpus if _takes_gpu(job) else self._cpus
             job.attempt.devices = pool.claim(connection, job.id, self._processes(job) if job.stage == "train" else 1)
         return job.attempt.on_cluster or bool(job.attempt.devices)
 
@@ -110,12 +105,9 @@ class Commands:
 
     def start(self, job: JobRecord, stage: CommandStage, folder: JobFolder) -> None:
         """Start the stage's command. The spec is rewritten, since the home or the GPU count may have changed."""
-        models = self.models(job)
-        if None in models.values():
+        if not (spec := self.spec(job)):
             raise RunError(f"The files of {job.inputs.target}, or of the teacher, have gone.")
-        spec = spec_of(job).updated(
-            models, {"data.path": folder.data}, self.layout(job), _ineffective_dpo_keys(job, folder)
-        )
+        spec = spec.updated({"data.path": folder.data}, _ineffective_dpo_keys(job, folder))
         atomic.write_text(folder.spec, spec.to_yaml())
         atomic.remove(folder.output)
         run = folder.run.path
@@ -129,7 +121,7 @@ class Commands:
             arguments=tuple(map(str, arguments[stage])),
             on_gpu=_takes_gpu(job),
             saves=(run, "state.json") if stage == "train" else None,
-            uses=(folder.path, *filter(None, models.values())),
+            uses=(folder.path, *map(Path, filter(None, [spec.model.path, spec.distill.teacher]))),
             processes=spec.parallel.processes if stage == "train" else 1,
             nodes=job.accepted.config_snapshot.training_option.num_nodes if stage == "train" else 1,
             pod_spec=job.inputs.pod_spec,
@@ -141,23 +133,27 @@ class Commands:
             variables |= confined_to(devices)
         self.launcher(job).start(task, folder.path / stage, variables)
 
+    def spec(self, job: JobRecord) -> Spec | None:
+        """Return the job's spec with its models and its parallel layout, or None while a model is missing."""
+        models = self.models(job)
+        return None if None in models.values() else spec_of(job).updated(models, self._layout(job))
+
     def models(self, job: JobRecord) -> dict[str, Path | None]:
         """Return the model folders by their keys in the spec. A model that is still downloading has None."""
         targets = {"model.path": job.inputs.target, "distill.teacher": job.inputs.teacher}
         return {key: self._catalogue.folder(target) for key, target in targets.items() if target}
 
-    def warnings(self, job: JobRecord) -> Iterator[tuple[str, str]]:
+    def warnings(self, job: JobRecord) -> Iterator[JobWarning]:
         if (given := self._processes(job)) != (asked := _gpus_asked(job)):
-            yield (
-                f"The config asks for {asked} GPUs, and the job gets {given}.",
-                "The steps are the same. The layout and the storage of weights are chosen to fit, and are stated.",
-            )
+            why = "The steps are the same. The layout and the storage of weights are chosen to fit, and are stated."
+            yield JobWarning(message=f"The config asks for {asked} GPUs, and the job gets {given}.", explanation=why)
         if self._kubernetes and (ignored := list(ignored_pod_settings(self._kubernetes.cluster, job.inputs.pod_spec))):
-            yield f"Ignored in pod_spec: {', '.join(ignored)}.", "Only the cluster's own settings may set these."
+            why = "Only the cluster's own settings may set these."
+            yield JobWarning(message=f"Ignored in pod_spec: {', '.join(ignored)}.", explanation=why)
 
-    def _choose_launcher(self, job: JobRecord) -> LauncherName:
+    def _choose_launcher(self, job: JobRecord, folder: JobFolder) -> LauncherName:
         """Choose where the stage runs. An export runs where the checkpoints are."""
-        if job.stage == "export" and (JobFolder(self.home, job.id).path / "train" / RECORD).exists():
+        if job.stage == "export" and (folder.path / "train" / RECORD).exists():
             return "kubernetes"
         if job.stage == "train" and self._kubernetes:
             return "kubernetes"
@@ -173,7 +169,7 @@ class Commands:
         wanted = min(_gpus_asked(job), on_a_node * self._slurm.nodes)
         return wanted if wanted <= on_a_node else wanted - wanted % on_a_node
 
-    def layout(self, job: JobRecord) -> dict[str, int]:
+    def _layout(self, job: JobRecord) -> dict[str, int]:
         """Return the config's parallel layout, if the job gets all its GPUs. The planner chooses sizes left at 1."""
         option, processes = job.accepted.config_snapshot.training_option, self._processes(job)
         sizes = {
@@ -188,8 +184,10 @@ class Commands:
 def _ineffective_dpo_keys(job: JobRecord, folder: JobFolder) -> dict[str, object]:
     """Reset the ineffective DPO settings that release 0.1.0 accepted, unless the run has already begun with them."""
     given = job.accepted.hyperparameters
-    ineffective = given.dpo.ineffective() if given.training_type == "dpo" and given.dpo else {}
-    return {f"dpo.{key}": getattr((folder.run.spec if folder.run.exists() else Spec()).dpo, key) for key in ineffective}
+    if given.training_type != "dpo" or not given.dpo:
+        return {}
+    keys = [given.dpo.spec_keys()[name] for name in given.dpo.ineffective()]
+    return {key: settings(folder.run.spec if folder.run.exists() else Spec())[key] for key in keys}
 
 
 def _takes_gpu(job: JobRecord) -> bool:
@@ -212,21 +210,18 @@ class JobFolder:
         self.spec = self.path / "spec.yaml"
         self.notes = self.path / "notes.json"
         self.run = Run(self.path / "run")
-        self._key = self.path / "wandb.key"
+        self.key_file = self.path / "wandb.key"
 
     def keep_key(self, wandb_key: str | None) -> None:
         if wandb_key:
-            with atomic.staged(self._key) as draft:
+            with atomic.staged(self.key_file) as draft:
                 draft.touch(0o600)
                 draft.write_text(wandb_key)
                 atomic.sync(draft)
 
     @property
     def wandb_key(self) -> str | None:
-        return self._key.read_text() if self._key.exists() else None
-
-    def forget_key(self) -> None:
-        atomic.remove(self._key)
+        return self.key_file.read_text() if self.key_file.exists() else None
 
     def try_lock(self) -> AbstractContextManager[bool]:
         """Yield whether this thread now has the job to itself, among all servers, until the block ends."""
@@ -256,12 +251,6 @@ def job_variables(job: JobRecord, folder: JobFolder) -> dict[str, str]:
     if job.stage in ("check", "export"):
         return {name: value for name, value in inherited.items() if not name.startswith(TRACKER_PREFIXES)}
     return inherited | _mlflow(job) | _wandb(job, folder.wandb_key) | _tensorboard(job) | _otel(job)
-
-
-def current_trace() -> dict[str, str]:
-    """Return the W3C headers of the current request's span. There are none unless tracing is on."""
-    TraceContextTextMapPropagator().inject(headers := dict[str, str]())
-    return headers
 
 
 def tracker_warnings(job: JobRecord, wandb_key: str | None) -> Iterator[JobWarning]:

@@ -5,23 +5,20 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Literal
 
+from fastapi import HTTPException
 from sqlalchemy import JSON, Column, Connection, DateTime, Index, Integer, Row, String, Table, func, or_, select
 
-from tunewright.service.api import Filter, Listing, ListQuery, NonNegativeInt, NotFound, equal, now, qualified
+from tunewright.service.api import Conflict, Filter, Listing, ListQuery, NonNegativeInt, NotFound, equal, now, qualified
 from tunewright.service.catalogue.schemas import FinetuningType, TrainingType
 from tunewright.service.db import PREFIX, Database, metadata
 from tunewright.service.jobs.job import ENDED, UNFINISHED, JobRecord, Stage
 from tunewright.service.jobs.schemas import Metrics, Status
 
-_NAMES = ("status", "namespace", "project", "base_model", "dataset")
+MAX_UNFINISHED = 10_000
+_NAMES = ("namespace", "project", "base_model", "dataset")
 _KINDS = ("training_type", "finetuning_type")
 _NUMBERS = ("epochs", "batch_size", "log_every_n_steps")
-
-
-def _covering_columns(name: str) -> list[str]:
-    """Return the short columns to add to an index, so that a second filter seldom has to read the table."""
-    return [other for other in ("status", *_KINDS, *_NUMBERS) if other != name]
-
+_COVERING = (*_KINDS, *_NUMBERS)  # short columns in each index, so that a second filter seldom has to read the table
 
 jobs = Table(
     f"{PREFIX}jobs",
@@ -29,14 +26,16 @@ jobs = Table(
     Column("id", String, primary_key=True),
     Column("created_at", DateTime, nullable=False),
     Column("updated_at", DateTime, nullable=False),
-    *(Column(name, String) for name in (*_NAMES, *_KINDS, "stage", "waits_for", "output_model", "target", "teacher")),
+    *(Column(name, String) for name in ("status", *_NAMES, *_KINDS)),
+    *(Column(name, String) for name in ("stage", "waits_for", "output_model", "target", "teacher")),
     *(Column(name, Integer) for name in _NUMBERS),
     Column("accepted", JSON, nullable=False),
     Column("state", JSON, nullable=False),
     Column("order", JSON, nullable=False),  # `JobRecord.inputs`
     Column("metrics", JSON),
-    Index(f"{PREFIX}jobs_by_age", "created_at", "id", *_KINDS, *_NUMBERS),
-    *(Index(f"{PREFIX}jobs_by_{name}", name, "created_at", "id", *_covering_columns(name)) for name in _NAMES),
+    Index(f"{PREFIX}jobs_by_age", "created_at", "id", *_COVERING),
+    Index(f"{PREFIX}jobs_by_status", "status", "created_at", "id", *_COVERING),
+    *(Index(f"{PREFIX}jobs_by_{name}", name, "created_at", "id", "status", *_COVERING) for name in _NAMES),
     Index(f"{PREFIX}jobs_by_stage", "stage", "updated_at"),
     Index(f"{PREFIX}jobs_by_output", "output_model"),
 )
@@ -60,12 +59,20 @@ class JobStore:
     def __init__(self, database: Database) -> None:
         self.database = database
 
+    def add(self, job: JobRecord) -> None:
+        output = job.accepted.output_model
+        with self.database.write() as connection:
+            rivals = select(jobs.c.id).where(jobs.c.output_model == output, jobs.c.status.not_in(ENDED))
+            if other := connection.scalar(rivals):
+                raise Conflict(f"The job {other} is already making {output}.")
+            if connection.execute(select(func.count()).where(_UNFINISHED)).scalar_one() >= MAX_UNFINISHED:
+                raise HTTPException(429, f"{MAX_UNFINISHED:,} jobs are unfinished. Wait, or cancel some.")
+            connection.execute(jobs.insert().values(columns_of(job)))
+
     def reply(self, job_id: str) -> dict[str, Any]:
         """Return the job as the API shows it."""
         with self.database.read() as connection:
-            row = _require(
-                connection.execute(_SELECT_REPLY.add_columns(jobs.c.metrics).where(jobs.c.id == job_id)).first()
-            )
+            row = _row(connection, job_id, jobs.c.metrics)
         reply = _reply(row)
         reply["status_details"]["metrics"] = row.metrics or Metrics().model_dump()
         return reply
@@ -126,15 +133,6 @@ def columns_of(job: JobRecord) -> dict[str, Any]:
     }
 
 
-def count_unfinished(connection: Connection) -> int:
-    return connection.execute(select(func.count()).where(_UNFINISHED)).scalar_one()
-
-
-def job_producing(connection: Connection, model: str) -> str | None:
-    """Return the id of the unended job that will produce this model, if there is one."""
-    return connection.scalar(select(jobs.c.id).where(jobs.c.output_model == model, jobs.c.status.not_in(ENDED)))
-
-
 def needs_target(connection: Connection, target: str) -> bool:
     """Return whether an unfinished job uses this target as its base model or teacher."""
     users = select(jobs.c.id).where(_UNFINISHED, or_(jobs.c.target == target, jobs.c.teacher == target))
@@ -147,11 +145,12 @@ def _mutable_columns(job: JobRecord) -> dict[str, Any]:
 
 
 def _load(connection: Connection, job_id: str) -> JobRecord:
-    row = _require(connection.execute(_SELECT_REPLY.add_columns(jobs.c.order).where(jobs.c.id == job_id)).first())
+    row = _row(connection, job_id, jobs.c.order)
     return JobRecord(accepted=row.accepted, inputs=row.order, **row.state)
 
 
-def _require(row: Row[Any] | None) -> Row[Any]:
+def _row(connection: Connection, job_id: str, extra: Column[Any]) -> Row[Any]:
+    row = connection.execute(_SELECT_REPLY.add_columns(extra).where(jobs.c.id == job_id)).first()
     if row is None:
         raise NotFound("There is no job with this id.")
     return row

@@ -158,8 +158,8 @@ class JobRecord(BaseModel):
         # NVIDIA's data flywheel gives up on a running job that says NotEnoughResources.
         self.log("Waiting" if self.status == "running" else "NotEnoughResources", detail)
 
-    def warn(self, message: str) -> None:
-        if (warning := JobWarning(message=message)) not in self.warnings:
+    def warn(self, message: str, explanation: str | None = None) -> None:
+        if (warning := JobWarning(message=message, explanation=explanation)) not in self.warnings:
             self.warnings.append(warning)
 
     def warn_unless_it_helped(self) -> None:

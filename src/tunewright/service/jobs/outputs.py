@@ -5,9 +5,7 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,10 +25,14 @@ from tunewright.service.jobs.job import UNFINISHED, JobRecord
 from tunewright.service.server import Settings
 from tunewright.service.tasks import scratch
 
+if TYPE_CHECKING:  # its client is an extra
+    from tunewright.launch.kubernetes.launcher import KubernetesLauncher
+
 _NAME = re.compile(r"[^/]+/(?=.{,200}$)[^@]+@[^@]{1,195}")
 _VLLM_SUFFIX = ".vllm"  # added to the version
 _ATTENTION = re.compile(r"qkv|linear_proj|\b[qkvo]_proj")
 _README, _MODEL_CARD, _REPLACED = "README.md", "MODEL_CARD.md", "replaced"
+ArtifactStatus = Literal["created", "upload_completed", "upload_failed"]
 _log = logging.getLogger("tunewright")
 
 
@@ -45,12 +47,11 @@ def vllm_output_url(job: JobRecord) -> str:
 def check_output_is_free(job: JobRecord, catalogue: Catalogue, files: DataStore, entities: EntityStore) -> None:
     """Refuse an output name that is malformed or taken. That of a job that published nothing is free again."""
     name, remedy = job.accepted.output_model, "Choose another version, or leave the version out."
+    place = ("body", "output_model")
     if not _NAME.fullmatch(name):
-        raise Invalid("It should be NAME or NAME@VERSION, in at most 200 characters.", "body", "output_model")
+        raise Invalid("It should be NAME or NAME@VERSION, in at most 200 characters.", *place)
     if name.endswith(_VLLM_SUFFIX):
-        raise Invalid(
-            f"Versions that end in {_VLLM_SUFFIX} are kept for vLLM's layout. {remedy}", "body", "output_model"
-        )
+        raise Invalid(f"Versions that end in {_VLLM_SUFFIX} are kept for vLLM's layout. {remedy}", *place)
     branch_name(name.partition("@")[2])
     with suppress(NotFound):
         raise Conflict(f"{name} names the target {catalogue.target(name).full_name}. {remedy}")
@@ -63,13 +64,8 @@ def check_output_is_free(job: JobRecord, catalogue: Catalogue, files: DataStore,
             raise Conflict(f"The Data Store already has {name}. {remedy}")
 
 
-def register_output(
-    job: JobRecord,
-    entities: EntityStore,
-    status: Literal["created", "upload_completed", "upload_failed"],
-    fields: Mapping[str, str] | None = None,
-) -> None:
-    """Create or update the output model in the Entity Store.
+def register_output(job: JobRecord, entities: EntityStore, status: ArtifactStatus, **fields: str) -> None:
+    """Create or update the output model in the Entity Store, with these custom fields.
 
     Users' changes are kept, and a model that they deleted is not recreated just to record a failure.
     """
@@ -79,7 +75,7 @@ def register_output(
         model = _new_model(job)
     weights = {"base_weights": job.base_weights} if job.base_weights else {}
     artifact = {"files_url": output_url(job), "status": status, "backend_engine": "hugging_face"}
-    own = {"job": job.id, "target": job.inputs.target, **weights, **job.base_digests, **(fields or {})}
+    own = {"job": job.id, "target": job.inputs.target, **weights, **job.base_digests, **fields}
     if status == "upload_completed" and job.progress.verdict:
         own["verdict"] = job.progress.verdict.text
     entities.register(model | {"artifact": artifact, "custom_fields": model.get("custom_fields", {}) | own})
@@ -110,25 +106,15 @@ def _new_model(job: JobRecord) -> dict[str, Any]:
             "is_chat": True,
         },
     }
-    return model | _peft(job)
+    if job.inputs.export == "peft" and (lora := accepted.hyperparameters.lora):
+        beyond_attention = not (lora.target_modules and all(map(_ATTENTION.search, lora.target_modules)))
+        facts = {"alpha": lora.alpha, "apply_lora_to_mlp": beyond_attention, "apply_lora_to_output": False}
+        model["peft"] = {"finetuning_type": "lora", "lora": facts}
+    return model
 
 
-def _peft(job: JobRecord) -> dict[str, Any]:
-    if job.inputs.export != "peft" or not (lora := job.accepted.hyperparameters.lora):
-        return {}
-    beyond_attention = not (lora.target_modules and all(map(_ATTENTION.search, lora.target_modules)))
-    facts = {"alpha": lora.alpha, "apply_lora_to_mlp": beyond_attention, "apply_lora_to_output": False}
-    return {"peft": {"finetuning_type": "lora", "lora": facts}}
-
-
-@dataclass(frozen=True)
-class Published:
-    fields: dict[str, str]  # for the model's custom fields
-    notes: list[str]
-
-
-def publish(job: JobRecord, folder: JobFolder, files: DataStore) -> Published:
-    """Put the job's export in the Data Store.
+def publish(job: JobRecord, folder: JobFolder, files: DataStore) -> tuple[dict[str, str], list[str]]:
+    """Put the job's export in the Data Store, and return custom fields for its model and notes for its owner.
 
     This is safe to repeat. The vLLM layout gets its own branch, so that nobody has to download both.
     """
@@ -147,7 +133,7 @@ def publish(job: JobRecord, folder: JobFolder, files: DataStore) -> Published:
         files.publish(export, address)
     if digest := weights_digest(files.digests(files.pin(url))):
         fields["published_weights"] = digest
-    return Published(fields, notes)
+    return fields, notes
 
 
 def _hide_paths(job: JobRecord, folder: JobFolder, export: Path) -> None:
@@ -263,10 +249,6 @@ def has_checkpoint(job: JobRecord, folder: JobFolder) -> bool:
     run = folder.run.path
     stopped_in_a_pod = job.progress.steps_completed > 0 and (folder.path / "train" / ATTEMPT_FILE).exists()
     return stopped_in_a_pod or (run / MARKER).exists() or any(run.glob("iter_*"))
-
-
-if TYPE_CHECKING:  # its client is an extra
-    from tunewright.launch.kubernetes.launcher import KubernetesLauncher
 
 
 def remove_old_workspaces(jobs: JobStore, launcher: "KubernetesLauncher", home: Path) -> None:

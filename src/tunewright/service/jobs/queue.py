@@ -14,17 +14,16 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from fastapi import HTTPException
 
 from tunewright.errors import RunError, TunewrightError
 from tunewright.launch.launcher import State
+from tunewright.runs import atomic
 from tunewright.runs.folder import Event, EventTail, Run, Verdict
 from tunewright.service.api import FULL_DISK, Conflict, describe_error, is_expected, is_transient, now
 from tunewright.service.catalogue import storage
@@ -33,7 +32,7 @@ from tunewright.service.entities import EntityStore
 from tunewright.service.jobs.commands import Commands, JobFolder, job_variables
 from tunewright.service.jobs.db import JobStore
 from tunewright.service.jobs.job import AttemptState, CommandStage, JobRecord, Stage
-from tunewright.service.jobs.outputs import Published, output_url, publish, register_output
+from tunewright.service.jobs.outputs import output_url, publish, register_output
 from tunewright.service.jobs.schemas import Hyperparameters, MetricPoint, Metrics, Progress
 from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
@@ -58,11 +57,8 @@ _HOST_HINT = "That is the last of several attempts that saved nothing. Is there 
 _MIN_FREE_BYTES = 16 * 2**20
 _CHECK_HOURS = 4
 _STORED_EVERY, _LONGEST_UNWATCHED = timedelta(seconds=30), timedelta(minutes=2)
-_STAGE_MESSAGES = {  # when it has started, is running and has ended
-    "check": ("DatasetCheckCreated", "DatasetCheckRunning", "DatasetCheckCompleted"),
-    "train": ("TrainingJobCreated", "TrainingJobRunning", "TrainingJobCompleted"),
-    "export": ("ExportCreated", "ExportRunning", "ExportCompleted"),
-}
+# How the status log names each command. It adds Created, Running or Completed.
+_LOG_NAMES = {"check": "DatasetCheck", "train": "TrainingJob", "export": "Export"}
 
 _MAX_POINTS = 500
 _CURVE_PREFIXES = {"step": "train", "validation": "val"}
@@ -73,25 +69,19 @@ _UPLOAD_ATTEMPT_SECONDS = 600
 _log = logging.getLogger("tunewright")
 
 
-class JobQueue(ExitStack):
-    """Polls the unfinished jobs in background threads while its context is open."""
+class JobQueue:
+    """Polls the unfinished jobs, in the threads of its `lanes`."""
 
     def __init__(
         self, jobs: JobStore, commands: Commands, files: DataStore, entities: EntityStore, settings: Settings
     ) -> None:
-        super().__init__()
         self._jobs, self._commands, self._files, self._entities = jobs, commands, files, entities
-        self._settings = settings
+        self._home = settings.home
         self._runner = CommandRunner(jobs, commands, settings)
-        self._lanes = [PeriodicTask(name, partial(self._poll, stages), 0.5) for name, stages in _LANES.items()]
-
-    def __enter__(self) -> Self:
-        for task in (*self._lanes, PeriodicTask("Backfilling verdicts", self.backfill_verdicts, 24 * 3600)):
-            self.enter_context(task)
-        return self
+        self.lanes = [PeriodicTask(name, partial(self._poll, stages), 0.5) for name, stages in _LANES.items()]
 
     def wake(self) -> None:
-        for lane in self._lanes:
+        for lane in self.lanes:
             lane.wake()
 
     def cancel(self, job_id: str) -> None:
@@ -105,13 +95,13 @@ class JobQueue(ExitStack):
     def backfill_verdicts(self) -> None:
         """Compute the verdicts of jobs from release 0.1.0, which stored none, from their events."""
         for job_id in self._jobs.without_verdict():
-            run = JobFolder(self._settings.home, job_id).run
+            run = JobFolder(self._home, job_id).run
             with suppress(TunewrightError):  # a damaged run is left as it is
                 reader = ProgressReader(run, self._jobs.get(job_id).accepted.hyperparameters)
-                if run.exists() and (update := reader.update()):
+                if run.exists() and (progress := reader.read()):
                     with self._jobs.editing(job_id) as (job, _):
-                        job.progress.verdict = update.progress.verdict
-                        job.progress.last_train_loss = update.progress.last_train_loss
+                        job.progress.verdict = progress.verdict
+                        job.progress.last_train_loss = progress.last_train_loss
                         if job.status == "completed":
                             job.warn_unless_it_helped()
 
@@ -122,7 +112,7 @@ class JobQueue(ExitStack):
         for row in rows:
             if row.waits_for in taken:
                 continue
-            folder = JobFolder(self._settings.home, row.id)
+            folder = JobFolder(self._home, row.id)
             with folder.try_lock() as locked:
                 waits_for = self._drive(row.id, stages, folder, taken) if locked else row.waits_for
             if waits_for:
@@ -148,6 +138,8 @@ class JobQueue(ExitStack):
         match job.stage:
             case "check" | "train" | "export":
                 self._runner.poll(job, job.stage, folder, taken)
+            case "publish" if job.ended:
+                self._record_failure(job)
             case "publish":
                 self._publish(job, folder)
             case _ if job.ended:
@@ -182,30 +174,31 @@ class JobQueue(ExitStack):
                 job.log("ModelDownloading", f"Waiting for {job.waits_for}.")
 
     def _publish(self, job: JobRecord, folder: JobFolder) -> None:
-        """Record the job's outcome in the stores. A job that is cancelled meanwhile comes here once more."""
-        published = Published({}, [])
-        if job.ended:
-            try:
-                register_output(job, self._entities, "upload_failed")
-            except HTTPException as error:
-                if is_transient(error):
-                    raise
-        else:
-            published = publish(job, folder, self._files)
-            register_output(job, self._entities, "upload_completed", published.fields)
-        with self._jobs.editing(job.id) as (stored, _):
-            if not stored.ended:
-                stored.progress.percentage_done = 100.0
-                stored.progress.vllm_files_url = published.fields.get("vllm_files_url")
-                stored.published_weights = published.fields.get("published_weights")
-                for note in published.notes:
-                    stored.warn(note)
-                stored.warn_unless_it_helped()
-                if verdict := stored.progress.verdict:
-                    stored.log("TuningHelped" if verdict.helped else "TuningDidNotHelp", verdict.text)
-                stored.end("completed", "ModelPublished", output_url(job))
-            if job.ended or stored.status == "completed":
-                stored.advance()
+        """Put the model in the stores. A job that is cancelled meanwhile stays at this stage, to record that."""
+        fields, notes = publish(job, folder, self._files)
+        register_output(job, self._entities, "upload_completed", **fields)
+        with self._jobs.editing(job.id) as (job, _):
+            if job.ended:
+                return
+            job.progress.percentage_done = 100.0
+            job.progress.vllm_files_url = fields.get("vllm_files_url")
+            job.published_weights = fields.get("published_weights")
+            for note in notes:
+                job.warn(note)
+            job.warn_unless_it_helped()
+            if verdict := job.progress.verdict:
+                job.log("TuningHelped" if verdict.helped else "TuningDidNotHelp", verdict.text)
+            job.end("completed", "ModelPublished", output_url(job))
+            job.advance()
+
+    def _record_failure(self, job: JobRecord) -> None:
+        try:
+            register_output(job, self._entities, "upload_failed")
+        except HTTPException as error:
+            if is_transient(error):
+                raise
+        with self._jobs.editing(job.id) as (job, _):
+            job.advance()
 
     def _handle_error(self, job: JobRecord, folder: JobFolder, error: Exception) -> None:
         """Leave the job to try again after a transient error, and fail it after any other."""
@@ -262,20 +255,20 @@ class CommandRunner:
                 return
             if free < _MIN_FREE_BYTES:
                 return job.log_waiting(FULL_DISK)
-            if resource in taken or not self._commands.claim(job, connection):
+            if resource in taken or not self._commands.claim(job, folder, connection):
                 job.waits_for = resource
                 return job.log_waiting(f"Waiting for {resource}.")
             job.waits_for = None
             job.attempt.log_start = log.stat().st_size if log.exists() else 0
-            job.log(_STAGE_MESSAGES[stage][0])
+            job.log(f"{_LOG_NAMES[stage]}Created")
         self._commands.start(job, stage, folder)
 
     def _read_progress(self, job: JobRecord, folder: JobFolder) -> None:
         reader = self._readers.pop(job.id, None) or ProgressReader(folder.run, job.accepted.hyperparameters)
-        if update := reader.update():
-            with self._jobs.editing(job.id, update.metrics) as (job, _):
-                job.progress = update.progress
-                _warn(job, folder, update.notes)
+        if progress := reader.read():
+            with self._jobs.editing(job.id, reader.metrics()) as (job, _):
+                job.progress = progress
+                _warn(job, folder, reader.notes)
         self._readers[job.id] = reader  # only now, since what could not be stored must be read again
 
     def _watch(self, job: JobRecord, stage: CommandStage, state: State) -> None:
@@ -284,7 +277,7 @@ class CommandRunner:
         with self._jobs.editing(job.id) as (job, _):
             if state.phase == "queued":
                 return job.log_waiting(f"{state.reason}.")
-            job.note_activity(_STAGE_MESSAGES[stage][1])
+            job.note_activity(f"{_LOG_NAMES[stage]}Running")
             if hours and _count_hours(job.attempt) > hours:
                 job.end("failed", "DeadlineExceeded", f"The {stage} stage passed its limit of {hours:g} hours.")
 
@@ -293,7 +286,7 @@ class CommandRunner:
             if stage == "check":
                 _warn(job, folder, json.loads(folder.notes.read_bytes()))
             self._commands.release(job, connection)
-            job.note_activity(_STAGE_MESSAGES[stage][2])
+            job.note_activity(f"{_LOG_NAMES[stage]}Completed")
             job.advance()
 
     def _retry_or_fail(self, job: JobRecord, stage: CommandStage, folder: JobFolder, state: State) -> None:
@@ -366,13 +359,6 @@ def _error_in(log: str) -> str | None:
     return found[-1].strip()[:4000] if found else None
 
 
-@dataclass(frozen=True)
-class ProgressUpdate:
-    progress: Progress
-    metrics: Metrics
-    notes: list[str]
-
-
 class ProgressReader:
     """Follows a run's events, and turns them into the progress and metrics of Customizer's status."""
 
@@ -382,29 +368,26 @@ class ProgressReader:
         self._reset()
 
     def _reset(self) -> None:
-        self._start: Event | None = None
+        self._start: Event = {}
         self._best: tuple[float, int, float] | None = None  # validation loss, step, training loss
         self._before: float | None = None  # the validation loss before training
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         self._recent, self._began = deque[Event](maxlen=20), 0.0
         self._curves: dict[str, list[Event]] = {kind: [] for kind in _CURVE_PREFIXES}
 
-    def update(self) -> ProgressUpdate | None:
-        """Read the new events. Return None if there are none."""
+    def read(self) -> Progress | None:
+        """Read the new events, and return the progress. Return None if there are none."""
         events, rewound = self._tail.read()
         if rewound:
             self._reset()
         for event in events:
             self._take(event)
-        if not (events and self._start):
-            return None
-        return ProgressUpdate(
-            self._progress(self._start, events[-1]["time"]), self._metrics(), [*self._start["notes"], *self._notes]
-        )
+        return self._progress(events[-1]["time"]) if events and self._start else None
 
     def _take(self, event: Event) -> None:
         if event["event"] in ("start", "resume"):
             self._start, self._began = event, self._began or event["time"]
+            self.notes = list(event["notes"])
         elif event["event"] == "step":
             self._recent.append(event)
             if event["step"] % (self._given.log_every_n_steps or 1) == 0:
@@ -419,16 +402,16 @@ class ProgressReader:
             if self._curves["step"][-1:] != [self._recent[-1]]:
                 self._curves["step"].append(self._recent[-1])
             if event["early"]:
-                self._notes = [f"Training stopped at step {event['step']}, since the validation loss no longer fell."]
+                self.notes += [f"Training stopped at step {event['step']}, since the validation loss no longer fell."]
 
-    def _progress(self, start: Event, time: float) -> Progress:
+    def _progress(self, time: float) -> Progress:
         """Summarize the run so far. The percentage stays under 100 until the result is published."""
-        per_epoch = math.ceil(start["rows"] / (self._given.batch_size or 1))
+        per_epoch = math.ceil(self._start["rows"] / (self._given.batch_size or 1))
         progress = Progress(steps_per_epoch=per_epoch, elapsed_time=round(time - self._began, 3))
         if self._recent:
             step, seconds = self._recent[-1]["step"], sum(event["seconds"] for event in self._recent)
             progress.steps_completed, progress.epochs_completed = step, step // per_epoch
-            progress.percentage_done = round(99.9 * step / start["steps"], 4)
+            progress.percentage_done = round(99.9 * step / self._start["steps"], 4)
             progress.tokens_per_second = round(sum(event["tokens"] for event in self._recent) / (seconds or 1), 1)
             progress.train_loss = progress.last_train_loss = self._recent[-1]["loss"]
         if self._best:
@@ -438,7 +421,7 @@ class ProgressReader:
                 progress.verdict = Verdict.between(self._run, self._before, progress.val_loss, step)
         return progress
 
-    def _metrics(self) -> Metrics:
+    def metrics(self) -> Metrics:
         fields = {"loss": "loss"} | ({"accuracy": "reward_accuracy"} if self._given.training_type == "dpo" else {})
         curves = {
             f"{prefix}_{name}": [_point(event, field) for event in _downsample(self._curves[kind])]
@@ -498,7 +481,7 @@ class Uploader:
             _log.warning(f"The job {job.id}: {' '.join(causes)} {then}")
         if causes and not late:
             return False
-        folder.forget_key()
+        atomic.remove(folder.key_file)
         with self._jobs.editing(job.id) as (job, _):
             job.advance()
         return True

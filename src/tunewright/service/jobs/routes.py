@@ -18,6 +18,7 @@ from tunewright.service.jobs.commands import JobFolder
 from tunewright.service.jobs.db import LISTING
 from tunewright.service.jobs.job import COMMAND_STAGES
 from tunewright.service.jobs.schemas import CustomizationJob, JobLogs, JobRequest, LogEntry, LogError, StatusDetails
+from tunewright.service.jobs.submissions import submit
 from tunewright.service.server import Settings
 
 _JOBS = "/customization/jobs"
@@ -31,7 +32,7 @@ pod_router = APIRouter(prefix=CALLBACK_PREFIX + "/{job_id}/{stage}", include_in_
 def create_job(
     request: JobRequest, services: ServicesDep, sent: RawBody, wandb_api_key: Annotated[str | None, Header()] = None
 ) -> Response:
-    job_id = services.submissions.submit(request, wandb_api_key, unknown_field_warnings(sent, request))
+    job_id = submit(services, request, wandb_api_key, unknown_field_warnings(sent, request))
     reply = services.jobs.reply(job_id)
     services.queue.wake()
     return JSONResponse(reply)

@@ -1,8 +1,9 @@
 """The bodies of job requests and responses, with their hyperparameters. `docs/reference.md` explains each field."""
 
 import secrets
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,12 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from tunewright.config.spec import DpoSpec, LoraSpec, TrainSpec
+from tunewright.config.spec import LoraSpec, Spec, TrainSpec, settings
 from tunewright.runs.folder import Verdict
 from tunewright.service.api import DEFAULT_NAMESPACE, ApiModel, Described, FullName, Name, now
 from tunewright.service.catalogue.schemas import FinetuningType, GivenConfig, Precision, TrainingOption, TrainingType
 
 _MAX_RANK = 4096
+_SPEC_DEFAULTS = settings(Spec())
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 StepCount = Annotated[int, Field(ge=0, le=1_000_000_000)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -32,50 +34,59 @@ Optimizer = Literal[
 Status = Literal["created", "pending", "running", "completed", "failed", "cancelled"]
 
 
+@dataclass(frozen=True)
+class Sets:
+    """Marks a hyperparameter whose value goes unchanged to this key of the Spec."""
+
+    key: str
+
+
 class _Parameters(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def spec_keys(self) -> dict[str, str]:
+        """Return the Spec's key for each field that is marked with `Sets`."""
+        fields = type(self).model_fields
+        return {name: mark.key for name in fields for mark in fields[name].metadata if isinstance(mark, Sets)}
 
-Parameters = TypeVar("Parameters", bound=_Parameters)
+    def with_defaults(self, **defaults: Any) -> Self:
+        return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 class LoraParameters(_Parameters):
     model_config = ConfigDict(extra="allow")  # llama-stack sends keys of its own
 
-    adapter_dim: Annotated[int, Field(ge=1, le=_MAX_RANK)] | None = None
-    adapter_dropout: Fraction | None = None
-    alpha: Count | None = None
+    adapter_dim: Annotated[int | None, Field(ge=1, le=_MAX_RANK), Sets("lora.rank")] = None
+    adapter_dropout: Annotated[Fraction | None, Sets("lora.dropout")] = None
+    alpha: Annotated[Count | None, Sets("lora.alpha")] = None
     target_modules: Annotated[list[ShortText], Field(max_length=256)] | None = None
 
 
 class SftParameters(_Parameters):
-    attention_dropout: Fraction | None = None
-    hidden_dropout: Fraction | None = None
+    attention_dropout: Annotated[Fraction | None, Sets("train.attention_dropout")] = None
+    hidden_dropout: Annotated[Fraction | None, Sets("train.hidden_dropout")] = None
 
 
 class DpoParameters(_Parameters):
-    max_grad_norm: Weight | None = None
-    preference_average_log_probs: bool | None = None
-    preference_loss_weight: Weight | None = None
-    ref_policy_kl_penalty: Annotated[Weight, Field(gt=0)] | None = None
-    sft_average_log_probs: bool | None = None
-    sft_loss_weight: Weight | None = None
+    max_grad_norm: Annotated[Weight | None, Sets("train.max_grad_norm")] = None
+    preference_average_log_probs: Annotated[bool | None, Sets("dpo.average_preference")] = None
+    preference_loss_weight: Annotated[Weight | None, Sets("dpo.preference_weight")] = None
+    ref_policy_kl_penalty: Annotated[Annotated[Weight, Field(gt=0)] | None, Sets("dpo.beta")] = None
+    sft_average_log_probs: Annotated[bool | None, Sets("dpo.average_sft")] = None
+    sft_loss_weight: Annotated[Weight | None, Sets("dpo.sft_weight")] = None
 
-    def ineffective(self) -> dict[str, tuple[str, str]]:
-        """Find the settings of a loss term whose weight is 0.
+    def spec_defaults(self) -> dict[str, Any]:
+        return {name: _SPEC_DEFAULTS[key] for name, key in self.spec_keys().items()}
 
-        Maps each one's key in the Spec's `dpo` to its name here and that weight's name.
-        """
-        terms = {
-            "average_sft": ("sft_average_log_probs", "sft_loss_weight"),
-            "average_preference": ("preference_average_log_probs", "preference_loss_weight"),
-            "beta": ("ref_policy_kl_penalty", "preference_loss_weight"),
+    def ineffective(self) -> dict[str, str]:
+        """Find the fields that are set for a loss term whose weight is 0, and map each to that weight's name."""
+        weights = {
+            "sft_average_log_probs": "sft_loss_weight",
+            "preference_average_log_probs": "preference_loss_weight",
+            "ref_policy_kl_penalty": "preference_loss_weight",
         }
-        return {
-            key: (name, weight)
-            for key, (name, weight) in terms.items()
-            if getattr(self, name) != getattr(DpoSpec(), key) and not getattr(self, weight)
-        }
+        changed = {name for name, default in self.spec_defaults().items() if getattr(self, name) != default}
+        return {name: weight for name, weight in weights.items() if name in changed and not getattr(self, weight)}
 
 
 class DistillationParameters(_Parameters):
@@ -87,20 +98,20 @@ class Hyperparameters(_Parameters):
 
     finetuning_type: FinetuningType
     training_type: Annotated[TrainingType, BeforeValidator(lambda given: "sft" if given is None else given)] = "sft"
-    epochs: Count | None = None
+    epochs: Annotated[Count | None, Sets("train.epochs")] = None
     max_steps: Annotated[int, Field(ge=-1, le=1_000_000_000)] | None = None
-    batch_size: Count | None = None
-    learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    min_learning_rate: Annotated[float, Field(ge=0, le=1)] | None = None
-    warmup_steps: StepCount | None = None
+    batch_size: Annotated[Count | None, Sets("train.batch_size")] = None
+    learning_rate: Annotated[float | None, Field(gt=0, le=1), Sets("train.lr")] = None
+    min_learning_rate: Annotated[float | None, Field(ge=0, le=1), Sets("train.min_lr")] = None
+    warmup_steps: Annotated[StepCount | None, Sets("train.warmup_steps")] = None
     optimizer: Optimizer | None = None
-    adam_beta1: Fraction | None = None
-    adam_beta2: Fraction | None = None
-    weight_decay: Weight | None = None
-    seed: Annotated[int, Field(ge=0, le=2**53)] | None = None
+    adam_beta1: Annotated[Fraction | None, Sets("train.beta1")] = None
+    adam_beta2: Annotated[Fraction | None, Sets("train.beta2")] = None
+    weight_decay: Annotated[Weight | None, Sets("train.weight_decay")] = None
+    seed: Annotated[int | None, Field(ge=0, le=2**53), Sets("train.seed")] = None
     val_check_interval: Annotated[float, Field(gt=0, le=1_000_000_000)] | None = None
     log_every_n_steps: Count | None = None  # for the status's metrics: the run itself records every step
-    sequence_packing_enabled: bool | None = None
+    sequence_packing_enabled: Annotated[bool | None, Sets("data.packing")] = None
     lora: LoraParameters | None = None
     sft: SftParameters | None = None
     dpo: DpoParameters | None = None
@@ -113,6 +124,10 @@ class Hyperparameters(_Parameters):
         return self.finetuning_type in ("lora", "lora_merged")
 
     @property
+    def export(self) -> Literal["peft", "merged"]:
+        return "peft" if self.finetuning_type == "lora" else "merged"
+
+    @property
     def uses_cosine(self) -> bool:
         return not (self.optimizer or "").endswith("flat_lr")
 
@@ -123,7 +138,7 @@ class Hyperparameters(_Parameters):
 
     def resolved(self) -> Self:
         """Fill in the defaults and a random seed. Values that depend on the model or the data stay unset."""
-        train, dpo = TrainSpec(), DpoSpec()
+        train = TrainSpec()
         sft_lr = train.lr if self.uses_lora else 1e-5
         lr = self.learning_rate or (9e-6 if self.training_type == "dpo" else sft_lr)
         sections: dict[str, Any] = {}
@@ -131,19 +146,11 @@ class Hyperparameters(_Parameters):
             given = self.lora or LoraParameters()
             rank = (given.model_extra or {}).get("rank")  # llama-stack's name for it
             rank = rank if type(rank) is int and 1 <= rank <= _MAX_RANK else LoraSpec().rank
-            sections["lora"] = _with_defaults(given, adapter_dim=rank, alpha=16, adapter_dropout=0.0)
+            sections["lora"] = given.with_defaults(adapter_dim=rank, alpha=16, adapter_dropout=0.0)
         if self.training_type == "dpo":
-            sections["dpo"] = _with_defaults(
-                self.dpo or DpoParameters(),
-                max_grad_norm=train.max_grad_norm,
-                preference_average_log_probs=dpo.average_preference,
-                preference_loss_weight=dpo.preference_weight,
-                ref_policy_kl_penalty=dpo.beta,
-                sft_average_log_probs=dpo.average_sft,
-                sft_loss_weight=dpo.sft_weight,
-            )
-        return _with_defaults(
-            self.model_copy(update=sections | {"min_learning_rate": self.min_learning_rate or None}),
+            dpo = self.dpo or DpoParameters()
+            sections["dpo"] = dpo.with_defaults(**dpo.spec_defaults())
+        return self.model_copy(update=sections | {"min_learning_rate": self.min_learning_rate or None}).with_defaults(
             epochs=None if (self.max_steps or 0) > 0 else 1,
             batch_size=train.batch_size,
             learning_rate=lr,
@@ -196,14 +203,10 @@ def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 class DatasetParameters(_Parameters):
     tools: Annotated[list[Annotated[dict[str, Any], AfterValidator(_check_tool)]], Field(max_length=1024)] | None = None
-    max_skipped: Annotated[float, Field(ge=0, le=1)] | None = None
+    max_skipped: Annotated[float | None, Field(ge=0, le=1), Sets("data.max_skipped")] = None
     in_batch_negatives: bool | None = None
     negative_sample_strategy: ShortText | None = None
     num_hard_negatives: StepCount | None = None
-
-
-def _with_defaults(given: Parameters, **defaults: Any) -> Parameters:
-    return given.model_copy(update={name: value for name, value in defaults.items() if getattr(given, name) is None})
 
 
 class DatasetReference(ApiModel):

@@ -7,24 +7,21 @@ folder. Training finds its files there, and holds out a validation share only if
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from fastapi import HTTPException
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.config.matrix_names import as_megatron_means
 from tunewright.data.columns import PromptTemplate
 from tunewright.errors import SpecError
 from tunewright.plan.validate import check_settings
 from tunewright.runs import atomic
-from tunewright.service.api import DEFAULT_NAMESPACE, Conflict, Invalid, NotFound, Unavailable, new_id
-from tunewright.service.catalogue.catalogue import Catalogue
+from tunewright.service.api import DEFAULT_NAMESPACE, Invalid, NotFound, Unavailable, new_id
 from tunewright.service.catalogue.schemas import Config, TrainingOption
-from tunewright.service.datastore.base import DataStore
-from tunewright.service.entities import EntityStore
-from tunewright.service.jobs import db, outputs
-from tunewright.service.jobs.commands import Commands, JobFolder, current_trace, in_api_terms, spec_of, tracker_warnings
-from tunewright.service.jobs.db import JobStore
+from tunewright.service.container import Services
+from tunewright.service.datastore.base import Location
+from tunewright.service.jobs import outputs
+from tunewright.service.jobs.commands import JobFolder, in_api_terms, spec_of, tracker_warnings
 from tunewright.service.jobs.job import JobInputs, JobRecord
 from tunewright.service.jobs.schemas import (
     AcceptedJob,
@@ -38,7 +35,6 @@ from tunewright.service.jobs.schemas import (
     LoraParameters,
 )
 
-MAX_UNFINISHED = 10_000
 SpecKeys = dict[str, Any]
 _OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill"}
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
@@ -50,117 +46,93 @@ _PRECISIONS: dict[str, SpecKeys] = {
 }
 
 
-class Submissions:
-    def __init__(
-        self, jobs: JobStore, catalogue: Catalogue, files: DataStore, entities: EntityStore, commands: Commands
-    ) -> None:
-        self._jobs, self._catalogue, self._files, self._entities = jobs, catalogue, files, entities
-        self._commands = commands
+def draft(services: Services, request: JobRequest) -> JobRecord:
+    """Build the job that `submit` would store, without storing it. `commands.spec_of` gives its spec."""
+    config, target = services.catalogue.config(request.config)
+    given, job_id = request.hyperparameters.resolved(), new_id("cust")
+    try:
+        settings = translate(given, request.dataset_parameters or DatasetParameters(), config)
+    except SpecError as error:
+        raise Invalid(str(error), "body", "hyperparameters") from None
+    option = _training_option(config, given)
+    dataset, files_url = _dataset(services, request.dataset)
+    namespace, base_model = request.namespace or DEFAULT_NAMESPACE, target.base_model or target.full_name
+    output = request.output_model or f"{namespace}/{base_model.rpartition('/')[2].partition('@')[0]}"
+    decided = {
+        "id": job_id,
+        "config": config.full_name,
+        "config_snapshot": ConfigSnapshot(
+            base_model=base_model,
+            precision=config.training_precision or "bf16",
+            max_seq_length=config.max_seq_length,
+            training_option=option,
+            prompt_template=config.prompt_template,
+        ),
+        "dataset": dataset,
+        "hyperparameters": given,
+        "namespace": namespace,
+        "output_model": output if "@" in output else f"{output}@{job_id}",
+    }
+    inputs = JobInputs(
+        settings=settings,
+        export=given.export,
+        files_url=files_url,
+        target=target.full_name,
+        teacher=services.catalogue.target(given.distillation.teacher).full_name if given.distillation else None,
+        parameters=target.num_parameters,
+        pod_spec=config.pod_spec.model_dump(exclude_none=True) if config.pod_spec else {},
+        origin=services.catalogue.origin(target.full_name),
+    )
+    job = JobRecord(accepted=AcceptedJob(**dict(request) | decided), inputs=inputs)
+    job.warnings = [*translation_warnings(given), *services.commands.warnings(job)]
+    if config.dataset_schemas:
+        job.warn("The config's dataset_schemas are not applied.", "Each row is checked by encoding it.")
+    try:
+        check_settings(spec_of(job))
+    except SpecError as error:
+        raise Invalid(in_api_terms(str(error), {}), "body", "hyperparameters") from None
+    return job
 
-    def draft(self, request: JobRequest) -> JobRecord:
-        """Build the job that `submit` would store, without storing it. `commands.spec_of` gives its spec."""
-        config, target = self._catalogue.config(request.config)
-        given, job_id = request.hyperparameters.resolved(), new_id("cust")
+
+def submit(services: Services, request: JobRequest, wandb_key: str | None, warnings: Sequence[str]) -> str:
+    """Validate and store a job, and return its id."""
+    job = draft(services, request)
+    TraceContextTextMapPropagator().inject(job.inputs.trace)  # this adds nothing unless tracing is on
+    job.warnings += [JobWarning(message=warning) for warning in warnings]
+    job.warnings += tracker_warnings(job, wandb_key)
+    outputs.check_output_is_free(job, services.catalogue, services.data_store, services.entity_store)
+    folder = JobFolder(services.settings.home, job.id)
+    with folder.try_lock():  # so that the queue cannot end it before its model is registered
         try:
-            translation = translate(
-                given,
-                request.dataset_parameters,
-                max_seq_length=config.max_seq_length,
-                precision=config.training_precision,
-                prompt_template=config.prompt_template,
-                chat_prompt_template=config.chat_prompt_template,
-            )
-        except SpecError as error:
-            raise Invalid(str(error), "body", "hyperparameters") from None
-        option = _training_option(config, given)
-        dataset, files_url = self._dataset(request.dataset)
-        namespace, base_model = request.namespace or DEFAULT_NAMESPACE, target.base_model or target.full_name
-        output = request.output_model or f"{namespace}/{base_model.rpartition('/')[2].partition('@')[0]}"
-        decided = {
-            "id": job_id,
-            "config": config.full_name,
-            "config_snapshot": ConfigSnapshot(
-                base_model=base_model,
-                precision=config.training_precision or "bf16",
-                max_seq_length=config.max_seq_length,
-                training_option=option,
-                prompt_template=config.prompt_template,
-            ),
-            "dataset": dataset,
-            "hyperparameters": given,
-            "namespace": namespace,
-            "output_model": output if "@" in output else f"{output}@{job_id}",
-        }
-        inputs = JobInputs(
-            settings=translation.settings,
-            export=translation.export,
-            files_url=files_url,
-            target=target.full_name,
-            teacher=self._catalogue.target(given.distillation.teacher).full_name if given.distillation else None,
-            parameters=target.num_parameters,
-            pod_spec=config.pod_spec.model_dump(exclude_none=True) if config.pod_spec else {},
-            origin=self._catalogue.origin(target.full_name),
-        )
-        job = JobRecord(accepted=AcceptedJob(**dict(request) | decided), inputs=inputs)
-        warnings = [*translation.warnings, *self._commands.warnings(job)]
-        if config.dataset_schemas:
-            warnings.append(("The config's dataset_schemas are not applied.", "Each row is checked by encoding it."))
-        job.warnings = [JobWarning(message=message, explanation=explanation) for message, explanation in warnings]
-        try:
-            check_settings(spec_of(job))
-        except SpecError as error:
-            raise Invalid(in_api_terms(str(error), {}), "body", "hyperparameters") from None
-        return job
+            folder.keep_key(wandb_key)
+            services.jobs.add(job)
+        except Exception:
+            atomic.remove(folder.path)
+            raise
+        with suppress(Unavailable):  # the queue tries again
+            outputs.register_output(job, services.entity_store, "created")
+    return job.id
 
-    def submit(self, request: JobRequest, wandb_key: str | None, warnings: Sequence[str] = ()) -> str:
-        """Validate and store a job, and return its id."""
-        job = self.draft(request)
-        job.inputs.trace = current_trace()
-        job.warnings += [JobWarning(message=warning) for warning in warnings]
-        job.warnings += tracker_warnings(job, wandb_key)
-        outputs.check_output_is_free(job, self._catalogue, self._files, self._entities)
-        folder = JobFolder(self._commands.home, job.id)
-        with folder.try_lock():  # so that the queue cannot end it before its model is registered
-            try:
-                folder.keep_key(wandb_key)
-                self._store(job)
-            except Exception:
-                atomic.remove(folder.path)
-                raise
-            with suppress(Unavailable):  # the queue tries again
-                outputs.register_output(job, self._entities, "created")
-        return job.id
 
-    def _store(self, job: JobRecord) -> None:
-        with self._jobs.database.write() as connection:
-            if other := db.job_producing(connection, job.accepted.output_model):
-                raise Conflict(f"The job {other} is already making {job.accepted.output_model}.")
-            if db.count_unfinished(connection) >= MAX_UNFINISHED:
-                raise HTTPException(429, f"{MAX_UNFINISHED:,} jobs are unfinished. Wait, or cancel some.")
-            connection.execute(db.jobs.insert().values(db.columns_of(job)))
-
-    def _dataset(self, given: str | DatasetReference) -> tuple[str, str]:
-        """Return the dataset's name, and the URL of its files pinned to their current commit."""
-        name: str | None
-        if isinstance(given, str):
-            name, files_url = given, None
-        elif given.name or given.files_url:
-            name, files_url = given.name and f"{given.namespace or DEFAULT_NAMESPACE}/{given.name}", given.files_url
-        else:
-            raise Invalid("A dataset needs a name or a files_url.", "body", "dataset")
-        dataset = {"files_url": files_url} if files_url else self._entities.dataset(name or "")
-        for field in ("limit", "split"):
-            if dataset.get(field) not in (None, "train", "training"):
-                raise Invalid(f"The dataset's {field} would be ignored. Clear it, and upload only the rows to use.")
-        if not (dataset.get("hf_endpoint") or "/v1/hf").rstrip("/").endswith("/v1/hf"):  # the Data Store, by any name
-            raise Invalid(
-                "The dataset's hf_endpoint is never fetched. Clear it, and upload the files to the Data Store."
-            )
-        try:
-            pinned = self._files.pin(dataset["files_url"])
-        except NotFound as error:
-            raise NotFound(f"{error.detail} A dataset's files must be in the Data Store. Upload them.") from None
-        return name or pinned.removeprefix("hf://").removeprefix("datasets/").partition("@")[0], pinned
+def _dataset(services: Services, given: str | DatasetReference) -> tuple[str, str]:
+    """Return the dataset's name, and the URL of its files pinned to their current commit."""
+    if isinstance(given, str):
+        name, dataset = given, services.entity_store.dataset(given)
+    elif given.name or given.files_url:
+        name = f"{given.namespace or DEFAULT_NAMESPACE}/{given.name}" if given.name else ""
+        dataset = {"files_url": given.files_url} if given.files_url else services.entity_store.dataset(name)
+    else:
+        raise Invalid("A dataset needs a name or a files_url.", "body", "dataset")
+    for field in ("limit", "split"):
+        if dataset.get(field) not in (None, "train", "training"):
+            raise Invalid(f"The dataset's {field} would be ignored. Clear it, and upload only the rows to use.")
+    if not (dataset.get("hf_endpoint") or "/v1/hf").rstrip("/").endswith("/v1/hf"):  # the Data Store, by any name
+        raise Invalid("The dataset's hf_endpoint is never fetched. Clear it, and upload the files to the Data Store.")
+    try:
+        pinned = services.data_store.pin(dataset["files_url"])
+    except NotFound as error:
+        raise NotFound(f"{error.detail} A dataset's files must be in the Data Store. Upload them.") from None
+    return name or Location.parse(pinned).repository.id, pinned
 
 
 def _training_option(config: Config, given: Hyperparameters) -> TrainingOption:
@@ -172,47 +144,23 @@ def _training_option(config: Config, given: Hyperparameters) -> TrainingOption:
     raise Invalid(f"The config {config.full_name} has no option for {asked}. It has {pairs}.", "body", "config")
 
 
-@dataclass(frozen=True)
-class Translation:
-    settings: SpecKeys
-    export: Literal["peft", "merged"]
-    warnings: tuple[tuple[str, str], ...]  # each a message and its explanation
-
-
-def translate(
-    hyperparameters: Hyperparameters,
-    dataset_parameters: DatasetParameters | None,
-    *,
-    max_seq_length: int,
-    precision: str | None,
-    prompt_template: str | None,
-    chat_prompt_template: str | None,
-) -> Translation:
-    """Turn hyperparameters into Spec keys, or raise `SpecError`. Unless they are `resolved`, the seed is random."""
-    given = hyperparameters.resolved()
+def translate(given: Hyperparameters, data: DatasetParameters, config: Config) -> SpecKeys:
+    """Turn resolved hyperparameters into Spec keys, or raise `SpecError`."""
     _check_types(given)
     if given.lora:
         _check_other_keys(given.lora)
     settings = {
         "method": "lora" if given.uses_lora else "full",
         "objective": _OBJECTIVES[given.training_type],
-        "data.format": "customizer",
-        "data.confined": True,
-        "data.max_length": max_seq_length,
-        "data.validation": 0.1,
-        "data.packing": given.sequence_packing_enabled,
-        **_data_keys(dataset_parameters or DatasetParameters(), prompt_template, chat_prompt_template),
-        **_precision_keys(precision),
-        **_optimizer_keys(given),
-        **_duration_keys(given),
-        **(_lora_keys(given.lora) if given.uses_lora and given.lora else {}),
-        **({f"train.{name}": share for name, share in given.sft} if given.sft else {}),
-        **(_dpo_keys(given.dpo) if given.training_type == "dpo" and given.dpo else {}),
+        "lora.targets": as_megatron_means(given.lora.target_modules or None) if given.lora else None,
+        **_data_keys(data, config),
+        **_training_keys(given, config.training_precision or "bf16"),
     }
-    export: Literal["peft", "merged"] = "peft" if given.finetuning_type == "lora" else "merged"
-    return Translation(
-        {key: x for key, x in settings.items() if x is not None}, export, tuple(_translation_warnings(given))
-    )
+    if given.training_type == "dpo" and given.dpo:
+        _check_dpo(given.dpo)
+    for section in filter(None, (given, data, given.lora, given.sft, given.dpo)):
+        settings |= {key: getattr(section, name) for name, key in section.spec_keys().items()}
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _check_types(given: Hyperparameters) -> None:
@@ -240,57 +188,42 @@ def _check_other_keys(given: LoraParameters) -> None:
         raise SpecError("lora.rank would do nothing. Give the rank as lora.adapter_dim.")
 
 
-def _data_keys(given: DatasetParameters, template: str | None, chat_template: str | None) -> SpecKeys:
+def _data_keys(given: DatasetParameters, config: Config) -> SpecKeys:
     for name, value in given.model_dump(exclude={"tools", "max_skipped"}).items():
         if value:
             raise SpecError(f"dataset_parameters.{name} is for embedding models, which are not supported.")
-    if chat_template and "{%" not in chat_template:  # the Spec would take it for a file's name
+    if config.chat_prompt_template and "{%" not in config.chat_prompt_template:  # the Spec would take it for a path
         raise SpecError("chat_prompt_template should be the text of a Jinja template that loops over `messages`.")
-    if template:
-        PromptTemplate.parse(template, "prompt_template")
+    if config.prompt_template:
+        PromptTemplate.parse(config.prompt_template, "prompt_template")
     tools = [
         tool if tool.get("type") else {"type": "function", "function": tool["function"]} for tool in given.tools or ()
     ]
     return {
-        "data.template": chat_template or None,
-        "data.prompt_template": template or None,
+        "data.format": "customizer",
+        "data.confined": True,
+        "data.max_length": config.max_seq_length,
+        "data.validation": 0.1,
+        "data.template": config.chat_prompt_template or None,
+        "data.prompt_template": config.prompt_template or None,
         "data.tools": tools or None,
-        "data.max_skipped": given.max_skipped,
     }
 
 
-def _precision_keys(precision: str | None) -> SpecKeys:
-    if precision and precision not in _PRECISIONS:
+def _training_keys(given: Hyperparameters, precision: str) -> SpecKeys:
+    if precision not in _PRECISIONS:
         raise SpecError(f"precision: training in {precision} is not supported. Use one of {', '.join(_PRECISIONS)}.")
-    return _PRECISIONS[precision or "bf16"]
-
-
-def _optimizer_keys(given: Hyperparameters) -> SpecKeys:
     if given.min_learning_rate and not given.uses_cosine:
         raise SpecError(f"min_learning_rate would do nothing with optimizer {given.optimizer}. Leave it out.")
     if (given.min_learning_rate or 0) > (given.learning_rate or 0):
         raise SpecError(f"min_learning_rate must not be above learning_rate, which is {given.learning_rate}.")
-    return {
-        "train.lr": given.learning_rate,
-        "train.min_lr": given.min_learning_rate,
-        "train.schedule": "cosine" if given.uses_cosine else "constant",
-        "train.warmup_steps": given.warmup_steps,
-        "train.optimizer": "adamw" if given.uses_adamw else "adam",
-        "train.beta1": given.adam_beta1,
-        "train.beta2": given.adam_beta2,
-        "train.weight_decay": given.weight_decay,
-    }
-
-
-def _duration_keys(given: Hyperparameters) -> SpecKeys:
     interval = given.val_check_interval or 1.0
     if interval > 1 and interval != int(interval):
         raise SpecError("val_check_interval should be a whole number of steps, or a share of an epoch up to 1.")
-    return {
-        "train.epochs": given.epochs,
+    return _PRECISIONS[precision] | {
+        "train.schedule": "cosine" if given.uses_cosine else "constant",
+        "train.optimizer": "adamw" if given.uses_adamw else "adam",
         "train.max_steps": max(given.max_steps or 0, 0) or None,
-        "train.batch_size": given.batch_size,
-        "train.seed": given.seed,
         "train.validate_every": int(interval) if interval > 1 else 0,
         "train.validate_epochs": min(interval, 1.0),
         "train.patience_epochs": 10,
@@ -299,36 +232,19 @@ def _duration_keys(given: Hyperparameters) -> SpecKeys:
     }
 
 
-def _lora_keys(given: LoraParameters) -> SpecKeys:
-    return {
-        "lora.rank": given.adapter_dim,
-        "lora.alpha": given.alpha,
-        "lora.dropout": given.adapter_dropout,
-        "lora.targets": as_megatron_means(given.target_modules or None),
-    }
-
-
-def _dpo_keys(given: DpoParameters) -> SpecKeys:
+def _check_dpo(given: DpoParameters) -> None:
     if not (given.preference_loss_weight or given.sft_loss_weight):
         raise SpecError("dpo.preference_loss_weight and dpo.sft_loss_weight are both 0, so nothing would be learned.")
-    for name, weight in given.ineffective().values():
+    for name, weight in given.ineffective().items():
         raise SpecError(f"dpo.{name} would do nothing while dpo.{weight} is 0. Raise that, or leave this out.")
-    return {
-        "dpo.beta": given.ref_policy_kl_penalty,
-        "dpo.preference_weight": given.preference_loss_weight,
-        "dpo.sft_weight": given.sft_loss_weight,
-        "dpo.average_preference": given.preference_average_log_probs,
-        "dpo.average_sft": given.sft_average_log_probs,
-        "train.max_grad_norm": given.max_grad_norm,
-    }
 
 
-def _translation_warnings(given: Hyperparameters) -> Iterator[tuple[str, str]]:
+def translation_warnings(given: Hyperparameters) -> Iterator[JobWarning]:
     others = (given.lora and given.lora.model_extra) or {}
     if ignored := ", ".join(f"lora.{name}" for name in _LLAMA_STACKS_LAYERS if name in others):
-        yield f"Ignored: {ignored}.", "lora.target_modules chooses the layers."
+        yield JobWarning(message=f"Ignored: {ignored}.", explanation="lora.target_modules chooses the layers.")
     if not given.sequence_packing_enabled:
-        yield (
-            "With sequence_packing_enabled false, each row runs alone, which is slower.",
-            "Packed rows do not see each other and a step has the same rows, so packing loses nothing.",
+        yield JobWarning(
+            message="With sequence_packing_enabled false, each row runs alone, which is slower.",
+            explanation="Packed rows do not see each other and a step has the same rows, so packing loses nothing.",
         )

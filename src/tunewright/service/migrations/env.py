@@ -2,7 +2,8 @@
 
 from alembic import context
 
-from tunewright.service.db import VERSION_TABLE
+from tunewright.service.db import VERSION_TABLE, metadata
 
-context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
+connection = context.config.attributes["connection"]
+context.configure(connection, version_table=VERSION_TABLE, target_metadata=metadata)  # which names the primary keys
 context.run_migrations()

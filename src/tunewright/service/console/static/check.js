@@ -58,14 +58,14 @@ function viewer(samples) {
 
   function move(by) {
     at = (at + by + samples.length) % samples.length;
-    const { line, file, pair, sides, images } = samples[at];
+    const { line, file, pair, sequences, images } = samples[at];
     fill(place, `Line ${count(line)}${file && ` of ${file}`}`);
     fill(
       shown,
       images.length > 0 && h("div.row", images.map((src) => h("img.thumbnail", { src, alt: `An image of line ${line}` }))),
-      sides.map(({ pieces, tokens, supervised }, index) => [
+      sequences.map(({ pieces, tokens, supervised }, index) => [
         h("pre.text.tokens", { tabindex: 0 }, pieces.map(([text, target]) => (target ? h("mark", text) : text))),
-        h("small", sides.length > 1 && (pair ? ["Chosen: ", "Rejected: "][index] : `Example ${index + 1}: `), `${plural(tokens, "token")}, ${count(supervised)} with loss`),
+        h("small", sequences.length > 1 && (pair ? ["Chosen: ", "Rejected: "][index] : `Example ${index + 1}: `), `${plural(tokens, "token")}, ${count(supervised)} with loss`),
       ]),
     );
   }

@@ -38,7 +38,7 @@ export async function newJobPage(page, query, signal) {
     if (current.aborted) return;
     const [invalid, job] = [form.querySelector(":invalid"), fields.request()];
     if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${invalid.validationMessage}` }, job);
-    const ask = async () => show(await post("_console/preview", { job, url: address(""), card: gpu.value || null }, current), job);
+    const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: gpu.value || null }, current), job);
     await poll(current, 0.5, ask).catch((error) => current.aborted || show({ problem: error.message, passing: true }, job));
   }
 
@@ -47,7 +47,7 @@ export async function newJobPage(page, query, signal) {
     fill(refusal);
     plan.ariaBusy = false;
     start.disabled = Boolean(obstacle(found, job));
-    if (found.cards && !gpu.value) fill(gpu, options(found.cards.map((name) => [name, name === found.own_card ? `${name} (this server's)` : name]), found.card));
+    if (found.gpus && !gpu.value) fill(gpu, options(found.gpus.map((name) => [name, name === found.own_gpu ? `${name} (this server's)` : name]), found.gpu));
     gpuField.hidden = !gpu.value;
     elsewhere.hidden = !found.command;
     fill(command, code(found.command));

@@ -27,7 +27,7 @@ export function planOf(found, request) {
     ),
     bar("Memory", plan.peak_gib, plan.usable_gib, !plan.fits && "bad"),
     !plan.fits && notice("bad", `It does not fit on ${plan.gpus}`, plan.reason),
-    found.on_cpu && notice("warning", "This server has no GPU", `The job will run on its CPU, far slower than on the ${found.card}.`),
+    found.on_cpu && notice("warning", "This server has no GPU", `The job will run on its CPU, far slower than on the ${found.gpu}.`),
     h("small", `It trains ${compact(plan.parameters_trained)} of ${compact(plan.parameters)} parameters on ${plan.gpus}. `, trust(plan)),
     notes([skipped, ...found.warnings, ...plan.notes].filter(Boolean)),
   ];
