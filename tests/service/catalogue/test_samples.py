@@ -8,7 +8,7 @@ from tunewright import Spec, plan_training
 from tunewright.service.catalogue import storage
 from tunewright.service.catalogue.catalogue import BUILT_IN
 from tunewright.service.catalogue.schemas import read_catalogue
-from tunewright.service.jobs.schemas import Hyperparameters
+from tunewright.service.jobs.schemas import DatasetParameters, Hyperparameters
 from tunewright.service.jobs.submissions import translate
 
 from support.outside import shared
@@ -47,8 +47,8 @@ def plan(config, option, model, teacher, card):
     given = Hyperparameters(
         **option.model_dump(include={"training_type", "finetuning_type"}), distillation=distillation
     )
-    templates = {"prompt_template": config.prompt_template, "chat_prompt_template": None}
-    settings = translate(given, None, max_seq_length=config.max_seq_length, precision=None, **templates).settings
+    plain = config.model_copy(update={"training_precision": None, "chat_prompt_template": None})
+    settings = translate(given.resolved(), DatasetParameters(), plain)
     layout = {"parallel.tp": option.tensor_parallel_size, "parallel.pp": option.pipeline_parallel_size}
     layout = {key: size for key, size in layout.items() if size > 1}
     paths = {"model.path": str(model), "distill.teacher": str(teacher) if distillation else ""}
