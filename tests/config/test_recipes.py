@@ -17,7 +17,7 @@ from tunewright.plan.layout import Layout
 from support import ranks
 from support.outside import command, shared
 
-# NVIDIA's name; GPUs and card; tp, pp, cp, ep; stages; length; batch; steps and warm-up; rates;
+# NVIDIA's name; GPUs and their kind; tp, pp, cp, ep; stages; length; batch; steps and warm-up; rates;
 # recomputation; what learns, of Language, Tower and Projector; the experts' capacity
 SUPER_VL = """
 pretrain_64gpu_gb200          64  GB200 2,1,1,64  -     8192   512  100,10  6e-6,6e-7 none      LTP -
@@ -77,11 +77,11 @@ def check_common(spec, batch, rates):
 
 @pytest.mark.parametrize(("name", "cells"), table(SUPER_VL))
 def test_a_super_vl_recipe_is_nvidias(name, cells):
-    gpus, card, degrees, stages, length, batch, steps, rates, recompute, learning, capacity = cells
+    gpus, gpu, degrees, stages, length, batch, steps, rates, recompute, learning, capacity = cells
     found = recipes.find(f"nemotron_35_super_vl_{name}_bf16_config")
     spec, train, layout = found.spec, found.spec.train, Layout.given(found.spec.parallel)
     check_common(spec, batch, rates)
-    assert (layout.processes, found.card, spec.data.max_length) == (int(gpus), card, int(length))
+    assert (layout.processes, found.gpu, spec.data.max_length) == (int(gpus), gpu, int(length))
     assert ((layout.tp, layout.pp, layout.cp, layout.ep), layout.stages) == (numbers(degrees), numbers(stages))
     assert (train.max_steps, train.max_steps * train.warmup) == numbers(steps)
     assert (train.recompute, train.schedule, train.weight_decay, train.mtp_weight) == (recompute, "cosine", 0.1, 0.3)
@@ -153,7 +153,7 @@ def test_there_are_no_others():
 def test_it_fits_its_own_hardware(name):
     found = recipes.find(name)
     spec = found.spec.updated({"model.path": config_of(found.spec), "data.path": ""})
-    plan = tunewright.plan_training(spec, f"{spec.parallel.processes}x{found.card}")
+    plan = tunewright.plan_training(spec, f"{spec.parallel.processes}x{found.gpu}")
     assert plan.fits, plan.reason
     assert Layout(**plan.parallel) == Layout.given(spec.parallel)
 

@@ -165,9 +165,9 @@ def test_a_stored_run_keeps_its_idle_settings_but_takes_no_new_one(tmp_path, mon
 
 def test_a_wildcard_means_the_checkpoints_names(checkpoint):
     spec = tiny.spec_for(checkpoint("llama"), "", "lora.targets=*_proj")
-    sites = lora.select(open_model(checkpoint("llama"), spec, tiny.CPU).lora_targets(), spec.lora)
-    names = {site.name.rpartition(".")[2].removesuffix("_proj") for site in sites}
-    assert (len(sites), names) == (14, {"q", "k", "v", "o", "gate", "up", "down"})
+    targets = lora.select(open_model(checkpoint("llama"), spec, tiny.CPU).lora_targets(), spec.lora)
+    names = {target.name.rpartition(".")[2].removesuffix("_proj") for target in targets}
+    assert (len(targets), names) == (14, {"q", "k", "v", "o", "gate", "up", "down"})
 
 
 @pytest.mark.parametrize("trained", ["megatron:*_proj", "*_proj"])

@@ -37,41 +37,26 @@ def is_on_hub(name: str | None) -> bool:
     return not (name and (name.startswith((".", "/", "~")) or Path(name).exists()))
 
 
-def _validates(spec: Spec, _: Facts) -> object:
-    return spec.data.validation and (spec.train.validate_every or spec.train.validate_epochs)
-
-
 def _predicts_ahead(spec: Spec, facts: Facts) -> object:
     return facts.has_mtp and objective_of(spec).with_defaults(spec).train.mtp_weight != 0
 
 
-def _for_objective(name: str) -> Condition:
-    """Return the condition for the section of the spec that has an objective's name."""
-    return Condition(f"{name}.*", lambda spec, _: spec.objective == name, f"objective={name}", harmful=True)
-
-
-def _reads_rows(spec: Spec, facts: Facts) -> bool:
-    return not {spec.data.format, facts.data_format} & {"text", "megatron", "mock"}
+def _needs(setting: str, keys: str, advice: str = "", *, harmful: bool = False, exempt: object = ...) -> Condition:
+    """Return the condition that the job has a setting, given as `KEY=VALUE`."""
+    return Condition(keys, lambda spec, _: spec.updated(setting) == spec, setting, advice, harmful, exempt)
 
 
 # The user is told of the first that fails.
 CONDITIONS = (
-    Condition(
-        "lora.init",
-        lambda spec, _: spec.method == "lora",
-        "method=lora",
-        "Export those adapters --to merged, and give that as --model.",
-        harmful=True,
-    ),
-    Condition("lora.*", lambda spec, _: spec.method == "lora", "method=lora"),
-    Condition("full.*", lambda spec, _: spec.method == "full", "method=full"),
-    *(_for_objective(name) for name in OBJECTIVES if name in Spec.model_fields),
+    _needs("method=lora", "lora.init", "Export those adapters --to merged, and give that as --model.", harmful=True),
+    _needs("method=lora", "lora.*"),
+    _needs("method=full", "full.*"),
+    *(_needs(f"objective={name}", f"{name}.*", harmful=True) for name in OBJECTIVES if name in Spec.model_fields),
     Condition("model.revision", lambda spec, _: is_on_hub(spec.model.path), "a model on the hub, not a folder"),
-    Condition("model.init_std", lambda spec, _: spec.model.init == "random", "model.init=random", harmful=True),
-    Condition(
-        "model.weights",
-        lambda spec, _: spec.method == "lora",
+    _needs("model.init=random", "model.init_std", harmful=True),
+    _needs(
         "method=lora",
+        "model.weights",
         "It quantizes frozen weights, but method=full trains them. Use model.weights=auto.",
         harmful=True,
         exempt="bf16",
@@ -79,11 +64,11 @@ CONDITIONS = (
     Condition("data.split_by", lambda spec, _: spec.data.validation, "a job with data.validation"),
     Condition(
         "data.columns data.user_template data.completion_template data.prompt_template data.truncate",
-        _reads_rows,
+        lambda spec, facts: not {spec.data.format, facts.data_format} & {"text", "megatron", "mock"},
         "rows, not running text or tokens",
     ),
     Condition("train.min_lr", lambda spec, _: spec.train.schedule != "constant", "a train.schedule that falls"),
-    Condition("train.decay", lambda spec, _: spec.train.schedule == "wsd", "train.schedule=wsd"),
+    _needs("train.schedule=wsd", "train.decay"),
     Condition("train.warmup", lambda spec, _: spec.train.warmup_steps is None, "a job without train.warmup_steps"),
     Condition(
         "train.epochs",
@@ -92,7 +77,7 @@ CONDITIONS = (
         "This data streams, so set train.max_steps, and not train.epochs.",
         harmful=True,
     ),
-    Condition("train.save_every train.keep_checkpoints", lambda spec, _: spec.train.save, "train.save=true", exempt=0),
+    _needs("train.save=true", "train.save_every train.keep_checkpoints", exempt=0),
     Condition(
         "train.validate_every train.validate_epochs",
         lambda spec, _: spec.data.validation,
@@ -101,7 +86,7 @@ CONDITIONS = (
     ),
     Condition(
         "train.patience train.patience_epochs",
-        _validates,
+        lambda spec, _: spec.data.validation and (spec.train.validate_every or spec.train.validate_epochs),
         "a job that validates as it goes",
         "It counts validations, so set data.validation, and train.validate_every or train.validate_epochs.",
         harmful=True,
@@ -112,16 +97,9 @@ CONDITIONS = (
         "a job with train.patience or train.patience_epochs",
     ),
     Condition("train.mtp_depth", _predicts_ahead, "a model with an MTP block, and a train.mtp_weight above 0"),
-    Condition("train.pack_tokens", lambda spec, _: spec.data.packing, "data.packing=true"),
-    Condition(
-        "train.matmul",
-        lambda spec, _: spec.method == "full",
-        "method=full",
-        "With method=lora, use bf16 or fp8.",
-        harmful=True,
-        exempt="fp8",
-    ),
-    Condition("train.matmul_exceptions", lambda spec, _: spec.method == "full", "method=full", harmful=True),
+    _needs("data.packing=true", "train.pack_tokens"),
+    _needs("method=full", "train.matmul", "With method=lora, use bf16 or fp8.", harmful=True, exempt="fp8"),
+    _needs("method=full", "train.matmul_exceptions", harmful=True),
     Condition(
         "moe.bias_rate",
         lambda spec, _: spec.method == "full" and spec.full.language,

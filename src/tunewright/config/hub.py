@@ -38,7 +38,11 @@ def locate(model: ModelSpec, *, weights: bool) -> Path:
         return folder.resolve()
     if folder.exists() or not _HUB_ID.fullmatch(model.path):
         raise ModelError(f"{model.path} is not a folder. Name the folder that holds config.json, or a hub id.")
-    return _download(model, weights and model.init == "checkpoint")
+    from huggingface_hub import snapshot_download
+
+    patterns = [*SIDE_FILES, *([WEIGHT_FILES] if weights and model.init == "checkpoint" else [])]
+    with downloading(model.path, ModelError):
+        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=patterns))
 
 
 def locate_config(model: ModelSpec) -> Path:
@@ -70,14 +74,6 @@ def _decode_float(entry: dict[str, Any]) -> Any:
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
-def _download(model: ModelSpec, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    patterns = [*SIDE_FILES, *([WEIGHT_FILES] if weights else [])]
-    with downloading(model.path, ModelError):
-        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=patterns))
-
-
 @contextmanager
 def downloading(name: str, kind: type[TunewrightError], folder: Path | None = None) -> Iterator[None]:
     """Explain any failure of the hub's client, which writes in `folder` or by default in its cache."""
@@ -87,7 +83,8 @@ def downloading(name: str, kind: type[TunewrightError], folder: Path | None = No
     except TunewrightError:
         raise
     except Exception as error:  # the HTTP client's and the storage client's errors share no root
-        raise kind(_refusal(name, error) or _disk_fault(name, error, folder) or _failure(name, error)) from None
+        failure = f"{name} is not on this machine, and fetching it from the hub failed: {network_fault(error)}"
+        raise kind(_refusal(name, error) or _disk_fault(name, error, folder) or failure) from None
 
 
 @contextmanager
@@ -111,8 +108,8 @@ def network_fault(error: BaseException) -> str:
     import httpx2
     from huggingface_hub import errors
 
-    causes = list(_causes(error))
-    said = " ".join(map(str, causes)).lower()
+    causes: list[Any] = list(_causes(error))
+    messages = " ".join(map(str, causes)).lower()
 
     def any_is(*kinds: type) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
@@ -121,19 +118,20 @@ def network_fault(error: BaseException) -> str:
         return "HF_HUB_OFFLINE is set. Unset it, or download the files first on a machine with a network."
     if any_is(httpx2.LocalProtocolError, UnicodeEncodeError):
         return "the token holds a character that cannot be sent in a header. Correct HF_TOKEN."
-    if status := _status(causes):
+    if responses := [cause.response for cause in causes if getattr(cause, "response", None) is not None]:
+        status = responses[0].status_code
         if status in (401, 403):
             return f"it refused access (HTTP {status}). Check that HF_TOKEN may read this repository."
         if status == 429:
             return f"it is limiting requests (HTTP 429). Wait a few minutes. {_AGAIN}"
         return f"it answered with HTTP {status}. Try again later. {_AGAIN}"
-    if any_is(httpx2.TimeoutException, TimeoutError) or "timed out" in said:
+    if any_is(httpx2.TimeoutException, TimeoutError) or "timed out" in messages:
         return f"it timed out. On a slow network, raise HF_HUB_DOWNLOAD_TIMEOUT and HF_HUB_ETAG_TIMEOUT. {_AGAIN}"
     if any_is(ssl.SSLCertVerificationError):
         return "its certificate is not trusted. Name your organisation's certificates in SSL_CERT_FILE."
     if any_is(httpx2.ConnectError, httpx2.ProxyError):
         return f"it could not be reached. Check the network, and any HTTPS_PROXY or HF_ENDPOINT. {_AGAIN}"
-    if any_is(httpx2.TransportError) or "consistency check failed" in said:
+    if any_is(httpx2.TransportError) or "consistency check failed" in messages:
         return f"the connection broke. {_AGAIN}"
     return f"its client raised {type(error).__name__}. Check the network, and any HF_ENDPOINT. {_AGAIN}"
 
@@ -166,15 +164,6 @@ def _disk_fault(name: str, error: BaseException, folder: Path | None) -> str | N
     return None
 
 
-def _failure(name: str, error: BaseException) -> str:
-    return f"{name} is not on this machine, and fetching it from the hub failed: {network_fault(error)}"
-
-
-def _status(causes: list[BaseException]) -> int | None:
-    responses = (getattr(cause, "response", None) for cause in causes)
-    return next((response.status_code for response in responses if response is not None), None)
-
-
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an error and its causes. The client reports most failures as a file that is missing from its cache."""
     while error:
@@ -188,9 +177,8 @@ def check_inert(folder: Path) -> None:
     for name in _SETTINGS:
         if (folder / name).exists():
             settings = read_json(folder / name)
-            found += [
-                f"{key} in {name}" for key in (*_redirecting_keys(settings), *_other_files(folder / name, settings))
-            ]
+            keys = (*_redirecting_keys(settings), *_other_files(folder / name, settings))
+            found += [f"{key} in {name}" for key in keys]
     if found:
         raise ModelError(
             f"{folder} has {found[0]}, which would make transformers load other files or code. Only the folder's own "

@@ -6,7 +6,6 @@ The docstring under each field is its entry in `docs/reference.md`. After changi
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -363,9 +362,8 @@ class Spec(_Section):
     @property
     def drops(self) -> bool:
         """Whether the job asks for dropout."""
-        return any(
-            (self.method == "lora" and self.lora.dropout, self.train.hidden_dropout, self.train.attention_dropout)
-        )
+        in_adapters = self.method == "lora" and self.lora.dropout
+        return bool(in_adapters or self.train.hidden_dropout or self.train.attention_dropout)
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -429,19 +427,16 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield key, value
 
 
-@cache
-def _known_keys() -> tuple[str, ...]:
-    return tuple(settings(Spec()))
+_KEYS = tuple(settings(Spec()))
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key in the nested settings. An unknown key is an error that suggests the nearest one."""
-    known = _known_keys()
-    if key not in known and not key.startswith(tuple(f"{name}." for name in _MAPPING_KEYS)):
+    if key not in _KEYS and not key.startswith(tuple(f"{name}." for name in _MAPPING_KEYS)):
         if value is None and key in tree:  # a YAML heading with nothing under it
             return
-        nearest = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-        nearest = nearest or difflib.get_close_matches(key, known, n=1, cutoff=0)
+        nearest = [name for name in _KEYS if name.endswith(f".{key}") or name.startswith(f"{key}.")]
+        nearest = nearest or difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
         raise SpecError(f"Unknown setting {key!r}. Did you mean {nearest[0]}?")
     *parents, leaf = key.split(".")
     for parent in parents:

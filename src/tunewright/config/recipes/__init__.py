@@ -18,14 +18,14 @@ _DEPENDENT: dict[str, Mapping[str, Any]] = {
     "parallel.pp": {"parallel.stages": None},
     "train.matmul": {"train.matmul_exceptions": {}},
 }
-_ABOUT = ("alias", "card", "family", "published")  # keys of a file that are not settings
+_ABOUT = ("alias", "gpu", "family", "published")  # keys of a file that are not settings
 
 
 @dataclass(frozen=True)
 class Recipe:
     spec: Spec
     alias: str  # NVIDIA's name
-    card: str  # that it was made for
+    gpu: str  # that it was made for
     family: Literal["dense", "moe", "latent", "vision"]
     published: Mapping[str, float] | None = None  # NVIDIA's figures for each GPU
 

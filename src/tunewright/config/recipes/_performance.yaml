@@ -1,6 +1,6 @@
 # Benchmarks: mock tokens and fresh weights, with nothing saved.
 base: [_common]
-card: GB200
+gpu: GB200
 objective: pretrain
 model: {init: random}
 data: {format: mock, max_length: 8192}

@@ -1,7 +1,7 @@
-# Agent traces in packs of 128K tokens, of which each rank holds 4,096.
+# Agent traces in micro-batches of 128K tokens, of which each rank holds 4,096.
 base: [_super-vl]
 alias: nemotron_35_super_vl_sft_long_context_128gpu_gb200_bf16_config
-card: GB200
+gpu: GB200
 data:
   path: togethercomputer/CoderForge-Preview@060fca96cf723b2ebab3181e9e59fafd273df3cb:trajectories/SWE_Rebench
   columns: {images: ""}  # its `image` names a container
@@ -12,4 +12,4 @@ parallel: {processes: 128, pp: 2, cp: 32, ep: 64, stages: [38, 50]}
 differences:
   - Attention trades tokens for heads, where NVIDIA uses a ring, so documents need no padding.
   - The projector, which no row reaches, stays frozen. NVIDIA's is trainable, and so decays.
-  - The balancing loss is for each document, not each pack.
+  - The balancing loss is for each document, not each micro-batch.

@@ -1,6 +1,6 @@
 base: [_super-vl-pretrain, _cuda-graphs]
 alias: nemotron_35_super_vl_pretrain_64gpu_gb200_bf16_config
-card: GB200
+gpu: GB200
 data: {max_length: 8192}
 train: {batch_size: 512}
 parallel: {processes: 64, tp: 2, ep: 64}

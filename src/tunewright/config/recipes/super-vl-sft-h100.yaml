@@ -1,6 +1,6 @@
 base: [_super-vl-sft]
 alias: nemotron_35_super_vl_sft_64gpu_h100_bf16_config
-card: H100
+gpu: H100
 published: {tokens_per_s: 1929, tflops: 161.5}  # after NVIDIA changed it to tp 2 and full recomputation
 train: {recompute: selective}
 parallel: {processes: 64, pp: 2, ep: 32, stages: [44, 44]}
