@@ -145,10 +145,12 @@ def super_vl():
 
 
 def test_the_default_adapters_are_nvidias(super_vl):
-    sites = lora.select(super_vl.lora_targets(), Spec().lora)
-    assert lora.count_layers(sites) == {"mamba": 40, "moe": 40, "attention": 8, "mtp": 2}
-    assert lora.count_values([s for s in sites if s.experts and s.part == "language"], Spec().lora) == 9_502_720
-    assert not any(part in site.name for site in sites for part in ("latent", "gate", "eh_proj", "vision", "mlp1"))
+    chosen = lora.select(super_vl.lora_targets(), Spec().lora)
+    assert lora.count_layers(chosen) == {"mamba": 40, "moe": 40, "attention": 8, "mtp": 2}
+    assert (
+        lora.count_values([one for one in chosen if one.experts and one.part == "language"], Spec().lora) == 9_502_720
+    )
+    assert not any(part in one.name for one in chosen for part in ("latent", "gate", "eh_proj", "vision", "mlp1"))
 
 
 def plan_for(model, gib, *settings, host_gib=0):

@@ -69,12 +69,12 @@ def test_the_bias_moves_against_the_load_and_is_exported(checkpoint, text_file, 
     tunewright.export(run, tmp_path / "merged", to="merged")
     model, (examples, pack), merged = tiny.load(folder), tiny.packer(folder, text_file), read_all(tmp_path / "merged")
     seen = routed(model, pack(examples))
-    biases = [slot for slot in model.weight_specs() if slot.attribute == "e_score_correction_bias"]
-    for slot in biases:
+    biases = [bias for bias in model.weight_specs() if bias.attribute == "e_score_correction_bias"]
+    for bias in biases:
         load = (
-            torch.cat([chosen for router, _, chosen, _ in seen if router is slot.owner]).flatten().bincount(minlength=7)
+            torch.cat([chosen for router, _, chosen, _ in seen if router is bias.owner]).flatten().bincount(minlength=7)
         )
-        torch.testing.assert_close(merged[slot.name], slot.tensor + 0.01 * (load.double().mean() - load).sign().float())
+        torch.testing.assert_close(merged[bias.name], bias.tensor + 0.01 * (load.double().mean() - load).sign().float())
     assert len(biases) == 3
 
 
@@ -120,11 +120,11 @@ def test_a_frozen_language_model_leaves_the_projector_to_learn(checkpoint, image
 
 def test_pretraining_starts_from_the_stated_deviation(checkpoint):
     model = tiny.load(checkpoint("moe"), "model.init=random", "model.init_std=0.014")
-    for slot in model.weight_specs():
-        if slot.tensor.numel() > 2000:
-            writes = any(name in slot.name for name in ("out_proj", "o_proj", "down_proj"))
-            assert slot.tensor.float().std() == pytest.approx(0.014 / (math.sqrt(5) if writes else 1), rel=0.1), (
-                slot.name
+    for weight in model.weight_specs():
+        if weight.tensor.numel() > 2000:
+            writes = any(name in weight.name for name in ("out_proj", "o_proj", "down_proj"))
+            assert weight.tensor.float().std() == pytest.approx(0.014 / (math.sqrt(5) if writes else 1), rel=0.1), (
+                weight.name
             )
 
 

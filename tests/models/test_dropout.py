@@ -44,13 +44,13 @@ def packs(checkpoint, text_file):
 def test_adapters_drop_what_pefts_do(checkpoint, packs, name):
     adapters, got = ours(checkpoint(name), packs[0], "lora.dropout=0.3", "lora.targets=linear_qkv,linear_fc2")
     stock = stock_model(checkpoint(name))
-    paths = {site: site.modules[0] for site in adapters}
+    paths = {target: target.modules[0] for target in adapters}
     get_peft_model(stock, LoraConfig(r=4, lora_alpha=6, lora_dropout=0.3, target_modules="|".join(paths.values())))
     factors = {}
-    for site, adapter in adapters.items():
+    for target, adapter in adapters.items():
         for letter, own in adapter.named_parameters():
-            factor = stock.get_parameter(f"{paths[site]}.lora_{letter.upper()}.default.weight")
-            factor.data, factors[f"{site.name}.{letter}"] = own.data, factor
+            factor = stock.get_parameter(f"{paths[target]}.lora_{letter.upper()}.default.weight")
+            factor.data, factors[f"{target.name}.{letter}"] = own.data, factor
     assert_near(got, theirs(stock, packs[0]) | {key: factor.grad for key, factor in factors.items()})
 
 

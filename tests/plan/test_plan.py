@@ -98,8 +98,8 @@ def test_parameters_are_those_of_the_built_model(tmp_path, name):
 )
 def test_adapters_are_counted_as_lora_places_them(tmp_path, settings):
     spec = spec_of(written(tmp_path, tiny.VISION), f"model.init=random {settings}")
-    sites = lora.select(open_model(tmp_path, spec, tiny.CPU).lora_targets(), spec.lora)
-    assert plan_training(spec, "H100").parameters_trained == lora.count_values(sites, spec.lora)
+    targets = lora.select(open_model(tmp_path, spec, tiny.CPU).lora_targets(), spec.lora)
+    assert plan_training(spec, "H100").parameters_trained == lora.count_values(targets, spec.lora)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_real_vision_family_is_measured_exactly_and_estimated_closely():
     folder = hub_model(SMOL_VLM)
     spec = spec_of(folder, "model.init=random method=full")
     model = open_model(folder, spec, tiny.CPU)
-    trained = sum(math.prod(slot.shape) for slot, part in model.trainable().items() if part != "tower")
+    trained = sum(math.prod(weight.shape) for weight, part in model.trainable().items() if part != "tower")
     shape = model.measured_shape(spec)
     assert (shape.values, shape.trained_values(spec)) == (256_484_928, trained)
     assert plan(SMOL_VLM, "H100").parameters == pytest.approx(shape.values, rel=0.05)
@@ -341,7 +341,7 @@ def test_a_config_without_sizes_is_refused(tmp_path):
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", None, "RTX PRO 6000"),
     ],
 )
-def test_cards_may_be_spelled_many_ways(text, count, name):
+def test_gpus_may_be_spelled_many_ways(text, count, name):
     assert read_gpus(text) == (count, GPUS[name])
 
 
@@ -450,10 +450,10 @@ def test_train_chooses_what_plan_chose_for_other_families(tmp_path, name):
     data, _ = loader.read_data(spec, folder, date.today())
     assert {len(row) for row in data.training} == {1024}
     model = open_model(folder, spec, tiny.CPU)
-    for card in ("H200", "RTX PRO 6000"):
-        room = Resources(GPUS[card].gib * GIB, 128 * GIB, card, 1)
+    for gpu in ("H200", "RTX PRO 6000"):
+        room = Resources(GPUS[gpu].gib * GIB, 128 * GIB, gpu, 1)
         _, chosen = planned(spec, model, data, room, pytest.fail)
-        answer = plan_training(spec, card)
+        answer = plan_training(spec, gpu)
         assert (answer.fits, answer.recompute, answer.pack_tokens) == (
             True,
             chosen.recompute,

@@ -1,4 +1,4 @@
-"""Streaming, the memory cap, running out of memory, and what a card needs before weights load."""
+"""Offloading, the memory cap, running out of memory, and what a GPU needs before weights load."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def loaded(folder, storage, recompute, streamed):
         ("dense", "bf16", "none", False),
     ],
 )
-def test_streaming_changes_no_bit(checkpoint, text_file, name, storage, recompute, fp8_matmuls):
+def test_offloading_changes_no_bit(checkpoint, text_file, name, storage, recompute, fp8_matmuls):
     (examples, pack), found = tiny.packer(checkpoint(name), text_file), []
     for streamed in ((), (0, 1, 2, 4)):
         model = loaded(checkpoint(name), storage, recompute, streamed)
@@ -128,7 +128,7 @@ def test_a_missing_compiler_or_header_is_named(tmp_path, monkeypatch):
         hardware.check_toolchain(CUDA, torch.bfloat16)
 
 
-def test_fp8_products_are_refused_on_an_a100(monkeypatch):
+def test_fp8_matmuls_are_refused_on_an_a100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     with pytest.raises(SpecError, match=r"not the A100. Use train.matmul=bf16"):

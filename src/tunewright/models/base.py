@@ -6,23 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.config.matrix_names import check_matmul_exceptions, matmul_format
+from tunewright.config.matrix_names import matmul_format
 from tunewright.config.spec import Matmul, Recompute, Spec, TrainSpec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
-from tunewright.errors import SpecError
 from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
 from tunewright.plan.shapes import ModelShape
-from tunewright.weights.io import ShardedCheckpoint, TensorInfo, WeightSource
+from tunewright.weights import loading
+from tunewright.weights.io import RandomWeights, ShardedCheckpoint, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tunewright.models.common.moe import LoadBalancer
 
 Part = Literal["language", "mtp", "tower", "projector"]  # checkpoints store these names; "tower" is the vision encoder
+LANGUAGE_PARTS: tuple[Part, ...] = ("language", "mtp")
 Chooser = Callable[[Tensor], int | None]  # from logits, [vocabulary], to the next token, or to None to stop
 
 
@@ -127,21 +128,14 @@ class Model(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """Return the layers that every forward pass goes through, whatever its examples are."""
 
+    @abstractmethod
     def residual_branches(self) -> list[nn.Module]:
         """Return the modules whose outputs join the residual stream, or none if this family's are not known."""
-        return []
 
-    def attention_layers(self) -> list[Any]:
-        """Return the attention layers that obey their `attention_dropout`."""
-        return []
-
-    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
-        """Return where `train.matmul` acts with `method=full`: the language model, without its head and routers."""
-        return {}
-
-    def fp8_targets(self) -> list[LoraTarget]:
-        """Return where `train.matmul=fp8` acts with `method=lora`: the large matmuls outside attention."""
-        return []
+    def matmul_targets(self) -> dict[LoraTarget, Linear]:
+        """Return where `train.matmul` can act: the language model's linear layers, if they are our own."""
+        language = {target: layer for target, layer in self.lora_targets().items() if target.part in LANGUAGE_PARTS}
+        return {target: layer for target, layer in language.items() if isinstance(layer, Linear)}
 
     # Its memory
 
@@ -149,9 +143,9 @@ class Model(nn.Module, ABC):
     def shape(self, spec: Spec) -> ModelShape:
         """Describe the opened model to the planner, with what the job trains marked."""
 
-    @abstractmethod
     def stored_format(self) -> WeightFormat:
         """Return how the checkpoint stores the weights that `model.weights` can quantize."""
+        return loading.stored_format(self.weight_specs(), self.source)
 
     @abstractmethod
     def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
@@ -166,6 +160,20 @@ class Model(nn.Module, ABC):
         """Return what generation needs for each sequence of this length, its answer included."""
 
     # Loading it
+
+    def hub_tensors(self) -> dict[str, TensorInfo]:
+        """Return every tensor of an unquantized checkpoint of this model."""
+        return loading.expected_tensors(self.weight_specs())
+
+    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> WeightSource:
+        return RandomWeights(self.hub_tensors(), partial(self.draw, std=std), seed, device)
+
+    def draw(self, name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
+        """Draw a tensor for `model.init=random`: normal matrices, zero biases, and ones for the norms."""
+        tensor = torch.empty(info.shape, device=generator.device)
+        if len(info.shape) > 1:
+            return tensor.normal_(0, std or 0.02, generator=generator)
+        return tensor.fill_(0 if name.endswith("bias") else 1)
 
     @abstractmethod
     def load(
@@ -199,12 +207,6 @@ class Model(nn.Module, ABC):
 
     # Setting it up for training
 
-    def check_dropout(self, train: TrainSpec) -> None:
-        if train.hidden_dropout and not self.residual_branches():
-            raise SpecError("train.hidden_dropout is for Nemotron-H, Llama and its close kin, and Phi-3. Set it to 0.")
-        if train.attention_dropout and not self.attention_layers():
-            raise SpecError("train.attention_dropout is for Llama and its close kin, and Phi-3. Set it to 0.")
-
     def add_dropout(self, spec: Spec) -> None:
         """Turn on the dropout that the job asks for. Call this after the adapters are added."""
         self.has_dropout = spec.drops
@@ -214,25 +216,15 @@ class Model(nn.Module, ABC):
         if probability := spec.train.hidden_dropout:
             for branch in self.residual_branches():
                 branch.register_forward_hook(partial(_drop_output, probability))
-        if probability := spec.train.attention_dropout:
-            for layer in self.attention_layers():
-                layer.attention_dropout = probability
 
     def multiply_in_fp8(self) -> None:
-        """Switch the large frozen matmuls to FP8. Call this after the weights have loaded."""
-        for layer in map(self.lora_targets().get, self.fp8_targets()):
-            assert isinstance(layer, Linear)
-            layer.weight.fp8_matmuls = True
-
-    def check_matmul_formats(self, train: TrainSpec, parts: Collection[Part]) -> None:
-        """Refuse formats that reach nothing in the trained `parts`. Call this before the model is split."""
-        names = [(target.name, *target.modules) for target in self.matmul_targets() if target.part in parts]
-        check_matmul_exceptions(names, self.layer_count, train)
+        """Switch the large frozen matmuls outside attention to FP8. Call this after the weights have loaded."""
+        for target, layer in self.matmul_targets().items():
+            layer.weight.fp8_matmuls = target.default and target.kind not in ("attention", "other")
 
     def set_matmul_formats(self, train: TrainSpec) -> None:
         """Give each trained matrix the format that it multiplies in. Call this after the weights have loaded."""
         for target, layer in self.matmul_targets().items():
-            assert isinstance(layer, Linear)
             if not layer.weight.frozen:
                 layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
 
@@ -240,18 +232,9 @@ class Model(nn.Module, ABC):
         """Return each matrix's format, and whether that format is emulated."""
         formats = {}
         for target, layer in self.matmul_targets().items():
-            assert isinstance(layer, Linear)
             matmul = layer.weight.matmul
             formats[target.name] = matmul, matmul != "bf16" and not is_native(matmul, layer.weight.parts[0], self.dtype)
         return formats
-
-
-def draw_normal(name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
-    """Draw a tensor for `model.init=random`: normal matrices, zero biases, and ones for the norms."""
-    tensor = torch.empty(info.shape, device=generator.device)
-    if len(info.shape) > 1:
-        return tensor.normal_(0, std or 0.02, generator=generator)
-    return tensor.fill_(0 if name.endswith("bias") else 1)
 
 
 def _drop_output(probability: float, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:

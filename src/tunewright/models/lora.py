@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tunewright.config.matrix_names import MEGATRON, check_reach, matches
 from tunewright.config.spec import LoraSpec
 from tunewright.errors import SpecError
-from tunewright.models.base import LoraTarget, Model
+from tunewright.models.base import LANGUAGE_PARTS, LoraTarget, Model
 from tunewright.models.common.layers import Adapter
 from tunewright.runs.folder import seed_for
 
@@ -22,7 +22,7 @@ Factors = dict[LoraTarget, tuple[Tensor, Tensor]]  # each adapter's A and B
 
 def select(targets: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
     """Return the targets that the settings choose. A setting that reaches nothing is an error."""
-    language = [target for target in targets if target.part in ("language", "mtp")]
+    language = [target for target in targets if target.part in LANGUAGE_PARTS]
     language = [target for target in language if not target.experts or lora.experts != "none"]
     if not language:
         raise SpecError("This family has no torch.nn.Linear layers in its language model, so it cannot be adapted.")

@@ -11,12 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from tunewright.config.hub import read_json
 from tunewright.config.spec import DataSpec, Spec, WeightFormat
+from tunewright.errors import ModelError
 
 if TYPE_CHECKING:
     import torch
@@ -73,6 +74,22 @@ class Family(ABC):
     def model_flops(self, length: float, mtp_depth: int) -> float | None:
         """Return the FLOPs for each token of training on sequences of this length, if they are known."""
         return None
+
+
+class ConfigSection(BaseModel):
+    """The keys that a family reads from a config.json, or from one section of it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def read(cls, config: dict[str, Any], refusal: str, advice: str = "") -> Self:
+        """Validate the config. An error names the first bad key, between the two given sentences."""
+        try:
+            return cls.model_validate(config)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), "config")
+            raise ModelError(f"{refusal} {key}: {problem['msg']}. {advice}".rstrip()) from None
 
 
 def aliased(default: Any, *names: str) -> Any:

@@ -1,14 +1,14 @@
 """What the planner tells the user: the answer of `tunewright plan`, why a job does not fit, and what would."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tunewright.config import hub
 from tunewright.config.conditions import Facts
-from tunewright.config.spec import ParallelSpec, Recompute, Spec, WeightFormat, settings
+from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Recompute, Spec, WeightFormat, settings
 from tunewright.models.registry import read_shape
 from tunewright.plan import search
 from tunewright.plan.gpus import Gpu
@@ -72,10 +72,8 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
     objective.read_configs(spec, shape, notes.append)
     device_bytes = int(min(gpu.gib, spec.train.memory_gib or gpu.gib) * GIB)
     job = JobProfile(spec, shape, batches, gpu, device_bytes, 0 if gpu.shares_memory else host_bytes, objective)
-    return _forecast(job, search.candidate_layouts(job, requested), notes)
 
-
-def _forecast(job: JobProfile, layouts: list[Layout], notes: list[str]) -> Forecast:
+    layouts = search.candidate_layouts(job, requested)
     fitting = search.best(job, layouts)
     option = fitting or search.leanest(job, layouts)
     layout, plan, disk = option.layout, option.plan, _disk_bytes(job)
@@ -179,8 +177,8 @@ def explain_smaller(job: JobProfile, layout: Layout) -> str:
     layouts = search.candidate_layouts(job, layout)
     before = search.best(job, layouts) or search.leanest(job, layouts)
     share = _CLEARLY_LESS * min(1, before.peak.total / job.usable_bytes)
-    less = _unconstrained(replace(job, device_bytes=int(share * job.device_bytes), host_bytes=0))
-    less = replace(less, spec=less.spec.updated({"train.recompute": "full"}))
+    less = replace(job, device_bytes=int(share * job.device_bytes), host_bytes=0)
+    less = _without_layout(less, _LEFT_TO_PLANNER | {"train.recompute": "full"})
     if not (found := _best(less)):
         return f"No settings would need clearly less memory on these processes. {_more_gpus(less, job)}"
     changes = [_every_degree(found.layout)] if layout.processes > 1 else []
@@ -192,10 +190,11 @@ def explain_smaller(job: JobProfile, layout: Layout) -> str:
 
 def _remedy(job: JobProfile) -> str:
     """Try another layout, then the planner's own settings, then more GPUs."""
-    for changed in (_with_processes(job, job.spec.parallel.processes), _unconstrained(job)):
+    unconstrained = _without_layout(job, _LEFT_TO_PLANNER)
+    for changed in (_without_layout(job, {}), unconstrained):
         if option := _best(changed):
             return f"It would fit with {_changes(changed, job, option)}."
-    return ("Raise train.memory_gib. " if job.spec.train.memory_gib else "") + _more_gpus(_unconstrained(job), job)
+    return ("Raise train.memory_gib. " if job.spec.train.memory_gib else "") + _more_gpus(unconstrained, job)
 
 
 def _more_gpus(job: JobProfile, asked: JobProfile) -> str:
@@ -204,7 +203,7 @@ def _more_gpus(job: JobProfile, asked: JobProfile) -> str:
     processes = 2 ** job.spec.parallel.processes.bit_length()
     least_bytes = job.shape.values / 2 + 15 * job.shape.trained_values(job.spec)  # less than any format takes
     while processes <= _MOST_GPUS:
-        larger = _with_processes(job, processes)
+        larger = _without_layout(job, {"parallel.processes": processes})
         if least_bytes / processes < job.device_bytes and (option := _best(larger)):
             return f"It would fit on {processes} such GPUs, with {_changes(larger, asked, option)}."
         processes *= 2
@@ -215,13 +214,9 @@ def _best(job: JobProfile) -> Option | None:
     return search.best(job, search.candidate_layouts(job, None))
 
 
-def _with_processes(job: JobProfile, processes: int) -> JobProfile:
-    """Return the job on so many processes, with its layout left to the planner."""
-    return replace(job, spec=job.spec.model_copy(update={"parallel": ParallelSpec(processes=processes)}))
-
-
-def _unconstrained(job: JobProfile) -> JobProfile:
-    return _with_processes(replace(job, spec=job.spec.updated(_LEFT_TO_PLANNER)), job.spec.parallel.processes)
+def _without_layout(job: JobProfile, changes: Mapping[str, Any]) -> JobProfile:
+    """Return the job with these settings changed, and its layout left to the planner."""
+    return replace(job, spec=job.spec.updated(UNSET_LAYOUT, changes))
 
 
 def _changes(changed: JobProfile, job: JobProfile, option: Option) -> str:

@@ -47,6 +47,11 @@ class Layout:
         """The number of data-parallel groups."""
         return self.stage_size // (self.tp * self.cp)
 
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Those of tp, pp, cp and ep that are above 1."""
+        return {key: degree for key in _DEGREES if (degree := getattr(self, key)) > 1}
+
     def shards(self, split: int = 1) -> int:
         """Return how many shards FSDP2 makes of a matrix that is already split so many ways."""
         return self.shard // math.gcd(self.shard, split)
@@ -56,12 +61,12 @@ class Layout:
 
     def __str__(self) -> str:
         """Return the shortest settings that give these processes this layout."""
-        said: dict[str, object] = {key: n for key in ("tp", "pp", "cp", "ep") if (n := getattr(self, key)) > 1}
-        if self.shard != self.stage_size or not said:
-            said["shard"] = self.shard
+        settings: dict[str, object] = {**self.degrees}
+        if self.shard != self.stage_size or not settings:
+            settings["shard"] = self.shard
         if self.stages:
-            said["stages"] = ",".join(map(str, self.stages))
-        return " ".join(f"parallel.{key}={value}" for key, value in said.items())
+            settings["stages"] = ",".join(map(str, self.stages))
+        return " ".join(f"parallel.{key}={value}" for key, value in settings.items())
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
         return None
     layout = Layout.given(parallel)
     if rules is None:
-        lacking = [f"parallel.{key}={getattr(layout, key)}" for key in _DEGREES if getattr(layout, key) > 1]
+        lacking = [f"parallel.{key}={degree}" for key, degree in layout.degrees.items()]
         layout = Layout.given(ParallelSpec(processes=parallel.processes, shard=parallel.shard))
         if lacking:
             note(f"Only Nemotron-H has {' and '.join(lacking)}, so this model uses FSDP2 over the same processes.")
@@ -88,8 +93,7 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
         note(f"The recipe's layout does not divide {parallel.processes} processes, so the planner's is used.")
         return None
     if cause := obstacle(layout, rules):
-        options = "\n".join(f"  {option}" for option in _nearest(layout, rules))
-        raise SpecError(f"{cause} {_remedy(layout, rules)}\n{options}")
+        raise SpecError(f"{cause} {_remedy(layout, rules)}")
     return layout if layout.pp > 1 else replace(layout, stages=None)
 
 
@@ -143,7 +147,7 @@ def _model_obstacle(layout: Layout, rules: ShardingRules) -> str | None:
 
 def _process_obstacle(layout: Layout) -> str | None:
     if layout.processes % (group := layout.tp * layout.pp * layout.cp):
-        degrees = " x ".join(f"parallel.{key}={n}" for key in ("tp", "pp", "cp") if (n := getattr(layout, key)) > 1)
+        degrees = " x ".join(f"parallel.{key}={degree}" for key, degree in layout.degrees.items() if key != "ep")
         return f"{degrees} needs a multiple of {group} processes, and there {_are(layout.processes)}."
     for key in ("ep", "shard"):
         if layout.stage_size % getattr(layout, key):
@@ -153,22 +157,21 @@ def _process_obstacle(layout: Layout) -> str | None:
 
 
 def _remedy(layout: Layout, rules: ShardingRules | None) -> str:
-    needed = layout.pp * math.lcm(layout.tp * layout.cp, layout.ep)
-    if needed > layout.processes and not (rules and _model_obstacle(layout, rules)):
-        return f"It could run with parallel.processes={needed}. In its place, these work on {layout.processes}:"
-    return "In its place, these work:"
-
-
-def _nearest(layout: Layout, rules: ShardingRules | None) -> list[Layout]:
-    """Return the possible layouts that change the fewest degrees, and by the least."""
+    """List the possible layouts that change the fewest degrees, and by the least."""
 
     def distance(other: Layout) -> tuple[int, float]:
         ratios = [getattr(other, key) / getattr(layout, key) for key in _DEGREES]
         return sum(ratio != 1 for ratio in ratios), sum(abs(math.log(ratio)) for ratio in ratios)
 
     if rules is None:
-        return [Layout(layout.processes, shard=shard) for shard in divisors(layout.processes)[::-1][:_SUGGESTIONS]]
-    return sorted(possible_layouts(layout.processes, rules), key=distance)[:_SUGGESTIONS]
+        nearest = [Layout(layout.processes, shard=shard) for shard in reversed(divisors(layout.processes))]
+    else:
+        nearest = sorted(possible_layouts(layout.processes, rules), key=distance)
+    listed = "".join(f"\n  {option}" for option in nearest[:_SUGGESTIONS])
+    needed = layout.pp * math.lcm(layout.tp * layout.cp, layout.ep)
+    if needed > layout.processes and not (rules and _model_obstacle(layout, rules)):
+        return f"It could run with parallel.processes={needed}. In its place, these work on {layout.processes}:{listed}"
+    return f"In its place, these work:{listed}"
 
 
 def _are(count: int) -> str:

@@ -170,7 +170,8 @@ def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, 
     small = block.small * block.trained
     local = LocalWeights((block.small - small) * job.itemsize + 4 * block.constants, trained=small, replicated=small)
     for matrix in block.matrices:
-        split, quantized = _split_ways(layout, matrix), matrix.quantizable and weight_format != "bf16"
+        tp = layout.tp if matrix.tp_heads is not None and matrix.tp_heads % layout.tp == 0 else 1
+        split, quantized = layout.ep if matrix.experts else tp, matrix.quantizable and weight_format != "bf16"
         # An FSDP2 unit has one mesh, which is that of its split matrices. It leaves the others whole.
         unsharded = quantized or (matrix.tp_heads is not None and split < layout.tp)
         values, shards = matrix.values / split, 1 if unsharded else layout.shards(split)
@@ -197,12 +198,6 @@ def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, 
 
 def _value_bytes(job: JobProfile, matrix: MatrixShape, weight_format: WeightFormat) -> float:
     return BITS[weight_format] / 8 if matrix.quantizable and weight_format != "bf16" else job.itemsize
-
-
-def _split_ways(layout: Layout, matrix: MatrixShape) -> int:
-    if matrix.experts:
-        return layout.ep
-    return layout.tp if matrix.tp_heads is not None and matrix.tp_heads % layout.tp == 0 else 1
 
 
 def _stage_memory(

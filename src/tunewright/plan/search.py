@@ -80,7 +80,8 @@ def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
     for weight_format in job.shape.weight_formats(job.spec):
         if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
             limit = _TIE * min(option.seconds for option in options)
-            return min((option for option in options if option.seconds <= limit), key=_complexity)
+            tied = (option for option in options if option.seconds <= limit)
+            return min(tied, key=lambda option: (len(option.layout.degrees), option.seconds))
     return None
 
 
@@ -261,8 +262,3 @@ def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:
 
 def _recompute_modes(job: JobProfile) -> list[Recompute]:
     return ["none", "selective", "full"] if job.spec.train.recompute == "auto" else [job.spec.train.recompute]
-
-
-def _complexity(option: Option) -> tuple[int, float]:
-    layout = option.layout
-    return sum(degree > 1 for degree in (layout.tp, layout.pp, layout.cp, layout.ep)), option.seconds

@@ -6,19 +6,19 @@ mixture of experts) are here. A family subclasses `Block` for any layer of its o
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
-from tunewright.config.matrix_names import matches, matmul_format, trains_in_low_precision
-from tunewright.config.spec import Matmul, Recompute, Spec, WeightFormat
+from tunewright.config.matrix_names import matches, matmul_format
+from tunewright.config.spec import FullSpec, Matmul, Recompute, Spec, WeightFormat
 from tunewright.plan.layout import Layout, ShardingRules
 
 Role = Literal["layer", "embeddings", "head", "mtp_input", "tower", "projector"]
 BITS: dict[WeightFormat, float] = {"bf16": 16, "fp8": 8, "nvfp4": 4.5}
 EXPERT_CHUNK_TOKENS = 32768  # with recomputation, trained experts take a longer micro-batch in chunks of this size
-_PATCHES_PER_TOKEN = 4
+PATCHES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,6 @@ class Block:
         """Return the exchanges of a forward pass. `skew` is the busiest rank's routed tokens over the mean."""
         return []
 
-    def tokens_per_token(self, image_share: float) -> float:
-        """Return how many tokens go through it for each token of the micro-batch."""
-        return 1
-
     def state_values(self) -> int:
         """Return the size of the recurrent state that context parallelism passes between ranks."""
         return 0
@@ -117,17 +113,23 @@ class Block:
         return 0
 
 
-def tensor_parallel_collectives(layout: Layout, width: int) -> list[Collective]:
-    """Return the all-gather before a tensor-parallel layer and the reduce-scatter after it."""
-    return 2 * [Collective((layout.tp - 1) * width, layout.tp)] if layout.tp > 1 else []
+class TensorParallelBlock(Block):
+    """A layer that tensor parallelism splits. Its first matrix reads the residual stream."""
 
+    @property
+    def width(self) -> int:
+        return self.matrices[0].inputs
 
-def layer_inputs(layout: Layout, width: int) -> int:
-    """Return the values that a layer keeps of its input, before and after the norm.
+    def kept_inputs(self, layout: Layout) -> int:
+        """Return the values that it keeps of its input, before and after the norm.
 
-    Under tensor parallelism a rank works on tp times its tokens at 1/tp of the width, so only the gathered input grows.
-    """
-    return (1 + layout.tp) * width
+        A rank works on tp times its tokens at 1/tp of the width, so only the gathered input grows.
+        """
+        return (1 + layout.tp) * self.width
+
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        """Return the all-gather before the layer and the reduce-scatter after it."""
+        return 2 * [Collective((layout.tp - 1) * self.width, layout.tp)] if layout.tp > 1 else []
 
 
 def attention_matrices(width: int, heads: int, kv_heads: int, head_dim: int, prefix: str = "") -> list[MatrixShape]:
@@ -140,11 +142,9 @@ def attention_matrices(width: int, heads: int, kv_heads: int, head_dim: int, pre
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AttentionBlock(Block):
+class AttentionBlock(TensorParallelBlock):
     """A norm followed by `models.common.layers.Attention`."""
 
-    width: int
-    heads: int
     kv_heads: int
     head_dim: int
 
@@ -153,20 +153,11 @@ class AttentionBlock(Block):
     @classmethod
     def of(cls, width: int, heads: int, kv_heads: int, head_dim: int) -> Self:
         matrices = tuple(attention_matrices(width, heads, kv_heads, head_dim))
-        return cls(
-            "layer",
-            matrices,
-            small=width,
-            query_width=heads * head_dim,
-            width=width,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-        )
+        return cls("layer", matrices, small=width, query_width=heads * head_dim, kv_heads=kv_heads, head_dim=head_dim)
 
     def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
-        inputs, ranks = layer_inputs(layout, self.width), layout.tp * layout.cp
-        queries = math.ceil(self.heads / ranks) * ranks * self.head_dim
+        inputs, ranks = self.kept_inputs(layout), layout.tp * layout.cp
+        queries = math.ceil(self.query_width / self.head_dim / ranks) * ranks * self.head_dim
         # Under context parallelism, the output exists on both sides of the exchange.
         with_copied_keys = inputs + (5 if layout.cp > 1 else 4) * queries
         with_shared_keys = inputs + 2 * queries + 2 * self.kv_heads * self.head_dim
@@ -175,18 +166,14 @@ class AttentionBlock(Block):
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
         all_to_all = Collective(self.query_width * (1 - 1 / layout.cp), layout.tp * layout.cp)
-        return tensor_parallel_collectives(layout, self.width) + (4 * [all_to_all] if layout.cp > 1 else [])
+        return super().collectives(layout, longest, skew) + (4 * [all_to_all] if layout.cp > 1 else [])
 
     def cache_bytes(self, itemsize: int, length: int) -> int:
         return 2 * itemsize * length * self.kv_heads * self.head_dim
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MlpBlock(Block):
+class MlpBlock(TensorParallelBlock):
     """A norm followed by `models.common.layers.Mlp`."""
-
-    width: int
-    inner: int
 
     selective_share = 0
     has_fp8_matmuls = True
@@ -195,14 +182,11 @@ class MlpBlock(Block):
     def of(cls, width: int, inner: int) -> Self:
         up = MatrixShape("up_proj", inner, width, tp_heads=0, quantizable=True)
         down = MatrixShape("down_proj", width, inner, tp_heads=0, quantizable=True)
-        return cls("layer", (up, down), small=width, width=width, inner=inner)
+        return cls("layer", (up, down), small=width)
 
     def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
-        whole = layer_inputs(layout, self.width) + self.inner
+        whole = self.kept_inputs(layout) + self.matrices[0].outputs
         return Activations(whole, whole, self.width, whole)
-
-    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
-        return tensor_parallel_collectives(layout, self.width)
 
 
 @dataclass(frozen=True)
@@ -277,11 +261,8 @@ class VisionBlock(Block):
         whole = self.learns * sum(matrix.outputs + matrix.inputs for matrix in self.matrices)
         if self.role == "projector":
             return Activations(whole, whole, whole, 0)
-        inputs = _PATCHES_PER_TOKEN * whole // 16  # a layer's input is a sixteenth of what it keeps
-        return Activations(inputs + _PATCHES_PER_TOKEN * whole, inputs, inputs, 0)
-
-    def tokens_per_token(self, image_share: float) -> float:
-        return image_share * (_PATCHES_PER_TOKEN if self.role == "tower" else 1)
+        inputs = PATCHES_PER_TOKEN * whole // 16  # a layer's input is a sixteenth of what it keeps
+        return Activations(inputs + PATCHES_PER_TOKEN * whole, inputs, inputs, 0)
 
 
 def vision_layer_matrices(width: int, inner: int) -> tuple[MatrixShape, ...]:
@@ -311,6 +292,7 @@ class ModelShape:
     sharding: ShardingRules | None = None  # without rules, only FSDP2 can spread the model
     fused: bool = True  # whether it runs on our kernels
     can_offload: bool = False  # whether frozen layers can stay in host memory
+    has_hidden_dropout: bool = True
     has_attention_dropout: bool = False
     measured: Mapping[WeightFormat, WeightSizes] = field(default_factory=dict)  # exact sizes, from the checkpoint
 
@@ -321,7 +303,7 @@ class ModelShape:
     @property
     def has_router(self) -> bool:
         """Whether it has our own mixture of experts, on which the `moe.*` settings act."""
-        return any(isinstance(block, MoeBlock) for block in self.layers)
+        return any(isinstance(block, MoeBlock) for block in self.blocks)
 
     @cached_property
     def blocks(self) -> Counter[Block]:
@@ -373,34 +355,23 @@ class ModelShape:
 
     def as_trained(self, spec: Spec) -> Self:
         """Return the shape with the blocks that the job trains, or the matrices that it adapts, marked."""
-        return self._with(
-            first=(_as_trained(block, (), spec) for block in self.first),
-            others=(_as_trained(block, paths, spec) for block, paths in self._with_paths()),
-        )
+        return self._changed(lambda block, paths: _as_trained(block, paths, spec))
 
     def as_frozen(self) -> Self:
         """Return the shape of the same model when nothing in it learns."""
-
-        def frozen(block: Block) -> Block:
-            matrices = tuple(replace(matrix, adapted=False) for matrix in block.matrices)
-            return replace(block, trained=False, matrices=matrices)
-
-        return self._with(map(frozen, self.first), map(frozen, (*self.layers, *self.last)))
+        return self.as_trained(Spec(method="full", full=FullSpec(language=False, projector=False)))
 
     def with_matmul_formats(self, spec: Spec) -> Self:
         """Return the shape with the format that each trained matrix multiplies in marked."""
-        if not trains_in_low_precision(spec):
-            return self
 
         def marked(block: Block, paths: Sequence[str], matrix: MatrixShape) -> MatrixShape:
             names = _matmul_names(block, paths, matrix)
             return replace(matrix, matmul=matmul_format(names, len(self.layers), spec.train)) if names else matrix
 
-        others = (
-            replace(block, matrices=tuple(marked(block, paths, matrix) for matrix in block.matrices))
-            for block, paths in self._with_paths()
-        )
-        return self._with(self.first, others)
+        def with_formats(block: Block, paths: Sequence[str]) -> Block:
+            return replace(block, matrices=tuple(marked(block, paths, matrix) for matrix in block.matrices))
+
+        return self._changed(with_formats)
 
     def matmul_names(self) -> list[Sequence[str]]:
         """Return the names of each matrix that can be trained in low precision."""
@@ -410,9 +381,11 @@ class ModelShape:
     def _with_paths(self) -> Iterable[tuple[Block, Sequence[str]]]:
         return zip((*self.layers, *self.last), self.paths, strict=True)
 
-    def _with(self, first: Iterable[Block], others: Iterable[Block]) -> Self:
-        others, count = tuple(others), len(self.layers)
-        return replace(self, first=tuple(first), layers=interned(others[:count]), last=others[count:])
+    def _changed(self, change: Callable[[Block, Sequence[str]], Block]) -> Self:
+        """Return the shape with a change made to each block, which is given with its paths."""
+        first = tuple(change(block, ()) for block in self.first)
+        others, count = tuple(change(block, paths) for block, paths in self._with_paths()), len(self.layers)
+        return replace(self, first=first, layers=interned(others[:count]), last=others[count:])
 
 
 def interned(blocks: Iterable[Block]) -> tuple[Block, ...]:
@@ -429,11 +402,8 @@ def may_learn(role: Role, spec: Spec) -> bool:
 
 
 def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
-    if spec.method == "full":
-        return replace(block, trained=may_learn(block.role, spec))
-
     def is_adapted(matrix: MatrixShape) -> bool:
-        if matrix.adapter == "never" or (matrix.experts and spec.lora.experts == "none"):
+        if spec.method == "full" or matrix.adapter == "never" or (matrix.experts and spec.lora.experts == "none"):
             return False
         if block.role != "layer":
             return may_learn(block.role, spec)
@@ -441,7 +411,8 @@ def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
             return matrix.adapter == "default"
         return any(matches(f"{path}.{matrix.name}", target) for path in paths for target in spec.lora.targets)
 
-    return replace(block, matrices=tuple(replace(matrix, adapted=is_adapted(matrix)) for matrix in block.matrices))
+    matrices = tuple(replace(matrix, adapted=is_adapted(matrix)) for matrix in block.matrices)
+    return replace(block, matrices=matrices, trained=spec.method == "full" and may_learn(block.role, spec))
 
 
 def _matmul_names(block: Block, paths: Sequence[str], matrix: MatrixShape) -> Sequence[str]:

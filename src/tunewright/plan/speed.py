@@ -8,7 +8,7 @@ from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import local_weights, routing_skew
-from tunewright.plan.shapes import Block, MatrixShape, VisionBlock
+from tunewright.plan.shapes import PATCHES_PER_TOKEN, Block, MatrixShape, VisionBlock
 
 # Measured on an H200.
 _DENSE_EFFICIENCY, _EXPERT_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.69, 0.54, 0.33  # of the GPU's TFLOP/s
@@ -108,8 +108,8 @@ def _block_time(
 def _compute_rate(job: JobProfile, layout: Layout, block: Block, mode: Recompute) -> float:
     """Return one GPU's seconds for each token."""
     batches, flops = job.batches, 1e12 * job.gpu.tflops
-    tokens = {"embeddings": 0, "head": batches.supervised_share}.get(block.role, 1)
-    tokens *= block.tokens_per_token(batches.image_share)
+    vision = {"tower": PATCHES_PER_TOKEN * batches.image_share, "projector": batches.image_share}
+    tokens = {"embeddings": 0, "head": batches.supervised_share, **vision}.get(block.role, 1)  # for each of the batch's
 
     fp8_gain = _FP8_GAIN if job.spec.frozen_fp8 and block.has_fp8_matmuls else 1
     dense = sum(_multiplications(job, matrix) for matrix in block.matrices if not matrix.experts)

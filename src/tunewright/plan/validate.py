@@ -86,25 +86,27 @@ def check_fp8(gpu: str, *, has_fp8: bool) -> None:
         raise SpecError(f"train.matmul=fp8 needs an Ada, Hopper or later GPU, not the {gpu}. Use train.matmul=bf16.")
 
 
-def check_features(spec: Spec, *, has_mtp: bool, has_fp8: bool, has_router: bool) -> None:
+def check_features(spec: Spec, shape: ModelShape) -> None:
     """Refuse settings for features that the model lacks."""
-    if spec.moe != MoeSpec() and not has_router:
+    if spec.moe != MoeSpec() and not shape.has_router:
         raise SpecError("The moe.* settings are for a Nemotron-H with routed experts, which this model is not.")
-    if spec.train.mtp_weight and not has_mtp:
+    if spec.train.mtp_weight and not shape.has_mtp:
         raise SpecError(f"train.mtp_weight={spec.train.mtp_weight}, but this model has no MTP block. Set it to 0.")
-    if spec.frozen_fp8 and not has_fp8:
+    if spec.frozen_fp8 and not (shape.fused and any(block.has_fp8_matmuls for block in shape.blocks)):
         raise SpecError("train.matmul=fp8 is for Nemotron-H, Llama and its close kin, not this family. Use bf16.")
+    if spec.train.hidden_dropout and not shape.has_hidden_dropout:
+        raise SpecError("train.hidden_dropout is for Nemotron-H, Llama and its close kin, and Phi-3. Set it to 0.")
+    if spec.train.attention_dropout and not shape.has_attention_dropout:
+        raise SpecError("train.attention_dropout is for Llama and its close kin, and Phi-3. Set it to 0.")
+    if trains_in_low_precision(spec):
+        check_matmul_exceptions(shape.matmul_names(), len(shape.layers), spec.train)
 
 
 def check_shape(spec: Spec, shape: ModelShape, gpu: Gpu) -> None:
     """Refuse, from the model's config alone, what `train` would refuse once it had built the model."""
     if spec.frozen_fp8:
         check_fp8(gpu.name, has_fp8=gpu.fp8)
-    check_features(spec, has_mtp=shape.has_mtp, has_fp8=shape.fused, has_router=shape.has_router)
-    if trains_in_low_precision(spec):
-        check_matmul_exceptions(shape.matmul_names(), len(shape.layers), spec.train)
-    if spec.train.attention_dropout and not shape.has_attention_dropout:
-        raise SpecError("train.attention_dropout is for Llama and its close kin, and Phi-3. Set it to 0.")
+    check_features(spec, shape)
     if spec.method == "lora":
         _check_lora_targets(spec, shape)
     elif spec.full.tower and not any(block.role == "tower" for block in shape.first):

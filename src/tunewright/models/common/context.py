@@ -64,10 +64,6 @@ class ForwardContext:
     finished: bool = False  # a layer that runs after the pass has finished is being recomputed
 
     @property
-    def decoding(self) -> bool:
-        return self.cache is not None and self.cache.decoding
-
-    @property
     def span(self) -> slice:
         """The tokens that a Mamba, attention or MLP layer works on in this process."""
         return slice(0, sum(self.sequences.lengths))

@@ -1,4 +1,4 @@
-"""The dense layers that families share: linear layers with LoRA adapters, norms, attention, the MLP and the trunk.
+"""The dense layers that families share: linear layers with LoRA adapters, norms, attention, the MLP and the backbone.
 
 Each is built on the meta device, and takes packed sequences as one [tokens, width] tensor.
 """
@@ -105,9 +105,8 @@ class Attention(nn.Module):
         self.o_proj = Linear(heads * head_dim, width)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        q, k, v = (
-            layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in projections)
         cache, sequences = context.cache, context.sequences
         if cache and cache.decoding:
             keys, values = cache.layers[self]
@@ -156,21 +155,12 @@ class ResidualLayer(nn.Module):
         return x + self.mixer(normed, context)
 
 
-class Embedding(nn.Module):
-    def __init__(self, vocabulary: int, width: int) -> None:
-        super().__init__()
-        self.weight = empty_parameter(vocabulary, width)
-
-    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return F.embedding(ids, self.weight).to(dtype)
-
-
 class Backbone(nn.Module):
     """The embeddings, the layers and the final norm. `forward` takes tokens that are already embedded."""
 
     def __init__(self, vocabulary: int, width: int, layers: Iterable[nn.Module], eps: float) -> None:
         super().__init__()
-        self.embeddings = Embedding(vocabulary, width)
+        self.embeddings = nn.Embedding.from_pretrained(empty_parameter(vocabulary, width))
         self.layers = nn.ModuleList(layers)
         self.norm_f = RMSNorm(width, eps)
 

@@ -19,7 +19,7 @@ from tunewright.data.packing import MicroBatch, pack_by_length
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.matmul import has_fast_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
+from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.context import ForwardContext, KvCache
 from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
@@ -27,7 +27,7 @@ from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import BITS, ModelShape, WeightSizes, interned
 from tunewright.weights import loading
-from tunewright.weights.io import Checkpoint, RandomWeights, WeightSource
+from tunewright.weights.io import Checkpoint, WeightSource
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import Matrix
 from tunewright.weights.offload import OffloadedMatrix
@@ -67,7 +67,7 @@ class PackedModel(Model):
 
     def embed(self, ids: Tensor, batch: MicroBatch, context: ForwardContext) -> Tensor:
         """Return the embeddings of this process's tokens."""
-        return self.backbone.embeddings(ids[context.local], self.dtype)
+        return self.embeddings(ids[context.local]).to(self.dtype)
 
     def predict_ahead(self, ids: Tensor, hidden: Tensor, context: ForwardContext, depth: int) -> tuple[Tensor, ...]:
         """Return the head's input for each depth of multi-token prediction, in a family that has it."""
@@ -131,7 +131,7 @@ class PackedModel(Model):
         cache.decoding = True
         cache.lengths += 1
         context = ForwardContext(SequenceBoundaries([1] * len(ids), ids.device), len(ids), cache=cache)
-        return self.logits(self.backbone(self.backbone.embeddings(ids, self.dtype), context))
+        return self.logits(self.backbone(self.embeddings(ids).to(self.dtype), context))
 
     def _repeat(self, step: Callable[[], object]) -> Iterator[object]:
         """Take a decoding step each time that the iterator is advanced.
@@ -191,13 +191,6 @@ class PackedModel(Model):
     def residual_branches(self) -> list[nn.Module]:
         return [module.branch for module in self.modules() if isinstance(module, ResidualLayer)]
 
-    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
-        return {target: layer for target, layer in self.lora_targets().items() if target.part in ("language", "mtp")}
-
-    def fp8_targets(self) -> list[LoraTarget]:
-        language = (target for target in self.lora_targets() if target.part in ("language", "mtp"))
-        return [target for target in language if target.kind != "attention" and target.default]
-
     # Its memory
 
     def shape(self, spec: Spec) -> ModelShape:
@@ -210,9 +203,6 @@ class PackedModel(Model):
             return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
 
         return replace(shape, measured={name: measure(name) for name in BITS})
-
-    def stored_format(self) -> WeightFormat:
-        return loading.stored_format(self.weight_specs(), self.source)
 
     def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
         weights = self.weight_specs()
@@ -238,12 +228,9 @@ class PackedModel(Model):
         self.use(source, mtp=spec.train.mtp_weight != 0)
         return self
 
-    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> WeightSource:
-        return RandomWeights(loading.expected_tensors(self.weight_specs()), partial(draw_normal, std=std), seed, device)
-
     def use(self, source: WeightSource, mtp: bool) -> None:
         """Check the source's tensors against the model. An MTP block is kept only if `mtp` is true."""
-        loading.verify_tensors(source, loading.expected_tensors(self.weight_specs()), {})
+        loading.verify_tensors(source, self.hub_tensors(), {})
         self.source = source
 
     def load(

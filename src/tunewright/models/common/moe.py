@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
@@ -56,7 +55,8 @@ class Router(nn.Module):
         scores = router_logits(hidden, self.weight).sigmoid()
         chosen = self.choose(scores.detach(), hidden.dtype)
         if (balancer := context.balancer) and balancer.settings.force_balance:
-            chosen = _round_robin(scores, chosen.shape[1], context)
+            turns = torch.arange(chosen.numel(), device=chosen.device) + context.local.start * self.config.top_k
+            chosen = turns.view_as(chosen) % self.config.experts
         weights = scores.gather(1, chosen)
         if self.config.normalize_top_k:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -83,7 +83,7 @@ class Experts(nn.Module):
             return _BareExperts.apply(x, weights, routing, up.weight, down.weight, context.recompute != "selective")
         learns = _learns_per_expert(up) or _learns_per_expert(down)
         if learns and context.recompute != "none" and len(x) > EXPERT_CHUNK_TOKENS:
-            return self._in_chunks(x, weights, routing, context.has_dropout)
+            return self._in_chunks(x, weights, routing, context)
         if learns or context.recompute != "selective":
             return context.run(self.routed, x, weights, routing, recomputed_in="selective")
         y, total = _FrozenExperts.apply(x, weights, _shared_adapter(up, x), routing, up.weight, down.weight)
@@ -99,13 +99,13 @@ class Experts(nn.Module):
         shared = _shared_adapter(self.down_proj, total)
         return _plus(combine(self.down_proj(active, routing.ends), routing), shared)
 
-    def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, has_dropout: bool) -> Tensor:
+    def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
         """Take a very long micro-batch in chunks, since its routed tokens would not fit even for one layer."""
         chosen, outputs = torch.searchsorted(routing.ends, routing.positions.int(), right=True), []
         chunks = zip(*(whole.split(EXPERT_CHUNK_TOKENS) for whole in (x, weights, chosen)), strict=True)
         for tokens, their_weights, their_experts in chunks:
             inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends))
-            outputs.append(checkpoint(self.routed, *inputs, use_reentrant=False, preserve_rng_state=has_dropout))
+            outputs.append(context.run(self.routed, *inputs, recomputed_in=context.recompute))
         return torch.cat(outputs)
 
 
@@ -216,12 +216,6 @@ class LoadBalancer:
         for router, load in zip(self.loads, loads, strict=True):
             direction = (load.sum() - load * len(load)).sign()  # in whole numbers, so that a tie is exact
             router.e_score_correction_bias.add_(direction * self.settings.bias_rate)
-
-
-def _round_robin(scores: Tensor, top_k: int, context: ForwardContext) -> Tensor:
-    """Let the tokens take the experts in turn, whatever their scores."""
-    turns = torch.arange(context.local.start * top_k, context.local.stop * top_k, device=scores.device)
-    return turns.view(-1, top_k) % scores.shape[1]
 
 
 def _imbalance(scores: Tensor, top_k: int, context: ForwardContext) -> Tensor:

@@ -12,11 +12,10 @@ from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import AliasPath, BaseModel, Field, PositiveInt, ValidationError
+from pydantic import AliasPath, Field, PositiveInt, ValidationError
 
 from tunewright.config.spec import Spec, WeightFormat
-from tunewright.errors import ModelError
-from tunewright.models.registry import Family, aliased
+from tunewright.models.registry import ConfigSection, Family, aliased
 from tunewright.plan.layout import Layout
 from tunewright.plan.shapes import (
     Activations,
@@ -36,25 +35,10 @@ if TYPE_CHECKING:
 
 
 FUSED = ("llama", "mistral", "qwen2", "qwen3", "granite")  # families that run on our kernels
-_KNOWN = (
-    *FUSED,
-    "phi3",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "mixtral",
-    "qwen2_moe",
-    "qwen3_moe",
-    "smollm3",
-    "olmo2",
-    "gpt_oss",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-)
-_DELTA_RULE_VALUES = (
-    32  # transformers' linear attention keeps this many values for each of a token's own, mostly in float32
-)
 _TIED = ("gemma", "gemma2", "gemma3_text", "smollm3")  # unless the config says otherwise
+_MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss")
+_KNOWN = (*FUSED, *_TIED, *_MOE, "phi3", "olmo2", "qwen3_5_text")
+_DELTA_RULE_VALUES = 32  # transformers' linear attention keeps this many for each of a token's values
 _UNFUSED = 1.75  # transformers' own norms and activations keep more than our kernels do
 _SCORE_COPIES = 3  # of attention's scores, that exist for a moment beside those that are kept
 _SHARING_AN_INPUT = ("k_proj", "v_proj", "up_proj")
@@ -69,14 +53,8 @@ class TransformersFamily(Family):
     def shape(self, spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> ModelShape:
         config = self.config
         text = _given(config.get("text_config") or config)
-        try:
-            sizes = _Decoder.model_validate(text)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise ModelError(
-                f"This model's size cannot be told from config.json. {problem['loc'][0]}: {problem['msg']}. "
-                "`tunewright train` measures the model itself, before any weight loads."
-            ) from None
+        advice = "`tunewright train` measures the model itself, before any weight loads."
+        sizes = _Decoder.read(text, "This model's size cannot be told from config.json.", advice)
         if sizes.model_type not in _KNOWN:
             note(f"The planner does not know the family {sizes.model_type!r}, and takes its layers to be like Llama's.")
         width, head_dim = sizes.width, sizes.head_dim or sizes.width // sizes.heads
@@ -129,17 +107,8 @@ def transformer_shape(
 
     def as_decoder(number: int, block: Block) -> DecoderBlock:
         scratch, scored_heads = _extra_activations(config, number)
-        return DecoderBlock(
-            "layer",
-            block.matrices,
-            block.small,
-            trained=block.trained,
-            query_width=query_width,
-            width=width,
-            fused=fused,
-            scratch=scratch,
-            scored_heads=scored_heads,
-        )
+        fields = vars(replace(block, query_width=query_width))
+        return DecoderBlock(**fields, width=width, fused=fused, scratch=scratch, scored_heads=scored_heads)
 
     layers = interned(starmap(as_decoder, enumerate(block for block in blocks if block.role == "layer")))
     last = tuple(block for block in blocks if block.role == "head")
@@ -169,7 +138,7 @@ def _extra_activations(config: dict[str, Any], layer: int) -> tuple[int, int]:
     return 0, 0
 
 
-class _Sizes(BaseModel):
+class _Sizes(ConfigSection):
     """The sizes of a transformer: the language model, or a vision encoder."""
 
     model_type: str = "unnamed"
@@ -178,7 +147,7 @@ class _Sizes(BaseModel):
     inner: PositiveInt | None = aliased(None, "intermediate_size", "n_inner", "ffn_dim")
 
 
-class _SearchedLayer(BaseModel):
+class _SearchedLayer(ConfigSection):
     """A layer of DeciLM (Llama Nemotron Super), in which each half has a size of its own, or is left out."""
 
     heads_in_group: PositiveInt | None = Field(None, validation_alias=AliasPath("attention", "n_heads_in_group"))
@@ -194,8 +163,8 @@ class _Decoder(_Sizes):
     num_experts_per_tok: PositiveInt = 2
     moe_intermediate_size: PositiveInt | None = None
     shared_expert_intermediate_size: int = 0
-    block_configs: list[_SearchedLayer] = []
-    layer_types: list[str] = []
+    block_configs: tuple[_SearchedLayer, ...] = ()
+    layer_types: tuple[str, ...] = ()
     linear_num_key_heads: int = 0
     linear_key_head_dim: int = 0
     linear_num_value_heads: int = 0
@@ -203,7 +172,7 @@ class _Decoder(_Sizes):
 
     def is_linear(self, layer: int) -> bool:
         """Whether Qwen3.5's gated delta rule takes the place of its attention."""
-        return bool(self.linear_num_value_heads) and self.layer_types[layer : layer + 1] == ["linear_attention"]
+        return bool(self.linear_num_value_heads) and self.layer_types[layer : layer + 1] == ("linear_attention",)
 
 
 def _decoder_layer(sizes: _Decoder, head_dim: int, quantizable: bool, linear: bool = False) -> Block:
@@ -254,11 +223,7 @@ def _searched_layer(sizes: _Decoder, head_dim: int, quantizable: bool, own: _Sea
 
 
 def _vision_blocks(config: dict[str, Any], language_width: int) -> list[Block]:
-    try:
-        sizes = _Sizes.model_validate({"d_model": 768, "depth": 12} | config)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise ModelError(f"config.json has a bad vision_config. {problem['loc'][0]}: {problem['msg']}.") from None
+    sizes = _Sizes.read({"d_model": 768, "depth": 12} | config, "config.json has a bad vision_config.")
     encoder = VisionBlock("tower", vision_layer_matrices(sizes.width, sizes.inner or 4 * sizes.width) * sizes.layers)
     return [encoder, VisionBlock("projector", (MatrixShape("linear", language_width, 4 * sizes.width),))]
 

@@ -1,8 +1,7 @@
-"""Reading a transformers model: its weights, whose names transformers may have changed, and its linear layers."""
+"""Reading a transformers model: its weights, whose names transformers may have changed, and its parts."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -12,14 +11,12 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from tunewright.errors import ModelError
-from tunewright.models.base import LoraTarget, Part
-from tunewright.models.common.layers import Linear
+from tunewright.models.base import Part
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 from tunewright.weights.loading import raise_on_mismatch
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ROWS_AT_ONCE = 4096
-_ONLY_IF_NAMED = ("gate", "router", "shared_expert_gate", "dt_proj")  # routers, and a layer that Mamba never calls
 _UNREACHED = ("audio", "indexer", "moe_statics")  # the last two only choose tokens or experts, which has no gradient
 
 
@@ -126,21 +123,6 @@ def find_parts(net: Any, vision: bool) -> dict[nn.Module, Part]:
         if not any(name in path for name in _UNREACHED) and not (part == "tower" and _is_unused(path, net.config)):
             parts[layer] = part
     return parts
-
-
-def find_lora_targets(net: Any, vision: bool, renamed: Mapping[str, str]) -> dict[LoraTarget, nn.Module]:
-    """Return every linear layer but the head. `renamed` has the checkpoint's names for those that were renamed."""
-    head, parts = net.get_output_embeddings(), find_parts(net, vision)
-    targets: dict[LoraTarget, nn.Module] = {}
-    for path, layer in net.named_modules():
-        if not isinstance(layer, nn.Linear | Linear) or layer is head or layer not in parts:
-            continue
-        kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
-        default = path.rpartition(".")[2] not in _ONLY_IF_NAMED
-        targets[
-            LoraTarget(renamed.get(path, path), (path,), parts[layer], kind, tuple(layer.weight.shape), default)
-        ] = layer
-    return targets
 
 
 def _is_unused(path: str, config: Any) -> bool:

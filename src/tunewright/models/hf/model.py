@@ -1,7 +1,7 @@
 """A transformers model behind our `Model` interface.
 
-Restarting the position ids does not keep quantized sequences apart in every family. So, except in those that `fused`
-handles, a micro-indices's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
+Restarting the position ids does not keep packed sequences apart in every family. So, except in those that `fused`
+handles, a micro-batch's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
 """
 
 import math
@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,26 +25,20 @@ from tunewright.data.packing import MicroBatch
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
-from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, draw_normal
+from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.hf import fused
 from tunewright.models.hf.family import FUSED, transformer_shape
-from tunewright.models.hf.loading import (
-    as_stored,
-    find_lora_targets,
-    find_parts,
-    has_own_head,
-    load_pretrained,
-    stored_name,
-)
+from tunewright.models.hf.loading import as_stored, find_parts, has_own_head, load_pretrained, stored_name
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import BITS, Block, MatrixShape, ModelShape, Role, VisionBlock, WeightSizes, may_learn
 from tunewright.weights import loading
-from tunewright.weights.io import Checkpoint, RandomWeights, ShardedCheckpoint
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import FORMATS, DenseMatrix
 
+_ONLY_IF_NAMED = ("gate", "router", "shared_expert_gate", "dt_proj")  # routers, and a layer that Mamba never calls
 _LEAST_FILL = 0.85  # of a padded batch's longest example
 _CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
 
@@ -60,13 +53,13 @@ class TransformersModel(Model):
     def __init__(self, family: Family, folder: Path, spec: Spec, device: torch.device) -> None:
         super().__init__(family)
         checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
-        self._renamed: dict[str, str] = {}
-        self._weight_dtype = self.dtype  # of the weights
+        self._renamed: dict[str, str] = {}  # the checkpoint's name for each linear layer, once it has loaded
+        self._weight_dtype = self.dtype
         check_inert(folder)
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            vision = getattr(self._config, "vision_config", None) is not None
-            self._auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+            self._vision = getattr(self._config, "vision_config", None) is not None
+            self._auto = transformers.AutoModelForImageTextToText if self._vision else transformers.AutoModelForCausalLM
             self.net = self._build(torch.bfloat16)
         except (ValueError, KeyError, OSError) as error:
             raise ModelError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
@@ -77,14 +70,11 @@ class TransformersModel(Model):
         self._tied = _is_tied(self.net)
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._values = sum(parameter.numel() for parameter in self.net.parameters())
-        draw = partial(draw_normal, std=spec.model.init_std)
-        self.source = checkpoint or RandomWeights(
-            loading.expected_tensors(self.weight_specs()), draw, spec.train.seed, device
-        )
+        self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
         # transformers can neither draw weights from our seed nor read ModelOpt's files.
         self._pretrained = checkpoint if checkpoint and not checkpoint.quantized else None
         stored = {name: info.shape for name, info in self.source.tensors.items()}
-        wanted = {name: info.shape for name, info in loading.expected_tensors(self.weight_specs()).items()}
+        wanted = {name: info.shape for name, info in self.hub_tensors().items()}
         self.renames_tensors = self._pretrained is not None and stored != wanted  # or stacks them, or drops some
         if not self._pretrained:
             self._use_own_loader()
@@ -92,15 +82,21 @@ class TransformersModel(Model):
             raise ModelError(f"{folder} is quantized, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
         stacked = any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
         self.quantizable = bool(self._mlp_targets()) and not stacked
-        # These position encodings change with the longest example of a batch, so a example must not be padded.
-        self._pads = not any(
-            kind in str(getattr(self._text, "rope_parameters", "")) for kind in ("longrope", "dynamic")
-        )
+        # These position encodings change with the longest example of a batch, so an example must not be padded.
+        rope = str(getattr(self._text, "rope_parameters", ""))
+        self._pads = "longrope" not in rope and "dynamic" not in rope
         self._fused = self._pads and fused.can_fuse(self._config)
-        self._least_fill = _LEAST_FILL if self._pads else 1
 
     def lora_targets(self) -> dict[LoraTarget, nn.Module]:
-        return find_lora_targets(self.net, self._has_vision, self._renamed)
+        """Return every linear layer that a gradient can reach, but the head."""
+        head, parts = self.net.get_output_embeddings(), find_parts(self.net, self._vision)
+        targets: dict[LoraTarget, nn.Module] = {}
+        for path, layer in self.net.named_modules():
+            if isinstance(layer, nn.Linear | Linear) and layer is not head and layer in parts:
+                kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
+                name, default = self._renamed.get(path, path), path.rpartition(".")[2] not in _ONLY_IF_NAMED
+                targets[LoraTarget(name, (path,), parts[layer], kind, tuple(layer.weight.shape), default)] = layer
+        return targets
 
     def weight_specs(self) -> list[WeightSpec]:
         """Leave out a tied head, which is not stored."""
@@ -108,7 +104,7 @@ class TransformersModel(Model):
         return [weight for weight in loading.find_weights(self.net) if (weight.owner, weight.attribute) != tied]
 
     def trainable(self) -> dict[WeightSpec, Part]:
-        parts = find_parts(self.net, self._has_vision)
+        parts = find_parts(self.net, self._vision)
         return {weight: parts[weight.owner] for weight in self.weight_specs() if weight.owner in parts}
 
     @property
@@ -122,18 +118,19 @@ class TransformersModel(Model):
     def residual_branches(self) -> list[nn.Module]:
         return [block.get_submodule(end) for block in self._plain_blocks() for end in ("self_attn.o_proj", "mlp")]
 
-    def attention_layers(self) -> list[Any]:
-        return [block.self_attn for block in self._plain_blocks()]
+    def add_dropout(self, spec: Spec) -> None:
+        super().add_dropout(spec)
+        if probability := spec.train.attention_dropout:
+            for block in self._plain_blocks():
+                block.self_attn.attention_dropout = probability
 
     def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         if self._fused:
             return super().sub_batches(examples)
-        return _padded_batches(
-            [len(example) for example in examples], [example.images for example in examples], self._least_fill
-        )
+        return self._padded_batches([len(example) for example in examples], [example.images for example in examples])
 
     def stored_format(self) -> WeightFormat:
-        return loading.stored_format(self.weight_specs(), self.source) if self._pretrained is None else "bf16"
+        return "bf16" if self._pretrained else super().stored_format()
 
     def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
         if self._pretrained:  # quantizing comes after loading, so it does not lower the peak
@@ -149,18 +146,16 @@ class TransformersModel(Model):
 
     def shape(self, spec: Spec) -> ModelShape:
         """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
-        measured = self.measured_shape(spec)
-        with suppress(ModelError):
-            estimated = self.family.shape(spec, "bf16", str).as_trained(spec)
-            counts = (
-                (estimated.values, measured.values),
-                (estimated.trained_values(spec), measured.trained_values(spec)),
-            )
-            if measured.stored == "bf16" and all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
-                return estimated
         dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
         sizes = {name: WeightSizes(self.weight_bytes(name, dtype)) for name in BITS}
-        return replace(measured, measured=sizes)
+        shape = replace(self.measured_shape(spec), measured=sizes)
+        with suppress(ModelError):
+            estimated = self.family.shape(spec, "bf16", str).as_trained(spec)
+            counts = (estimated.values, shape.values), (estimated.trained_values(spec), shape.trained_values(spec))
+            if shape.stored == "bf16" and all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
+                shape = estimated
+        is_plain = bool(self._plain_blocks())
+        return replace(shape, fused=self._fused, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
 
     def measured_shape(self, spec: Spec) -> ModelShape:
         """Count the built model's weights. The language model's that are outside its layers go with the head."""
@@ -196,12 +191,6 @@ class TransformersModel(Model):
         width = self.embeddings.get_parameter("weight").shape[1]
         return transformer_shape(self.family.config, blocks, width, width, self.vocabulary, stored)
 
-    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
-        return self.lora_targets() if self._fused else {}
-
-    def fp8_targets(self) -> list[LoraTarget]:
-        return list(self._mlp_targets()) if self._fused else []
-
     def load(
         self,
         weight_format: WeightFormat | None,
@@ -211,7 +200,7 @@ class TransformersModel(Model):
     ) -> None:
         self.dtype, self._weight_dtype, self.device = dtype, dtype, device
         if self._pretrained is None:
-            self._rebuild()
+            self._rebuild(dtype)
             loading.load_weights(self.weight_specs(), self.source, weight_format, dtype, device)
             for weight in self.weight_specs():
                 if isinstance(weight.content, Tensor):
@@ -223,8 +212,7 @@ class TransformersModel(Model):
             weights = {target.name: layer.get_parameter("weight") for target, layer in self.lora_targets().items()}
             self._renamed = {path: stored_name(self._pretrained, path, weight) for path, weight in weights.items()}
         self.net.requires_grad_(False).eval()
-        if weight_format not in (None, "bf16"):
-            self._quantize(weight_format)
+        self._quantize(weight_format)
         self.check_loaded()
         if self._fused:
             fused.fuse(self.net)
@@ -235,11 +223,8 @@ class TransformersModel(Model):
         if self.renames_tensors:
             self.load(weight_format, dtype, torch.device("cpu"))
         else:
-            self._weight_dtype = dtype
-            self._rebuild()
-            for target, layer in self._mlp_targets().items():
-                if isinstance(layer, nn.Linear) and weight_format not in (None, "bf16"):
-                    self._replace(target)
+            self._rebuild(dtype)
+            self._quantize(weight_format)
             if self._fused:
                 fused.fuse(self.net)
         for buffer in self.net.buffers():
@@ -264,7 +249,7 @@ class TransformersModel(Model):
             sequences = SequenceBoundaries(batch.lengths, self.device)
             return ModelOutput(fused.run_packed(self.net, batch.ids.to(self.device), sequences, self.dtype))
         examples, outputs = batch.ids.split(list(batch.lengths)), dict[int, Tensor]()
-        for indices in _padded_batches(batch.lengths, batch.media, self._least_fill):
+        for indices in self._padded_batches(batch.lengths, batch.media):
             ids = pad_sequence([examples[index] for index in indices], batch_first=True).to(self.device)
             with self._at_the_head() as seen, self._autocast():
                 self.net(input_ids=ids, use_cache=False, **self._media(batch, indices))
@@ -280,52 +265,63 @@ class TransformersModel(Model):
         cap = getattr(self._text, "final_logit_softcapping", None) or getattr(self._text, "logits_soft_cap", None)
         return (logits / cap).tanh() * cap if cap else logits
 
-    @torch.no_grad()
     def generate(
         self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
     ) -> list[list[int]]:
-        examples, answers = prompts.ids.split(list(prompts.lengths)), {}
-        self._be_greedy(max_new_tokens, stop)
-        for indices in _padded_batches(prompts.lengths, prompts.media, 0 if self._pads else 1):
-            ids, mask = (
-                pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
-                for parts in ([examples[i] for i in indices], [torch.ones_like(examples[i]) for i in indices])
-            )
-            with fused.stock_attention(self.net):
-                output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices))
-            for index, tokens in zip(indices, output[:, ids.shape[1] :].tolist(), strict=True):
+        answers = {}
+        for indices in self._padded_batches(prompts.lengths, prompts.media, least_fill=0):
+            output = self._generate(prompts, indices, max_new_tokens, stop)
+            for index, tokens in zip(indices, output.tolist(), strict=True):
                 answers[index] = tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stop), None)]
-        return [answers[index] for index in range(len(examples))]
+        return [answers[index] for index in sorted(answers)]
 
-    @torch.no_grad()
     def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
         def force(_: Tensor, logits: Tensor) -> Tensor:
             if (token := choose(logits[0])) is None:
                 raise _StopGenerating
             return nn.functional.one_hot(torch.tensor([token], device=self.device), logits.shape[1]).float()
 
-        self._be_greedy(max_new_tokens, ())
-        ids, media = prompt.ids[None].to(self.device), self._media(prompt, [0])
-        with fused.stock_attention(self.net), suppress(_StopGenerating):
-            self.net.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[force], **media)
+        with suppress(_StopGenerating):
+            self._generate(prompt, [0], max_new_tokens, (), logits_processor=[force])
 
     def as_stored(self, weights: ShardedCheckpoint) -> dict[str, Tensor]:
         assert self._pretrained
         return as_stored(self._auto, self._pretrained, weights)
 
-    @property
-    def _has_vision(self) -> bool:
-        return self._auto is transformers.AutoModelForImageTextToText
+    def _padded_batches(
+        self, lengths: Sequence[int], images: Sequence[Sized], least_fill: float = _LEAST_FILL
+    ) -> list[list[int]]:
+        """Group the examples by similar length. One with images runs alone."""
+        least_fill = least_fill if self._pads else 1
+        batches: list[list[int]] = []
+        for index in sorted((i for i, media in enumerate(images) if not media), key=lambda i: -lengths[i]):
+            if batches and lengths[index] >= least_fill * lengths[batches[-1][0]]:
+                batches[-1].append(index)
+            else:
+                batches.append([index])
+        return batches + [[index] for index, media in enumerate(images) if media]
 
-    def _plain_blocks(self) -> list[nn.Module]:
+    def _plain_blocks(self) -> list[Any]:
         """Return the layers if each is attention and an MLP whose outputs nothing normalizes, and otherwise none."""
         return self.blocks() if self._text.model_type in (*FUSED, "phi3") else []
 
-    def _be_greedy(self, max_new_tokens: int, stop: Collection[int]) -> None:
-        """Replace the checkpoint's sampling settings, which would otherwise fill in whatever is left unset."""
+    @torch.no_grad()
+    def _generate(
+        self, prompts: MicroBatch, indices: list[int], max_new_tokens: int, stop: Collection[int], **options: Any
+    ) -> Tensor:
+        """Return the greedy continuations of some of the prompts, which are padded on the left."""
+        # This replaces the checkpoint's sampling settings, which would otherwise fill in whatever is left unset.
         self.net.generation_config = transformers.GenerationConfig(
             max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=sorted(stop) or None, pad_token_id=0
         )
+        examples = prompts.ids.split(list(prompts.lengths))
+        ids, mask = (
+            pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
+            for parts in ([examples[i] for i in indices], [torch.ones_like(examples[i]) for i in indices])
+        )
+        with fused.stock_attention(self.net):
+            output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices), **options)
+        return output[:, ids.shape[1] :]
 
     def _build(self, dtype: torch.dtype) -> Any:
         with init_empty_weights(include_buffers=False):
@@ -337,9 +333,10 @@ class TransformersModel(Model):
         """Run in BF16 if the weights are float32 master weights."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != self._weight_dtype)
 
-    def _rebuild(self) -> None:
+    def _rebuild(self, dtype: torch.dtype) -> None:
         """Build the model again in the dtype of its weights, which also decides that of its buffers."""
-        self.net = self._build(self._weight_dtype).requires_grad_(False).eval()
+        self._weight_dtype = dtype
+        self.net = self._build(dtype).requires_grad_(False).eval()
         self._replace_quantized()
 
     def _replace_quantized(self) -> None:
@@ -350,29 +347,26 @@ class TransformersModel(Model):
     def _use_own_loader(self) -> None:
         self._replace_quantized()
         try:
-            loading.verify_tensors(self.source, loading.expected_tensors(self.weight_specs()), {})
+            loading.verify_tensors(self.source, self.hub_tensors(), {})
         except ModelError as error:
             raise ModelError(
                 f"{error} If the files are whole, use the 16-bit model: a quantized one of a family whose tensors "
-                "transformers loads_on_host or stacks cannot be read."
+                "transformers renames or stacks cannot be read."
             ) from None
 
     def _mlp_targets(self) -> dict[LoraTarget, nn.Module]:
-        targets = self.lora_targets().items()
-        return {
-            target: layer
-            for target, layer in targets
-            if (target.part, target.kind, target.default) == ("language", "mlp", True)
-        }
+        language = {target: layer for target, layer in self.lora_targets().items() if target.part == "language"}
+        return {target: layer for target, layer in language.items() if target.kind == "mlp" and target.default}
 
-    def _quantize(self, weight_format: WeightFormat) -> None:
+    def _quantize(self, weight_format: WeightFormat | None) -> None:
+        """Put our own layers in place of the MLPs', and quantize their weights if those have loaded."""
         for target, layer in self._mlp_targets().items():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and weight_format not in (None, "bf16"):
                 quantized = self._replace(target)
-                quantized.weight = loading.convert(
-                    DenseMatrix(layer.weight.data), FORMATS[weight_format], self.dtype, target.name
-                )
-                quantized.bias = layer.bias
+                if not layer.weight.is_meta:
+                    dense = DenseMatrix(layer.weight.data)
+                    quantized.weight = loading.convert(dense, FORMATS[weight_format], self.dtype, target.name)
+                    quantized.bias = layer.bias
 
     def _replace(self, target: LoraTarget) -> Linear:
         (outputs, inputs), (path,) = target.shape, target.modules
@@ -420,14 +414,3 @@ def _is_tied(net: Any) -> bool:
 def _drops_or_recomputes(module: nn.Module) -> bool:
     drops = isinstance(module, Adapter | nn.Dropout) or any("dropout" in name for name in vars(module))
     return drops or hasattr(module, "gradient_checkpointing")
-
-
-def _padded_batches(lengths: Sequence[int], images: Sequence[Sized], least_fill: float) -> list[list[int]]:
-    """Group the examples by similar length. One with images runs alone."""
-    batches: list[list[int]] = []
-    for index in sorted((i for i, media in enumerate(images) if not media), key=lambda i: -lengths[i]):
-        if batches and lengths[index] >= least_fill * lengths[batches[-1][0]]:
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches + [[index] for index, media in enumerate(images) if media]

@@ -1,12 +1,14 @@
-"""Nemotron-H's `config.json`, in any of its spellings."""
+"""Nemotron-H's `config.json`, in any of its spellings.
+
+Defaults are transformers'. A `Literal` marks an option that we refuse, because ignoring it would be wrong.
+"""
 
 import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from tunewright.errors import ModelError
-from tunewright.models.registry import aliased
+from tunewright.models.registry import ConfigSection, aliased
 from tunewright.plan.shapes import MoeConfig
 
 LayerKind = Literal["mamba", "attention", "mlp", "moe"]
@@ -21,13 +23,7 @@ _KINDS = {
 }
 
 
-class _Section(BaseModel):
-    """Defaults are transformers'. A `Literal` marks an option that we refuse, because ignoring it would be wrong."""
-
-    model_config = ConfigDict(frozen=True)
-
-
-class LanguageConfig(_Section):
+class LanguageConfig(ConfigSection):
     model_type: Literal["nemotron_h"] = "nemotron_h"
     layers: tuple[LayerKind, ...] = Field(min_length=1)
     mtp_layers: tuple[LayerKind, ...]
@@ -117,7 +113,7 @@ class LanguageConfig(_Section):
         )
 
 
-class VisionConfig(_Section):
+class VisionConfig(ConfigSection):
     model_type: Literal["radio"] = "radio"
     hidden_size: PositiveInt = 1280
     num_hidden_layers: PositiveInt = 32
@@ -138,7 +134,7 @@ class VisionConfig(_Section):
     layerscale_value: float = Field(default=1.0, ge=1, le=1)
 
 
-class NemotronHConfig(_Section):
+class NemotronHConfig(ConfigSection):
     language: LanguageConfig = aliased(..., "text_config", "llm_config")
     vision: VisionConfig | None = aliased(None, "vision_config")
     projector_hidden_size: PositiveInt = 4096
@@ -146,15 +142,3 @@ class NemotronHConfig(_Section):
 
     downsample_ratio: float = Field(default=0.5, ge=0.5, le=0.5)
     sound_config: None = aliased(None, "audio_config", "sound_config")
-
-
-def read_config(config: dict[str, Any]) -> NemotronHConfig:
-    """Read the config of a text or a vision model, and refuse any option that we would get wrong."""
-    try:
-        return NemotronHConfig.model_validate(config if "vision_config" in config else {"llm_config": config})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), "config")
-        raise ModelError(
-            f"config.json is not a Nemotron-H that Tunewright can build. {key}: {problem['msg']}."
-        ) from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tunewright.config.spec import DataSpec, Spec, WeightFormat
-from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind, NemotronHConfig, VisionConfig, read_config
+from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind, NemotronHConfig, VisionConfig
 from tunewright.models.registry import Family
 from tunewright.plan.layout import Layout, ShardingRules
 from tunewright.plan.shapes import (
@@ -20,9 +20,8 @@ from tunewright.plan.shapes import (
     MlpBlock,
     ModelShape,
     MoeBlock,
+    TensorParallelBlock,
     VisionBlock,
-    layer_inputs,
-    tensor_parallel_collectives,
     vision_layer_matrices,
 )
 
@@ -41,7 +40,8 @@ class NemotronHFamily(Family):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self.architecture = read_config(config)
+        nested = config if "vision_config" in config else {"llm_config": config}
+        self.architecture = NemotronHConfig.read(nested, "config.json is not a Nemotron-H that Tunewright can build.")
         self.sharding = _sharding_rules(self.architecture.language)
 
     def open(self, folder: Path, spec: Spec, device: torch.device) -> Model:
@@ -89,21 +89,18 @@ class NemotronHFamily(Family):
         Recomputation, routers and images are not counted, and a LoRA job counts as if all weights learned.
         """
         config = self.architecture.language
-        width, mamba, queries = config.hidden_size, config.mamba_width, config.num_attention_heads * config.head_dim
-        latent = 2 * width * (config.moe_latent_size or 0)
-        routed = 2 * config.num_experts_per_tok * config.moe.expert_width * config.moe_intermediate_size
-        multiplications: dict[LayerKind, float] = {
-            "mamba": width * (config.in_proj_width + mamba) + 3.5 * mamba * config.ssm_state_size,
-            "attention": 2 * width * (queries + config.num_key_value_heads * config.head_dim) + queries * length,
-            "mlp": 2 * width * config.intermediate_size,
-            "moe": 2 * width * config.moe_shared_expert_intermediate_size + latent + routed,
-        }
-        layers = sum(multiplications[kind] for kind in config.layers + mtp_depth * config.mtp_layers)
-        return 6 * (layers + (1 + mtp_depth) * width * config.vocab_size)
+
+        def multiplications(kind: LayerKind) -> float:
+            block = _layer_block(config, kind)
+            matmuls = sum(one.top_k * one.outputs * one.inputs for one in block.matrices if one.name != "gate")
+            return matmuls + 3.5 * block.state_values() + block.query_width * length
+
+        layers = sum(map(multiplications, config.layers + mtp_depth * config.mtp_layers))
+        return 6 * (layers + (1 + mtp_depth) * config.hidden_size * config.vocab_size)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MambaBlock(Block):
+class MambaBlock(TensorParallelBlock):
     """The planner's view of a Mamba-2 layer."""
 
     config: LanguageConfig
@@ -121,15 +118,15 @@ class MambaBlock(Block):
         return cls("layer", projections, small=width + inner + conv + 3 * config.mamba_num_heads, config=config)
 
     def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
-        width, inner, conv = self.config.hidden_size, self.config.mamba_width, self.config.conv_width
+        width, inner, conv = self.width, self.config.mamba_width, self.config.conv_width
         chunk_states = self.state_values() // 56  # one for each 64 tokens, and for each sequence's remainder
         joined = inner + conv if layout.cp > 1 else 0  # with what earlier ranks hand on
-        whole = layer_inputs(layout, width) + 3 * inner + 2 * conv + chunk_states + joined
+        whole = self.kept_inputs(layout) + 3 * inner + 2 * conv + chunk_states + joined
         gradients = inner + conv + chunk_states + joined  # in the scan, less the norm's freed values
         return Activations(whole, width, width, gradients, optional=layout.tp * width + self.config.in_proj_width)
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
-        found = tensor_parallel_collectives(layout, self.config.hidden_size)
+        found = super().collectives(layout, longest, skew)
         if layout.cp > 1:  # the convolution's few tokens, and a state for each rank
             states, ranks = 2 * (layout.cp - 1) * layout.cp * self.state_values(), layout.tp * layout.cp
             found += [Collective(0, ranks), Collective(states / longest, ranks)]

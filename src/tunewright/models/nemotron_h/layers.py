@@ -30,13 +30,17 @@ class CausalConv(nn.Module):
         self.weight = empty_parameter(channels, 1, taps)
         self.bias = empty_parameter(channels) if bias else None
 
-    def forward(self, x: Tensor, context: ForwardContext, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the output and, after reading prompts, the state to cache."""
-        if state is None:
-            return context.convolve(x, self.weight[:, 0], self.bias), None
-        if context.decoding:
-            return conv_step(x, self.weight[:, 0], self.bias, state), None
-        return causal_conv(x, self.weight[:, 0], self.bias, context.sequences, state)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        cache, weight = context.cache, self.weight[:, 0]
+        if cache is None:
+            return context.convolve(x, weight, self.bias)
+        if cache.decoding:
+            return conv_step(x, weight, self.bias, *cache.layers[self])
+        empty = x.new_zeros(len(context.sequences), weight.shape[1] - 1, x.shape[1])
+        y, state = causal_conv(x, weight, self.bias, context.sequences, empty)
+        assert state is not None
+        cache.store(self, state)
+        return y
 
 
 class Mamba(nn.Module):
@@ -57,34 +61,23 @@ class Mamba(nn.Module):
 
     def after_projection(self, projected: Tensor, context: ForwardContext) -> Tensor:
         config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
-        conv_state, scan_state = self._states(projected, context)
         gate, xbc, dt = split_columns(projected, (config.mamba_width,), (config.conv_width,), (heads,))
-        xbc, conv_state = self.conv1d(xbc, context, conv_state)
+        xbc = self.conv1d(xbc, context)
         x, b, c = split_columns(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
         dt = F.softplus(dt.float() + self.dt_bias)
         if config.time_step_limit != (0.0, math.inf):
             dt = dt.clamp(*(min(limit, torch.finfo().max) for limit in config.time_step_limit))
         inputs = x, dt, -self.A_log.float().exp(), b, c, self.D.float()
-        if scan_state is None:
-            y = context.scan(*inputs)
-        elif context.decoding:
-            y = scan_step(*inputs, scan_state)
-        else:
-            y, scan_state = scan(*inputs, context.sequences, scan_state)
-        if context.cache and conv_state is not None and scan_state is not None:
-            context.cache.store(self, conv_state, scan_state)
-        return self.out_proj(self.norm(y.flatten(1), gate))
-
-    def _states(self, like: Tensor, context: ForwardContext) -> tuple[Tensor | None, ...]:
         if context.cache is None:
-            return None, None
-        if context.decoding:
-            return context.cache.layers[self]
-        config, rows = self.config, len(context.sequences)
-        return (
-            like.new_zeros(rows, config.conv_kernel - 1, config.conv_width),
-            like.new_zeros(rows, len(self.D), config.mamba_head_dim, config.ssm_state_size, dtype=torch.float32),
-        )
+            y = context.scan(*inputs)
+        elif context.cache.decoding:
+            y = scan_step(*inputs, *context.cache.layers[self])
+        else:
+            empty = dt.new_zeros(len(context.sequences), heads, config.mamba_head_dim, config.ssm_state_size)
+            y, state = scan(*inputs, context.sequences, empty)
+            assert state is not None
+            context.cache.store(self, state)
+        return self.out_proj(self.norm(y.flatten(1), gate))
 
 
 class MambaLayer(ResidualLayer):

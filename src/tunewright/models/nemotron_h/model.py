@@ -1,6 +1,6 @@
-"""The Nemotron-H model: the shared backbone, with multi-token prediction and images."""
+"""The Nemotron-H model: the shared backbone, with multi-token prediction, images and the hub's names for tensors."""
 
-from functools import partial
+import math
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,18 @@ from tunewright.models.base import LoraTarget, Part
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Backbone, Linear
 from tunewright.models.common.model import PackedModel
-from tunewright.models.nemotron_h import parallelize, weights
+from tunewright.models.nemotron_h import parallelize
+from tunewright.models.nemotron_h.config import VisionConfig
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.layers import Mtp, build_layer
 from tunewright.models.nemotron_h.vision import Projector, Radio, images_of
 from tunewright.weights import loading
-from tunewright.weights.io import RandomWeights, TensorInfo, WeightSource
+from tunewright.weights.io import TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
+
+_RADIO = "vision_model.radio_model."
+_PATCHES = f"{_RADIO}model.patch_generator."
+_RESIDUAL_OUTPUTS = ("out_proj.weight", "o_proj.weight", "down_proj.weight", "attn.proj.weight", "mlp.fc2.weight")
 
 
 class NemotronH(PackedModel):
@@ -52,17 +57,44 @@ class NemotronH(PackedModel):
         outputs = []
         for ahead in range(1, depth + 1):
             assert self.mtp
-            embedded = self.backbone.embeddings(context.sequences.ahead(ids, ahead)[context.local], self.dtype)
+            embedded = self.embeddings(context.sequences.ahead(ids, ahead)[context.local]).to(self.dtype)
             hidden = self.mtp(embedded, hidden, context)
             outputs.append(hidden)
         return tuple(outputs)
 
     def checkpoint_name(self, path: str) -> str:
-        return weights.hub_name(path, self.architecture)
+        language = "language_model." if self.architecture.vision else ""
+        last_mtp_layer = len(self.architecture.language.mtp_layers) - 1
+        prefixes = {
+            "vision_encoder.blocks.": f"{_RADIO}model.blocks.",
+            "vision_encoder.prefix": f"{_PATCHES}cls_token.token",
+            "vision_encoder.": _PATCHES,
+            "projector.encoder_norm": "vision_projector.vision_final_layernorm",
+            "projector.layer_norm": "mlp1.0",
+            "projector.linear_1": "mlp1.1",
+            "projector.linear_2": "mlp1.3",
+            "mtp.layers.": f"{language}mtp.layers.",
+            "mtp.final_layernorm": f"{language}mtp.layers.{last_mtp_layer}.final_layernorm",
+            "mtp.": f"{language}mtp.layers.0.",
+            "": language,
+        }
+        return next(theirs + path.removeprefix(ours) for ours, theirs in prefixes.items() if path.startswith(ours))
 
     def lora_target(self, path: str, layer: Linear, part: Part, kind: str) -> LoraTarget:
-        modules = weights.transformers_names(path, self.architecture)
+        modules = self._transformers_names(path)
         return LoraTarget(self.checkpoint_name(path), modules, part, kind, layer.weight.shape, "latent" not in path)
+
+    def _transformers_names(self, path: str) -> tuple[str, ...]:
+        """Return transformers' names for a linear layer. It has no MTP block, and splits the encoder's qkv in three."""
+        if path.startswith("mtp."):
+            return ()
+        if path.startswith("projector."):
+            return (f"multi_modal_{path}",)
+        if path.startswith("vision_encoder."):
+            name = path.replace("vision_encoder.blocks", "vision_model.encoder.layer")
+            name = name.replace("attn.proj", "attention.o_proj")
+            return tuple(name.replace("attn.qkv", f"attention.{p}_proj") for p in "qkv") if "qkv" in name else (name,)
+        return (self.checkpoint_name(path).replace("backbone.", "model."),)
 
     def lora_targets(self) -> dict[LoraTarget, nn.Module]:
         targets = super().lora_targets()
@@ -74,7 +106,7 @@ class NemotronH(PackedModel):
                         targets[self.lora_target(path, layer, part, part)] = layer
         return targets
 
-    def matmul_targets(self) -> dict[LoraTarget, nn.Module]:
+    def matmul_targets(self) -> dict[LoraTarget, Linear]:
         targets = super().matmul_targets()
         if self.mtp:
             targets[self.lora_target("mtp.eh_proj", self.mtp.eh_proj, "mtp", "other")] = self.mtp.eh_proj
@@ -92,21 +124,52 @@ class NemotronH(PackedModel):
         return {weight: parts.get(weight.owner, "language") for weight in super().trainable()}
 
     def hub_tensors(self) -> dict[str, TensorInfo]:
-        """Return every tensor of this architecture's BF16 release."""
-        return loading.expected_tensors(self.weight_specs()) | weights.unused_tensors(self.architecture.vision)
+        vision = self.architecture.vision
+        return super().hub_tensors() | (_unused_tensors(vision) if vision else {})
 
-    def random_weights(self, seed: int, device: torch.device, std: float | None = None) -> WeightSource:
-        return RandomWeights(self.hub_tensors(), partial(weights.draw, layers=self.layer_count, std=std), seed, device)
+    def draw(self, name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
+        """Draw a random tensor that behaves like a trained one or, given `std`, one that pretraining starts from.
+
+        A deep network that is drawn carelessly maps all tokens to nearly one vector, and its routers then send them all
+        to the same few experts. Here the embeddings have unit size and the layers together add about as much. So tokens
+        stay distinct, and every router spreads them unevenly over all its experts.
+        """
+        shape, device, layers = info.shape, generator.device, self.layer_count
+
+        def uniform(low: float, high: float) -> Tensor:
+            return torch.empty(shape, device=device).uniform_(low, high, generator=generator)
+
+        def normal(deviation: float) -> Tensor:
+            return torch.empty(shape, dtype=info.dtype, device=device).normal_(0, deviation, generator=generator)
+
+        if name.endswith("summary_idxs"):
+            return torch.arange(shape[0], device=device)
+        if name.endswith("A_log"):
+            return uniform(1, 16).log()
+        if name.endswith("dt_bias"):  # the inverse of softplus, for steps from 0.001 to 0.1
+            return uniform(math.log(1e-3), math.log(1e-1)).exp().expm1().log()
+        if name.endswith(("bias", "norm_mean")):
+            return torch.zeros(shape, device=device)
+        if len(shape) == 1 or name.endswith("norm_std"):
+            return torch.ones(shape, device=device)
+        if std and name.endswith("conv1d.weight"):
+            return uniform(-(shape[-1] ** -0.5), shape[-1] ** -0.5)
+        if std:  # a layer adds to the residual stream once, where a transformer's adds twice
+            return normal(std / math.sqrt(layers) if name.endswith(_RESIDUAL_OUTPUTS) else std)
+        if name.endswith(("embeddings.weight", "cls_token.token")):
+            return normal(1)
+        if name.endswith("pos_embed"):  # a page is mostly blank, so only their positions tell its patches apart
+            return normal(8)
+        return normal((shape[-1] * (2 * layers if name.endswith(_RESIDUAL_OUTPUTS) else 1)) ** -0.5)
 
     def use(self, source: WeightSource, mtp: bool) -> None:
         vision = self.architecture.vision
         if not any("mtp." in name for name in source.tensors):  # transformers saves without it, but leaves the config
             self.mtp = None
-        scales = weights.layer_scales(vision)
-        optional = weights.unused_tensors(vision) | weights.moved_tensors(vision) | scales
-        loading.verify_tensors(source, loading.expected_tensors(self.weight_specs()), optional)
-        for name in scales.keys() & source.tensors.keys():
-            if (source.read(name, torch.device("cpu")) != 1).any():
+        optional = _unused_tensors(vision) | _saved_by_transformers(vision) if vision else {}
+        loading.verify_tensors(source, super().hub_tensors(), optional)
+        for name in optional.keys() & source.tensors.keys():
+            if "layer_scale" in name and (source.read(name, torch.device("cpu")) != 1).any():
                 raise ModelError(f"{name} is not all ones, and the RADIO vision encoder has no layer scale.")
         self.source, self.has_mtp = source, mtp and self.mtp is not None
         if not self.has_mtp:
@@ -118,3 +181,24 @@ class NemotronH(PackedModel):
             raise ModelError(
                 f"config.json gives <image> the id {stated}, but the tokenizer gives it {vision.token_id}."
             )
+
+
+def _unused_tensors(vision: VisionConfig) -> dict[str, TensorInfo]:
+    """Return the hub's tensors that no image or text needs. A checkpoint may lack them, and an export keeps them."""
+    tensors = {
+        f"{_RADIO}input_conditioner.norm_mean": TensorInfo((3, 1, 1), torch.float32),
+        f"{_RADIO}input_conditioner.norm_std": TensorInfo((3, 1, 1), torch.float32),
+        "vision_model.summary_idxs": TensorInfo((len(vision.summary_idxs or (0, 1)),), torch.int64),
+    }
+    if frames := vision.video_temporal_patch_size:
+        shape = (vision.hidden_size, frames * 3 * vision.patch_size**2)
+        tensors[f"{_PATCHES}video_embedder.weight"] = TensorInfo(shape, torch.bfloat16)
+    return tensors
+
+
+def _saved_by_transformers(vision: VisionConfig) -> dict[str, TensorInfo]:
+    """Return what `save_pretrained` adds to the vision encoder: layer scales of all ones, and one renamed tensor."""
+    blocks = (f"{_RADIO}model.blocks.{block}" for block in range(vision.num_hidden_layers))
+    info = TensorInfo((vision.hidden_size,), torch.bfloat16)
+    scales = {f"{block}.layer_scale{number}.lambda1": info for block in blocks for number in (1, 2)}
+    return scales | {f"{_RADIO}summary_idxs": _unused_tensors(vision)["vision_model.summary_idxs"]}

@@ -52,11 +52,8 @@ def images_of(batch: MicroBatch) -> Iterator[ImagePatches]:
 class LayerNorm(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = (
-            empty_parameter(config.hidden_size),
-            empty_parameter(config.hidden_size),
-            config.layer_norm_eps,
-        )
+        self.weight, self.bias = empty_parameter(config.hidden_size), empty_parameter(config.hidden_size)
+        self.eps = config.layer_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
