@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import tunewright
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import SpecError
-from tunewright.models.common import moe
+from tunewright.models.common import context, moe
 
 from support import ranks, tiny
 from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss, stock_model
@@ -96,7 +96,7 @@ def test_experts_in_pieces_drop_the_same_values_again(checkpoint, packs, monkeyp
     monkeypatch.setattr(moe, "EXPERT_CHUNK_TOKENS", 50)
     job = checkpoint("moe"), packs[1], *BOTH, "lora.experts=per_expert"
     _, got = ours(*job, recompute="selective")
-    monkeypatch.setattr(moe, "checkpoint", lambda function, *inputs, **_: function(*inputs))
+    monkeypatch.setattr(context, "checkpoint", lambda function, *inputs, **_: function(*inputs))
     assert_near(got, ours(*job, recompute="selective")[1])
 
 
