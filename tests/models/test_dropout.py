@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import tunewright
 from tunewright.cookbook.rows import write_rows
 from tunewright.errors import SpecError
-from tunewright.models.common import moe
+from tunewright.models.common import context, moe
 
 from support import ranks, tiny
 from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss, stock_model
@@ -44,13 +44,13 @@ def packs(checkpoint, text_file):
 def test_adapters_drop_what_pefts_do(checkpoint, packs, name):
     adapters, got = ours(checkpoint(name), packs[0], "lora.dropout=0.3", "lora.targets=linear_qkv,linear_fc2")
     stock = stock_model(checkpoint(name))
-    paths = {site: site.modules[0] for site in adapters}
+    paths = {target: target.modules[0] for target in adapters}
     get_peft_model(stock, LoraConfig(r=4, lora_alpha=6, lora_dropout=0.3, target_modules="|".join(paths.values())))
     factors = {}
-    for site, adapter in adapters.items():
+    for target, adapter in adapters.items():
         for letter, own in adapter.named_parameters():
-            factor = stock.get_parameter(f"{paths[site]}.lora_{letter.upper()}.default.weight")
-            factor.data, factors[f"{site.name}.{letter}"] = own.data, factor
+            factor = stock.get_parameter(f"{paths[target]}.lora_{letter.upper()}.default.weight")
+            factor.data, factors[f"{target.name}.{letter}"] = own.data, factor
     assert_near(got, theirs(stock, packs[0]) | {key: factor.grad for key, factor in factors.items()})
 
 
@@ -96,7 +96,7 @@ def test_experts_in_pieces_drop_the_same_values_again(checkpoint, packs, monkeyp
     monkeypatch.setattr(moe, "EXPERT_CHUNK_TOKENS", 50)
     job = checkpoint("moe"), packs[1], *BOTH, "lora.experts=per_expert"
     _, got = ours(*job, recompute="selective")
-    monkeypatch.setattr(moe, "checkpoint", lambda function, *inputs, **_: function(*inputs))
+    monkeypatch.setattr(context, "checkpoint", lambda function, *inputs, **_: function(*inputs))
     assert_near(got, ours(*job, recompute="selective")[1])
 
 
