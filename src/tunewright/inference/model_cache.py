@@ -65,7 +65,7 @@ class ChatEngine:
                 hardware.using(self._device, None),
                 hardware.explaining_out_of_memory(lambda: "Shorten the prompt, or lower max_tokens."),
             ):
-                return self._answer(request.files, request.input, send, cancelled)
+                return self._answer(request, send, cancelled)
         except TunewrightError as error:
             return _failure_of(error, request.files)
         except Exception as error:  # a user's files may make transformers raise anything
@@ -74,12 +74,9 @@ class ChatEngine:
             return Failure(code="failure", message=cause)
 
     def _answer(
-        self,
-        files: ModelFiles,
-        question: GenerationInput,
-        send: Callable[[TextDelta], None],
-        cancelled: Callable[[], bool],
+        self, request: GenerateRequest, send: Callable[[TextDelta], None], cancelled: Callable[[], bool]
     ) -> Finished:
+        files, question = request.files, request.input
         version, sampling = version_of(files.weights), question.sampling
         encoder = _encoder(version, files.template, json.dumps(question.template_args, sort_keys=True))
         prompt = _encode(encoder, question)

@@ -5,14 +5,14 @@ Each kind of entity has three schemas: the fields that PATCH takes, those that P
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import partial
 from typing import Annotated, Any, Literal, Protocol, Self
 
-from fastapi import APIRouter, Body, Depends, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import (
     AfterValidator,
@@ -252,7 +252,7 @@ def _search_condition(fields: Collection[str], parameter: str, values: list[str]
     terms = [term for value in values for term in value.split(",") if term] or [""]
     if len(terms) > _MAX_TERMS or max(map(len, terms)) > 1000:
         raise Invalid(f"A search may have {_MAX_TERMS} terms of 1,000 characters.", "query", parameter)
-    text = documents.c.body[tuple(path)].as_string()
+    text = _text(*path)
     spellings = {spelling for term in terms for spelling in (term, json.dumps(term)[1:-1])}  # an object is JSON text
     truths = [digit for word, digit in (("true", "1"), ("false", "0")) if word in terms]  # as SQLite gives them
     return or_(*(text.icontains(spelling, autoescape=True) for spelling in spellings), *map(text.like, truths))
@@ -265,7 +265,7 @@ def _in_range(parameter: str, path: list[str], value: str) -> Condition:
         moment = _BOUNDS[path[1]].validate_python(value)
     except ValidationError as error:
         raise Invalid(error.errors()[0]["msg"], "query", parameter) from None
-    return documents.c[path[0]] >= moment if path[1] == "start" else documents.c[path[0]] <= moment
+    return _columns[path[0]] >= moment if path[1] == "start" else _columns[path[0]] <= moment
 
 
 @dataclass(frozen=True)
@@ -304,16 +304,13 @@ def _whether(found: ColumnElement[Any]) -> Filter:
     return Filter(bool, lambda wanted: found if wanted else ~found)
 
 
-def _base_model() -> ColumnElement[str]:
-    """Select the base model's name with any namespace. It is stored either as a name or as an object."""
-    namespace = func.coalesce(_text("base_model", "namespace") + "/", "")
-    return func.coalesce(namespace + _text("base_model", "name"), _text("base_model"))
-
-
+# The base model's name, with any namespace. It is stored either as a name or as an object.
+_base_namespace = func.coalesce(_text("base_model", "namespace") + "/", "")
+_base_model = func.coalesce(_base_namespace + _text("base_model", "name"), _text("base_model"))
 _MODEL_FILTERS = {
-    "filter[base_model]": Filter(str, lambda name: _base_model().in_([name, qualified(name)])),
+    "filter[base_model]": Filter(str, lambda name: _base_model.in_([name, qualified(name)])),
     "filter[base_model][name]": Filter(
-        str, lambda name: func.substr("/" + _base_model(), func.length(_base_model()) - len(name) + 1) == f"/{name}"
+        str, lambda name: func.substr("/" + _base_model, func.length(_base_model) - len(name) + 1) == f"/{name}"
     ),
     "filter[peft]": _whether(_text("peft").is_not(None)),
     "filter[peft][lora]": _whether(func.coalesce(_text("peft", "finetuning_type"), "") == "lora"),
@@ -330,9 +327,9 @@ MODELS = _kind(Model, NewModel, ModelChange, _MODEL_FILTERS, page_size=1000, des
 KINDS = (NAMESPACES, PROJECTS, DATASETS, MODELS)
 
 
+@dataclass
 class LocalEntityStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    database: Database
 
     def dataset(self, name: str) -> dict[str, Any]:
         return self.get(DATASETS, name)
@@ -342,7 +339,7 @@ class LocalEntityStore:
 
     def register(self, model: Mapping[str, Any]) -> None:
         new = _checked(MODELS, model)
-        with self._database.write() as connection:
+        with self.database.write() as connection:
             if not (old := MODELS.stored.find(connection, new.full_name)):
                 MODELS.stored.add(connection, new)
                 return
@@ -351,34 +348,12 @@ class LocalEntityStore:
                 MODELS.stored.replace(connection, new)
 
     def unregister(self, name: str) -> None:
-        with suppress(NotFound):
-            self.delete(MODELS, name)
-
-    def create(self, kind: EntityKind, fields: Mapping[str, Any]) -> dict[str, Any]:
-        made, own_id = now(), new_id(kind.stored.kind)
-        entity = _checked(kind, {"id": own_id, "name": own_id, **fields, "created_at": made, "updated_at": made})
-        with self._database.write() as connection:
-            return kind.stored.add(connection, entity).json_body()
-
-    def page(self, kind: EntityKind, request: Request) -> dict[str, Any]:
-        query = kind.listing.parse(request)
-        with self._database.read() as connection:
-            return kind.stored.page(connection, query)
+        with suppress(NotFound), self.database.write() as connection:
+            MODELS.stored.remove(connection, name)
 
     def get(self, kind: EntityKind, name: str) -> dict[str, Any]:
-        with self._database.read() as connection:
+        with self.database.read() as connection:
             return kind.stored.get(connection, name).json_body()
-
-    def change(self, kind: EntityKind, name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-        with self._database.write() as connection:
-            changed = _checked(kind, {**kind.stored.get(connection, name).json_body(), **fields})
-            return kind.stored.replace(connection, changed).json_body()
-
-    def delete(self, kind: EntityKind, name: str) -> dict[str, Any]:
-        with self._database.write() as connection:
-            gone = kind.stored.remove(connection, name)
-        own_id = gone.id if kind is DATASETS else name
-        return {"id": own_id, "message": "Resource deleted successfully.", "deleted_at": now().isoformat()}
 
 
 def _checked(kind: EntityKind, fields: Mapping[str, Any]) -> Document:
@@ -412,7 +387,7 @@ class EntityStore(Protocol):
 class Deleted(BaseModel):
     id: str
     message: str
-    deleted_at: str
+    deleted_at: datetime
 
 
 def entity_router(store: LocalEntityStore) -> APIRouter:
@@ -430,43 +405,39 @@ def entity_router(store: LocalEntityStore) -> APIRouter:
 def _add_routes(routes: APIRouter, kind: EntityKind, store: LocalEntityStore) -> None:
     word, model = kind.stored.kind, kind.stored.model
     item = kind.route + ("/{namespace}/{name}" if kind.has_namespace else "/{name}")
-    named = Depends(full_name if kind.has_namespace else _name)
+    # FastAPI reads these types from the annotations below. They vary with the kind, so mypy cannot know them.
+    Named: Any = Annotated[str, Depends(full_name)] if kind.has_namespace else Name
+    New: Any = kind.new
+    Change: Any = kind.change
     page: Any = Page
 
     @routes.post(kind.route, response_model=model, name=f"create_{word}")
-    @_with_body_type(kind.new)
-    def create(body: Described) -> Response:
-        return JSONResponse(store.create(kind, body.json_body()))
+    def create(body: New) -> Response:
+        made, own_id = now(), new_id(word)
+        fields = {"id": own_id, "name": own_id, **body.json_body(), "created_at": made, "updated_at": made}
+        with store.database.write() as connection:
+            return JSONResponse(kind.stored.add(connection, _checked(kind, fields)).json_body())
 
     @routes.get(kind.route, response_model=page[model], name=f"list_{word}s", openapi_extra=kind.listing.openapi)
     def list_page(request: Request) -> Response:
-        return JSONResponse(store.page(kind, request))
+        with store.database.read() as connection:
+            return JSONResponse(kind.stored.page(connection, kind.listing.parse(request)))
 
     @routes.get(item, response_model=model, name=f"get_{word}")
-    def get(full_name: Annotated[str, named]) -> Response:
-        return JSONResponse(store.get(kind, full_name))
+    def get(name: Named) -> Response:
+        return JSONResponse(store.get(kind, name))
 
     @routes.patch(item, response_model=model, name=f"change_{word}")
-    @_with_body_type(kind.change)
-    def change(full_name: Annotated[str, named], body: Described) -> Response:
+    def change(name: Named, body: Change) -> Response:
         """Replace each given field whole. Null clears a field."""
-        return JSONResponse(store.change(kind, full_name, body.model_dump(mode="json", exclude_unset=True)))
+        with store.database.write() as connection:
+            fields = kind.stored.get(connection, name).json_body() | body.model_dump(mode="json", exclude_unset=True)
+            return JSONResponse(kind.stored.replace(connection, _checked(kind, fields)).json_body())
 
-    @routes.delete(item, response_model=Deleted, name=f"delete_{word}")
-    def delete(full_name: Annotated[str, named]) -> Response:
+    @routes.delete(item, name=f"delete_{word}")
+    def delete(name: Named) -> Deleted:
         """Delete only this record, and neither its files nor anything that names it."""
-        return JSONResponse(store.delete(kind, full_name))
-
-
-def _with_body_type(body: type[Described]) -> Callable[[Callable[..., Response]], Callable[..., Response]]:
-    """Tell FastAPI the class of a route's `body`, which varies and so cannot be written as an annotation."""
-
-    def annotate(route: Callable[..., Response]) -> Callable[..., Response]:
-        route.__annotations__["body"] = Annotated[body, Body()]
-        return route
-
-    return annotate
-
-
-async def _name(name: Name) -> str:
-    return name
+        with store.database.write() as connection:
+            gone = kind.stored.remove(connection, name)
+        own_id = gone.id if kind is DATASETS else name
+        return Deleted(id=own_id, message="Resource deleted successfully.", deleted_at=now())

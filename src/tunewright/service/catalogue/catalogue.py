@@ -1,7 +1,5 @@
 """The stored targets and configs, and the background work that downloads targets and registers them as models."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
@@ -25,11 +23,12 @@ from tunewright.service.api import (
     new_id,
     qualified,
 )
-from tunewright.service.catalogue import schemas, storage
+from tunewright.service.catalogue import storage
 from tunewright.service.catalogue.schemas import (
     MAX_CATALOGUE_BYTES,
     CatalogueFile,
     Config,
+    ModelSource,
     NewConfig,
     NewTarget,
     Target,
@@ -37,7 +36,6 @@ from tunewright.service.catalogue.schemas import (
     read_catalogue,
     validated,
 )
-from tunewright.service.catalogue.storage import DownloadBusy, ModelFolders, declared_source
 from tunewright.service.datastore.base import DataStore
 from tunewright.service.db import Database, DocumentTable, documents
 from tunewright.service.entities import EntityStore
@@ -52,8 +50,6 @@ _log = logging.getLogger("tunewright")
 _MAX_CONCURRENT_DOWNLOADS, _PAUSE_SECONDS = 4, 10
 _WANTED = ("pending", "downloading")
 _MARK = "customization_target"  # in `custom_fields`. A model without it is not ours to replace or remove.
-
-
 TargetInUse = Callable[[Connection, str], bool]  # whether an unfinished job needs the named target
 
 
@@ -63,12 +59,9 @@ class Leftover(Document):
     target: str
 
 
-class Registration(Document):
-    """A model name that we have sent to the Entity Store for a target. The model there may be somebody else's."""
-
-
 LEFTOVERS = DocumentTable("leftover", Leftover)
-REGISTRATIONS = DocumentTable("registration", Registration)
+# The model names that we have sent to the Entity Store for targets. The model there may be somebody else's.
+REGISTRATIONS = DocumentTable("registration", Document)
 
 
 class Catalogue:
@@ -76,7 +69,7 @@ class Catalogue:
 
     def __init__(self, database: Database, home: Path, declared: CatalogueFile, in_use: TargetInUse) -> None:
         self.database = database
-        self.folders = ModelFolders(home)
+        self.folders = storage.ModelFolders(home)
         self.in_use = in_use
         self.watchers: list[PeriodicTask] = []  # woken after each change
         self._declared = declared
@@ -88,24 +81,22 @@ class Catalogue:
             target = TARGETS.get(connection, config.target)
             if not target.enabled:
                 raise Invalid(_disabled_message(target), "body", "config")
-        return config, _public_target(target)
+        return config, target
 
-    def target(self, name: str) -> Target:
+    def target(self, name: str) -> TargetRecord:
         """Find a target by its own name or its base model's."""
         with self.database.read() as connection:
-            return _public_target(_named_target(connection, name))
+            return _named_target(connection, name)
 
     def origin(self, name: str) -> tuple[str, str | None]:
         """Return the name and revision by which a target's model is known outside this server."""
-        with self.database.read() as connection:
-            target = _named_target(connection, name)
+        target = self.target(name)
         return target.source.repository or target.base_model, target.source.revision
 
     def folder(self, target_name: str) -> Path | None:
         """Return the target's folder, or None while it downloads. Raises `ModelError` if it never will."""
         try:
-            with self.database.read() as connection:
-                target = _named_target(connection, target_name)
+            target = self.target(target_name)
         except NotFound:
             raise ModelError(f"The target {target_name} is gone. Create it again, or use another.") from None
         if found := self.folders.find(target):
@@ -153,22 +144,14 @@ class Catalogue:
             target = self._requested(given, old)
         return _replace(connection, old, target)
 
-    def declare_target(self, connection: Connection, given: NewTarget, source: schemas.ModelSource) -> None:
-        """Add or replace a target from the operator's file."""
-        if (old := TARGETS.find(connection, given.full_name)) is None:
-            TARGETS.add(connection, self.folders.with_status(_record(given, source, None)))
-        elif self._declared.override_targets:
-            _replace(connection, old, self.folders.with_status(_record(given, source, old)))
-
     def delete_target(self, connection: Connection, name: str) -> TargetRecord:
         self._check_unused(connection, target := TARGETS.get(connection, name), "delete it")
         _schedule_removal(connection, target)
         return TARGETS.remove(connection, name)
 
     def _requested(self, given: NewTarget, old: TargetRecord | None) -> TargetRecord:
-        target = self.folders.with_status(
-            _record(given, storage.requested_source(given, self._declared), old), retry=True
-        )
+        source = storage.requested_source(given, self._declared)
+        target = self.folders.with_status(_record(given, source, old), retry=True)
         if target.status == "failed":
             raise Invalid(target.status_detail or "", "body", "model_uri")
         return target
@@ -178,7 +161,7 @@ class Catalogue:
             raise Conflict(f"An unfinished job needs {target.full_name}. Wait for it, or cancel it, to {action}.")
 
 
-def _record(given: NewTarget, source: schemas.ModelSource, old: TargetRecord | None) -> TargetRecord:
+def _record(given: NewTarget, source: ModelSource, old: TargetRecord | None) -> TargetRecord:
     """Build a target's record, keeping the old download if the source is unchanged."""
     fields: dict[str, Any] = {"id": new_id("customization_target"), "download": uuid.uuid4().hex}
     fields |= {"base_model": given.full_name, "source": source}
@@ -226,10 +209,6 @@ def _named_config(connection: Connection, name: str) -> Config:
         raise NotFound(f"There is no config {qualified(name)}. GET /v1/customization/configs lists them.") from None
 
 
-def _public_target(target: TargetRecord) -> Target:
-    return Target.model_validate(target.public())
-
-
 def _disabled_message(target: Target) -> str:
     route = f"/v1/customization/targets/{target.full_name}"
     return f'The target {target.full_name} is disabled. To enable it, PATCH {route} with {{"enabled": true}}.'
@@ -256,9 +235,13 @@ def open_catalogue(settings: Settings, database: Database, in_use: TargetInUse =
 def _declare_targets(catalogue: Catalogue, connection: Connection, declared: CatalogueFile, beside: Path) -> None:
     for given in declared.targets:
         try:
-            catalogue.declare_target(connection, given, declared_source(given, beside))
+            source = storage.declared_source(given, beside)
         except Invalid as error:
             raise SpecError(f"{given.full_name}: {error.message}") from None
+        if (old := TARGETS.find(connection, given.full_name)) is None:
+            TARGETS.add(connection, catalogue.folders.with_status(_record(given, source, None)))
+        elif declared.override_targets:
+            _replace(connection, old, catalogue.folders.with_status(_record(given, source, old)))
     for target in TARGETS.all(connection):  # the remedy for a failed download may have been this restart
         if (current := catalogue.folders.with_status(target, retry=True)) != target:
             TARGETS.replace(connection, current)
@@ -318,17 +301,17 @@ class Downloads:
         with self._database.read() as connection:
             due = [one for one in LEFTOVERS.all(connection) if not self._catalogue.in_use(connection, one.target)]
         for leftover in due:
-            with suppress(DownloadBusy, NotFound):
-                self._folders.remove(leftover.name)
-                with self._database.write() as connection:
+            if self._folders.try_remove(leftover.name):
+                with suppress(NotFound), self._database.write() as connection:
                     LEFTOVERS.remove(connection, leftover.name)
 
     def _attempt(self, target: TargetRecord) -> None:
         try:
-            with suppress(DownloadBusy, _DownloadCancelled), self._folders.locked(target.download):
-                self._update(target, status="downloading", status_detail=None)
-                self._update(target, **self._outcome(target))
-                self._catalogue.changed()
+            with suppress(_DownloadCancelled), self._folders.try_lock(target.download) as locked:
+                if locked:
+                    self._update(target, status="downloading", status_detail=None)
+                    self._update(target, **self._outcome(target))
+                    self._catalogue.changed()
         except Exception as error:  # not even the status could be written
             self._pause(target, error)
 
@@ -339,15 +322,13 @@ class Downloads:
         except _DownloadCancelled:
             raise
         except Exception as error:
+            cause = describe_error(error)
             if is_transient(error):
                 self._pause(target, error)
-                return {
-                    "status": "pending",
-                    "status_detail": f"{describe_error(error)} It will be tried again.",
-                }
-            _log.warning(f"{target.full_name} has failed. {describe_error(error)}", exc_info=not is_expected(error))
+                return {"status": "pending", "status_detail": f"{cause} It will be tried again."}
+            _log.warning(f"{target.full_name} has failed. {cause}", exc_info=not is_expected(error))
             again = 'To try again, restart the server or PATCH the target with {"enabled": true}.'
-            return {"status": "failed", "status_detail": f"{describe_error(error)} {again}"}
+            return {"status": "failed", "status_detail": f"{cause} {again}"}
 
     def _fetch(self, target: TargetRecord) -> dict[str, Any]:
         pinned = storage.pinned_in_store(target.source, self._store)
@@ -403,23 +384,25 @@ class TargetRegistrar:
         self._registered.pop(full_name, None)
         namespace, _, name = full_name.partition("/")
         with suppress(Conflict), self._database.write() as connection:
-            REGISTRATIONS.add(connection, Registration(namespace=namespace, name=name))
-        if (old := self._find(full_name)) is None or _target_of(old) not in (None, target.full_name):
+            REGISTRATIONS.add(connection, Document(namespace=namespace, name=name))
+        try:
+            is_due = self._target_of(full_name) not in (None, target.full_name)
+        except NotFound:
+            is_due = True
+        if is_due:
             model = {"namespace": namespace, "name": name, "custom_fields": {_MARK: target.full_name}}
             self._entities.register(model | {"description": target.description or "A base model."})
         self._registered[full_name] = target.full_name
 
     def _unregister(self, name: str) -> None:
-        if _target_of(self._find(name) or {}):
-            self._entities.unregister(name)
+        with suppress(NotFound):
+            if self._target_of(name):
+                self._entities.unregister(name)
         with suppress(NotFound), self._database.write() as connection:
             REGISTRATIONS.remove(connection, name)
 
-    def _find(self, name: str) -> dict[str, Any] | None:
-        try:
-            return self._entities.model(name)
-        except NotFound:
-            return None
+    def _target_of(self, name: str) -> str | None:
+        return (self._entities.model(name).get("custom_fields") or {}).get(_MARK)
 
 
 def _model_names(targets: list[TargetRecord]) -> dict[str, TargetRecord]:
@@ -428,7 +411,3 @@ def _model_names(targets: list[TargetRecord]) -> dict[str, TargetRecord]:
     meant |= {target.full_name: target for target in targets}
     ready = (target for target in targets if target.status == "ready")
     return {one.base_model if meant[one.base_model] is one else one.full_name: one for one in ready}
-
-
-def _target_of(model: dict[str, Any]) -> str | None:
-    return (model.get("custom_fields") or {}).get(_MARK)

@@ -1,6 +1,5 @@
 """The routes under `/v1/customization/targets` and `/v1/customization/configs`, with the filters of their lists."""
 
-from datetime import datetime
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -30,7 +29,6 @@ from tunewright.service.catalogue.schemas import (
     OptionTypes,
     Target,
     TargetChanges,
-    TargetRecord,
     TargetStatus,
     TrainingOption,
     TrainingType,
@@ -38,12 +36,11 @@ from tunewright.service.catalogue.schemas import (
 )
 from tunewright.service.container import ServicesDep
 from tunewright.service.db import documents
+from tunewright.service.entities import Deleted
 
 _own, _targets = documents.c, documents.alias("targets")
 _AGES = {"created_at": _own.created_at, "updated_at": _own.updated_at, "name": _own.name}
-_STATUSES = Literal[
-    TargetStatus, "unknown", "deleting", "deleted", "delete_failed"
-]  # NVIDIA's; the last never occur here
+_STATUSES = Literal[TargetStatus, "unknown", "deleting", "deleted", "delete_failed"]  # only NVIDIA has the last four
 router = APIRouter(prefix="/v1/customization", tags=["Catalogue"])
 Body = dict[str, Any]
 
@@ -116,13 +113,8 @@ class ChangedTarget(Target):
     warning_message: str | None = None
 
 
-class Deleted(BaseModel):
-    id: str
-    message: str
-    deleted_at: datetime
-
-
 def _returns(kind: type[BaseModel]) -> dict[str, Any]:
+    """Return a route's options. The response model is also what hides a stored target's private fields."""
     return {"response_model": kind, "response_model_exclude_none": True}
 
 
@@ -130,22 +122,20 @@ def _returns(kind: type[BaseModel]) -> dict[str, Any]:
 def create_target(given: NewTarget, sent: RawBody, services: ServicesDep) -> Body:
     """Create a target. An enabled one is downloaded in the background, and its `status` shows the progress."""
     with services.catalogue.changing() as connection:
-        return _with_warnings(
-            services.catalogue.add_target(connection, given).public(), unknown_field_warnings(sent, given)
-        )
+        target = services.catalogue.add_target(connection, given)
+    return _with_warnings(target.json_body(), unknown_field_warnings(sent, given))
 
 
 @router.get("/targets", **_returns(Page[Target]), openapi_extra=TARGET_LIST.openapi)
 def list_targets(request: Request, services: ServicesDep) -> Body:
     with services.database.read() as connection:
-        page = TARGETS.page(connection, TARGET_LIST.parse(request))
-    return page | {"data": [TargetRecord.model_validate(body).public() for body in page["data"]]}
+        return TARGETS.page(connection, TARGET_LIST.parse(request))
 
 
 @router.get("/targets/{namespace}/{name}", **_returns(Target))
 def get_target(namespace: Name, name: Name, services: ServicesDep) -> Body:
     with services.database.read() as connection:
-        return TARGETS.get(connection, f"{namespace}/{name}").public()
+        return TARGETS.get(connection, f"{namespace}/{name}").json_body()
 
 
 @router.patch("/targets/{namespace}/{name}", **_returns(ChangedTarget))
@@ -157,7 +147,7 @@ def update_target(namespace: Name, name: Name, changes: TargetChanges, services:
         if changes.enabled is False and services.catalogue.in_use(connection, target.full_name):
             fate = "They go on" if target.status == "ready" else "They will fail, since its files are not here"
             warnings.append(f"Unfinished jobs use this target. {fate}.")
-    return _with_warnings(target.public(), warnings)
+    return _with_warnings(target.json_body(), warnings)
 
 
 @router.delete("/targets/{namespace}/{name}")
@@ -214,7 +204,7 @@ def delete_config(namespace: Name, name: Name, services: ServicesDep) -> Deleted
 def _with_target(connection: Connection, config: Body) -> Body:
     """Replace the name of the config's target with the target itself, unless it has been deleted."""
     target = TARGETS.find(connection, config["target"])
-    return config | {"target": target.public()} if target else config
+    return config | {"target": target.json_body()} if target else config
 
 
 def _with_warnings(body: Body, warnings: list[str]) -> Body:

@@ -3,9 +3,9 @@
 A target is a base model's weights, and a config says how it may be trained. Nothing here touches a file or the network.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
@@ -36,7 +36,6 @@ Address = Annotated[str, Field(max_length=1000)]
 Endpoint = Annotated[Address, Field(pattern=r"^(https?://[^\s@?#]+)?$")]  # it is shown, so it has no password
 # With a discriminator, validation errors mention only the alternative that was given.
 _NAME_OR_OBJECT = Discriminator(lambda given: "name" if isinstance(given, str) else "object")
-ApiModelT = TypeVar("ApiModelT", bound=ApiModel)
 ModelT = TypeVar("ModelT", bound=BaseModel)
 _MODELS, _TARGETS, _TEMPLATES = _SECTIONS = "models", "customizationTargets", "customizationConfigTemplates"
 MAX_CATALOGUE_BYTES, _MAX_YAML_VALUES = 2**20, 200_000  # a ConfigMap holds 1 MiB
@@ -127,12 +126,13 @@ class TrainingOption(OptionTypes):
         return self
 
 
+def _first_repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
 def _distinct(options: list[TrainingOption]) -> list[TrainingOption]:
-    seen = set()
-    for option in options:
-        if option.types in seen:
-            raise ValueError(f"there are two training options for {option.types}")
-        seen.add(option.types)
+    if twice := _first_repeated(option.types for option in options):
+        raise ValueError(f"there are two training options for {twice}")
     return options
 
 
@@ -170,14 +170,17 @@ class Target(TargetFields, Document):
     status_detail: str | None = Field(None, description="A download's progress, or why it failed and the remedy.")
 
 
-class ConfigFields(Described):
-    max_seq_length: Count
-    training_options: Annotated[list[TrainingOption], Field(min_length=1), AfterValidator(_distinct)]
+class _OptionalConfigFields(Described):
     training_precision: Precision | None = None
     prompt_template: str | None = None
     chat_prompt_template: str | None = None
     dataset_schemas: list[dict[str, Any]] | None = None
     pod_spec: PodSpec | None = None
+
+
+class ConfigFields(_OptionalConfigFields):
+    max_seq_length: Count
+    training_options: Annotated[list[TrainingOption], Field(min_length=1), AfterValidator(_distinct)]
 
 
 class NewConfig(ConfigFields):
@@ -215,9 +218,6 @@ class TargetRecord(Target):
     download: str  # the name of its download folder, which changes when the source does
     cached: str | None = None  # its folder in the hub's cache, which is not ours
 
-    def public(self) -> dict[str, Any]:
-        return {key: value for key, value in self.json_body().items() if key in Target.model_fields}
-
 
 class _Patch(Described):
     """The body of a PATCH. A field that is left out stays as it is, and null clears one."""
@@ -254,16 +254,11 @@ class OptionChanges(OptionTypes):
     use_sequence_parallel: bool | None = None
 
 
-class ConfigChanges(_Patch):
+class ConfigChanges(_Patch, _OptionalConfigFields):
     max_seq_length: Count | None = None
     training_options: list[OptionChanges] | None = None
     add_training_options: list[TrainingOption] | None = None
     remove_training_options: list[OptionTypes] | None = None
-    training_precision: Precision | None = None
-    prompt_template: str | None = None
-    chat_prompt_template: str | None = None
-    dataset_schemas: list[dict[str, Any]] | None = None
-    pod_spec: PodSpec | None = None
 
 
 def changed_config(config: Config, changes: ConfigChanges) -> tuple[Config, list[str]]:
@@ -288,7 +283,7 @@ def changed_config(config: Config, changes: ConfigChanges) -> tuple[Config, list
     return validated(Config, old | given), warnings
 
 
-def validated(kind: type[ApiModelT], body: dict[str, Any]) -> ApiModelT:
+def validated(kind: type[ModelT], body: dict[str, Any]) -> ModelT:
     """Validate a changed object as strictly as a new one, and report errors as the request's."""
     try:
         return kind.model_validate(body)
@@ -339,8 +334,7 @@ def read_catalogue(text: str | bytes) -> CatalogueFile:
             content = next(iter(parse_yaml(content, f"The text of {key}")), None)
         {_MODELS: _read_models, _TARGETS: _read_targets, _TEMPLATES: _read_templates}[key](declared, content or {})
     for kind, objects in (("target", declared.targets), ("config", declared.configs)):
-        names = sorted(f"{one.namespace}/{one.name}" for one in objects)
-        if twice := next((one for one, after in pairwise(names) if one == after), None):
+        if twice := _first_repeated(f"{one.namespace}/{one.name}" for one in objects):
             raise SpecError(f"It has the {kind} {twice} twice.")
     return declared
 
@@ -409,9 +403,8 @@ def _read_models(declared: CatalogueFile, models: Any) -> None:
         config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
         declared.targets.append(target)
         declared.configs.append(config)
-        declared.ignored += _unknown_keys(
-            config, {k: v for k, v in entry.items() if k not in NewTarget.model_fields}, key
-        )
+        others = {name: value for name, value in entry.items() if name not in NewTarget.model_fields}
+        declared.ignored += _unknown_keys(config, others, key)
 
 
 def _read_targets(declared: CatalogueFile, content: Any) -> None:

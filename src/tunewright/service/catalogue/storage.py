@@ -10,7 +10,7 @@ import re
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from tunewright.config.hub import SIDE_FILES, WEIGHT_FILES, check_inert, network
 from tunewright.errors import ModelError
 from tunewright.runs import atomic
 from tunewright.service.api import Invalid, NotFound, Unavailable, is_full_disk
-from tunewright.service.catalogue.schemas import CatalogueFile, ModelSource, NewTarget, Target, TargetRecord
+from tunewright.service.catalogue.schemas import CatalogueFile, ModelSource, NewTarget, TargetRecord
 from tunewright.service.datastore.base import DataStore
 from tunewright.service.tasks import try_lock
 
@@ -64,10 +64,6 @@ _PARTS = {  # by their names in a model's custom fields: what each is called, an
 Stamp = tuple[Path, int, int, int]
 
 
-class DownloadBusy(Exception):
-    """Another thread or server is working on the download."""
-
-
 class ModelFolders:
     """The folders that hold targets' files.
 
@@ -94,23 +90,14 @@ class ModelFolders:
             status = "created" if target.status in ("created", "ready", "failed") else "cancelled"
             return target.model_copy(update={"status": status, "status_detail": None})
         if not target.source.is_remote:
-            folder = self.models / target.source.folder
-            detail = _no_source_message(
-                target,
-                Path("HOME", "models", target.source.folder),
-                folder_problem(folder) or "is changing",
-            )
+            detail = _no_source_message(target, folder_problem(self.models / target.source.folder) or "is changing")
             return target.model_copy(update={"status": "failed", "status_detail": detail})
         if target.status in ("pending", "downloading") or (target.status == "failed" and not retry):
             return target
         return target.model_copy(update={"status": "pending", "status_detail": None})
 
-    @contextmanager
-    def locked(self, download: str) -> Iterator[None]:
-        with try_lock(self.downloads / f"{download}.lock") as locked:
-            if not locked:
-                raise DownloadBusy
-            yield
+    def try_lock(self, download: str) -> AbstractContextManager[bool]:
+        return try_lock(self.downloads / f"{download}.lock")
 
     @contextmanager
     def staging(self, download: str) -> Iterator[Path]:
@@ -127,11 +114,13 @@ class ModelFolders:
         atomic.sync(self.downloads)
         atomic.remove(draft)
 
-    def remove(self, download: str) -> None:
-        """Delete a download, or raise `DownloadBusy`."""
-        with self.locked(download):
-            for suffix in ("", atomic.PARTIAL, ".lock"):
-                atomic.remove(self.downloads / f"{download}{suffix}")
+    def try_remove(self, download: str) -> bool:
+        """Delete a download. Return False if another thread or server is working on it."""
+        with self.try_lock(download) as locked:
+            if locked:
+                for suffix in ("", atomic.PARTIAL, ".lock"):
+                    atomic.remove(self.downloads / f"{download}{suffix}")
+        return locked
 
 
 def declared_source(target: NewTarget, beside: Path) -> ModelSource:
@@ -168,8 +157,9 @@ def model_path(target: NewTarget) -> str:
     return target.model_path or target.full_name
 
 
-def _no_source_message(target: Target, folder: Path, problem: str) -> str:
+def _no_source_message(target: TargetRecord, problem: str) -> str:
     """Explain why a target that cannot be downloaded has no files."""
+    folder = Path("HOME", "models", target.source.folder)
     if (target.model_uri or "").startswith("ngc://"):
         return (
             f"No Hugging Face equivalent of {target.model_uri} is known, and NGC's format cannot be read. "
@@ -247,8 +237,7 @@ def download_from_hub(source: ModelSource, folder: Path, report: Callable[[str],
 
     `report` gets the progress, and may raise to stop.
     """
-    from huggingface_hub import HfApi
-    from huggingface_hub.hf_api import RepoFile
+    from huggingface_hub import HfApi, RepoFile
 
     name = source.repository or ""
     hub = HfApi(source.endpoint, token=False if source.endpoint else None)  # HF_TOKEN is for the hub and its mirror
@@ -260,7 +249,9 @@ def download_from_hub(source: ModelSource, folder: Path, report: Callable[[str],
     folder.mkdir(exist_ok=True)
     for broken_off in folder.rglob("*.incomplete"):
         broken_off.unlink()
-    _check_free_space(folder, sum(size for file, size in sizes.items() if not (folder / file).exists()))
+    needed = sum(size for file, size in sizes.items() if not (folder / file).exists())
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise Unavailable(f"It needs {needed / 1e9:.1f} GB more, and the server's disk has {free / 1e9:.1f} GB free.")
 
     def download(files: list[str]) -> None:
         for file in files:
@@ -286,11 +277,6 @@ def _keep_only(folder: Path, files: set[str]) -> None:
 def _raise_if(name: str, problem: str | None) -> None:
     if problem:
         raise ModelError(f"{name} {problem}.")
-
-
-def _check_free_space(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise Unavailable(f"It needs {needed / 1e9:.1f} GB more, and the server's disk has {free / 1e9:.1f} GB free.")
 
 
 @contextmanager

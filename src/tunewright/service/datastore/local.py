@@ -14,12 +14,12 @@ import os
 import secrets
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from fastapi import HTTPException
 from sqlalchemy import BigInteger, Column, Connection, DateTime, Index, Integer, String, Table, bindparam, or_, select
@@ -30,7 +30,6 @@ from tunewright.service.datastore.base import (
     COMMIT_ID,
     MAIN,
     DamagedFile,
-    Digests,
     HubNotFound,
     Location,
     Repository,
@@ -87,24 +86,21 @@ class LocalDataStore:
     def fetch(self, pinned_url: str, folder: Path) -> None:
         self.check(pinned_url)
         with self.blobs.pinned():
-            blobs = self._selected(pinned_url)
+            digests = self.digests(pinned_url)
             with atomic.new_folder(folder) as staged:
-                for name, blob in blobs.items():
+                for name, digest in digests.items():
                     (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                    link_or_copy(self.content(blob), staged / name)
+                    link_or_copy(self.content(digest), staged / name)
 
-    def digests(self, pinned_url: str) -> Digests:
-        return {name: blob.digest for name, blob in self._selected(pinned_url).items()}
-
-    def check(self, pinned_url: str) -> None:
-        for name, blob in self._selected(pinned_url).items():
-            if sha256_of(self.content(blob)) != blob.digest:
-                raise DamagedFile(pinned_url, name)
-
-    def _selected(self, pinned_url: str) -> dict[str, Blob]:
+    def digests(self, pinned_url: str) -> dict[str, str]:
         location = Location.parse(pinned_url)
         _, tree = self.read(location.repository, location.revision)
-        return {name: tree[path] for path, name in location.select(tree).items()}
+        return {name: tree[path].digest for path, name in location.select(tree).items()}
+
+    def check(self, pinned_url: str) -> None:
+        for name, digest in self.digests(pinned_url).items():
+            if sha256_of(self.content(digest)) != digest:
+                raise DamagedFile(pinned_url, name)
 
     def publish(self, folder: Path, files_url: str) -> None:
         location = Location.parse(files_url)
@@ -114,9 +110,7 @@ class LocalDataStore:
             with self.blobs.storing(staged, added.values()), self.database.write() as connection:
                 init_repository(connection, repository)
                 head = find_commit(connection, repository, branch) or start_branch(connection, repository, branch)
-                before = files_at(connection, head)
-                check_tree(before | added)
-                add_commit(connection, head, before, before | added, "Publish")
+                add_commit(connection, head, CommitChanges(added=added, summary="Publish"))
 
     def read(self, repository: Repository, revision: str, only: str | None = None) -> tuple[Commit, dict[str, Blob]]:
         """Return a revision's commit and its files, or just the file at the path `only`."""
@@ -126,8 +120,8 @@ class LocalDataStore:
             get_commit(connection, repository, commit.id)  # had it just been deleted, it would look empty
         return commit, tree
 
-    def content(self, blob: Blob) -> Path:
-        if not (path := self.blobs.path(blob.digest)).exists():
+    def content(self, digest: str) -> Path:
+        if not (path := self.blobs.path(digest)).exists():
             raise Unavailable("A stored file is not in this server's home. Servers of one database must share a home.")
         return path
 
@@ -136,22 +130,27 @@ class LocalDataStore:
             head = get_commit(connection, repository, branch_name(branch))
             if changes.parent and not head.id.startswith(changes.parent.lower()):
                 raise HTTPException(412, f"{branch} has moved on from the parent commit, to {head.id}.")
-            before = files_at(connection, head)
-            return add_commit(connection, head, before, _apply_changes(before, changes), changes.summary)
+            return add_commit(connection, head, changes)
 
-    @contextmanager
-    def deleting(self) -> Iterator[Connection]:
-        """Open a transaction, and collect unused contents after it."""
+    def remove(self, repository: Repository, branch: str | None = None) -> None:
+        """Delete one branch, or the whole repository, and have its unused contents collected."""
         with self.database.write() as connection:
-            yield connection
+            get_commit(connection, repository, branch_name(branch or MAIN))
+            for table in (commits, files):
+                own = table.delete().where(table.c.repository == repository.key)
+                connection.execute(own.where(table.c.branch == branch) if branch else own)
         self.collector.wake()
 
     def collect(self) -> None:
-        def unused(digests: list[str]) -> set[str]:
-            with self.database.write() as connection:  # waits for a commit whose server died as it was being made
-                return _unused_digests(connection, digests)
+        self.blobs.collect(self._unused)
 
-        self.blobs.collect(unused)
+    def _unused(self, digests: list[str]) -> set[str]:
+        left = set(digests)
+        with self.database.write() as connection:  # waits for a commit whose server died as it was being made
+            for first in range(0, len(digests), _QUERY_BATCH):
+                among = files.c.digest.in_(digests[first : first + _QUERY_BATCH])
+                left.difference_update(connection.scalars(select(files.c.digest).where(among).distinct()))
+        return left
 
 
 def init_repository(connection: Connection, repository: Repository) -> bool:
@@ -243,33 +242,18 @@ def start_branch(connection: Connection, repository: Repository, branch: str, or
     return commit
 
 
-def add_commit(
-    connection: Connection, head: Commit, before: Mapping[str, Blob], after: Mapping[str, Blob], summary: str
-) -> Commit:
-    """Record a commit that changes the branch's files from `before` to `after`, unless they are equal."""
+def add_commit(connection: Connection, head: Commit, changes: CommitChanges) -> Commit:
+    """Record a commit after the branch's `head`, unless it would change nothing."""
+    before = files_at(connection, head)
+    after = _apply_changes(before, changes)
     if before == after:
         return head
-    commit = replace(head, number=head.number + 1, id=secrets.token_hex(20), summary=summary, created_at=now())
+    commit = replace(head, number=head.number + 1, id=secrets.token_hex(20), summary=changes.summary, created_at=now())
     if gone := [{"gone": path} for path, blob in before.items() if after.get(path) != blob]:
         present = (*_of_branch(files, head), files.c.path == bindparam("gone"), files.c.removed.is_(None))
         connection.execute(files.update().where(*present).values(removed=commit.number), gone)
     _insert_commit(connection, commit, {path: blob for path, blob in after.items() if before.get(path) != blob})
     return commit
-
-
-def remove_history(connection: Connection, repository: Repository, branch: str | None = None) -> None:
-    """Delete one branch, or the whole repository."""
-    for table in (commits, files):
-        own = table.delete().where(table.c.repository == repository.key)
-        connection.execute(own if branch is None else own.where(table.c.branch == branch))
-
-
-def _unused_digests(connection: Connection, digests: Sequence[str]) -> set[str]:
-    left = set(digests)
-    for first in range(0, len(digests), _QUERY_BATCH):
-        among = files.c.digest.in_(digests[first : first + _QUERY_BATCH])
-        left.difference_update(connection.scalars(select(files.c.digest).where(among).distinct()))
-    return left
 
 
 def _insert_commit(connection: Connection, commit: Commit, added: Mapping[str, Blob]) -> None:
@@ -293,20 +277,19 @@ class StagingArea:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._next = folder, folder / "next"
-        self._file: BinaryIO | None = None
         self._hash = hashlib.sha256()
 
     def begin(self) -> None:
-        self._file, self._hash = self._next.open("wb"), hashlib.sha256()
+        self._next.touch()
+        self._hash = hashlib.sha256()
 
     def write(self, content: bytes) -> None:
-        assert self._file
-        self._file.write(content)
+        with self._next.open("ab") as file:
+            file.write(content)
         self._hash.update(content)
 
     def end(self) -> Blob:
         """Finish the current file. Uploads must leave some disk free, since deleting them writes to the database."""
-        self.close()
         disk = shutil.disk_usage(self.folder)
         if disk.free < min(disk.total // 50, _MAX_RESERVED_BYTES):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -315,10 +298,6 @@ class StagingArea:
     def adopt(self, file: Path) -> Blob:
         link_or_copy(file.resolve(), self._next)
         return self._seal(sha256_of(self._next))
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
 
     def _seal(self, digest: str) -> Blob:
         blob = Blob(digest, self._next.stat().st_size)
@@ -346,11 +325,9 @@ class BlobStore:
     def path(self, digest: str) -> Path:
         return self._blobs / digest[:2] / digest
 
-    @contextmanager
-    def pinned(self) -> Iterator[None]:
+    def pinned(self) -> AbstractContextManager[None]:
         """Keep garbage collection from running during the block."""
-        with _locked(self._lock, fcntl.LOCK_SH):
-            yield
+        return _locked(self._lock, fcntl.LOCK_SH)
 
     @contextmanager
     def staging(self) -> Iterator[StagingArea]:
@@ -360,11 +337,7 @@ class BlobStore:
             with self.pinned():
                 staged.folder.mkdir()
                 stack.enter_context(_locked(staged.folder / "lock", fcntl.LOCK_EX))
-            try:
-                yield staged
-            finally:
-                with suppress(OSError):  # flushing fails again on a full disk
-                    staged.close()
+            yield staged
 
     @contextmanager
     def storing(self, staged: StagingArea, blobs: Iterable[Blob]) -> Iterator[None]:

@@ -7,15 +7,13 @@ import binascii
 import json
 import re
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import ExitStack
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Body, Depends, Form, HTTPException, Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tunewright.service.api import (
     DEFAULT_NAMESPACE,
@@ -24,6 +22,7 @@ from tunewright.service.api import (
     Document,
     Invalid,
     Name,
+    check_storable,
     describe_error,
     error_response,
     handle_error,
@@ -93,6 +92,7 @@ async def _repository(kind: RepositoryKind, namespace: Name, name: RepositoryNam
 
 Store = Annotated[LocalDataStore, Depends(_local_store)]
 RepositoryInPath = Annotated[Repository, Depends(_repository)]
+StartingPoint = Annotated[Name, Body(embed=True, alias="startingPoint")]
 
 
 def timestamp(time: datetime) -> str:
@@ -209,35 +209,30 @@ def describe_paths(
     return JSONResponse([entries[path] for path in paths if path in entries])
 
 
-@router.get("/datasets" + _FILE, response_class=FileResponse)
-@router.head("/datasets" + _FILE, include_in_schema=False)
-def download_dataset_file(
-    store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
-) -> Response:
-    return _download(store, Repository("datasets", namespace, name), revision, path, request)
+def _add_download_route(kind: RepositoryKind, route: str, operation: str) -> None:
+    @router.get(route, response_class=FileResponse, name=operation)
+    @router.head(route, include_in_schema=False)
+    def download(
+        store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
+    ) -> Response:
+        repository = Repository(kind, namespace, name)
+        commit, tree = store.read(repository, revision, only=path)
+        if not tree:
+            missing = HubNotFound("Entry", f"hf://{repository.url}@{revision} has no file {path!r}.")
+            missing.headers["x-repo-commit"] = commit.id
+            raise missing
+        digest = tree[path].digest
+        headers = {"etag": f'"{digest}"', "x-repo-commit": commit.id, "cache-control": "no-cache", **_NOT_A_PAGE}
+        if headers["etag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        file, name = store.content(digest), path.rpartition("/")[2]
+        response = FileResponse(file, 200, headers, "application/octet-stream", filename=name, stat_result=file.stat())
+        response.chunk_size = 2**20
+        return response
 
 
-@router.get(_FILE, response_class=FileResponse)
-@router.head(_FILE, include_in_schema=False)
-def download_model_file(
-    store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
-) -> Response:
-    return _download(store, Repository("models", namespace, name), revision, path, request)
-
-
-def _download(store: Store, repository: Repository, revision: str, path: str, request: Request) -> Response:
-    commit, tree = store.read(repository, revision, only=path)
-    if not tree:
-        missing = HubNotFound("Entry", f"hf://{repository.url}@{revision} has no file {path!r}.")
-        missing.headers["x-repo-commit"] = commit.id
-        raise missing
-    headers = {"etag": f'"{tree[path].digest}"', "x-repo-commit": commit.id, "cache-control": "no-cache", **_NOT_A_PAGE}
-    if headers["etag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    file, name = store.content(tree[path]), path.rpartition("/")[2]
-    response = FileResponse(file, 200, headers, "application/octet-stream", filename=name, stat_result=file.stat())
-    response.chunk_size = 2**20
-    return response
+_add_download_route("datasets", f"/datasets{_FILE}", "download_dataset_file")
+_add_download_route("models", _FILE, "download_model_file")
 
 
 def _entries(tree: Mapping[str, Blob], commit: str) -> dict[str, dict[str, Any]]:
@@ -259,16 +254,8 @@ class RepositoryRequest(ApiModel):
         return Repository(kind, self.organization or DEFAULT_NAMESPACE, self.name)
 
 
-class BranchRequest(ApiModel):
-    start: Name = Field(MAIN, alias="startingPoint")
-
-
 class PreuploadFile(ApiModel):
     path: str
-
-
-class PreuploadFiles(ApiModel):
-    files: list[PreuploadFile]
 
 
 @router.post("/api/repos/create")
@@ -282,18 +269,16 @@ def create_repository(store: Store, wanted: RepositoryRequest) -> Response:
 
 @router.delete("/api/repos/delete")
 def delete_repository(store: Store, unwanted: RepositoryRequest) -> dict[str, str]:
-    with store.deleting() as connection:
-        local.get_commit(connection, unwanted.repository)
-        local.remove_history(connection, unwanted.repository)
+    store.remove(unwanted.repository)
     return {}
 
 
 @router.post(REPOSITORY + "/branch/{branch}")
 def create_branch(
-    store: Store, repository: RepositoryInPath, branch: Name, wanted: BranchRequest | None = None
+    store: Store, repository: RepositoryInPath, branch: Name, start: StartingPoint = MAIN
 ) -> dict[str, str]:
     with store.database.write() as connection:
-        origin = local.get_commit(connection, repository, wanted.start if wanted else MAIN)
+        origin = local.get_commit(connection, repository, start)
         if local.find_commit(connection, repository, branch_name(branch)):
             raise Conflict(f"hf://{repository.url} already has the branch {branch}.")
         local.start_branch(connection, repository, branch, origin)
@@ -304,9 +289,7 @@ def create_branch(
 def delete_branch(store: Store, repository: RepositoryInPath, branch: Name) -> dict[str, str]:
     if branch == MAIN:
         raise Invalid(f"{MAIN} goes only with its repository.", "path", "branch")
-    with store.deleting() as connection:
-        local.get_commit(connection, repository, branch_name(branch))
-        local.remove_history(connection, repository, branch)
+    store.remove(repository, branch)
     return {}
 
 
@@ -317,11 +300,13 @@ def validate_card() -> dict[str, str]:
 
 
 @router.post(REPOSITORY + "/preupload/{branch}")
-def preupload(store: Store, repository: RepositoryInPath, branch: Name, upload: PreuploadFiles) -> dict[str, Any]:
+def preupload(
+    store: Store, repository: RepositoryInPath, branch: Name, files: Annotated[list[PreuploadFile], Body(embed=True)]
+) -> dict[str, Any]:
     """Tell the client to send every file inline. Recent clients take `lfs` to mean Xet, and have no fallback."""
     _check_branch(store, repository, branch)
     verdict = {"uploadMode": "regular", "shouldIgnore": False}
-    return {"files": [{"path": checked_path(file.path), **verdict} for file in upload.files]}
+    return {"files": [{"path": checked_path(file.path), **verdict} for file in files]}
 
 
 @router.post(REPOSITORY + "/commit/{branch}", openapi_extra=_NDJSON)
@@ -330,9 +315,7 @@ async def commit(store: Store, repository: RepositoryInPath, branch: Name, reque
     if request.query_params.get("create_pr", "").lower() in ("1", "true"):
         raise Invalid("This store has no pull requests. Commit to a branch.", "query", "create_pr")
     await run_in_threadpool(_check_branch, store, repository, branch)
-    stack = ExitStack()
-    try:
-        staged = await run_in_threadpool(stack.enter_context, store.blobs.staging())
+    async with contextmanager_in_threadpool(store.blobs.staging()) as staged:
         reader, batch = CommitReader(staged), bytearray()
         async for chunk in request.stream():  # the last is empty
             batch += chunk
@@ -340,47 +323,12 @@ async def commit(store: Store, repository: RepositoryInPath, branch: Name, reque
                 await run_in_threadpool(reader.feed, bytes(batch))
                 batch.clear()
         made = await run_in_threadpool(lambda: store.commit(repository, branch, staged, reader.finish()))
-    finally:
-        await run_in_threadpool(stack.close)
     return {"success": True, "commitOid": made.id, "commitUrl": f"{repository.url}/commit/{made.id}"}
 
 
 def _check_branch(store: Store, repository: Repository, branch: str) -> None:
     with store.database.read() as connection:
         local.get_commit(connection, repository, branch_name(branch))
-
-
-class _Header(ApiModel):
-    summary: str = ""
-    parent: str | None = Field(None, alias="parentCommit")
-
-
-class _Path(BaseModel):
-    path: str
-
-
-class _File(_Path):
-    content: Literal[""]
-    encoding: Literal["base64"]
-
-
-class _HeaderLine(BaseModel):
-    key: Literal["header"]
-    value: _Header
-
-
-class _FileLine(BaseModel):
-    key: Literal["file"]
-    value: _File
-
-
-class _DeletionLine(BaseModel):
-    key: Literal["deletedFile", "deletedFolder"]
-    value: _Path
-
-
-_Line = _HeaderLine | _FileLine | _DeletionLine
-_LINE = TypeAdapter[_Line](Annotated[_Line, Field(discriminator="key")])
 
 
 class CommitReader:
@@ -406,7 +354,7 @@ class CommitReader:
                 place = self._state(data, place)
                 if len(self._line) > _MAX_LINE_BYTES:
                     raise ValueError(f"it has over {_MAX_LINE_BYTES:,} bytes besides a file's content")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise Invalid(f"Line {self._number} of the commit cannot be read: {error}.") from None
 
     def finish(self) -> CommitChanges:
@@ -464,23 +412,30 @@ class CommitReader:
 
     def _end_line(self) -> None:
         if self._line.strip():
-            self._take(_parse_line(self._line))
+            self._take(json.loads(self._line.decode()))
         self._line, self._string, self._depth, self._blob = bytearray(), slice(0, 0), 0, None
         self._number += 1
         if len(self._changes.added) > MAX_FILES or self._number > _MAX_LINES:
             raise TooManyFiles
 
-    def _take(self, line: _Line) -> None:
-        if isinstance(line, _HeaderLine):
-            self._changes.summary, self._changes.parent = line.value.summary[:1000], line.value.parent
-        elif line.key == "deletedFolder":
-            self._changes.deleted.add(checked_path(line.value.path.removesuffix("/")) + "/")
-        elif line.key == "deletedFile":
-            self._changes.deleted.add(checked_path(line.value.path))
-        elif self._blob:
-            self._changes.added[checked_path(line.value.path)] = self._blob
-        else:
-            raise ValueError("its content is missing")
+    def _take(self, line: Any) -> None:
+        match line:
+            case {"key": "header", "value": dict(header)}:
+                check_storable(header)
+                summary, parent = header.get("summary", ""), header.get("parentCommit")
+                if not (isinstance(summary, str) and isinstance(parent, str | None)):
+                    raise ValueError("its summary and parentCommit should be strings")
+                self._changes.summary, self._changes.parent = summary[:1000], parent
+            case {"key": "deletedFolder", "value": {"path": str(path)}}:
+                self._changes.deleted.add(checked_path(path.removesuffix("/")) + "/")
+            case {"key": "deletedFile", "value": {"path": str(path)}}:
+                self._changes.deleted.add(checked_path(path))
+            case {"key": "file", "value": {"path": str(path), "content": "", "encoding": "base64"}} if self._blob:
+                self._changes.added[checked_path(path)] = self._blob
+            case {"key": "file"}:
+                raise ValueError("a file needs a path, a content and the encoding base64")
+            case _:
+                raise ValueError(f"{line!a:.300} is not a valid header, file, deletedFile or deletedFolder")
 
 
 class _Base64:
@@ -508,11 +463,3 @@ def _matched(pattern: re.Pattern[bytes], data: bytes, place: int) -> bytes:
     found = pattern.match(data, place, place + _MAX_LINE_BYTES + 2)
     assert found
     return found[0]
-
-
-def _parse_line(line: bytearray) -> _Line:
-    try:
-        return _LINE.validate_json(line)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg'][:300]}".removeprefix(": ")) from None

@@ -25,6 +25,7 @@ from tunewright.inference.chat_worker import (
     CANCEL,
     WORKER_MESSAGE,
     Failure,
+    Finished,
     GenerateRequest,
     ModelFiles,
     TextDelta,
@@ -38,6 +39,7 @@ from tunewright.service.datastore.base import DamagedFile, DataStore, first_dama
 from tunewright.service.db import Database
 from tunewright.service.devices import CPU, Devices, confined_to
 from tunewright.service.entities import EntityStore
+from tunewright.service.openai.openai_schemas import GenerationError
 from tunewright.service.server import inheritable_variables
 from tunewright.service.tasks import PeriodicTask
 
@@ -59,8 +61,11 @@ class PendingRequest:
         self.prepare, self.abandoned = prepare, False
         self._loop, self._messages = asyncio.get_running_loop(), asyncio.Queue[WorkerMessage | Exception]()
 
-    async def next(self) -> WorkerMessage:
-        if isinstance(message := await self._messages.get(), Exception):
+    async def next(self) -> TextDelta | Finished:
+        message = await self._messages.get()
+        if isinstance(message, Failure):
+            raise GenerationError(message)
+        if isinstance(message, Exception):
             raise message
         return message
 
@@ -97,7 +102,7 @@ class InferenceQueue:
     def release_devices(self, devices: Sequence[str]) -> None:
         """Kill the worker if it is on one of these newly claimed devices, and wait until it has gone."""
         with self._worker_lock:
-            if (worker := self._worker) and worker.placement.device in devices:
+            if (worker := self._worker) and worker.device in devices:
                 worker.kill(_TAKEN)
 
     def submit(self, pending: PendingRequest) -> None:
@@ -148,19 +153,13 @@ class InferenceQueue:
             with self._database.write() as connection, self._worker_lock:
                 if self._stopping:
                     raise HTTPException(503, _STOPPING)
-                placement = self._best_placement(self._devices.free(connection))
+                free = self._devices.free(connection)
                 if not self._worker:
-                    self._worker = ChatWorker(placement)
+                    self._worker = ChatWorker(free)
                     return self._worker
-                if self._worker.placement == placement and self._worker.alive:
+                if self._worker.alive and self._worker.is_well_placed(free):
                     return self._worker
             self._unload()
-
-    def _best_placement(self, free: Sequence[str]) -> WorkerPlacement:
-        """Stay on the current device if it is free. Otherwise take the last free one, since jobs take the first."""
-        if self._worker and self._worker.placement.device in free:
-            return WorkerPlacement(self._worker.placement.device)
-        return WorkerPlacement(free[-1]) if free else WorkerPlacement(CPU, beside_training=True)
 
     def _unload(self) -> None:
         if worker := self._worker:
@@ -169,61 +168,57 @@ class InferenceQueue:
 
     def _watch(self) -> None:
         """Kill the worker if another server on this machine has claimed its device."""
-        if (worker := self._worker) and not worker.placement.beside_training:
+        if (worker := self._worker) and not worker.beside_training:
             with self._database.read() as connection:
                 free = self._devices.free(connection)
-            if worker.placement.device not in free:
+            if worker.device not in free:
                 worker.kill(_TAKEN)
 
 
-@dataclass(frozen=True)
-class WorkerPlacement:
-    device: str
-    beside_training: bool = False  # on the CPU, because jobs hold every device
+class ChatWorker(Child):
+    """The server's end of the child process that runs models. The child exits when the server does.
 
+    Only the thread that calls `generate` may `close` it.
+    """
 
-class ChatWorker:
-    """The server's end of the child process that runs models. The child exits when the server does."""
-
-    def __init__(self, placement: WorkerPlacement) -> None:
-        self.placement = placement
+    def __init__(self, free: Sequence[str]) -> None:
+        self.device = free[-1] if free else CPU  # jobs take the first free one
+        self.beside_training = not free
         self._stop_reason: str | None = None
-        flags = [BESIDE_TRAINING] if placement.beside_training else []
-        variables = inheritable_variables() | _QUIET_AND_OFFLINE | confined_to([placement.device])
-        self._child = Child("tunewright.inference.chat_worker", *flags, variables=variables)
+        flags = [BESIDE_TRAINING] if self.beside_training else []
+        variables = inheritable_variables() | _QUIET_AND_OFFLINE | confined_to([self.device])
+        super().__init__("tunewright.inference.chat_worker", *flags, variables=variables)
 
     @property
     def alive(self) -> bool:
-        return self._child.process.poll() is None
+        return self.process.poll() is None
+
+    def is_well_placed(self, free: Sequence[str]) -> bool:
+        """Return whether its device is still free or, if it runs beside training, jobs still hold every device."""
+        return not free if self.beside_training else self.device in free
 
     def generate(self, request: GenerateRequest, abandoned: Callable[[], bool]) -> Iterator[WorkerMessage]:
         """Yield text deltas, and then `Finished` or `Failure`. Read all of them before sending another request."""
-        self._child.send(request.model_dump(mode="json"))
-        for received in self._child:
+        self.send(request.model_dump(mode="json"))
+        for received in self:
             message = WORKER_MESSAGE.validate_python(received)
             yield message
             if not isinstance(message, TextDelta):
                 return
             if abandoned():
-                self._child.send(CANCEL)
-        yield self._explain_exit()
+                self.send(CANCEL)
+        status = self.process.wait()
+        how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"exited with {status}"
+        if self._stop_reason:
+            yield Failure(code="no_room", message=self._stop_reason)
+        else:
+            yield Failure(code="failure", message=f"The model's process {how}. The next request starts a new one.")
 
     def kill(self, reason: str) -> None:
         """Kill the child from any thread, and wait until its memory is free. An interrupted request gets `reason`."""
         self._stop_reason = self._stop_reason or reason
-        self._child.process.kill()
-        self._child.process.wait()
-
-    def close(self) -> None:
-        """Kill the child and close its pipes. Only the thread that calls `generate` may do this."""
-        self._child.close()
-
-    def _explain_exit(self) -> Failure:
-        status = self._child.process.wait()
-        if self._stop_reason:
-            return Failure(code="no_room", message=self._stop_reason)
-        how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"exited with {status}"
-        return Failure(code="failure", message=f"The model's process {how}. The next request starts a new one.")
+        self.process.kill()
+        self.process.wait()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import json
 import secrets
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -17,7 +17,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import Failure, Finished, GenerateRequest, TextDelta
+from tunewright.inference.chat_worker import GenerateRequest, TextDelta
 from tunewright.service.api import (
     Conflict,
     Described,
@@ -34,11 +34,12 @@ from tunewright.service.api import (
 )
 from tunewright.service.container import Services, ServicesDep
 from tunewright.service.db import DocumentTable, documents
+from tunewright.service.entities import Deleted
 from tunewright.service.openai import openai_schemas
 from tunewright.service.openai.inference import PendingRequest
 from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequest, OpenAiRoute, ToolCallParser
 
-router = APIRouter(prefix="/v1", tags=["InferenceQueue"], route_class=OpenAiRoute)
+router = APIRouter(prefix="/v1", tags=["Inference"], route_class=OpenAiRoute)
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _watchers = set[asyncio.Task[None]]()  # the loop keeps only weak references to its tasks
 Json = dict[str, Any]
@@ -106,7 +107,7 @@ class ResponseBuilder:
 
     async def begin(self) -> None:
         """Wait until the model has accepted the request, while a failure can still set the HTTP status."""
-        if isinstance(first := await self._next(), TextDelta):
+        if isinstance(first := await self._pending.next(), TextDelta):
             self._head["system_fingerprint"] = first.device
 
     async def whole(self) -> Json:
@@ -137,7 +138,7 @@ class ResponseBuilder:
             yield self._head | {"choices": [], "usage": self._usage}
 
     async def _text(self) -> AsyncIterator[str]:
-        while isinstance(message := await self._next(), TextDelta):
+        while isinstance(message := await self._pending.next(), TextDelta):
             yield self._parser.add(message.text)
         text, calls = self._parser.finish()
         # Mistral's template takes back only ids of nine letters and digits.
@@ -146,11 +147,6 @@ class ResponseBuilder:
         counts = message.model_dump(include={"prompt_tokens", "completion_tokens"})
         self._usage = counts | {"total_tokens": sum(counts.values())}
         yield text
-
-    async def _next(self) -> TextDelta | Finished:
-        if isinstance(message := await self._pending.next(), Failure):
-            raise openai_schemas.GenerationError(message)
-        return message
 
     def _with_choice(self, part: Json, reason: str | None = None) -> Json:
         return self._head | {"choices": [{"index": 0, **part, "logprobs": None, "finish_reason": reason}]}
@@ -194,26 +190,9 @@ def create_deployment_config(config: DeploymentConfig, services: ServicesDep) ->
         return _CONFIGS.add(connection, config).json_body()
 
 
-@deployment_router.get("/configs", openapi_extra=_LISTING.openapi)
-def list_deployment_configs(request: Request, services: ServicesDep) -> Json:
-    with services.database.read() as connection:
-        return _CONFIGS.page(connection, _LISTING.parse(request))
-
-
-@deployment_router.get("/configs/{namespace}/{name}")
-def get_deployment_config(full_name: Named, services: ServicesDep) -> Json:
-    with services.database.read() as connection:
-        return _CONFIGS.get(connection, full_name).json_body()
-
-
-@deployment_router.delete("/configs/{namespace}/{name}")
-def delete_deployment_config(full_name: Named, services: ServicesDep) -> Json:
-    return _delete(_CONFIGS, full_name, services)
-
-
 @deployment_router.post("/model-deployments")
 def create_deployment(deployment: Deployment, request: Request, services: ServicesDep) -> Json:
-    """Record a deployment. A config that is given by name is copied."""
+    """Record a deployment, which is `ready` once its model's files are here. A config given by name is copied."""
     with services.database.write() as connection:
         if _DEPLOYMENTS.find(connection, deployment.full_name):  # NVIDIA's flywheel looks for these words
             raise Conflict(f"This model deployment already exists: {deployment.full_name}.")
@@ -221,32 +200,6 @@ def create_deployment(deployment: Deployment, request: Request, services: Servic
             deployment.config = ServedModel(model=_CONFIGS.get(connection, deployment.config).model)
         _DEPLOYMENTS.add(connection, deployment)
     return _with_status(deployment.json_body(), request, services)
-
-
-@deployment_router.get("/model-deployments", openapi_extra=_LISTING.openapi)
-def list_deployments(request: Request, services: ServicesDep) -> Json:
-    with services.database.read() as connection:
-        page = _DEPLOYMENTS.page(connection, _LISTING.parse(request))
-    return page | {"data": [_with_status(deployment, request, services) for deployment in page["data"]]}
-
-
-@deployment_router.get("/model-deployments/{namespace}/{name}")
-def get_deployment(full_name: Named, request: Request, services: ServicesDep) -> Json:
-    """Return a deployment, which is `ready` once its model's files are here."""
-    with services.database.read() as connection:
-        deployment = _DEPLOYMENTS.get(connection, full_name)
-    return _with_status(deployment.json_body(), request, services)
-
-
-@deployment_router.delete("/model-deployments/{namespace}/{name}")
-def delete_deployment(full_name: Named, services: ServicesDep) -> Json:
-    return _delete(_DEPLOYMENTS, full_name, services)
-
-
-def _delete(kind: DocumentTable[Any], name: str, services: Services) -> Json:
-    with services.database.write() as connection:
-        kind.remove(connection, name)
-    return {"id": name, "message": f"The {kind.kind} is deleted.", "deleted_at": now().isoformat()}
 
 
 def _with_status(deployment: Json, request: Request, services: Services) -> Json:
@@ -259,3 +212,29 @@ def _with_status(deployment: Json, request: Request, services: Services) -> Json
         details = {"status": "pending" if later else "failed", "description": describe_error(error)}
     url, ready = str(request.base_url).rstrip("/"), details["status"] == "ready"
     return deployment | {"models": [model], "url": url, "deployed": ready, "status_details": details}
+
+
+def _add_routes(path: str, word: str, stored: DocumentTable[Any], show: Callable[..., Json]) -> None:
+    """Add the routes that list, get and delete one kind of object. `show` turns a stored one into its reply."""
+
+    @deployment_router.get(path, name=f"list_{word}s", openapi_extra=_LISTING.openapi)
+    def list_page(request: Request, services: ServicesDep) -> Json:
+        with services.database.read() as connection:
+            page = stored.page(connection, _LISTING.parse(request))
+        return page | {"data": [show(body, request, services) for body in page["data"]]}
+
+    @deployment_router.get(path + "/{namespace}/{name}", name=f"get_{word}")
+    def get(name: Named, request: Request, services: ServicesDep) -> Json:
+        with services.database.read() as connection:
+            found = stored.get(connection, name)
+        return show(found.json_body(), request, services)
+
+    @deployment_router.delete(path + "/{namespace}/{name}", name=f"delete_{word}")
+    def delete(name: Named, services: ServicesDep) -> Deleted:
+        with services.database.write() as connection:
+            stored.remove(connection, name)
+        return Deleted(id=name, message=f"The {stored.kind} is deleted.", deleted_at=now())
+
+
+_add_routes("/configs", "deployment_config", _CONFIGS, lambda config, request, services: config)
+_add_routes("/model-deployments", "deployment", _DEPLOYMENTS, _with_status)
