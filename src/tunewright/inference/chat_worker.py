@@ -18,8 +18,6 @@ from tunewright.runs.child import Channel, collect_less, connect_to_parent
 CANCEL = "cancel"  # sent in place of a request, to stop the one before it
 BESIDE_TRAINING = "--beside-training"
 
-FailureCode = Literal["invalid_request", "context_length_exceeded", "unusable_model", "no_room", "failure"]
-
 
 class ModelFiles(BaseModel):
     name: str  # what errors call the model
@@ -63,7 +61,7 @@ class Finished(BaseModel):
 
 
 class Failure(BaseModel):
-    code: FailureCode
+    code: Literal["invalid_request", "context_length_exceeded", "unusable_model", "no_room", "failure"]
     message: str
 
 

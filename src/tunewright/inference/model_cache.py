@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,7 +20,6 @@ from tunewright.data.supervision import Framing
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.inference.chat_worker import (
     Failure,
-    FailureCode,
     Finished,
     GenerateRequest,
     GenerationInput,
@@ -47,6 +47,10 @@ ModelVersion = tuple[Path, frozenset[tuple[str, int, int]]]
 
 class ContextTooLong(DataError):
     """The prompt and its answer would not fit."""
+
+
+class InsufficientMemory(RunError):
+    """The model does not fit in the memory that is free now."""
 
 
 class ChatEngine:
@@ -80,11 +84,9 @@ class ChatEngine:
         version, sampling = version_of(files.weights), question.sampling
         encoder = _encoder(version, files.template, json.dumps(question.template_args, sort_keys=True))
         prompt = _encode(encoder, question)
-        limits = (
-            [_max_new_tokens(prompt, sampling, encoder.context, "the model's context is")] if encoder.context else []
-        )
+        in_context = _max_new_tokens(prompt, sampling, encoder.context or sys.maxsize, "the model's context is")
         loaded = self._models.get(version)
-        limits.append(_max_new_tokens(prompt, sampling, self._models.max_tokens(loaded), "the free memory holds"))
+        in_memory = _max_new_tokens(prompt, sampling, self._models.max_tokens(loaded), "the free memory holds")
         sampler, tokens = Sampler(sampling.temperature, sampling.top_p, sampling.seed), list[int]()
         text = Transcript(encoder.decode, sampling.stop, [] if question.prompt is None else prompt.ids.tolist())
         reader = AnswerReader(encoder.framing if question.prompt is None else Framing())
@@ -99,7 +101,7 @@ class ChatEngine:
         batch = make_micro_batch([prompt], encoder.media)
         with lora.attached(loaded.model, *loaded.adapter(files.adapter)):
             send(TextDelta(text="", device=hardware.describe(loaded.model.device)))
-            loaded.model.follow(batch, min(limits), choose)
+            loaded.model.follow(batch, min(in_context, in_memory), choose)
         send(TextDelta(text=reader.add(text.finish()) + reader.finish()))
         ended = text.stopped or tokens[-1] in encoder.stop_ids
         return Finished(reason="stop" if ended else "length", prompt_tokens=len(prompt), completion_tokens=len(tokens))
@@ -142,20 +144,13 @@ def _failure_of(error: TunewrightError, files: ModelFiles) -> Failure:
     cause = str(error).removeprefix("lora.init: ").removeprefix("data.template: ").rstrip(".")
     for folder in filter(None, (files.adapter, files.weights)):
         cause = cause.replace(str(folder), files.name)
-    code: FailureCode
     if isinstance(error, ContextTooLong):
-        code = "context_length_exceeded"
-    elif isinstance(error, InsufficientMemory):
-        code = "no_room"
-    elif isinstance(error, DataError):
-        code, cause = "invalid_request", f"{files.name} cannot take this request: {cause}"
-    else:
-        code, cause = "unusable_model", f"{files.name} cannot answer: {cause}"
-    return Failure(code=code, message=f"{cause}.")
-
-
-class InsufficientMemory(RunError):
-    """The model does not fit in the memory that is free now."""
+        return Failure(code="context_length_exceeded", message=f"{cause}.")
+    if isinstance(error, InsufficientMemory):
+        return Failure(code="no_room", message=f"{cause}.")
+    if isinstance(error, DataError):
+        return Failure(code="invalid_request", message=f"{files.name} cannot take this request: {cause}.")
+    return Failure(code="unusable_model", message=f"{files.name} cannot answer: {cause}.")
 
 
 def version_of(folder: Path) -> ModelVersion:

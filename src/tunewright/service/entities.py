@@ -10,20 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import partial
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
 from sqlalchemy import ColumnElement, func, or_
 
 from tunewright.service.api import (
@@ -67,13 +58,8 @@ class Namespace(Document):
     """A namespace, which is stored as `default/ID`."""
 
     id: Name
-    name: Name = Field("", exclude=True)
+    name: Annotated[Name, Field(validation_alias="id", exclude=True)]
     namespace: Name = Field(DEFAULT_NAMESPACE, exclude=True)
-
-    @model_validator(mode="after")
-    def _named_by_id(self) -> Self:
-        self.name = self.id
-        return self
 
 
 class Project(Document):
@@ -268,32 +254,20 @@ def _in_range(parameter: str, path: list[str], value: str) -> Condition:
     return _columns[path[0]] >= moment if path[1] == "start" else _columns[path[0]] <= moment
 
 
-@dataclass(frozen=True)
 class EntityKind:
-    """How one kind of entity is stored, created, changed and listed."""
+    """How one kind of entity is stored, created, changed and listed. The options are those of `Listing`."""
 
-    stored: DocumentTable[Any]
-    new: type[Described]
-    change: type[Described]
-    listing: Listing
-
-    @property
-    def has_namespace(self) -> bool:
-        return self.stored.model is not Namespace
-
-    @property
-    def route(self) -> str:
-        return f"/v1/{self.stored.kind}s"
-
-
-def _kind(
-    model: type[Document], new: type[Described], change: type[Described], filters: Mapping[str, Filter], **options: Any
-) -> EntityKind:
-    common = {f"filter[{name}]": equal(_columns[name]) for name in ("name", "namespace", "project")}
-    sorts = {name: _columns[name] for name in ("created_at", "updated_at", "name")}
-    searching = partial(_search_condition, sorted({"id", *model.model_fields}))
-    listing = Listing({**common, **filters}, sorts, search=searching, **options)
-    return EntityKind(DocumentTable(model.__name__.lower(), model), new, change, listing)
+    def __init__(
+        self, model: type[Document], new: type, change: type, filters: Mapping[str, Filter], **options: Any
+    ) -> None:
+        self.stored: DocumentTable[Any] = DocumentTable(model.__name__.lower(), model)
+        self.new, self.change = new, change  # the schemas of POST and PATCH
+        self.has_namespace = model is not Namespace
+        self.route = f"/v1/{self.stored.kind}s"
+        common = {f"filter[{name}]": equal(_columns[name]) for name in ("name", "namespace", "project")}
+        sorts = {name: _columns[name] for name in ("created_at", "updated_at", "name")}
+        searching = partial(_search_condition, sorted({"id", *model.model_fields}))
+        self.listing = Listing({**common, **filters}, sorts, search=searching, **options)
 
 
 def _text(*path: str) -> ColumnElement[str]:
@@ -319,11 +293,11 @@ _MODEL_FILTERS = {
     "filter[created_at][lte]": Filter(End, lambda moment: _columns.created_at <= moment),
 }
 
-NAMESPACES = _kind(Namespace, NewNamespace, Described, {"filter[namespace]": equal(_columns.name)})
-PROJECTS = _kind(Project, NewEntity, Described, {})
-DATASETS = _kind(Dataset, NewDataset, DatasetChange, {})
+NAMESPACES = EntityKind(Namespace, NewNamespace, Described, {"filter[namespace]": equal(_columns.name)})
+PROJECTS = EntityKind(Project, NewEntity, Described, {})
+DATASETS = EntityKind(Dataset, NewDataset, DatasetChange, {})
 # OpenAI's clients read one page, and look there for the model that they have just trained.
-MODELS = _kind(Model, NewModel, ModelChange, _MODEL_FILTERS, page_size=1000, descending=True)
+MODELS = EntityKind(Model, NewModel, ModelChange, _MODEL_FILTERS, page_size=1000, descending=True)
 KINDS = (NAMESPACES, PROJECTS, DATASETS, MODELS)
 
 

@@ -53,6 +53,21 @@ def test_a_targets_life(api, sdk, space):
     assert (api.home / "models/filled/model.safetensors").exists()
 
 
+def test_no_reply_shows_a_targets_private_fields(api, space):
+    name, query = {"name": "x", "namespace": space}, {"filter[namespace]": space}
+    replies = []
+    for route, body in ((TARGETS, TARGET), (CONFIGS, CONFIG | {"target": f"{space}/x"})):
+        item = f"{route}/{space}/x"
+        replies += [
+            api.post(route, json=body | name),
+            api.get(route, params=query),
+            api.get(item),
+            api.patch(item, json={}),
+        ]
+    for reply in replies:
+        assert '"model_path"' in reply.text and '"source"' not in reply.text and '"download"' not in reply.text
+
+
 def test_a_configs_life(api, sdk, space):
     configs, name = sdk(api.url).customization.configs, "llama@v1.0.0+A100"
     terms = [{"match_expressions": [{"key": "gpu", "operator": "In", "values": ["a100"]}]}]

@@ -102,6 +102,8 @@ def test_a_damaged_commit_is_refused_or_read_as_json_reads_it():
         (b"[" * 100_000, "Line 1"),
         (line("header", summary="a" * 300_000), "over 262,144 bytes"),
         (line("header", summary="\0"), "NUL"),
+        (line("header", parentCommit=1), "should be strings"),
+        (line("deletedFile", path=1), "not a valid header"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

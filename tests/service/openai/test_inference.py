@@ -385,6 +385,10 @@ def test_hanging_up_stops_an_answer_that_is_not_streamed(api, client, endless):
     assert client.completions.create(**endless | {"max_tokens": 2}, timeout=60).usage.completion_tokens == 2
 
 
+def test_the_openapi_document_lists_the_routes_under_inference(api):
+    assert api.get("/openapi.json").json()["paths"]["/v1/chat/completions"]["post"]["tags"] == ["Inference"]
+
+
 def models_process(server=None):
     found = []
     for child in psutil.Process(server).children():

@@ -183,7 +183,7 @@ def _schedule_removal(connection: Connection, target: TargetRecord) -> None:
     LEFTOVERS.add(connection, Leftover(name=target.download, target=target.full_name))
 
 
-def precedence(target: Target) -> tuple[Any, ...]:
+def _precedence(target: Target) -> tuple[Any, ...]:
     """Return a sort key. Among the targets of one base model, its name stands for the first."""
     return not target.enabled, target.created_at, target.name
 
@@ -194,7 +194,7 @@ def _named_target(connection: Connection, name: str) -> TargetRecord:
     alike = TARGETS.all(connection, documents.c.body["base_model"].as_string() == qualified(name))
     if not alike:
         raise NotFound(f"There is no target {qualified(name)}. GET /v1/customization/targets lists them.")
-    return min(alike, key=precedence)
+    return min(alike, key=_precedence)
 
 
 def _named_config(connection: Connection, name: str) -> Config:
@@ -263,8 +263,8 @@ def _declare_configs(catalogue: Catalogue, connection: Connection, declared: Cat
                 CONFIGS.replace(connection, config)
 
 
-class _DownloadCancelled(Exception):
-    """The target was disabled, changed or deleted."""
+class _DownloadCancelled(BaseException):
+    """The target was disabled, changed or deleted. As with asyncio's cancellation, this is not caught as a failure."""
 
 
 class Downloads:
@@ -319,8 +319,6 @@ class Downloads:
         """Download the target, and return the changes to make to its record."""
         try:
             return self._fetch(target)
-        except _DownloadCancelled:
-            raise
         except Exception as error:
             cause = describe_error(error)
             if is_transient(error):
@@ -407,7 +405,7 @@ class TargetRegistrar:
 
 def _model_names(targets: list[TargetRecord]) -> dict[str, TargetRecord]:
     """Name each ready target by its base model if that name stands for it, and otherwise by its own name."""
-    meant = {target.base_model: target for target in sorted(targets, key=precedence, reverse=True)}
+    meant = {target.base_model: target for target in sorted(targets, key=_precedence, reverse=True)}
     meant |= {target.full_name: target for target in targets}
     ready = (target for target in targets if target.status == "ready")
     return {one.base_model if meant[one.base_model] is one else one.full_name: one for one in ready}

@@ -320,19 +320,57 @@ class CatalogueFile:
     hub: HubAccess = field(default_factory=HubAccess)
     ignored: list[str] = field(default_factory=list)  # the places of unknown keys
 
+    def add_models(self, models: Any) -> None:
+        """Read the format of Customizer 25.04, in which one entry is both a target and its config."""
+        if not isinstance(models, dict):
+            raise SpecError(f"{_MODELS} should map each model's name to its settings.")
+        for key, given in models.items():
+            if not (isinstance(key, str) and isinstance(given, dict)):
+                raise SpecError(f"{key} should be a model's name with its settings, or one of {', '.join(_SECTIONS)}.")
+            entry = _with_name(key, given)
+            shared = {"micro_batch_size": entry.pop("micro_batch_size", 1)}
+            if isinstance(options := entry.get("training_options"), list):
+                entry["training_options"] = [shared | one if isinstance(one, dict) else one for one in options]
+            target = _validate_entry(NewTarget, _TARGET_DEFAULTS | entry, key)
+            config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
+            self.targets.append(target)
+            self.configs.append(config)
+            others = {name: value for name, value in entry.items() if name not in NewTarget.model_fields}
+            self.ignored += _unknown_keys(config, others, key)
+
+    def add_targets(self, content: Any) -> None:
+        section = self._entry(_Targets, content, _TARGETS)
+        self.override_targets, self.hub = section.override, section.hub
+        for key, entry in (section.targets or {}).items():
+            self.targets.append(self._entry(NewTarget, _TARGET_DEFAULTS | _with_name(key, entry), key))
+
+    def add_templates(self, content: Any) -> None:
+        section = self._entry(_Templates, content, _TEMPLATES)
+        self.override_configs = section.override
+        for key, entry in (section.templates or {}).items():
+            self.configs.append(config := self._entry(NewConfig, _with_name(key, entry), key))
+            if not isinstance(config.target, str):
+                raise SpecError(f"{key}: target should be the name of one of {_TARGETS}.")
+
+    def _entry(self, kind: type[ModelT], given: Any, place: str) -> ModelT:
+        checked = _validate_entry(kind, given, place)
+        self.ignored += _unknown_keys(checked, given, place)
+        return checked
+
 
 def read_catalogue(text: str | bytes) -> CatalogueFile:
     """Parse a map of models, the keys of NVIDIA's ConfigMap, or manifests that include it. Raises `SpecError`."""
     if len(text) > MAX_CATALOGUE_BYTES:
         raise SpecError("A catalogue may have at most 1 MiB.")
     declared = CatalogueFile()
+    readers = {_MODELS: declared.add_models, _TARGETS: declared.add_targets, _TEMPLATES: declared.add_templates}
     sections = [found for document in parse_yaml(text, "It") for found in _sections(document)]
     if not sections:
         raise SpecError(f"It holds no catalogue. That is a map of models, or has any of {', '.join(_SECTIONS)}.")
     for key, content in sections:
         if isinstance(content, str):
             content = next(iter(parse_yaml(content, f"The text of {key}")), None)
-        {_MODELS: _read_models, _TARGETS: _read_targets, _TEMPLATES: _read_templates}[key](declared, content or {})
+        readers[key](content or {})
     for kind, objects in (("target", declared.targets), ("config", declared.configs)):
         if twice := _first_repeated(f"{one.namespace}/{one.name}" for one in objects):
             raise SpecError(f"It has the {kind} {twice} twice.")
@@ -342,18 +380,16 @@ def read_catalogue(text: str | bytes) -> CatalogueFile:
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """Refuse repeated keys, which would drop an entry, and aliases that expand to a vast or endless tree."""
-        pending = [node]
-        for _ in range(_MAX_YAML_VALUES):
-            if not pending:
-                return super().construct_document(node)
-            if isinstance(one := pending.pop(), yaml.MappingNode):
+        nodes = [node]
+        for one in nodes:  # the list grows as it is read
+            if isinstance(one, yaml.MappingNode):
                 _check_keys(one)
-                pending += [part for pair in one.value for part in pair]
+                nodes += [part for pair in one.value for part in pair]
             elif isinstance(one, yaml.SequenceNode):
-                pending += one.value
-            if len(pending) > _MAX_YAML_VALUES:
-                break
-        raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
+                nodes += one.value
+            if len(nodes) > _MAX_YAML_VALUES:
+                raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
+        return super().construct_document(node)
 
 
 def _check_keys(mapping: yaml.MappingNode) -> None:
@@ -388,51 +424,10 @@ def _sections(document: Any) -> Iterator[tuple[str, Any]]:
     yield from ((key, document[key]) for key in _SECTIONS if isinstance(document, dict) and key in document)
 
 
-def _read_models(declared: CatalogueFile, models: Any) -> None:
-    """Read the format of Customizer 25.04, in which one entry is both a target and its config."""
-    if not isinstance(models, dict):
-        raise SpecError(f"{_MODELS} should map each model's name to its settings.")
-    for key, given in models.items():
-        if not (isinstance(key, str) and isinstance(given, dict)):
-            raise SpecError(f"{key} should be a model's name with its settings, or one of {', '.join(_SECTIONS)}.")
-        entry = _with_name(key, given)
-        shared = {"micro_batch_size": entry.pop("micro_batch_size", 1)}
-        if isinstance(options := entry.get("training_options"), list):
-            entry["training_options"] = [shared | one if isinstance(one, dict) else one for one in options]
-        target = _validate_entry(NewTarget, _TARGET_DEFAULTS | entry, key)
-        config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
-        declared.targets.append(target)
-        declared.configs.append(config)
-        others = {name: value for name, value in entry.items() if name not in NewTarget.model_fields}
-        declared.ignored += _unknown_keys(config, others, key)
-
-
-def _read_targets(declared: CatalogueFile, content: Any) -> None:
-    section = _read_entry(declared, _Targets, content, _TARGETS)
-    declared.override_targets, declared.hub = section.override, section.hub
-    for key, entry in (section.targets or {}).items():
-        declared.targets.append(_read_entry(declared, NewTarget, _TARGET_DEFAULTS | _with_name(key, entry), key))
-
-
-def _read_templates(declared: CatalogueFile, content: Any) -> None:
-    section = _read_entry(declared, _Templates, content, _TEMPLATES)
-    declared.override_configs = section.override
-    for key, entry in (section.templates or {}).items():
-        declared.configs.append(config := _read_entry(declared, NewConfig, _with_name(key, entry), key))
-        if not isinstance(config.target, str):
-            raise SpecError(f"{key}: target should be the name of one of {_TARGETS}.")
-
-
 def _with_name(key: str, entry: dict[str, Any]) -> dict[str, Any]:
     namespace, _, name = qualified(key).partition("/")
     given = {field: value for field, value in entry.items() if value is not None and field != "version"}
     return {"namespace": namespace, "name": name} | given
-
-
-def _read_entry(declared: CatalogueFile, kind: type[ModelT], given: Any, place: str) -> ModelT:
-    checked = _validate_entry(kind, given, place)
-    declared.ignored += _unknown_keys(checked, given, place)
-    return checked
 
 
 def _validate_entry(kind: type[ModelT], given: Any, place: str) -> ModelT:

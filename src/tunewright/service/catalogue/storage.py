@@ -52,7 +52,6 @@ _UNTRAINABLE = {
 }
 _HASH_WHOLE_UP_TO = 2 * 2**30  # bytes of weights
 _SAMPLE, _MAX_HEADER_BYTES = 1024, 2**27
-_TEMPLATE_KEY = "chat_template"  # which older checkpoints keep in their tokenizer's or processor's config
 _VOCABULARY = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _PARTS = {  # by their names in a model's custom fields: what each is called, and its files
     "base_tensors": ("weights", (WEIGHT_FILES,)),
@@ -158,7 +157,6 @@ def model_path(target: NewTarget) -> str:
 
 
 def _no_source_message(target: TargetRecord, problem: str) -> str:
-    """Explain why a target that cannot be downloaded has no files."""
     folder = Path("HOME", "models", target.source.folder)
     if (target.model_uri or "").startswith("ngc://"):
         return (
@@ -322,8 +320,6 @@ def folder_problem(folder: Path) -> str | None:
 
 
 def _listing_problem(names: set[str]) -> str | None:
-    """Check the names of a model's files."""
-
     def has(*patterns: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
@@ -422,7 +418,7 @@ def _content(file: Path, part: str) -> Iterator[bytes]:
             yield hashlib.file_digest(stream, "sha256").digest()
         return
     settings = read_json(file)
-    template = settings.pop(_TEMPLATE_KEY, None)
+    template = settings.pop("chat_template", None)  # older checkpoints keep it in a tokenizer's or processor's config
     settings.pop("transformers_version", None)
     if meant := template if part == "base_template" else settings:
         yield json.dumps(meant, sort_keys=True).encode()

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from tunewright.config.hub import WEIGHT_FILES
 from tunewright.errors import RunError
-from tunewright.service.api import NAME, Invalid, NotFound
+from tunewright.service.api import NAME, Invalid, Name, NotFound
 
 MAIN = "main"
 MAX_FILES = 100_000  # in a revision
@@ -75,8 +75,8 @@ class TooManyFiles(HTTPException):
 @dataclass(frozen=True)
 class Repository:
     kind: RepositoryKind
-    namespace: str
-    name: str
+    namespace: Name
+    name: RepositoryName
 
     @property
     def id(self) -> str:
@@ -199,7 +199,7 @@ def sha256_of(file: Path) -> str:
 
 @lru_cache(2**14)
 def _remembered(*identity: int) -> list[str]:
-    """Return the cache slot for one version of a file."""
+    """Return the list, empty at first, that keeps the digest of one version of a file."""
     return []
 
 

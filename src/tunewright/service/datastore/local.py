@@ -191,6 +191,14 @@ class Commit:
     created_at: datetime
 
 
+@dataclass
+class CommitChanges:
+    deleted: set[str] = field(default_factory=set)  # before any are added; a folder ends in /
+    added: dict[str, Blob] = field(default_factory=dict)
+    summary: str = ""
+    parent: str | None = None
+
+
 def find_commit(connection: Connection, repository: Repository, revision: str = MAIN) -> Commit | None:
     column = commits.c.id if COMMIT_ID.fullmatch(revision) else commits.c.branch
     matching = select(commits).where(commits.c.repository == repository.key, column == revision)
@@ -381,13 +389,3 @@ def _locked(path: Path, how: int) -> Iterator[None]:
     with path.open("a+b") as file:
         fcntl.flock(file, how)
         yield
-
-
-@dataclass
-class CommitChanges:
-    """What one commit deletes and adds."""
-
-    deleted: set[str] = field(default_factory=set)  # before any are added; a folder ends in /
-    added: dict[str, Blob] = field(default_factory=dict)
-    summary: str = ""
-    parent: str | None = None

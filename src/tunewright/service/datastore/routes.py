@@ -54,8 +54,7 @@ _NDJSON = {"requestBody": {"content": {"application/octet-stream": {"schema": {"
 # These are for reading a commit.
 _MAX_LINE_BYTES = 2**18  # without its content
 _MAX_LINES = 2 * MAX_FILES + 3  # a header, and every file of a revision replaced by another
-_BETWEEN_STRINGS = re.compile(rb'[^"\n]*')
-_IN_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\n]+|\n', re.DOTALL)  # a string, text between strings, or a line's end
 _HALF_AN_ESCAPE = re.compile(rb"\\(u[0-9A-Fa-f]{0,3})?\Z")
 
 
@@ -86,12 +85,8 @@ async def _local_store(services: ServicesDep) -> LocalDataStore:
     return services.data_store
 
 
-async def _repository(kind: RepositoryKind, namespace: Name, name: RepositoryName) -> Repository:
-    return Repository(kind, namespace, name)
-
-
 Store = Annotated[LocalDataStore, Depends(_local_store)]
-RepositoryInPath = Annotated[Repository, Depends(_repository)]
+RepositoryInPath = Annotated[Repository, Depends()]
 StartingPoint = Annotated[Name, Body(embed=True, alias="startingPoint")]
 
 
@@ -340,75 +335,79 @@ class CommitReader:
 
     def __init__(self, staged: StagingArea) -> None:
         self._staged, self._changes = staged, CommitChanges()
-        self._state: Callable[[bytes, int], int] = self._between_strings  # reads from a place, and says how far
-        self._waiting = b""  # the start of an escape
+        self._waiting = b""  # the start of a string or an escape, which the next chunk continues
         self._line, self._number, self._depth = bytearray(), 1, 0
         self._string = slice(0, 0)  # the line's latest
-        self._content: _Base64 | None = None
+        self._in_content = False
+        self._undecoded = b""
         self._blob: Blob | None = None
 
     def feed(self, chunk: bytes) -> None:
         data, self._waiting, place = self._waiting + chunk, b"", 0
         try:
             while place < len(data):
-                place = self._state(data, place)
-                if len(self._line) > _MAX_LINE_BYTES:
+                place = self._read_content(data, place) if self._in_content else self._read_token(data, place)
+                if len(self._line) + len(self._waiting) > _MAX_LINE_BYTES:
                     raise ValueError(f"it has over {_MAX_LINE_BYTES:,} bytes besides a file's content")
         except (ValueError, RecursionError) as error:
             raise Invalid(f"Line {self._number} of the commit cannot be read: {error}.") from None
 
     def finish(self) -> CommitChanges:
-        if self._state != self._between_strings:
+        if self._in_content or self._waiting:
             raise Invalid(f"The commit breaks off in line {self._number}.")
         self.feed(b"\n")
         return self._changes
 
-    def _between_strings(self, data: bytes, place: int) -> int:
-        text = _matched(_BETWEEN_STRINGS, data, place)
-        self._line += text
-        self._depth += text.count(b"{") - text.count(b"}")
-        place += len(text)
-        if place == len(data):
-            return place
-        if data.startswith(b"\n", place):
-            self._end_line()
-        elif self._content_follows():
+    def _read_token(self, data: bytes, place: int) -> int:
+        """Read one token, or the quote that opens a file's content, and return the place after it."""
+        is_string = data.startswith(b'"', place)
+        if is_string and self._content_follows():
             if self._blob:
                 raise ValueError("it has two contents")
             self._staged.begin()
             self._line += b'""'
-            self._string, self._content, self._state = slice(0, 0), _Base64(), self._in_content
+            self._in_content = True
+            return place + 1
+        if not (token := _TOKEN.match(data, place)):
+            self._waiting = data[place:]
+            return len(data)
+        self._line += token[0]
+        if is_string:
+            self._string = slice(len(self._line) - len(token[0]), len(self._line))
+        elif token[0] == b"\n":
+            self._end_line()
         else:
-            self._string, self._state = slice(len(self._line), None), self._in_string
-            self._line += b'"'
-        return place + 1
+            self._depth += token[0].count(b"{") - token[0].count(b"}")
+        return token.end()
 
     def _content_follows(self) -> bool:
         after_key = self._depth == 2 and self._line[self._string.stop :].strip() == b":"
         return after_key and json.loads(self._line[self._string]) == "content"
 
-    def _in_string(self, data: bytes, place: int) -> int:
-        text = _matched(_IN_STRING, data, place)
-        self._line += text
-        place += len(text)
-        if not data.startswith(b'"', place):
-            self._waiting = data[place:]
-            return len(data)
-        self._line += b'"'
-        self._string, self._state = slice(self._string.start, len(self._line)), self._between_strings
-        return place + 1
-
-    def _in_content(self, data: bytes, place: int) -> int:
+    def _read_content(self, data: bytes, place: int) -> int:
         """Decode base64 up to the next quote, which must end it."""
-        assert self._content
         if (end := data.find(b'"', place)) < 0:
             half = _HALF_AN_ESCAPE.search(data, max(place, len(data) - 5))
             self._waiting = half[0] if half else b""
-            self._staged.write(self._content.decode(data[place : len(data) - len(self._waiting)]))
+            self._staged.write(self._decode(data[place : len(data) - len(self._waiting)], last=False))
             return len(data)
-        self._staged.write(self._content.decode(data[place:end], last=True))
-        self._blob, self._state = self._staged.end(), self._between_strings
+        self._staged.write(self._decode(data[place:end], last=True))
+        self._blob, self._in_content = self._staged.end(), False
         return end + 1
+
+    def _decode(self, text: bytes, last: bool) -> bytes:
+        """Decode a piece of a JSON string. The latest group of four is held back, as only the last may be padded."""
+        try:
+            if b"\\" in text:
+                text = json.loads(b'"%b"' % text).encode().translate(None, b"\r\n")
+            text = self._undecoded + text
+            end = len(text) if last else max(len(text) - 1, 0) // 4 * 4
+            content, self._undecoded = binascii.a2b_base64(text[:end], strict_mode=True), text[end:]
+            if end != (len(content) + 2) // 3 * 4 or (len(content) % 3 and not last):
+                raise ValueError
+        except ValueError:
+            raise ValueError("its content is not base64, the only encoding taken") from None
+        return content
 
     def _end_line(self) -> None:
         if self._line.strip():
@@ -436,30 +435,3 @@ class CommitReader:
                 raise ValueError("a file needs a path, a content and the encoding base64")
             case _:
                 raise ValueError(f"{line!a:.300} is not a valid header, file, deletedFile or deletedFolder")
-
-
-class _Base64:
-    """Decodes base64 from inside a JSON string, given in pieces that do not split an escape."""
-
-    def __init__(self) -> None:
-        self._rest, self._padded = b"", False
-
-    def decode(self, text: bytes, last: bool = False) -> bytes:
-        try:
-            if b"\\" in text:
-                text = json.loads(b'"%b"' % text).encode().translate(None, b"\r\n")
-            text = self._rest + text
-            whole = len(text) if last else len(text) // 4 * 4
-            content, self._rest = binascii.a2b_base64(text[:whole], strict_mode=True), text[whole:]
-            if whole and (self._padded or whole != (len(content) + 2) // 3 * 4):
-                raise ValueError
-        except ValueError:
-            raise ValueError("its content is not base64, the only encoding taken") from None
-        self._padded |= len(content) % 3 > 0
-        return content
-
-
-def _matched(pattern: re.Pattern[bytes], data: bytes, place: int) -> bytes:
-    found = pattern.match(data, place, place + _MAX_LINE_BYTES + 2)
-    assert found
-    return found[0]

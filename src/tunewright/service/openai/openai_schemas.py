@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StrictB
 from starlette.exceptions import HTTPException
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import Failure, FailureCode, GenerationInput, SamplingParams
+from tunewright.inference.chat_worker import Failure, GenerationInput, SamplingParams
 from tunewright.service.api import ApiModel, Invalid
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -41,7 +41,6 @@ _RESERVED_TEMPLATE_ARGS = ("messages", "tools", "documents", "add_generation_pro
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_ .-]{0,100}$")]  # so that it cannot hold a control token
-_STATUS: dict[FailureCode, int] = {"no_room": 503, "failure": 503}
 _CODES = {404: "model_not_found", 409: "model_not_ready", 429: "too_many_requests", 503: "unavailable"}
 _OPENERS = ("<tool_call>", "<TOOLCALL>", "[TOOL_CALLS]", "<|python_tag|>")
 _END_THINK = "</think>"
@@ -102,9 +101,8 @@ class _GenerationParameters(ApiModel):
         return given
 
     def _sampling(self, max_tokens: int | None) -> SamplingParams:
-        return SamplingParams(
-            max_tokens=max_tokens, **self.model_dump(include={"temperature", "top_p", "seed", "stop"})
-        )
+        shared = self.model_dump(include={"temperature", "top_p", "seed", "stop"})
+        return SamplingParams(max_tokens=max_tokens, **shared)
 
 
 class CompletionRequest(_GenerationParameters):
@@ -144,7 +142,7 @@ class ChatRequest(_GenerationParameters):
 
 class GenerationError(HTTPException):
     def __init__(self, failure: Failure) -> None:
-        status = _STATUS.get(failure.code, 400)
+        status = 503 if failure.code in ("no_room", "failure") else 400
         super().__init__(status, failure.message, {"retry-after": "5"} if status == 503 else None)
         self.code = failure.code
 
@@ -242,18 +240,14 @@ class ToolCallParser:
     def _arguments(self, function: str, body: str) -> dict[str, Any]:
         if _PARAMETER.sub("", body).strip():
             raise ValueError("not parameters")
-        return {name: _typed(text, self._type(function, name)) for name, text in _PARAMETER.findall(body)}
+        return {name: self._typed(function, name, text) for name, text in _PARAMETER.findall(body)}
 
-    def _type(self, function: str, parameter: str) -> Any:
+    def _typed(self, function: str, parameter: str, text: str) -> Any:
+        """Convert an XML parameter by its schema, which alone tells "7" from 7. Templates print Python's True."""
         with suppress(KeyError, TypeError):
-            return self._functions[function]["parameters"]["properties"][parameter]["type"]
-        return None
-
-
-def _typed(text: str, kind: Any) -> Any:
-    """Convert an XML parameter by its schema, which alone tells "7" from 7. Templates print Python's True."""
-    if kind == "string" or (isinstance(kind, list) and "string" in kind):
+            kind = self._functions[function]["parameters"]["properties"][parameter]["type"]
+            if kind == "string" or (isinstance(kind, list) and "string" in kind):
+                return text
+        with suppress(ValueError):
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         return text
-    with suppress(ValueError):
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    return text

@@ -41,7 +41,6 @@ from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequ
 
 router = APIRouter(prefix="/v1", tags=["Inference"], route_class=OpenAiRoute)
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-_watchers = set[asyncio.Task[None]]()  # the loop keeps only weak references to its tasks
 Json = dict[str, Any]
 _EVENT_BYTES = 512
 deployment_router = APIRouter(prefix="/v1/deployment", tags=["Deployments"])
@@ -81,9 +80,7 @@ async def _answer(asked: ChatRequest | CompletionRequest, request: Request, serv
             pass
         services.inference.abandon(pending)
 
-    watcher = asyncio.create_task(abandon_on_disconnect())
-    _watchers.add(watcher)
-    watcher.add_done_callback(_watchers.discard)
+    request.state.watcher = asyncio.create_task(abandon_on_disconnect())  # the loop keeps only a weak reference
     builder = ResponseBuilder(asked, pending)
     await builder.begin()
     if asked.stream:
