@@ -3,9 +3,9 @@
 A target is a base model's weights, and a config says how it may be trained. Nothing here touches a file or the network.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
@@ -36,7 +36,6 @@ Address = Annotated[str, Field(max_length=1000)]
 Endpoint = Annotated[Address, Field(pattern=r"^(https?://[^\s@?#]+)?$")]  # it is shown, so it has no password
 # With a discriminator, validation errors mention only the alternative that was given.
 _NAME_OR_OBJECT = Discriminator(lambda given: "name" if isinstance(given, str) else "object")
-ApiModelT = TypeVar("ApiModelT", bound=ApiModel)
 ModelT = TypeVar("ModelT", bound=BaseModel)
 _MODELS, _TARGETS, _TEMPLATES = _SECTIONS = "models", "customizationTargets", "customizationConfigTemplates"
 MAX_CATALOGUE_BYTES, _MAX_YAML_VALUES = 2**20, 200_000  # a ConfigMap holds 1 MiB
@@ -127,12 +126,13 @@ class TrainingOption(OptionTypes):
         return self
 
 
+def _first_repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
 def _distinct(options: list[TrainingOption]) -> list[TrainingOption]:
-    seen = set()
-    for option in options:
-        if option.types in seen:
-            raise ValueError(f"there are two training options for {option.types}")
-        seen.add(option.types)
+    if twice := _first_repeated(option.types for option in options):
+        raise ValueError(f"there are two training options for {twice}")
     return options
 
 
@@ -170,14 +170,17 @@ class Target(TargetFields, Document):
     status_detail: str | None = Field(None, description="A download's progress, or why it failed and the remedy.")
 
 
-class ConfigFields(Described):
-    max_seq_length: Count
-    training_options: Annotated[list[TrainingOption], Field(min_length=1), AfterValidator(_distinct)]
+class _OptionalConfigFields(Described):
     training_precision: Precision | None = None
     prompt_template: str | None = None
     chat_prompt_template: str | None = None
     dataset_schemas: list[dict[str, Any]] | None = None
     pod_spec: PodSpec | None = None
+
+
+class ConfigFields(_OptionalConfigFields):
+    max_seq_length: Count
+    training_options: Annotated[list[TrainingOption], Field(min_length=1), AfterValidator(_distinct)]
 
 
 class NewConfig(ConfigFields):
@@ -215,9 +218,6 @@ class TargetRecord(Target):
     download: str  # the name of its download folder, which changes when the source does
     cached: str | None = None  # its folder in the hub's cache, which is not ours
 
-    def public(self) -> dict[str, Any]:
-        return {key: value for key, value in self.json_body().items() if key in Target.model_fields}
-
 
 class _Patch(Described):
     """The body of a PATCH. A field that is left out stays as it is, and null clears one."""
@@ -254,16 +254,11 @@ class OptionChanges(OptionTypes):
     use_sequence_parallel: bool | None = None
 
 
-class ConfigChanges(_Patch):
+class ConfigChanges(_Patch, _OptionalConfigFields):
     max_seq_length: Count | None = None
     training_options: list[OptionChanges] | None = None
     add_training_options: list[TrainingOption] | None = None
     remove_training_options: list[OptionTypes] | None = None
-    training_precision: Precision | None = None
-    prompt_template: str | None = None
-    chat_prompt_template: str | None = None
-    dataset_schemas: list[dict[str, Any]] | None = None
-    pod_spec: PodSpec | None = None
 
 
 def changed_config(config: Config, changes: ConfigChanges) -> tuple[Config, list[str]]:
@@ -288,7 +283,7 @@ def changed_config(config: Config, changes: ConfigChanges) -> tuple[Config, list
     return validated(Config, old | given), warnings
 
 
-def validated(kind: type[ApiModelT], body: dict[str, Any]) -> ApiModelT:
+def validated(kind: type[ModelT], body: dict[str, Any]) -> ModelT:
     """Validate a changed object as strictly as a new one, and report errors as the request's."""
     try:
         return kind.model_validate(body)
@@ -325,22 +320,59 @@ class CatalogueFile:
     hub: HubAccess = field(default_factory=HubAccess)
     ignored: list[str] = field(default_factory=list)  # the places of unknown keys
 
+    def add_models(self, models: Any) -> None:
+        """Read the format of Customizer 25.04, in which one entry is both a target and its config."""
+        if not isinstance(models, dict):
+            raise SpecError(f"{_MODELS} should map each model's name to its settings.")
+        for key, given in models.items():
+            if not (isinstance(key, str) and isinstance(given, dict)):
+                raise SpecError(f"{key} should be a model's name with its settings, or one of {', '.join(_SECTIONS)}.")
+            entry = _with_name(key, given)
+            shared = {"micro_batch_size": entry.pop("micro_batch_size", 1)}
+            if isinstance(options := entry.get("training_options"), list):
+                entry["training_options"] = [shared | one if isinstance(one, dict) else one for one in options]
+            target = _validate_entry(NewTarget, _TARGET_DEFAULTS | entry, key)
+            config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
+            self.targets.append(target)
+            self.configs.append(config)
+            others = {name: value for name, value in entry.items() if name not in NewTarget.model_fields}
+            self.ignored += _unknown_keys(config, others, key)
+
+    def add_targets(self, content: Any) -> None:
+        section = self._entry(_Targets, content, _TARGETS)
+        self.override_targets, self.hub = section.override, section.hub
+        for key, entry in (section.targets or {}).items():
+            self.targets.append(self._entry(NewTarget, _TARGET_DEFAULTS | _with_name(key, entry), key))
+
+    def add_templates(self, content: Any) -> None:
+        section = self._entry(_Templates, content, _TEMPLATES)
+        self.override_configs = section.override
+        for key, entry in (section.templates or {}).items():
+            self.configs.append(config := self._entry(NewConfig, _with_name(key, entry), key))
+            if not isinstance(config.target, str):
+                raise SpecError(f"{key}: target should be the name of one of {_TARGETS}.")
+
+    def _entry(self, kind: type[ModelT], given: Any, place: str) -> ModelT:
+        checked = _validate_entry(kind, given, place)
+        self.ignored += _unknown_keys(checked, given, place)
+        return checked
+
 
 def read_catalogue(text: str | bytes) -> CatalogueFile:
     """Parse a map of models, the keys of NVIDIA's ConfigMap, or manifests that include it. Raises `SpecError`."""
     if len(text) > MAX_CATALOGUE_BYTES:
         raise SpecError("A catalogue may have at most 1 MiB.")
     declared = CatalogueFile()
+    readers = {_MODELS: declared.add_models, _TARGETS: declared.add_targets, _TEMPLATES: declared.add_templates}
     sections = [found for document in parse_yaml(text, "It") for found in _sections(document)]
     if not sections:
         raise SpecError(f"It holds no catalogue. That is a map of models, or has any of {', '.join(_SECTIONS)}.")
     for key, content in sections:
         if isinstance(content, str):
             content = next(iter(parse_yaml(content, f"The text of {key}")), None)
-        {_MODELS: _read_models, _TARGETS: _read_targets, _TEMPLATES: _read_templates}[key](declared, content or {})
+        readers[key](content or {})
     for kind, objects in (("target", declared.targets), ("config", declared.configs)):
-        names = sorted(f"{one.namespace}/{one.name}" for one in objects)
-        if twice := next((one for one, after in pairwise(names) if one == after), None):
+        if twice := _first_repeated(f"{one.namespace}/{one.name}" for one in objects):
             raise SpecError(f"It has the {kind} {twice} twice.")
     return declared
 
@@ -348,18 +380,16 @@ def read_catalogue(text: str | bytes) -> CatalogueFile:
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """Refuse repeated keys, which would drop an entry, and aliases that expand to a vast or endless tree."""
-        pending = [node]
-        for _ in range(_MAX_YAML_VALUES):
-            if not pending:
-                return super().construct_document(node)
-            if isinstance(one := pending.pop(), yaml.MappingNode):
+        nodes = [node]
+        for one in nodes:  # the list grows as it is read
+            if isinstance(one, yaml.MappingNode):
                 _check_keys(one)
-                pending += [part for pair in one.value for part in pair]
+                nodes += [part for pair in one.value for part in pair]
             elif isinstance(one, yaml.SequenceNode):
-                pending += one.value
-            if len(pending) > _MAX_YAML_VALUES:
-                break
-        raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
+                nodes += one.value
+            if len(nodes) > _MAX_YAML_VALUES:
+                raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
+        return super().construct_document(node)
 
 
 def _check_keys(mapping: yaml.MappingNode) -> None:
@@ -394,52 +424,10 @@ def _sections(document: Any) -> Iterator[tuple[str, Any]]:
     yield from ((key, document[key]) for key in _SECTIONS if isinstance(document, dict) and key in document)
 
 
-def _read_models(declared: CatalogueFile, models: Any) -> None:
-    """Read the format of Customizer 25.04, in which one entry is both a target and its config."""
-    if not isinstance(models, dict):
-        raise SpecError(f"{_MODELS} should map each model's name to its settings.")
-    for key, given in models.items():
-        if not (isinstance(key, str) and isinstance(given, dict)):
-            raise SpecError(f"{key} should be a model's name with its settings, or one of {', '.join(_SECTIONS)}.")
-        entry = _with_name(key, given)
-        shared = {"micro_batch_size": entry.pop("micro_batch_size", 1)}
-        if isinstance(options := entry.get("training_options"), list):
-            entry["training_options"] = [shared | one if isinstance(one, dict) else one for one in options]
-        target = _validate_entry(NewTarget, _TARGET_DEFAULTS | entry, key)
-        config = _validate_entry(NewConfig, entry | {"target": target.full_name}, key)
-        declared.targets.append(target)
-        declared.configs.append(config)
-        declared.ignored += _unknown_keys(
-            config, {k: v for k, v in entry.items() if k not in NewTarget.model_fields}, key
-        )
-
-
-def _read_targets(declared: CatalogueFile, content: Any) -> None:
-    section = _read_entry(declared, _Targets, content, _TARGETS)
-    declared.override_targets, declared.hub = section.override, section.hub
-    for key, entry in (section.targets or {}).items():
-        declared.targets.append(_read_entry(declared, NewTarget, _TARGET_DEFAULTS | _with_name(key, entry), key))
-
-
-def _read_templates(declared: CatalogueFile, content: Any) -> None:
-    section = _read_entry(declared, _Templates, content, _TEMPLATES)
-    declared.override_configs = section.override
-    for key, entry in (section.templates or {}).items():
-        declared.configs.append(config := _read_entry(declared, NewConfig, _with_name(key, entry), key))
-        if not isinstance(config.target, str):
-            raise SpecError(f"{key}: target should be the name of one of {_TARGETS}.")
-
-
 def _with_name(key: str, entry: dict[str, Any]) -> dict[str, Any]:
     namespace, _, name = qualified(key).partition("/")
     given = {field: value for field, value in entry.items() if value is not None and field != "version"}
     return {"namespace": namespace, "name": name} | given
-
-
-def _read_entry(declared: CatalogueFile, kind: type[ModelT], given: Any, place: str) -> ModelT:
-    checked = _validate_entry(kind, given, place)
-    declared.ignored += _unknown_keys(checked, given, place)
-    return checked
 
 
 def _validate_entry(kind: type[ModelT], given: Any, place: str) -> ModelT:

@@ -7,15 +7,13 @@ import binascii
 import json
 import re
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import ExitStack
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Body, Depends, Form, HTTPException, Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tunewright.service.api import (
     DEFAULT_NAMESPACE,
@@ -24,6 +22,7 @@ from tunewright.service.api import (
     Document,
     Invalid,
     Name,
+    check_storable,
     describe_error,
     error_response,
     handle_error,
@@ -55,8 +54,7 @@ _NDJSON = {"requestBody": {"content": {"application/octet-stream": {"schema": {"
 # These are for reading a commit.
 _MAX_LINE_BYTES = 2**18  # without its content
 _MAX_LINES = 2 * MAX_FILES + 3  # a header, and every file of a revision replaced by another
-_BETWEEN_STRINGS = re.compile(rb'[^"\n]*')
-_IN_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\n]+|\n', re.DOTALL)  # a string, text between strings, or a line's end
 _HALF_AN_ESCAPE = re.compile(rb"\\(u[0-9A-Fa-f]{0,3})?\Z")
 
 
@@ -87,12 +85,9 @@ async def _local_store(services: ServicesDep) -> LocalDataStore:
     return services.data_store
 
 
-async def _repository(kind: RepositoryKind, namespace: Name, name: RepositoryName) -> Repository:
-    return Repository(kind, namespace, name)
-
-
 Store = Annotated[LocalDataStore, Depends(_local_store)]
-RepositoryInPath = Annotated[Repository, Depends(_repository)]
+RepositoryInPath = Annotated[Repository, Depends()]
+StartingPoint = Annotated[Name, Body(embed=True, alias="startingPoint")]
 
 
 def timestamp(time: datetime) -> str:
@@ -209,35 +204,30 @@ def describe_paths(
     return JSONResponse([entries[path] for path in paths if path in entries])
 
 
-@router.get("/datasets" + _FILE, response_class=FileResponse)
-@router.head("/datasets" + _FILE, include_in_schema=False)
-def download_dataset_file(
-    store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
-) -> Response:
-    return _download(store, Repository("datasets", namespace, name), revision, path, request)
+def _add_download_route(kind: RepositoryKind, route: str, operation: str) -> None:
+    @router.get(route, response_class=FileResponse, name=operation)
+    @router.head(route, include_in_schema=False)
+    def download(
+        store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
+    ) -> Response:
+        repository = Repository(kind, namespace, name)
+        commit, tree = store.read(repository, revision, only=path)
+        if not tree:
+            missing = HubNotFound("Entry", f"hf://{repository.url}@{revision} has no file {path!r}.")
+            missing.headers["x-repo-commit"] = commit.id
+            raise missing
+        digest = tree[path].digest
+        headers = {"etag": f'"{digest}"', "x-repo-commit": commit.id, "cache-control": "no-cache", **_NOT_A_PAGE}
+        if headers["etag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        file, name = store.content(digest), path.rpartition("/")[2]
+        response = FileResponse(file, 200, headers, "application/octet-stream", filename=name, stat_result=file.stat())
+        response.chunk_size = 2**20
+        return response
 
 
-@router.get(_FILE, response_class=FileResponse)
-@router.head(_FILE, include_in_schema=False)
-def download_model_file(
-    store: Store, namespace: Name, name: RepositoryName, revision: Name, path: str, request: Request
-) -> Response:
-    return _download(store, Repository("models", namespace, name), revision, path, request)
-
-
-def _download(store: Store, repository: Repository, revision: str, path: str, request: Request) -> Response:
-    commit, tree = store.read(repository, revision, only=path)
-    if not tree:
-        missing = HubNotFound("Entry", f"hf://{repository.url}@{revision} has no file {path!r}.")
-        missing.headers["x-repo-commit"] = commit.id
-        raise missing
-    headers = {"etag": f'"{tree[path].digest}"', "x-repo-commit": commit.id, "cache-control": "no-cache", **_NOT_A_PAGE}
-    if headers["etag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    file, name = store.content(tree[path]), path.rpartition("/")[2]
-    response = FileResponse(file, 200, headers, "application/octet-stream", filename=name, stat_result=file.stat())
-    response.chunk_size = 2**20
-    return response
+_add_download_route("datasets", f"/datasets{_FILE}", "download_dataset_file")
+_add_download_route("models", _FILE, "download_model_file")
 
 
 def _entries(tree: Mapping[str, Blob], commit: str) -> dict[str, dict[str, Any]]:
@@ -259,16 +249,8 @@ class RepositoryRequest(ApiModel):
         return Repository(kind, self.organization or DEFAULT_NAMESPACE, self.name)
 
 
-class BranchRequest(ApiModel):
-    start: Name = Field(MAIN, alias="startingPoint")
-
-
 class PreuploadFile(ApiModel):
     path: str
-
-
-class PreuploadFiles(ApiModel):
-    files: list[PreuploadFile]
 
 
 @router.post("/api/repos/create")
@@ -282,18 +264,16 @@ def create_repository(store: Store, wanted: RepositoryRequest) -> Response:
 
 @router.delete("/api/repos/delete")
 def delete_repository(store: Store, unwanted: RepositoryRequest) -> dict[str, str]:
-    with store.deleting() as connection:
-        local.get_commit(connection, unwanted.repository)
-        local.remove_history(connection, unwanted.repository)
+    store.remove(unwanted.repository)
     return {}
 
 
 @router.post(REPOSITORY + "/branch/{branch}")
 def create_branch(
-    store: Store, repository: RepositoryInPath, branch: Name, wanted: BranchRequest | None = None
+    store: Store, repository: RepositoryInPath, branch: Name, start: StartingPoint = MAIN
 ) -> dict[str, str]:
     with store.database.write() as connection:
-        origin = local.get_commit(connection, repository, wanted.start if wanted else MAIN)
+        origin = local.get_commit(connection, repository, start)
         if local.find_commit(connection, repository, branch_name(branch)):
             raise Conflict(f"hf://{repository.url} already has the branch {branch}.")
         local.start_branch(connection, repository, branch, origin)
@@ -304,9 +284,7 @@ def create_branch(
 def delete_branch(store: Store, repository: RepositoryInPath, branch: Name) -> dict[str, str]:
     if branch == MAIN:
         raise Invalid(f"{MAIN} goes only with its repository.", "path", "branch")
-    with store.deleting() as connection:
-        local.get_commit(connection, repository, branch_name(branch))
-        local.remove_history(connection, repository, branch)
+    store.remove(repository, branch)
     return {}
 
 
@@ -317,11 +295,13 @@ def validate_card() -> dict[str, str]:
 
 
 @router.post(REPOSITORY + "/preupload/{branch}")
-def preupload(store: Store, repository: RepositoryInPath, branch: Name, upload: PreuploadFiles) -> dict[str, Any]:
+def preupload(
+    store: Store, repository: RepositoryInPath, branch: Name, files: Annotated[list[PreuploadFile], Body(embed=True)]
+) -> dict[str, Any]:
     """Tell the client to send every file inline. Recent clients take `lfs` to mean Xet, and have no fallback."""
     _check_branch(store, repository, branch)
     verdict = {"uploadMode": "regular", "shouldIgnore": False}
-    return {"files": [{"path": checked_path(file.path), **verdict} for file in upload.files]}
+    return {"files": [{"path": checked_path(file.path), **verdict} for file in files]}
 
 
 @router.post(REPOSITORY + "/commit/{branch}", openapi_extra=_NDJSON)
@@ -330,9 +310,7 @@ async def commit(store: Store, repository: RepositoryInPath, branch: Name, reque
     if request.query_params.get("create_pr", "").lower() in ("1", "true"):
         raise Invalid("This store has no pull requests. Commit to a branch.", "query", "create_pr")
     await run_in_threadpool(_check_branch, store, repository, branch)
-    stack = ExitStack()
-    try:
-        staged = await run_in_threadpool(stack.enter_context, store.blobs.staging())
+    async with contextmanager_in_threadpool(store.blobs.staging()) as staged:
         reader, batch = CommitReader(staged), bytearray()
         async for chunk in request.stream():  # the last is empty
             batch += chunk
@@ -340,47 +318,12 @@ async def commit(store: Store, repository: RepositoryInPath, branch: Name, reque
                 await run_in_threadpool(reader.feed, bytes(batch))
                 batch.clear()
         made = await run_in_threadpool(lambda: store.commit(repository, branch, staged, reader.finish()))
-    finally:
-        await run_in_threadpool(stack.close)
     return {"success": True, "commitOid": made.id, "commitUrl": f"{repository.url}/commit/{made.id}"}
 
 
 def _check_branch(store: Store, repository: Repository, branch: str) -> None:
     with store.database.read() as connection:
         local.get_commit(connection, repository, branch_name(branch))
-
-
-class _Header(ApiModel):
-    summary: str = ""
-    parent: str | None = Field(None, alias="parentCommit")
-
-
-class _Path(BaseModel):
-    path: str
-
-
-class _File(_Path):
-    content: Literal[""]
-    encoding: Literal["base64"]
-
-
-class _HeaderLine(BaseModel):
-    key: Literal["header"]
-    value: _Header
-
-
-class _FileLine(BaseModel):
-    key: Literal["file"]
-    value: _File
-
-
-class _DeletionLine(BaseModel):
-    key: Literal["deletedFile", "deletedFolder"]
-    value: _Path
-
-
-_Line = _HeaderLine | _FileLine | _DeletionLine
-_LINE = TypeAdapter[_Line](Annotated[_Line, Field(discriminator="key")])
 
 
 class CommitReader:
@@ -392,127 +335,103 @@ class CommitReader:
 
     def __init__(self, staged: StagingArea) -> None:
         self._staged, self._changes = staged, CommitChanges()
-        self._state: Callable[[bytes, int], int] = self._between_strings  # reads from a place, and says how far
-        self._waiting = b""  # the start of an escape
+        self._waiting = b""  # the start of a string or an escape, which the next chunk continues
         self._line, self._number, self._depth = bytearray(), 1, 0
         self._string = slice(0, 0)  # the line's latest
-        self._content: _Base64 | None = None
+        self._in_content = False
+        self._undecoded = b""
         self._blob: Blob | None = None
 
     def feed(self, chunk: bytes) -> None:
         data, self._waiting, place = self._waiting + chunk, b"", 0
         try:
             while place < len(data):
-                place = self._state(data, place)
-                if len(self._line) > _MAX_LINE_BYTES:
+                place = self._read_content(data, place) if self._in_content else self._read_token(data, place)
+                if len(self._line) + len(self._waiting) > _MAX_LINE_BYTES:
                     raise ValueError(f"it has over {_MAX_LINE_BYTES:,} bytes besides a file's content")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise Invalid(f"Line {self._number} of the commit cannot be read: {error}.") from None
 
     def finish(self) -> CommitChanges:
-        if self._state != self._between_strings:
+        if self._in_content or self._waiting:
             raise Invalid(f"The commit breaks off in line {self._number}.")
         self.feed(b"\n")
         return self._changes
 
-    def _between_strings(self, data: bytes, place: int) -> int:
-        text = _matched(_BETWEEN_STRINGS, data, place)
-        self._line += text
-        self._depth += text.count(b"{") - text.count(b"}")
-        place += len(text)
-        if place == len(data):
-            return place
-        if data.startswith(b"\n", place):
-            self._end_line()
-        elif self._content_follows():
+    def _read_token(self, data: bytes, place: int) -> int:
+        """Read one token, or the quote that opens a file's content, and return the place after it."""
+        is_string = data.startswith(b'"', place)
+        if is_string and self._content_follows():
             if self._blob:
                 raise ValueError("it has two contents")
             self._staged.begin()
             self._line += b'""'
-            self._string, self._content, self._state = slice(0, 0), _Base64(), self._in_content
+            self._in_content = True
+            return place + 1
+        if not (token := _TOKEN.match(data, place)):
+            self._waiting = data[place:]
+            return len(data)
+        self._line += token[0]
+        if is_string:
+            self._string = slice(len(self._line) - len(token[0]), len(self._line))
+        elif token[0] == b"\n":
+            self._end_line()
         else:
-            self._string, self._state = slice(len(self._line), None), self._in_string
-            self._line += b'"'
-        return place + 1
+            self._depth += token[0].count(b"{") - token[0].count(b"}")
+        return token.end()
 
     def _content_follows(self) -> bool:
         after_key = self._depth == 2 and self._line[self._string.stop :].strip() == b":"
         return after_key and json.loads(self._line[self._string]) == "content"
 
-    def _in_string(self, data: bytes, place: int) -> int:
-        text = _matched(_IN_STRING, data, place)
-        self._line += text
-        place += len(text)
-        if not data.startswith(b'"', place):
-            self._waiting = data[place:]
-            return len(data)
-        self._line += b'"'
-        self._string, self._state = slice(self._string.start, len(self._line)), self._between_strings
-        return place + 1
-
-    def _in_content(self, data: bytes, place: int) -> int:
+    def _read_content(self, data: bytes, place: int) -> int:
         """Decode base64 up to the next quote, which must end it."""
-        assert self._content
         if (end := data.find(b'"', place)) < 0:
             half = _HALF_AN_ESCAPE.search(data, max(place, len(data) - 5))
             self._waiting = half[0] if half else b""
-            self._staged.write(self._content.decode(data[place : len(data) - len(self._waiting)]))
+            self._staged.write(self._decode(data[place : len(data) - len(self._waiting)], last=False))
             return len(data)
-        self._staged.write(self._content.decode(data[place:end], last=True))
-        self._blob, self._state = self._staged.end(), self._between_strings
+        self._staged.write(self._decode(data[place:end], last=True))
+        self._blob, self._in_content = self._staged.end(), False
         return end + 1
+
+    def _decode(self, text: bytes, last: bool) -> bytes:
+        """Decode a piece of a JSON string. The latest group of four is held back, as only the last may be padded."""
+        try:
+            if b"\\" in text:
+                text = json.loads(b'"%b"' % text).encode().translate(None, b"\r\n")
+            text = self._undecoded + text
+            end = len(text) if last else max(len(text) - 1, 0) // 4 * 4
+            content, self._undecoded = binascii.a2b_base64(text[:end], strict_mode=True), text[end:]
+            if end != (len(content) + 2) // 3 * 4 or (len(content) % 3 and not last):
+                raise ValueError
+        except ValueError:
+            raise ValueError("its content is not base64, the only encoding taken") from None
+        return content
 
     def _end_line(self) -> None:
         if self._line.strip():
-            self._take(_parse_line(self._line))
+            self._take(json.loads(self._line.decode()))
         self._line, self._string, self._depth, self._blob = bytearray(), slice(0, 0), 0, None
         self._number += 1
         if len(self._changes.added) > MAX_FILES or self._number > _MAX_LINES:
             raise TooManyFiles
 
-    def _take(self, line: _Line) -> None:
-        if isinstance(line, _HeaderLine):
-            self._changes.summary, self._changes.parent = line.value.summary[:1000], line.value.parent
-        elif line.key == "deletedFolder":
-            self._changes.deleted.add(checked_path(line.value.path.removesuffix("/")) + "/")
-        elif line.key == "deletedFile":
-            self._changes.deleted.add(checked_path(line.value.path))
-        elif self._blob:
-            self._changes.added[checked_path(line.value.path)] = self._blob
-        else:
-            raise ValueError("its content is missing")
-
-
-class _Base64:
-    """Decodes base64 from inside a JSON string, given in pieces that do not split an escape."""
-
-    def __init__(self) -> None:
-        self._rest, self._padded = b"", False
-
-    def decode(self, text: bytes, last: bool = False) -> bytes:
-        try:
-            if b"\\" in text:
-                text = json.loads(b'"%b"' % text).encode().translate(None, b"\r\n")
-            text = self._rest + text
-            whole = len(text) if last else len(text) // 4 * 4
-            content, self._rest = binascii.a2b_base64(text[:whole], strict_mode=True), text[whole:]
-            if whole and (self._padded or whole != (len(content) + 2) // 3 * 4):
-                raise ValueError
-        except ValueError:
-            raise ValueError("its content is not base64, the only encoding taken") from None
-        self._padded |= len(content) % 3 > 0
-        return content
-
-
-def _matched(pattern: re.Pattern[bytes], data: bytes, place: int) -> bytes:
-    found = pattern.match(data, place, place + _MAX_LINE_BYTES + 2)
-    assert found
-    return found[0]
-
-
-def _parse_line(line: bytearray) -> _Line:
-    try:
-        return _LINE.validate_json(line)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg'][:300]}".removeprefix(": ")) from None
+    def _take(self, line: Any) -> None:
+        match line:
+            case {"key": "header", "value": dict(header)}:
+                check_storable(header)
+                summary, parent = header.get("summary", ""), header.get("parentCommit")
+                if not (isinstance(summary, str) and isinstance(parent, str | None)):
+                    raise ValueError("its summary and parentCommit should be strings")
+                self._changes.summary, self._changes.parent = summary[:1000], parent
+            case {"key": "deletedFolder", "value": {"path": str(path)}}:
+                self._changes.deleted.add(checked_path(path.removesuffix("/")) + "/")
+            case {"key": "deletedFile", "value": {"path": str(path)}}:
+                self._changes.deleted.add(checked_path(path))
+            case {"key": "file", "value": {"path": str(path), "content": "", "encoding": "base64"}} if self._blob:
+                self._changes.added[checked_path(path)] = self._blob
+            case {"key": "file"}:
+                raise ValueError("a file needs a path, a content and the encoding base64")
+            case _:
+                raise ValueError(f"{line!a:.300} is not a valid header, file, deletedFile or deletedFolder")
