@@ -85,7 +85,7 @@ def test_a_server_killed_while_publishing_publishes_once(tmp_path, new_database,
     home, database = tmp_path / "home", new_database()
     flags = ["--models", tiny_models, *(["--database", database] if database else [])]
     moments = {  # within the Data Store's transaction, after it, and once the model is registered
-        "local.add_commit": "arguments[-1] == 'Publish'",
+        "local.add_commit": "arguments[-1].summary == 'Publish'",
         "queue.publish": "True",
         "queue.register_output": "'upload_completed' in arguments",
     }
