@@ -234,6 +234,7 @@ def test_unknown_keys_and_models_are_reported():
         ({"trainingConfig": {"ttlSecondsAfterFinished": -1}}, "InvalidSpec", "ttl_seconds"),
         ({"trainingConfig": {"modelPVC": {"create": False}}}, "ClaimMissing", "modelPVC.create"),
         ({"databaseConfig": {"credentials": {"passwordKey": "pw"}}}, "SecretMissing", "has no key pw"),
+        ({"databaseConfig": {"credentials": {"passwordKey": ""}}}, "SecretMissing", "has no key"),
         ({"trainingConfig": {"configMap": {"name": "nemo-model-config"}}}, "ConfigMapMissing", "no key training"),
         ({"modelConfig": {"name": "nemo-training-config"}}, "InvalidConfigMap", "holds no catalogue"),
     ],

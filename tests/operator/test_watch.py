@@ -14,7 +14,7 @@ from tunewright.errors import SpecError
 from tunewright.launch.kubernetes import client
 from tunewright.launch.kubernetes.settings import PVC
 from tunewright.operator import controller, operate
-from tunewright.operator.inputs import OwnImage
+from tunewright.operator.resource import OwnImage
 
 from support.kubernetes import eventually
 from support.manifests import CHART, IMAGE, NAME, sample, secret

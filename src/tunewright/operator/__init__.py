@@ -20,7 +20,7 @@ def operate(
     """
     try:  # only here, because they need an extra
         from tunewright.operator.controller import run
-        from tunewright.operator.inputs import OwnImage
+        from tunewright.operator.resource import OwnImage
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         raise SpecError(f"The operator needs {package}. Run: pip install 'tunewright[kubernetes]'") from None

@@ -5,7 +5,6 @@ operator made it, and never deleted.
 """
 
 import time
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,22 +19,10 @@ _APPLIED = "tunewright/applied"  # a digest of the desired object, which shows w
 _IMMUTABLE = {"Deployment": ("spec", "selector"), "RoleBinding": ("roleRef", "name")}  # changed only by replacement
 _MAX_CONFLICTS, _CONFLICT_WINDOW_SECONDS = 3, 600
 
-
-class ConflictLimiter:
-    """Limits how often an object's edits are undone. An edit that keeps coming back is another controller's."""
-
-    def __init__(self) -> None:
-        self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_CONFLICTS))
-
-    def may_force(self, uid: str) -> bool:
-        times, now = self._times[uid], time.monotonic()
-        if len(times) == _MAX_CONFLICTS and now - times[0] < _CONFLICT_WINDOW_SECONDS:
-            return False
-        times.append(now)
-        return True
+Conflicts = dict[str, list[float]]  # the times at which an object's edits were undone, by its uid
 
 
-def apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | None, limit: ConflictLimiter) -> Manifest:
+def apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | None, conflicts: Conflicts) -> Manifest:
     """Make the live object match the wanted one, undoing others' edits, and return the result."""
     kind, metadata = wanted["kind"], wanted["metadata"]
     annotations = metadata.get("annotations", {}) | {_APPLIED: digest(wanted)}
@@ -57,10 +44,13 @@ def apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | Non
         duplicate = "Duplicate value" in error.message  # a list's entry was given another key, such as a port's number
         if not (duplicate or error.status == 409):
             raise
-        if not limit.may_force(live["metadata"]["uid"]):
+        uid, now = live["metadata"]["uid"], time.monotonic()
+        recent = [when for when in conflicts.get(uid, []) if now - when < _CONFLICT_WINDOW_SECONDS]
+        if len(recent) == _MAX_CONFLICTS:  # an edit that keeps coming back is another controller's
             remedy = "Stop that, or make the change in this resource."
             message = f"Something else keeps changing {_title(wanted)}. {remedy} {error.message}"
             raise ReconcileError("Contested", message) from None
+    conflicts[uid] = [*recent, now]
     if duplicate:
         _take_over_fields(client, kind, live, {entry["manager"] for entry in _managed_fields(live)})
     return client.apply(wanted, force=True)

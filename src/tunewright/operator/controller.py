@@ -9,9 +9,10 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import httpx2
 
@@ -19,11 +20,12 @@ from tunewright.errors import SpecError, Unanswered
 from tunewright.launch.kubernetes.client import RESOURCES, ApiError, InvalidName, KubernetesClient, connect
 from tunewright.launch.kubernetes.settings import PVC, Manifest
 from tunewright.operator import status
-from tunewright.operator.apply import ConflictLimiter, apply_child, apply_pvc, check_ownership, is_owned, release_pvc
+from tunewright.operator.apply import Conflicts, apply_child, apply_pvc, check_ownership, is_owned, release_pvc
 from tunewright.operator.desired import desired
-from tunewright.operator.inputs import Inputs, OwnImage, references, server_env, wandb_key
-from tunewright.operator.manifests import CHILD_KINDS, OWNER_LABEL, launcher_settings
-from tunewright.operator.spec import KINDS, Customizer, ReconcileError, read_resource
+from tunewright.operator.manifests import CHILD_KINDS, OWNER_LABEL
+from tunewright.operator.resource import Customizer, OwnImage
+from tunewright.operator.spec import KINDS, ReconcileError
+from tunewright.runs.child import stop_requests
 
 Key = tuple[str, str, str]  # a resource's kind, namespace and name
 
@@ -44,13 +46,15 @@ def run(image: OwnImage, namespaces: Sequence[str], own_kind_only: bool) -> None
     http = connect()
     clients = [KubernetesClient(http, namespace) for namespace in namespaces] or [KubernetesClient(http, None)]
     kinds = _installed_kinds(clients, ["Customizer"] if own_kind_only else KINDS)
-    changed = queue.SimpleQueue[Key]()
-    with _until_interrupted() as stopped:
-        for client in clients:
-            for kind in kinds:
+    changed, stopped = queue.SimpleQueue[Key](), threading.Event()
+    try:  # either signal raises KeyboardInterrupt
+        with suppress(KeyboardInterrupt), stop_requests(lambda number: signal.default_int_handler(number, None)):
+            for client, kind in product(clients, kinds):
                 threading.Thread(target=_watch, args=(client, kind, changed, stopped), daemon=True).start()
-        _log.info(f"Watching {' and '.join(kinds)} in {', '.join(namespaces) or 'all namespaces'}.")
-        _reconcile_forever(Reconciler(http, image), changed)
+            _log.info(f"Watching {' and '.join(kinds)} in {', '.join(namespaces) or 'all namespaces'}.")
+            _reconcile_forever(Reconciler(http, image), changed)
+    finally:
+        stopped.set()
 
 
 class Reconciler:
@@ -58,7 +62,7 @@ class Reconciler:
 
     def __init__(self, http: httpx2.Client, image: OwnImage) -> None:
         self._http, self._image = http, image
-        self._conflicts = ConflictLimiter()
+        self._conflicts: Conflicts = {}
 
     def reconcile(self, kind: str, namespace: str, name: str) -> bool:
         """Reconcile one resource, and return whether it still exists."""
@@ -79,64 +83,41 @@ class Reconciler:
         except InvalidName as error:
             new_status = status.failed(body, "InvalidSpec", str(error))
         except ApiError as error:
-            if _is_transient(error):
-                raise
+            is_misspelt_field = "typed patch" in error.message  # which server-side apply answers with 500
+            if error.status in (401, 409, 429) or (error.status >= 500 and not is_misspelt_field):
+                raise  # to be retried, without reporting a failure
             new_status = status.failed(body, "Refused", str(error))
         status.write(client, body, new_status)
         return True
 
     def _apply(self, client: KubernetesClient, body: Manifest) -> Manifest:
         """Create, update and delete the resource's objects, and return its new status."""
-        resource = read_resource(body)
-        uid = resource.metadata.uid
+        absent_kinds = [kind for kind in ("HTTPRoute", "ServiceMonitor") if not client.has_kind(kind)]
+        resource = Customizer(body, self._image, client.get, absent_kinds)
         pvcs = [pvc for name in (resource.home_pvc_name, resource.model_pvc_name) if (pvc := client.get(PVC, name))]
-        pvc_notes = [note for pvc in pvcs for note in release_pvc(client, pvc, uid)]
+        pvc_notes = [note for pvc in pvcs for note in release_pvc(client, pvc, resource.uid)]
         labelled = {
             (kind, child["metadata"]["name"]): child
             for kind in CHILD_KINDS
-            for child in client.find(kind, f"{OWNER_LABEL}={uid}")
+            for child in client.find(kind, f"{OWNER_LABEL}={resource.uid}")
         }
-        inputs = _read_inputs(client, resource, self._image)
-        plan = desired(resource, inputs)
+        plan = desired(resource)
 
         wanted = {(child["kind"], child["metadata"]["name"]): child for child in plan.children}
         live = {key: labelled.get(key) or client.get(*key) for key in wanted}
         for key in wanted:
             check_ownership(wanted[key], live[key])
         for pvc in plan.pvcs:
-            pvc_notes += apply_pvc(client, pvc, inputs.pvc(pvc["metadata"]["name"]))
-        nvidias = {(kind, resource.name) for kind in CHILD_KINDS if kind not in inputs.absent_kinds}  # lack our label
+            pvc_notes += apply_pvc(client, pvc, resource.read(PVC, pvc["metadata"]["name"]))
+        nvidias = {(kind, resource.name) for kind in CHILD_KINDS if kind not in absent_kinds}  # lack our label
         for key in (labelled.keys() | nvidias) - wanted.keys():
-            if (unwanted := labelled.get(key) or client.get(*key)) and is_owned(unwanted, uid):
+            if (unwanted := labelled.get(key) or client.get(*key)) and is_owned(unwanted, resource.uid):
                 client.delete(*key)
         applied = {key: apply_child(client, wanted[key], live[key], self._conflicts) for key in wanted}
 
         deployment = applied["Deployment", resource.name]
         notes = plan.notes | {"Unsupported": plan.notes["Unsupported"] + pvc_notes}
         return status.served(body, deployment, status.rollout_delay(client, deployment), notes)
-
-
-def _read_inputs(client: KubernetesClient, resource: Customizer, image: OwnImage) -> Inputs:
-    """Read the objects that the resource refers to. Secrets are read by name, so no right to list them is needed."""
-    spec = resource.spec
-    found: dict[tuple[str, str], Manifest] = {}
-    absent_kinds = frozenset(kind for kind in ("HTTPRoute", "ServiceMonitor") if not client.has_kind(kind))
-    inputs = Inputs(image, found, absent_kinds)
-
-    def fetch(keys: list[tuple[str, str]]) -> None:
-        found.update({key: body for key in set(keys) - found.keys() if (body := client.get(*key))})
-
-    fetch([("ConfigMap", named.name) for named in (spec.catalogue, spec.training_config.config_map) if named])
-    fetch([(PVC, resource.home_pvc_name), (PVC, resource.model_pvc_name)])
-    cluster = launcher_settings(resource, inputs)
-    env = [*server_env(spec), *wandb_key(spec), *cluster.env, *cluster.network_env]
-    fetch([(kind, reference["name"]) for kind, reference in references(env)])
-    return inputs
-
-
-def _is_transient(error: ApiError) -> bool:
-    """Return whether to retry without reporting a failure. Server-side apply answers a misspelt field with 500."""
-    return error.status in (401, 409, 429) or (error.status >= 500 and "typed patch" not in error.message)
 
 
 def _installed_kinds(clients: list[KubernetesClient], wanted: Sequence[str]) -> list[str]:
@@ -184,18 +165,3 @@ def _log_retry(subject: str, error: Exception) -> None:
         _log.error(f"{subject} will be retried.", exc_info=error)
     elif not (isinstance(error, ApiError) and error.status in _ROUTINE_STATUSES):
         _log.warning(f"{subject} will be retried: {error.__cause__ or error}")
-
-
-@contextmanager
-def _until_interrupted() -> Iterator[threading.Event]:
-    """End the block quietly on SIGTERM or Ctrl-C. The event is set when it ends."""
-    stopped = threading.Event()
-    gets_signals = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if gets_signals else None
-    try:
-        with suppress(KeyboardInterrupt):
-            yield stopped
-    finally:
-        stopped.set()
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)

@@ -3,8 +3,6 @@
 In order: the server's Deployment and autoscaler, the settings of its jobs, its Services and routes, and its PVCs.
 """
 
-import hashlib
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +12,7 @@ from pydantic import ValidationError
 
 from tunewright.launch.kubernetes.client import RESOURCES
 from tunewright.launch.kubernetes.settings import (
-    CONTAINER_SECURITY_CONTEXT,
+    FORWARDED_PREFIXES,
     PVC,
     Cluster,
     Manifest,
@@ -23,17 +21,13 @@ from tunewright.launch.kubernetes.settings import (
     escape,
     non_empty,
     pod_security_context,
+    pvc_manifest,
+    restricted_container,
+    secret_reference,
 )
-from tunewright.operator.inputs import (
-    Inputs,
-    access_token,
-    access_token_secret,
-    merge_env,
-    references,
-    server_env,
-    tracker_secrets,
-)
-from tunewright.operator.spec import Customizer, IngressPath, Labels, ReconcileError, first_problem
+from tunewright.operator.resource import Customizer, merge_env
+from tunewright.operator.spec import IngressPath, Labels, ReconcileError, first_problem
+from tunewright.runs.folder import digest_of
 
 CHILD_KINDS = (
     "ServiceAccount",
@@ -64,12 +58,11 @@ def child(
     **content: Any,
 ) -> Manifest:
     """Return an object that the resource owns, with the metadata that all its children share."""
-    uid = resource.metadata.uid
-    owner = {"apiVersion": resource.api_version, "kind": resource.kind, "name": resource.name, "uid": uid}
+    owner = {"apiVersion": resource.api_version, "kind": resource.kind, "name": resource.name, "uid": resource.uid}
     metadata = non_empty(
         name=name or resource.name,
         namespace=resource.namespace,
-        labels=resource.spec.labels | (labels or {}) | _selector(resource) | _MANAGED_BY | {OWNER_LABEL: uid},
+        labels=resource.spec.labels | (labels or {}) | _selector(resource) | _MANAGED_BY | {OWNER_LABEL: resource.uid},
         annotations=resource.spec.annotations | (annotations or {}),
         ownerReferences=[owner | {"controller": True}],
     )
@@ -80,13 +73,12 @@ def _selector(resource: Customizer) -> Labels:
     return {"app.kubernetes.io/name": resource.name, "app.kubernetes.io/component": "server"}
 
 
-def deployment(resource: Customizer, inputs: Inputs, files: dict[str, str]) -> Manifest:
+def deployment(resource: Customizer, files: dict[str, str]) -> Manifest:
     """Return the server's Deployment. An annotation rolls its pods when a file or a referenced value changes."""
     spec = resource.spec
-    values = [inputs.fingerprint(*reference) for reference in references(server_env(spec))]
-    annotations = spec.annotations | {"tunewright/inputs": digest([files, values])}
+    annotations = spec.annotations | {"tunewright/inputs": digest([files, resource.fingerprints(resource.server_env)])}
     replicas: int | None = 1
-    if may_scale(resource, inputs):
+    if may_scale(resource):
         replicas = None if spec.scale.enabled else spec.replicas or 1
     content = non_empty(
         replicas=replicas,
@@ -94,48 +86,41 @@ def deployment(resource: Customizer, inputs: Inputs, files: dict[str, str]) -> M
         selector={"matchLabels": _selector(resource)},
         template={
             "metadata": {"labels": spec.labels | _selector(resource), "annotations": annotations},
-            "spec": _pod(resource, inputs),
+            "spec": _pod(resource),
         },
     )
     return child(resource, "Deployment", spec=content)
 
 
-def autoscaler(resource: Customizer, inputs: Inputs) -> Manifest | None:
+def autoscaler(resource: Customizer) -> Manifest | None:
     scale = resource.spec.scale
-    if not (scale.enabled and scale.hpa and may_scale(resource, inputs)):
+    if not (scale.enabled and scale.hpa and may_scale(resource)):
         return None
-    spec = non_empty(
-        scaleTargetRef={"apiVersion": "apps/v1", "kind": "Deployment", "name": resource.name},
-        minReplicas=scale.hpa.min_replicas,
-        maxReplicas=scale.hpa.max_replicas,
-        metrics=scale.hpa.metrics,
-        behavior=scale.hpa.behavior,
-    )
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": resource.name}
+    spec = non_empty(scaleTargetRef=target, **scale.hpa.manifest())
     return child(resource, "HorizontalPodAutoscaler", annotations=scale.annotations, spec=spec)
 
 
-def may_scale(resource: Customizer, inputs: Inputs) -> bool:
+def may_scale(resource: Customizer) -> bool:
     """Return whether there may be several servers, which must share one home and one database."""
-    shares_home = _access_mode(resource, inputs, resource.home_pvc_name) == "ReadWriteMany"
+    shares_home = _access_mode(resource, resource.home_pvc_name) == "ReadWriteMany"
     return shares_home and bool(resource.spec.database_config)
 
 
-def _pod(resource: Customizer, inputs: Inputs) -> Manifest:
+def _pod(resource: Customizer) -> Manifest:
     spec = resource.spec
-    container = non_empty(
+    container = restricted_container(
         name="server",
-        image=inputs.image.choose(spec.image),
+        image=resource.image.choose(spec.image),
         imagePullPolicy=spec.image and spec.image.pull_policy,
         command=["tunewright", "serve"],
         args=[*map(escape, _flags(resource)), *([] if spec.command else spec.args)],
-        env=server_env(spec),
+        env=resource.server_env,
         ports=[{"name": _PORT_NAME, "containerPort": _PORT, "protocol": "TCP"}],
         resources=spec.resources or {"requests": {"cpu": "500m", "memory": "1Gi"}},
         startupProbe=_probe("live", periodSeconds=2, failureThreshold=150),
         livenessProbe=_probe("live", failureThreshold=6),
         readinessProbe=_probe("ready"),
-        terminationMessagePolicy="FallbackToLogsOnError",
-        securityContext=CONTAINER_SECURITY_CONTEXT,
         volumeMounts=[
             {"name": "config", "mountPath": _CONFIG_MOUNT, "readOnly": True},
             {"name": "data", "mountPath": _DATA_MOUNT},
@@ -149,7 +134,7 @@ def _pod(resource: Customizer, inputs: Inputs) -> Manifest:
         nodeSelector=spec.node_selector,
         tolerations=spec.tolerations,
         affinity=spec.merged_affinity,
-        imagePullSecrets=[{"name": name} for name in inputs.image.secrets(spec.image)],
+        imagePullSecrets=[{"name": name} for name in resource.image.secrets(spec.image)],
         securityContext=pod_security_context(spec.user_id, spec.group_id),
         containers=[container],
         volumes=[
@@ -170,18 +155,20 @@ def _flags(resource: Customizer) -> list[str]:
         flags += ["--timeout-hours", str(seconds / 3600)]
     for host in _allowed_hosts(resource):
         flags += ["--allow-host", host]
-    return flags if access_token(spec) else [*flags, "--no-auth"]
+    return flags if resource.token_variable else [*flags, "--no-auth"]
 
 
 def _probe(path: str, **timing: int) -> Manifest:
     return {"httpGet": {"path": f"/v1/health/{path}", "port": _PORT_NAME}, "timeoutSeconds": 5, **timing}
 
 
-def launcher_settings(resource: Customizer, inputs: Inputs) -> Cluster:
+def launcher_settings(resource: Customizer) -> Cluster:
     """Return the server's file for `--kubernetes`. The resource overrides its training ConfigMap."""
-    spec, training, file = resource.spec, resource.spec.training_config, inputs.training(resource)
+    spec, training, file = resource.spec, resource.spec.training_config, resource.training_file()
     defaults, memory = file.container_defaults, training.shared_memory_size_limit
     env = [variable.manifest() for variable in (*defaults.env, *training.env)]
+    # Jobs refer to the trackers' Secrets too, so that the server copies no value.
+    trackers = [variable for variable in resource.server_env if variable["name"].startswith(FORWARDED_PREFIXES)]
     workspace = non_empty(
         storage_class=training.workspace_pvc.storage_class,
         access_mode=training.workspace_pvc.volume_access_mode,
@@ -192,9 +179,9 @@ def launcher_settings(resource: Customizer, inputs: Inputs) -> Cluster:
         return Cluster(
             namespace=resource.namespace,
             callback_url=f"http://{resource.name}.{resource.namespace}.svc:{spec.expose.service.port}",
-            image=inputs.image.choose(training.image),
+            image=resource.image.choose(training.image),
             image_pull_policy=(training.image and training.image.pull_policy) or defaults.image_pull_policy,
-            pull_secrets=inputs.image.secrets(training.image, spec.image),
+            pull_secrets=resource.image.secrets(training.image, spec.image),
             scheduler="volcano" if spec.scheduler.type == "volcano" else "default",
             queue=file.queue,
             user_id=spec.user_id,
@@ -206,14 +193,14 @@ def launcher_settings(resource: Customizer, inputs: Inputs) -> Cluster:
             tolerations=tuple(training.tolerations),
             affinity=training.merged_affinity,
             resources=training.resources or defaults.resources,
-            env=tuple(merge_env(env, tracker_secrets(spec))),
+            env=tuple(merge_env(env, filter(secret_reference, trackers))),
             network_env=tuple(merge_env(variable.manifest() for variable in training.network_config)),
             shared_memory=None if memory is None else str(memory),
             ttl_seconds=training.ttl_seconds_after_finished,
             models=ModelVolume(
                 claim=resource.model_pvc_name,
                 sub_path=training.model_pvc.sub_path or None,
-                access_mode=_access_mode(resource, inputs, resource.model_pvc_name),
+                access_mode=_access_mode(resource, resource.model_pvc_name),
             ),
             workspace=Workspace(**workspace),
         )
@@ -271,7 +258,7 @@ def http_route(resource: Customizer) -> Manifest | None:
 def service_monitor(resource: Customizer) -> Manifest | None:
     if not resource.spec.metrics.enabled:
         return None
-    asked, secret = resource.spec.metrics.service_monitor, access_token_secret(resource.spec)
+    asked, secret = resource.spec.metrics.service_monitor, secret_reference(resource.token_variable)
     endpoint = non_empty(
         port=_PORT_NAME,
         path="/metrics",
@@ -279,7 +266,7 @@ def service_monitor(resource: Customizer) -> Manifest | None:
         scrapeTimeout=asked.scrape_timeout,
         authorization=secret and {"credentials": secret},
     )
-    spec = {"selector": {"matchLabels": {OWNER_LABEL: resource.metadata.uid}}, "endpoints": [endpoint]}
+    spec = {"selector": {"matchLabels": {OWNER_LABEL: resource.uid}}, "endpoints": [endpoint]}
     return child(resource, "ServiceMonitor", labels=asked.additional_labels, annotations=asked.annotations, spec=spec)
 
 
@@ -307,14 +294,14 @@ def _router_hosts(resource: Customizer) -> list[str]:
     return [f"{name}.{resource.namespace}.{domain.rstrip('.')}" for name in resource.service_names if domain]
 
 
-def pvcs(resource: Customizer, inputs: Inputs) -> list[Manifest]:
+def pvcs(resource: Customizer) -> list[Manifest]:
     """Return the PVCs to create. They have no owner, so that models and results outlive the resource.
 
     The server has its own, because if it mounted a ReadWriteOnce model volume, jobs could run only on its node.
     """
     if resource.spec.training_config.model_pvc.create:
         return [_pvc(resource, resource.home_pvc_name), _pvc(resource, resource.model_pvc_name)]
-    if not inputs.pvc(resource.model_pvc_name):
+    if not resource.read(PVC, resource.model_pvc_name):
         remedy = "Create it, or set trainingConfig.modelPVC.create."
         raise ReconcileError("ClaimMissing", f"There is no PersistentVolumeClaim {resource.model_pvc_name}. {remedy}")
     return [_pvc(resource, resource.home_pvc_name)]
@@ -327,22 +314,14 @@ def is_ours(pvc: Manifest) -> bool:
 
 def _pvc(resource: Customizer, name: str) -> Manifest:
     asked = resource.spec.training_config.model_pvc
-    labels = resource.spec.labels | _MANAGED_BY
-    return {
-        "apiVersion": "v1",
-        "kind": PVC,
-        "metadata": non_empty(name=name, namespace=resource.namespace, labels=labels, annotations=asked.annotations),
-        "spec": non_empty(
-            accessModes=[asked.volume_access_mode or "ReadWriteOnce"],
-            storageClassName=asked.storage_class,
-            resources={"requests": {"storage": asked.size or "50Gi"}},
-        ),
-    }
+    mode, size = asked.volume_access_mode or "ReadWriteOnce", asked.size or "50Gi"
+    metadata = {"name": name, "namespace": resource.namespace, "labels": resource.spec.labels | _MANAGED_BY}
+    return pvc_manifest(mode, asked.storage_class, size, **metadata, annotations=asked.annotations)
 
 
-def _access_mode(resource: Customizer, inputs: Inputs, name: str) -> str:
+def _access_mode(resource: Customizer, name: str) -> str:
     """Return the access mode that a PVC has, or will have once it is created."""
-    modes = (inputs.pvc(name) or _pvc(resource, name))["spec"]["accessModes"]
+    modes = (resource.read(PVC, name) or _pvc(resource, name))["spec"]["accessModes"]
     return "ReadWriteMany" if "ReadWriteMany" in modes else modes[0]
 
 
@@ -355,4 +334,4 @@ def is_same_quantity(first: object, second: object) -> bool:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+    return digest_of(value)[:20]

@@ -35,6 +35,9 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow", alias_generator=to_camel, use_attribute_docstrings=True)
 
+    def manifest(self) -> Manifest:
+        return self.model_dump(by_alias=True, exclude_none=True, exclude=set(self.model_extra or ()))
+
 
 class Named(Section):
     name: Name
@@ -54,9 +57,6 @@ class EnvVar(Section):
             if field in REFERENCE_KINDS and not all(isinstance(part, str) for part in parts):
                 raise ValueError(f"{field} needs a name and a key")
         return source
-
-    def manifest(self) -> Manifest:
-        return self.model_dump(by_alias=True, exclude_none=True, exclude=set(self.model_extra or ()))
 
 
 class Image(Section):
@@ -343,51 +343,8 @@ class CustomizerSpec(PodSettings):
         return self
 
 
-class Metadata(Section):
-    name: str
-    namespace: str
-    uid: str
-
-
-class Customizer(Section):
-    """A resource of either kind, NemoCustomizer or Customizer."""
-
-    api_version: str
-    kind: str
-    metadata: Metadata
-    spec: CustomizerSpec = CustomizerSpec()
-
-    @property
-    def name(self) -> str:
-        return self.metadata.name
-
-    @property
-    def namespace(self) -> str:
-        return self.metadata.namespace
-
-    @property
-    def service_names(self) -> list[str]:
-        """The names of its Services. NVIDIA's operator uses only the first, whatever `expose.service.name` says."""
-        return list(dict.fromkeys([self.name, self.spec.expose.service.name or self.name]))
-
-    @property
-    def home_pvc_name(self) -> str:
-        return f"{self.name}-home"
-
-    @property
-    def model_pvc_name(self) -> str:
-        return self.spec.training_config.model_pvc.name or f"{self.name}-pvc"
-
-
-def read_resource(body: Manifest) -> Customizer:
-    try:
-        return Customizer.model_validate(body)
-    except ValidationError as error:
-        raise ReconcileError("InvalidSpec", first_problem(error)) from None
-
-
-def first_problem(error: ValidationError) -> str:
+def first_problem(error: ValidationError, *parents: str) -> str:
     """Describe the first validation error without its value, which may be a secret."""
     first = error.errors()[0]
     problem = "should be a map" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
-    return ": ".join(filter(None, [".".join(map(str, first["loc"])), problem])) + "."
+    return ": ".join(filter(None, [".".join(map(str, (*parents, *first["loc"]))), problem])) + "."

@@ -7,7 +7,7 @@ and one command work in both places. Those paths hold the job's own PVC and copi
 import hashlib
 import hmac
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
@@ -18,15 +18,17 @@ from tunewright.config.hub import SIDE_FILES
 from tunewright.errors import RunError
 from tunewright.launch.kubernetes.pod import MASTER_PORT, TOKEN_VARIABLE, URL_VARIABLE
 from tunewright.launch.kubernetes.settings import (
-    CONTAINER_SECURITY_CONTEXT,
     NEEDS_GPU,
     PVC,
     VOLCANO_JOB,
     Cluster,
     Manifest,
     escape,
+    from_secret,
     non_empty,
     pod_security_context,
+    pvc_manifest,
+    restricted_container,
 )
 from tunewright.launch.launcher import State
 from tunewright.runs import atomic
@@ -130,17 +132,9 @@ def model_name(folder: Path) -> str:
 
 def workspace_pvc(cluster: Cluster, attempt: Attempt) -> Manifest:
     """Return the PVC that all of a job's steps and attempts use. Nodes share it, since all write one checkpoint."""
-    workspace = cluster.workspace
-    return {
-        "apiVersion": "v1",
-        "kind": PVC,
-        "metadata": {"name": attempt.pvc_name, "labels": cluster.labels | {JOB_LABEL: attempt.job_id}},
-        "spec": non_empty(
-            accessModes=["ReadWriteMany" if attempt.nodes > 1 else workspace.access_mode],
-            storageClassName=workspace.storage_class,
-            resources={"requests": {"storage": workspace.size}},
-        ),
-    }
+    workspace, labels = cluster.workspace, cluster.labels | {JOB_LABEL: attempt.job_id}
+    access_mode = "ReadWriteMany" if attempt.nodes > 1 else workspace.access_mode
+    return pvc_manifest(access_mode, workspace.storage_class, workspace.size, name=attempt.pvc_name, labels=labels)
 
 
 def attempt_objects(cluster: Cluster, attempt: Attempt, pvc: Manifest) -> Iterator[tuple[str, Manifest]]:
@@ -184,18 +178,18 @@ def _volcano_job(cluster: Cluster, attempt: Attempt) -> Manifest:
 
 def _plain_job(cluster: Cluster, attempt: Attempt) -> Manifest:
     """Return the spec of a batch Job. On several nodes, its pods get the variables that Volcano's plugin would set."""
-    nodes = attempt.nodes
+    nodes, template = attempt.nodes, _pod_template(cluster, attempt)
     if nodes == 1:
-        return {"backoffLimit": 0, "template": _pod_template(cluster, attempt)}
+        return {"backoffLimit": 0, "template": template}
     values = {"MASTER_ADDR": f"{attempt.name}-0.{attempt.name}", "MASTER_PORT": MASTER_PORT, "WORLD_SIZE": nodes}
     env = [{"name": name, "value": str(value)} for name, value in values.items()]
-    template = _pod_template(cluster, attempt, [*env, {"name": "RANK", "valueFrom": _COMPLETION_INDEX}])
+    template["spec"]["containers"][0]["env"] += [*env, {"name": "RANK", "valueFrom": _COMPLETION_INDEX}]
     template["spec"]["subdomain"] = attempt.name
     counts = {"completions": nodes, "parallelism": nodes, "backoffLimitPerIndex": 0}
     return {"completionMode": "Indexed", **counts, "template": template}
 
 
-def _pod_template(cluster: Cluster, attempt: Attempt, rank_env: Sequence[Manifest] = ()) -> Manifest:
+def _pod_template(cluster: Cluster, attempt: Attempt) -> Manifest:
     """Return a pod whose init container fetches the inputs, and whose main container runs the step."""
     model_volume, model_cache = _model_volume(cluster, attempt)
     folder = str(attempt.folder.parent)
@@ -204,10 +198,7 @@ def _pod_template(cluster: Cluster, attempt: Attempt, rank_env: Sequence[Manifes
         attempt,
         ["fetch", folder, str(_MODELS_MOUNT / model_cache)],
         mounts=[{"name": "models", "mountPath": str(_MODELS_MOUNT)}],  # a subPath that the kubelet made would be root's
-        env=[
-            {"name": name, "valueFrom": {"secretKeyRef": {"name": attempt.name, "key": name}}}
-            for name in (URL_VARIABLE, TOKEN_VARIABLE)
-        ],
+        env=[from_secret(name, attempt.name, name) for name in (URL_VARIABLE, TOKEN_VARIABLE)],
     )
     run = _container(
         cluster,
@@ -217,7 +208,7 @@ def _pod_template(cluster: Cluster, attempt: Attempt, rank_env: Sequence[Manifes
             {"name": "models", "mountPath": str(path), "subPath": str(model_cache / name), "readOnly": True}
             for name, path in attempt.models.items()
         ],
-        env=[*_env(cluster, attempt), *rank_env],
+        env=_env(cluster, attempt),
         gpus=attempt.processes if attempt.on_gpu else 0,
     )
     spec = non_empty(
@@ -259,7 +250,7 @@ def _container(
     cluster: Cluster, attempt: Attempt, arguments: list[str], mounts: list[Manifest], env: list[Manifest], gpus: int = 0
 ) -> Manifest:
     workspace_paths = dict.fromkeys([cluster.workspace.mount_path, str(attempt.folder.parent)])
-    return non_empty(
+    return restricted_container(
         name=arguments[0],
         image=cluster.image,
         imagePullPolicy=cluster.image_pull_policy,
@@ -267,8 +258,6 @@ def _container(
         workingDir=cluster.workspace.mount_path,
         env=env,
         resources=_resources(cluster, gpus),
-        securityContext=CONTAINER_SECURITY_CONTEXT,
-        terminationMessagePolicy="FallbackToLogsOnError",
         volumeMounts=[
             {"name": "tmp", "mountPath": "/tmp"},
             {"name": "shm", "mountPath": "/dev/shm"},
@@ -298,9 +287,9 @@ def _env(cluster: Cluster, attempt: Attempt) -> list[Manifest]:
 
 def _resources(cluster: Cluster, gpus: int) -> Manifest:
     resources = dict(cluster.resources or {})
-    for side in ("limits", "requests"):
-        others = {name: amount for name, amount in (resources.get(side) or {}).items() if name != _GPU}
-        resources[side] = others | ({_GPU: str(gpus)} if gpus else {})
+    for bound in ("limits", "requests"):
+        others = {name: amount for name, amount in (resources.get(bound) or {}).items() if name != _GPU}
+        resources[bound] = others | ({_GPU: str(gpus)} if gpus else {})
     return non_empty(**resources)
 
 

@@ -27,7 +27,14 @@ from tunewright.launch.kubernetes.attempt import (
 )
 from tunewright.launch.kubernetes.client import KubernetesClient, conditions, connect
 from tunewright.launch.kubernetes.pod import CALLBACK_PREFIX, TOKEN_VARIABLE, URL_VARIABLE
-from tunewright.launch.kubernetes.settings import FORWARDED_PREFIXES, PVC, VOLCANO_JOB, Cluster, Manifest
+from tunewright.launch.kubernetes.settings import (
+    FORWARDED_PREFIXES,
+    PVC,
+    VOLCANO_JOB,
+    Cluster,
+    Manifest,
+    secret_reference,
+)
 from tunewright.launch.launcher import FailureKind, State, Task, state_after_exit
 from tunewright.runs import atomic
 
@@ -101,7 +108,7 @@ class KubernetesLauncher:
 
     def _forwarded(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return the trackers' variables, except those of the server's own that the pods already get from a Secret."""
-        from_secrets = {one.get("name") for one in self.cluster.env if "secretKeyRef" in (one.get("valueFrom") or {})}
+        from_secrets = {one.get("name") for one in self.cluster.env if secret_reference(one)}
         return {
             name: value
             for name, value in variables.items()

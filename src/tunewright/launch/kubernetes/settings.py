@@ -27,11 +27,6 @@ SERVER_RULES: list[Manifest] = [
 # The server's variables that its jobs get. TensorBoard's are not, since the server writes those files after a job.
 FORWARDED_PREFIXES = ("MLFLOW_", "WANDB_", "OTEL_", "TRACEPARENT", "TRACESTATE")
 NEEDS_GPU = "TUNEWRIGHT_NEEDS_GPU"  # 1 in a pod that holds GPUs, which must not fall back on the CPU
-CONTAINER_SECURITY_CONTEXT = {
-    "allowPrivilegeEscalation": False,
-    "readOnlyRootFilesystem": True,
-    "capabilities": {"drop": ["ALL"]},
-}
 _MAX_FILE_BYTES = 2**20
 
 
@@ -100,6 +95,12 @@ class Cluster(_Section):
             raise SpecError(f"{path} is not valid YAML{where}.") from None
 
 
+def restricted_container(**fields: Any) -> Manifest:
+    """Return a container with no privileges. After a failure, its status quotes its log."""
+    security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
+    return non_empty(**fields, securityContext=security, terminationMessagePolicy="FallbackToLogsOnError")
+
+
 def pod_security_context(user_id: int, group_id: int) -> Manifest:
     """Return a security context that meets the restricted Pod Security Standard."""
     return {
@@ -112,9 +113,24 @@ def pod_security_context(user_id: int, group_id: int) -> Manifest:
     }
 
 
+def pvc_manifest(access_mode: str, storage_class: str | None, size: str, **metadata: Any) -> Manifest:
+    resources = {"requests": {"storage": size}}
+    spec = non_empty(accessModes=[access_mode], storageClassName=storage_class, resources=resources)
+    return {"apiVersion": "v1", "kind": PVC, "metadata": non_empty(**metadata), "spec": spec}
+
+
 def non_empty(**fields: Any) -> Manifest:
     """Return the fields without the empty ones, which the API server would drop."""
     return {name: value for name, value in fields.items() if value not in (None, "", [], {}, ())}
+
+
+def from_secret(variable: str, name: str, key: str, optional: bool | None = None) -> Manifest:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key} | non_empty(optional=optional)}}
+
+
+def secret_reference(variable: Manifest) -> Manifest | None:
+    """Return the key of a Secret from which a variable comes, if it comes from one."""
+    return (variable.get("valueFrom") or {}).get("secretKeyRef")
 
 
 def escape(text: str) -> str:
