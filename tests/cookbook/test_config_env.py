@@ -84,11 +84,11 @@ def test_keys_become_the_cookbooks_settings(tmp_path):
     ]
     (file := tmp_path / "config.env").write_text("\n".join([*lines, "SETTINGS='lora.rank=8 train.lr=2e-4'"]))
     config = read_config(file)
-    assert (config.run, config.model_dir) == (
+    assert (config.run.path, config.model_dir) == (
         tmp_path / "here/space/trained/finance-lora",
         tmp_path / "here/space/model",
     )
-    assert (config.dataprep.path("TRAIN_FILE"), config.dataprep.path("TEST_FILE")) == (tmp_path / "data/a.csv", None)
+    assert (config.source_path("TRAIN_FILE"), config.source_path("TEST_FILE")) == (tmp_path / "data/a.csv", None)
     train = config.spec.train
     assert (train.epochs, train.max_steps, train.batch_size, train.lr, config.spec.lora.rank) == (2, None, 16, 2e-4, 8)
 

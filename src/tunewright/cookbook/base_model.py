@@ -25,31 +25,24 @@ class BaseModelFolder:
     """The folder of the base model: a local one, a download, or a copy that the user put in the workspace."""
 
     def __init__(self, config: CookbookConfig) -> None:
-        self._config, self.folder = config, Path(config.spec.model.path)
-        self._is_local = isinstance(config.model, Path)
+        self._config, self.folder = config, config.model_path
         self._record_file = config.model_dir / ".cache" / "tunewright.json"  # beside the Hub client's own records
+        self._link_mark = config.model_dir.with_name(f".{config.model_dir.name}.link")  # shows that a link is ours
 
     def missing(self) -> dict[str, int]:
         """Return the files still to fetch, with their sizes. The Hub is asked only before the first download."""
-        if self._is_local or self._was_copied_in():
+        if self._config.is_local or self.was_copied_in():
             return {}
         sizes = self._download_record["sizes"] if self._download_record else self._files_to_fetch()
-        found = {name: _size(self.folder / name) for name in sizes}
-        # The user may edit a template or a config, but a weights file of another size is truncated.
-        truncated = {name for name in sizes if name.endswith(".safetensors") and found[name] != sizes[name]}
-        return {name: size for name, size in sizes.items() if found[name] is None or name in truncated}
-
-    def warn_if_copied(self) -> None:
-        if not self._is_local and self._was_copied_in():
-            _log.warning(f"{self.folder} holds a model that Tunewright did not fetch. It is taken for HF_MODEL.")
+        return {name: size for name, size in sizes.items() if not _is_whole(self.folder / name, size)}
 
     def download(self) -> bool:
         """Fetch the missing files, and return whether there were any."""
-        config, missing = self._config, self.missing()
-        if isinstance(config.model, Path):
+        config = self._config
+        if config.is_local:
             self.require()
-            _link(config.model_dir, config.model)
-        if not missing:
+            self._link(config.model_dir)
+        if not (missing := self.missing()):
             return False
         with atomic.writing(self.folder):
             self._record_file.parent.mkdir(parents=True, exist_ok=True)
@@ -64,9 +57,9 @@ class BaseModelFolder:
 
     def require(self) -> None:
         """Raise unless the whole model is there. This needs no network."""
-        if self._is_local and not (self.folder / "config.json").exists():
+        if self._config.is_local and not (self.folder / "config.json").exists():
             raise ModelError(f"HF_MODEL names {self.folder}, which is not a folder with a config.json.")
-        if not (self._is_local or self._was_copied_in() or (self._download_record and not self.missing())):
+        if not (self._config.is_local or self.was_copied_in() or (self._download_record and not self.missing())):
             raise RunError(f"{self.folder} does not hold the whole model. Run the download step.")
 
     def open(self) -> Model:
@@ -87,11 +80,12 @@ class BaseModelFolder:
         Encoder(self.folder, self._config.spec.data)
         verified = json.dumps(identity.model_fingerprints(self.folder, model), indent=2) + "\n"
         _log.info(f"{len(model.source.tensors):,} tensors are as config.json describes. They need no conversion.")
+        file = base / "verified.json"
         with atomic.writing(base):
             base.mkdir(parents=True, exist_ok=True)
-            if (base / MARKER).exists() and _size(file := base / "verified.json") and file.read_text() == verified:
+            if (base / MARKER).exists() and file.is_file() and file.read_text() == verified:
                 return False
-        atomic.write_text(base / "verified.json", verified)
+        atomic.write_text(file, verified)
         if not (base / MARKER).exists():  # NVIDIA's own conversion may be here
             atomic.write_text(base / MARKER, "0")
         return True
@@ -115,7 +109,7 @@ class BaseModelFolder:
     def _repository(self) -> HubRepository:
         config = self._config
         revision = self._download_record["commit"] if self._download_record else config.revision
-        return HubRepository(str(config.model), "model", revision, config.dataprep.hub_cache, config.token)
+        return HubRepository(config.model, "model", revision, config.hub_cache, config.token)
 
     def _files_to_fetch(self) -> dict[str, int]:
         """Return the sizes of the top-level files and the chat templates, without weights in other formats."""
@@ -125,9 +119,9 @@ class BaseModelFolder:
         top = (name for name in sizes if "/" not in name or name.endswith(".jinja"))
         return {name: sizes[name] for name in top if not name.endswith(_OTHER_WEIGHTS)}
 
-    def _was_copied_in(self) -> bool:
+    def was_copied_in(self) -> bool:
         """Return whether the user put the model there. An unfinished Hub download does not count, and is resumed."""
-        if _link_mark(self.folder).exists() and self.folder.is_symlink():
+        if self._link_mark.exists() and self.folder.is_symlink():
             raise RunError(f"{self.folder} links to an earlier HF_MODEL. Remove the link, or choose another WORKSPACE.")
         if self._download_record or not (self.folder / "config.json").exists():
             return False
@@ -136,22 +130,17 @@ class BaseModelFolder:
         except ModelError:
             return False
 
-
-def _size(file: Path) -> int | None:
-    return file.stat().st_size if file.is_file() else None
-
-
-def _link(link: Path, folder: Path) -> None:
-    """Link MODEL_DIR to a local model, so that the workspace has NVIDIA's layout. A real folder is left alone."""
-    with atomic.writing(link):
-        if link.is_symlink() and link.resolve() != folder.resolve():
-            link.unlink()
-        if not link.exists():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(folder.resolve())
-            _link_mark(link).touch()
+    def _link(self, link: Path) -> None:
+        """Link MODEL_DIR to a local model, so that the workspace has NVIDIA's layout. A real folder is left alone."""
+        with atomic.writing(link):
+            if link.is_symlink() and link.resolve() != self.folder.resolve():
+                link.unlink()
+            if not link.exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(self.folder.resolve())
+                self._link_mark.touch()
 
 
-def _link_mark(link: Path) -> Path:
-    """Return the file that shows that Tunewright made this link."""
-    return link.with_name(f".{link.name}.link")
+def _is_whole(file: Path, size: int) -> bool:
+    """Return whether a file was fetched. The user may edit a template or a config, so only weights need their size."""
+    return file.is_file() and (file.suffix != ".safetensors" or file.stat().st_size == size)

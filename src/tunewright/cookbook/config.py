@@ -9,10 +9,9 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunewright.config.spec import DataSpec, Spec, keys_in
+from tunewright.config.spec import Spec, keys_in
 from tunewright.data.chat_template import template_text
 from tunewright.data.columns import Columns
 from tunewright.data.files import is_utf8, open_text
@@ -48,155 +47,118 @@ _END = re.compile(r"[\s;]|$")
 _log = logging.getLogger("tunewright")
 
 
-@dataclass(frozen=True)
-class DataprepOptions:
-    """What the dataprep step is asked to make, and from which sources."""
-
-    official: bool  # DATA_MODE=official: hold out the authors' test sets, and show whole pages
-    names: dict[str, str]  # those of TRAIN_FILE, TEST_FILE, TATDQA_DIR and BIZBENCH_DIR that are set, as written
-    home: Path  # where relative names start
-    data: DataSpec
-    hub_cache: Path
-    token: str | None = field(repr=False)
-
-    def path(self, key: str) -> Path | None:
-        """Return the local path that a source's key names, or None if it is unset or names a Hub data set."""
-        name = self.names.get(key)
-        return None if not name or (key.endswith("_FILE") and is_on_hub(name, self.home)) else self.home / name
-
-    def is_here(self, key: str) -> bool:
-        """Return whether a source exists on this machine, with or without a :SPLIT after its name."""
-        path = self.path(key)
-        return path is not None and (path.exists() or Path(str(path).rpartition(":")[0] or path).exists())
-
-
-@dataclass(frozen=True)
-class CookbookConfig:
-    """A checked `config.env`, with its paths resolved and its training settings as a `Spec`."""
-
-    workspace: Path
-    model: str | Path  # a Hub id, or a local folder that is used in place
-    revision: str | None
-    model_dir: Path
-    run: Path
-    jobs: Path  # Slurm's scripts and logs
-    dataprep: DataprepOptions
-    spec: Spec
-    layout: dict[str, int]  # the GPUs and the parallel degrees that the file asks for
-    settings: set[str]  # the keys in SETTINGS
-    image: str | None  # for Slurm
-    max_new_tokens: int | None
-    try_batch_size: int | None
-    token: str | None = field(repr=False)
-
-
-def read_config(path: Path) -> CookbookConfig:
-    """Read and check a `config.env`. Relative paths start at the file's folder."""
-    file, home = ShellAssignments(path), path.absolute().parent
-    _check_names(path, [name for name in file.values if name not in DEFAULTS and name not in file.used])
-    values = DEFAULTS | {name: value.strip() for name, value in file.values.items() if value.strip()}
-
-    def folder(key: str, default: Path | None = None) -> Path:
-        return default if default and not values[key] else home / values[key]
-
-    def count(key: str) -> int:
-        if values[key] and not re.fullmatch(r"0*[1-9][0-9]{0,8}", values[key]):
-            raise SpecError(f"{path}: {key} must be a whole number from 1, and is {values[key][:20]!r}.")
-        return int(values[key] or 0)
-
-    if not values["WORKSPACE"] or values["WORKSPACE"].startswith(_PLACEHOLDER):
-        raise SpecError(f"{path}: set WORKSPACE to a folder for the model, the data and the results.")
-    if not re.fullmatch(r"[^./][^/]{0,99}", name := values["EXPERIMENT_NAME"]):
-        raise SpecError(f"{path}: EXPERIMENT_NAME must be a folder's name, with no slash and no leading dot.")
-    if (mode := values["DATA_MODE"].lower()) not in ("cookbook", "official"):
-        raise SpecError(f"{path}: DATA_MODE must be cookbook or official.")
-    if mode == "official" and values["TRAIN_FILE"]:
-        raise SpecError(f"{path}: DATA_MODE is for the finance data sets, and TRAIN_FILE replaces them. Remove one.")
-    workspace, token = folder("WORKSPACE"), values["HF_TOKEN"] or None
-    is_local = values["HF_MODEL"].startswith((".", "/")) or folder("HF_MODEL").is_dir()
-    model_dir = folder("MODEL_DIR", workspace / "model")
-    fixed = {
-        "model.path": folder("HF_MODEL") if is_local else model_dir,
-        "data.path": workspace / "dataprep" / "train.jsonl",
-    }
-    defaults = {
-        "train.epochs": count("EPOCHS"),
-        "train.max_steps": count("MAX_STEPS") or None,
-        "train.keep_checkpoints": 2,
-    }
-    # A run that began with NVIDIA's length limit, which leaves out the longest rows, keeps that limit.
-    run = Run(workspace / "trained" / name)
-    has_nvidias_limit = mode == "cookbook" and run.exists() and run.spec.data.max_length == Spec().data.max_length
-    if not (values["TRAIN_FILE"] or has_nvidias_limit):
-        defaults["data.max_length"] = _FINANCE_LENGTH
-    settings = _split_settings(path, values["SETTINGS"])
-    spec = Spec().updated(fixed, defaults, *settings)
-    if not spec.train.save and "train.keep_checkpoints" not in keys_in(*settings):
-        spec = spec.updated({"train.keep_checkpoints": None})
-    if spec != spec.updated(fixed):
-        raise SpecError(f"{path}: SETTINGS cannot name the model or the data. Use HF_MODEL and TRAIN_FILE.")
-    if isinstance(spec.data.validation, str) and is_on_hub(spec.data.validation):
-        raise SpecError(f"{path}: data.validation must be a share or a path here, since train uses no network.")
-    Columns.of(spec.data)  # a mistake in a mapping or a template should not wait for the download
-    if is_local and values["HF_REVISION"] and not run.exists():
-        raise SpecError(f"{path}: HF_REVISION would have no effect, since HF_MODEL is a folder. Leave it out.")
-    dataprep = DataprepOptions(
-        official=mode == "official",
-        names={key: values[key] for key in _SOURCE_KEYS if values[key]},
-        home=home,
-        data=spec.data,
-        hub_cache=folder("HF_HOME", workspace / "hf") / "hub",
-        token=token,
-    )
-    return CookbookConfig(
-        workspace=workspace,
-        model=folder("HF_MODEL") if is_local else values["HF_MODEL"],
-        revision=values["HF_REVISION"] or None,
-        model_dir=model_dir,
-        run=run.path,
-        jobs=workspace / "slurm" / name,
-        dataprep=dataprep,
-        spec=_for_training(path, spec, run, has_user_rows=bool(values["TRAIN_FILE"] or values["TEST_FILE"])),
-        layout={key: count(key) for key in _LAYOUT_KEYS if values[key]},
-        settings=keys_in(*settings),
-        image=values["CONTAINER_IMAGE"] or None,
-        max_new_tokens=count("MAX_NEW_TOKENS") or None,
-        try_batch_size=count("TRY_BATCH_SIZE") or None,
-        token=token,
-    )
-
-
-def _for_training(path: Path, spec: Spec, run: Run, has_user_rows: bool) -> Spec:
-    """Remove the settings that dataprep applies, and check the others before anything is downloaded."""
-    begun = run if run.exists() and run.last_step else None  # a run with no checkpoint starts again
-    if spec.data.columns and not (has_user_rows or begun):
-        raise SpecError(f"{path}: data.columns would have no effect: it needs TRAIN_FILE or TEST_FILE. Leave it out.")
-    # dataprep has already mapped the columns. The templates stay, since they do not change its messages, and they are
-    # still needed for a validation file and for the rows that it stores as a prompt template's columns.
-    spec = spec.updated({"data.columns": {}, "data.template": template_text(spec.data.template)})
-    if has_user_rows and not spec.data.validation and not (begun and begun.spec.data.split_by):
-        spec = spec.updated({"data.split_by": None})  # dataprep has used it to hold out the test rows
-    try:
-        validate.validated(spec, run=begun)
-    except SpecError as error:
-        raise SpecError(f"{path}: {error}") from None
-    return spec
-
-
-def _check_names(path: Path, unknown: list[str]) -> None:
-    """Refuse a misspelt key, as MAX_STEP=3 would start a full run. Other names may be for other programs."""
+def read_config(path: Path) -> "CookbookConfig":
+    """Read a `config.env`. A misspelt key is refused, since MAX_STEP=3 would start a full run."""
+    file = ShellAssignments(path)
+    unknown = [name for name in file.values if name not in DEFAULTS and name not in file.used]
     for name in unknown:
         if nearest := difflib.get_close_matches(name.upper(), DEFAULTS, n=1, cutoff=0.85):
             raise SpecError(f"{path}: {name} is not a key. Did you mean {nearest[0]}?")
-    if unknown:
+    if unknown:  # they may be for other programs
         _log.warning(f"{path}: {', '.join(unknown)} means nothing to the cookbook, and is ignored.")
+    values = {name: value.strip() for name, value in file.values.items() if value.strip()}
+    return CookbookConfig(path, DEFAULTS | values)
 
 
-def _split_settings(path: Path, text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise SpecError(f"{path}: SETTINGS cannot be read: {error}.") from None
+class CookbookConfig:
+    """A checked `config.env`, with its training settings as a `Spec`. Relative paths start at the file's folder."""
+
+    def __init__(self, path: Path, values: dict[str, str]) -> None:
+        self._path, self._values = path, values
+        if not values["WORKSPACE"] or values["WORKSPACE"].startswith(_PLACEHOLDER):
+            raise self._error("set WORKSPACE to a folder for the model, the data and the results")
+        if not re.fullmatch(r"[^./][^/]{0,99}", name := values["EXPERIMENT_NAME"]):
+            raise self._error("EXPERIMENT_NAME must be a folder's name, with no slash and no leading dot")
+        if (mode := values["DATA_MODE"].lower()) not in ("cookbook", "official"):
+            raise self._error("DATA_MODE must be cookbook or official")
+        if mode == "official" and values["TRAIN_FILE"]:
+            raise self._error("DATA_MODE is for the finance data sets, and TRAIN_FILE replaces them. Remove one")
+
+        home = path.absolute().parent
+        self.workspace = home / values["WORKSPACE"]
+        self.model_dir = home / (values["MODEL_DIR"] or self.workspace / "model")
+        self.hub_cache = home / (values["HF_HOME"] or self.workspace / "hf") / "hub"
+        self.dataprep_dir = self.workspace / "dataprep"
+        self.run = Run(self.workspace / "trained" / name)
+        self.jobs = self.workspace / "slurm" / name  # Slurm's scripts and logs
+
+        self.model = values["HF_MODEL"]
+        self.is_local = self.model.startswith((".", "/")) or (home / self.model).is_dir()  # or else it is a Hub id
+        self.model_path = home / self.model if self.is_local else self.model_dir
+        self.revision = values["HF_REVISION"] or None
+        self.token = values["HF_TOKEN"] or None
+        if self.is_local and self.revision and not self.run.exists():
+            raise self._error("HF_REVISION would have no effect, since HF_MODEL is a folder. Leave it out")
+
+        self.official = mode == "official"  # hold out the authors' test sets, and show whole pages
+        self.sources = {key: values[key] for key in _SOURCE_KEYS if values[key]}  # as written
+        self.layout = {key: self._count(key) for key in _LAYOUT_KEYS if values[key]}
+        self.image = values["CONTAINER_IMAGE"]  # for Slurm
+        self.max_new_tokens = self._count("MAX_NEW_TOKENS") or None
+        self.try_batch_size = self._count("TRY_BATCH_SIZE") or None
+
+        try:
+            settings = shlex.split(values["SETTINGS"])
+        except ValueError as error:
+            raise self._error(f"SETTINGS cannot be read: {error}") from None
+        self.settings = keys_in(*settings)
+        spec = self._make_spec(settings)
+        self.data = spec.data  # for dataprep
+        self.spec = self._for_training(spec)
+
+    def source_path(self, key: str) -> Path | None:
+        """Return the local path that a source's key names, or None if it is unset or names a Hub data set."""
+        name, home = self.sources.get(key), self._path.absolute().parent
+        return None if not name or (key.endswith("_FILE") and is_on_hub(name, home)) else home / name
+
+    def has_source(self, key: str) -> bool:
+        """Return whether a source exists on this machine, with or without a :SPLIT after its name."""
+        path = self.source_path(key)
+        return path is not None and (path.exists() or Path(str(path).rpartition(":")[0] or path).exists())
+
+    def _make_spec(self, settings: list[str]) -> Spec:
+        fixed = {"model.path": self.model_path, "data.path": self.dataprep_dir / "train.jsonl"}
+        defaults = {"train.epochs": self._count("EPOCHS"), "train.max_steps": self._count("MAX_STEPS") or None}
+        # A run that began with NVIDIA's length limit, which leaves out the longest rows, keeps that limit.
+        has_nvidias_limit = self.run.exists() and self.run.spec.data.max_length == Spec().data.max_length
+        if self.official or not ("TRAIN_FILE" in self.sources or has_nvidias_limit):
+            defaults["data.max_length"] = _FINANCE_LENGTH
+        spec = Spec().updated(fixed, defaults, *settings)
+        if spec.train.save and "train.keep_checkpoints" not in self.settings:
+            spec = spec.updated({"train.keep_checkpoints": 2})
+        if spec != spec.updated(fixed):
+            raise self._error("SETTINGS cannot name the model or the data. Use HF_MODEL and TRAIN_FILE")
+        if isinstance(spec.data.validation, str) and is_on_hub(spec.data.validation):
+            raise self._error("data.validation must be a share or a path here, since train uses no network")
+        Columns.of(spec.data)  # a mistake in a mapping or a template should not wait for the download
+        return spec
+
+    def _for_training(self, spec: Spec) -> Spec:
+        """Remove the settings that dataprep applies, and check the others before anything is downloaded."""
+        begun = self.run if self.run.exists() and self.run.last_step else None  # with no checkpoint, it starts again
+        has_user_rows = "TRAIN_FILE" in self.sources or "TEST_FILE" in self.sources
+        if spec.data.columns and not (has_user_rows or begun):
+            raise self._error("data.columns would have no effect: it needs TRAIN_FILE or TEST_FILE. Leave it out")
+        # dataprep has already mapped the columns. The templates stay, since they do not change its messages, and they
+        # are still needed for a validation file and for the rows that it stores as a prompt template's columns.
+        spec = spec.updated({"data.columns": {}, "data.template": template_text(spec.data.template)})
+        if has_user_rows and not spec.data.validation and not (begun and begun.spec.data.split_by):
+            spec = spec.updated({"data.split_by": None})  # dataprep has used it to hold out the test rows
+        try:
+            validate.validated(spec, run=begun)
+        except SpecError as error:
+            raise SpecError(f"{self._path}: {error}") from None
+        return spec
+
+    def _count(self, key: str) -> int:
+        """Return a key's whole number, or 0 if it is unset."""
+        text = self._values[key]
+        if text and not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+            raise self._error(f"{key} must be a whole number from 1, and is {text[:20]!r}")
+        return int(text or 0)
+
+    def _error(self, reason: str) -> SpecError:
+        return SpecError(f"{self._path}: {reason}.")
 
 
 class ShellAssignments:

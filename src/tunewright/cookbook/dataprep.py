@@ -4,17 +4,16 @@ Rows are made in a draft folder, and replace the old ones only once they are com
 inputs, so that they are made again only when one changes.
 """
 
-import hashlib
 import json
 import logging
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from tunewright.cookbook import finance
-from tunewright.cookbook.config import DataprepOptions
+from tunewright.cookbook.config import CookbookConfig
 from tunewright.cookbook.finance import DroppedRow, FinanceQuestion
 from tunewright.cookbook.rows import Progress, Row, write_rows
 from tunewright.cookbook.user_rows import UserRow, UserRows
@@ -46,19 +45,46 @@ class PreparedRows:
     leaks: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    def count_user_leaks(self, training: list[UserRow], test: list[UserRow]) -> None:
+        """Count the test rows whose question or document is also in training."""
+        asked = {question for row in training for question in row.questions}
+        repeats = [row for row in test if asked.intersection(row.questions[-1:])]
+        self.leaks["test rows whose question is also in training"] = len(repeats)
+        documents = {row.document for row in training if row.document}
+        if documents and any(row.document for row in test):
+            self.leaks["test rows whose document is also in training"] = sum(r.document in documents for r in test)
+        elif documents:
+            self.notes.append("No test row has a value for data.split_by, so any leak of documents is unknown.")
+
+    def summary(self) -> dict[str, Any]:
+        """Return the counts for `summary.json`. Raise if either split is empty."""
+        reasons = Counter(row.reason for row in self.dropped).most_common()
+        if not (self.training and self.test):
+            detail = "".join(f"\n  {count:,} dropped: {reason}" for reason, count in reasons[:5])
+            raise DataError(f"dataprep is left with no {'test' if self.training else 'training'} rows.{detail}")
+        return {
+            "train_rows": len(self.training),
+            "test_rows": len(self.test),
+            "train_rows_with_images": sum(bool(_images_of(row)) for row in self.training),
+            "test_tasks": dict(sorted(Counter(row["task"] for row in self.test).items())),
+            "dropped": dict(reasons),
+            "leaks": self.leaks,
+            "notes": self.notes,
+        }
+
 
 class Dataprep:
     """The `dataprep` folder of a workspace."""
 
-    def __init__(self, path: Path, options: DataprepOptions) -> None:
-        self.path, self._options = path, options
-        self.sources = DataprepSources(options)
-        self._draft = path / f".next{atomic.PARTIAL}"
-        for key in options.names:
-            source = options.path(key)
-            if source and source.resolve().is_relative_to(path.resolve()):
-                raise RunError(f"{source} lies in {path}, which dataprep rewrites. Move it elsewhere.")
-            if source and key.endswith("_FILE") and path.resolve().is_relative_to(source.resolve()):
+    def __init__(self, config: CookbookConfig) -> None:
+        self.path, self._config = config.dataprep_dir, config
+        self.sources = DataprepSources(config)
+        self._draft = self.path / f".next{atomic.PARTIAL}"
+        for key in config.sources:
+            source = config.source_path(key)
+            if source and source.resolve().is_relative_to(self.path.resolve()):
+                raise RunError(f"{source} lies in {self.path}, which dataprep rewrites. Move it elsewhere.")
+            if source and key.endswith("_FILE") and self.path.resolve().is_relative_to(source.resolve()):
                 raise RunError(f"{key} holds the workspace, so dataprep would read its own rows. Name a file.")
 
     def pending(self) -> str | None:
@@ -67,7 +93,7 @@ class Dataprep:
         if _read_json(self._draft / _SUMMARY) or (not summary and atomic.is_vacant(self.path)):
             return "it has not finished"
         if not summary:
-            if self._options.official or self._options.names.keys() & {"TRAIN_FILE", "TEST_FILE"}:
+            if self._config.official or self.sources.user_keys:
                 raise RunError(f"{self.path} holds files that Tunewright did not make. Move them, to keep them.")
             if not all((self.path / name).exists() for name in (TRAIN, TEST)):
                 raise RunError(
@@ -94,19 +120,13 @@ class Dataprep:
             (draft / _IMAGES).mkdir(parents=True, exist_ok=True)
         _write_json(draft / "inputs.json", {"inputs": inputs})
         built = self.sources.build(draft, progress)
-        _require_both_sides(built)
-        for name, rows in (
-            (_DROPPED, map(asdict, built.dropped)),
-            (TEST, built.test),
-            (TRAIN, built.training),
-        ):
+        summary = built.summary()
+        for name, rows in ((_DROPPED, map(asdict, built.dropped)), (TEST, built.test), (TRAIN, built.training)):
             with atomic.writing(self.path / name):
                 atomic.sync(write_rows(draft / name, rows))
         images = {name.partition("#")[0] for row in [*built.training, *built.test] for name in _images_of(row)}
         outputs = {name: file_digest(draft / name) for name in (TRAIN, TEST)}
-        _write_json(
-            draft / _SUMMARY, _counts(built) | {"inputs": inputs, "outputs": outputs, "image_files": sorted(images)}
-        )
+        _write_json(draft / _SUMMARY, summary | {"inputs": inputs, "outputs": outputs, "image_files": sorted(images)})
         self._adopt_draft()
 
     def describe(self) -> dict[str, Any]:
@@ -151,29 +171,27 @@ class Dataprep:
 class DataprepSources:
     """The sources of the rows: TRAIN_FILE or else the finance data sets, and TEST_FILE if it is set."""
 
-    def __init__(self, options: DataprepOptions) -> None:
-        self._options, self._read_rows = options, dict[str, UserRows]()
-        self._user_keys = [key for key in (_TRAIN_KEY, _TEST_KEY) if key in options.names]
-        self._finance_keys = [] if _TRAIN_KEY in options.names else list(_FINANCE)
+    def __init__(self, config: CookbookConfig) -> None:
+        self._config = config
+        self._user_rows = cache(self._read_user_rows)
+        self.user_keys = [key for key in (_TRAIN_KEY, _TEST_KEY) if key in config.sources]
+        self._finance_keys = [] if _TRAIN_KEY in config.sources else list(_FINANCE)
 
     @cached_property
     def inputs(self) -> dict[str, list[str | None]]:
         """Each input's name and, if it is on this machine, a hash of its content. This needs no network."""
-        options = self._options
-        inputs: dict[str, list[str | None]] = {"DATA_MODE": [f"rules {_RULES}, official: {options.official}", None]}
-        inputs |= {
-            f"data.{key}": [text, None] for key in ("system", *_TEMPLATES) if (text := getattr(options.data, key))
-        }
-        for key in self._user_keys:
-            reading = f"{options.names[key]} {options.data.columns} {options.data.split_by}"
-            inputs[key] = [reading, self._user_rows(key).digest if options.is_here(key) else None]
+        config = self._config
+        inputs: dict[str, list[str | None]] = {"DATA_MODE": [f"rules {_RULES}, official: {config.official}", None]}
+        for key in ("system", *_TEMPLATES):
+            if text := getattr(config.data, key):
+                inputs[f"data.{key}"] = [text, None]
+        for key in self.user_keys:
+            reading = f"{config.sources[key]} {config.data.columns} {config.data.split_by}"
+            inputs[key] = [reading, self._user_rows(key).digest if config.has_source(key) else None]
         for key in self._finance_keys:
-            folder, dataset = options.path(key), _FINANCE[key]
-            digests = "".join(map(file_digest, dataset.local_files(folder))) if folder and folder.exists() else None
-            inputs[key] = [
-                options.names.get(key, dataset.revision),
-                digests and hashlib.sha256(digests.encode()).hexdigest(),
-            ]
+            folder, dataset = config.source_path(key), _FINANCE[key]
+            digest = dataset.digest(folder) if folder and folder.exists() else None
+            inputs[key] = [config.sources.get(key, dataset.revision), digest]
         return inputs
 
     def changes(self, earlier: dict[str, Any]) -> list[str]:
@@ -185,38 +203,36 @@ class DataprepSources:
 
         return sorted({*self.inputs, *earlier} - {key for key in self.inputs if key in earlier and same(key)})
 
-    def disk_needs(self, out: Path) -> dict[Path, int]:
+    def disk_needs(self) -> dict[Path, int]:
         """Return the bytes to be written in each folder, and check that every source can be reached."""
         self._check()
-        size = sum(self._user_rows(key).size for key in self._user_keys)
+        size = sum(self._user_rows(key).size for key in self.user_keys)
         for key in self._finance_keys:
-            folder = self._options.path(key)
+            folder = self._config.source_path(key)
             size += sum(file.stat().st_size for file in _FINANCE[key].local_files(folder)) if folder else _IMAGE_BYTES
         fetched = sum(hub.sizes[name] for hub, names in self._repositories.values() for name in names)
-        return {self._options.hub_cache: fetched, out: size}
+        return {self._config.hub_cache: fetched, self._config.dataprep_dir: size}
 
     def build(self, out: Path, progress: Progress) -> PreparedRows:
         """Read every source and split its rows, writing their images under `out`."""
         self._check()
         built = self._build_finance(out, progress) if self._finance_keys else PreparedRows()
-        for key in self._user_keys:
+        for key in self.user_keys:
             user_rows = self._user_rows(key)
             user_rows.copy_images(out)
             built.dropped += user_rows.dropped
             built.notes += user_rows.notes
-            if user_rows.source.left_out and len(self._user_keys) == 1:
+            if user_rows.source.left_out and len(self.user_keys) == 1:
                 built.notes.append(f"{key} does not take {', '.join(user_rows.source.left_out[:5])}, of another split.")
-        test = self._user_rows(_TEST_KEY).rows if _TEST_KEY in self._user_keys else []
-        if _TRAIN_KEY in self._user_keys:
-            training, test = (
-                (self._user_rows(_TRAIN_KEY).rows, test) if test else self._user_rows(_TRAIN_KEY).hold_out()
-            )
+        test = self._user_rows(_TEST_KEY).rows if _TEST_KEY in self.user_keys else []
+        if _TRAIN_KEY in self.user_keys:
+            own = self._user_rows(_TRAIN_KEY)
+            training, test = (own.rows, test) if test else own.hold_out()
             built.training = [row.training for row in training if row.training]
-            _count_user_leaks(built, training, test)
+            built.count_user_leaks(training, test)
         elif test:
-            built.dropped += [
-                DroppedRow(row["id"], "it is held out, and TEST_FILE is scored instead") for row in built.test
-            ]
+            reason = "it is held out, and TEST_FILE is scored instead"
+            built.dropped += [DroppedRow(row["id"], reason) for row in built.test]
             built.leaks = {}
             built.notes.append("TEST_FILE is not compared with the finance training rows, so any leak is unknown.")
         built.test = [row.test for row in test if row.test] or built.test
@@ -226,38 +242,33 @@ class DataprepSources:
         """Check the templates and the share of skipped rows. Rows that were already made are not checked again."""
         for key in _TEMPLATES:
             needed = [_TRAIN_KEY] if key == "prompt_template" else [_TRAIN_KEY, _TEST_KEY]
-            if getattr(self._options.data, key) and not {*needed} & {*self._user_keys}:
+            if getattr(self._config.data, key) and not {*needed} & {*self.user_keys}:
                 raise SpecError(
                     f"SETTINGS has data.{key}, which joins columns, but the finance data sets have none. "
                     f"Name your own rows in {' or '.join(needed)}, or remove the setting."
                 )
-        for key in self._user_keys:
+        for key in self.user_keys:
             self._user_rows(key).require_enough()
 
     def _build_finance(self, out: Path, progress: Progress) -> PreparedRows:
-        options = self._options
+        config = self._config
         fetched = {key: hub.fetch(files) for key, (hub, files) in self._repositories.items()}
-        reports, programs = (options.path(key) or fetched[key] for key in _FINANCE)
-        read = [*finance.read_tatdqa(reports, out, options.official, progress), *finance.read_bizbench(programs)]
+        reports, programs = (config.source_path(key) or fetched[key] for key in _FINANCE)
+        read = [*finance.read_tatdqa(reports, out, config.official, progress), *finance.read_bizbench(programs)]
         items = [item for item in read if isinstance(item, FinanceQuestion)]
-        training, test, shared = (finance.split_by_official if options.official else finance.split_by_cookbook)(items)
-        notes = [
-            f"The copy of {dataset.name} has no {' or '.join(absent)} split."
-            for dataset, folder in ((finance.TATDQA, reports), (finance.BIZBENCH, programs))
-            if (absent := dataset.absent_splits(folder))
-        ]
+        training, test, shared = (finance.split_by_official if config.official else finance.split_by_cookbook)(items)
+        notes = []
+        for dataset, folder in ((finance.TATDQA, reports), (finance.BIZBENCH, programs)):
+            if absent := [split for split, files in dataset.splits(folder).items() if not files]:
+                notes.append(f"The copy of {dataset.name} has no {' or '.join(absent)} split.")
         if missing := sum(item.evidence_missing for item in items):
             notes.append(
                 f"In {missing:,} rows, some of the marked evidence is not on the page that the model is given."
             )
-        system = [{"role": "system", "content": options.data.system}] if options.data.system else []
-
-        def with_system(row: Row) -> Row:
-            return row | {"messages": [*system, *row["messages"]]}
-
+        system = [{"role": "system", "content": config.data.system}] if config.data.system else []
         return PreparedRows(
-            training=[with_system(item.training_row()) for item in training],
-            test=[with_system(item.test_row()) for item in test],
+            training=[item.training_row(*system) for item in training],
+            test=[item.test_row(*system) for item in test],
             dropped=[*(item for item in read if isinstance(item, DroppedRow)), *shared],
             leaks=finance.count_leaks(items, training, test),
             notes=notes,
@@ -266,52 +277,20 @@ class DataprepSources:
     @cached_property
     def _repositories(self) -> dict[str, tuple[HubRepository, list[str]]]:
         """The data sets of which there is no local copy, each with the files to fetch."""
-        options, found = self._options, {}
-        for key in (key for key in self._finance_keys if key not in options.names):
+        config, found = self._config, {}
+        for key in (key for key in self._finance_keys if key not in config.sources):
             dataset = _FINANCE[key]
             try:
-                hub = HubRepository(dataset.repository, "dataset", dataset.revision, options.hub_cache, options.token)
+                hub = HubRepository(dataset.repository, "dataset", dataset.revision, config.hub_cache, config.token)
             except DataError as error:
                 raise DataError(f"{error} Or name a local copy in {key}.") from None
             found[key] = hub, list(filter(dataset.is_wanted, hub.sizes))
         return found
 
-    def _user_rows(self, key: str) -> UserRows:
-        if key not in self._read_rows:
-            options, split = self._options, "train" if key == _TRAIN_KEY else "test"
-            source = find_source(options.path(key) or options.names[key], split, options.hub_cache, options.token)
-            self._read_rows[key] = UserRows(source, key == _TRAIN_KEY, options.data)
-        return self._read_rows[key]
-
-
-def _count_user_leaks(built: PreparedRows, training: list[UserRow], test: list[UserRow]) -> None:
-    """Count the test rows whose question or document is also in training."""
-    asked = {question for row in training for question in row.questions}
-    built.leaks["test rows whose question is also in training"] = sum(bool(asked & {*r.questions[-1:]}) for r in test)
-    if documents := {row.document for row in training if row.document}:
-        if any(row.document for row in test):
-            built.leaks["test rows whose document is also in training"] = sum(r.document in documents for r in test)
-        else:
-            built.notes.append("No test row has a value for data.split_by, so any leak of documents is unknown.")
-
-
-def _counts(built: PreparedRows) -> dict[str, Any]:
-    return {
-        "train_rows": len(built.training),
-        "test_rows": len(built.test),
-        "train_rows_with_images": sum(bool(_images_of(row)) for row in built.training),
-        "test_tasks": dict(sorted(Counter(row["task"] for row in built.test).items())),
-        "dropped": dict(Counter(row.reason for row in built.dropped).most_common()),
-        "leaks": built.leaks,
-        "notes": built.notes,
-    }
-
-
-def _require_both_sides(built: PreparedRows) -> None:
-    if not (built.training and built.test):
-        reasons = Counter(row.reason for row in built.dropped).most_common(5)
-        detail = "".join(f"\n  {count:,} dropped: {reason}" for reason, count in reasons)
-        raise DataError(f"dataprep is left with no {'test' if built.training else 'training'} rows.{detail}")
+    def _read_user_rows(self, key: str) -> UserRows:
+        config, split = self._config, "train" if key == _TRAIN_KEY else "test"
+        source = find_source(config.source_path(key) or config.sources[key], split, config.hub_cache, config.token)
+        return UserRows(source, key == _TRAIN_KEY, config.data)
 
 
 def _images_of(row: Row) -> list[str]:

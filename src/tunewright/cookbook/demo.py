@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunewright.config.spec import Spec
-from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
+from tunewright.cookbook.rows import chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import RunError
 from tunewright.exporting.export import export
 from tunewright.inference.engine import generate
@@ -61,7 +61,7 @@ def demo(workspace: str | Path = "tunewright-demo", *, on_event: Callable[[Event
         (root / "demo.txt").write_text("Made by `tunewright demo`. The pages and their figures are generated.\n")
         (data / "images").mkdir(parents=True, exist_ok=True)
         pages = [_page(data, f"images/{number:03d}.png", rng) for number in range(TRAINING_ROWS + HELD_OUT_ROWS)]
-        rows: list[Row] = [chat_row(*page) for page in pages]
+        rows = [chat_row(*page) for page in pages]
         spec = Spec().updated(_SETTINGS, {"data.path": write_rows(data / "train.jsonl", rows[:TRAINING_ROWS])})
         write_rows(data / "test.jsonl", rows[TRAINING_ROWS:])
     _log.info(f"Drew {len(pages)} pages of made-up figures in {data}; {HELD_OUT_ROWS} are held out.")

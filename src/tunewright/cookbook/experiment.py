@@ -19,16 +19,14 @@ from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
 from tunewright.data import loader
 from tunewright.data.dataset import fingerprint
 from tunewright.data.encoder import Encoder
-from tunewright.data.report import DataReport
 from tunewright.distributed.world import launched_size
 from tunewright.errors import Conflict, DiskFull, ModelError, RoundedAway, RunError, SpecError
 from tunewright.exporting.export import export
 from tunewright.models import lora
 from tunewright.models.registry import open_model
 from tunewright.runs import atomic, folder
-from tunewright.runs.folder import Event, Run
+from tunewright.runs.folder import Event
 from tunewright.training import identity, launch
-from tunewright.training.launch import train
 from tunewright.training.samples import PROBE, PROMPTS
 
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its value and two moments, in float32
@@ -45,9 +43,9 @@ DiskNeed = tuple[str, Path, int]  # the step, the folder that it writes to, and 
 class Experiment:
     """The run that EXPERIMENT_NAME names. It is only ever resumed with the same settings, model and data."""
 
-    def __init__(self, config: CookbookConfig, base: BaseModelFolder) -> None:
-        self._spec, self._base = config.spec, base
-        self.run, self.merged = Run(config.run), config.run / "merged_hf"
+    def __init__(self, config: CookbookConfig) -> None:
+        self._spec, self.base = config.spec, BaseModelFolder(config)
+        self.run, self.merged = config.run, config.run.path / "merged_hf"
         self._verified = False
 
     @property
@@ -71,15 +69,15 @@ class Experiment:
 
     def disk_needs(self, merging: bool) -> list[DiskNeed]:
         """Estimate the space for the checkpoints and, if `merging`, for the merged model."""
-        model, spec = self._base.open(), self._spec
+        model, spec = self.base.open(), self._spec
+        tensors = model.source.dequantized_tensors().values()
         if spec.method == "full":  # an overestimate if the vision encoder is frozen
-            trained = sum(math.prod(info.shape) for info in model.source.dequantized_tensors().values())
+            trained = sum(math.prod(info.shape) for info in tensors)
         else:
             trained = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
-        checkpoint = _CHECKPOINT_BYTES * trained
-        checkpoints = 0 if self.finished else checkpoint * ((spec.train.keep_checkpoints or 1) + 2)
-        merged = sum(info.nbytes for info in model.source.dequantized_tensors().values()) if merging else 0
-        return [("train", self.run.path, checkpoints), ("merge", self.merged, 0 if self.merged.exists() else merged)]
+        checkpoints = 0 if self.finished else _CHECKPOINT_BYTES * trained * ((spec.train.keep_checkpoints or 1) + 2)
+        merged = sum(info.nbytes for info in tensors) if merging and not self.merged.exists() else 0
+        return [("train", self.run.path, checkpoints), ("merge", self.merged, merged)]
 
     def prepare(self) -> bool:
         """Make the run folder ready, and return whether any training is left. Only one process may call this."""
@@ -93,7 +91,7 @@ class Experiment:
         return not self.finished
 
     def train(self, layout: dict[str, Any], on_event: Callable[[Event], None] | None) -> None:
-        train(self._spec.updated(layout), self.run.path, resume=True, on_event=on_event)
+        launch.train(self._spec.updated(layout), self.run.path, resume=True, on_event=on_event)
         self._verified = True
 
     def require_finished(self) -> None:
@@ -138,36 +136,30 @@ class Experiment:
         """Check that the model and the data are those that the run began with, and record their current paths."""
         if self._verified:
             return
-        spec, began = self._spec, date.fromisoformat(folder.read_inputs(self.run)["date"])
+        spec, inputs = self._spec, folder.read_inputs(self.run)
         validation = spec.data.validation
         validation_gone = self.finished and isinstance(validation, str) and not Path(validation).exists()
         readable = identity.with_own_template(spec.updated("data.validation=0") if validation_gone else spec, self.run)
-        data, reports = loader.read_data(readable, self._base.folder, began, begun=True)
+        data, reports = loader.read_data(readable, self.base.folder, date.fromisoformat(inputs["date"]), begun=True)
         rows = {"data": data.loader.fingerprint()}
         if not validation_gone:
             rows["validation"] = fingerprint(data.validation)
-        if self.finished and self._was_tokenized_differently(reports[0]):
-            rows = {}
-        base = identity.base_fingerprints(self._base.folder, self._base.open().source)
-        tokenizer = identity.tokenizer_fingerprints(self._base.folder, data.encoder)
+        if self.finished and folder.STYLES not in inputs:
+            # Release 0.1.0 may have made other tokens from the same rows, so only their number can be compared.
+            then, now = self.run.events("start")[0]["data"][0], reports[0]
+            if then["rows"] + then["skipped"] == now.rows + len(now.skipped):
+                rows = {}
+        base = identity.base_fingerprints(self.base.folder, self.base.open().source)
+        tokenizer = identity.tokenizer_fingerprints(self.base.folder, data.encoder)
         with _suggesting_a_new_name():
             identity.check_unchanged(self.run, base | tokenizer | rows)
-        self._rewrite_spec({"model.path": self._base.folder.resolve(), "data.path": spec.data.path})
+        self._rewrite_spec({"model.path": self.base.folder.resolve(), "data.path": spec.data.path})
         self._verified = True
 
     def _rewrite_spec(self, changes: dict[str, Any]) -> None:
         if (changed := self.run.spec.updated(changes)) != self.run.spec:
             with folder.locked(self.run.path):
                 atomic.write_text(self.run.path / folder.SPEC, changed.to_yaml())
-
-    def _was_tokenized_differently(self, report: DataReport) -> bool:
-        """Return whether this is a run of release 0.1.0 with the same number of rows.
-
-        That release may have made other tokens from the same rows, so nothing more can be compared.
-        """
-        then = self.run.events("start")[0]["data"][0]
-        is_old = folder.STYLES not in folder.read_inputs(self.run)
-        return is_old and then["rows"] + then["skipped"] == report.rows + len(report.skipped)
 
 
 def choose_layout(config: CookbookConfig) -> dict[str, Any]:

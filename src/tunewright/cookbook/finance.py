@@ -19,8 +19,8 @@ from zipfile import BadZipFile, ZipFile
 
 from PIL import Image
 
-from tunewright.cookbook.rows import Progress, Row
-from tunewright.data.files import check_unzipped_size, threaded_map
+from tunewright.cookbook.rows import Progress, Row, chat_row
+from tunewright.data.files import check_unzipped_size, file_digest, threaded_map
 from tunewright.data.images import MAX_BYTES, MAX_PIXELS, count_pages, render_page
 from tunewright.data.readers import read_file
 from tunewright.errors import DataError
@@ -69,17 +69,19 @@ class FinanceQuestion:
         """Everything that the model is given, for finding questions that are the same."""
         return (self.heading or self.task, self.request, self.question, *self.images)
 
-    def training_row(self) -> Row:
-        target = f"<think>\n{self.reasoning}</think>{self.answer}"
-        return {"messages": [self._user_turn(), {"role": "assistant", "content": [{"type": "text", "text": target}]}]}
+    @property
+    def normalized(self) -> str:
+        """The question without case, spacing, punctuation, or an instruction after the question mark."""
+        return re.sub(r"\W", "", self.question.rpartition("?")[0].casefold() or self.question.casefold())
 
-    def test_row(self) -> Row:
-        return {"messages": [self._user_turn()], "id": self.id, "task": self.task, "answer": self.answer}
-
-    def _user_turn(self) -> Row:
+    def training_row(self, *earlier_turns: Row) -> Row:
         text = f"Task: {self.heading or self.task}\n{_INSTRUCTION}\n{self.request}\n\nQuestion: {self.question}"
-        images = [{"type": "image", "image": image} for image in self.images]
-        return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+        row = chat_row(text, f"<think>\n{self.reasoning}</think>{self.answer}", *self.images)
+        return {"messages": [*earlier_turns, *row["messages"]]}
+
+    def test_row(self, *earlier_turns: Row) -> Row:
+        prompt = self.training_row(*earlier_turns)["messages"][:-1]
+        return {"messages": prompt, "id": self.id, "task": self.task, "answer": self.answer}
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,13 @@ class FinanceDataset:
     repository: str
     revision: str
     is_wanted: Callable[[str], bool]  # whether a file of the repository must be fetched
-    local_files: Callable[[Path], list[Path]]
-    absent_splits: Callable[[Path], list[str]]
+    splits: Callable[[Path], dict[str, list[Path]]]  # the files of each split in a copy, which may lack some splits
+
+    def local_files(self, folder: Path) -> list[Path]:
+        return [file for files in self.splits(folder).values() for file in files]
+
+    def digest(self, folder: Path) -> str:
+        return hashlib.sha256("".join(map(file_digest, self.local_files(folder))).encode()).hexdigest()
 
 
 def read_tatdqa(
@@ -121,23 +128,16 @@ def read_tatdqa(
             yield from items
 
 
-def _tatdqa_files(folder: Path) -> list[Path]:
-    """Return the files of a copy of TAT-DQA, which may hold only some of the splits."""
-    files = [
-        folder / name
-        for split, pair in TATDQA_FILES.items()
-        if split not in _tatdqa_absent_splits(folder)
-        for name in pair
-    ]
-    if not files:
+def _tatdqa_splits(folder: Path) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {split: [] for split in TATDQA_FILES}
+    for split, (questions, pages) in TATDQA_FILES.items():
+        if (folder / questions).exists():
+            if not (folder / pages).exists():
+                raise DataError(f"{folder} lacks {pages}, which holds the pages for its questions.")
+            splits[split] = [folder / questions, folder / pages]
+    if not any(splits.values()):
         raise DataError(f"{folder} is not a copy of {TATDQA.repository}: it has no tatdqa_dataset_*.json with answers.")
-    if lacking := [file.name for file in files if not file.exists()]:
-        raise DataError(f"{folder} lacks {lacking[0]}, which holds the pages for its questions.")
-    return files
-
-
-def _tatdqa_absent_splits(folder: Path) -> list[str]:
-    return [split for split, (questions, _) in TATDQA_FILES.items() if not (folder / questions).exists()]
+    return splits
 
 
 def _tatdqa_entries(file: Path) -> Iterator[dict[str, Any]]:
@@ -203,7 +203,9 @@ class _TatDqaDocument:
         missing = _marked_blocks(question) - {block["uuid"] for block in sheet["blocks"]}
         item = replace(item, cropped=True, evidence_missing=bool(missing))
         if question["answer_type"] in ("arithmetic", "count"):
-            return replace(item, request=f"{_CALCULATE}\n\n{_band_text(sheet, top, bottom)}")
+            touching = (block for block in sheet["blocks"] if block["bbox"][3] >= top and block["bbox"][1] <= bottom)
+            text = "\n".join(block["text"].strip() for block in touching)
+            return replace(item, request=f"{_CALCULATE}\n\n{text}")
         return replace(item, images=(self._save_band(question["uid"], number, top, bottom, height),))
 
     def _on_whole_pages(self, item: FinanceQuestion) -> FinanceQuestion:
@@ -259,11 +261,6 @@ def _marked_blocks(question: RawQuestion) -> set[str]:
     return {uuid for mapping in question.get("block_mapping") or [] for uuid in mapping}
 
 
-def _band_text(page: OcrPage, top: float, bottom: float) -> str:
-    touching = (block for block in page["blocks"] if block["bbox"][3] >= top and block["bbox"][1] <= bottom)
-    return "\n".join(block["text"].strip() for block in touching)
-
-
 def answer_text(question: RawQuestion) -> str:
     """Return the answer, followed by its scale unless it already ends with that."""
     answer, scale = question["answer"], question.get("scale") or ""
@@ -297,10 +294,6 @@ def read_bizbench(folder: Path) -> Iterator[FinanceQuestion | DroppedRow]:
             yield FinanceQuestion(name, task, split, context or question, question, request, program, answer)
 
 
-def _bizbench_files(folder: Path) -> list[Path]:
-    return [file for files in _bizbench_splits(folder).values() for file in files]
-
-
 def _bizbench_splits(folder: Path) -> dict[str, list[Path]]:
     """Return the files of each split: the Hub's Parquet files, or else the same rows as JSONL."""
     for pattern in ("data/{}*.parquet", "{}*.parquet", "data/{}*.jsonl", "{}*.jsonl"):
@@ -317,18 +310,14 @@ TATDQA = FinanceDataset(
     repository="next-tat/TAT-DQA",
     revision="bc46208b22f0bfe47152c98fd0938d238ce868c2",
     is_wanted=lambda name: any(name in pair for pair in TATDQA_FILES.values()),
-    local_files=_tatdqa_files,
-    absent_splits=_tatdqa_absent_splits,
+    splits=_tatdqa_splits,
 )
-
-
 BIZBENCH = FinanceDataset(
     name="BizBench",
     repository="kensho/bizbench",
     revision="0a793f2f886156902c72b4a22cab82bb9dceaecf",
     is_wanted=lambda name: name.endswith(".parquet"),
-    local_files=_bizbench_files,
-    absent_splits=lambda folder: [split for split, files in _bizbench_splits(folder).items() if not files],
+    splits=_bizbench_splits,
 )
 
 
@@ -337,9 +326,8 @@ def split_by_cookbook(items: Sequence[FinanceQuestion]) -> DataSplit:
 
     Two reports may print the same passage, so a training row is dropped if a test row has the same prompt.
     """
-    held = {document for document in {item.document for item in items} if is_held_out(document)}
-    test = [item for item in items if item.document in held]
-    rest = [item for item in items if item.document not in held]
+    test = [item for item in items if is_held_out(item.document)]
+    rest = [item for item in items if not is_held_out(item.document)]
     prompts = {item.prompt for item in test}
     dropped = [DroppedRow(item.id, "a test row has the same prompt") for item in rest if item.prompt in prompts]
     return _shuffled([item for item in rest if item.prompt not in prompts]), _shuffled(test), dropped
@@ -349,10 +337,10 @@ def split_by_official(items: Sequence[FinanceQuestion]) -> DataSplit:
     """Hold out the authors' test sets, and drop the training rows that share a question or a report with them."""
     test, training, dropped = [item for item in items if item.official_split == "test"], [], []
     reports = _reports(items)
-    questions = {_normalized_question(item) for item in test}
+    questions = {item.normalized for item in test}
     held = {name for item in test for name in reports[item.document]}
     for item in (item for item in items if item.official_split != "test"):
-        if _normalized_question(item) in questions:
+        if item.normalized in questions:
             dropped.append(DroppedRow(item.id, "a test row asks the same question"))
         elif reports[item.document] & held:
             dropped.append(DroppedRow(item.id, "a test row comes from the same report"))
@@ -371,10 +359,10 @@ def count_leaks(
 ) -> dict[str, int]:
     """Count the rows that make a test score look better than it should, by cause."""
     reports = _reports(items)
-    questions = {_normalized_question(item) for item in training}
+    questions = {item.normalized for item in training}
     seen = {name for item in training for name in reports[item.document]}
     return {
-        "test rows whose question is also in training": sum(_normalized_question(item) in questions for item in test),
+        "test rows whose question is also in training": sum(item.normalized in questions for item in test),
         "test rows whose report is also in training": sum(bool(reports[item.document] & seen) for item in test),
         "training rows from an official test set": sum(item.official_split == "test" for item in training),
         "test rows cut to their gold evidence": sum(item.cropped for item in test),
@@ -389,17 +377,12 @@ def _reports(items: Sequence[FinanceQuestion]) -> dict[str, set[str]]:
     """
     sources = defaultdict(set)
     for item in (item for item in items if item.task.startswith("TAT-DQA")):
-        sources[_normalized_question(item)].add(item.document)
+        sources[item.normalized].add(item.document)
     reports = {item.document: {item.document} for item in items}
     for item in (item for item in items if item.task == "CodeTAT-QA"):
-        if len(sources[_normalized_question(item)]) == 1:
-            reports[item.document] |= sources[_normalized_question(item)]
+        if len(sources[item.normalized]) == 1:
+            reports[item.document] |= sources[item.normalized]
     return reports
-
-
-def _normalized_question(item: FinanceQuestion) -> str:
-    """Return the question without case, spacing, punctuation, or an instruction after the question mark."""
-    return re.sub(r"\W", "", item.question.rpartition("?")[0].casefold() or item.question.casefold())
 
 
 def _shuffled(items: list[FinanceQuestion]) -> list[FinanceQuestion]:

@@ -17,12 +17,12 @@ _ITEMS = (
 )  # fmt: skip
 
 
-def chat_row(question: str, answer: str, image: str | None = None) -> Row:
-    """Return a conversation of one question, about an image if one is given, and its answer."""
-    images = [{"type": "image", "image": image}] if image else []
+def chat_row(question: str, answer: str, *images: str | None) -> Row:
+    """Return a conversation of one question, about the images that are given, and its answer."""
+    parts = [{"type": "image", "image": image} for image in images if image]
     return {
         "messages": [
-            {"role": "user", "content": [*images, {"type": "text", "text": question}]},
+            {"role": "user", "content": [*parts, {"type": "text", "text": question}]},
             {"role": "assistant", "content": [{"type": "text", "text": answer}]},
         ]
     }

@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from tunewright.cookbook.base_model import BaseModelFolder
 from tunewright.cookbook.config import CookbookConfig, read_config
 from tunewright.cookbook.dataprep import TEST, Dataprep
 from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout
@@ -41,9 +40,9 @@ def run_cookbook(
     """
     try:
         with validating_together():
-            path = Path(config).expanduser()
-            cookbook = _Cookbook(path, _choose_steps(steps), on_event, on_progress or (lambda *_: None))
-        return cookbook.run()
+            chosen = _choose_steps(steps)
+            cookbook = _Cookbook(read_config(Path(config).expanduser()), chosen, on_progress or (lambda *_: None))
+        return cookbook.run(on_event)
     except OSError as error:
         if not error.filename:
             raise
@@ -53,17 +52,13 @@ def run_cookbook(
 class _Cookbook:
     """One call of `run_cookbook`. Each step returns whether it had any work to do."""
 
-    def __init__(
-        self, path: Path, steps: list[str], on_event: Callable[[Event], None] | None, progress: Progress
-    ) -> None:
-        self._config, self._steps = read_config(path), steps
-        self._on_event, self._progress = on_event, progress
-        self._base = BaseModelFolder(self._config)
-        self._data = Dataprep(self._config.workspace / "dataprep", self._config.dataprep)
-        self._experiment = Experiment(self._config, self._base)
-        self._result: dict[str, Any] = {"workspace": str(self._config.workspace), "steps": {}}
+    def __init__(self, config: CookbookConfig, steps: list[str], progress: Progress) -> None:
+        self._config, self._steps, self._progress = config, steps, progress
+        self._data = Dataprep(config)
+        self._experiment = Experiment(config)
+        self._result: dict[str, Any] = {"workspace": str(config.workspace), "steps": {}}
 
-    def run(self) -> dict[str, Any]:
+    def run(self, on_event: Callable[[Event], None] | None) -> dict[str, Any]:
         """Run the steps. Under a launcher the main rank runs them all, and the others join it only to train."""
         before, layout = list(takewhile(lambda step: step != "train", self._steps)), None
         with together(self._config.spec.parallel.timeout) as world:
@@ -73,7 +68,7 @@ class _Cookbook:
                 layout = self._prepare_training() if "train" in self._steps else None
             layout = world.gather(layout)[0]
         if layout is not None:
-            self._experiment.train(layout, self._on_event)
+            self._experiment.train(layout, on_event)
         if world.is_main and "train" in self._steps:
             self._record_training(worked=layout is not None)
             if "signal" not in self._result:
@@ -84,11 +79,12 @@ class _Cookbook:
         return self._result
 
     def _run_steps(self, steps: list[str]) -> None:
+        base_eval = self._config.workspace / "base" / "eval"
         actions: dict[str, Callable[[], bool]] = {
             "download": self._download,
             "dataprep": self._dataprep,
-            "convert": self._base.convert,
-            "try base": lambda: self._try("base_evaluation", self._config.spec, "base/eval"),
+            "convert": self._experiment.base.convert,
+            "try base": lambda: self._try("base_evaluation", self._config.spec, base_eval),
             "merge": self._experiment.merge,
             "try": self._try_tuned,
         }
@@ -103,31 +99,33 @@ class _Cookbook:
 
     def _preflight(self) -> None:
         """Check the settings, the inputs and the disk space of every step before the first one starts."""
-        steps, needs, experiment = set(self._steps), list[DiskNeed](), self._experiment
+        steps, needs = set(self._steps), list[DiskNeed]()
+        experiment, base = self._experiment, self._experiment.base
         if steps & _RUN_STEPS:
             experiment.check_settings()
         validation = self._config.spec.data.validation
         if "train" in steps and not experiment.finished and isinstance(validation, str):
             find_source(validation, "validation")
-        if "download" in steps and (size := sum(self._base.missing().values())):
-            needs.append(("download", self._base.folder, size))
+        if "download" in steps and (size := sum(base.missing().values())):
+            needs.append(("download", base.folder, size))
             if "merge" in steps and not experiment.merged.exists():
                 needs.append(("merge", experiment.merged, size))
         elif steps - {"dataprep"}:
-            self._base.require()
-            self._base.warn_if_copied()
+            base.require()
+            if not self._config.is_local and base.was_copied_in():
+                _log.warning(f"{base.folder} holds a model that Tunewright did not fetch. It is taken for HF_MODEL.")
             if "train" in steps:
                 needs += experiment.disk_needs("merge" in steps)
         if steps - {"download", "convert"} and (reason := self._data.pending()):
             if "dataprep" not in steps:
                 raise RunError(f"The rows in {self._data.path} are not ready: {reason}. Run the dataprep step.")
-            needs += [("dataprep", *need) for need in self._data.sources.disk_needs(self._data.path).items()]
+            needs += [("dataprep", *need) for need in self._data.sources.disk_needs().items()]
         check_disk_space(needs)
         self._config.workspace.mkdir(parents=True, exist_ok=True)
 
     def _download(self) -> bool:
         with locked(self._config.workspace):
-            return self._base.download()
+            return self._experiment.base.download()
 
     def _dataprep(self) -> bool:
         with locked(self._config.workspace):
@@ -156,7 +154,7 @@ class _Cookbook:
         self._experiment.require_finished()
         return self._try("evaluation", self._experiment.run, None)
 
-    def _try(self, key: str, subject: RunOrModel, out: str | None) -> bool:
+    def _try(self, key: str, subject: RunOrModel, out: Path | None) -> bool:
         """Evaluate `subject` on the test rows, and put the scores in the result under `key`."""
         config, answered = self._config, []
 
@@ -167,7 +165,7 @@ class _Cookbook:
         self._result[key] = evaluate(
             subject,
             self._data.path / TEST,
-            out=config.workspace / out if out else None,
+            out=out,
             max_new_tokens=config.max_new_tokens,
             batch_size=config.try_batch_size,
             on_progress=count,
@@ -189,14 +187,14 @@ def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool
     processes = slurm.processes(settings.spec.parallel.processes)
     if "train" in chosen and slurm.gpu_count and processes < (asked := settings.layout.get("GPUS_PER_NODE", 0)):
         _log.warning(f"The file asks for GPUS_PER_NODE={asked}, but training gets only what --gpus={slurm.gpus} gives.")
-    dataprep, workspace, spec = settings.dataprep, settings.workspace, settings.spec
-    named = (spec.model.path, spec.lora.init, spec.data.validation, *map(dataprep.path, dataprep.names))
-    places = [path, workspace, dataprep.hub_cache, *(Path(name) for name in named if isinstance(name, str | Path))]
+    workspace, spec = settings.workspace, settings.spec
+    named = (spec.model.path, spec.lora.init, spec.data.validation, *map(settings.source_path, settings.sources))
+    places = [path, workspace, settings.hub_cache, *(Path(name) for name in named if isinstance(name, str | Path))]
     saves = {
         "download": (settings.model_dir, "*.safetensors"),
-        "dataprep": (workspace / "dataprep", "*.png"),
-        "train": (settings.run, "state.json"),
-        "try": (settings.run / "eval", "answers.jsonl"),
+        "dataprep": (settings.dataprep_dir, "*.png"),
+        "train": (settings.run.path, "state.json"),
+        "try": (settings.run.path / "eval", "answers.jsonl"),
         "try base": (workspace / "base" / "eval", "answers.jsonl"),
     }
     tasks = [
@@ -217,10 +215,10 @@ def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool
 def _check_before_submitting(settings: CookbookConfig, steps: list[str]) -> None:
     """Refuse the mistakes that can be found without waiting in the queue."""
     if _RUN_STEPS & {*steps}:
-        Experiment(settings, BaseModelFolder(settings)).check_settings()
-    if "dataprep" in steps and Dataprep(settings.workspace / "dataprep", settings.dataprep).pending():
-        for key in settings.dataprep.names:
-            if (source := settings.dataprep.path(key)) and not settings.dataprep.is_here(key):
+        Experiment(settings).check_settings()
+    if "dataprep" in steps and Dataprep(settings).pending():
+        for key in settings.sources:
+            if (source := settings.source_path(key)) and not settings.has_source(key):
                 raise SpecError(f"{key} names {source}, which does not exist.")
 
 

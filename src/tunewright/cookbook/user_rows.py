@@ -16,8 +16,7 @@ from tunewright.data.files import RawRow, column_name
 from tunewright.data.images import image_bytes, image_file, split_page
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped
 from tunewright.data.rows import document_of, notes_on
-from tunewright.data.schemas import BUILT_FROM, PlainText, parse_row, template_values
-from tunewright.data.schemas import ParsedRow as ParsedRow
+from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row, template_values
 from tunewright.data.sources import DataSource
 from tunewright.errors import DataError
 from tunewright.evaluation.questions import parse_question
@@ -95,7 +94,7 @@ class UserRows:
     def hold_out(self) -> tuple[list[UserRow], list[UserRow]]:
         """Split the rows for training and testing by the cookbook's rule, on each row's document or question.
 
-        Equal prompts stay on one side. A row that cannot be scored is trained on, and so is every group in which a row
+        Equal prompts stay in one split. A row that cannot be scored is trained on, and so is every group in which a row
         has the same prompt as that one.
         """
         rows = list(zip(self.rows, self._groups(), self._prompts, strict=True))
@@ -105,10 +104,8 @@ class UserRows:
         held = set(filter(is_held_out, scorable)) or set(scorable[:1])
         if not held or held == {group for _, group, _ in rows}:
             raise DataError(f"{self.source.name} has too few questions to hold some out. Give a TEST_FILE.")
-        sides: dict[bool, list[UserRow]] = {False: [], True: []}
-        for row, group, _ in rows:
-            sides[bool(row.test) and group in held].append(row)
-        return sides[False], sides[True]
+        training = [row for row, group, _ in rows if not (row.test and group in held)]
+        return training, [row for row, group, _ in rows if row.test and group in held]
 
     def _groups(self) -> list[str]:
         """Return each row's group: its document or its last question. Groups that share a prompt are merged."""
