@@ -6,6 +6,7 @@ They come in the real sizes, for benchmarks, and in a tiny size that keeps a rec
 import json
 import math
 import random
+import re
 import tempfile
 from contextlib import suppress
 from importlib.resources import files
@@ -135,7 +136,8 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
     folder = _write_once(Path(folder).expanduser().absolute(), family, bool(spec.train.mtp_weight), has_images)
     layout = _small_layout(Layout.given(spec.parallel))
     processes = launched_size() or layout.processes
-    exceptions = {_one_layer(key): value for key, value in spec.train.matmul_exceptions.items()}
+    # An exception such as `first:4` shrinks to one layer.
+    exceptions = {re.sub(":.*", ":1", key): value for key, value in spec.train.matmul_exceptions.items()}
     return spec.updated(
         UNSET_LAYOUT if processes % layout.processes else layout.settings(),
         {"parallel.processes": processes},
@@ -152,12 +154,6 @@ def _small_layout(layout: Layout) -> Layout:
     tp, pp, cp, ep = (min(2, degree, layout.processes) for degree in (layout.tp, layout.pp, layout.cp, layout.ep))
     stage = math.lcm(tp * cp, ep, min(2, max(1, layout.stage_size)))
     return Layout(pp * stage, tp, pp, cp, ep, stage, (1, 3) if pp > 1 else None)
-
-
-def _one_layer(key: str) -> str:
-    """Shrink a matmul exception such as `first:4` to one layer."""
-    end, colon, _ = key.partition(":")
-    return f"{end}:1" if colon else key
 
 
 def _write_once(parent: Path, family: str, mtp: bool, images: bool) -> Path:

@@ -46,9 +46,8 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
     """Write a workload's model folder and rows, and return the spec that trains on them."""
     spec = Spec().updated(_DEFAULTS, WORKLOADS[workload].settings, *settings)
     defaults, own = spec_module.settings(Spec()), WORKLOADS[workload].settings.keys() - keys_in(*settings)
-    spec = spec.updated(
-        {key: defaults[key] for key, _ in unmet(spec, Facts()) if key in own}
-    )  # they suit another method
+    # Drop the workload's own settings that do not suit the method that was asked for.
+    spec = spec.updated({key: defaults[key] for key, _ in unmet(spec, Facts()) if key in own})
     check_acting(spec, Facts())
     if spec.data.path or spec.model.init != "random" or spec.train.epochs:
         raise SpecError(

@@ -1,6 +1,5 @@
 """What `bench` trains on: model shapes without weights, and made-up rows of set lengths."""
 
-import json
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,8 +23,6 @@ _TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more a
 
 
 class RowKind(NamedTuple):
-    """One kind of row in a workload."""
-
     share: float  # of the rows
     prompt: int  # mean tokens of text
     answer: int
@@ -58,7 +55,6 @@ class Workload:
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
         words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
         model = debug_model.write_debug_model(folder / "model", config, _tokenizer(words))
-        _keep_tokenizer(model)
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))
         file = write_rows(folder / "rows.jsonl", rows)
         return spec.updated({"model.path": model, "model.revision": None, "data.path": file})
@@ -109,14 +105,6 @@ def _tokenizer(words: list[str]) -> Any:
     """Return a tokenizer with one token for each word, so that lengths are exact and nothing is downloaded."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["?", *words])}, "?"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.TokenizersBackend(tokenizer_object=backend)
-
-
-def _keep_tokenizer(model: Path) -> None:
-    """Stop transformers from replacing the tokenizer with the family's own, as it would for Qwen2 and Qwen3.5.
-
-    Given an `auto_map`, it uses the class that the file names. No code is run.
-    """
-    file = model / "tokenizer_config.json"
-    settings = hub.read_json(file)
-    file.write_text(json.dumps(settings | {"auto_map": {"AutoTokenizer": [None, settings["tokenizer_class"]]}}))
+    # Without an `auto_map`, transformers would load the family's own tokenizer for Qwen2 and Qwen3.5. No code is run.
+    auto_map = {"AutoTokenizer": [None, "TokenizersBackend"]}
+    return transformers.TokenizersBackend(tokenizer_object=backend, auto_map=auto_map)
