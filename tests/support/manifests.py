@@ -7,8 +7,7 @@ import functools
 import yaml
 
 from tunewright.operator.desired import desired
-from tunewright.operator.inputs import Inputs, OwnImage
-from tunewright.operator.spec import read_resource
+from tunewright.operator.resource import Customizer, OwnImage
 
 from support.outside import ROOT, shared
 
@@ -51,7 +50,7 @@ def plan(resource, *others):
         return body | {"metadata": {"uid": "0", "namespace": "nemo"} | body["metadata"]}
 
     found = {(one["kind"], one["metadata"]["name"]): stored(one) for one in others}
-    return desired(read_resource(stored(resource)), Inputs(OwnImage(IMAGE), found))
+    return desired(Customizer(stored(resource), OwnImage(IMAGE), lambda *key: found.get(key), []))
 
 
 def of_kind(objects, kind):
