@@ -11,12 +11,11 @@ import torch
 from torch.nn import functional as F
 
 from tunewright.kernels import loss
-from tunewright.kernels.backend import forced
 from tunewright.kernels.experts import best_experts
 from tunewright.kernels.mamba import causal_conv, gradient_allocator, scan, split_columns
 from tunewright.kernels.sequences import SequenceBoundaries
 
-from support.kernel_cases import Cases, assert_fast_equals_reference, outputs_and_gradients, use_exact_casts
+from support.kernel_cases import Cases, assert_fast_equals_reference, forced, outputs_and_gradients, use_exact_casts
 from support.oracle import assert_near
 
 LENGTHS = [5, 64, 1, 131, 2]

@@ -16,10 +16,9 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
 from tunewright.kernels import quantization
-from tunewright.kernels.backend import forced
 from tunewright.kernels.quantization import fake_quantize_fp8, fake_quantize_mxfp8, fake_quantize_nvfp4
 
-from support.kernel_cases import Cases, outputs_and_gradients, use_exact_casts
+from support.kernel_cases import Cases, forced, outputs_and_gradients, use_exact_casts
 from support.oracle import assert_near
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tunewright.errors import ModelError
-from tunewright.kernels.backend import forced
 from tunewright.kernels.quantization import dequantize_fp8, dequantize_nvfp4, quantize_fp8, quantize_nvfp4
 from tunewright.models.registry import open_model
 from tunewright.weights import loading
@@ -19,6 +18,7 @@ from tunewright.weights.io import Checkpoint, load_tensors, save_tensors
 from tunewright.weights.matrix import DenseMatrix, Fp8Matrix, Nvfp4Matrix
 
 from support import tiny
+from support.kernel_cases import forced
 from support.modelopt import E2M1, decode, decode_all, quantise, quantised_tensors
 from support.oracle import assert_near, read_all, stock_logits, stock_model
 

@@ -5,14 +5,13 @@ that a float32 run on the same GPU can be used to check the kernels.
 """
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-_forced: bool | None = None  # not a context variable: autograd runs backward passes on threads of its own
+# Tests set this to choose a version. It is not a context variable, as autograd runs backward passes on its own threads.
+_forced: bool | None = None
 
 
 def is_fast(x: Tensor, dtype: torch.dtype | None = None) -> bool:
@@ -23,18 +22,3 @@ def is_fast(x: Tensor, dtype: torch.dtype | None = None) -> bool:
     if _forced is not None:
         return _forced
     return HAS_TRITON and x.is_cuda and (dtype or x.dtype) != torch.float32
-
-
-@contextmanager
-def forced(*, fast: bool) -> Iterator[None]:
-    """Make every operation take its fast version, or its reference, whatever the device and dtype.
-
-    Tests use this to compare the two, and to run the Triton kernels on a CPU.
-    """
-    global _forced
-    previous = _forced
-    _forced = fast
-    try:
-        yield
-    finally:
-        _forced = previous

@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 
 
@@ -12,9 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, 
     With a `gate`, x is multiplied by silu(gate) before it is normalized, as in Mamba.
     """
     if is_fast(x):
-        from tunewright.kernels.triton.elementwise import Norm
-
-        return Norm.apply(x, weight, gate, eps, groups)[0]
+        return fast.elementwise.Norm.apply(x, weight, gate, eps, groups)[0]
     gated = x.float() if gate is None else x.float() * F.silu(gate.float())
     grouped = gated.unflatten(-1, (groups, -1))
     unit = grouped * (grouped.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -27,25 +26,19 @@ def rms_norm_with_residual(x: Tensor, weight: Tensor, eps: float) -> tuple[Tenso
     The fast version adds the residual's gradient within its own backward kernel.
     """
     if is_fast(x):
-        from tunewright.kernels.triton.elementwise import Norm
-
-        return Norm.apply(x, weight, None, eps, 1)
+        return fast.elementwise.Norm.apply(x, weight, None, eps, 1)
     return rms_norm(x, weight, eps), x
 
 
 def relu_squared(x: Tensor) -> Tensor:
     """Return relu(x)^2. x: [T, channels]."""
     if is_fast(x):
-        from tunewright.kernels.triton.elementwise import ReluSquared
-
-        return ReluSquared.apply(x)
+        return fast.elementwise.ReluSquared.apply(x)
     return x.relu().square()
 
 
 def gated_silu(gate: Tensor, x: Tensor) -> Tensor:
     """Return silu(gate) * x. Both are [..., channels]."""
     if is_fast(x):
-        from tunewright.kernels.triton.elementwise import GatedSilu
-
-        return GatedSilu.apply(gate, x)
+        return fast.elementwise.GatedSilu.apply(gate, x)
     return F.silu(gate) * x

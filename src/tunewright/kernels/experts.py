@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.matmul import has_fast_matmul, looped_matmul
 
@@ -44,9 +45,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 def best_experts(scores: Tensor, k: int, dtype: torch.dtype) -> Tensor:
     """Return the indices of each token's k highest float32 `scores`, in any order. `dtype` is the model's."""
     if is_fast(scores, dtype):
-        from tunewright.kernels.triton.experts import choose
-
-        return choose(scores, k)
+        return fast.experts.choose(scores, k)
     return scores.topk(k, sorted=False).indices
 
 
@@ -61,27 +60,21 @@ def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
 def dispatch(x: Tensor, routing: Routing) -> Tensor:
     """Copy each token once for each of its experts: [T, width] to [T * k, width]."""
     if is_fast(x):
-        from tunewright.kernels.triton.experts import Dispatch
-
-        return Dispatch.apply(x, routing)
+        return fast.experts.Dispatch.apply(x, routing)
     return x.index_select(0, routing.tokens)
 
 
 def combine(routed: Tensor, routing: Routing) -> Tensor:
     """Sum the copies of each token: [T * k, width] to [T, width]."""
     if is_fast(routed):
-        from tunewright.kernels.triton.experts import Combine
-
-        return Combine.apply(routed, routing)
+        return fast.experts.Combine.apply(routed, routing)
     return routed.index_select(0, routing.positions.flatten()).unflatten(0, routing.positions.shape).sum(1)
 
 
 def weighted_sum(routed: Tensor, weights: Tensor, routing: Routing) -> Tensor:
     """Combine with routing weights, [T, k], outside autograd."""
     if is_fast(routed):
-        from tunewright.kernels.triton.experts import sum_routed
-
-        return sum_routed(routed, weights, routing)
+        return fast.experts.sum_routed(routed, weights, routing)
     return combine(routed * weights.flatten()[routing.choices, None], routing).to(routed.dtype)
 
 
@@ -92,9 +85,7 @@ def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Rou
     the sum let an adapter that all experts share run once for each token, instead of k times.
     """
     if is_fast(hidden):
-        from tunewright.kernels.triton.experts import Activate
-
-        return Activate.apply(hidden, weights, shift, routing)
+        return fast.experts.Activate.apply(hidden, weights, shift, routing)
     shifted = hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)
     active = shifted.relu().square() * weights.flatten()[routing.choices, None]
     return active.to(hidden.dtype), combine(active, routing).to(hidden.dtype)
@@ -105,10 +96,8 @@ def activate_gradients(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the gradients of `activate`'s hidden, weights and shift, without running it."""
     if is_fast(hidden):
-        from tunewright.kernels.triton.experts import gradients_into
-
         dhidden = hidden.new_empty(hidden.shape)
-        return dhidden, *gradients_into(dhidden, None, hidden, weights, shift, dactive, dtotal, routing)
+        return dhidden, *fast.experts.gradients_into(dhidden, None, hidden, weights, shift, dactive, dtotal, routing)
     positive = (hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)).relu()
     slope = (dactive.float() + dispatch(dtotal, routing)) * positive
     dhidden = 2 * slope * weights.flatten()[routing.choices, None]
@@ -119,9 +108,7 @@ def activate_gradients(
 def relu_squared_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Return relu(hidden)^2, where hidden is the `grouped_matmul` of the arguments, outside autograd."""
     if is_fast(routed) and has_fast_matmul(matrices.shape):
-        from tunewright.kernels.triton.matmul import grouped
-
-        return grouped(routed, matrices, ends, routed.dtype, squared=True)
+        return fast.matmul.grouped(routed, matrices, ends, routed.dtype, squared=True)
     return looped_matmul(routed, matrices, ends).relu_().square_()
 
 
@@ -132,9 +119,7 @@ def relu_squared_gradients(drouted: Tensor, matrices: Tensor, ends: Tensor, squa
     that of a routing weight of 1 on each routed token.
     """
     if is_fast(drouted) and has_fast_matmul(matrices.shape):
-        from tunewright.kernels.triton.matmul import grouped_relu_squared_gradients
-
-        return grouped_relu_squared_gradients(drouted, matrices, ends, squares)
+        return fast.matmul.grouped_relu_squared_gradients(drouted, matrices, ends, squares)
     dsquares = looped_matmul(drouted, matrices, ends)
     dweights = (dsquares * squares).sum(1, dtype=torch.float32)
     return dsquares.mul_(squares.sqrt()).mul_(2), dweights

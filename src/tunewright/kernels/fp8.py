@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tunewright.kernels import experts
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.experts import Routing
 from tunewright.kernels.matmul import looped_matmul
@@ -18,9 +19,7 @@ from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, Fp8Tensor, to_e
 def scale_rows(x: Tensor) -> Fp8Tensor:
     """Quantize [tokens, width] to E4M3, with one scale for each token."""
     if is_fast(x):
-        from tunewright.kernels.triton import quantization as fast
-
-        return fast.scale_rows(x)
+        return fast.quantization.scale_rows(x)
     scales = (x.abs().amax(1).float() / E4M3_MAX).clamp(min=MIN_SCALE)
     return Fp8Tensor(to_e4m3(x.float() / scales[:, None]), scales, x.dtype)
 
@@ -30,9 +29,7 @@ def scaled_matmul(x: Fp8Tensor, matrix: Fp8Tensor, ends: Tensor | None = None, o
     left, right = x.values, matrix.values
     if is_fast(left, x.dtype) and not any(size % 16 for size in right.shape[-2:]):
         if ends is not None:
-            from tunewright.kernels.triton.matmul import grouped
-
-            return grouped(left, right.mT, ends, x.dtype, x.scales, matrix.scales)
+            return fast.matmul.grouped(left, right.mT, ends, x.dtype, x.scales, matrix.scales)
         if left.is_cuda:
             scales = x.scales[:, None], matrix.scales.expand(1, len(right)).contiguous()
             return torch._scaled_mm(left, right.T, *scales, out_dtype=x.dtype, use_fast_accum=True, out=out)
@@ -49,10 +46,8 @@ def dispatch(x: Tensor, routing: Routing) -> Fp8Tensor:
 
 def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Fp8Tensor, Tensor]:
     if is_fast(hidden):
-        from tunewright.kernels.triton.experts import activate_into
-
         scaled = Fp8Tensor.empty_like(hidden)
-        return scaled, activate_into(scaled.values, scaled.scales, hidden, weights, shift, routing)
+        return scaled, fast.experts.activate_into(scaled.values, scaled.scales, hidden, weights, shift, routing)
     active, total = experts.activate(hidden, weights, shift, routing)
     return scale_rows(active), total
 
@@ -61,9 +56,9 @@ def activate_gradients(
     hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
 ) -> tuple[Fp8Tensor, Tensor, Tensor | None]:
     if is_fast(hidden):
-        from tunewright.kernels.triton.experts import gradients_into
-
         scaled = Fp8Tensor.empty_like(hidden)
-        return scaled, *gradients_into(scaled.values, scaled.scales, hidden, weights, shift, dactive, dtotal, routing)
+        return scaled, *fast.experts.gradients_into(
+            scaled.values, scaled.scales, hidden, weights, shift, dactive, dtotal, routing
+        )
     dhidden, dweights, dshift = experts.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
     return scale_rows(dhidden), dweights, dshift

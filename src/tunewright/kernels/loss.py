@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 
 CHUNK = 1024  # tokens whose logits exist at once
@@ -59,11 +60,9 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
-        from tunewright.kernels.triton.elementwise import loss_and_gradient
-
         with torch.enable_grad():
             logits = head(hidden := hidden.detach().requires_grad_())
-        loss, dlogits = loss_and_gradient(logits.detach(), targets)
+        loss, dlogits = fast.elementwise.loss_and_gradient(logits.detach(), targets)
         with torch.autograd.set_multithreading_enabled(False):  # one matmul is not worth another thread
             ctx.save_for_backward(*torch.autograd.grad(logits, hidden, dlogits))
         return loss

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import CHUNK, SequenceBoundaries
 
@@ -50,9 +51,7 @@ def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, sequences: SequenceBoundaries) -> Tensor:
     if is_fast(x):
-        from tunewright.kernels.triton.mamba import Conv
-
-        return Conv.apply(x, weight, bias, sequences)
+        return fast.mamba.Conv.apply(x, weight, bias, sequences)
     taps = weight.float().flip(1).unbind(1)
     total = torch.stack([_delayed(x, steps, sequences) * tap for steps, tap in enumerate(taps)]).sum(0)
     return F.silu(total if bias is None else total + bias).to(x.dtype)
@@ -82,18 +81,14 @@ def scan(
     dt = sequences.chunked(dt).transpose(1, 2).contiguous()
     decay = (dt * a[:, None]).cumsum(-1)  # the log of the decay since the start of the chunk
     if is_fast(x):
-        from tunewright.kernels.triton.mamba import Scan
-
-        return Scan.apply(x, dt, decay, b, c, d, state, sequences)
+        return fast.mamba.Scan.apply(x, dt, decay, b, c, d, state, sequences)
     return _scan_reference(x, dt, decay, b, c, d, state, sequences)
 
 
 def scan_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor) -> Tensor:
     """Scan one new token of each sequence, outside autograd, and update `state` in place."""
     if is_fast(x):
-        from tunewright.kernels.triton.mamba import decode_step
-
-        return decode_step(x, dt, a, b, c, d, state)
+        return fast.mamba.decode_step(x, dt, a, b, c, d, state)
     b, c = (m.float().repeat_interleave(x.shape[1] // m.shape[1], dim=1) for m in (b, c))
     state.mul_((dt * a).exp()[..., None, None]).addcmul_((dt[..., None] * x)[..., None], b[:, :, None])
     return ((state @ c[..., None])[..., 0] + d[:, None] * x).to(x.dtype)

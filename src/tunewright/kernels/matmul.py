@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from tunewright.config.spec import Matmul
 from tunewright.kernels import quantization
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.quantization import dequantize_nvfp4
 
@@ -28,9 +29,7 @@ def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each expert's tokens by its own matrix. routed: [tokens, in]; matrices: [experts, in, out]."""
     if is_fast(routed) and has_fast_matmul(matrices.shape):
         if not (torch.is_grad_enabled() and (routed.requires_grad or matrices.requires_grad)):
-            from tunewright.kernels.triton.matmul import grouped
-
-            return grouped(routed, matrices, ends, routed.dtype)
+            return fast.matmul.grouped(routed, matrices, ends, routed.dtype)
         if routed.is_cuda:
             return F.grouped_mm(routed, matrices, offs=ends)
     return looped_matmul(routed, matrices, ends)
@@ -42,9 +41,7 @@ def nvfp4_matmul(routed: Tensor, codes: Tensor, block_scales: Tensor, scale: Ten
     With few tokens, as in generation, dequantizing every expert first would cost more than the matmul.
     """
     if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
-        from tunewright.kernels.triton.matmul import grouped_nvfp4
-
-        return grouped_nvfp4(routed, codes, block_scales, scale, ends)
+        return fast.matmul.grouped_nvfp4(routed, codes, block_scales, scale, ends)
     return grouped_matmul(routed, dequantize_nvfp4(codes, block_scales, scale, routed.dtype).mT, ends)
 
 
@@ -76,10 +73,8 @@ def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor | None, weight: Tensor, 
             return torch.mm(dy.T, x, out_dtype=weight.dtype)
         return torch.addmm(accumulated, dy.T, x, out_dtype=weight.dtype, out=accumulated)
     if master and has_fast_matmul(weight.shape):
-        from tunewright.kernels.triton.matmul import grouped_weight_gradient
-
         out = weight.new_empty(weight.shape) if accumulated is None else accumulated
-        return grouped_weight_gradient(dy, x, ends, out, add=accumulated is not None)
+        return fast.matmul.grouped_weight_gradient(dy, x, ends, out, add=accumulated is not None)
     if is_fast(x) and x.is_cuda and has_fast_matmul(weight.shape):
         return accumulate_gradient(F.grouped_mm(dy.T, x, offs=ends), weight, accumulated)
     pairs = zip(split_by_expert(dy, ends), split_by_expert(x, ends), strict=True)
@@ -116,29 +111,13 @@ def _dropout_mask(x: Tensor, p: float, generator: torch.Generator) -> Tensor:
     return torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - p, generator=generator)
 
 
-class LowPrecisionMatmuls(Protocol):
-    """A trained matrix's three matmuls, outside autograd: Y = X W', dX = dY W and dW = dY' X.
+def low_precision_matmuls(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> "fast.matmul.NativeFp8 | _Emulated":
+    """Return a trained matrix's three matmuls, which run outside autograd: Y = X W', dX = dY W and dW = dY' X.
 
     In a stack, each expert is a linear layer of its own, with its own scales and blocks. W is rounded to X's dtype
     before it is quantized, as FSDP2 rounds the weights that it gathers. Every result is rounded to that dtype.
     """
-
-    def forward(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
-        """Return Y, and the tensors to save for `backward`."""
-
-    def backward(
-        self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return dX and dW. If `accumulated` is given, dW is added to it in place."""
-
-
-def low_precision_matmuls(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> LowPrecisionMatmuls:
-    """Return the format's native matmuls if this weight can use them, and otherwise their emulation."""
-    if is_native(matmul, weight, dtype):
-        from tunewright.kernels.triton.matmul import NativeFp8
-
-        return NativeFp8()
-    return _EMULATED[matmul]
+    return fast.matmul.NativeFp8() if is_native(matmul, weight, dtype) else _EMULATED[matmul]
 
 
 def is_native(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> bool:
@@ -158,6 +137,7 @@ class _Emulated:
     rotate: Quantizer = torch.Tensor.contiguous  # applied to both operands of dW, along their tokens
 
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return Y, and the tensors to save for `backward`."""
         y = x.new_empty(len(x), weight.shape[-2])
         for expert, tokens in _expert_slices(ends):
             y[tokens] = self.inputs(x[tokens]) @ self.weights(weight[expert].to(x.dtype)).T
@@ -166,6 +146,7 @@ class _Emulated:
     def backward(
         self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        """Return dX and dW. If `accumulated` is given, dW is added to it in place."""
         (x,) = saved
         dx, dweight = x.new_empty(x.shape), x.new_zeros(weight.shape)
         for expert, tokens in _expert_slices(ends):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 
 NVFP4_BLOCK = 16
@@ -50,9 +51,7 @@ def quantize_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if is_fast(values):
-        from tunewright.kernels.triton import quantization as fast
-
-        return fast.dequantize_fp8(values, scale, dtype)
+        return fast.quantization.dequantize_fp8(values, scale, dtype)
     return (values.float() * scale[..., None, None]).to(dtype)
 
 
@@ -76,9 +75,7 @@ def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if is_fast(codes):
-        from tunewright.kernels.triton import quantization as fast
-
-        return fast.dequantize_nvfp4(codes, block_scales, scale, dtype)
+        return fast.quantization.dequantize_nvfp4(codes, block_scales, scale, dtype)
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
     values = table[torch.stack([codes & 15, codes >> 4], dim=-1).int()].view(*block_scales.shape, NVFP4_BLOCK)
     return (values * (block_scales.float() * scale[..., None, None])[..., None]).flatten(-2).to(dtype)
@@ -93,9 +90,7 @@ def as_fp8_operand(values: Tensor, block_scales: Tensor | None, scale: Tensor, t
     if values.dtype == torch.float8_e4m3fn and not transposed:
         return Fp8Tensor(values, scale)
     if is_fast(values):
-        from tunewright.kernels.triton import quantization as fast
-
-        values = fast.as_e4m3(values, block_scales, scale, transposed)
+        values = fast.quantization.as_e4m3(values, block_scales, scale, transposed)
     else:
         if block_scales is not None:
             values = to_e4m3(

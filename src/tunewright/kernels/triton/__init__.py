@@ -1,5 +1,20 @@
 """The Triton kernels, with their launchers and autograd functions.
 
-These modules are imported only when a fast version runs, since some machines have no Triton. Nothing is autotuned, and
-nothing is recompiled when the number of tokens changes. In a kernel, a plural name such as `xs` is a pointer.
+Each module is imported when it is first used, since some machines have no Triton. Nothing is autotuned, and nothing is
+recompiled when the number of tokens changes. In a kernel, a plural name such as `xs` is a pointer.
 """
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunewright.kernels.triton import elementwise, experts, mamba, matmul, quantization
+
+__all__ = ["elementwise", "experts", "mamba", "matmul", "quantization"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(name)
+    return import_module(f"{__name__}.{name}")

@@ -35,12 +35,8 @@ class Conv(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, taps, bias), sequences = ctx.saved_tensors, ctx.sequences
         if not any(ctx.needs_input_grad[1:]):
-            return (
-                _launch_conv(ctx.allocate(), x, taps, bias, sequences.position_ids, dy.contiguous()),
-                None,
-                None,
-                None,
-            )
+            dx = _launch_conv(ctx.allocate(), x, taps, bias, sequences.position_ids, dy.contiguous())
+            return dx, None, None, None
         parts = x.new_empty(triton.cdiv(len(x), _CONV_ROWS), len(taps) + 1, x.shape[1], dtype=torch.float32)
         dx = _launch_conv(ctx.allocate(), x, taps, bias, sequences.position_ids, dy.contiguous(), parts)
         dweights = parts.sum(0)
