@@ -372,8 +372,12 @@ def write_tensors(
 def write_index(folder: Path, tensors: Mapping[str, TensorInfo], files: Mapping[str, str]) -> None:
     """Write the index that says which of a model's files holds each tensor."""
     size = sum(info.nbytes for info in tensors.values())
-    index = {"metadata": {"total_size": size}, "weight_map": {name: files[name] for name in sorted(tensors)}}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    weight_map = {name: files[name] for name in sorted(tensors)}
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _read_index(folder: Path) -> dict[str, str]:

@@ -155,14 +155,12 @@ def load_weights(
         for weight, matrix in zip(layer, offloader.add_layer([read(weight) for weight in layer]), strict=True):
             setattr(weight.owner, weight.attribute, matrix)
     for weight in weights:
-        if weight in on_host:
-            continue
-        if isinstance(weight.content, Matrix):
-            setattr(weight.owner, weight.attribute, read(weight))
-        else:
+        if not isinstance(weight.content, Matrix):
             stored = source.matrix(weight.names[0], device)
             tensor = stored.parts[0].data if isinstance(stored, DenseMatrix) else stored.dense(dtype)
             setattr(weight.owner, weight.attribute, nn.Parameter(tensor, requires_grad=False))
+        elif weight not in on_host:
+            setattr(weight.owner, weight.attribute, read(weight))
 
 
 def read_stack(

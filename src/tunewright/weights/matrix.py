@@ -114,9 +114,7 @@ class Matrix(nn.Module, ABC):
         """Return x @ W'. For a stack, `ends` says where each expert's tokens end in x."""
         if self.matmul != "bf16":
             return _LowPrecisionMatmul.apply(x, *self.parts, self, ends)
-        if self.frozen:
-            return _FrozenMatmul.apply(x, self, ends)
-        return _TrainedMatmul.apply(x, *self.parts, self, ends)
+        return _Matmul.apply(x, self.parts[0], self, ends)
 
     def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Return x @ (W + B A)', for a frozen matrix with a LoRA adapter."""
@@ -238,21 +236,8 @@ class Nvfp4Matrix(StoredMatrix):
 FORMATS: dict[WeightFormat, type[StoredMatrix]] = {"bf16": DenseMatrix, "fp8": Fp8Matrix, "nvfp4": Nvfp4Matrix}
 
 
-class _FrozenMatmul(torch.autograd.Function):
-    """A matmul that dequantizes again in the backward pass. Autograd would keep a dequantized copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
-        ctx.matrix, ctx.ends = matrix, ends
-        return matrix.raw_matmul(x, ends)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.matrix.raw_matmul(dy.contiguous(), ctx.ends, backward=True), None, None
-
-
-class _TrainedMatmul(torch.autograd.Function):
-    """A matmul that casts a float32 master weight again in the backward pass. Autograd would keep a 16-bit copy.
+class _Matmul(torch.autograd.Function):
+    """A matmul that dequantizes or casts its weight again in the backward pass. Autograd would keep a 16-bit copy.
 
     Once the weight has a gradient, later gradients are added to it within the matmul, and autograd is given none.
     """
@@ -260,7 +245,7 @@ class _TrainedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         return matrix.raw_matmul(x, ends)
 
     @staticmethod
@@ -268,12 +253,14 @@ class _TrainedMatmul(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         dy, weight = dy.contiguous(), ctx.matrix.parts[0]
         dx = ctx.matrix.raw_matmul(dy, ctx.ends, backward=True) if ctx.needs_input_grad[0] else None
+        if x is None:  # the weight is frozen
+            return dx, None, None, None
         dweight = weight_gradient(dy, x, ctx.ends, weight, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None
 
 
 class _LowPrecisionMatmul(torch.autograd.Function):
-    """`_TrainedMatmul` in a low-precision format. It too looks the weight up again, as FSDP2 may have moved it."""
+    """`_Matmul` in a low-precision format. It too looks the weight up again, as FSDP2 may have moved it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
