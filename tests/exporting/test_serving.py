@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import tunewright
 from tunewright.data.vision import ProcessorVision
-from tunewright.exporting.merge import copy_side_files
+from tunewright.exporting.merge import copy_config_files
 from tunewright.inference.trained import TrainedRun
 
 from support import served, tiny
@@ -70,7 +70,7 @@ def test_an_older_name_in_the_processors_file_does_not_undo_the_budget(tmp_path)
     parts = transformers.AutoImageProcessor.from_pretrained(base), words, transformers.Qwen2VLVideoProcessor()
     vision = ProcessorVision(transformers.Qwen2VLProcessor(*parts), tiny.spec_for("", "", "data.image_tokens=64").data)
     (merged := tmp_path / "merged").mkdir()
-    copy_side_files(base, merged, False, vision, None)
+    copy_config_files(base, merged, False, vision, None)
     page = Image.new("RGB", (1275, 1650))
     patches = transformers.AutoImageProcessor.from_pretrained(merged)(images=[page])["image_grid_thw"][0].prod()
     assert patches // 4 == len(vision.expand("<|image_pad|>", [], [page])) <= 64

@@ -1,6 +1,5 @@
 """Writing adapters for PEFT and for vLLM. Both use PEFT's two files, but they name and lay out experts differently."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import Spec
-from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors
 from tunewright.models.registry import find_family
 from tunewright.training.warm_start import UNAPPLIED
-from tunewright.weights.io import TensorInfo, save_tensors, write_tensors
+from tunewright.weights.io import TensorInfo, save_tensors, write_json, write_tensors
 from tunewright.weights.loading import expert_name
 
 ADAPTER = "adapter_model.safetensors"
@@ -32,12 +30,12 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
     applied = {target: pair for target, pair in factors.items() if target.modules}
     modules = [module for target in applied if not target.experts for module in target.modules]
     parameters = [target.modules[0] for target in applied if target.experts]
-    entries = (entry for target, (a, b) in applied.items() for entry in _peft_entries(target, a, b, parameters))
     # Use a pattern, because PEFT shortens a long list of names to suffixes, which may match more than was trained.
     to_adapt = "|".join(map(re.escape, modules)) if find_family(config).peft_takes_pattern else modules
     task = None if "vision_config" in config else "CAUSAL_LM"  # PEFT has no task for image-and-text models
     if parameters:  # PEFT refuses dropout on a stack of experts
         spec = spec.updated("lora.dropout=0")
+    entries = _peft_entries(applied, parameters)
     _write(folder, entries, spec, task_type=task, target_modules=to_adapt or [], target_parameters=parameters or None)
     notes = _save_unapplied(folder, factors, applied, "transformers")
     if peft_refuses(factors, config):
@@ -49,9 +47,8 @@ def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
     """Write an adapter in vLLM's layout, and return notes for the user."""
     applied = {target: pair for target, pair in factors.items() if target.part == "language"}
     written = _with_both_projections(applied)
-    entries = (entry for target, (a, b) in written.items() for entry in _vllm_entries(target, a, b))
     names = sorted({target.name.rpartition(".")[2] for target in written})
-    _write(folder, entries, spec, task_type="CAUSAL_LM", target_modules=names)
+    _write(folder, by_stored_name(written), spec, task_type="CAUSAL_LM", target_modules=names)
     return _save_unapplied(folder, factors, applied, "vLLM")
 
 
@@ -67,7 +64,8 @@ def peft_refuses(factors: Factors, config: dict[str, Any]) -> bool:
 def vllm_reads_peft(factors: Factors, config: dict[str, Any]) -> bool:
     """Return whether vLLM can use PEFT's layout. It refuses stacked experts, and silently ignores unknown names."""
     applied = [target for target in factors if target.modules]
-    knows_names = _vllm_knows_module_names(config) or all(target.modules == (target.name,) for target in applied)
+    same_names = all(target.modules == (target.name,) for target in applied)
+    knows_names = same_names or config.get("model_type") == "nemotron_h"  # for it, vLLM knows transformers' names too
     return knows_names and all(target.part == "language" and not target.experts for target in applied)
 
 
@@ -76,7 +74,7 @@ def _with_both_projections(factors: Factors) -> Factors:
     zeros = {}
     for target, pair in factors.items():
         stack, _, projection = target.name.rpartition(".")
-        name = f"{stack}.{_other_expert_projection(projection)}"
+        name = f"{stack}.down_proj" if projection == "up_proj" else f"{stack}.up_proj"
         if target.experts and all(other.name != name for other in factors):
             experts, outputs, inputs = target.shape
             rank = pair[0].shape[-2]
@@ -85,33 +83,31 @@ def _with_both_projections(factors: Factors) -> Factors:
     return factors | zeros
 
 
-def _peft_entries(target: LoraTarget, a: Tensor, b: Tensor, parameters: list[str]) -> Iterator[_Entry]:
-    if not target.experts:
-        yield from (
-            (module, a, rows) for module, rows in zip(target.modules, b.chunk(len(target.modules)), strict=True)
-        )
-        return
-    a, b = _for_each_expert(target, a, b)
-    yield _peft_experts_module(target.modules[0], parameters), a, b.permute(1, 2, 0)
+def _peft_entries(factors: Factors, parameters: list[str]) -> Iterator[_Entry]:
+    for target, (a, b) in factors.items():
+        if not target.experts:
+            for module, rows in zip(target.modules, b.chunk(len(target.modules)), strict=True):
+                yield module, a, rows
+            continue
+        module, _, projection = target.modules[0].rpartition(".")
+        if projection == "up_proj" and f"{module}.down_proj" in parameters:
+            module += ".base_layer"  # PEFT wraps the experts once per projection, so the up adapter is nested
+        yield module, a.expand(target.experts, -1, -1), b.expand(target.experts, -1, -1).permute(1, 2, 0)
 
 
-def _vllm_entries(target: LoraTarget, a: Tensor, b: Tensor) -> Iterator[_Entry]:
-    if not target.experts:
-        yield target.name, a, b
-        return
-    for expert, (own_a, own_b) in enumerate(zip(*_for_each_expert(target, a, b), strict=True)):
-        yield expert_name(target.name, expert), own_a, own_b
-
-
-def _for_each_expert(target: LoraTarget, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    return a.expand(target.experts, -1, -1), b.expand(target.experts, -1, -1)
+def by_stored_name(factors: Factors) -> Iterator[_Entry]:
+    """Yield the factors of each matrix under the checkpoint's name for it, with every expert on its own."""
+    for target, (a, b) in factors.items():
+        if not target.experts:
+            yield target.name, a, b
+        for expert in range(target.experts):
+            own = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
+            yield expert_name(target.name, expert), *own
 
 
 def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **options: Any) -> None:
     """Write PEFT's two files. A stack of experts has A as [experts * rank, in] and B as [out, rank * experts]."""
-    dtype = (
-        torch.bfloat16 if spec.train.dtype == "bfloat16" else torch.float32
-    )  # the dtype of their matmuls in training
+    dtype = torch.bfloat16 if spec.train.dtype == "bfloat16" else torch.float32  # as in training's matmuls
     views, infos = {}, {}
     for module, a, b in entries:
         for letter, factor, shape in (("A", a, (a[..., 0].numel(), a.shape[-1])), ("B", b, (len(b), b[0].numel()))):
@@ -128,7 +124,7 @@ def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **options: Any) 
         "bias": "none",
         "inference_mode": True,
     }
-    (folder / "adapter_config.json").write_text(json.dumps(config | options, indent=2) + "\n")
+    write_json(folder / "adapter_config.json", config | options)
 
 
 def _save_unapplied(folder: Path, factors: Factors, applied: Factors, reader: str) -> list[str]:
@@ -142,19 +138,3 @@ def _save_unapplied(folder: Path, factors: Factors, applied: Factors, reader: st
     effect = "Answers do not depend on them." if parts == {"mtp"} else "For images, export --to merged."
     named = " and ".join(_PARTS[part] for part in sorted(parts))
     return [f"{reader} cannot apply the {len(rest)} adapters of {named}; they are kept in {UNAPPLIED}. {effect}"]
-
-
-def _vllm_knows_module_names(config: dict[str, Any]) -> bool:
-    """Return whether vLLM knows transformers' names for this family's modules, as well as the checkpoint's."""
-    return config.get("model_type") == "nemotron_h"
-
-
-def _other_expert_projection(projection: str) -> str:
-    return "down_proj" if projection == "up_proj" else "up_proj"
-
-
-def _peft_experts_module(parameter: str, parameters: list[str]) -> str:
-    """Name an expert stack's adapter. PEFT wraps the experts once per projection, so the up adapter may be nested."""
-    experts, _, projection = parameter.rpartition(".")
-    is_nested = projection == "up_proj" and f"{experts}.down_proj" in parameters
-    return f"{experts}.base_layer" if is_nested else experts

@@ -1,14 +1,14 @@
 """The public `export`. It writes to a draft folder, which is renamed only when it is complete and checked."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
 from tunewright.config import hub
 from tunewright.errors import RunError, SpecError
 from tunewright.exporting.adapters import write_peft, write_vllm
-from tunewright.exporting.merge import OTHER_TEMPLATES, write_merged
+from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, write_merged
 from tunewright.exporting.model_card import write_model_card
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving, write_stop_tokens
 from tunewright.inference.trained import TrainedRun
@@ -16,19 +16,6 @@ from tunewright.runs import atomic
 from tunewright.runs.folder import Run, Step, read_inputs, record_export
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import write_run_report
-
-
-@dataclass(frozen=True)
-class ExportReport:
-    """The result of an export. Only a merge has `update_kept` and the distances; `MergeResult` defines them."""
-
-    path: str
-    step: int
-    notes: tuple[str, ...]
-    update_kept: float | None = None
-    distance_to_trained: float | None = None
-    distance_to_base: float | None = None
-    serve: str | None = None  # the vLLM command, if vLLM can serve it
 
 
 def export(
@@ -66,11 +53,11 @@ def export(
 
     with atomic.only_new_folder(folder) as draft:
         if to == "merged":
-            report = ExportReport(str(folder), trained.step, **asdict(write_merged(draft, trained, vision, float32)))
+            report = write_merged(draft, trained, vision, float32)
         elif to == "peft":
-            report = ExportReport(str(folder), trained.step, tuple(write_peft(draft, trained.factors, spec, config)))
+            report = ExportReport(str(draft), trained.step, tuple(write_peft(draft, trained.factors, spec, config)))
         else:
-            report = ExportReport(str(folder), trained.step, tuple(write_vllm(draft, trained.factors, spec)))
+            report = ExportReport(str(draft), trained.step, tuple(write_vllm(draft, trained.factors, spec)))
         if encoder and encoder.own_template:
             (draft / TEMPLATE).write_text(encoder.own_template, encoding="utf-8")
             atomic.remove(draft / "chat_template.json")
@@ -84,7 +71,7 @@ def export(
     notes = [*report.notes, *serving.notes]
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
-    report = replace(report, notes=tuple(notes), serve=serving.command)
+    report = replace(report, path=str(folder), notes=tuple(notes), serve=serving.command)
     with suppress(RunError):  # the export has succeeded, even if the run's folder is read-only
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)

@@ -8,7 +8,7 @@ import json
 import math
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunewright.config.hub import read_json
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.vision import Vision
 from tunewright.errors import CheckError, DiskFull, RoundedAway, RunError
+from tunewright.exporting.adapters import by_stored_name
+from tunewright.exporting.serving import stated_dtype
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.base import Model
-from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
@@ -35,10 +35,10 @@ from tunewright.training.samples import probe_logits
 from tunewright.weights.io import (
     SINGLE_FILE,
     Checkpoint,
-    ShardedCheckpoint,
     TensorInfo,
     WeightSource,
     write_index,
+    write_json,
     write_tensors,
 )
 from tunewright.weights.loading import expert_name
@@ -60,27 +60,31 @@ _ROUNDED_AWAY = (
 
 
 @dataclass(frozen=True)
-class MergeResult:
-    """What the checks found. The distances are root mean squares over logits, or None if the model did not fit."""
+class ExportReport:
+    """The result of an export. Only a merge has `update_kept` and, if the model fits in memory, the distances."""
 
+    path: str
+    step: int
     notes: tuple[str, ...]
-    update_kept: float  # the share of the weight update that survived rounding
-    distance_to_trained: float | None = None
+    update_kept: float | None = None  # the share of the weight update that survived rounding
+    distance_to_trained: float | None = None  # both distances are root mean squares over logits
     distance_to_base: float | None = None
+    serve: str | None = None  # the vLLM command, if vLLM can serve it
 
 
-def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float32: bool) -> MergeResult:
+def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float32: bool) -> ExportReport:
     """Write the merged model to `folder`. Raise RoundedAway if it has lost the effect of training."""
     spec = trained.spec
     device = hardware.choose_device("cpu" if spec.train.device == "cpu" else "auto")
     source, base = trained.base(device)
-    loaded_as = torch.float32 if float32 else _loading_dtype(source)
+    # transformers loads a model in the dtype that its config states, whatever its files hold.
+    loaded_as = torch.float32 if float32 else _HALF_DTYPES.get(stated_dtype(source), torch.float32)
     writer = ShardWriter(base.source, _updates(trained, base, device), float32, loaded_as, device)
     if (kept := writer.write(folder)) < _MIN_UPDATE_KEPT:
         raise RoundedAway(f"Only {kept:.0%} of the training is in the merged weights. {_ROUNDED_AWAY}")
     stochastic = len(writer.stochastic)
     del writer
-    copy_side_files(source, folder, float32, vision, spec.model.init == "random")
+    copy_config_files(source, folder, float32, vision, spec.model.init == "random")
     trained.write_row_settings(folder)
 
     notes: list[str] = []
@@ -93,10 +97,11 @@ def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float
             f"{stochastic:,} tensors were rounded stochastically, since rounding to nearest would undo the update."
         )
     merged = open_model(folder, Spec().updated("train.mtp_weight=0"), device)
-    needed, free = _needed_bytes(merged) * (2 if trained.weights else 1), hardware.free_bytes(device)
+    each = int(1.1 * merged.weight_bytes(None, torch.float32)) + 4096 * merged.token_bytes(torch.float32)
+    needed, free = each * (2 if trained.weights else 1), hardware.free_bytes(device)
     if needed > free:
         notes.append(f"Logits were not compared: that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")
-        return MergeResult(tuple(notes), kept)
+        return ExportReport(str(folder), trained.step, tuple(notes), kept)
 
     (logits,) = _logits(merged, None, trained, device, adapt=False)
     del merged
@@ -107,28 +112,18 @@ def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float
         notes.append(f"Quantization explains the gap: to the original base with its adapters, it is {to_trained:.2g}.")
         _, as_trained = _logits(trained.base(device)[1], quantized_to, trained, device)
         to_trained = _rms(logits - as_trained)
-    return MergeResult(tuple(notes), kept, to_trained, to_base)
-
-
-def _loading_dtype(folder: Path) -> torch.dtype:
-    """Return the dtype in which transformers loads a model: the one in its config, whatever its files hold."""
-    config = read_json(folder / "config.json")
-    return _HALF_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
-
-
-def _needed_bytes(model: Model) -> int:
-    return int(1.1 * model.weight_bytes(None, torch.float32)) + 4096 * model.token_bytes(torch.float32)
+    return ExportReport(str(folder), trained.step, tuple(notes), kept, to_trained, to_base)
 
 
 def _logits(
-    model: Model, storage: WeightFormat | None, trained: TrainedRun, device: torch.device, adapt: bool = True
+    model: Model, weight_format: WeightFormat | None, trained: TrainedRun, device: torch.device, adapt: bool = True
 ) -> list[Tensor]:
     """Load a model and return its logits on the run's probe, and then, if `adapt`, the trained model's.
 
     They are computed in float32, because BF16 moves logits by more than a short training does.
     """
     hardware.free_bytes(device)
-    model.load(storage, torch.float32, device)
+    model.load(weight_format, torch.float32, device)
     logits = [probe_logits(model, trained.run.path)]
     if adapt:
         trained.apply(model)
@@ -182,36 +177,21 @@ _Updates = Mapping[str, _LoraUpdate | _FullUpdate]  # by the tensor's name in th
 
 
 def _updates(trained: TrainedRun, base: Model, device: torch.device) -> _Updates:
-    if trained.weights is None:
-        return _lora_updates(trained.factors, trained.spec.lora.scale, device)
+    weights, scale = trained.weights, trained.spec.lora.scale
+    if weights is None:
+        factors = {target: (a.to(device), b.to(device)) for target, (a, b) in trained.factors.items()}
+        return {f"{name}.weight": _LoraUpdate(a, b, scale) for name, a, b in by_stored_name(factors)}
     if base.renames_tensors:
-        return {name: _FullUpdate(tensor.contiguous) for name, tensor in base.as_stored(trained.weights).items()}
-    return _full_updates(trained.weights, base.source.tensors)
-
-
-def _lora_updates(factors: Factors, scale: float, device: torch.device) -> _Updates:
-    updates = {}
-    for target, pair in factors.items():
-        a, b = (factor.to(device) for factor in pair)
-        if not target.experts:
-            updates[f"{target.name}.weight"] = _LoraUpdate(a, b, scale)
-        for expert in range(target.experts):
-            own = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
-            updates[f"{expert_name(target.name, expert)}.weight"] = _LoraUpdate(*own, scale)
-    return updates
-
-
-def _full_updates(weights: ShardedCheckpoint, stored: Container[str]) -> _Updates:
-    """Match trained weights to the `stored` names, splitting a stack of experts that is stored as separate tensors."""
+        return {name: _FullUpdate(tensor.contiguous) for name, tensor in base.as_stored(weights).items()}
     updates = {}
     for name, shape in weights.shapes.items():
-        if name in stored or len(shape) != 3:
+        if name in base.source.tensors or len(shape) != 3:
             updates[name] = _FullUpdate(partial(weights.read, name))
             continue
-        for expert in range(shape[0]):
-            box = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
+        for expert in range(shape[0]):  # the base stores this stack's experts as separate tensors
+            region = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
             stored_name = f"{expert_name(name.removesuffix('.weight'), expert)}.weight"
-            updates[stored_name] = _FullUpdate(partial(weights.read, name, box))
+            updates[stored_name] = _FullUpdate(partial(weights.read, name, region))
     return updates
 
 
@@ -311,7 +291,7 @@ def _kept_and_whole(merged: Tensor, base: Tensor, update: Tensor, dtype: torch.d
     return torch.stack([((merged.to(dtype).float() - base.to(dtype)) * update).sum(), update.square().sum()])
 
 
-def copy_side_files(source: Path, folder: Path, float32: bool, vision: Vision | None, is_debug_model: bool) -> None:
+def copy_config_files(source: Path, folder: Path, float32: bool, vision: Vision | None, is_debug_model: bool) -> None:
     """Copy the base's config, tokenizer, template, processor and code, with the changes that the merged model needs."""
     for file in source.iterdir():
         if file.is_file() and not any(fnmatch(file.name.lower(), pattern) for pattern in _NOT_COPIED):
@@ -323,7 +303,7 @@ def copy_side_files(source: Path, folder: Path, float32: bool, vision: Vision | 
     for_images = vision.config_changes(config, is_debug_model=is_debug_model) if vision else {}
     changed = _deep_update(_merged_config(config, float32), for_images)
     if changed != config:
-        _write_json(folder / "config.json", changed)
+        write_json(folder / "config.json", changed)
     if vision and vision.options:
         _write_image_options(folder, vision.options)
 
@@ -348,9 +328,9 @@ def _write_image_options(folder: Path, options: Mapping[str, Any]) -> None:
     nested, flat = folder / "processor_config.json", folder / "preprocessor_config.json"
     processor = json.loads(nested.read_bytes()) if nested.exists() else {}
     if "image_processor" in processor:
-        _write_json(nested, processor | {"image_processor": _with_options(processor["image_processor"], options)})
+        write_json(nested, processor | {"image_processor": _with_options(processor["image_processor"], options)})
     if flat.exists() or "image_processor" not in processor:
-        _write_json(flat, _with_options(json.loads(flat.read_bytes()) if flat.exists() else {}, options))
+        write_json(flat, _with_options(json.loads(flat.read_bytes()) if flat.exists() else {}, options))
 
 
 def _with_options(stored: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -359,7 +339,3 @@ def _with_options(stored: dict[str, Any], options: Mapping[str, Any]) -> dict[st
     older = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
     older |= {"norm_mean": options.get("image_mean"), "norm_std": options.get("image_std")}
     return stored | {key: value for key, value in older.items() if value and key in stored} | dict(options)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

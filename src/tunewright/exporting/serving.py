@@ -26,7 +26,7 @@ from tunewright.models.registry import find_family
 from tunewright.plan.gpus import find_gpu
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import Run
-from tunewright.weights.io import INDEX_FILE, Checkpoint
+from tunewright.weights.io import INDEX_FILE, Checkpoint, write_json
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 TEMPLATE = "chat_template.jinja"
@@ -36,6 +36,7 @@ _MIN_GPU_BYTES = 80e9
 _WEIGHT_SHARE = 0.8  # of a GPU's memory. vLLM takes about 0.9, and needs the rest for its KV cache
 _GPUS_PER_NODE = 8
 _DEFAULT_LENGTH = 32768
+_RECURRENT_MARKS = ("mamba", "linear_attention", "hybrid_override_pattern")  # in a config
 _MAMBA_SEQUENCES = 64  # vLLM does not start without room for each one's state, and its default is up to 1,024
 
 # Families whose adapters vLLM refuses, or applies wrongly with no error: all of them, or those on these layers.
@@ -119,10 +120,14 @@ def write_stop_tokens(source: Path, folder: Path, stop_ids: Collection[int]) -> 
     declared = settings.get("eos_token_id")
     if not isinstance(declared, list):
         declared = [] if declared is None else [declared]
-    if not (added := sorted({*stop_ids} - {*declared})):
-        return
-    settings.pop("_from_model_config", None)
-    (folder / _GENERATION).write_text(json.dumps(settings | {"eos_token_id": declared + added}, indent=2) + "\n")
+    if added := sorted({*stop_ids} - {*declared}):
+        settings.pop("_from_model_config", None)
+        write_json(folder / _GENERATION, settings | {"eos_token_id": declared + added})
+
+
+def stated_dtype(folder: Path) -> str:
+    config = read_json(folder / "config.json")
+    return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
 def _obstacle(export: ExportDraft) -> str | None:
@@ -160,9 +165,7 @@ def _merged_flags(export: ExportDraft, folder: Path) -> list[str]:
     values = Counter[torch.dtype]()
     for info in Checkpoint(export.draft).tensors.values():
         values[info.dtype] += math.prod(info.shape)
-    config = read_json(export.draft / "config.json")
-    stated = config.get("dtype") or config.get("torch_dtype") or "float32"
-    is_float32 = stated == "float32" and values.most_common(1)[0][0] == torch.float32
+    is_float32 = stated_dtype(export.draft) == "float32" and values.most_common(1)[0][0] == torch.float32
     return [str(folder), *(["--dtype", "float32"] if is_float32 else [])]
 
 
@@ -170,16 +173,17 @@ def _size_flags(export: ExportDraft, notes: list[str]) -> list[str]:
     """Size the server for the GPU that trained the run, or for one of 80 GB if that is larger."""
     text = _language_config(export)
     words = ["--max-model-len", str(_max_model_length(text, export.spec.data.max_length))]
-    if _has_recurrent_state(export.config):
+    if any(mark in json.dumps(export.config) for mark in _RECURRENT_MARKS):
         words += ["--max-num-seqs", str(_MAMBA_SEQUENCES)]
-    card, size = find_gpu(export.start.get("device", "")), _weight_bytes(export)
-    memory = max(card.gib * GIB if card else 0, _MIN_GPU_BYTES)
+    gpu, size = find_gpu(export.start.get("device", "")), _weight_bytes(export)
+    memory = max(gpu.gib * GIB if gpu else 0, _MIN_GPU_BYTES)
     gpus = 2 ** max(math.ceil(math.log2(size / (_WEIGHT_SHARE * memory))), 0)
     if gpus > 1:
         notes.append(
             f"The weights take {size / 1e9:.0f} GB, so the command is for {gpus} GPUs of {memory / 1e9:.0f} GB."
         )
-        across = math.gcd(gpus, _GPUS_PER_NODE, *_tensor_parallel_dimensions(text))
+        # The tensor-parallel size must divide the numbers of attention heads and of Mamba's groups.
+        across = math.gcd(gpus, _GPUS_PER_NODE, getattr(text, "num_attention_heads", 0), getattr(text, "n_groups", 0))
         words += ["--tensor-parallel-size", str(across)]
         words += ["--pipeline-parallel-size", str(gpus // across)] if gpus > across else []
     return words
@@ -205,9 +209,8 @@ def _max_model_length(text: Any, trained: int) -> int:
 def _weight_bytes(export: ExportDraft) -> int:
     """Return the size of the served weights. Of a base on the hub, only the index may have been downloaded."""
     folder = export.source if export.is_adapter else export.draft
-    stated = (
-        read_json(folder / INDEX_FILE).get("metadata", {}).get("total_size") if (folder / INDEX_FILE).exists() else None
-    )
+    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
+    stated = index.get("metadata", {}).get("total_size")
     size = stated or sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
     return size + ((export.draft / ADAPTER).stat().st_size if export.is_adapter else 0)
 
@@ -250,12 +253,3 @@ def _reasoning_parser(config: dict[str, Any], encoder: Encoder) -> str | None:
 
 def _nested_language_config(config: dict[str, Any]) -> dict[str, Any]:
     return config.get("llm_config") or config.get("text_config") or {}
-
-
-def _has_recurrent_state(config: dict[str, Any]) -> bool:
-    return any(kind in json.dumps(config) for kind in ("mamba", "linear_attention", "hybrid_override_pattern"))
-
-
-def _tensor_parallel_dimensions(text: Any) -> tuple[int, int]:
-    """Return the counts that the tensor-parallel size must divide: attention heads and Mamba groups."""
-    return getattr(text, "num_attention_heads", 0), getattr(text, "n_groups", 0)
