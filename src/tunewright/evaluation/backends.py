@@ -1,7 +1,7 @@
 """The two backends that answer an evaluation's questions: our own engine, and an OpenAI-compatible server.
 
 Both have the same interface. `prepare` checks a question, sets its token limit and returns a cache key for its prompt.
-`identity` returns what else decides the answers of one side, "base" or "model", and `answer` generates them.
+`identity` returns what else decides the answers of one role, "base" or "model", and `answer` generates them.
 """
 
 import base64
@@ -37,27 +37,27 @@ def cache_key(*parts: object) -> str:
 
 
 class LocalBackend:
-    """Generates answers in this process. A run has two sides, its base and the tuned model."""
+    """Generates answers in this process. For a run, both its base and the tuned model answer."""
 
     def __init__(self, engine: Engine, max_new_tokens: int | None) -> None:
         self._engine, self._max_new_tokens = engine, max_new_tokens
         self._prompts: dict[Question, Example] = {}
         self.limits: dict[Question, int] = {}
-        self.sides = ["base", "model"] if engine.trained else ["model"]
+        self.roles = ["base", "model"] if engine.trained else ["model"]
 
     def prepare(self, question: Question) -> str:
         prompt = self._prompts[question] = self._engine.encode(question.prompt, question.style)
         self.limits[question] = token_limit(question, self._max_new_tokens, self._engine.encoder, len(prompt))
         return cache_key(prompt.ids.tolist(), prompt.image_digest)
 
-    def identity(self, side: str) -> object:
+    def identity(self, role: str) -> object:
         return self._engine.base_identity
 
-    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+    def answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         for limit in sorted({self.limits[question] for question in questions}, reverse=True):
             group = [question for question in questions if self.limits[question] == limit]
             prompts = [self._prompts[question] for question in group]
-            for index, answer in self._engine.answer(prompts, limit, tuned=side == "model"):
+            for index, answer in self._engine.answer(prompts, limit, tuned=role == "model"):
                 yield group[index], answer
 
 
@@ -69,7 +69,7 @@ class ServerBackend:
         self._client = ChatClient(url)
         self._names = {"base": base, "model": model} if base else {"model": model}
         self.limits: dict[Question, int] = {}
-        self.sides = list(self._names)
+        self.roles = list(self._names)
 
     def prepare(self, question: Question) -> str:
         if (prompt := question.prompt).plain:
@@ -78,14 +78,14 @@ class ServerBackend:
         pixels = pixel_digest(open_images(prompt.images))
         return cache_key(prompt.messages, prompt.tools, pixels, self._template_args(question))
 
-    def identity(self, side: str) -> object:
-        return self._client.url, self._names[side]
+    def identity(self, role: str) -> object:
+        return self._client.url, self._names[role]
 
-    def answer(self, side: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+    def answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         pool, requests = ThreadPoolExecutor(self._engine.batch_size), {}
         try:
             for question in questions:
-                arguments = self._names[side], question.prompt, self._template_args(question), self.limits[question]
+                arguments = self._names[role], question.prompt, self._template_args(question), self.limits[question]
                 requests[pool.submit(self._client.complete, *arguments)] = question
             for request in as_completed(requests):
                 yield requests[request], request.result()

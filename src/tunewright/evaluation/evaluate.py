@@ -21,7 +21,7 @@ from tunewright.evaluation.metrics import Score, check_metric, score_text, score
 from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, parse_question
 from tunewright.inference.engine import Answer, Engine, RunOrModel
 from tunewright.runs import atomic
-from tunewright.runs.folder import Run, Step, Verdict, locked
+from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
 from tunewright.training.samples import trained_on
@@ -86,13 +86,16 @@ def evaluate(
             f"The limit of {usual_limit:,} new tokens leaves too little room for {len(raised_limits):,} of the "
             f"references, so those rows get up to {max(raised_limits):,}."
         )
-    seen = _find_overlap(run, list(prompt_keys)) if run else None
+    seen = trained_on(run, (question.prompt for question in prompt_keys)) if run else None
+    overlap = None if seen is None else sum(seen)
+    if run and (warning := describe_overlap(overlap, len(prompt_keys))):
+        _log.warning(warning)
 
     default_folder = run.path / EVALUATION if run else Path(EVALUATION)
     folder = Path(out).expanduser() if out else default_folder
     _create_folder(folder)
     with locked(folder):
-        answers = _answer_all(backend, engine, prompt_keys, AnswerCache(folder / _ANSWERS), on_progress)
+        answers = _answer_all(backend, engine, prompt_keys, folder / _ANSWERS, on_progress)
         rows = [
             _score_row(question, answers[question], metric, tolerance) | {"trained_on": seen[index] if seen else None}
             for index, question in enumerate(prompt_keys)
@@ -109,7 +112,7 @@ def evaluate(
             "longer_rows": len(raised_limits),
             "skipped": [row.as_json() for row in skipped],
             "skipped_reasons": [asdict(reason) for reason in skip_reasons(skipped)],
-        } | _aggregate(rows, sum(seen) if seen else None)
+        } | _aggregate(rows, overlap)
         atomic.write_text(folder / RESULTS, json.dumps(results) + "\n")
     report_folder = run.path if run and folder.resolve() == default_folder.resolve() else folder
     report = write_report(report_folder, run, results, checkpoint)
@@ -148,14 +151,6 @@ def _prepare(backend: _Backend, questions: list[Question], skipped: list[Skipped
     return keys
 
 
-def _find_overlap(run: Run, questions: list[Question]) -> list[bool] | None:
-    """Return whether the run was trained on each question, and warn if it was or if that is unknown."""
-    seen = trained_on(run, (question.prompt for question in questions))
-    if warning := describe_overlap(None if seen is None else sum(seen), len(questions)):
-        _log.warning(warning)
-    return seen
-
-
 def _create_folder(folder: Path) -> None:
     if not (atomic.is_vacant(folder) or (folder / _ANSWERS).exists()):
         raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
@@ -164,53 +159,49 @@ def _create_folder(folder: Path) -> None:
         (folder / _ANSWERS).touch()
 
 
-class AnswerCache:
-    """Appends answers to a file as they arrive, so that an interrupted evaluation can continue."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.answers: dict[str, Answer] = {}
-        for line in path.read_bytes().splitlines():
-            with suppress(ValueError, KeyError, TypeError):  # the answer on a truncated line is generated again
-                entry = json.loads(line)
-                self.answers[entry["key"]] = Answer(entry["text"], entry["finished"])
-
-    def add(self, key: str, answer: Answer) -> None:
-        self.answers[key] = answer
-        with atomic.writing(self._path), self._path.open("a") as stream:
-            # The line break comes first, so that it also ends a truncated line.
-            stream.write("\n" + json.dumps({"key": key, "text": answer.text, "finished": answer.finished}))
+def _read_cache(path: Path) -> dict[str, Answer]:
+    answers = {}
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, KeyError, TypeError):  # the answer on a truncated line is generated again
+            entry = json.loads(line)
+            answers[entry["key"]] = Answer(entry["text"], entry["finished"])
+    return answers
 
 
 def _answer_all(
     backend: _Backend,
     engine: Engine,
     prompt_keys: dict[Question, str],
-    cache: AnswerCache,
+    cache_file: Path,
     on_progress: Callable[[int, int], None] | None,
 ) -> dict[Question, dict[str, Answer]]:
-    """Return each question's answer from each side, generating those that are not in the cache."""
+    """Return each question's answer from each model, generating and caching those that the file lacks."""
+    cache = _read_cache(cache_file)
     keys, missing = {}, {}
-    for side in backend.sides:
-        tuning = engine.trained.fingerprint() if side == "model" and engine.trained else None
-        model_keys = {limit: cache_key(backend.identity(side), tuning, limit) for limit in set(backend.limits.values())}
-        keys[side] = {q: cache_key(model_keys[backend.limits[q]], key) for q, key in prompt_keys.items()}
-        missing[side] = {key: question for question, key in keys[side].items() if key not in cache.answers}
+    for role in backend.roles:
+        tuning = engine.trained.fingerprint() if role == "model" and engine.trained else None
+        model_keys = {limit: cache_key(backend.identity(role), tuning, limit) for limit in set(backend.limits.values())}
+        keys[role] = {q: cache_key(model_keys[backend.limits[q]], key) for q, key in prompt_keys.items()}
+        missing[role] = {key: question for question, key in keys[role].items() if key not in cache}
 
     done, total = 0, sum(map(len, missing.values()))
-    for side in backend.sides:
-        for question, answer in backend.answer(side, list(missing[side].values())):
-            cache.add(keys[side][question], answer)
+    for role in backend.roles:
+        for question, answer in backend.answer(role, list(missing[role].values())):
+            key = keys[role][question]
+            cache[key] = answer
+            with atomic.writing(cache_file), cache_file.open("a") as stream:
+                # The line break comes first, so that it also ends a line that an interruption truncated.
+                stream.write("\n" + json.dumps({"key": key} | asdict(answer)))
             done += 1
             if on_progress:
                 on_progress(done, total)
-    return {question: {side: cache.answers[keys[side][question]] for side in keys} for question in prompt_keys}
+    return {question: {role: cache[keys[role][question]] for role in keys} for question in prompt_keys}
 
 
 def _score_row(
     question: Question, answers: Mapping[str, Answer], metric: str, tolerance: float | None
 ) -> dict[str, Any]:
-    """Score each side's answer to one question. An answer that was cut off is wrong."""
+    """Score each model's answer to one question. An answer that was cut off is wrong."""
     metric = suitable_metric(metric, question.reference, question.task)
     row: dict[str, Any] = {
         "line": question.line,
@@ -221,11 +212,11 @@ def _score_row(
         "images": question.prompt.images,
         "reference": question.reference,
     }
-    for side, answer in answers.items():
+    for role, answer in answers.items():
         text, score = scored_part(answer.text), Score(0, 0)
         if answer.finished:
             score = score_text(metric, question.reference, text, tolerance, question.task)
-        row[side] = {"answer": text, "cut_off": not answer.finished, **asdict(score)}
+        row[role] = {"answer": text, "cut_off": not answer.finished, **asdict(score)}
     return row
 
 
@@ -244,10 +235,10 @@ def _aggregate(rows: list[dict[str, Any]], overlap: int | None) -> dict[str, Any
 
 def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     summary: dict[str, Any] = {"rows": len(rows), "metrics": sorted({row["metric"] for row in rows})}
-    for side in ("base", "model"):
-        if side in rows[0]:
-            summary[side] = {key: interval([row[side][key] for row in rows]) for key in ("em", "f1")}
-            summary[side]["cut_off"] = sum(row[side]["cut_off"] for row in rows) / len(rows)
+    for role in ("base", "model"):
+        if role in rows[0]:
+            summary[role] = {key: interval([row[role][key] for row in rows]) for key in ("em", "f1")}
+            summary[role]["cut_off"] = sum(row[role]["cut_off"] for row in rows) / len(rows)
     if "base" in summary:
         gains = {key: [row["model"][key] - row["base"][key] for row in rows] for key in ("em", "f1")}
         summary["gain"] = {key: interval(values) for key, values in gains.items()}
@@ -272,7 +263,7 @@ def _conclusion(scores: Mapping[str, Any]) -> str | None:
         return "These scores do not show whether tuning helped, since the run was trained on every row."
     if "gain" not in summary:
         return None
-    before, after = (summary[side]["em"]["mean"] for side in ("base", "model"))
+    before, after = (summary[role]["em"]["mean"] for role in ("base", "model"))
     change = f"exact match went from {before:.1%} to {after:.1%}"
     scope = f" This counts only the {summary['rows']:,} rows that were not in training." if scores["overlap"] else ""
     if summary["gain"]["em"]["low"] > 0:

@@ -52,35 +52,33 @@ _BEFORE_A_YEAR = re.compile(r"\b(in|year|fy|fiscal|during)[ :]*$")
 _BEFORE_ANY_DATE = re.compile(r"(\b(for|since|until|by|from|to|and|q\d|end of|as of)|[a-z]{3,9}\.? \d\d?,) $")
 _NOT_THE_VALUE = re.compile(r"((^|\s)[<>]=?|[≤≥≠√]|\b(sqrt|log|ln|exp))[ (]*$")  # a bound, or a function of it
 # Other ways to write a number, each with the plain way. LaTeX comes first.
-_REWRITES = [
-    (re.compile(pattern), plain)
-    for pattern, plain in {
-        r"\{,\}": ",",
-        r"\\[dt]?frac\{([^{}]{1,99})\}\{([^{}]{1,99})\}": r"\1/\2",
-        r"\\(?:times|cdot)\b|(?<=\d) ?x ?(?=\d)": "*",
-        r"\\div\b": "/",
-        r"\\sqrt\b": "√",
-        r"\\(?:boxed|text|textbf|mathrm|mathbf|left|right)\b|\\[()\[\]!]|[{}]|\\(?=[%$])": "",
-        r"\\[,; ]|[^\S\n]+": " ",
-        r"(?<=\d)\$(?!\d)": "",
-        r"(?<![\w.,])(\d{1,3}) (\d{3})(?: (\d{3}))?(?: (\d{3}))?(?![\d,])": r"\1\2\3\4",
-        rf"(?<=\d) (?:\(?in|usd|eur|gbp) ({_SCALE})\)?": r" \1",
-        r"\b(?:us\$|usd ?)(?=[\d(])": "$",
-        r"\beur ?(?=[\d(])": "€",
-        r"\bgbp ?(?=[\d(])": "£",
-        r"\bfy(?=\d)": "fy ",
-        r"(?<![\d%)] )\b(?:negative|minus) (?=[$€£¥₹]?\d)": "-",
-        r"\bbetween (\S{1,30}(?: \w{1,9})?) and\b": r"\1 or",
-        r"(?<!from )(?<!\S)(\S{0,30}\d%?) to (?=\S?\d)": r"\1 or ",
-    }.items()
-]
+_REWRITES = {
+    r"\{,\}": ",",
+    r"\\[dt]?frac\{([^{}]{1,99})\}\{([^{}]{1,99})\}": r"\1/\2",
+    r"\\(?:times|cdot)\b|(?<=\d) ?x ?(?=\d)": "*",
+    r"\\div\b": "/",
+    r"\\sqrt\b": "√",
+    r"\\(?:boxed|text|textbf|mathrm|mathbf|left|right)\b|\\[()\[\]!]|[{}]|\\(?=[%$])": "",
+    r"\\[,; ]|[^\S\n]+": " ",
+    r"(?<=\d)\$(?!\d)": "",
+    r"(?<![\w.,])(\d{1,3}) (\d{3})(?: (\d{3}))?(?: (\d{3}))?(?![\d,])": r"\1\2\3\4",
+    rf"(?<=\d) (?:\(?in|usd|eur|gbp) ({_SCALE})\)?": r" \1",
+    r"\b(?:us\$|usd ?)(?=[\d(])": "$",
+    r"\beur ?(?=[\d(])": "€",
+    r"\bgbp ?(?=[\d(])": "£",
+    r"\bfy(?=\d)": "fy ",
+    r"(?<![\d%)] )\b(?:negative|minus) (?=[$€£¥₹]?\d)": "-",
+    r"\bbetween (\S{1,30}(?: \w{1,9})?) and\b": r"\1 or",
+    r"(?<!from )(?<!\S)(\S{0,30}\d%?) to (?=\S?\d)": r"\1 or ",
+}
 _CODE = re.compile(r"0\d+")  # such as a postcode, whose zeros count
 _EMPHASIS = re.compile(r"(?<![\w)*])(\*{1,3})(?=[^\s*)])(.{1,500}?)(?<=[^\s*(])\1(?![\w(*])")
 _EXPONENT = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _DASHES = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-") | {"`": None})
 _QUOTES = "\"'()[]\u2018\u2019\u201c\u201d"
 
-_TatqaAnswer = str | int | float | Sequence[str | int | float] | None
+_Scalar = str | int | float
+_TatqaAnswer = _Scalar | Sequence[_Scalar] | None
 _TATQA_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "percent": 0.01}
 _TATQA_TYPES = ("span", "multi-span", "arithmetic", "count")
 _TATQA_DECORATION = str.maketrans("", "", "'\"\\$€£¥%(),[]")
@@ -121,7 +119,7 @@ def _score_prediction(row: Any, metric: str, tolerance: float | None) -> Score:
     gold, pred = row["gold"], row["pred"]
     if metric == "tatqa" or (metric == "auto" and isinstance(gold, dict)):
         return _score_tatqa_prediction(gold, pred, row.get("pred_scale"))
-    if not (_is_scalar(gold) and (pred is None or _is_scalar(pred))):
+    if not (isinstance(gold, _Scalar) and isinstance(pred, _Scalar | None)):
         raise DataError('"gold" and "pred" must be text or numbers; for TAT-QA questions, use --metric tatqa')
     if not (reference := final_answer(str(gold))):
         raise DataError('"gold" is empty')
@@ -141,12 +139,8 @@ def _score_tatqa_prediction(gold: Any, pred: Any, pred_scale: Any) -> Score:
     return Score(*score_tatqa(gold["answer"], gold["answer_type"], scales[0], pred, scales[1]))
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int | float)
-
-
 def _is_answer(value: Any) -> bool:
-    return all(map(_is_scalar, value)) if isinstance(value, list) else _is_scalar(value)
+    return all(isinstance(item, _Scalar) for item in (value if isinstance(value, list) else [value]))
 
 
 def check_metric(metric: str, tolerance: float | None) -> None:
@@ -253,8 +247,8 @@ def _last_number(text: str, year: bool) -> _Number | None:
     A date after the number is skipped. If a `year` is wanted, an amount after the year is skipped instead.
     """
     text = _normalize(text)
-    for pattern, plain in _REWRITES:
-        text = pattern.sub(plain, text)
+    for pattern, plain in _REWRITES.items():
+        text = re.sub(pattern, plain, text)
     if not (found := list(_NUMBER.finditer(text))):
         return None
     before = [text[max(number.start() - 24, 0) : number.start()] for number in found]
@@ -319,10 +313,8 @@ def _is_tatqa_number(text: str) -> bool:
 
 
 def _tatqa_number(text: str) -> float | None:
-    found = (
-        re.search(r"[+-]?(\d+(\.\d+)?|\.\d+)", text.translate(_TATQA_DECORATION)) if _is_tatqa_number(text) else None
-    )
-    if not found or found[1].startswith(".") or len(found[1]) > 300:
+    found = re.search(r"[+-]?(\d+(\.\d+)?|\.\d+)", text.translate(_TATQA_DECORATION))
+    if not (found and _is_tatqa_number(text)) or found[1].startswith(".") or len(found[1]) > 300:
         return None
     word = re.search(r"[\d.]\s?([a-zA-Z]+)", text)
     value = (float(found[0]) if found[2] else int(found[0])) * _tatqa_scale(word[1] if word else "")
@@ -348,5 +340,5 @@ def _tatqa_tokens(text: str) -> list[str]:
 
 
 def _tatqa_f1(found: set[str], wanted: set[str]) -> float:
-    precision, recall = (len(found & wanted) / len(side) if side else 1.0 for side in (found, wanted))
+    precision, recall = (len(found & wanted) / len(tokens) if tokens else 1.0 for tokens in (found, wanted))
     return round(100 * 2 * precision * recall / (precision + recall)) / 100 if precision + recall else 0.0

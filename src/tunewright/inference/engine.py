@@ -23,8 +23,7 @@ from tunewright.inference.sampling import AnswerReader
 from tunewright.inference.trained import TrainedRun, read_row_settings
 from tunewright.models.base import Model
 from tunewright.models.registry import open_model
-from tunewright.plan import search
-from tunewright.plan.search import Plan
+from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
 from tunewright.runs.folder import Run, Step
 from tunewright.training import hardware, identity
 from tunewright.training.planning import describe_offloading, plan_generation
@@ -160,10 +159,27 @@ class Engine:
             if tuned and self.trained and not self._adapted:
                 self.trained.apply(model)
                 self._adapted = True
-            prefill_tokens = max(longest, min(plan.capacity // 4, search.AMPLE_MICRO_BATCH_TOKENS))
+            prefill_tokens = max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
             fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
             rows = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
-            yield from _generate_batches(model, self.encoder, prompts, max_new_tokens, rows, prefill_tokens)
+            yield from self._generate(model, prompts, max_new_tokens, rows, prefill_tokens)
+
+    def _generate(
+        self, model: Model, prompts: Sequence[Example], max_new_tokens: int, batch_size: int, prefill_tokens: int
+    ) -> Iterator[tuple[int, Answer]]:
+        """Answer a batch at a time. Prompts of similar length share a batch."""
+        encoder = self.encoder
+        model.eval()
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        inputs = prefetched(lambda batch: make_micro_batch([prompts[index] for index in batch], encoder.media), batches)
+        for batch, micro_batch in zip(batches, inputs, strict=True):
+            generated = model.generate(micro_batch, max_new_tokens, encoder.stop_ids, prefill_tokens)
+            for index, ids in zip(batch, generated, strict=True):
+                finished = ids[-1] in encoder.stop_ids
+                reader = AnswerReader(encoder.framing)
+                text = reader.add(encoder.decode(ids[:-1] if finished else ids)) + reader.finish()
+                yield index, Answer(text, finished)
 
     @cached_property
     def _opened(self) -> tuple[Path, Model]:
@@ -180,16 +196,14 @@ class Engine:
             return False
         return model.weight_bytes(spec.model.weights, self._dtype) > _ROOM_FOR_WEIGHTS * free
 
-    def _load(self, model: Model, longest: int) -> search.Plan:
+    def _load(self, model: Model, longest: int) -> Plan:
         free = hardware.free_bytes(self._device, self.spec.train.memory_gib)
         as_it_fits = self._outgrows(model, free) or (self.trained and self.trained.on_quantized_release)
         spec = self.spec.updated({"model.weights": "auto"}) if as_it_fits else self.spec
         return load_to_answer(model, spec, self._device, self._dtype, free, longest)
 
 
-def load_to_answer(
-    model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int
-) -> search.Plan:
+def load_to_answer(model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int) -> Plan:
     """Load the model as exactly as `free` bytes allow, with room for a sequence of `longest` tokens."""
     hardware.check_toolchain(device, dtype)
     spec = spec.updated({"train.dtype": str(dtype).removeprefix("torch.")})
@@ -200,27 +214,6 @@ def load_to_answer(
         _log.warning(f"The experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16.")
     model.load(plan.weight_format, dtype, device, plan.offloaded)
     return plan
-
-
-def _generate_batches(
-    model: Model,
-    encoder: Encoder,
-    prompts: Sequence[Example],
-    max_new_tokens: int,
-    batch_size: int,
-    prefill_tokens: int,
-) -> Iterator[tuple[int, Answer]]:
-    """Yield each prompt's index and its answer, a batch at a time. Prompts of similar length share a batch."""
-    model.eval()
-    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    inputs = prefetched(lambda batch: make_micro_batch([prompts[index] for index in batch], encoder.media), batches)
-    for batch, micro_batch in zip(batches, inputs, strict=True):
-        generated = model.generate(micro_batch, max_new_tokens, encoder.stop_ids, prefill_tokens)
-        for index, ids in zip(batch, generated, strict=True):
-            finished = ids[-1] in encoder.stop_ids
-            reader = AnswerReader(encoder.framing)
-            yield index, Answer(reader.add(encoder.decode(ids[:-1] if finished else ids)) + reader.finish(), finished)
 
 
 def prompt_of(row: ParsedRow) -> Conversation:

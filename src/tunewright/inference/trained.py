@@ -1,7 +1,6 @@
 """A checkpoint of a run, opened for generation or export, with checks that its base model has not changed."""
 
 import hashlib
-import json
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +21,7 @@ from tunewright.runs.folder import STYLES, Run, Step, Verdict, checkpoint_folder
 from tunewright.training import identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles
-from tunewright.weights.io import Checkpoint, ShardedCheckpoint
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint, write_json
 
 _ROW_SETTINGS = "tunewright.json"
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
@@ -97,8 +96,8 @@ class TrainedRun:
         if not self.on_quantized_release:
             identity.check_unchanged(self.run, identity.base_fingerprints(folder, model.source))
             return folder, model
-        adapted = {(site.name, site.shape) for site in self.factors if site.part != "mtp"}
-        if missing := adapted - {(site.name, site.shape) for site in model.lora_targets()}:
+        adapted = {(target.name, target.shape) for target in self.factors if target.part != "mtp"}
+        if missing := adapted - {(target.name, target.shape) for target in model.lora_targets()}:
             raise RunError(f"{folder} is not a release of the base of {self.run.path}: it lacks {min(missing)[0]}.")
         return folder, model
 
@@ -116,16 +115,15 @@ class TrainedRun:
 
     def apply(self, base: Model) -> None:
         """Turn the loaded base into the trained model. With `method=full`, the base must not be quantized."""
-        lora.attach(
-            base, {site: pair for site, pair in self.factors.items() if site.part != "mtp"}, self.spec.lora.scale
-        )
-        for slot in base.weight_specs():
-            if self.weights and slot.name in self.weights.shapes:
-                tensor = slot.tensor
+        factors = {target: pair for target, pair in self.factors.items() if target.part != "mtp"}
+        lora.attach(base, factors, self.spec.lora.scale)
+        for weight in base.weight_specs():
+            if self.weights and weight.name in self.weights.shapes:
+                tensor = weight.tensor
                 if tensor.itemsize < base.dtype.itemsize:
                     tensor.data = tensor.to(base.dtype)
-                if not tensor.copy_(self.weights.read(slot.name)).isfinite().all():  # a file may have no checksum
-                    raise RunError(f"Step {self.step} of {self.run.path} is damaged: {slot.name} is not finite.")
+                if not tensor.copy_(self.weights.read(weight.name)).isfinite().all():  # a file may have no checksum
+                    raise RunError(f"Step {self.step} of {self.run.path} is damaged: {weight.name} is not finite.")
 
     def write_row_settings(self, folder: Path) -> None:
         """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
@@ -134,7 +132,7 @@ class TrainedRun:
         settings = data.model_dump(mode="json", include={*built, "tools"}, exclude_defaults=True)
         (folder / _ROW_SETTINGS).unlink(missing_ok=True)  # the base's own
         if settings or len(self.styles) > 1:
-            (folder / _ROW_SETTINGS).write_text(json.dumps({STYLES: self.styles, "data": settings}, indent=2) + "\n")
+            write_json(folder / _ROW_SETTINGS, {STYLES: self.styles, "data": settings})
 
     def fingerprint(self) -> str:
         """Return a hash of the trained adapters or weights."""
