@@ -9,12 +9,11 @@ from typer import Argument, Option, Typer
 import tunewright
 from tunewright.cli.options import DATA_HELP, MODEL_HELP, Json, Settings, changes_from, new_spec
 from tunewright.cli.output import plain, print_json, say, stdout
-from tunewright.data.report import group_by_reason
+from tunewright.data.report import DataReport, group_by_reason, require_rows
 from tunewright.errors import DataError
 
 if TYPE_CHECKING:
     from tunewright.data.inspection import ShownRow
-    from tunewright.data.report import DataReport
 
 app = Typer(help="Inspect training data as a model will see it.", no_args_is_help=True)
 
@@ -52,10 +51,8 @@ def show(file: File, model: Model, settings: Settings = None, as_json: Json = Fa
                 _print_row(example, f", example {number} of {len(row.earlier) + 1}" if row.earlier else "")
 
 
-def _training_error(report: "DataReport", max_skipped: float) -> DataError | None:
+def _training_error(report: DataReport, max_skipped: float) -> DataError | None:
     """Return the error with which training would refuse this data, if any."""
-    from tunewright.data.report import require_rows  # it imports torch, which --help must not
-
     try:
         for part in filter(None, [report, report.validation]):
             require_rows(part, max_skipped)
@@ -64,14 +61,14 @@ def _training_error(report: "DataReport", max_skipped: float) -> DataError | Non
     return None
 
 
-def _report_json(report: "DataReport") -> dict[str, object]:
+def _report_json(report: DataReport) -> dict[str, object]:
     validation = report.validation and _report_json(report.validation)
     return asdict(report) | {"skipped": [row.as_json() for row in report.skipped], "validation": validation}
 
 
-def _print_report(report: "DataReport", error: str) -> None:
+def _print_report(report: DataReport, error: str) -> None:
     """Print the report, leaving out any summary of skipped rows that the `error` will repeat."""
-    from tunewright.data.dataset import describe_template_args
+    from tunewright.data.dataset import describe_template_args  # it imports torch, which --help must not
 
     for reason, rows in zip(report.skipped_reasons, group_by_reason(report.skipped), strict=True):
         if len(rows) <= _MAX_LISTED:

@@ -11,7 +11,7 @@ from typer import Argument, Context, Exit, Option, Typer
 import tunewright
 from tunewright.cli import options
 from tunewright.cli.options import Json, training_spec
-from tunewright.cli.output import print_json, say
+from tunewright.cli.output import print_json, print_result, say
 from tunewright.runs import atomic
 from tunewright.service.server import DEFAULT_HOME, Settings
 
@@ -32,7 +32,9 @@ def serve(
     port: Annotated[int, Option(help="The port to listen on, or 0 for any free one.")] = Settings.port,
     root_path: Annotated[str, Option(help="The path prefix under which a proxy exposes the service.")] = "",
     no_auth: Annotated[bool, Option("--no-auth", help="Listen on any address without requiring a token.")] = False,
-    allow_host: Annotated[list[str] | None, Option(help="Another host name that clients use. Repeatable.")] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, Option("--allow-host", help="Another host name that clients use. Repeatable.")
+    ] = None,
     database: Annotated[
         str | None, Option(envvar="TUNEWRIGHT_DATABASE", help="A PostgreSQL URL. The default is SQLite in --home.")
     ] = None,
@@ -44,7 +46,9 @@ def serve(
     entity_store: Annotated[
         str | None, Option(envvar="TUNEWRIGHT_ENTITY_STORE", help="The URL of an external Entity Store to use.")
     ] = None,
-    kubernetes: Annotated[Path | None, Option(help="Train in Kubernetes pods, with the settings in this file.")] = None,
+    kubernetes: Annotated[
+        Path | None, Option(path_type=Path, help="Train in Kubernetes pods, with the settings in this file.")
+    ] = None,
     max_upload_gb: Annotated[
         float, Option(min=0, help="The size limit of one upload, in GB.")
     ] = Settings.max_upload_gb,
@@ -55,25 +59,8 @@ def serve(
     ] = Settings.keep_days,
 ) -> None:
     """Serve NeMo Customizer's API, its data and entity stores, and inference on one port."""
-    tunewright.serve(
-        home,
-        host=host,
-        port=port,
-        root_path=root_path,
-        token=os.environ.get("TUNEWRIGHT_TOKEN", "").strip() or None,  # a Secret made from a file ends in a newline
-        no_auth=no_auth,
-        allowed_hosts=tuple(allow_host or ()),
-        database=database,
-        models=models,
-        runs=runs,
-        data_store=data_store,
-        entity_store=entity_store,
-        kubernetes=kubernetes,
-        max_upload_gb=max_upload_gb,
-        timeout_hours=timeout_hours,
-        keep_days=keep_days,
-        slurm=context.obj,  # set by `tunewright slurm serve`
-    )
+    token = os.environ.get("TUNEWRIGHT_TOKEN", "").strip() or None  # a Secret made from a file ends in a newline
+    tunewright.serve(**context.params, token=token, slurm=context.obj)  # `tunewright slurm serve` sets context.obj
 
 
 def operator(
@@ -101,25 +88,14 @@ def slurm_options(
     memory: Annotated[str | None, Option(help="The memory per node. The default is 64G per GPU.")] = None,
     save_seconds: Annotated[int, Option(help="Save a checkpoint and requeue this long before the time limit.")] = 300,
     image: Annotated[str | None, Option(help="Run in this container image, which has Tunewright, with Pyxis.")] = None,
-    mount: Annotated[list[Path] | None, Option(help="Another folder to mount in the container. Repeatable.")] = None,
+    mounts: Annotated[
+        list[Path] | None, Option("--mount", help="Another folder to mount in the container. Repeatable.")
+    ] = None,
     sbatch: Annotated[
         list[str] | None, Option(help="An option for sbatch, as in --sbatch=--qos=high. Repeatable.")
     ] = None,
 ) -> None:
-    context.obj = tunewright.Slurm(
-        account=account,
-        partition=partition,
-        cpu_partition=cpu_partition,
-        time=time,
-        gpus=gpus,
-        nodes=nodes,
-        cpus=cpus,
-        memory=memory,
-        save_seconds=save_seconds,
-        image=image,
-        mounts=tuple(mount or ()),
-        sbatch=tuple(sbatch or ()),
-    )
+    context.obj = tunewright.Slurm(**context.params)
 
 
 @slurm_app.command("train")
@@ -172,10 +148,8 @@ def slurm_logs(
 def slurm_cancel(target: Target, as_json: Json = False) -> None:
     """Cancel the jobs that have not ended."""
     names = _jobs_of(target).cancel()
-    if as_json:
-        print_json({"cancelled": names})
-    else:
-        say(f"Cancelled {', '.join(names)}." if names else "Every job had already ended.")
+    text = f"Cancelled {', '.join(names)}." if names else "Every job had already ended."
+    print_result({"cancelled": names}, as_json, text)
 
 
 def _jobs_of(target: Path) -> "tunewright.Jobs":
@@ -186,12 +160,10 @@ def _jobs_of(target: Path) -> "tunewright.Jobs":
 
 
 def _print_submitted(jobs: "tunewright.Jobs", dry_run: bool, as_json: bool) -> None:
-    if not dry_run:
-        _print_status(jobs, as_json)
-    elif as_json:
-        print_json(jobs.scripts)
+    if dry_run:
+        print_result(jobs.scripts, as_json, *jobs.scripts.values())
     else:
-        say("\n".join(jobs.scripts.values()))
+        _print_status(jobs, as_json)
 
 
 def _print_status(jobs: "tunewright.Jobs", as_json: bool) -> None:

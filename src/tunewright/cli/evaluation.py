@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import tunewright
+from tunewright.cli import output
 from tunewright.cli.options import Json, RunFolder
-from tunewright.cli.output import counting_progress, print_json, print_scores, print_skipped, say, without_rows
+from tunewright.cli.output import print_json, print_result, say
 from tunewright.config.spec import keys_in
 from tunewright.errors import SpecError
 
@@ -23,6 +24,7 @@ Tolerance = Annotated[float | None, Option(help="Accept a number within this rel
 
 
 def evaluate(
+    context: Context,
     model: ModelArgument,
     data: Annotated[str, Option(help="The held-out rows: a file, or a folder or hub dataset with a test split.")],
     settings: Annotated[
@@ -55,29 +57,17 @@ def evaluate(
     mapped = tunewright.Spec().updated(*(f"data.columns.{change}" for change in column or []))
     if others := keys_in(*settings or []) - {"data.max_skipped"}:
         raise SpecError(f"eval takes only the setting data.max_skipped, and not {min(others)}.")
-    with counting_progress() as show:
-        result = tunewright.evaluate(
-            model,
-            data,
-            out=out,
-            step=step,
-            base=base,
-            columns=mapped.data.columns if column else None,
-            metric=metric,
-            tolerance=tolerance,
-            max_skipped=tunewright.Spec().updated(*settings).data.max_skipped if settings else None,
-            max_new_tokens=max_new_tokens,
-            batch_size=batch_size,
-            url=url,
-            served_model=served_model,
-            served_base=served_base,
-            on_progress=partial(show, "answered"),
-        )
-    print_skipped(result)
+    options = {name: value for name, value in context.params.items() if name not in ("settings", "column", "as_json")}
+    columns = mapped.data.columns if column else None
+    max_skipped = tunewright.Spec().updated(*settings).data.max_skipped if settings else None
+    with output.counting_progress() as show:
+        on_progress = partial(show, "answered")
+        result = tunewright.evaluate(**options, columns=columns, max_skipped=max_skipped, on_progress=on_progress)
+    output.print_skipped(result)
     if as_json:
-        print_json(without_rows(result))
+        print_json(output.without_rows(result))
     else:
-        print_scores(result)
+        output.print_scores(result)
 
 
 def ask(
@@ -91,11 +81,8 @@ def ask(
 ) -> None:
     """Generate one answer with a run or a model, without starting a server."""
     answer = tunewright.ask(model, question, images=image or (), step=step, base=base, max_new_tokens=max_new_tokens)
-    if as_json:
-        print_json(asdict(answer))
-        return
-    say(answer.text.strip())
-    if not answer.finished:
+    print_result(asdict(answer), as_json, answer.text.strip())
+    if not (answer.finished or as_json):
         say(f"The answer was cut off at {max_new_tokens} tokens. Raise --max-new-tokens.", "yellow", aside=True)
 
 
@@ -107,10 +94,8 @@ def score(
 ) -> None:
     """Score a file of predictions that were made elsewhere."""
     scores = tunewright.score(file, metric, tolerance=tolerance)
-    if as_json:
-        print_json(asdict(scores))
-    else:
-        say(f"Scored {len(scores.rows):,} rows: exact match {scores.em:.2%}, F1 {scores.f1:.2%}.")
+    text = f"Scored {len(scores.rows):,} rows: exact match {scores.em:.2%}, F1 {scores.f1:.2%}."
+    print_result(asdict(scores), as_json, text)
 
 
 def export(

@@ -40,6 +40,14 @@ def print_json(value: Any) -> None:
     print(json.dumps(value))
 
 
+def print_result(value: Any, as_json: bool, *lines: str) -> None:
+    """Print the value as JSON, or else the lines that describe it."""
+    if as_json:
+        print_json(value)
+    elif lines:
+        say("\n".join(lines))
+
+
 class NoteHandler(logging.Handler):
     """Prints log records on standard error, with warnings in yellow."""
 
@@ -71,14 +79,13 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
                 say(f"step {event['step']}/{steps}  {status}", aside=True)
         elif event["event"] == "validation":
             say(f"Validation loss at step {event['step']}: {event['loss']:.4f}", aside=True)
-        elif event["event"] == "end" and bar.live.is_started:
-            bar.stop()
+        elif event["event"] == "end":
+            bar.live.stop()
 
     try:
         yield show
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        bar.live.stop()
 
 
 @contextmanager
@@ -100,8 +107,7 @@ def counting_progress() -> Iterator[Callable[[str, int, int], None]]:
     try:
         yield show
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        bar.live.stop()
 
 
 def without_rows(result: dict[str, Any]) -> dict[str, Any]:
@@ -122,14 +128,14 @@ def print_scores(result: dict[str, Any]) -> None:
     table = Table(Column("task (metric)", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
     for task, summary in [*result["tasks"].items(), ("all", result["all"]), *unseen]:
         heading = [plain(f"{task} ({', '.join(summary['metrics'])})"), plain(str(summary["rows"]))]
-        for side in (side for side in ("base", "model", "gain") if side in summary):
-            cut_off = f"{summary[side]['cut_off']:.0%}" if side != "gain" else ""
-            table.add_row(*heading, side, _interval(summary[side]["em"]), _interval(summary[side]["f1"]), cut_off)
+        for role in (role for role in ("base", "model", "gain") if role in summary):
+            cut_off = f"{summary[role]['cut_off']:.0%}" if role != "gain" else ""
+            table.add_row(*heading, role, _interval(summary[role]["em"]), _interval(summary[role]["f1"]), cut_off)
             heading = [plain(""), plain("")]
     stdout.print(table)
     if result["overlap"]:
         say(f"Rows that overlap with training: {result['overlap']:,} of {result['all']['rows']:,}.", "yellow")
-    if cut_off_share := max(result["all"][side]["cut_off"] for side in ("base", "model") if side in result["all"]):
+    if cut_off_share := max(result["all"][role]["cut_off"] for role in ("base", "model") if role in result["all"]):
         limit = f"{'up to ' if result['longer_rows'] else ''}{result['max_new_tokens']} new tokens"
         say(f"Up to {cut_off_share:.0%} of the answers reached the limit of {limit}, and count as wrong.", "yellow")
     say(f"The brackets show 95% confidence intervals. The report is {result['report']}.")

@@ -3,21 +3,18 @@
 import signal
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import tunewright
 from tunewright.cli import options, output
 from tunewright.cli.options import Json, Settings, changes_from, new_spec, training_spec
-from tunewright.cli.output import print_json, say
+from tunewright.cli.output import print_json, print_result, say
 from tunewright.launch.dist_env import is_secondary_rank, read_dist_env
 from tunewright.plan.layout import Layout
 from tunewright.runs.folder import Verdict
 from tunewright.tracking.tracker import TRACKER_NAMES
-
-if TYPE_CHECKING:
-    from tunewright.plan.forecast import Forecast
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
 _WORKLOAD_HELP = (
@@ -93,11 +90,8 @@ def plan(
     answer = tunewright.plan_training(spec, gpus, host_gib=host_gib)
     if as_json:
         print_json(asdict(answer))
-    else:
-        _print_plan(answer)
+        return
 
-
-def _print_plan(answer: "Forecast") -> None:
     def parts(sizes: dict[str, float]) -> str:
         return ", ".join(f"{part} {size:,}" for part, size in sizes.items() if size)
 
@@ -128,24 +122,19 @@ def recipes(
     as_json: Json = False,
 ) -> None:
     """List NVIDIA's recipes, or print all the settings of one."""
-    if name is None and as_json:
-        print_json(tunewright.recipes())
-    elif name is None:
-        say("\n".join(f"{name:<27}{', '.join(aliases)}" for name, aliases in tunewright.recipes().items()))
-    elif as_json:
-        print_json(tunewright.recipe(name, *settings or []).model_dump(mode="json"))
+    if name is None:
+        known = tunewright.recipes()
+        print_result(known, as_json, *(f"{name:<27}{', '.join(aliases)}" for name, aliases in known.items()))
     else:
-        say(tunewright.recipe(name, *settings or []).to_yaml().rstrip())
+        spec = tunewright.recipe(name, *settings or [])
+        print_result(spec.model_dump(mode="json"), as_json, spec.to_yaml().rstrip())
 
 
 def track(run: options.RunFolder, as_json: Json = False) -> None:
     """Upload a run's metrics to MLflow, W&B, TensorBoard or OpenTelemetry. Environment variables select them."""
     links = tunewright.track(run)
-    if as_json:
-        print_json(links)
-        return
-    for name, link in links.items():
-        say(f"{TRACKER_NAMES[name]} is up to date" + (f": {link}" if link else "."))
+    lines = (f"{TRACKER_NAMES[name]} is up to date" + (f": {link}" if link else ".") for name, link in links.items())
+    print_result(links, as_json, *lines)
 
 
 def bench(
@@ -157,12 +146,8 @@ def bench(
     """Measure training speed and memory with random weights. No weights are downloaded."""
     with output.training_progress() as show:
         result = tunewright.bench(workload, *settings or [], tiny=tiny, on_event=show)
-    if is_secondary_rank():
-        return
-    if as_json:
-        print_json(result)
-    else:
-        say("\n".join(f"{key:<28}{value}" for key, value in result.items() if value is not None))
+    if not is_secondary_rank():
+        print_result(result, as_json, *(f"{key:<28}{value}" for key, value in result.items() if value is not None))
 
 
 def run(config: options.ConfigEnv, steps: options.Steps = None, as_json: Json = False) -> None:
@@ -189,9 +174,9 @@ def run(config: options.ConfigEnv, steps: options.Steps = None, as_json: Json = 
 def _print_answers(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         say(f"{row['task'] or 'row'}, line {row['line']}\n  reference: {row['reference'][:_SHOWN_CHARACTERS]}")
-        for side in (side for side in ("model", "base") if side in row):
-            answer = " ".join(row[side]["answer"].split())[:_SHOWN_CHARACTERS] + " (cut off)" * row[side]["cut_off"]
-            say(f"  {side + ':':<11}{answer}", "green" if row[side]["em"] else "red")
+        for role in (role for role in ("model", "base") if role in row):
+            answer = " ".join(row[role]["answer"].split())[:_SHOWN_CHARACTERS] + " (cut off)" * row[role]["cut_off"]
+            say(f"  {role + ':':<11}{answer}", "green" if row[role]["em"] else "red")
     say("")
 
 
