@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -21,6 +21,11 @@ pod_app = Typer(help="Internal: the commands that run in the service's training 
 Target = Annotated[Path, Argument(metavar="RUN|CONFIG.env", help="The run or cookbook whose jobs were submitted.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the batch scripts without submitting them.")]
 PodFolder = Annotated[Path, Argument(help="The job's working folder.")]
+
+
+def _options(context: Context) -> dict[str, Any]:
+    """Return a command's options by their parameters' names, with each repeatable one as a tuple."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in context.params.items()}
 
 
 def serve(
@@ -60,7 +65,7 @@ def serve(
 ) -> None:
     """Serve NeMo Customizer's API, its data and entity stores, and inference on one port."""
     token = os.environ.get("TUNEWRIGHT_TOKEN", "").strip() or None  # a Secret made from a file ends in a newline
-    tunewright.serve(**context.params, token=token, slurm=context.obj)  # `tunewright slurm serve` sets context.obj
+    tunewright.serve(**_options(context), token=token, slurm=context.obj)  # `tunewright slurm serve` sets context.obj
 
 
 def operator(
@@ -95,7 +100,7 @@ def slurm_options(
         list[str] | None, Option(help="An option for sbatch, as in --sbatch=--qos=high. Repeatable.")
     ] = None,
 ) -> None:
-    context.obj = tunewright.Slurm(**context.params)
+    context.obj = tunewright.Slurm(**_options(context))
 
 
 @slurm_app.command("train")
