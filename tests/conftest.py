@@ -8,11 +8,13 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import tiny
 from support.interpreter import use_interpreter
 
 if sys.platform == "linux" and not torch.cuda.is_available():
     use_interpreter()
+
+from support import tiny  # it imports Triton, so the interpreter must be chosen first
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

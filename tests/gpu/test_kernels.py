@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tunewright.kernels import quantization
-from tunewright.kernels.backend import forced
 
-from support.kernel_cases import FP8_TRUE_WIDTHS, TRUE_WIDTHS, Cases, assert_fast_equals_reference, needs_fp8
+from support.kernel_cases import FP8_TRUE_WIDTHS, TRUE_WIDTHS, Cases, assert_fast_equals_reference, forced, needs_fp8
 
 pytestmark = pytest.mark.gpu
 

@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tunewright
 from tunewright.distributed.mesh import all_gather, all_to_all, reduce_scatter
-from tunewright.kernels.backend import forced
 from tunewright.kernels.matmul import weight_gradient
 
 from support import ranks, tiny
+from support.kernel_cases import forced
 from support.oracle import assert_near, relative_error
 
 pytestmark = pytest.mark.gpu

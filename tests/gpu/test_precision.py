@@ -7,11 +7,10 @@ import torch
 
 import tunewright
 from tunewright.kernels import quantization
-from tunewright.kernels.backend import forced
 from tunewright.kernels.matmul import is_native
 
 from support import tiny
-from support.kernel_cases import Cases, needs_fp8, outputs_and_gradients
+from support.kernel_cases import Cases, forced, needs_fp8, outputs_and_gradients
 from support.oracle import assert_near
 
 pytestmark = pytest.mark.gpu

@@ -11,9 +11,9 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHBlock
 
 from tunewright.data.encoder import Example
 from tunewright.data.packing import make_micro_batch
-from tunewright.kernels.backend import forced
 
 from support import tiny
+from support.kernel_cases import forced
 from support.modelopt import quantise
 from support.oracle import add_to_weights, assert_near, read_all, stock_logits, stock_loss, stock_model
 from support.tiny import run_batch

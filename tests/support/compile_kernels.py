@@ -8,10 +8,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tunewright.kernels.backend import forced
 from tunewright.kernels.experts import best_experts
 
-from support.kernel_cases import Cases, outputs_and_gradients
+from support.kernel_cases import Cases, forced, outputs_and_gradients
 
 
 def compile_instead_of_launching(kernel, grid):

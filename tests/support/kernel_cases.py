@@ -1,13 +1,13 @@
 """Inputs for each kernel, shared by the tests on Triton's interpreter, on a GPU, and of compiling."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from tunewright.kernels import experts, fp8
+from tunewright.kernels import backend, experts, fp8
 from tunewright.kernels.attention import attend
-from tunewright.kernels.backend import forced
 from tunewright.kernels.elementwise import gated_silu, relu_squared, rms_norm, rms_norm_with_residual
 from tunewright.kernels.experts import activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
@@ -21,6 +21,11 @@ from support.oracle import assert_near
 needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
 )
+
+
+def forced(*, fast):
+    """Make every operation take its fast version, or its reference, whatever the device and dtype."""
+    return mock.patch.object(backend, "_forced", fast)
 
 
 class Cases:
