@@ -26,22 +26,15 @@ FORMAT_VERSION = 1
 RECORD = "jobs.json"
 _POLL_SECONDS = 3
 _NO_ANSWER = re.compile("Unable to contact|timed out|Zero Bytes were transmitted|temporarily unavailable")
-_ENDED_STATES = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-)
+_STOPPED_STATES = ("CANCELLED", "TIMEOUT", "DEADLINE")  # by the user or by a limit, so a retry would not help
+_INTERRUPTED_STATES = ("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
+_EXITED_STATES = ("COMPLETED", "FAILED")
+_UNTRACKED = "the job could not be followed or cancelled"
 _UNTRACKED_OPTIONS = ("--array", "--test-only", "--clusters", "--wrap", "--wait", "--output")
 _UNTRACKED_LETTERS = ("-a", "-M", "-W", "-o")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _CPUS_PER_JOB, _CPUS_PER_PROCESS, _GIB_PER_PROCESS = 16, 8, 64
-_REPLACED_BY = {"mem": ("--mem",), "gpus-per-node": ("--gres=gpu", "--gpus", "-G")}  # Slurm refuses both at once
+_GPU_OPTIONS = ("--gres=gpu", "--gpus", "-G")  # Slurm refuses these beside our --gpus-per-node
 
 # sbatch and srun read their options from variables too.
 _UNTRACKED_VARIABLES = {
@@ -118,7 +111,7 @@ class Slurm:
         if stray := [option for option in self.sbatch if not option.startswith("-")]:
             raise SpecError(f"--sbatch takes one whole option, as in --sbatch=--qos=high, and not {stray[0]!r}.")
         if untracked := list(filter(_is_untracked, self.sbatch)):
-            raise SpecError(f"With {untracked[0]}, the job could not be followed or cancelled. Leave it out.")
+            raise SpecError(f"With {untracked[0]}, {_UNTRACKED}. Leave it out.")
         if absent := [mount for mount in self.mounts if not Path(mount).expanduser().exists()]:
             raise SpecError(f"--mount {absent[0]} does not exist.")
 
@@ -129,7 +122,7 @@ class Slurm:
     @property
     def gpus_by_hand(self) -> bool:
         """Whether an --sbatch option asks for the GPUs instead of --gpus."""
-        return any(option.startswith(_REPLACED_BY["gpus-per-node"]) for option in self.sbatch)
+        return any(option.startswith(_GPU_OPTIONS) for option in self.sbatch)
 
     def processes(self, asked: int) -> int:
         """Return how many processes train: one for each GPU or, on CPUs, the number asked for or one on each node."""
@@ -143,9 +136,8 @@ class Slurm:
 def _is_untracked(option: str) -> bool:
     """Return whether the option would keep us from following the job. sbatch accepts any unique prefix of a name."""
     name = option.partition("=")[0]
-    return option.startswith(_UNTRACKED_LETTERS) or (
-        len(name) > 3 and any(x.startswith(name) for x in _UNTRACKED_OPTIONS)
-    )
+    is_prefix = len(name) > 3 and any(full.startswith(name) for full in _UNTRACKED_OPTIONS)
+    return is_prefix or option.startswith(_UNTRACKED_LETTERS)
 
 
 def _seconds(limit: str | None) -> int:
@@ -170,7 +162,7 @@ class JobStatus:
 
     @property
     def ended(self) -> bool:
-        return self.state in (*_ENDED_STATES, "GONE")
+        return self.state in (*_EXITED_STATES, *_STOPPED_STATES, *_INTERRUPTED_STATES)
 
 
 class Jobs:
@@ -183,10 +175,9 @@ class Jobs:
     def status(self) -> list[JobStatus]:
         """Return each job's status. Only `squeue` is asked, since a cluster may have no accounting."""
         ids = self._ids()
-        lines = _slurm(
-            "squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r"
-        ).splitlines()
-        known = {number: (state, reason) for number, state, reason in (line.split("|", 2) for line in lines)}
+        listing = _slurm("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r")
+        rows = (line.split("|", 2) for line in listing.splitlines())
+        known = {number: (state, reason) for number, state, reason in rows}
         states = {name: known.get(number) or self._reported(name) for name, number in ids.items()}
         return [JobStatus(name, ids[name], *states[name], str(self.folder / f"{name}.log")) for name in ids]
 
@@ -238,15 +229,15 @@ def submit(
     variables: Mapping[str, str] = os.environ,
 ) -> Jobs:
     """Queue the tasks, each to start when the one before it has succeeded. `files` are written into the folder."""
-    _check_variables(variables)
+    for name, option in _UNTRACKED_VARIABLES.items():
+        if variables.get(name):
+            raise SpecError(f"{name} acts as {option}, with which {_UNTRACKED}. Unset it.")
     jobs = Jobs(folder)
     for task in tasks:
         command = shlex.join(["sbatch", *_sbatch_options(slurm, task, jobs.folder)]).replace("\n", "\n# ")
         jobs.scripts[task.name] = _batch_script(slurm, task, jobs.folder).replace("\n", f"\n# {command}\n", 1)
     if dry_run:
         return jobs
-    with atomic.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         if (folder / RECORD).exists() and (active := [job for job in jobs.status() if not job.ended]):
             raise RunError(f"Job {active[0].id} ({active[0].name}) is still {active[0].state}. Wait, or cancel it.")
@@ -326,12 +317,12 @@ def _task_state(job: JobStatus) -> State:
     reason = f"Slurm job {job.id} is {job.state}" + ("" if job.reason == "None" else f" ({job.reason})")
     if not job.ended:
         return State("running" if job.state in ("RUNNING", "COMPLETING") else "queued", reason)
-    if job.state in ("COMPLETED", "FAILED") and (status := Path(job.log).with_suffix(".status")).exists():
+    if job.state in _EXITED_STATES and (status := Path(job.log).with_suffix(".status")).exists():
         try:
             return state_after_exit(int(status.read_text()))
         except ValueError:
             raise RunError(f"{status} is damaged.") from None
-    return State("failed" if job.state in ("CANCELLED", "TIMEOUT", "DEADLINE") else "interrupted", reason)
+    return State("failed" if job.state in _STOPPED_STATES else "interrupted", reason)
 
 
 # One job's options, variables and script
@@ -357,24 +348,17 @@ def _sbatch_options(slurm: Slurm, task: Task, folder: Path) -> list[str]:
         "ntasks-per-node": nodes > 1 and per_node,
         "cpus-per-task": cpus // per_node,
         "mem": slurm.memory or f"{_GIB_PER_PROCESS * per_node}G",
-        "gpus-per-node": f"{kind}{colon}{per_node}" if task.on_gpu and slurm.gpu_count else None,
+        "gpus-per-node": f"{kind}{colon}{per_node}"
+        if task.on_gpu and slurm.gpu_count and not slurm.gpus_by_hand
+        else None,
         "signal": task.saves and f"TERM@{slurm.save_seconds}",
         "output": str(folder / f"{task.name}.log").replace("%", "%%"),
         "open-mode": "append",
     }
-    for name, others in _REPLACED_BY.items():
-        if any(option.startswith(others) for option in slurm.sbatch):
-            del options[name]
-    given = [option for option in slurm.sbatch if task.on_gpu or not option.startswith(_REPLACED_BY["gpus-per-node"])]
+    if any(option.startswith("--mem") for option in slurm.sbatch):  # Slurm refuses two ways of asking for it
+        del options["mem"]
+    given = [option for option in slurm.sbatch if task.on_gpu or not option.startswith(_GPU_OPTIONS)]
     return [*(f"--{name}={value}" for name, value in options.items() if value), "--requeue", *given]
-
-
-def _check_variables(variables: Mapping[str, str]) -> None:
-    for name, option in _UNTRACKED_VARIABLES.items():
-        if variables.get(name):
-            raise SpecError(
-                f"{name} acts as {option}, with which the job could not be followed or cancelled. Unset it."
-            )
 
 
 def _inherited_by_job(options: Sequence[str], variables: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -382,11 +366,9 @@ def _inherited_by_job(options: Sequence[str], variables: Mapping[str, str]) -> t
 
     However few variables `--export` names, the job still gets those that Tunewright reads.
     """
-    dropped = {
-        *_UNTRACKED_VARIABLES,
-        *_OF_A_LAUNCHER,
-        *(["CUDA_VISIBLE_DEVICES"] if "SLURM_JOB_ID" in variables else []),
-    }
+    dropped = {*_UNTRACKED_VARIABLES, *_OF_A_LAUNCHER}
+    if "SLURM_JOB_ID" in variables:
+        dropped.add("CUDA_VISIBLE_DEVICES")
     kept = {
         name: value
         for name, value in variables.items()

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,6 @@ _MOVING = f".moving{PARTIAL}"  # lists what is being moved into a folder that wa
 def write_text(path: Path, text: str) -> None:
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8")
-        sync(draft)
 
 
 def is_vacant(path: Path) -> bool:
@@ -42,7 +42,6 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
         for file in draft.rglob("*"):
             sync(file)
-        sync(draft)
     if target != path:
         # Nothing loads a model without its config, so that comes last.
         names = sorted((entry.name for entry in target.iterdir()), key=("config.json", "adapter_config.json").count)
@@ -62,16 +61,10 @@ def only_new_folder(path: Path) -> Iterator[Path]:
     taken = RunError(f"{path} already exists and is not an empty folder. Choose another --out.")
     if not is_vacant(path):
         raise taken
-    with writing(path):
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        stream = lock.open("a")
-    with stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if lock.stat().st_ino != os.fstat(stream.fileno()).st_ino:
-                raise FileNotFoundError  # its holder removed it just now
-        except (BlockingIOError, FileNotFoundError):
-            raise RunError(f"Another export is writing {path}. Choose another --out.") from None
+    busy = f"Another export is writing {path}. Choose another --out."
+    with holding_lock(lock, busy) as stream:
+        if not (lock.exists() and os.path.samestat(lock.stat(), os.fstat(stream.fileno()))):  # just removed
+            raise RunError(busy)
         try:
             if not is_vacant(path):
                 raise taken
@@ -86,6 +79,21 @@ def _being_moved(path: Path) -> list[str]:
     listing = path / _MOVING
     names = listing.read_text("utf-8", "surrogateescape").split("/") if listing.exists() else []
     return [entry.name for entry in path.iterdir() if entry.name in names]
+
+
+@contextmanager
+def holding_lock(file: Path, refusal: str, seconds: float = 0) -> Iterator[IO[str]]:
+    """Lock a file, making it and its folder if need be. Raise `refusal` if another holds it for that many seconds."""
+    with writing(file.parent):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        stream = file.open("a")
+    with stream:
+        deadline = time.monotonic() + seconds
+        while not try_lock(stream):
+            if time.monotonic() >= deadline:
+                raise RunError(refusal)
+            time.sleep(0.1)
+        yield stream
 
 
 def try_lock(file: IO[str], shared: bool = False) -> bool:
@@ -124,12 +132,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a hidden path to write. It replaces `path` if the block succeeds, and is removed otherwise."""
+    """Yield a hidden path to write. It is flushed and replaces `path` if the block succeeds, or else is removed."""
     draft = path.with_name(f".{path.name}{PARTIAL}")
     with writing(path):
         remove(draft)
         try:
             yield draft
+            sync(draft)
             draft.replace(path)
             sync(path.parent)
         finally:

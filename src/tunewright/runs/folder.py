@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -209,7 +209,7 @@ class EventTail:
         if lines and not lines[-1].endswith(b"\n"):  # it is still being written
             lines.pop()
         try:
-            events = _parse_events(lines)
+            events = [_parse_event(line) for line in lines]
         except ValueError as error:
             raise RunError(f"{file} is damaged: {error}. Remove the line that is not JSON.") from None
         if lines or rewound:
@@ -218,11 +218,11 @@ class EventTail:
         return events, rewound
 
 
-def _parse_events(lines: list[bytes]) -> list[Event]:
+def _parse_event(line: bytes) -> Event:
     try:
-        return [from_json(line) for line in lines]  # three times as fast
+        return from_json(line)  # three times as fast
     except ValueError:  # it refuses a lone surrogate, as in a file's name that is not UTF-8
-        return [json.loads(line) for line in lines]
+        return json.loads(line)
 
 
 def validation_losses(run: Run) -> dict[int, float]:
@@ -272,16 +272,14 @@ class Verdict:
 @contextmanager
 def claim(run: Run, resume: bool) -> Iterator["RunWriter"]:
     """Lock the folder, and yield its only writer."""
-    with atomic.writing(run.path):
-        run.path.mkdir(parents=True, exist_ok=True)
     with locked(run.path):
         _check_contents(run, resume)
         yield RunWriter(run)
 
 
+@dataclass(frozen=True)
 class RunWriter:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    run: Run
 
     def begin(self, spec: Spec, inputs: dict[str, Any]) -> None:
         """Record what is about to run, and forget whatever happened after the latest checkpoint."""
@@ -345,15 +343,10 @@ def _is_preliminary(path: Path) -> bool:
     return path.name in (_LOCK, f".{INPUTS}{atomic.PARTIAL}", f".{SPEC}{atomic.PARTIAL}")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> AbstractContextManager[object]:
     """Hold the folder's lock. The kernel drops it when the process ends, so a killed run never blocks the folder."""
-    with atomic.writing(folder):
-        stream = (folder / _LOCK).open("a")
-    with stream:
-        if not atomic.try_lock(stream):
-            raise RunError(f"{folder} is in use by another run. Stop that one, or choose another --out.")
-        yield
+    refusal = f"{folder} is in use by another run. Stop that one, or choose another --out."
+    return atomic.holding_lock(folder / _LOCK, refusal)
 
 
 def is_claimed(run: Run) -> bool:

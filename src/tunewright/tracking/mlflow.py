@@ -14,8 +14,8 @@ from contextlib import suppress
 from urllib.parse import quote, unquote, urlsplit
 
 from tunewright.errors import RunError, SpecError
-from tunewright.runs.folder import REPORT, Run
-from tunewright.tracking.tracker import Busy, History, Outcome, Point, Tracker, UploadState
+from tunewright.runs.folder import REPORT
+from tunewright.tracking.tracker import Busy, Outcome, Point, Tracker
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # the client reads this as it is imported
 os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # that pipe is broken once training is killed
@@ -33,16 +33,12 @@ _TRANSIENT_STATUS = re.compile(r"(?:too many|error code) (408|429|50[234])\b")
 
 
 class MLflow(Tracker):
-    def __init__(self, run: Run, state: UploadState, history: History) -> None:
-        super().__init__(run, state, history)
+    def locate(self) -> str:
         _set_request_limits()
         self._url, self._given_id = _address(), os.environ.get("MLFLOW_RUN_ID", "")
         self._secrets, self._client = _secrets(), MlflowClient(self._url)
         workspace = os.environ.get("MLFLOW_WORKSPACE", "").strip()
         self._workspace_query = "" if workspace in ("", "default") else f"?workspace={quote(workspace, safe='')}"
-
-    @property
-    def destination(self) -> str:
         return f"{self._url}{self._workspace_query} {self._given_id}".strip()
 
     def open(self) -> None:

@@ -7,9 +7,10 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib.metadata import entry_points, version
 from itertools import pairwise
 from typing import Any
@@ -30,7 +31,6 @@ from tunewright.runs.folder import Event
 from tunewright.tracking.tracker import (
     ENDINGS,
     Outcome,
-    Point,
     Tracker,
     otel_exporter_names,
     otlp_setting,
@@ -43,10 +43,11 @@ _chosen_ids = ContextVar[tuple[int | None, int | None]]("ids", default=(None, No
 
 
 class OpenTelemetry(Tracker):
+    """The spans carry the parameters and the gauges read the history, so nothing is sent as it comes."""
+
     _meters: MeterProvider | None = None
 
-    @property
-    def destination(self) -> str:
+    def locate(self) -> str:
         return without_secrets(otlp_setting("traces", "ENDPOINT"))
 
     def open(self) -> None:
@@ -55,17 +56,8 @@ class OpenTelemetry(Tracker):
         self._meters = MeterProvider(readers, service_resource(), shutdown_on_exit=False)
         meter = self._meters.get_meter("tunewright")
         for name, unit in _GAUGES.items():
-            meter.create_observable_gauge(f"tunewright.train.{name}", [self._observer(name)], unit)
-        meter.create_observable_counter("tunewright.train.tokens", [self._observer("tokens")], "{token}")
-
-    def send_parameters(self) -> None:
-        """Send nothing, since the spans carry the parameters."""
-
-    def send(self, points: Sequence[Point]) -> None:
-        """Send nothing, since the gauges read the history themselves."""
-
-    def send_report(self, page: bytes) -> None:
-        """Send nothing, since OpenTelemetry has no place for a report."""
+            meter.create_observable_gauge(f"tunewright.train.{name}", [partial(self._observe, name)], unit)
+        meter.create_observable_counter("tunewright.train.tokens", [partial(self._observe, "tokens")], "{token}")
 
     def close(self, outcome: Outcome) -> None:
         attempts = self._attempts()[: -1 if outcome == "running" else None]
@@ -82,14 +74,11 @@ class OpenTelemetry(Tracker):
         if meters:
             meters.shutdown()  # which sends the last values
 
-    def _observer(self, name: str) -> Callable[[CallbackOptions], Iterable[Observation]]:
-        def observe(_: CallbackOptions) -> Iterable[Observation]:
-            if latest := self.history.latest:
-                values = latest.values | {"step": latest.step, "tokens": self.history.tokens}
-                if name in values:
-                    yield Observation(values[name], {"tunewright.run": self.name, "tunewright.run.id": self.state.id})
-
-        return observe
+    def _observe(self, name: str, _: CallbackOptions) -> Iterable[Observation]:
+        if latest := self.history.latest:
+            values = latest.values | {"step": latest.step, "tokens": self.history.tokens}
+            if name in values:
+                yield Observation(values[name], {"tunewright.run": self.name, "tunewright.run.id": self.state.id})
 
     def _attempts(self) -> list[list[Event]]:
         milestones, latest = self.history.milestones, self.history.latest
@@ -170,10 +159,8 @@ def exporting_spans(to: Sequence[SpanExporter]) -> Iterator[Tracer]:
     provider.add_span_processor(SimpleSpanProcessor(made))
     yield provider.get_tracer("tunewright")
     if (spans := made.get_finished_spans()) and any(one.export(spans) != SpanExportResult.SUCCESS for one in to):
-        address = without_secrets(otlp_setting("traces", "ENDPOINT"))
-        raise RunError(
-            f"{address or 'The collector'} did not take the trace. Check it, and OTEL_EXPORTER_OTLP_PROTOCOL."
-        )
+        address = without_secrets(otlp_setting("traces", "ENDPOINT")) or "The collector"
+        raise RunError(f"{address} did not take the trace. Check it, and OTEL_EXPORTER_OTLP_PROTOCOL.")
 
 
 @contextmanager

@@ -13,19 +13,18 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tunewright.runs import atomic
 from tunewright.runs.folder import REPORT
-from tunewright.tracking.tracker import Outcome, Point, Tracker
+from tunewright.tracking.tracker import Point, Tracker
 
 _FILE = "events.out.tfevents.tunewright"
 
 
 class TensorBoard(Tracker):
-    @property
-    def destination(self) -> str:
+    def locate(self) -> str:
         return str(Path(os.environ["TENSORBOARD_LOGGING_DIR"]).expanduser().resolve())
 
     def open(self) -> None:
         name = Path(self.state.place.get("folder") or f"{self.name}-{self.state.id[:8]}").name
-        self._file = Path(self.destination) / name / _FILE
+        self._file = Path(self.state.destination) / name / _FILE
         with atomic.writing(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._file.touch()
@@ -51,9 +50,6 @@ class TensorBoard(Tracker):
 
     def send_report(self, page: bytes) -> None:
         atomic.write_text(self._file.with_name(REPORT), page.decode())
-
-    def close(self, outcome: Outcome) -> None:
-        """Do nothing, since TensorBoard has no notion of an end."""
 
     def _append(self, events: Sequence[Event]) -> None:
         with atomic.writing(self._file), self._file.open("ab") as stream:

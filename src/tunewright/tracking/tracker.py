@@ -9,8 +9,6 @@ import os
 import re
 import uuid
 import zlib
-from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,42 +39,39 @@ class Busy(Unanswered):
     """The tracker is there, and has asked for a pause."""
 
 
-class Tracker(ABC):
-    """One connection to a tracker. After any error it is abandoned, and a new one starts from the saved state."""
+class Tracker:
+    """One connection to a tracker. After any error it is abandoned, and a new one starts from the saved state.
+
+    A subclass overrides `locate`, and those of the other steps that its tracker has a use for.
+    """
 
     confirms: ClassVar[bool] = True  # whether points have arrived when `send` returns, and not only after `close`
 
-    def __init__(self, run: Run, state: "UploadState", history: "History") -> None:
-        self.run, self.state, self.history = run, state, history
+    def __init__(self, run: Run, state: "UploadState") -> None:
+        self.run, self.state, self.history = run, state, History(run)
         self.name = run.path.resolve().name
 
-    @property
-    @abstractmethod
-    def destination(self) -> str:
-        """Where the run goes, without any secret. When it changes, everything is sent again."""
+    def locate(self) -> str:
+        """Read the variables, and return where the run goes, without any secret. A new place gets everything again."""
+        raise NotImplementedError
 
-    @abstractmethod
     def open(self) -> None:
         """Find or make the tracked run, and note it in the state."""
 
-    @abstractmethod
     def send_parameters(self) -> None:
         """Send the run's settings and facts, from `history.parameters()`."""
 
-    @abstractmethod
     def send(self, points: Sequence["Point"]) -> None: ...
 
-    @abstractmethod
     def send_report(self, page: bytes) -> None: ...
 
-    @abstractmethod
     def close(self, outcome: Outcome) -> None: ...
 
     def explain(self, error: Exception) -> Exception:
         """Return a client's error as a user should see it."""
         return error
 
-    def abandon(self) -> None:  # noqa: B027
+    def abandon(self) -> None:
         """Release whatever `close` would have released."""
 
 
@@ -107,7 +102,7 @@ class History:
         self.tokens = 0
         self._saved_step = -1
         self._ending: Outcome | None = None
-        self._unsent = {series: deque[Point]() for series in SERIES}
+        self._unsent = {series: list[Point]() for series in SERIES}
 
     def read(self) -> None:
         """Take in the events that were written since the last call."""
@@ -133,12 +128,9 @@ class History:
             if series == "live" and everything and series not in sent:
                 unsent.clear()
             last = math.inf if everything or series == "live" else self._saved_step
-            while unsent and unsent[0].step <= sent.get(series, -1):
-                unsent.popleft()
-            while unsent and unsent[0].step <= last:
-                batch: list[Point] = []
-                while unsent and unsent[0].step <= last and len(batch) < _BATCH_SIZE:
-                    batch.append(unsent.popleft())
+            unsent[:] = [point for point in unsent if point.step > sent.get(series, -1)]
+            while batch := [point for point in unsent[:_BATCH_SIZE] if point.step <= last]:
+                del unsent[: len(batch)]
                 yield batch
 
     @property

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -26,7 +27,6 @@ from tunewright.runs.folder import REPORT, TRACKING, Event, Run, is_training
 from tunewright.tracking.tracker import (
     TRACKER_NAMES,
     Busy,
-    History,
     Tracker,
     UploadState,
     enabled_trackers,
@@ -39,7 +39,7 @@ from tunewright.tracking.tracker import (
 _CLASSES = {"mlflow": "MLflow", "wandb": "WeightsAndBiases", "tensorboard": "TensorBoard", "otel": "OpenTelemetry"}
 _GRACE_SECONDS = 5  # for which training waits for the uploader at the end
 _LINGER_SECONDS = 20  # for which the uploader outlives training
-_LOCK_SECONDS = _LINGER_SECONDS + 5
+_LOCK_SECONDS = _LINGER_SECONDS + 5  # long enough for the uploader of an earlier attempt to end
 _POLL_SECONDS = 1
 _LONGEST_PAUSE = 15
 _LAST_PAUSES = (1, 2, 4, 8)  # for a tracker that is busy when the run has ended
@@ -152,113 +152,93 @@ class _Uploader:
 
 @dataclass(frozen=True)
 class _Upload:
-    """What the uploader's threads share."""
+    """The work of the thread that sends a run to one tracker."""
 
+    name: str
     run: Run
     parent: Channel
     last_pass: threading.Event
-    training: bool = False  # whether the run goes on after the last pass
-    everything: bool = False  # whether to send even the steps that a resume would repeat
+    training: bool  # whether the run goes on after the last pass
+    everything: bool  # whether to send even the steps that a resume would repeat
 
-    def report(self, tracker: str, status: str, text: str | None) -> None:
-        self.parent.send([tracker, status, without_secrets(text or "")[:600]])
+    def keep_trying(self) -> None:
+        """Start again after each error, for as long as that could help."""
+        pause, last_pauses = 1, list(_LAST_PAUSES)
+        while True:
+            is_last = self.last_pass.is_set()
+            try:
+                return self._report("done", self._attempt().link)
+            except Exception as error:
+                cause = str(error) if isinstance(error, TunewrightError) else f"{type(error).__name__}: {error}"
+                hopeless = isinstance(error, SpecError) or (is_last and not (isinstance(error, Busy) and last_pauses))
+            self._report("failed" if hopeless else "retrying", " ".join(cause.split()))
+            if hopeless:
+                return
+            if is_last:
+                time.sleep(last_pauses.pop(0))
+            else:
+                self.last_pass.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
-
-def _main(mode: str, folder: str) -> None:
-    run, parent, last_pass = Run(folder), connect_to_parent(), threading.Event()
-    logging.disable()  # libraries quote their settings, and whatever matters is raised
-    if mode == "follow":
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm warns all of a job's processes, and training then saves
-        upload = _Upload(run, parent, last_pass)
-    else:
-        exit_with_parent()
-        training = is_training(run)
-        upload = _Upload(run, parent, last_pass, training, everything=not training)
-        last_pass.set()
-    threads = [threading.Thread(target=_keep_trying, args=(name, upload), daemon=True) for name in enabled_trackers()]
-    for thread in threads:
-        thread.start()
-    if mode == "follow":
-        parent.receive()  # this returns when training has ended or was killed
-        last_pass.set()
-    deadline = time.monotonic() + _LINGER_SECONDS
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()) if mode == "follow" else None)
-    os._exit(0)  # a library's exit handler might wait for its server
-
-
-def _keep_trying(name: str, upload: _Upload) -> None:
-    """Upload to one tracker, starting again after each error for as long as that could help."""
-    pause, last_pauses = 1, list(_LAST_PAUSES)
-    while True:
-        is_last = upload.last_pass.is_set()
-        try:
-            return upload.report(name, "done", _upload_to(name, upload).link)
-        except Exception as error:
-            cause = str(error) if isinstance(error, TunewrightError) else f"{type(error).__name__}: {error}"
-            hopeless = isinstance(error, SpecError) or (is_last and not (isinstance(error, Busy) and last_pauses))
-        upload.report(name, "failed" if hopeless else "retrying", " ".join(cause.split()))
-        if hopeless:
-            return
-        if is_last:
-            time.sleep(last_pauses.pop(0))
-        else:
-            upload.last_pass.wait(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def _upload_to(name: str, upload: _Upload) -> UploadState:
-    """Connect to one tracker, and keep it up to date until the last pass."""
-    run, tracker_class = upload.run, _tracker_class(name)
-    with _sole_uploader(run, name):
-        state = UploadState.load(run, name)
-        tracker = tracker_class(run, state, History(run))
-        if state.destination != tracker.destination:
-            state.forget()
-            state.destination = tracker.destination
-        recheck = upload.everything and name in ("mlflow", "tensorboard")  # these can tell if they have lost the run
-        if upload.last_pass.is_set() and state.complete == run_version(run) and not recheck:
-            return state
-        state.complete = None
-        state.save(run, name)  # its id must be stored before any server hears of it
-        try:
-            tracker.open()
+    def _attempt(self) -> UploadState:
+        """Connect to the tracker, and keep it up to date until the last pass."""
+        run, name, tracker_class = self.run, self.name, _tracker_class(self.name)
+        if not run.path.is_dir():  # taking the lock would make it again
+            raise RunError(f"{run.path} has been removed.")
+        lock = run.path / TRACKING / f".{name}.lock"
+        with atomic.holding_lock(lock, "Another process is sending this run.", _LOCK_SECONDS):
+            state = UploadState.load(run, name)
+            tracker = tracker_class(run, state)
+            if (destination := tracker.locate()) != state.destination:
+                state.forget()
+                state.destination = destination
+            recheck = self.everything and name in ("mlflow", "tensorboard")  # these can tell if they have lost the run
+            if self.last_pass.is_set() and state.complete == run_version(run) and not recheck:
+                return state
+            state.complete = None
+            state.save(run, name)  # its id must be stored before any server hears of it
+            try:
+                tracker.open()
+                state.save(run, name)
+                self._report("open", state.link)
+                self._send_all(tracker)
+            except Exception as error:
+                tracker.abandon()
+                raise tracker.explain(error) from None
             state.save(run, name)
-            upload.report(name, "open", state.link)
-            _send_all(tracker, upload, save_state=lambda: state.save(run, name) if tracker.confirms else None)
-        except Exception as error:
-            tracker.abandon()
-            raise tracker.explain(error) from None
-        state.save(run, name)
-        return state
+            return state
 
-
-def _send_all(tracker: Tracker, upload: _Upload, save_state: Callable[[], None]) -> None:
-    """Send the parameters, then each point as it comes, and after the last pass the report and the outcome."""
-    run, state, history = upload.run, tracker.state, tracker.history
-    history.read()
-    tracker.send_parameters()
-    while True:
-        final_version = run_version(run) if upload.last_pass.is_set() else None
+    def _send_all(self, tracker: Tracker) -> None:
+        """Send the parameters, then each point as it comes, and after the last pass the report and the outcome."""
+        run, state, history = self.run, tracker.state, tracker.history
         history.read()
-        for points in history.take(state.sent, upload.everything):
-            tracker.send(points)
-            state.sent[points[-1].series] = points[-1].step
-            save_state()
-        if final_version:
-            break
-        upload.last_pass.wait(_POLL_SECONDS)
-    outcome = history.outcome(upload.training)
-    try:
-        if (run.path / REPORT).exists():
-            page = (run.path / REPORT).read_bytes()
-            if (digest := hashlib.sha256(page).hexdigest()) != state.report:
-                tracker.send_report(page)
-                state.report = digest
-                save_state()
-    finally:  # a store that refuses the report must not leave the run looking alive
-        tracker.close(outcome)
-    state.complete = None if history.holds_back or outcome == "running" else final_version
+        tracker.send_parameters()
+        while True:
+            final_version = run_version(run) if self.last_pass.is_set() else None
+            history.read()
+            for points in history.take(state.sent, self.everything):
+                tracker.send(points)
+                state.sent[points[-1].series] = points[-1].step
+                if tracker.confirms:
+                    state.save(run, self.name)
+            if final_version:
+                break
+            self.last_pass.wait(_POLL_SECONDS)
+        outcome = history.outcome(self.training)
+        try:
+            if (run.path / REPORT).exists():
+                page = (run.path / REPORT).read_bytes()
+                if (digest := hashlib.sha256(page).hexdigest()) != state.report:
+                    tracker.send_report(page)
+                    state.report = digest
+                    if tracker.confirms:
+                        state.save(run, self.name)
+        finally:  # a store that refuses the report must not leave the run looking alive
+            tracker.close(outcome)
+        state.complete = None if history.holds_back or outcome == "running" else final_version
+
+    def _report(self, status: str, text: str | None) -> None:
+        self.parent.send([self.name, status, without_secrets(text or "")[:600]])
 
 
 def _tracker_class(name: str) -> type[Tracker]:
@@ -270,19 +250,25 @@ def _tracker_class(name: str) -> type[Tracker]:
         raise SpecError(f"{error.name} is not installed. Run: pip install {package}") from None
 
 
-@contextmanager
-def _sole_uploader(run: Run, tracker: str) -> Iterator[None]:
-    """Hold the tracker's lock, waiting long enough for the uploader of an earlier attempt to end."""
-    folder, deadline = run.path / TRACKING, time.monotonic() + _LOCK_SECONDS
-    with atomic.writing(folder):
-        folder.mkdir(exist_ok=True)
-        lock = (folder / f".{tracker}.lock").open("a")
-    with lock:
-        while not atomic.try_lock(lock):
-            if time.monotonic() > deadline:
-                raise RunError("Another process is sending this run.")
-            time.sleep(0.1)
-        yield
+def _main(mode: str, folder: str) -> None:
+    run, parent, last_pass = Run(folder), connect_to_parent(), threading.Event()
+    logging.disable()  # libraries quote their settings, and whatever matters is raised
+    training = everything = False
+    if mode == "follow":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm warns all of a job's processes, and training then saves
+    else:
+        exit_with_parent()
+        training = is_training(run)
+        everything = not training
+        last_pass.set()
+    uploads = [_Upload(name, run, parent, last_pass, training, everything) for name in enabled_trackers()]
+    pool = futures.ThreadPoolExecutor(len(TRACKER_NAMES))
+    running = [pool.submit(upload.keep_trying) for upload in uploads]
+    if mode == "follow":
+        parent.receive()  # this returns when training has ended or was killed
+        last_pass.set()
+    futures.wait(running, _LINGER_SECONDS if mode == "follow" else None)
+    os._exit(0)  # a library's exit handler might wait for its server
 
 
 if __name__ == "__main__":

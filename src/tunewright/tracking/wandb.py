@@ -9,8 +9,8 @@ from pathlib import Path
 import wandb
 
 from tunewright.runs import atomic
-from tunewright.runs.folder import TRACKING, Run
-from tunewright.tracking.tracker import SERIES, History, Outcome, Point, Tracker, UploadState, without_secrets
+from tunewright.runs.folder import TRACKING
+from tunewright.tracking.tracker import SERIES, Outcome, Point, Tracker, without_secrets
 
 _PROJECT = "tunewright"
 _FINISH_SECONDS = 300
@@ -19,20 +19,15 @@ _FINISH_SECONDS = 300
 class WeightsAndBiases(Tracker):
     confirms = False
 
-    def __init__(self, run: Run, state: UploadState, history: History) -> None:
-        super().__init__(run, state, history)
+    def locate(self) -> str:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        usual = {"entity": "", "project": _PROJECT, "run_id": state.id}
+        usual = {"entity": "", "project": _PROJECT, "run_id": self.state.id}
         self._names = {
-            name: os.environ.get(f"WANDB_{name.upper()}") or state.place.get(name, default)
+            name: os.environ.get(f"WANDB_{name.upper()}") or self.state.place.get(name, default)
             for name, default in usual.items()
         }
         self._offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
-        self._folder = Path(os.environ.get("WANDB_DIR") or run.path / TRACKING).expanduser().absolute()
-        self._client: wandb.Run | None = None
-
-    @property
-    def destination(self) -> str:
+        self._folder = Path(os.environ.get("WANDB_DIR") or self.run.path / TRACKING).expanduser().absolute()
         server = "offline" if self._offline else without_secrets(os.environ.get("WANDB_BASE_URL", "wandb.ai"))
         return f"{server} {'/'.join(self._names.values())}"
 
@@ -73,20 +68,16 @@ class WeightsAndBiases(Tracker):
                     self.state.sent[series] = max(step, self.state.sent.get(series, step))
 
     def send_parameters(self) -> None:
-        assert self._client
         self._client.config.update(self.history.parameters(), allow_val_change=True)
 
     def send(self, points: Sequence[Point]) -> None:
-        assert self._client
         for point in points:
             self._client.log(point.metrics | {f"{point.series}/step": point.step})
 
     def send_report(self, page: bytes) -> None:
-        assert self._client
         self._client.log({"report": wandb.Html(io.StringIO(page.decode()), inject=False)})
 
     def close(self, outcome: Outcome) -> None:
-        assert self._client
         self._client.summary["outcome"] = outcome
         self._client.finish(exit_code=int(outcome == "failed"))
         self.state.place = self._names

@@ -44,7 +44,6 @@ _MAX_STYLE_ROWS = 5000
 def save_probe(run: Path, example: MicroBatch) -> None:
     with atomic.staged(run / PROBE) as draft:
         save_with_checksum(draft, {"ids": example.ids, "supervised": example.loss_mask, **example.media[0]})
-        atomic.sync(draft)
 
 
 def probe_prompt(run: Path) -> list[int]:
@@ -75,7 +74,6 @@ def save_prompts(run: Run, spec: Spec, examples: Sequence[Example], on_each: Cal
         content = b"".join(sorted(digests | _inherited_digests(spec)))
         with atomic.staged(run.path / PROMPTS) as draft:
             draft.write_bytes(content + hashlib.sha256(content).digest())
-            atomic.sync(draft)
 
 
 def trained_on(run: Run, prompts: Iterable[Conversation]) -> list[bool] | None:

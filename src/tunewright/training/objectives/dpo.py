@@ -103,7 +103,6 @@ class Dpo(Objective):
             keys, log_probs = torch.tensor([*self._reference]), torch.tensor([*self._reference.values()])
             with atomic.staged(trainer.run.path / REFERENCE) as draft:
                 save_with_checksum(draft, {"pairs": keys, "log_probabilities": log_probs})
-                atomic.sync(draft)
 
     def setup(self, trainer: Trainer) -> None:
         """Read the reference's scores, if the run is resuming."""
