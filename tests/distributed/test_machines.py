@@ -1,4 +1,4 @@
-"""Knowing a machine's GPUs and limits. No card is needed: the driver's answers and the kernel's files are made up."""
+"""Knowing a machine's GPUs and limits. No GPU is needed: the driver's answers and the kernel's files are made up."""
 
 import json
 import logging
@@ -49,30 +49,30 @@ UUIDS = ["GPU-aa11-0000", "GPU-aa22-1111", "GPU-bb33-2222"]
         ("DGX Spark 128GB", "GB10", False),
     ],
 )
-def test_a_card_is_known_by_its_drivers_name(reported, name, nvlink):
+def test_a_gpu_is_known_by_its_drivers_name(reported, name, nvlink):
     assert find_gpu(reported) == GPUS[name] and (GPUS[name].link_gbs >= 300) == nvlink
 
 
-def test_no_card_is_taken_for_another():
-    assert [card for card in GPUS.values() if find_gpu(card.name) != card] == []
+def test_no_gpu_is_taken_for_another():
+    assert [gpu for gpu in GPUS.values() if find_gpu(gpu.name) != gpu] == []
     others = ("H20", "H800", "A10", "L4", "RTX A6000", "H100 80GB HBM3 MIG 1g.10gb", "GeForce RTX 4090 Laptop GPU")
     assert [name for name in others if find_gpu(f"NVIDIA {name}")] == []
 
 
-def test_an_unknown_card_is_planned_without_nvlink_and_said_so(checkpoint, text_file, monkeypatch):
+def test_an_unknown_gpu_is_planned_without_nvlink_and_said_so(checkpoint, text_file, monkeypatch):
     folder, jobs, notes = checkpoint("moe"), [], []
     spec = tiny.spec_for(folder, text_file, "parallel.processes=2", "train.dtype=float32")
     model = registry.open_model(folder, spec, tiny.CPU)
     monkeypatch.setattr(search, "best", lambda job, *rest, best=search.best: jobs.append(job) or best(job, *rest))
-    for card in ("NVIDIA H100 80GB HBM3", "NVIDIA A40"):
+    for gpu in ("NVIDIA H100 80GB HBM3", "NVIDIA A40"):
         notes.clear()
-        room = hardware.Resources(40 * GIB, 0, card, 2)
+        room = hardware.Resources(40 * GIB, 0, gpu, 2)
         job = planning.profile_job(
             spec.updated("train.device=cuda"), model, BatchStats.alike(16, 4, 2), room, Objective()
         )
         planning.plan_job(job, notes.append)
-        assert any("does not know the NVIDIA A40" in note for note in notes) == (card == "NVIDIA A40")
-    assert jobs[-1].gpu.link_gbs == min(card.link_gbs for card in GPUS.values())
+        assert any("does not know the NVIDIA A40" in note for note in notes) == (gpu == "NVIDIA A40")
+    assert jobs[-1].gpu.link_gbs == min(gpu.link_gbs for gpu in GPUS.values())
     assert jobs[-1].device_bytes == 40 * GIB
 
 
@@ -138,11 +138,11 @@ def test_shared_memory_is_one_pool_that_includes_the_page_cache(integrated, devi
         "get_device_properties": SimpleNamespace(is_integrated=integrated),
         "mem_get_info": (20 * GIB, 1024 * GIB),
         "memory_reserved": 0,
-        "get_device_name": "A card",
+        "get_device_name": "A GPU",
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    assert hardware.resources(CUDA, None, ALONE) == hardware.Resources(device_gib * GIB, host_gib * GIB, "A card", 1)
+    assert hardware.resources(CUDA, None, ALONE) == hardware.Resources(device_gib * GIB, host_gib * GIB, "A GPU", 1)
 
 
 def test_a_plan_for_shared_memory_gains_nothing_from_the_host(tmp_path):
@@ -213,7 +213,7 @@ def test_too_little_locked_memory_for_infiniband_is_named(kernel, monkeypatch, c
         members = [SimpleNamespace(node=node) for node in nodes]
         caplog.clear()
         with caplog.at_level(logging.WARNING, "tunewright"):
-            world.warn_of_locked_memory([world.prepare_network(members, device) for _ in members])
+            world.prepare_network(SimpleNamespace(gather=lambda own: [own] * len(members)), members, device)
         return caplog.messages
 
     assert not warnings()

@@ -19,7 +19,7 @@ from tunewright.errors import DataError, RankKilled, RunError, SpecError
 from tunewright.runs.folder import claim
 from tunewright.training import launch
 
-from support import children, tiny
+from support import children, ranks, tiny
 from support.children import FORKS
 from support.cluster import on_loopback_only, wait_for
 
@@ -78,6 +78,11 @@ def test_a_run_stopped_by_ctrl_c_continues_under_torchrun_with_other_processes(s
     alone = tunewright.train(spec.updated("parallel.processes=1"), tmp_path / "alone")
     losses = [[step["loss"] for step in one.events("step")] for one in (run, alone)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and run.events("resume")[0]["world_size"] == 3
+
+
+def test_a_launchers_only_rank_is_not_taken_for_stalled(spec, tmp_path):
+    run = ranks.train(spec.updated("parallel.processes=1"), tmp_path, before=ranks.expect_progress)
+    assert run.events()[-1]["event"] == "end"
 
 
 def test_a_killed_worker_is_named_to_the_caller_and_in_the_run(spec, tmp_path):
@@ -150,7 +155,7 @@ def test_workers_do_not_outlive_their_caller(spec, tmp_path, number):
 
 
 def test_a_job_that_cannot_work_starts_no_worker(spec, tmp_path, monkeypatch):
-    monkeypatch.setattr("tunewright.launch.torchrun.Child", None)
+    monkeypatch.setattr("tunewright.launch.torchrun._Workers", None)
     with claim(Run(tmp_path), resume=False), pytest.raises(RunError, match="in use"):
         tunewright.train(spec, tmp_path)
     with pytest.raises(SpecError, match="tp"):

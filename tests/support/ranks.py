@@ -87,7 +87,7 @@ def go_apart(folder, out):
 
 
 def share_the_gpu(out):
-    """Several ranks on one card are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
+    """Several ranks on one GPU are otherwise refused. On CUDA tensors, gloo crashes in DTensor's gather, so that and
     the scatter are made of its all-to-all."""
     world.take_gpu = lambda *_: None
     mesh.all_gather = lambda x, group: all_to_all(torch.cat([x] * group.size()), group)
@@ -110,6 +110,19 @@ def compare_copies(out):
         return fields
 
     Trainer.train_step = comparing
+
+
+def expect_progress(out):
+    """Each step must report progress to the watchdog, which would otherwise end the job after `parallel.timeout`."""
+    train_step = Trainer.train_step
+
+    def watching(trainer, batch):
+        before = trainer.world._watchdog.progress
+        fields = train_step(trainer, batch)
+        assert trainer.world._watchdog.progress > before
+        return fields
+
+    Trainer.train_step = watching
 
 
 def count_reads(out):

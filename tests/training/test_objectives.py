@@ -1,4 +1,4 @@
-"""DPO and distillation, held to TRL, and to one process's result in any packs and layout."""
+"""DPO and distillation, held to TRL, and to one process's result in any micro-batches and layout."""
 
 import json
 import math
@@ -297,7 +297,7 @@ LAYOUTS = {  # with the cases that `make test` runs
         for method in ("lora", "full")
     ],
 )
-def test_packs_and_layouts_change_no_result(job, tmp_path, layout, objective, method):
+def test_micro_batches_and_layouts_change_no_result(job, tmp_path, layout, objective, method):
     spec, alone = job(objective, method)
     assert_same(ranks.train(spec.updated(*(f"parallel.{part}" for part in layout.split())), tmp_path), alone)
 
@@ -306,10 +306,10 @@ def test_packs_and_layouts_change_no_result(job, tmp_path, layout, objective, me
 def test_a_batch_that_runs_out_of_memory_is_split(job, tmp_path, monkeypatch, caplog, objective):
     (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), training.forward_backward
 
-    def limited(runner, packs, *rest):
-        if torch.is_grad_enabled() and any(len(pack.lengths) > 2 for pack in packs):
+    def limited(runner, batches, *rest):
+        if torch.is_grad_enabled() and any(len(batch.lengths) > 2 for batch in batches):
             raise torch.OutOfMemoryError
-        return run(runner, packs, *rest)
+        return run(runner, batches, *rest)
 
     monkeypatch.setattr(training, "forward_backward", limited)
     assert_same(tunewright.train(spec.updated("train.pack_tokens=null"), tmp_path), alone)

@@ -155,8 +155,8 @@ def test_a_plan_knows_what_its_card_emulates(tmp_path):
         tmp_path, "", "method=full", "train.mtp_weight=0", "train.pack_tokens=4096", "train.recompute=none"
     )
     exact, native, emulated, old = (
-        plan_training(spec.updated(f"train.matmul={matmul}"), card)
-        for matmul, card in (("bf16", "H200"), ("fp8", "H200"), ("mxfp8", "H200"), ("fp8", "A100"))
+        plan_training(spec.updated(f"train.matmul={matmul}"), gpu)
+        for matmul, gpu in (("bf16", "H200"), ("fp8", "H200"), ("mxfp8", "H200"), ("fp8", "A100"))
     )
     says = [any("emulated" in note for note in plan.notes) for plan in (exact, native, emulated, old)]
     assert says == [False, False, True, True]

@@ -31,8 +31,8 @@ def shortest(name, count, tokenizer):
 def plain_losses(folder, tokenizer, steps, spec):
     """Only the initial A factors and the order of rows come from Tunewright."""
     model = get_peft_model(stock_model(folder), LoraConfig(r=32, lora_alpha=32, target_modules="all-linear"))
-    for site, adapter in tiny.add_adapters(tiny.load(folder), spec.lora, spec.train.seed).items():
-        model.base_model.model.get_submodule(site.name).lora_A["default"].weight.data.copy_(adapter.a)
+    for target, adapter in tiny.add_adapters(tiny.load(folder), spec.lora, spec.train.seed).items():
+        model.base_model.model.get_submodule(target.name).lora_A["default"].weight.data.copy_(adapter.a)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1)
     cosine = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / len(steps))) / 2)

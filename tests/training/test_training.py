@@ -94,8 +94,8 @@ def test_a_setting_that_would_do_nothing_is_refused(checkpoint, text_file, tmp_p
 
 def test_targets_reach_what_they_name(checkpoint):
     def names(*settings):
-        sites = lora.select(tiny.load(checkpoint("vision")).lora_targets(), tiny.spec_for("", "", *settings).lora)
-        return {site.name.partition("mixer.")[2] or site.name for site in sites}
+        targets = lora.select(tiny.load(checkpoint("vision")).lora_targets(), tiny.spec_for("", "", *settings).lora)
+        return {target.name.partition("mixer.")[2] or target.name for target in targets}
 
     assert names("lora.targets=q_proj") == {"q_proj"}
     assert names("lora.targets=up_proj") == {"experts.up_proj", "shared_experts.up_proj"}

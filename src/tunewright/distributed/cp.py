@@ -1,7 +1,6 @@
 """Context and sequence parallelism: each process holds a contiguous span of a micro-batch's tokens."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -61,13 +60,11 @@ class ContextParallelContext(SequenceParallelContext):
     def scan(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
         """Scan from an empty state on all processes at once, and then add the true state's term, which is linear."""
         first, (_, groups, size), decay = self._local_sequences.lengths[0], c.shape, dt * a
-        y, states = scan(
-            x, dt, a, b, c, d, self._local_sequences, dt.new_zeros(len(self._local_sequences), *x.shape[1:], size)
-        )
+        empty = dt.new_zeros(len(self._local_sequences), *x.shape[1:], size)
+        y, states = scan(x, dt, a, b, c, d, self._local_sequences, empty)
         assert states is not None
-        spans = collectives.all_gather(
-            torch.cat([states[-1].flatten(1), decay.sum(0).exp()[:, None]], dim=1)[None], self.cp
-        )
+        state_and_decay = torch.cat([states[-1].flatten(1), decay.sum(0).exp()[:, None]], dim=1)
+        spans = collectives.all_gather(state_and_decay[None], self.cp)
         state = spans[:0, :, :-1].sum(0)
         for span in spans[self._first_start // len(x) : self.cp.get_local_rank()].unbind():
             state = state * span[:, -1:] + span[:, :-1]
@@ -90,15 +87,11 @@ class ContextParallelContext(SequenceParallelContext):
     @cached_property
     def _local_sequences(self) -> SequenceBoundaries:
         span = self.span
-        inside = (start for start in _starts(self.sequences.lengths) if span.start < start < span.stop)
+        inside = (end for end in accumulate(self.sequences.lengths) if span.start < end < span.stop)
         return SequenceBoundaries([b - a for a, b in pairwise([span.start, *inside, span.stop])], self.sequences.device)
 
     @cached_property
     def _first_start(self) -> int:
         """Where the span's first sequence begins in the micro-batch."""
-        starts = _starts(self.sequences.lengths)
-        return starts[bisect_right(starts, self.span.start) - 1]
-
-
-def _starts(lengths: Sequence[int]) -> list[int]:
-    return [0, *accumulate(lengths[:-1])]
+        own = self.span.start
+        return max(start for start in accumulate(self.sequences.lengths, initial=0) if start <= own)

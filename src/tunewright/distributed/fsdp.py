@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -10,6 +11,7 @@ from typing import Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _take_tensors
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -23,7 +25,7 @@ from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, ShardSpec, StoredMatrix
 
 Result = TypeVar("Result")
-_BUCKET_VALUES = 2**25
+_BUCKET_BYTES = 2**27  # of small gradients that travel together
 
 
 @dataclass(frozen=True)
@@ -68,24 +70,11 @@ def all_reduce_gradients(parameters: Iterable[ShardedParam], dtype: torch.dtype)
     for parameter in parameters:
         alike[parameter.replicas].append(parameter.gradient)
     for groups, gradients in alike.items():
-        for bucket in _buckets(gradients) if groups else ():
+        for bucket in _take_tensors(gradients, _BUCKET_BYTES) if groups else ():  # a large one goes alone
             flat = (bucket[0].view(-1) if len(bucket) == 1 else torch.cat([x.flatten() for x in bucket])).to(dtype)
             for process_group in groups:
                 dist.all_reduce(flat, group=process_group)
             torch._foreach_copy_([x.view(-1) for x in bucket], flat.split([x.numel() for x in bucket]))
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Group small tensors so that they travel together. A large one goes alone."""
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and size + tensor.numel() > _BUCKET_VALUES:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel()
-    yield bucket
 
 
 class FsdpRoot(nn.Module):
@@ -98,9 +87,13 @@ class FsdpRoot(nn.Module):
     def forward(self, work: Callable[[], Result]) -> Result:
         return work()
 
-    def gather(self) -> None:
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Let those weights, such as the head, be used outside `forward`."""
         if isinstance(self, FSDPModule):
             self.unshard()
+        yield
+        self.release()
 
     def release(self) -> None:
         """Free the gathered weights. After work without a backward pass they would otherwise go stale."""
@@ -197,12 +190,11 @@ class Sharder:
     def _describe(self, parameter: Tensor, shard: ShardSpec, ways: int, in_both_ends: bool = False) -> ShardedParam:
         same, sharded = self.meshes.by_ways[ways].same, isinstance(parameter, DTensor)
         replicas = [] if sharded or same.size() == 1 else [same.get_group()]
+        is_primary = same.get_local_rank() < (self.meshes.layout.shards(ways) if sharded else 1)
         if in_both_ends and self.meshes.ends:
             replicas.append(self.meshes.ends)
-        is_primary = same.get_local_rank() < (self.meshes.layout.shards(ways) if sharded else 1)
-        return ShardedParam(
-            parameter, shard, tuple(replicas), is_primary and (self.meshes.is_first or not in_both_ends)
-        )
+            is_primary = is_primary and self.meshes.is_first
+        return ShardedParam(parameter, shard, tuple(replicas), is_primary)
 
     def _ways(self, weight: WeightSpec) -> int:
         return split.mesh.size() if (split := self.split.modules.get(weight.owner)) else 1

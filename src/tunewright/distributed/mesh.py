@@ -33,6 +33,8 @@ class Meshes:
         self.layout, self._device = layout, device.type
         mesh = self._mesh(pp=layout.pp, dp=layout.dp, cp=layout.cp, tp=layout.tp)
         self.pp, self.dp, self.cp, self.tp = (mesh[name] for name in ("pp", "dp", "cp", "tp"))
+        self.is_first = self.pp.get_local_rank() == 0  # whether this process is in the first pipeline stage
+        self.is_last = self.pp.get_local_rank() == layout.pp - 1
         self.by_ways = {ways: self._split_meshes(ways) for ways in sorted({1, layout.tp, layout.ep})}
         self.ep = self.by_ways[layout.ep].split
         self.ends: dist.ProcessGroup | None = None  # this process and its counterpart, in the first and last stages
@@ -40,15 +42,6 @@ class Meshes:
             last = layout.processes - layout.stage_size
             own, _ = dist.new_subgroups_by_enumeration([[rank, last + rank] for rank in range(layout.stage_size)])
             self.ends = own if isinstance(own, dist.ProcessGroup) else None
-
-    @property
-    def is_first(self) -> bool:
-        """Whether this process is in the first pipeline stage."""
-        return self.pp.get_local_rank() == 0
-
-    @property
-    def is_last(self) -> bool:
-        return self.pp.get_local_rank() == self.layout.pp - 1
 
     def _split_meshes(self, ways: int) -> SplitMeshes:
         stages, same, shards = self.layout.pp, self.layout.stage_size // ways, self.layout.shards(ways)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from tunewright.config.spec import Spec, WeightFormat
-from tunewright.distributed.fsdp import FsdpRoot, ModelSplit, ShardedParam, Sharder
+from tunewright.distributed.fsdp import ModelSplit, ShardedParam, Sharder
 from tunewright.distributed.mesh import Meshes
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
 from tunewright.distributed.world import World
@@ -75,11 +75,11 @@ def parallelize(
     if world.size == 1:
         model.load(plan.weight_format, widest, device, plan.offloaded)
         model.dtype = dtype
-        parallel = _on_one_process(model, spec, parts)
+        parallel = _on_one_process(model, spec, parts, world)
     else:
         model.prepare_for_sharding(plan.weight_format, widest, device)
         model.dtype = dtype
-        parallel = _on_meshes(model, spec, Meshes(Layout.given(spec.parallel), device), plan, parts, world)
+        parallel = _on_meshes(model, spec, plan, parts, world)
     if spec.train.offload:
         parallel.runner.saving_activations = partial(saved_tensors_hooks, _to_host, _to_device)
     for bias in parallel.router_biases.values():
@@ -100,12 +100,12 @@ def parallelize_frozen(
     dtype = getattr(torch, spec.train.dtype)
     if world.size == 1:
         model.load(weight_format, dtype, device)
-        return ModelRunner(model.eval())
+        return ModelRunner(model.eval(), world)
     model.prepare_for_sharding(weight_format, dtype, device)
-    meshes, root = Meshes(layout, device), FsdpRoot(model.eval())
-    split = model.split(meshes) or ModelSplit()
-    Sharder(root, meshes, split, weight_format, (), spec.parallel).load(world.advance)
-    return DistributedRunner(root, meshes, split, world)
+    meshes = Meshes(layout, device)
+    runner = DistributedRunner(model.eval(), world, meshes, model.split(meshes) or ModelSplit())
+    Sharder(runner.root, meshes, runner.split, weight_format, (), spec.parallel).load(world.advance)
+    return runner
 
 
 def base_values(model: Model) -> int:
@@ -114,7 +114,7 @@ def base_values(model: Model) -> int:
     return sum(math.prod(info.shape) for name, info in tensors if model.has_mtp or "mtp." not in name)
 
 
-def _on_one_process(model: Model, spec: Spec, parts: Collection[Part]) -> ParallelModel:
+def _on_one_process(model: Model, spec: Spec, parts: Collection[Part], world: World) -> ParallelModel:
     trainable = Trainable.of(model, spec, parts)
     for weight in trainable.weights:
         weight.tensor.data = weight.tensor.data.float()
@@ -123,16 +123,15 @@ def _on_one_process(model: Model, spec: Spec, parts: Collection[Part]) -> Parall
         tensors = lora.named_factors(lora.add_adapters(model, spec.lora, spec.train.seed))
     parameters = {name: ShardedParam.whole(tensor) for name, tensor in tensors.items()}
     biases = {weight.name: ShardedParam.whole(weight.tensor) for weight in trainable.router_biases}
-    return ParallelModel(ModelRunner(model), trainable, parameters, biases, base_values(model))
+    return ParallelModel(ModelRunner(model, world), trainable, parameters, biases, base_values(model))
 
 
-def _on_meshes(
-    model: Model, spec: Spec, meshes: Meshes, plan: Plan, parts: Collection[Part], world: World
-) -> ParallelModel:
+def _on_meshes(model: Model, spec: Spec, plan: Plan, parts: Collection[Part], world: World) -> ParallelModel:
     trainable = Trainable.of(model, spec, parts)
-    split = model.split(meshes) or ModelSplit()
+    meshes = Meshes(Layout.given(spec.parallel), model.device)
+    runner = DistributedRunner(model, world, meshes, model.split(meshes) or ModelSplit())
     local = Trainable.of(model, spec, parts) if spec.method == "full" else Trainable([], {}, [])
-    sharder = Sharder(FsdpRoot(model), meshes, split, plan.weight_format, local.weights, spec.parallel)
+    sharder = Sharder(runner.root, meshes, runner.split, plan.weight_format, local.weights, spec.parallel)
     loaded = sharder.load(world.advance)
 
     parameters = {weight.name: loaded[weight] for weight in local.weights}
@@ -141,31 +140,18 @@ def _on_meshes(
         vision = [weight for weight, part in local.weights.items() if part in _VISION]
         model.embeddings.register_forward_hook(partial(_join_to_graph, vision))
     biases = {weight.name: loaded[weight] for weight in local.router_biases}
-    runner = DistributedRunner(sharder.root, meshes, split, world)
     return ParallelModel(runner, trainable, parameters, biases, sum(one.shard.count for one in loaded.values()))
 
 
 def _join_to_graph(vision: list[WeightSpec], layer: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
     """Make every process go backward through the same layers, whether or not its micro-batch has an image.
 
-    FSDP2 needs the same gradients from all of them.
+    FSDP2 needs the same gradients from all of them. Adding an empty slice of a weight gives it one of zeros.
     """
     if not torch.is_grad_enabled():
         return embedded
-    return _WithZeroGradients.apply(embedded.requires_grad_(), *(weight.tensor for weight in vision))
-
-
-class _WithZeroGradients(torch.autograd.Function):
-    """Returns its first input, and gives the others a zero gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.likes = [(weight.shape, weight.dtype) for weight in weights]
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        return dy, *(dy.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.likes)
+    nothing = [weight.tensor.flatten()[:0] for weight in vision]
+    return embedded.requires_grad_() + torch.cat([embedded.new_empty(0), *nothing]).sum()
 
 
 def _to_host(x: Tensor) -> Tensor | tuple[Tensor, torch.device]:

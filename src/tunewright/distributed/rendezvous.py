@@ -11,10 +11,9 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
 from datetime import timedelta
 from itertools import count, groupby
-from typing import Self
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
@@ -27,8 +26,7 @@ _rounds = count()
 _connections: dict[DistEnv, dist.Store] = {}  # kept open, so that no rank can reach a server that is about to close
 
 
-@dataclass(frozen=True)
-class RankInfo:
+class RankInfo(NamedTuple):
     """Where one rank runs."""
 
     rank: int
@@ -36,11 +34,6 @@ class RankInfo:
     pid: int
     started: float
     affinity: int  # equal for ranks that may run on the same cores
-
-    @classmethod
-    def of_this_process(cls, rank: int) -> Self:
-        affinity = hash(frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 0
-        return cls(rank, node_name(), os.getpid(), psutil.Process().create_time(), affinity)
 
     def __str__(self) -> str:
         return f"Rank {self.rank} on {self.node}"
@@ -68,8 +61,10 @@ def open_store(env: DistEnv | None, seconds: float) -> dist.Store:
 def wait_for_ranks(store: dist.Store, rank: int, size: int, nodes: Sequence[str], seconds: float) -> list[RankInfo]:
     """Wait until every rank has joined, and return them in order. Otherwise name the missing ranks and `nodes`."""
     keys = [f"rank/{other}" for other in range(size)]
+    affinity = hash(frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 0
+    me = RankInfo(rank, node_name(), os.getpid(), psutil.Process().create_time(), affinity)
     try:
-        store.set(keys[rank], json.dumps(astuple(RankInfo.of_this_process(rank))))
+        store.set(keys[rank], json.dumps(me))
         if store.add("joined", 1) < size and not poll(lambda: store.check(["present"]), seconds):
             keys = [key for key in keys if store.check([key])]
         # The last rank to join, or else the first to time out, decides for all who is present.

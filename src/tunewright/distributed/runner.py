@@ -1,7 +1,7 @@
 """What the trainer needs of a model beyond its forward pass: its share of a batch, and sums over the processes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from tunewright.data.vision import Media
 from tunewright.distributed import pp
 from tunewright.distributed.fsdp import FsdpRoot, ModelSplit
 from tunewright.distributed.mesh import Meshes, local_slice
-from tunewright.distributed.world import World
+from tunewright.distributed.world import ALONE, World
 from tunewright.models.base import Model
 from tunewright.models.common.model import PackedModel
 
@@ -27,8 +27,9 @@ class ModelRunner:
 
     is_last_stage = True
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, world: World = ALONE) -> None:
+        self.model, self.world = model, world
+        self.root = FsdpRoot(model)
         self.models = [model]  # all that its micro-batches must suit, such as a teacher too
         self.saving_activations: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -43,12 +44,8 @@ class ModelRunner:
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Call a function that runs the model and its head, with the weights outside the layers gathered."""
-        return work()
-
-    @contextmanager
-    def head_gathered(self) -> Iterator[None]:
-        """Let `model.logits` be used outside `call`."""
-        yield
+        self.world.advance()
+        return self.root(work)
 
     def finish_batch(self, expert_loads: Sequence[Tensor]) -> Tensor | None:
         """Free what the batch left gathered, and return its load on each expert, given each micro-batch's."""
@@ -71,10 +68,10 @@ class DistributedRunner(ModelRunner):
     They exchange weights or tokens in every layer, so all must run the same number of micro-batches.
     """
 
-    def __init__(self, root: FsdpRoot, meshes: Meshes, split: ModelSplit, world: World) -> None:
-        super().__init__(root.model)
-        self.meshes, self.is_last_stage = meshes, meshes.is_last
-        self._root, self._split, self._world = root, split, world
+    def __init__(self, model: Model, world: World, meshes: Meshes, split: ModelSplit) -> None:
+        super().__init__(model, world)
+        self.meshes, self.split = meshes, split
+        self.is_last_stage = meshes.is_last
 
     def pack(self, examples: Sequence[Example], limit: int, media: Callable[[Example], Media]) -> list[MicroBatch]:
         layout = self.meshes.layout
@@ -90,25 +87,15 @@ class DistributedRunner(ModelRunner):
     def scored(self, batch: MicroBatch) -> slice:
         return self._local(batch) if self.is_last_stage else slice(0, 0)
 
-    def call(self, work: Callable[[], Result]) -> Result:
-        self._world.advance()
-        return self._root(work)
-
     def run_pipeline(self, batches: Sequence[MicroBatch], forward: pp.StageForward) -> None:
         model = self.model
         assert isinstance(model, PackedModel)
         tokens = [len(batch.ids[self._local(batch)]) for batch in batches]
         pp.run_pipeline(self.meshes, forward, tokens, torch.empty(model.width, dtype=model.dtype, device=model.device))
 
-    @contextmanager
-    def head_gathered(self) -> Iterator[None]:
-        self._root.gather()
-        yield
-        self._root.release()
-
     def finish_batch(self, expert_loads: Sequence[Tensor]) -> Tensor | None:
-        self._root.release()
-        loads, (before, after) = super().finish_batch(expert_loads), self._split.moe_layers_elsewhere
+        self.root.release()
+        loads, (before, after) = super().finish_batch(expert_loads), self.split.moe_layers_elsewhere
         if loads is None:
             if not (rules := self.model.family.sharding) or not (before or after):
                 return None

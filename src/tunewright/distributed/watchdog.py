@@ -15,8 +15,9 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
@@ -43,8 +44,7 @@ class PeerFailed(Exception):
     """Raised in a rank that waits for the others after one of them has failed."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """Why the job stopped, as the ranks pass it to each other."""
 
     message: str
@@ -109,14 +109,15 @@ class Watchdog:
         with self._using_store():
             if not self._store_lost:
                 self._propose(own)
-                self._store.set(f"report/{self.me.rank}", json.dumps(astuple(own)))
+                self._store.set(f"report/{self.me.rank}", json.dumps(own))
                 self._store.add("reports", 1)
 
     def agreed_error(self) -> TunewrightError:
         """Wait for the other ranks' reports, and return the error that all of them raise. Call `report` first."""
         assert self.failure
         failure, reports = self.failure, list[Failure]()
-        if not self._wait_for_reports(failure):
+        expected = len(self.peers) - failure.lost
+        if not self._wait_for_reports(expected, failure.grace):
             time.sleep(_LINGER)
             return _error_for(self.me.rank, failure)
         if not failure.lost:
@@ -124,18 +125,16 @@ class Watchdog:
                 entries = self._store.multi_get([f"report/{peer.rank}" for peer in self.peers])
                 reports = [Failure(*json.loads(entry)) for entry in entries]
         self._heartbeat_thread.join(_LINGER)
-        leave(self._store, self.me.rank, len(self.peers) - failure.lost)
+        leave(self._store, self.me.rank, expected)
         return _error_for(self.me.rank, failure, reports)
 
-    def _wait_for_reports(self, failure: Failure) -> bool:
-        """Return whether every rank that can still report does so in time."""
-        expected = len(self.peers) - failure.lost
+    def _wait_for_reports(self, expected: int, seconds: float) -> bool:
         with self._using_store():
-            return not self._store_lost and poll(lambda: self._store.add("reports", 0) >= expected, failure.grace)
+            return not self._store_lost and poll(lambda: self._store.add("reports", 0) >= expected, seconds)
         return False
 
     def _propose(self, failure: Failure) -> None:
-        first = self._store.compare_set("failure", "", json.dumps(astuple(failure)))
+        first = self._store.compare_set("failure", "", json.dumps(failure))
         self.failure = self.failure or Failure(*json.loads(first))
 
     @contextmanager
@@ -208,12 +207,12 @@ class Watchdog:
                 os._exit(exit_status(error))
 
 
+@dataclass
 class _Staleness:
     """Measures for how many seconds a value, which is checked once each heartbeat, has stayed the same."""
 
-    def __init__(self) -> None:
-        self._value: object = None
-        self._beats = 0
+    _value: object = None
+    _beats: int = 0
 
     def of(self, value: object) -> float:
         self._beats = self._beats + 1 if value == self._value else 0

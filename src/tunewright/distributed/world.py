@@ -14,6 +14,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
@@ -22,15 +23,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tunewright.distributed.rendezvous import (
-    RankInfo,
-    describe_ranks,
-    is_loopback,
-    leave,
-    open_store,
-    poll,
-    wait_for_ranks,
-)
+from tunewright.distributed import rendezvous
+from tunewright.distributed.rendezvous import RankInfo, describe_ranks, is_loopback, poll
 from tunewright.distributed.watchdog import AbortHandler, PeerFailed, Watchdog
 from tunewright.errors import RunError, SpecError, TunewrightError
 from tunewright.launch.dist_env import allow_locked_memory, read_dist_env
@@ -45,20 +39,16 @@ _NETWORK_REMEDY = (
 _log = logging.getLogger("tunewright")
 
 
+@dataclass(frozen=True)
 class World:
     """This process's place among the ranks of a job. By default, it is the only one."""
 
-    def __init__(
-        self,
-        rank: int = 0,
-        size: int = 1,
-        local_size: int = 1,
-        store: dist.Store | None = None,
-        watchdog: Watchdog | None = None,
-    ) -> None:
-        self.rank, self.size, self.local_size = rank, size, local_size
-        self._store, self._watchdog = store, watchdog
-        self._turns = defaultdict[str | None, Iterator[int]](count)
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # the ranks on this node
+    _store: dist.Store | None = None
+    _watchdog: Watchdog | None = None
+    _turns: dict[str | None, Iterator[int]] = field(default_factory=lambda: defaultdict(count))
 
     @property
     def is_main(self) -> bool:
@@ -138,12 +128,12 @@ def joined(device: torch.device, timeout: float, on_abort: AbortHandler = print_
         return
     with _watched_world(timeout, on_abort) as (world, watchdog, store, cleanup):
         me, peers = watchdog.me, watchdog.peers
-        cleanup.enter_context(_sharing_node(me, peers))
+        _share_node(me, peers, cleanup)
         _check_devices(world.gather([me.node, device.type, take_gpu(me, peers, device)]))
-        warn_of_locked_memory(world.gather(prepare_network(peers, device)))
+        prepare_network(world, peers, device)
 
         seconds = min(timeout, _JOINING_SECONDS)
-        cleanup.enter_context(_subgroup_timeout(timeout))
+        _set_subgroup_timeout(timeout, cleanup)
         if not dist.is_initialized():
             _test_each_node(world, watchdog, store, device, seconds)
         with _testing_network(watchdog, f"A first all-reduce over {describe_ranks(peers)} did not finish", seconds):
@@ -179,9 +169,9 @@ def _watched_world(timeout: float, on_abort: AbortHandler) -> Iterator[tuple[Wor
     env = None if dist.is_initialized() else read_dist_env()
     rank, size = (env.rank, env.size) if env else (dist.get_rank(), dist.get_world_size())
     seconds = min(timeout, _JOINING_SECONDS)
-    group_store = open_store(env, seconds)
+    group_store = rendezvous.open_store(env, seconds)
     store = group_store.clone()  # a process group blocks its own connection while it waits
-    peers = wait_for_ranks(store, rank, size, env.nodes if env else (), seconds)
+    peers = rendezvous.wait_for_ranks(store, rank, size, env.nodes if env else (), seconds)
     with closing(Watchdog(store, rank, peers, timeout, on_abort)) as watchdog, ExitStack() as cleanup:
         world = World(rank, size, sum(peer.node == watchdog.me.node for peer in peers), store, watchdog)
         cleanup.callback(setattr, _log, "disabled", _log.disabled)
@@ -197,7 +187,7 @@ def _watched_world(timeout: float, on_abort: AbortHandler) -> Iterator[tuple[Wor
             if not isinstance(error, Exception):
                 raise
             raise watchdog.agreed_error() from (None if isinstance(error, PeerFailed | TunewrightError) else error)
-    leave(store, rank, size)
+    rendezvous.leave(store, rank, size)
 
 
 def _is_fake() -> bool:
@@ -231,26 +221,20 @@ def _check_devices(devices: list[list[str]]) -> None:
             raise SpecError(f"{node} has {len(there)} processes for {len({*there})} GPUs. Start one for each GPU.")
 
 
-@contextmanager
-def _sharing_node(me: RankInfo, peers: Sequence[RankInfo]) -> Iterator[None]:
+def _share_node(me: RankInfo, peers: Sequence[RankInfo], cleanup: ExitStack) -> None:
     """Choose this rank's kernel cache, network interface and number of threads, unless the user's variables do."""
     defaults = {"TRITON_CACHE_DIR": _kernel_cache()}
     env = read_dist_env()
     if all(peer.node == me.node and peer.process() for peer in peers) or (env and is_loopback(env.host)):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    threads = torch.get_num_threads()
+    for name in defaults.keys() - os.environ.keys():
+        os.environ[name] = defaults[name]
+        cleanup.callback(os.environ.pop, name, None)
     if "OMP_NUM_THREADS" not in os.environ:
         sharers = sum((peer.node, peer.affinity) == (me.node, me.affinity) for peer in peers)
-        torch.set_num_threads(max(1, threads // sharers))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        for name in added:
-            os.environ.pop(name, None)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
 
 
 def _kernel_cache() -> str:
@@ -282,14 +266,10 @@ def _resend_later(number: int, _: object) -> None:
 # The network and the process group
 
 
-def prepare_network(peers: Sequence[RankInfo], device: torch.device) -> str | None:
-    """Let NCCL lock memory before it starts. Return a warning if InfiniBand will not work, as NCCL gives none."""
+def prepare_network(world: World, peers: Sequence[RankInfo], device: torch.device) -> None:
+    """Let NCCL lock memory before it starts. Warn once if InfiniBand will not work, since NCCL does not."""
     spans_nodes = len({peer.node for peer in peers}) > 1
-    return allow_locked_memory() if device.type == "cuda" and spans_nodes else None
-
-
-def warn_of_locked_memory(warnings: Sequence[str | None]) -> None:
-    """Log the ranks' results of `prepare_network` as one warning."""
+    warnings = world.gather(allow_locked_memory() if device.type == "cuda" and spans_nodes else None)
     if nodes := list(dict.fromkeys(filter(None, warnings))):
         _log.warning(nodes[0] + (f" In all, {len(nodes)} nodes have such a limit." if len(nodes) > 1 else ""))
 
@@ -342,14 +322,9 @@ def _process_group(store: dist.Store, rank: int, size: int, device: torch.device
     dist.destroy_process_group()
 
 
-@contextmanager
-def _subgroup_timeout(seconds: float) -> Iterator[None]:
+def _set_subgroup_timeout(seconds: float, cleanup: ExitStack) -> None:
     """Set the timeout of a DeviceMesh's groups. They do not inherit the default group's, and NCCL's is ten minutes."""
     defaults = vars(dist.distributed_c10d)
-    names = ["default_pg_timeout", "default_pg_nccl_timeout"]
-    before = {name: defaults[name] for name in names if name in defaults}
-    defaults |= dict.fromkeys(before, timedelta(seconds=seconds) + _TIMEOUT_MARGIN)
-    try:
-        yield
-    finally:
-        defaults |= before
+    for name in defaults.keys() & {"default_pg_timeout", "default_pg_nccl_timeout"}:
+        cleanup.callback(defaults.update, {name: defaults[name]})
+        defaults[name] = timedelta(seconds=seconds) + _TIMEOUT_MARGIN

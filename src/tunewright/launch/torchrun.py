@@ -59,51 +59,49 @@ def run_in_workers(
     """
     with tempfile.TemporaryDirectory(prefix="tunewright-") as folder:
         Path(folder, _CALL_FILE).write_text(json.dumps([f"{function.__module__}:{function.__name__}", arguments]))
-        with closing(_Workers(folder, count)) as workers, stop_requests(workers.relay_signal) as signals:
-            workers.serve(on_event, signals)
+        try:
+            workers = _Workers(_MODULE, "local", folder, count)
+        except OSError as error:
+            raise RunError(f"Cannot start the workers: {error.strerror}.") from None
+        with closing(workers), stop_requests(workers.relay_signal) as signals:
+            failure = workers.serve(on_event, signals)
     if workers.interrupted:  # there was nothing to save yet, so the signal does what it would have done to the caller
         signal.raise_signal(signals[0])
         raise RunError(f"{signals[0].name} stopped the workers before they could save.")
+    if failure:
+        raise failure
 
 
-class _Workers:
-    """The caller's handle on the launcher and its workers."""
+class _Workers(Child):
+    """The launcher's process, as the caller's handle on it and its workers."""
 
-    def __init__(self, folder: str, count: int) -> None:
-        try:
-            self._launcher = Child(_MODULE, "local", folder, count)
-        except OSError as error:
-            raise RunError(f"Cannot start the workers: {error.strerror}.") from None
-        self._main_pid: int | None = None  # known from rank 0's first event, after which it can handle a signal
-        self.interrupted = False
+    interrupted = False
+    _main_pid: int | None = None  # known from rank 0's first event, after which it can handle a signal
 
-    def serve(self, on_event: Callable[[Event], None], signals: list[signal.Signals]) -> None:
-        """Handle the workers' messages until they finish or are interrupted. Raise the error of any that fails."""
+    def serve(self, on_event: Callable[[Event], None], signals: list[signal.Signals]) -> TunewrightError | None:
+        """Handle the workers' messages until they finish or are interrupted. Return the error of any that fails."""
         failure: TunewrightError = RankKilled(f"The process that started the workers {KILLED_MESSAGE}")
-        for kind, *content in self._launcher:
+        for kind, *content in self:
             if self.interrupted or kind == "finished":
-                return
+                return None
             if kind == "log" and _log.isEnabledFor(content[0]["levelno"]):
                 _log.handle(logging.makeLogRecord(content[0]))
             elif kind == "event":
                 self._main_pid, event = content
                 on_event(event)
-                self._launcher.send("continue")
+                self.send("continue")
             elif kind == "error":
                 failure = from_class_name(*content)
                 if not isinstance(failure, RankKilled):  # for that, wait: only the launcher knows the signal
-                    break
+                    return failure
             elif kind == "interrupted":
                 self.interrupted = bool(signals)
-                failure = RunError("A worker was interrupted.")
-                break
+                return RunError("A worker was interrupted.")
             elif kind == "exited":
                 rank, status = content
                 self.interrupted = -status in signals
-                failure = _exit_error(rank, status)
-                break
-        if not self.interrupted:
-            raise failure
+                return _exit_error(rank, status)
+        return failure
 
     def relay_signal(self, number: signal.Signals) -> None:
         if self._main_pid is None:
@@ -115,20 +113,19 @@ class _Workers:
 
     def close(self) -> None:
         self._kill()
-        self._launcher.close()
+        super().close()
 
     def _kill(self) -> None:
         """Kill the workers, and then the launcher once it has had time to see them end."""
-        launcher = self._launcher.process
-        if launcher.poll() is not None:
+        if self.process.poll() is not None:
             return
-        workers = psutil.Process(launcher.pid).children(recursive=True)
+        workers = psutil.Process(self.process.pid).children(recursive=True)
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
         with suppress(subprocess.TimeoutExpired):
-            launcher.wait(_REAPING_SECONDS if workers else 0)
-        launcher.kill()
+            self.process.wait(_REAPING_SECONDS if workers else 0)
+        self.process.kill()
 
 
 def _exit_error(rank: int, status: int) -> RunError:
@@ -147,16 +144,14 @@ def _launch_locally(folder: str, count: int) -> None:
     exit_with_parent()
     caller = Channel(sys.stdin.buffer, sys.stdout.buffer)  # left in place for the workers to inherit
     try:
-        _import_launcher_quietly()
-        failed = _elastic_launch(python_command(_MODULE, "worker", folder), count, log_folder=folder)
+        caller.send(_elastic_launch(folder, count))
     except Exception as error:
         caller.send(["error", class_name(error), f"Cannot start the workers: {error}"])
-    else:
-        caller.send(["exited", *failed] if failed else ["finished"])
 
 
-def _elastic_launch(command: list[str], count: int, log_folder: str) -> tuple[int, int] | None:
-    """Run the command once for each rank. Return the rank and the exit status of the first that fails, if any does."""
+def _elastic_launch(folder: str, count: int) -> list[object]:
+    """Run the workers. Return the caller's last message, with the rank and exit status of the first that fails."""
+    _import_launcher_quietly()
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -175,14 +170,15 @@ def _elastic_launch(command: list[str], count: int, log_folder: str) -> tuple[in
         rdzv_endpoint=f"{LOOPBACK}:{store.port}",
         rdzv_configs={"rank": 0},
         max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_folder),
+        logs_specs=DefaultLogsSpecs(folder),
     )
+    python, *arguments = python_command(_MODULE, "worker", folder)
     try:
-        elastic_launch(config, command[0])(*command[1:])
+        elastic_launch(config, python)(*arguments)
     except ChildFailedError as error:
         rank, failure = next(iter(error.failures.items()))  # the launcher ended those that follow
-        return rank, failure.exitcode
-    return None
+        return ["exited", rank, failure.exitcode]
+    return ["finished"]
 
 
 class Caller(logging.Handler):

@@ -63,8 +63,8 @@ def only_new_folder(path: Path) -> Iterator[Path]:
         raise taken
     busy = f"Another export is writing {path}. Choose another --out."
     with holding_lock(lock, busy) as stream:
-        if not (lock.exists() and os.path.samestat(lock.stat(), os.fstat(stream.fileno()))):  # just removed
-            raise RunError(busy)
+        if not (lock.exists() and lock.stat().st_ino == os.fstat(stream.fileno()).st_ino):
+            raise RunError(busy)  # its holder removed it just now
         try:
             if not is_vacant(path):
                 raise taken

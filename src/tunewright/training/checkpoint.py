@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from tunewright.distributed.fsdp import to_local
@@ -55,10 +56,10 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.nbytes for pieces in self.files.values() for piece in pieces.values())
+        return sum(shard.nbytes for shards in self.files.values() for shard in shards.values())
 
     def copy_to_host(self) -> "Snapshot":
-        files = {stem: {k: x.to("cpu", copy=True) for k, x in pieces.items()} for stem, pieces in self.files.items()}
+        files = {stem: {k: x.to("cpu", copy=True) for k, x in shards.items()} for stem, shards in self.files.items()}
         return Snapshot(self.step, files, self.state)
 
 
@@ -86,18 +87,16 @@ def snapshot(
     return Snapshot(step, files, state)
 
 
-def restore(
-    folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimizer, on_each: Callable[[], None]
-) -> dict[str, Any]:
+def restore(folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Load a verified checkpoint of any layout, and return its state. Anything missing is an error."""
     state, trainable = read_state(folder), parallel.trainable
-    names = [
-        *(weight.name for weight in trainable.weights),
-        *(name for target in trainable.targets for name in factor_names(target)),
-    ]
-    shapes = dict.fromkeys(names) | {name: param.shard.full_shape for name, param in parallel.parameters.items()}
+    weights = {weight.name for weight in trainable.weights}
+    factors = {name for target in trainable.targets for name in factor_names(target)}
+    shapes = dict.fromkeys(weights | factors) | {
+        name: param.shard.full_shape for name, param in parallel.parameters.items()
+    }
     # Release 0.1.0 did not train a head that the config called tied. It begins now, from the base's.
-    unsaved = set() if state["checksums"] else {weight.name for weight in trainable.weights} - {*state["weights"]}
+    unsaved = set() if state["checksums"] else weights - {*state["weights"]}
     shapes = {name: shape for name, shape in shapes.items() if name not in unsaved}
     values = _open(folder, _stem(parallel), shapes | {weight.name: weight.shape for weight in trainable.router_biases})
     for name, bias in parallel.router_biases.items():
@@ -110,7 +109,7 @@ def restore(
         kept = optimizer.state[param.parameter] = {moment: torch.zeros_like(param.parameter) for moment in _MOMENTS}
         for moment, tensor in kept.items():
             param.shard.fill(to_local(tensor), partial(moments.read, f"{name}.{moment}"))
-        on_each()
+        parallel.runner.world.advance()
         kept["step"] = torch.tensor(float(state["step"]), device=param.parameter.device)
     return state
 
@@ -125,11 +124,7 @@ def verify(folder: Path, world: World, stems: tuple[str, ...] = (_ADAPTER, _WEIG
 def read_factors(folder: Path) -> Factors:
     """Read each adapter's A and B, with no need of the model."""
     verify(folder, ALONE, (_ADAPTER,))
-    stored = read_state(folder)["sites"]
-    targets = [
-        LoraTarget(**target | {"modules": tuple(target["modules"]), "shape": tuple(target["shape"])})
-        for target in stored
-    ]
+    targets = TypeAdapter(list[LoraTarget]).validate_python(read_state(folder)["sites"])
     values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target)})
     factors = {target: (values.read(a), values.read(b)) for target in targets for a, b in [factor_names(target)]}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):  # where there is no checksum
@@ -149,14 +144,14 @@ def _stem(parallel: ParallelModel) -> str:
 
 def _open(folder: Path, stem: str, shapes: Mapping[str, tuple[int, ...] | None]) -> ShardedCheckpoint:
     try:
-        pieces = ShardedCheckpoint(folder, stem)
+        saved = ShardedCheckpoint(folder, stem)
     except ModelError as error:
         raise RunError(f"The checkpoint is not whole. {error}") from None
-    for name in sorted(pieces.shapes.keys() | shapes.keys()):
-        if name not in pieces.shapes or name not in shapes or shapes[name] not in (None, pieces.shapes[name]):
+    for name in sorted(saved.shapes.keys() | shapes.keys()):
+        if name not in saved.shapes or name not in shapes or shapes[name] not in (None, saved.shapes[name]):
             path = folder / f"{stem}.safetensors"
             raise RunError(f"{path} does not match the run: {name} is missing, unknown or of another shape.")
-    return pieces
+    return saved
 
 
 @dataclass
@@ -169,10 +164,10 @@ class Checkpointer:
     run: Run
     writer: RunWriter | None
     world: World
-    on_event: Callable[[Event], None] | None
+    on_event: Callable[[Event], None]
     keep_checkpoints: int | None
-    _pending: Future[int] | None = field(default=None, init=False)
-    _is_small: bool = field(default=False, init=False)
+    _pending: Future[int] | None = None
+    _is_small: bool = False
 
     def check_shared(self) -> None:
         """Make sure that every process sees the folder that the main rank claimed. NFS may be slow to show it."""
@@ -182,9 +177,7 @@ class Checkpointer:
 
     def log(self, kind: str, **fields: Any) -> None:
         if self.writer:
-            event = self.writer.log(kind, **fields)
-            if self.on_event:
-                self.on_event(event)
+            self.on_event(self.writer.log(kind, **fields))
 
     def save(self, snapshot: Snapshot) -> None:
         """Start writing. Return once the tensors may change: when they are copied or, failing that, written."""
@@ -224,11 +217,11 @@ class Checkpointer:
         world, step, written = self.world, snapshot.step, {}
         with self.writer.checkpoint(step) if self.writer else nullcontext(Path()) as draft:
             folder = self.run.path / world.gather(draft.name, name=f"draft {step}")[0]
-            for stem, pieces in snapshot.files.items():
-                if pieces or world.is_main:
+            for stem, shards in snapshot.files.items():
+                if shards or world.is_main:
                     with atomic.writing(checkpoint_folder(self.run, step)):
                         file = folder / shard_file_name(stem, world.rank)
-                        written[file.name] = save_tensors(file, pieces, world.advance)
+                        written[file.name] = save_tensors(file, shards, world.advance)
                         atomic.sync(file)
             everyones = world.gather(written, name=f"written {step}")
             if world.is_main:

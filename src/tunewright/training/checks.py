@@ -41,26 +41,23 @@ def check_same_rows(runner: ModelRunner, step: int, rows: Sequence[Example]) -> 
         )
 
 
-def check_gradients_arrive(parallel: ParallelModel, unproven: set[str], step: int, rows: Sequence[Example]) -> None:
+def check_gradients_arrive(parallel: ParallelModel, unreached: set[str], step: int, rows: Sequence[Example]) -> None:
     """Stop unless each adapter's B, or each trained matrix, gets a gradient the first time that tokens reach it.
 
-    Those that do are removed from `unproven`.
+    Those that do are removed from `unreached`.
     """
     images, matrices = any(row.learns_from_images for row in rows), parallel.trainable.matrices
-    due = [name for name, part in matrices.items() if name in unproven and (images or part in ("language", "mtp"))]
+    due = [name for name, part in matrices.items() if name in unreached and (images or part in ("language", "mtp"))]
     if not (due and any(row.loss_mask[_LEAST_CONTEXT:].any() for row in rows)):
         return
     suffix, what = (".lora_B", "adapters") if parallel.trainable.targets else ("", "matrices")
-    here = [
-        (param := parallel.parameters.get(name + suffix)) is not None and bool(param.gradient.any()) for name in due
-    ]
-    reached = parallel.runner.all_reduce_sum(
-        torch.tensor(here, dtype=torch.int32, device=parallel.model.device)
-    ).tolist()
-    if dead := [name for name, count in zip(due, reached, strict=True) if not count]:
+    params = [parallel.parameters.get(name + suffix) for name in due]
+    here = [param is not None and bool(param.gradient.any()) for param in params]
+    reached = parallel.runner.all_reduce_sum(torch.tensor(here, dtype=torch.int32, device=parallel.model.device))
+    if dead := [name for name, count in zip(due, reached.tolist(), strict=True) if not count]:
         keys = "lora.targets, lora.tower or lora.projector" if suffix else "full.tower or full.projector"
         raise CheckError(
             f"Step {step}: the loss does not reach {len(dead)} of {len(matrices)} {what}, so they would never "
             f"learn: {', '.join(dead[:5])}. Leave them out with {keys}."
         )
-    unproven.difference_update(due)
+    unreached.difference_update(due)

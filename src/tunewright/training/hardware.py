@@ -44,11 +44,6 @@ def choose_device(wanted: str = "auto") -> torch.device:
     return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def with_index(device: torch.device) -> torch.device:
-    """Name the GPU by its index. To any other thread, a plain "cuda" means the first GPU, and not this process's."""
-    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
-
-
 @contextmanager
 def using(device: torch.device, memory_gib: float | None) -> Iterator[None]:
     """Set a GPU's allocator up for a job. Beyond `memory_gib` it fails, as it would on a GPU of that size."""

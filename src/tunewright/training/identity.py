@@ -13,7 +13,8 @@ from tunewright.data.dataset import may_be_chosen
 from tunewright.data.encoder import Encoder
 from tunewright.errors import Conflict
 from tunewright.models.base import Model
-from tunewright.runs.folder import SETTINGS, STYLES, Run, digest_of, read_inputs, stored_spec
+from tunewright.runs.folder import SETTINGS, Run, digest_of, read_inputs, stored_spec
+from tunewright.training.samples import is_from_first_release
 from tunewright.weights.io import Checkpoint, WeightSource
 
 # These change no result beyond rounding, and which values dropout takes.
@@ -63,7 +64,7 @@ def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
     stored, given = settings(original), settings(_resolved(spec, original))
     both_files = isinstance(given["data.validation"], str) and isinstance(stored["data.validation"], str)
     free = _FREE | ({"data.validation"} if both_files else set())
-    if STYLES not in read_inputs(run):  # release 0.1.0 read some rows that now need a mapping
+    if is_from_first_release(run):  # it read some rows that now need a mapping
         free.add("data.columns")
     changes = {key: (stored[key], value) for key, value in given.items() if value != stored[key] and key not in free}
     then, arguments = stored["data.template_args"], given["data.template_args"]
@@ -96,12 +97,11 @@ def _resolved(spec: Spec, original: Spec) -> Spec:
     spec = spec.updated({key: stored[key] for key, unset in _RESOLVED.items() if given[key] == unset})
     chosen = {name: value for name, value in original.data.template_args.items() if may_be_chosen(name)}
     spec = spec.updated({"data.template_args": chosen | spec.data.template_args})
-    if spec.model.path == stored["model.path"] and spec.model.revision is None:
-        spec = spec.updated({"model.revision": stored["model.revision"]})
+    for source, revision in (("model.path", "model.revision"), ("distill.teacher", "distill.revision")):
+        if given[source] == stored[source] and given[revision] is None:
+            spec = spec.updated({revision: stored[revision]})
     if any(given[key] not in ("auto", None, stored[key]) for key in ("parallel.processes", *UNSET_LAYOUT)):
         spec = spec.updated({key: unset for key, unset in _FOR_A_LAYOUT.items() if given[key] == stored[key]})
-    if spec.distill.teacher == stored["distill.teacher"] and spec.distill.revision is None:
-        spec = spec.updated({"distill.revision": stored["distill.revision"]})
     return spec
 
 
@@ -127,16 +127,19 @@ def tokenizer_fingerprints(folder: Path, encoder: Encoder | None) -> dict[str, s
     """Hash the tokenizer. Its rules come from the file, since transformers may change how it holds them."""
     if not encoder:
         return {}
-    words, file = encoder.tokenizer, folder / "tokenizer.json"
+    tokenizer = encoder.tokenizer
+    file, merges_file = folder / "tokenizer.json", folder / "merges.txt"
     rules = [*map(read_json(file).get, _TOKENIZER_RULES)] if file.exists() else None
-    merges = (
-        (folder / "merges.txt").read_text("utf-8").split() if not rules and (folder / "merges.txt").exists() else []
-    )
-    special = [words.bos_token_id, words.eos_token_id, words("a")["input_ids"], words.split_special_tokens]
-    special += [
-        [token.lstrip, token.rstrip, token.single_word] for _, token in sorted(words.added_tokens_decoder.items())
+    merges = merges_file.read_text("utf-8").split() if not rules and merges_file.exists() else []
+    special = [
+        tokenizer.bos_token_id,
+        tokenizer.eos_token_id,
+        tokenizer("a")["input_ids"],
+        tokenizer.split_special_tokens,
     ]
-    return {"vocabulary": digest_of([words.get_vocab(), special]), "tokenizer": digest_of([rules, merges])}
+    for _, token in sorted(tokenizer.added_tokens_decoder.items()):
+        special.append([token.lstrip, token.rstrip, token.single_word])
+    return {"vocabulary": digest_of([tokenizer.get_vocab(), special]), "tokenizer": digest_of([rules, merges])}
 
 
 def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
@@ -144,7 +147,7 @@ def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
     for key, now in sorted(fingerprints.items(), key=lambda item: item[0] in ("data", "validation")):
         if stored.get(key) != now and (key in stored or key not in _FINGERPRINTED_LATER):
             detail = f" (then: {stored.get(key)}; now: {now})" if now.startswith("random") else ""
-            if key in ("data", "validation") and STYLES not in stored:
+            if key in ("data", "validation") and is_from_first_release(run):
                 detail = _CORRECTED
             raise Conflict(f"Since {run.path} began, {_NAMES[key]} changed{detail}.", "Restore it, or start a new run.")
 

@@ -35,7 +35,7 @@ _MOST_REASONS = 20
 _log = logging.getLogger("tunewright")
 
 
-def run_job(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None] | None, world: World) -> None:
+def run_job(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None], world: World) -> None:
     if world.is_main:
         check_available(run, resume)
     job, today = _prepare(spec, run, world)

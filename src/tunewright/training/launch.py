@@ -74,20 +74,17 @@ def _train_as_rank(spec: Spec, run: Run, resume: bool, on_event: Listener, on_ab
 def _train_in_workers(spec: Spec, run: Run, resume: bool, on_event: Listener) -> None:
     """Start the workers, unless the job is certain to be refused."""
     check_available(run, resume)
-    _check_worker_count(spec.parallel.processes, hardware.choose_device(spec.train.device))
-    check_layout(spec)
-    run_in_workers(_worker, [spec.model_dump(mode="json"), str(run.path), resume], spec.parallel.processes, on_event)
-
-
-def _worker(caller: Caller, spec: dict[str, Any], out: str, resume: bool) -> None:
-    _train_as_rank(Spec.model_validate(spec), Run(out), resume, caller.on_event, caller.on_error)
-
-
-def _check_worker_count(count: int, device: torch.device) -> None:
+    count, device = spec.parallel.processes, hardware.choose_device(spec.train.device)
     if device.type == "cuda" and count > (gpus := torch.cuda.device_count()):
         raise SpecError(f"parallel.processes={count}, but each needs a GPU and there are {gpus} here. Use {gpus}.")
     if device.type == "cpu" and count > (most := max(_CPU_WORKERS, os.cpu_count() or 1)):
         raise SpecError(f"parallel.processes={count} is too many for this machine's CPU. Use at most {most}.")
+    check_layout(spec)
+    run_in_workers(_worker, [spec.model_dump(mode="json"), str(run.path), resume], count, on_event)
+
+
+def _worker(caller: Caller, spec: dict[str, Any], out: str, resume: bool) -> None:
+    _train_as_rank(Spec.model_validate(spec), Run(out), resume, caller.on_event, caller.on_error)
 
 
 def with_world_size(spec: Spec, run: Run, size: int) -> Spec:
@@ -161,9 +158,8 @@ def submit_training(spec: Spec, out: str | Path, slurm: Slurm, *, resume: bool =
     spec = loader.pin_data(validated(spec, run=run))
     sources = loader.data_sources(spec)
     model = hub.locate(spec.model, weights=not dry_run)
-    spec = spec.updated(
-        {"model": hub.pin(spec.model, model).model_dump(), "data.template": template_text(spec.data.template)},
-    )
+    spec = spec.updated({"model": hub.pin(spec.model, model).model_dump()})
+    spec = spec.updated({"data.template": template_text(spec.data.template)})
     spec, other_models = objective_of(spec).fetch(spec, weights=not dry_run)
     if run.exists():  # a changed setting should not wait in the queue to be refused
         identity.resumed_spec(spec, run)

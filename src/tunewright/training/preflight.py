@@ -69,7 +69,9 @@ def prepare(
         notes.append(text)
 
     # The machine and the settings
-    device = hardware.with_index(hardware.choose_device(spec.train.device))
+    device = hardware.choose_device(spec.train.device)
+    if device.type == "cuda":  # to any other thread, a plain "cuda" means the first GPU, and not this process's
+        device = torch.device("cuda", torch.cuda.current_device())
     dtype = hardware.choose_dtype(spec.train, device)
     hardware.check_toolchain(device, dtype)
     if spec.frozen_fp8:
@@ -118,9 +120,8 @@ def prepare(
 
     # Memory
     resources, batches = hardware.resources(device, spec.train.memory_gib, world), planning.describe_batches(spec, data)
-    profile = planning.profile_job(
-        planning.as_data_allows(spec, data), model, batches, resources, objective, from_checkpoint
-    )
+    allowed = planning.as_data_allows(spec, data)
+    profile = planning.profile_job(allowed, model, batches, resources, objective, from_checkpoint)
     layout, plan = planning.plan_job(profile, note)
     for text in _caveats(spec, model, plan):
         note(text)

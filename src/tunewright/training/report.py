@@ -28,8 +28,10 @@ _CHARTS = {  # the title for each field of the step and validation events
     "chosen_reward": "Reward of the chosen answers",
     "kl": "Divergence from the teacher",
     "sft_loss": "Supervised loss",
+    "mtp_loss": "Multi-token prediction loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
 }
-_TRAINING_CHARTS = {"mtp_loss": "Multi-token prediction loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
 
 
 def write_run_report(run: Run) -> Path:
@@ -48,7 +50,14 @@ def write_report(folder: Path, run: Run | None, results: dict[str, Any] | None, 
     It opens with the verdict on `step` or, if that was not validated, on the checkpoint that an export would use.
     """
     try:
-        page = _render(run, results, step)
+        page = _template().render(
+            run=run and _describe(run),
+            verdict=run and (Verdict.of(run, step) or Verdict.of(run)),
+            results=results,
+            overlap=run and results and describe_overlap(results.get("overlap"), results["all"]["rows"]),
+            most=_MAX_ROWS,
+            thumbnail=_thumbnail,
+        )
     except (LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:  # an event lacks a field, say
         raise RunError(
             f"Cannot write a report in {folder}: the run's events or results are damaged ({error})."
@@ -66,17 +75,6 @@ def describe_overlap(overlap: int | None, rows: int) -> str | None:
     return f"{overlap:,} of {rows:,} rows overlap with training, which inflates the scores."
 
 
-def _render(run: Run | None, results: dict[str, Any] | None, step: int | None) -> str:
-    return _template().render(
-        run=run and _describe(run),
-        verdict=run and (Verdict.of(run, step) or Verdict.of(run)),
-        results=results,
-        overlap=run and results and describe_overlap(results.get("overlap"), results["all"]["rows"]),
-        most=_MAX_ROWS,
-        thumbnail=_thumbnail,
-    )
-
-
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -88,18 +86,17 @@ def _describe(run: Run) -> dict[str, Any]:
     with suppress(RunError):  # there may be no checkpoint, and a damaged one is reported when it is used
         state = read_state(checkpoint_folder(run, run.last_step))
     steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
-    charts = {
-        title: {"training": _series(steps, key), "validation": _series(validations, key)}
-        for key, title in _CHARTS.items()
-    }
-    charts |= {title: {"training": _series(steps, key)} for key, title in _TRAINING_CHARTS.items()}
+    charts = {}
+    for key, title in _CHARTS.items():
+        if training := _series(steps, key):
+            charts[title] = _chart({"training": training, "validation": _series(validations, key)})
     return {
         "name": run.path.resolve().name,
         "spec": run.spec,
         "start": next((event for event in reversed(events) if event["event"] in ("start", "resume")), {}),
         "last": events[-1] if events else {},
         "steps": steps,
-        "charts": {title: _chart(lines) for title, lines in charts.items() if lines["training"]},
+        "charts": charts,
         "state": state,
         "merges": [export for export in read_exports(run) if export.get("update_kept") is not None],
     }
@@ -122,9 +119,9 @@ def _chart(lines: dict[str, list[tuple[float, float]]]) -> dict[str, Any]:
     return {"steps": steps, "bottom": bottom, "height": height, "lines": scaled}
 
 
-def _thumbnail(place: str) -> str | None:
+def _thumbnail(source: str) -> str | None:
     try:
-        image = open_image(place)
+        image = open_image(source)
     except DataError:
         return None
     image.thumbnail(_IMAGE_SIZE)

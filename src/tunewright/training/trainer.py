@@ -145,9 +145,8 @@ def forward_backward(
         for ahead, hidden in enumerate((output.hidden, *output.lookahead)):
             rows, targets = on_device[ahead][index]
             positions = on_host[ahead][index][0] + runner.scored(batch).start
-            inputs = LossInput(
-                index, batch, hidden.index_select(0, rows), targets, positions, counts[ahead], model.logits
-            )
+            scored = hidden.index_select(0, rows)
+            inputs = LossInput(index, batch, scored, targets, positions, counts[ahead], model.logits)
             losses.append(cross_entropy(inputs) if ahead else loss_function(inputs))
         means = torch.stack(losses)
         totals.add_(means.detach())
@@ -185,9 +184,7 @@ class Trainer:
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
         objective.setup(self)
         if self.step:
-            state = checkpoint.restore(
-                checkpoint_folder(self.run, self.step), parallel, self.optimizer, self.world.advance
-            )
+            state = checkpoint.restore(checkpoint_folder(self.run, self.step), parallel, self.optimizer)
             self.without_gradient, self.data_position = set(state["unproven"]), state.get("position", {})
 
     def train_step(self, batch: PackedBatch) -> dict[str, Any]:
@@ -196,9 +193,7 @@ class Trainer:
         loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
 
         grad_norm = self._reduce_and_clip_gradients()
-        routing = _routing_metrics(
-            loss.expert_loads
-        )  # the first to wait for the GPU, so its own work is queued in time
+        routing = _routing_metrics(loss.expert_loads)  # the first to wait for the GPU, so its work is queued in time
         values = {"loss": loss.loss, "MTP loss": loss.mtp_loss, "gradient norm": grad_norm.item()}
         checks.check_finite(values, self.step, batch.rows, self.spec.data.path)
         checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
@@ -436,9 +431,8 @@ class Trainer:
     def _peak_memory(self) -> dict[str, float]:
         if self.model.device.type != "cuda":
             return {}
-        return {
-            "peak_gib": round(self.runner.all_reduce_max(torch.cuda.max_memory_allocated(self.model.device)) / GIB, 2)
-        }
+        peak = self.runner.all_reduce_max(torch.cuda.max_memory_allocated(self.model.device))
+        return {"peak_gib": round(peak / GIB, 2)}
 
     @cached_property
     def _moe_layers(self) -> int:

@@ -109,16 +109,14 @@ def read_adapter(path: Path, targets: Iterable[LoraTarget]) -> tuple[Factors, fl
 
 def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
     config = read_json(path / "adapter_config.json")
-    if config.get("peft_type") != "LORA" or not all(
-        isinstance(config.get(k), int | float) for k in ("r", "lora_alpha")
-    ):
+    has_sizes = all(isinstance(config.get(key), int | float) for key in ("r", "lora_alpha"))
+    if config.get("peft_type") != "LORA" or not has_sizes:
         raise SpecError(f"lora.init: {path} is not a LoRA adapter with `r` and `lora_alpha`.")
     if unsupported := [key for key in _UNSUPPORTED if config.get(key)]:
         raise SpecError(f"lora.init: the adapter in {path} uses {unsupported[0]}, which is not supported.")
-    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra")):
-        raise SpecError(
-            f"lora.init: the adapter in {path} began as {config['init_lora_weights']}, which changes the base."
-        )
+    method = str(config.get("init_lora_weights"))
+    if method.startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra")):
+        raise SpecError(f"lora.init: the adapter in {path} began as {method}, which changes the base.")
     tensors = load_tensors(path / "adapter_model.safetensors")
     tensors |= load_tensors(path / UNAPPLIED) if (path / UNAPPLIED).exists() else {}
     named = {key.removeprefix("base_model.model.").removesuffix(".weight"): x.float() for key, x in tensors.items()}

@@ -75,7 +75,7 @@ class Distillation(Objective):
             return (1 - ratio) * cross_entropy + ratio * temperature**2 * divergence
 
         trainer.forward_only(batch.micro_batches, keep, self._runner)
-        with self._runner.head_gathered():
+        with self._runner.root.gathered():
             loss = trainer.forward_backward(batch.micro_batches, mixed_loss)
         cross_entropy, divergence = trainer.runner.all_reduce_sum(totals)
         return replace(loss, metrics={"sft_loss": cross_entropy, "kl": divergence})
@@ -145,9 +145,8 @@ class Distillation(Objective):
     def fingerprints(self) -> dict[str, str]:
         from tunewright.training.identity import model_fingerprints
 
-        return {
-            "teacher": hashlib.sha256(json.dumps(model_fingerprints(self._folder, self._model)).encode()).hexdigest()
-        }
+        listed = json.dumps(model_fingerprints(self._folder, self._model))
+        return {"teacher": hashlib.sha256(listed.encode()).hexdigest()}
 
     # Cost
 
@@ -227,5 +226,5 @@ def _sees_alike(student: Encoder, teacher: Encoder, row: Example) -> bool:
     ours = student.media(row)
     with suppress(DataError):
         theirs = teacher.media(row)
-        return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+        return ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
     return False

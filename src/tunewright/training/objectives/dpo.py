@@ -68,11 +68,10 @@ class Dpo(Objective):
 
         log_probs = trainer.log_probs(batch).view(-1, 2)
         reference = log_probs.new_tensor([self._reference[_key(row)] for row in batch.rows])
-        lengths = [int(answer.loss_mask.sum()) for answer in batch.examples]
-        loss, slopes, metrics = dpo_loss(
-            log_probs, reference, log_probs.new_tensor(lengths).view(-1, 2), trainer.spec.dpo
-        )
-        result = StepLoss(loss[None], sum(lengths), metrics=metrics, pairs=len(batch.rows))
+        counts = [int(answer.loss_mask.sum()) for answer in batch.examples]
+        lengths = log_probs.new_tensor(counts).view(-1, 2)
+        loss, slopes, metrics = dpo_loss(log_probs, reference, lengths, trainer.spec.dpo)
+        result = StepLoss(loss[None], sum(counts), metrics=metrics, pairs=len(batch.rows))
         if not trainer.model.training:
             return result
 
