@@ -1,10 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-layouts test-vllm lint
+.PHONY: demo check test test-layouts test-vllm lint
 
 demo: .venv/runnable
 	$(BIN)/tunewright demo
+
+# The quick tests: they take about two minutes on two cores, and start no server.
+QUICK := tests/test_extending.py tests/test_stored_runs.py tests/config/test_spec.py tests/config/test_settings.py \
+	tests/runs tests/launch/test_exit_statuses.py tests/weights tests/kernels/test_quantization.py \
+	$(addprefix tests/data/test_,columns.py customizer_rows.py encoder.py packing.py readers.py rows.py) \
+	$(addprefix tests/models/test_,architectures.py dropout.py families.py) tests/plan/test_offloading.py \
+	$(addprefix tests/training/test_,checkpoint_choice.py full.py objectives.py training.py) \
+	tests/evaluation/test_metrics.py tests/exporting/test_export.py tests/cookbook/test_config_env.py \
+	tests/service/catalogue/test_reading.py tests/service/jobs/test_hyperparameters.py
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK)
 
 # Many tests wait for a server, so three workers keep two cores busy. Each takes a whole file at a time.
 test: .venv/installed

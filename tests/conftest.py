@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
     _start_long_files_first(items)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
 def _start_long_files_first(items):

@@ -110,7 +110,8 @@ def test_the_files_layout_is_used_if_it_can_be(checkpoint, tmp_path, monkeypatch
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     layout = choose_layout(read_config(configure(tmp_path, HF_MODEL=checkpoint("even_vision"), **keys)))
     assert layout == {f"parallel.{key}": value for key, value in settings.items()}
-    assert note in caplog.text if note else not caplog.text
+    said = " ".join(record.getMessage() for record in caplog.records if record.name == "tunewright")
+    assert note in said if note else not said
 
 
 def test_the_guide_explains_every_key():

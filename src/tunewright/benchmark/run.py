@@ -113,7 +113,7 @@ def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple
     spec = spec.updated(_DEFAULTS, recipes.NO_DATA, {} if own_data else _MOCK, *settings)
     _check_steps(spec)
     published = {f"nvidia_{key}_per_gpu": value for key, value in (found.published or {}).items()}
-    return spec, published | {"nvidia_gpus": f"{found.spec.parallel.processes}x{found.card}"}
+    return spec, published | {"nvidia_gpus": f"{found.spec.parallel.processes}x{found.gpu}"}
 
 
 def _check_steps(spec: Spec) -> int:

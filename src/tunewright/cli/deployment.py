@@ -57,7 +57,7 @@ def serve(
     max_upload_gb: Annotated[
         float, Option(min=0, help="The size limit of one upload, in GB.")
     ] = Settings.max_upload_gb,
-    timeout_hours: Annotated[float | None, Option(min=0, help="Fail a job if one of its steps takes longer.")] = None,
+    timeout_hours: Annotated[float | None, Option(min=0, help="Fail a job if one of its stages takes longer.")] = None,
     keep_days: Annotated[
         float,
         Option(min=0, max=36_500, help="Remove a job's folder this long after it ends. Unpublished work is kept."),

@@ -283,7 +283,7 @@ class TrainSpec(_Section):
     trace: str | None = None
     """File for a Perfetto trace of the last step."""
     memory_gib: Annotated[float, Field(gt=0)] | None = None
-    """Maximum device memory to use, in GiB. Unset uses all that is free."""
+    """Maximum device memory to use, in GiB. By default it is all that is free, less a margin."""
 
 
 class ParallelSpec(_Section):
@@ -292,7 +292,7 @@ class ParallelSpec(_Section):
     processes: Count = 1
     """Local processes to start, one for each GPU."""
     tp: Literal["auto"] | Count = "auto"
-    """Tensor parallel degree. If every degree is `auto`, the planner chooses them; otherwise `auto` means 1."""
+    """Tensor parallel degree. If every degree is `auto`, the planner chooses them; otherwise this one is 1."""
     pp: Literal["auto"] | Count = "auto"
     """Pipeline parallel degree."""
     cp: Literal["auto"] | Count = "auto"

@@ -27,7 +27,7 @@ from tunewright.models.registry import open_model
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event
 from tunewright.training import identity, launch
-from tunewright.training.samples import PROBE, PROMPTS
+from tunewright.training.samples import PROBE, PROMPTS, is_from_first_release
 
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its value and two moments, in float32
 # What a run writes before its first checkpoint. Removed in this order, a kill leaves either a valid run or nothing.
@@ -61,7 +61,7 @@ class Experiment:
         with _suggesting_a_new_name():
             if not self.run.exists():
                 return folder.check_available(self.run, resume=True)
-            if self.run.spec.data.prompt_template and folder.STYLES not in folder.read_inputs(self.run):
+            if self.run.spec.data.prompt_template and is_from_first_release(self.run):
                 self._rewrite_spec({"data.prompt_template": None})  # release 0.1.0 recorded it, and did not apply it
             if self.run.last_step and (changes := identity.changed_settings(self._spec, self.run)):
                 described = "; ".join(_describe_change(key, *values) for key, values in changes.items())
@@ -144,7 +144,7 @@ class Experiment:
         rows = {"data": data.loader.fingerprint()}
         if not validation_gone:
             rows["validation"] = fingerprint(data.validation)
-        if self.finished and folder.STYLES not in inputs:
+        if self.finished and is_from_first_release(self.run):
             # Release 0.1.0 may have made other tokens from the same rows, so only their number can be compared.
             then, now = self.run.events("start")[0]["data"][0], reports[0]
             if then["rows"] + then["skipped"] == now.rows + len(now.skipped):

@@ -225,7 +225,6 @@ class _TatDqaDocument:
         crop = page.crop((0, round(top * page.height / height), page.width, round(bottom * page.height / height)))
         with atomic.staged(self._out / name) as draft:
             crop.save(draft, "PNG")
-            atomic.sync(draft)
         return name
 
     def _unzip(self, suffix: str) -> bytes:

@@ -89,7 +89,6 @@ class UserRows:
             if not (out / name).exists():
                 with atomic.staged(out / name) as draft:
                     draft.write_bytes(image_bytes(place))
-                    atomic.sync(draft)
 
     def hold_out(self) -> tuple[list[UserRow], list[UserRow]]:
         """Split the rows for training and testing by the cookbook's rule, on each row's document or question.

@@ -215,6 +215,8 @@ def _unknown_fields(sent: Any, read: Any, prefix: str) -> Iterator[str]:
             yield from _unknown_fields(one, other, prefix)
     elif isinstance(sent, dict) and isinstance(read, BaseModel):
         known = {field.alias or name: name for name, field in type(read).model_fields.items()}
+        if read.model_config.get("validate_by_name"):
+            known |= {name: name for name in known.values()}
         for key, value in sent.items():
             if key in known:
                 yield from _unknown_fields(value, getattr(read, known[key]), f"{prefix}{key}.")

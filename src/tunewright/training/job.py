@@ -38,7 +38,7 @@ _log = logging.getLogger("tunewright")
 def run_job(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None], world: World) -> None:
     if world.is_main:
         check_available(run, resume)
-    job, today = _prepare(spec, run, world)
+    job, today = _prepare_or_resume(spec, run, world)
     with claim(run, resume) if world.is_main else nullcontext() as writer:
         if writer and run.exists():  # it may have appeared while the data was read
             identity.resumed_spec(job.spec, run)
@@ -55,8 +55,8 @@ def run_job(spec: Spec, run: Run, resume: bool, on_event: Callable[[Event], None
             _load_and_train(job, checkpointer, today)
 
 
-def _prepare(spec: Spec, run: Run, world: World) -> tuple[PreparedJob, date]:
-    """Prepare the job as its run began, if it has begun. Also return the date that chat templates are given."""
+def _prepare_or_resume(spec: Spec, run: Run, world: World) -> tuple[PreparedJob, date]:
+    """Check the job. A resumed run keeps its own settings, template and date, which chat templates may print."""
     resuming = run.exists()
     spec = spec.updated({"data.template": template_text(spec.data.template)})
     spec = identity.resumed_spec(spec, run) if resuming else spec
@@ -64,7 +64,7 @@ def _prepare(spec: Spec, run: Run, world: World) -> tuple[PreparedJob, date]:
     step = world.gather(run.last_step if resuming else 0)[0]
     if step and run.last_step == step:
         checkpoint.verify(checkpoint_folder(run, step), world)
-    world.gather()
+    world.gather()  # wait until every process has verified its share of the files
     as_trained = identity.with_own_template(spec, run) if step else spec
     job = prepare(as_trained, today, step > 0, world, run if resuming else None)
     return replace(job, spec=job.spec.updated({"data.template": spec.data.template})), today

@@ -13,7 +13,7 @@ import torch
 
 from tunewright.config import hub
 from tunewright.config.conditions import Facts
-from tunewright.config.matrix_names import MEGATRON, as_megatron_means, trains_in_low_precision
+from tunewright.config.matrix_names import MEGATRON, as_megatron_means
 from tunewright.config.spec import Spec
 from tunewright.data import dataset, loader, report
 from tunewright.data.encoder import flatten_examples
@@ -22,7 +22,6 @@ from tunewright.distributed.world import ALONE, World
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
 from tunewright.models.base import Model, Part
-from tunewright.models.common.moe import Router
 from tunewright.models.registry import open_model
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
@@ -111,9 +110,6 @@ def prepare(
     _check_model(spec, model, hardware.host_share(world))
     parts = _trained_parts(spec, model, data, note)
     _check_tokens(spec, model, data)
-    model.check_dropout(spec.train)
-    if trains_in_low_precision(spec):
-        model.check_matmul_formats(spec.train, parts)
     if spec.train.mtp_weight is None:
         spec = spec.updated({"train.mtp_weight": _MTP_WEIGHT if model.has_mtp else 0})
     objective.open_models(spec, model, device, world)
@@ -194,8 +190,7 @@ def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
                 f"transformers renames this family's tensors, so each process loads all {needed / GIB:.1f} GiB "
                 f"into host memory, and has {host_bytes / GIB:.1f} GiB. Use fewer processes on each node."
             )
-    has_router = any(isinstance(module, Router) for module in model.modules())
-    check_features(spec, has_mtp=model.has_mtp, has_fp8=bool(model.fp8_targets()), has_router=has_router)
+    check_features(spec, model.shape(spec))
 
 
 def _trained_parts(spec: Spec, model: Model, data: TrainingData, note: Callable[[str], None]) -> frozenset[Part]:

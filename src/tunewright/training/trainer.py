@@ -23,6 +23,7 @@ from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
 from tunewright.kernels.loss import summed_cross_entropy
+from tunewright.models.base import Model
 from tunewright.models.common.moe import LoadBalancer
 from tunewright.plan.memory import GIB
 from tunewright.plan.shapes import MoeBlock
@@ -121,46 +122,56 @@ def forward_backward(
     The gradient is that of loss + mtp_weight * mtp_loss. `mtp_batches` may give MTP a different loss mask.
     """
     model, depth = runner.model, mtp_depth if mtp_weight else 0
-    send = partial(Tensor.to, device=model.device, non_blocking=True)
-    # For the next token and then for each depth of MTP: each micro-batch's positions with a target, and those targets.
-    on_host = [
-        [batch.targets(1 + ahead, runner.scored(batch)) for batch in (ahead and mtp_batches) or micro_batches]
-        for ahead in range(1 + depth)
-    ]
-    on_device = [[(send(positions), send(targets)) for positions, targets in each] for each in on_host]
-    local_counts = torch.tensor([sum(len(targets) for _, targets in each) for each in on_host])
-    counts = runner.all_reduce_sum(send(local_counts)).clamp(min=1).tolist()
-    weights = send(torch.tensor([1.0, *[mtp_weight / max(1, depth)] * depth]))
+    heads = [_Targets(runner, micro_batches, ahead=1)]
+    heads += [_Targets(runner, mtp_batches or micro_batches, ahead) for ahead in range(2, depth + 2)]
+    counts = runner.all_reduce_sum(_send([head.count for head in heads], model)).clamp(min=1).tolist()
+    loss_functions = [loss_function, *[cross_entropy] * depth]
+    weights = _send([1.0, *[mtp_weight / max(1, depth)] * depth], model)
     totals, expert_loads = torch.zeros_like(weights), []
 
-    def forward(index: int, previous_stage: Tensor | None) -> Tensor:
-        batch = micro_batches[index]
+    def forward(index: int, previous_stage: Tensor | None = None) -> Tensor:
         with runner.saving_activations():
-            output = model(batch, depth if runner.is_last_stage else 0, previous_stage)
+            output = model(micro_batches[index], depth if runner.is_last_stage else 0, previous_stage)
         if output.expert_loads is not None:
             expert_loads.append(output.expert_loads)
         if not runner.is_last_stage:
             return output.hidden
-        losses = []
-        for ahead, hidden in enumerate((output.hidden, *output.lookahead)):
-            rows, targets = on_device[ahead][index]
-            positions = on_host[ahead][index][0] + runner.scored(batch).start
-            scored = hidden.index_select(0, rows)
-            inputs = LossInput(index, batch, scored, targets, positions, counts[ahead], model.logits)
-            losses.append(cross_entropy(inputs) if ahead else loss_function(inputs))
-        means = torch.stack(losses)
-        totals.add_(means.detach())
-        return (means * weights).sum()
+        terms = zip(loss_functions, heads, (output.hidden, *output.lookahead), counts, strict=True)
+        losses = torch.stack([loss(head.select(index, hidden, count)) for loss, head, hidden, count in terms])
+        totals.add_(losses.detach())
+        return (losses * weights).sum()
 
     if isinstance(runner, DistributedRunner) and runner.meshes.layout.pp > 1:
         runner.run_pipeline(micro_batches, lambda index, hidden: runner.call(partial(forward, index, hidden)))
     else:
         for index in range(len(micro_batches)):
-            loss = runner.call(partial(forward, index, None))
+            loss = runner.call(partial(forward, index))  # on one process, this is just forward(index)
             if loss.requires_grad:
                 loss.backward()
     loads = runner.finish_batch(expert_loads)
     return StepLoss(runner.all_reduce_sum(totals), counts[0], loads)
+
+
+class _Targets:
+    """The tokens that this process must predict in each micro-batch, a given number of positions ahead."""
+
+    def __init__(self, runner: ModelRunner, micro_batches: Sequence[MicroBatch], ahead: int) -> None:
+        self._runner, self._batches = runner, micro_batches
+        self._on_host = [batch.targets(ahead, runner.scored(batch)) for batch in micro_batches]
+        self._on_device = [[_send(x, runner.model) for x in pair] for pair in self._on_host]
+        self.count = sum(len(targets) for _, targets in self._on_host)
+
+    def select(self, index: int, hidden: Tensor, batch_targets: int) -> LossInput:
+        """Pick out the hidden states that have a target."""
+        batch, (indices, targets) = self._batches[index], self._on_device[index]
+        positions = self._on_host[index][0] + self._runner.scored(batch).start
+        selected = hidden.index_select(0, indices)
+        return LossInput(index, batch, selected, targets, positions, batch_targets, self._runner.model.logits)
+
+
+def _send(values: Tensor | Sequence[float], model: Model) -> Tensor:
+    """Copy to the model's device without waiting for the work that is queued there."""
+    return torch.as_tensor(values).to(model.device, non_blocking=True)
 
 
 class Trainer:
@@ -174,7 +185,7 @@ class Trainer:
         self.model, self.runner = parallel.model, parallel.runner
         self.checkpointer, self.log = checkpointer, checkpointer.log
         self.run, self.world = checkpointer.run, checkpointer.world
-        self.micro_batch_tokens = spec.train.pack_tokens if spec.data.packing else 1
+        self.micro_batch_tokens = spec.train.pack_tokens if spec.data.packing else 1  # then each example runs alone
         self.optimizer = build_optimizer(parallel, spec.train)
         self.steps = total_steps(data.loader.count(spec.train), spec.train)
         self.step = self.saved_step = self.run.last_step
@@ -193,7 +204,8 @@ class Trainer:
         loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
 
         grad_norm = self._reduce_and_clip_gradients()
-        routing = _routing_metrics(loss.expert_loads)  # the first to wait for the GPU, so its work is queued in time
+        # Everything above only queues work on the GPU. From here on, reading a value waits for it.
+        routing = _routing_metrics(loss.expert_loads)
         values = {"loss": loss.loss, "MTP loss": loss.mtp_loss, "gradient norm": grad_norm.item()}
         checks.check_finite(values, self.step, batch.rows, self.spec.data.path)
         checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
@@ -352,7 +364,7 @@ class Trainer:
         """Log the validation loss, and return whether it is the lowest that training has reached."""
         if not self.data.validation:
             return False
-        self.checkpointer.announce(wait=True)  # pruning must not yet know of a best step that has no checkpoint
+        self.checkpointer.announce(wait=True)  # or pruning could see a new best step before it is saved
         file = self.spec.data.validation if isinstance(self.spec.data.validation, str) else self.spec.data.path
 
         def measure(batch: PackedBatch) -> StepLoss:
@@ -395,9 +407,9 @@ class Trainer:
     def _retry_if_out_of_memory(
         self, work: Callable[[PackedBatch], Result], batch: PackedBatch
     ) -> tuple[Result, PackedBatch]:
-        """Run a batch that outgrows the estimate of its memory again in smaller micro-batches, and all later ones too.
+        """Call `work`. If it runs out of memory, shrink the micro-batches for the rest of the run and call it again.
 
-        Only a single process can do that, since others would be left waiting for it.
+        Only a single process can retry, since others would be left waiting for it.
         """
         while True:
             try:

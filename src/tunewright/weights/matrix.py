@@ -1,7 +1,7 @@
 """`Matrix`, through which a layer uses its weight in any format, and `ShardSpec`, the part of a tensor on one rank.
 
 Model code is the same for BF16, FP8 and NVFP4 weights. Frozen weights are dequantized again in the backward pass, so a
-BF16 copy is never kept.
+BF16 copy is never kept. In the formulas, W' is the transpose of W.
 """
 
 import math
@@ -119,8 +119,8 @@ class Matrix(nn.Module, ABC):
     def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Return x @ (W + B A)', for a frozen matrix with a LoRA adapter."""
         y, low = _LoraMatmul.apply(x, a, b, self)
-        # Gradient checkpointing stops recomputing once the backward pass has its saved tensors. They are saved
-        # above, so a layer's last large matmul is never recomputed.
+        # That call saved what the backward pass needs, and returned x @ A' and an empty y, which is filled here.
+        # Gradient checkpointing stops recomputing once it has the saved tensors, so it skips a layer's last matmul.
         with torch.no_grad():
             self.raw_matmul_plus(x, low, b.T, y.detach())
         return y

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from tunewright.errors import SpecError
 from tunewright.service import db
+from tunewright.service.api import unknown_field_warnings
 from tunewright.service.catalogue.catalogue import CONFIGS, TARGETS, open_catalogue
-from tunewright.service.catalogue.schemas import read_catalogue
+from tunewright.service.catalogue.schemas import PodSpec, read_catalogue
 from tunewright.service.db import Database
 from tunewright.service.server import Settings
 
@@ -133,3 +134,11 @@ def test_the_file_overrides_the_database_only_if_it_says_so(tmp_path, new_databa
         target, config = start(2, True)
     assert (target.num_parameters, config.max_seq_length) == (2, 2)
     assert (target.id, target.download, config.id) == (first[0].id, first[0].download, first[1].id)
+
+
+@pytest.mark.parametrize("key", ["toleration_seconds", "tolerationSeconds"])
+def test_a_field_that_is_read_in_either_spelling_is_not_called_unknown(key):
+    sent = {"tolerations": [{key: 5, "colour": "red"}]}
+    read = PodSpec.model_validate(sent)
+    assert read.tolerations[0].toleration_seconds == 5
+    assert unknown_field_warnings(sent, read) == ["Ignored, since there is no such field: tolerations.colour."]

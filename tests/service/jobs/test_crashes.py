@@ -14,7 +14,7 @@ from support.service import served
 
 HALTS_AFTER = """
 import time
-from tunewright.launch import local
+from tunewright.launch import local as launcher
 from tunewright.service.jobs import queue
 from tunewright.service.datastore import local
 
@@ -25,7 +25,7 @@ def halting(*arguments, work={function}, **options):
         time.sleep(600)
     return result
 
-local.COMMAND, {function} = {mime}, halting
+launcher.COMMAND, {function} = {mime}, halting
 """
 
 

@@ -125,7 +125,8 @@ def test_the_translation_sets_nothing_that_the_spec_would_refuse(kind):
     cases = [given for given, _, _ in EFFECTS if kind != "all_weights" or "lora" not in given]
     for given, precision in itertools.product([*cases, DPO | {"dpo": NO_PREFERENCE}], ("bf16", "fp32", "fp8-mixed")):
         spec, notes = Spec().updated(translated(given | {"finetuning_type": kind}, training_precision=precision)), []
-        check_settings(spec, notes.append)
+        teacher = given.get("distillation", {}).get("teacher")  # which the service adds
+        check_settings(spec.updated({"distill.teacher": teacher}), notes.append)
         assert not spec.data.truncate and not [note for note in notes if "no effect" in note]
 
 

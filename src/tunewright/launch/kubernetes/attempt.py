@@ -81,7 +81,6 @@ class Attempt(BaseModel):
         with atomic.staged(self.folder / ATTEMPT_FILE) as draft:
             draft.touch(0o600)
             draft.write_text(self.model_dump_json(), encoding="utf-8")
-            atomic.sync(draft)
 
     @property
     def job_id(self) -> str:

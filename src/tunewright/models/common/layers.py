@@ -65,16 +65,20 @@ class Linear(nn.Module):
         self.adapter: Adapter | None = None
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """For a stack, `ends` says where each expert's tokens end, and a shared adapter is left to the caller."""
+        """Return x @ W.T, plus the adapter's update and the bias.
+
+        For a stack, x is sorted by expert, and `ends` says where each expert's tokens end. An adapter that the experts
+        share is left to the caller.
+        """
         if x.dim() != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
-        if self.adapter is None or not (ends is None or self.adapter.per_expert):
+        if self.adapter is None or (ends is not None and not self.adapter.per_expert):
             if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
                 # In a frozen vision encoder, the matmul can add the bias itself.
                 return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
             y = self.weight.multiply(x, ends)
         elif ends is None and self.weight.frozen and not self.adapter.drops:
-            y = self.weight.multiply_adapted(x, *self.adapter.factors(x.dtype))
+            y = self.weight.multiply_adapted(x, *self.adapter.factors(x.dtype))  # the usual case under LoRA
         else:
             y = self.adapter(x, ends) + self.weight.multiply(x, ends)
         return y if self.bias is None else y + self.bias.to(y.dtype)

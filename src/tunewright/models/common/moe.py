@@ -77,16 +77,18 @@ class Experts(nn.Module):
         self.down_proj = Linear(config.inner, config.expert_width, experts=config.experts, quantizable=True)
 
     def forward(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
-        """Compute `routed`, by whichever way is fastest for what learns and what is recomputed."""
+        """Compute the same as `routed`. Frozen experts have two faster paths, without adapters and with shared ones."""
         up, down = self.up_proj, self.down_proj
-        if context.cache is None and _is_bare(up) and _is_bare(down):
-            return _BareExperts.apply(x, weights, routing, up.weight, down.weight, context.recompute != "selective")
+        if context.cache is None and _is_frozen_without_adapter(up) and _is_frozen_without_adapter(down):
+            return _ExpertsWithoutAdapters.apply(
+                x, weights, routing, up.weight, down.weight, context.recompute != "selective"
+            )
         learns = _learns_per_expert(up) or _learns_per_expert(down)
         if learns and context.recompute != "none" and len(x) > EXPERT_CHUNK_TOKENS:
             return self._in_chunks(x, weights, routing, context)
         if learns or context.recompute != "selective":
             return context.run(self.routed, x, weights, routing, recomputed_in="selective")
-        y, total = _FrozenExperts.apply(x, weights, _shared_adapter(up, x), routing, up.weight, down.weight)
+        y, total = _ExpertsWithSharedAdapters.apply(x, weights, _shared_adapter(up, x), routing, up.weight, down.weight)
         return _plus(y, _shared_adapter(down, total))
 
     def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
@@ -94,6 +96,7 @@ class Experts(nn.Module):
 
         The routing weights act before the down projection, so the backward pass never needs that matmul again.
         """
+        # A shared adapter's up term is added to each expert's hidden values, and its down term acts on their sum.
         shift = _shared_adapter(self.up_proj, x)
         active, total = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, shift, routing)
         shared = _shared_adapter(self.down_proj, total)
@@ -109,7 +112,7 @@ class Experts(nn.Module):
         return torch.cat(outputs)
 
 
-class _FrozenExperts(torch.autograd.Function):
+class _ExpertsWithSharedAdapters(torch.autograd.Function):
     """`Experts.routed` for frozen experts, with its recomputation written by hand.
 
     The up projection is dequantized only once, the activation is not redone, and each kernel writes FP8 itself if the
@@ -137,7 +140,7 @@ class _FrozenExperts(torch.autograd.Function):
         return combine(up.raw_matmul(dhidden, routing.ends, backward=True), routing), dweights, dshift, None, None, None
 
 
-class _BareExperts(torch.autograd.Function):
+class _ExpertsWithoutAdapters(torch.autograd.Function):
     """`Experts.routed` for frozen experts without adapters.
 
     No adapter comes between the two matmuls, so they apply the activation themselves. The routing weights act on the
@@ -164,7 +167,7 @@ class _BareExperts(torch.autograd.Function):
         return dx, dweights[routing.positions], None, None, None, None
 
 
-def _is_bare(stack: Linear) -> bool:
+def _is_frozen_without_adapter(stack: Linear) -> bool:
     return stack.adapter is None and stack.weight.frozen and not stack.weight.fp8_matmuls
 
 
@@ -183,7 +186,7 @@ def _learns_per_expert(stack: Linear) -> bool:
 
 @dataclass
 class LoadBalancer:
-    """Applies the `moe.*` settings during one step. `docs/recipes.md` has the formulas.
+    """Applies the `moe.*` settings during one step. `docs/models.md` has the formulas.
 
     It works sequence by sequence, so that packing and the layout change nothing.
     """

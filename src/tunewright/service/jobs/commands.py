@@ -15,10 +15,10 @@ from sqlalchemy import Connection
 from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import Spec, settings
 from tunewright.errors import RunError, Unanswered
-from tunewright.launch.kubernetes.attempt import ignored_pod_settings
+from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE, ignored_pod_settings
 from tunewright.launch.launcher import Launcher, Task
 from tunewright.launch.local import LocalLauncher
-from tunewright.launch.slurm import RECORD, Slurm, SlurmLauncher
+from tunewright.launch.slurm import Slurm, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run
 from tunewright.service.catalogue.catalogue import Catalogue
@@ -153,7 +153,7 @@ class Commands:
 
     def _choose_launcher(self, job: JobRecord, folder: JobFolder) -> LauncherName:
         """Choose where the stage runs. An export runs where the checkpoints are."""
-        if job.stage == "export" and (folder.path / "train" / RECORD).exists():
+        if job.stage == "export" and (folder.path / "train" / ATTEMPT_FILE).exists():
             return "kubernetes"
         if job.stage == "train" and self._kubernetes:
             return "kubernetes"
@@ -217,7 +217,6 @@ class JobFolder:
             with atomic.staged(self.key_file) as draft:
                 draft.touch(0o600)
                 draft.write_text(wandb_key)
-                atomic.sync(draft)
 
     @property
     def wandb_key(self) -> str | None:

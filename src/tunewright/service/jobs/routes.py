@@ -154,7 +154,6 @@ def put_piece(
     else:
         with atomic.staged(file) as draft:
             draft.write_bytes(content)
-            atomic.sync(draft)
 
 
 @pod_router.post("/log", status_code=204)

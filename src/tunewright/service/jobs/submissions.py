@@ -88,7 +88,7 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
     if config.dataset_schemas:
         job.warn("The config's dataset_schemas are not applied.", "Each row is checked by encoding it.")
     try:
-        check_settings(spec_of(job))
+        check_settings(spec_of(job).updated({"distill.teacher": job.inputs.teacher}))
     except SpecError as error:
         raise Invalid(in_api_terms(str(error), {}), "body", "hyperparameters") from None
     return job
