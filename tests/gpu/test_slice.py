@@ -128,7 +128,7 @@ def test_without_routing_flips_gradients_are_close(
 
 
 @pytest.mark.parametrize("kind", ["bf16", "nvfp4"])
-def test_streaming_changes_no_result(folders, pack, kind, record_property):
+def test_offloading_changes_no_result(folders, pack, kind, record_property):
     """The pack is short, so the arithmetic would overtake a copy that it did not wait for."""
     found = []
     for streamed in ((), range(5)):
@@ -144,7 +144,7 @@ def test_streaming_changes_no_result(folders, pack, kind, record_property):
 def test_generation_follows_the_uncached_model(folders, judged, record_property):
     (model, _), prompts = ours(folders["nvfp4"], torch.bfloat16), judged[0]
     shortfalls = []
-    for row, answer in enumerate(model.generate(prompts, 16, stop=(), pack_tokens=max(prompts.lengths))):
+    for row, answer in enumerate(model.generate(prompts, 16, stop=(), prefill_tokens=max(prompts.lengths))):
         prompt = prompts.select([row])
         ids = torch.cat([prompt.ids, torch.tensor(answer[:-1])])
         media = {name: F.pad(x, (0, 15)) if name == "image_mask" else x for name, x in prompt.media[0].items()}

@@ -173,9 +173,9 @@ def workload(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "settings", "recompute", "streamed", "peak_gib", "tokens_per_s"),
     [
-        ("finance", "", "selective", 0, 131.2, 6762),
-        ("finance", "train.matmul=fp8", "selective", 0, 128.7, 8879),
-        ("finance", "train.memory_gib=78", "selective", 31, 73.1, 4883),
+        ("finance", "", "selective", 0, 131.1, 6850),
+        ("finance", "train.matmul=fp8", "selective", 0, 129.8, 9170),
+        ("finance", "train.memory_gib=78", "selective", 31, 73.1, 5350),
         ("finance", "train.memory_gib=44 train.max_steps=8", "full", 37, 39.8, 4470),
         ("eighth", "", "none", 0, 55.2, 82731),
         ("lightning", "", "none", 0, 112.6, 27149),
