@@ -1,4 +1,4 @@
-"""Run one rank of each stage of a many-GPU job on one gpu, and compare its peak memory with the plan's.
+"""Run one rank of each stage of a many-GPU job on one GPU, and compare its peak memory with the plan's.
 
     python benchmarks/one_rank.py cookbook|sft|long [KEY=VALUE...]
 
@@ -25,7 +25,7 @@ from tunewright.training.checkpoint import Checkpointer
 
 FINANCE = WORKLOADS["finance"]
 FULL = {"method": "full", "train.lr": 6e-6}
-CASES = {  # rows, and settings; the gpus are those of NVIDIA's recipes, but that an H200 stands in for a GB200
+CASES = {  # rows, and settings; the GPUs are those of NVIDIA's recipes, but that an H200 stands in for a GB200
     "cookbook": (FINANCE, "H200", {"parallel": {"processes": 8, "tp": 2, "ep": 8}}),
     "sft": (
         replace(FINANCE, kinds=(RowKind(0.5, 1300, 2000, image=True), RowKind(0.5, 2096, 2000)), spread=0),

@@ -73,11 +73,13 @@ def is_disk_full(error: BaseException | None) -> bool:
     """Return whether a lack of disk space caused this error, or the error that was being handled when it was raised."""
     if error is None:
         return False
+    # Rust libraries give an errno only in their message. Our own messages do not count, as they may quote a user's row.
+    message = "" if isinstance(error, TunewrightError) else str(error)
     return (
         isinstance(error, DiskFull)
         or (isinstance(error, OSError) and error.errno in _NO_SPACE)
         or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
-        or any(f"(os error {number})" in str(error) for number in _NO_SPACE)  # how Rust libraries give an errno
+        or any(f"(os error {number})" in message for number in _NO_SPACE)
         or is_disk_full(error.__context__)
     )
 

@@ -42,6 +42,7 @@ def raising(error):
     ("command", "failure"),
     [
         (raising(RunError("No space left on device is what this row says.")), "error"),
+        (raising(RunError("The role '(os error 28)' is unknown.")), "error"),
         (raising(RankKilled("Rank 1 died.")), "killed"),
         (raising(DiskFull("The merged model does not fit.")), "disk_full"),
         (raising(OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))), "disk_full"),

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ from tunewright.training import launch
 from support import children, ranks, tiny
 from support.children import FORKS
 from support.cluster import on_loopback_only, wait_for
+from support.outside import COMMAND
 
 
 @pytest.fixture
@@ -116,6 +118,21 @@ def test_a_sigterm_to_every_process_saves_and_returns(spec, tmp_path):
 
     run = tunewright.train(spec, tmp_path, on_event=warn)
     assert (run.events()[-1]["signal"], run.last_step) == ("SIGTERM", 1) and not started("local") and not workers()
+
+
+def test_ctrl_z_suspends_the_workers_too_and_the_job_then_finishes(spec, tmp_path):
+    (tmp_path / "spec.yaml").write_text(spec.updated("parallel.timeout=12", "train.max_steps=20").to_yaml())
+    run, arguments = Run(tmp_path / "run"), ["train", "--config", tmp_path / "spec.yaml", "--out", tmp_path / "run"]
+    with subprocess.Popen([*COMMAND, *arguments], process_group=0) as caller:
+        try:
+            wait_for(lambda: run.exists() and run.events("step"), 200, 0.01)
+            os.killpg(caller.pid, signal.SIGTSTP)
+            everyone = [psutil.Process(caller.pid), *psutil.Process(caller.pid).children(recursive=True)]
+            wait_for(lambda: {process.status() for process in everyone} == {psutil.STATUS_STOPPED}, 20)
+            time.sleep(14)
+        finally:
+            os.killpg(caller.pid, signal.SIGCONT)
+    assert (caller.returncode, len(everyone), run.last_step) == (0, 4, 20)
 
 
 def test_a_killed_launcher_takes_its_workers_with_it(spec, tmp_path):

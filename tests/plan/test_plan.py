@@ -177,9 +177,9 @@ def workload(tmp_path_factory):
         ("finance", "train.matmul=fp8", "selective", 0, 129.8, 9170),
         ("finance", "train.memory_gib=78", "selective", 31, 73.1, 5350),
         ("finance", "train.memory_gib=44 train.max_steps=8", "full", 37, 39.8, 4470),
-        ("eighth", "", "none", 0, 55.2, 82731),
-        ("lightning", "", "none", 0, 112.6, 27149),
-        ("llama", "", "none", 0, 85.4, 16078),
+        ("eighth", "", "none", 0, 55.1, 82193),
+        ("lightning", "", "none", 0, 112.5, 27373),
+        ("llama", "", "none", 0, 85.3, 16228),
     ],
 )
 def test_one_gpu_is_predicted(workload, record_property, name, settings, recompute, streamed, peak_gib, tokens_per_s):
@@ -564,3 +564,12 @@ def test_the_command_reads_data_and_explains_itself(checkpoint, text_file):
     done = command("plan", "--model", checkpoint("moe"), "--gpus", "2xH200", "--data", text_file, "train.batch_size=5")
     assert "fits on 2xH200" in done.stdout and "(not calibrated): 3 steps" in done.stdout
     assert "Without data" not in done.stderr
+
+
+def test_generation_after_fp8_training_has_room_to_dequantize_to_bf16(super_vl):
+    spec = spec_of(super_vl, "model.init=random model.weights=nvfp4 train.device=cuda")
+    model = open_model(super_vl, spec, tiny.CPU)
+    bf16, fp8 = (
+        planning.plan_generation(one, model, 4096, 139 * GIB, 0) for one in (spec, spec.updated("train.matmul=fp8"))
+    )
+    assert bf16 == fp8

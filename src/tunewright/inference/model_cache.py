@@ -212,7 +212,8 @@ class ModelCache:
         except SpecError:
             raise InsufficientMemory(f"{lack}, which leaves too little for a prompt.") from None
         self._spare_bytes = plan.spare_bytes(0)
-        return LoadedModel(model.eval(), size, plan.token_bytes)
+        cached = model.cache_bytes(self._dtype, 2) - model.cache_bytes(self._dtype, 1)  # for each further token
+        return LoadedModel(model.eval(), size, max(plan.token_bytes, cached))
 
     def _usable_bytes(self) -> int:
         free, held = hardware.free_bytes(self._device), sum(one.weight_bytes for one in self._loaded.values())

@@ -18,8 +18,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from types import FrameType
@@ -63,7 +63,7 @@ def run_in_workers(
             workers = _Workers(_MODULE, "local", folder, count)
         except OSError as error:
             raise RunError(f"Cannot start the workers: {error.strerror}.") from None
-        with closing(workers), stop_requests(workers.relay_signal) as signals:
+        with closing(workers), workers.following_ctrl_z(), stop_requests(workers.relay_signal) as signals:
             failure = workers.serve(on_event, signals)
     if workers.interrupted:  # there was nothing to save yet, so the signal does what it would have done to the caller
         signal.raise_signal(signals[0])
@@ -110,6 +110,28 @@ class _Workers(Child):
             return
         with suppress(ProcessLookupError):
             os.kill(self._main_pid, _RELAYED_SIGINT if number == signal.SIGINT else number)
+
+    @contextmanager
+    def following_ctrl_z(self) -> Iterator[None]:
+        """Suspend the workers whenever the caller is. They have their own sessions, which a terminal does not reach."""
+
+        def suspend(*_: object) -> None:
+            self._signal_all(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self._signal_all(signal.SIGCONT)
+
+        is_main_thread = threading.current_thread() is threading.main_thread()  # only it may set a handler
+        with ExitStack() as restore:
+            if is_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+                restore.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, suspend))
+            yield
+
+    def _signal_all(self, number: signal.Signals) -> None:
+        with suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(self.process.pid)
+            for process in (launcher, *launcher.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
 
     def close(self) -> None:
         self._kill()

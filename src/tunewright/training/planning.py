@@ -126,6 +126,7 @@ def plan_generation(spec: Spec, model: Model, longest: int, device_bytes: int, h
     _check_quantizable(spec, model)
     shape = model.shape(spec.updated("method=full")).as_frozen()
     spec = spec.updated("method=lora", "parallel.processes=1", "train.recompute=full", "train.offload=false")
+    spec = spec.updated("train.matmul=bf16")  # generation never multiplies in FP8
 
     def plan_for(sequences: int) -> Plan:
         batches = BatchStats.alike(longest, sequences, steps=1)

@@ -173,3 +173,11 @@ def test_the_last_two_models_stay_loaded(checkpoint):
     shelf, names = ModelCache(tiny.CPU, beside_training=False), ["llama", "dense", "llama", "phi3", "llama", "dense"]
     base, first, again, _, still, reloaded = (shelf.get(version_of(checkpoint(name))) for name in names)
     assert base is again is still and first is not reloaded
+
+
+def test_the_longest_request_leaves_room_for_its_kv_cache(tmp_path):
+    layers, width = 40, 64  # many layers without grouped keys, so that the cache outweighs one layer's activations
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 16, "vocab_size": 320}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    assert ModelCache(tiny.CPU, beside_training=False)._load(tmp_path).token_bytes >= 2 * layers * width * 4
