@@ -5,6 +5,8 @@ Each message names the cause and, where there is one, the remedy.
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # A command that fails exits with ERROR_STATUS. A launcher sets this variable to get the more specific statuses too.
 EXIT_CODES_VARIABLE = "TUNEWRIGHT_EXIT_CODES"
@@ -67,6 +69,16 @@ class CheckError(TunewrightError):
 
 class RoundedAway(CheckError):
     """A merge's rounding undid the training."""
+
+
+@contextmanager
+def needs_extra(feature: str, extra: str) -> Iterator[None]:
+    """Turn the failed import of an optional package into advice on how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        raise SpecError(f"{feature} needs {package}. Run: pip install 'tunewright[{extra}]'") from None
 
 
 def is_disk_full(error: BaseException | None) -> bool:

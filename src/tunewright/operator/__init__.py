@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tunewright.errors import SpecError
+from tunewright.errors import needs_extra
 
 
 def operate(
@@ -18,10 +18,7 @@ def operate(
     `image` is Tunewright's, which runs in place of NVIDIA's. With `own_kind_only`, it serves Customizers and leaves
     NemoCustomizers to NVIDIA's operator. `docs/kubernetes.md` has the rest.
     """
-    try:  # only here, because they need an extra
+    with needs_extra("The operator", "kubernetes"):
         from tunewright.operator.controller import run
         from tunewright.operator.resource import OwnImage
-    except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        raise SpecError(f"The operator needs {package}. Run: pip install 'tunewright[kubernetes]'") from None
     run(OwnImage(image or f"tunewright:{version('tunewright')}", tuple(pull_secrets)), namespaces, own_kind_only)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import Depends, Request
 
-from tunewright.errors import SpecError
+from tunewright.errors import needs_extra
 from tunewright.launch.kubernetes.settings import Cluster
 from tunewright.service.catalogue.catalogue import Downloads, TargetRegistrar, open_catalogue
 from tunewright.service.console.preview import DataChecks
@@ -108,17 +108,13 @@ ServicesDep = Annotated[Services, Depends(_services_of)]
 
 
 def _kubernetes_launcher(file: Path) -> "KubernetesLauncher":
-    try:
+    with needs_extra("--kubernetes", "kubernetes"):
         from tunewright.launch.kubernetes.launcher import KubernetesLauncher
-    except ModuleNotFoundError as error:
-        raise SpecError(f"--kubernetes needs {error.name}. Run: pip install 'tunewright[kubernetes]'") from None
     return KubernetesLauncher(Cluster.load(Path(file).expanduser()))
 
 
 def _otel(job_metrics: JobMetrics) -> "Otel":
-    try:
+    with needs_extra("OpenTelemetry", "otel"):
         from tunewright.service.otel import Otel
 
         return Otel(job_metrics)
-    except ModuleNotFoundError as error:
-        raise SpecError(f"OpenTelemetry needs {error.name}. Run: pip install 'tunewright[otel]'") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunewright.errors import SpecError
+from tunewright.errors import SpecError, needs_extra
 from tunewright.launch.slurm import Slurm
 
 DEFAULT_HOME = Path("~/.local/share/tunewright")
@@ -74,12 +74,10 @@ def serve(home: str | Path = DEFAULT_HOME, **options: Any) -> None:
     `docs/service.md` lists the options, which are those of `tunewright serve`.
     """
     settings = Settings(home=Path(home), **options)
-    try:
+    with needs_extra("The service", "service"):
         import uvicorn
 
         from tunewright.service.app import make_app
-    except ModuleNotFoundError as error:
-        raise SpecError(f"The service needs {error.name}. Run: pip install 'tunewright[service]'") from None
     with _listening(settings) as listener:
         app = make_app(settings)
         _log.info(f"Devices here: {', '.join(app.state.services.devices.all)}")
