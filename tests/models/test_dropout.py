@@ -132,5 +132,8 @@ def test_split_layers_recompute_what_they_dropped_in_dpo(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(("name", "key"), [("moe", "train.attention_dropout"), ("gemma2", "train.hidden_dropout")])
 def test_dropout_that_a_family_lacks_is_refused(checkpoint, text_file, tmp_path, name, key):
+    spec = tiny.spec_for(checkpoint(name), text_file, f"{key}=0.1")
     with pytest.raises(SpecError, match=key):
-        tunewright.train(tiny.spec_for(checkpoint(name), text_file, f"{key}=0.1"), tmp_path)
+        tunewright.plan_training(spec, "1xH100")
+    with pytest.raises(SpecError, match=key):
+        tunewright.train(spec, tmp_path)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 
 FUSED = ("llama", "mistral", "qwen2", "qwen3", "granite")  # families that run on our kernels
+TAKES_DROPOUT = (*FUSED, "phi3")  # each layer is attention and an MLP, whose outputs nothing normalizes
 _TIED = ("gemma", "gemma2", "gemma3_text", "smollm3")  # unless the config says otherwise
 _MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss")
 _KNOWN = (*FUSED, *_TIED, *_MOE, "phi3", "olmo2", "qwen3_5_text")
@@ -73,7 +74,9 @@ class TransformersFamily(Family):
         if "vision_config" in config:
             note("The vision encoder is taken to be a plain transformer, of base size where the config is silent.")
             blocks += _vision_blocks(_given(config["vision_config"]), width)
-        return transformer_shape(config, blocks, width, sizes.heads * head_dim, sizes.vocab_size, stored)
+        shape = transformer_shape(config, blocks, width, sizes.heads * head_dim, sizes.vocab_size, stored)
+        drops = sizes.model_type in TAKES_DROPOUT or sizes.model_type not in _KNOWN
+        return replace(shape, has_hidden_dropout=drops, has_attention_dropout=drops)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,7 +124,6 @@ def transformer_shape(
         vocabulary=vocabulary,
         stored=stored,
         fused=fused,
-        has_attention_dropout=True,
     )
 
 

@@ -28,7 +28,7 @@ from tunewright.models import lora
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.hf import fused
-from tunewright.models.hf.family import FUSED, transformer_shape
+from tunewright.models.hf.family import TAKES_DROPOUT, transformer_shape
 from tunewright.models.hf.loading import as_stored, find_parts, has_own_head, load_pretrained, stored_name
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
@@ -303,7 +303,7 @@ class TransformersModel(Model):
 
     def _plain_blocks(self) -> list[Any]:
         """Return the layers if each is attention and an MLP whose outputs nothing normalizes, and otherwise none."""
-        return self.blocks() if self._text.model_type in (*FUSED, "phi3") else []
+        return self.blocks() if self._text.model_type in TAKES_DROPOUT else []
 
     @torch.no_grad()
     def _generate(
