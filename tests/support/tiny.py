@@ -23,7 +23,7 @@ from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.registry import FAMILIES, open_model
 from tunewright.training.objectives import OBJECTIVES
-from tunewright.training.trainer import forward_backward
+from tunewright.training.trainer import run_micro_batches
 
 CPU = torch.device("cpu")
 WORDS = ["revenue", "cost", "rose", "fell", "by", "in", "2019", "7.5", "percent", "net", "cash", "the"]
@@ -257,7 +257,7 @@ def packer(folder, file):
 
 def run_batch(model, micro_batches, mtp_weight=0.0, mtp_depth=0):
     """The supervised loss on one process, with its gradients where those are enabled."""
-    return forward_backward(ModelRunner(model), micro_batches, mtp_weight=mtp_weight, mtp_depth=mtp_depth)
+    return run_micro_batches(ModelRunner(model), micro_batches, mtp_weight=mtp_weight, mtp_depth=mtp_depth)
 
 
 def register_toys(*_):

@@ -304,14 +304,14 @@ def test_micro_batches_and_layouts_change_no_result(job, tmp_path, layout, objec
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_a_batch_that_runs_out_of_memory_is_split(job, tmp_path, monkeypatch, caplog, objective):
-    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), training.forward_backward
+    (spec, alone), run = job(objective, "lora" if objective == "dpo" else "full"), training.run_micro_batches
 
     def limited(runner, batches, *rest):
         if torch.is_grad_enabled() and any(len(batch.lengths) > 2 for batch in batches):
             raise torch.OutOfMemoryError
         return run(runner, batches, *rest)
 
-    monkeypatch.setattr(training, "forward_backward", limited)
+    monkeypatch.setattr(training, "run_micro_batches", limited)
     assert_same(tunewright.train(spec.updated("train.pack_tokens=null"), tmp_path), alone)
     assert "ran out of memory" in caplog.text
 

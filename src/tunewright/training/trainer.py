@@ -1,4 +1,4 @@
-"""The training loop. One step is `Trainer.train_step`, whose forward and backward passes are `forward_backward`."""
+"""The training loop. One step is `Trainer.train_step`, whose forward and backward passes are `run_micro_batches`."""
 
 import gc
 import logging
@@ -109,7 +109,7 @@ class StepLoss:
         return {"loss": self.loss} | {name: metric.item() for name, metric in self.metrics.items()}
 
 
-def forward_backward(
+def run_micro_batches(
     runner: ModelRunner,
     micro_batches: Sequence[MicroBatch],
     loss_function: LossFunction = cross_entropy,
@@ -119,12 +119,13 @@ def forward_backward(
 ) -> StepLoss:
     """Run each micro-batch forward and, where gradients are enabled, backward. This is gradient accumulation.
 
-    The gradient is that of loss + mtp_weight * mtp_loss. `mtp_batches` may give MTP a different loss mask.
+    With multi-token prediction (MTP), the gradient is that of loss + mtp_weight * mtp_loss, and `mtp_batches` may give
+    MTP a different loss mask.
     """
     model, depth = runner.model, mtp_depth if mtp_weight else 0
-    heads = [_Targets(runner, micro_batches, ahead=1)]
-    heads += [_Targets(runner, mtp_batches or micro_batches, ahead) for ahead in range(2, depth + 2)]
-    counts = runner.all_reduce_sum(_send([head.count for head in heads], model)).clamp(min=1).tolist()
+    all_targets = [_Targets(runner, micro_batches, ahead=1)]  # the next token, and then those that MTP predicts
+    all_targets += [_Targets(runner, mtp_batches or micro_batches, ahead) for ahead in range(2, depth + 2)]
+    counts = runner.all_reduce_sum(_send([targets.count for targets in all_targets], model)).clamp(min=1).tolist()
     loss_functions = [loss_function, *[cross_entropy] * depth]
     weights = _send([1.0, *[mtp_weight / max(1, depth)] * depth], model)
     totals, expert_loads = torch.zeros_like(weights), []
@@ -136,8 +137,8 @@ def forward_backward(
             expert_loads.append(output.expert_loads)
         if not runner.is_last_stage:
             return output.hidden
-        terms = zip(loss_functions, heads, (output.hidden, *output.lookahead), counts, strict=True)
-        losses = torch.stack([loss(head.select(index, hidden, count)) for loss, head, hidden, count in terms])
+        terms = zip(loss_functions, all_targets, (output.hidden, *output.lookahead), counts, strict=True)
+        losses = torch.stack([loss(targets.select(index, hidden, count)) for loss, targets, hidden, count in terms])
         totals.add_(losses.detach())
         return (losses * weights).sum()
 
@@ -267,9 +268,9 @@ class Trainer:
         loss_function: LossFunction = cross_entropy,
         mtp_batches: Sequence[MicroBatch] | None = None,
     ) -> StepLoss:
-        """Call `forward_backward` for this job's model. MTP counts only in training."""
+        """Run the micro-batches through this job's model. MTP counts only in training."""
         mtp_weight = (self.model.training and self.spec.train.mtp_weight) or 0.0
-        return forward_backward(
+        return run_micro_batches(
             self.runner, micro_batches, loss_function, mtp_weight, self.spec.train.mtp_depth, mtp_batches
         )
 
@@ -283,7 +284,7 @@ class Trainer:
             visit(inputs)
             return torch.zeros((), device=self.model.device)
 
-        forward_backward(runner or self.runner, micro_batches, no_loss)
+        run_micro_batches(runner or self.runner, micro_batches, no_loss)
 
     def log_probs(self, batch: PackedBatch) -> Tensor:
         """Return the log-probability of each example's targets, on every process and without gradients.

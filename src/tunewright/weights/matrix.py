@@ -1,7 +1,7 @@
 """`Matrix`, through which a layer uses its weight in any format, and `ShardSpec`, the part of a tensor on one rank.
 
 Model code is the same for BF16, FP8 and NVFP4 weights. Frozen weights are dequantized again in the backward pass, so a
-BF16 copy is never kept. In the formulas, W' is the transpose of W.
+BF16 copy is never kept.
 """
 
 import math
@@ -111,22 +111,22 @@ class Matrix(nn.Module, ABC):
         return not self.parts[0].requires_grad
 
     def multiply(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """Return x @ W'. For a stack, `ends` says where each expert's tokens end in x."""
+        """Return x @ W.T. For a stack, `ends` says where each expert's tokens end in x."""
         if self.matmul != "bf16":
             return _LowPrecisionMatmul.apply(x, *self.parts, self, ends)
         return _Matmul.apply(x, self.parts[0], self, ends)
 
     def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Return x @ (W + B A)', for a frozen matrix with a LoRA adapter."""
+        """Return x @ (W + B @ A).T, for a frozen matrix with a LoRA adapter."""
         y, low = _LoraMatmul.apply(x, a, b, self)
-        # That call saved what the backward pass needs, and returned x @ A' and an empty y, which is filled here.
-        # Gradient checkpointing stops recomputing once it has the saved tensors, so it skips a layer's last matmul.
+        # That call records the backward pass, and returns `low`, which is x @ A.T, and an unfilled y. Gradient
+        # checkpointing stops recomputing at that point, so filling y afterwards lets it skip a layer's last matmul.
         with torch.no_grad():
             self.raw_matmul_plus(x, low, b.T, y.detach())
         return y
 
     def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
-        """Return x @ W' or, with `backward`, x @ W, outside autograd."""
+        """Return x @ W.T or, with `backward`, x @ W, outside autograd."""
         if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
             return fp8.scaled_matmul(x if isinstance(x, Fp8Tensor) else fp8.scale_rows(x), self.operand(backward), ends)
         right = self.dense(x.dtype) if backward else self.dense(x.dtype).mT
@@ -278,7 +278,7 @@ class _LowPrecisionMatmul(torch.autograd.Function):
 
 
 class _LoraMatmul(torch.autograd.Function):
-    """The backward pass of x @ (W + B A)'. Forward returns an empty output for the caller to fill, and x @ A'."""
+    """The backward pass of x @ (W + B @ A).T. Forward returns an output for the caller to fill, and x @ A.T."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:

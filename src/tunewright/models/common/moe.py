@@ -94,13 +94,15 @@ class Experts(nn.Module):
     def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
         """Send each token through its experts, and sum the results.
 
-        The routing weights act before the down projection, so the backward pass never needs that matmul again.
+        `dispatch` sorts the tokens by expert, `activate` applies the squared ReLU and the routing weights, and
+        `combine` sums each token's results. The routing weights act before the down projection, so the backward pass
+        never needs that matmul again.
         """
         # A shared adapter's up term is added to each expert's hidden values, and its down term acts on their sum.
-        shift = _shared_adapter(self.up_proj, x)
-        active, total = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, shift, routing)
-        shared = _shared_adapter(self.down_proj, total)
-        return _plus(combine(self.down_proj(active, routing.ends), routing), shared)
+        up_lora = _shared_adapter(self.up_proj, x)
+        hidden, summed_hidden = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, up_lora, routing)
+        down_lora = _shared_adapter(self.down_proj, summed_hidden)
+        return _plus(combine(self.down_proj(hidden, routing.ends), routing), down_lora)
 
     def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
         """Take a very long micro-batch in chunks, since its routed tokens would not fit even for one layer."""
