@@ -6,10 +6,13 @@ import subprocess
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
-from tunewright import Run
+import tunewright
+from tunewright import Run, Slurm
 from tunewright.cli import app
 from tunewright.cookbook.rows import chat_row, write_rows
+from tunewright.service.server import Settings
 
 from support.outside import COMMAND, command
 
@@ -20,6 +23,15 @@ def test_every_command_and_option_has_help():
         commands += getattr(one, "commands", {}).values()
         assert one.help and not [param.name for param in one.params if not param.help], one.name
     assert len(commands) > 20
+
+
+def test_options_that_are_left_out_have_the_defaults_that_python_has(monkeypatch):
+    served = []
+    monkeypatch.delenv("TUNEWRIGHT_TOKEN", raising=False)
+    monkeypatch.setattr(tunewright, "serve", lambda home, **options: served.append(Settings(home=home, **options)))
+    for words in (["serve"], ["slurm", "serve"]):
+        assert CliRunner().invoke(app, words).exit_code == 0
+    assert served == [Settings(), Settings(slurm=Slurm())]
 
 
 def test_data_check_and_show(checkpoint, tmp_path):

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -21,11 +21,6 @@ pod_app = Typer(help="Internal: the commands that run in the service's training 
 Target = Annotated[Path, Argument(metavar="RUN|CONFIG.env", help="The run or cookbook whose jobs were submitted.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the batch scripts without submitting them.")]
 PodFolder = Annotated[Path, Argument(help="The job's working folder.")]
-
-
-def _options(context: Context) -> dict[str, Any]:
-    """Return a command's options by their parameters' names, with each repeatable one as a tuple."""
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in context.params.items()}
 
 
 def serve(
@@ -51,9 +46,7 @@ def serve(
     entity_store: Annotated[
         str | None, Option(envvar="TUNEWRIGHT_ENTITY_STORE", help="The URL of an external Entity Store to use.")
     ] = None,
-    kubernetes: Annotated[
-        Path | None, Option(path_type=Path, help="Train in Kubernetes pods, with the settings in this file.")
-    ] = None,
+    kubernetes: Annotated[Path | None, Option(help="Train in Kubernetes pods, with the settings in this file.")] = None,
     max_upload_gb: Annotated[
         float, Option(min=0, help="The size limit of one upload, in GB.")
     ] = Settings.max_upload_gb,
@@ -64,8 +57,25 @@ def serve(
     ] = Settings.keep_days,
 ) -> None:
     """Serve NeMo Customizer's API, its data and entity stores, and inference on one port."""
-    token = os.environ.get("TUNEWRIGHT_TOKEN", "").strip() or None  # a Secret made from a file ends in a newline
-    tunewright.serve(**_options(context), token=token, slurm=context.obj)  # `tunewright slurm serve` sets context.obj
+    tunewright.serve(
+        home,
+        host=host,
+        port=port,
+        root_path=root_path,
+        token=os.environ.get("TUNEWRIGHT_TOKEN", "").strip() or None,  # a Secret made from a file ends in a newline
+        no_auth=no_auth,
+        allowed_hosts=tuple(allowed_hosts or ()),
+        database=database,
+        models=models,
+        runs=runs,
+        data_store=data_store,
+        entity_store=entity_store,
+        max_upload_gb=max_upload_gb,
+        slurm=context.obj,  # which `tunewright slurm serve` sets
+        kubernetes=kubernetes,
+        timeout_hours=timeout_hours,
+        keep_days=keep_days,
+    )
 
 
 def operator(
@@ -100,7 +110,20 @@ def slurm_options(
         list[str] | None, Option(help="An option for sbatch, as in --sbatch=--qos=high. Repeatable.")
     ] = None,
 ) -> None:
-    context.obj = tunewright.Slurm(**_options(context))
+    context.obj = tunewright.Slurm(
+        account=account,
+        partition=partition,
+        cpu_partition=cpu_partition,
+        time=time,
+        gpus=gpus,
+        nodes=nodes,
+        cpus=cpus,
+        memory=memory,
+        save_seconds=save_seconds,
+        image=image,
+        mounts=tuple(mounts or ()),
+        sbatch=tuple(sbatch or ()),
+    )
 
 
 @slurm_app.command("train")

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 import tunewright
 from tunewright.cli import output
@@ -24,7 +24,6 @@ Tolerance = Annotated[float | None, Option(help="Accept a number within this rel
 
 
 def evaluate(
-    context: Context,
     model: ModelArgument,
     data: Annotated[str, Option(help="The held-out rows: a file, or a folder or hub dataset with a test split.")],
     settings: Annotated[
@@ -57,12 +56,24 @@ def evaluate(
     mapped = tunewright.Spec().updated(*(f"data.columns.{change}" for change in column or []))
     if others := keys_in(*settings or []) - {"data.max_skipped"}:
         raise SpecError(f"eval takes only the setting data.max_skipped, and not {min(others)}.")
-    options = {name: value for name, value in context.params.items() if name not in ("settings", "column", "as_json")}
-    columns = mapped.data.columns if column else None
-    max_skipped = tunewright.Spec().updated(*settings).data.max_skipped if settings else None
     with output.counting_progress() as show:
-        on_progress = partial(show, "answered")
-        result = tunewright.evaluate(**options, columns=columns, max_skipped=max_skipped, on_progress=on_progress)
+        result = tunewright.evaluate(
+            model,
+            data,
+            out=out,
+            step=step,
+            base=base,
+            columns=mapped.data.columns if column else None,
+            metric=metric,
+            tolerance=tolerance,
+            max_skipped=tunewright.Spec().updated(*settings).data.max_skipped if settings else None,
+            max_new_tokens=max_new_tokens,
+            batch_size=batch_size,
+            url=url,
+            served_model=served_model,
+            served_base=served_base,
+            on_progress=partial(show, "answered"),
+        )
     output.print_skipped(result)
     if as_json:
         print_json(output.without_rows(result))
