@@ -142,7 +142,9 @@ def test_shared_memory_is_one_pool_that_includes_the_page_cache(integrated, devi
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    assert hardware.resources(CUDA, None, ALONE) == hardware.Resources(device_gib * GIB, host_gib * GIB, "A GPU", 1)
+    monkeypatch.setattr(hardware, "copy_rate", lambda _: 55)
+    expected = hardware.Resources(device_gib * GIB, host_gib * GIB, "A GPU", 1, None if integrated else 55)
+    assert hardware.resources(CUDA, None, ALONE) == expected
 
 
 def test_a_plan_for_shared_memory_gains_nothing_from_the_host(tmp_path):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from tunewright.kernels import quantization
+from tunewright.weights.matrix import CompressedMatrix
 
 from support.kernel_cases import FP8_TRUE_WIDTHS, TRUE_WIDTHS, Cases, assert_fast_equals_reference, forced, needs_fp8
+from support.weight_cases import KINDS, assert_round_trips, same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -55,3 +57,14 @@ def test_dequantizing_is_bit_exact(name):
         want = dequantize(*parts, torch.bfloat16)
     with forced(fast=True):
         assert torch.equal(dequantize(*parts, torch.bfloat16), want)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_decompression_is_exact(kind):
+    assert_round_trips(kind, "cuda", 0)
+
+
+def test_a_stack_of_over_two_billion_weights_is_decompressed_exactly():
+    stack = torch.randn(800, 2688, 1024, dtype=torch.bfloat16, device="cuda")
+    compressed = CompressedMatrix.joined(map(CompressedMatrix.of, stack.split(32)), len(stack))
+    assert all(same_bits(compressed.dense(torch.bfloat16), stack) for _ in range(5))

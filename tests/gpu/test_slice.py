@@ -8,11 +8,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
 import tunewright
 from tunewright.benchmark.debug_model import super_vl_config, write_debug_model
 from tunewright.data.packing import MicroBatch
+from tunewright.kernels import attention
 from tunewright.models.common.moe import Router
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
@@ -58,10 +60,10 @@ def folders(tmp_path_factory):
     shutil.rmtree(root)
 
 
-def ours(folder, dtype, streamed=()):
+def ours(folder, dtype, streamed=(), storage=None):
     free_bytes(CUDA)
     model = open_model(folder, tiny.spec_for(folder, "", "train.mtp_weight=0"), CUDA)
-    model.load(None, dtype, CUDA, streamed)
+    model.load(storage, dtype, CUDA, streamed)
     model.recompute = "selective"
     return model, tiny.adapt(model, *SETTINGS, "lora.projector=true")
 
@@ -138,6 +140,25 @@ def test_offloading_changes_no_result(folders, pack, kind, record_property):
         del model, adapters
     assert found[1][0] == found[0][0]
     record_property("gradient error", assert_near(found[1][1], found[0][1], 0.01))  # attention's are not repeatable
+
+
+@pytest.fixture
+def repeatable(monkeypatch):
+    """Take plain attention, since flash attention's backward pass adds in whatever order its blocks finish."""
+    monkeypatch.setattr(attention, "is_fast", lambda _: False)
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_compressing_and_offloading_change_no_bit(folders, pack, recompute, repeatable):
+    found = []
+    for offloaded, storage in (((), "bf16"), ((), "compressed"), (range(5), "compressed")):
+        model, adapters = ours(folders["bf16"], torch.bfloat16, offloaded, storage)
+        model.recompute = recompute
+        found.append((run_batch(model, [pack] * 2).loss, tiny.gradients(adapters)))
+        del model, adapters
+    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
 
 
 @torch.no_grad()

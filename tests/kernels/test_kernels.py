@@ -200,7 +200,7 @@ def test_tritons_fp8_equals_the_reference(case, monkeypatch):
 @needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (22, 163), "89": (27, 99), "90": (27, 227), "100": (27, 227), "120": (27, 99)}
+    gpus = {"80": (23, 163), "89": (28, 99), "90": (28, 227), "100": (28, 227), "120": (28, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

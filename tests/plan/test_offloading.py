@@ -31,12 +31,17 @@ def loaded(folder, storage, recompute, streamed):
         ("latent", "fp8", "full", False),
         ("latent", "bf16", "selective", True),
         ("dense", "bf16", "none", False),
+        ("latent", "compressed", "selective", False),
+        ("latent", "compressed", "full", True),
+        ("dense", "compressed", "none", False),
     ],
 )
-def test_offloading_changes_no_bit(checkpoint, text_file, name, storage, recompute, fp8_matmuls):
-    (examples, pack), found = tiny.packer(checkpoint(name), text_file), []
-    for streamed in ((), (0, 1, 2, 4)):
-        model = loaded(checkpoint(name), storage, recompute, streamed)
+def test_compressing_and_offloading_change_no_bit(checkpoint, text_file, name, storage, recompute, fp8_matmuls):
+    folder = checkpoint(name, torch.bfloat16) if storage == "compressed" else checkpoint(name)
+    (examples, pack), found = tiny.packer(folder, text_file), []
+    for held, streamed in ((storage.replace("compressed", "bf16"), ()), (storage, (0, 1, 2, 4))):
+        model = loaded(folder, held, recompute, streamed)
+        assert any(one.dtype == torch.int16 for one in model.parameters()) == (held == "compressed")
         adapters = tiny.adapt(model)
         if fp8_matmuls:
             model.multiply_in_fp8()
@@ -56,12 +61,12 @@ def test_each_layer_is_sent_before_it_is_needed(checkpoint, text_file, recompute
     def watched(self, layer):
         late.extend([layer] if layer not in self._held else [])
         used.extend([layer] if used[-1:] != [layer] else [])
-        fetch(self, layer)
+        return fetch(self, layer)
 
     monkeypatch.setattr(LayerOffloader, "fetch", watched)
     tiny.adapt(model)
     run_batch(model, [pack(examples[:1])] * 2)
-    assert used == [0, 1, 2, 3, 4, 3, 2, 1] * 2 + [0] and late == [0]
+    assert used == [0, 1, 2, 3, 4, 3, 2, 1] * 2 + [0] and not late
 
 
 def test_the_cap_is_kept_or_the_job_refused_and_a_run_may_resume_under_another(checkpoint, text_file, tmp_path):

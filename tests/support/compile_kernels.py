@@ -51,6 +51,7 @@ every = [
     cases.bare_steps(26, 22, 1024, 2688),
     cases.frozen("nvfp4", 7, 1024, 2688),
     many_rows.frozen("fp8", 7, 1024, 2688),
+    cases.frozen("compressed", 7, 1024, 2688),
     cases.trained("bf16", 7, 1024, 2688),
 ]
 with_fp8 = [cases.frozen(weight_format, 7, 1024, 2688, True) for weight_format in ("bf16", "fp8", "nvfp4")]

@@ -13,6 +13,7 @@ from tunewright.config.spec import ModelSpec
 
 ROOT = Path(__file__).parents[2]
 SMOL_LM, SMOL_VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 COMMAND = [sys.executable, "-m", "tunewright"]
 
 

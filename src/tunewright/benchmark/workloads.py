@@ -80,7 +80,7 @@ class Workload:
 WORKLOADS = {
     "finance": Workload(
         debug_model.super_vl_config(),
-        {"model.weights": "nvfp4"},
+        {},
         (
             RowKind(0.364, 82, 58, image=True),
             RowKind(0.294, 367, 62),

@@ -83,11 +83,12 @@ def plan(
     config: options.Config = None,
     recipe: options.Recipe = None,
     host_gib: Annotated[float, Option(help="The free host memory, in GiB, to which one GPU can offload layers.")] = 128,
+    host_gbs: Annotated[float | None, Option(help="The GB/s of copies from that memory, as `bench` prints it.")] = None,
     as_json: Json = False,
 ) -> None:
     """Estimate a job's memory, disk space and time, and choose its parallel layout. No weights are read."""
     spec = new_spec(recipe, changes_from(settings, model, data, config))
-    answer = tunewright.plan_training(spec, gpus, host_gib=host_gib)
+    answer = tunewright.plan_training(spec, gpus, host_gib=host_gib, host_gbs=host_gbs)
     if as_json:
         print_json(asdict(answer))
         return

@@ -73,7 +73,7 @@ def parallelize(
     dtype = getattr(torch, spec.train.dtype)
     widest = torch.float32 if spec.method == "full" else dtype
     if world.size == 1:
-        model.load(plan.weight_format, widest, device, plan.offloaded)
+        model.load(plan.storage, widest, device, plan.offloaded)
         model.dtype = dtype
         parallel = _on_one_process(model, spec, parts, world)
     else:
@@ -89,7 +89,7 @@ def parallelize(
     elif spec.frozen_fp8:
         model.multiply_in_fp8()
     model.add_dropout(spec)
-    model.recompute, model.spare_bytes = plan.recompute, plan.spare_bytes
+    model.recompute, model.spare_bytes, model.offloading = plan.recompute, plan.spare_bytes, plan.offloading
     return parallel
 
 

@@ -212,7 +212,7 @@ def load_to_answer(model: Model, spec: Spec, device: torch.device, dtype: torch.
         _log.warning(describe_offloading(plan, model))
     if plan.weight_format != "bf16":
         _log.warning(f"The experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16.")
-    model.load(plan.weight_format, dtype, device, plan.offloaded)
+    model.load(plan.storage, dtype, device, plan.offloaded)
     return plan
 
 

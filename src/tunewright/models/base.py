@@ -20,7 +20,8 @@ from tunewright.data.vision import Vision
 from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
-from tunewright.plan.shapes import ModelShape
+from tunewright.plan.offloading import Offloading
+from tunewright.plan.shapes import ModelShape, Storage
 from tunewright.weights import loading
 from tunewright.weights.io import RandomWeights, ShardedCheckpoint, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
@@ -76,6 +77,7 @@ class Model(nn.Module, ABC):
     recompute: Recompute = "none"
     has_dropout = False  # which recomputation must then repeat
     spare_bytes: Callable[[int], int] | None = None  # the memory that a micro-batch of so many tokens leaves unused
+    offloading = Offloading()  # how its offloaded layers share the GPU with activations
     balancer: LoadBalancer | None = None
 
     def __init__(self, family: Family) -> None:
@@ -148,8 +150,13 @@ class Model(nn.Module, ABC):
         return loading.stored_format(self.weight_specs(), self.source)
 
     @abstractmethod
-    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
         """Return the memory for the weights, and for dequantizing the largest."""
+
+    @property
+    def host_bytes(self) -> int:
+        """The host memory that its offloaded layers take, once it has loaded."""
+        return 0
 
     @abstractmethod
     def token_bytes(self, dtype: torch.dtype) -> int:
@@ -178,7 +185,7 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def load(
         self,
-        weight_format: WeightFormat | None,
+        storage: Storage | None,
         dtype: torch.dtype,
         device: torch.device,
         offloaded: Sequence[int] = (),

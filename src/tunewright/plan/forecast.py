@@ -1,7 +1,7 @@
 """What the planner tells the user: the answer of `tunewright plan`, why a job does not fit, and what would."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,26 @@ from tunewright.plan.job import BatchStats, JobProfile
 from tunewright.plan.layout import Layout, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import Option, Plan
+from tunewright.plan.shapes import BITS
 from tunewright.plan.validate import check_acting, check_shape
 from tunewright.training.objectives import objective_of
 
 _CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
 _MOST_GPUS = 4096
-_CLEARLY_LESS = 0.8
+_CLEARLY_LESS, _CLEARLY_FASTER = 0.8, 1.05
 _LEFT_TO_PLANNER = {"model.weights": "auto", "train.recompute": "auto", "train.pack_tokens": None}
 
 # Given the spec, the model's config file and the notes so far, returns the spec as the data allows it, and the batches.
 DescribeData = Callable[[Spec, Path, list[str]], tuple[Spec, BatchStats]]
+
+
+@dataclass(frozen=True)
+class FormatChoice:
+    """A weight format in which a job would fit, and the job's predicted time in it."""
+
+    weights: WeightFormat
+    hours: float
+    tokens_per_s: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Forecast:
     parallel: dict[str, Any]
     dp: int
     storage: WeightFormat
+    compressed: bool
     recompute: Recompute
     pack_tokens: int
     streamed_layers: int
@@ -51,6 +62,7 @@ class Forecast:
     hours: float
     steps: int
     tokens_per_s: float
+    formats: list[FormatChoice]
     parameters: int
     parameters_trained: int
     calibrated: dict[str, bool]
@@ -77,6 +89,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
     fitting = search.best(job, layouts)
     option = fitting or search.leanest(job, layouts)
     layout, plan, disk = option.layout, option.plan, _disk_bytes(job)
+    formats = format_choices(job) if fitting else []
     return Forecast(
         fits=fitting is not None,
         reason=None if fitting else explain_shortfall(job, option),
@@ -84,6 +97,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         parallel=asdict(layout),
         dp=layout.dp,
         storage=plan.weight_format,
+        compressed=plan.storage == "compressed",
         recompute=plan.recompute,
         pack_tokens=plan.micro_batch_tokens,
         streamed_layers=len(plan.offloaded),
@@ -97,11 +111,50 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         hours=_rounded(job.batches.steps * option.seconds / 3600),
         steps=job.batches.steps,
         tokens_per_s=round(job.batches.step_tokens / option.seconds),
+        formats=formats,
         parameters=job.shape.values,
         parameters_trained=job.shape.trained_values(job.spec),
         calibrated=_calibrated(job),
-        notes=[*notes, *_caveats(job, layout, plan)] if fitting else notes,
+        notes=[*notes, *_caveats(job, layout, plan), *explain_formats(formats, plan.weight_format)]
+        if fitting
+        else notes,
     )
+
+
+def format_choices(job: JobProfile) -> list[FormatChoice]:
+    """Return every weight format in which LoRA on one GPU would fit, the most exact first."""
+    if not job.is_single_process_lora or job.spec.train.device == "cpu":
+        return []
+    options = search.fastest_by_format(replace(job, spec=job.spec.updated("model.weights=auto")))
+    if job.spec.model.weights not in ("auto", *options):  # it is wider than the checkpoint's own
+        options = search.fastest_by_format(job) | options
+    return [
+        FormatChoice(
+            name, _rounded(job.batches.steps * one.seconds / 3600), round(job.batches.step_tokens / one.seconds)
+        )
+        for name, one in options.items()
+    ]
+
+
+def explain_formats(formats: Sequence[FormatChoice], chosen: WeightFormat) -> Iterator[str]:
+    """Name the formats that are faster than the chosen one, and those that are more exact, with their times."""
+    if not (own := next((one for one in formats if one.weights == chosen), None)):
+        return
+    faster = [one for one in formats if one.tokens_per_s > _CLEARLY_FASTER * own.tokens_per_s]
+    groups = {
+        "Less exact weights would be faster": [one for one in faster if BITS[one.weights] < BITS[chosen]],
+        "More exact weights would fit too": [one for one in formats if BITS[one.weights] > BITS[chosen]],
+    }
+    for claim, others in groups.items():
+        if others:
+            listed = ", and ".join(f"{_duration(one.hours)} with model.weights={one.weights}" for one in others)
+            yield f"{claim}. The steps are predicted to take {_duration(own.hours)} in {chosen.upper()}, {listed}."
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1.5:
+        return f"{hours:,.1f} hours"
+    return f"{60 * hours:.0f} minutes" if hours >= 0.05 else f"{3600 * hours:.0f} seconds"
 
 
 def _calibrated(job: JobProfile) -> dict[str, bool]:
@@ -125,7 +178,8 @@ def _caveats(job: JobProfile, layout: Layout, plan: Plan) -> Iterator[str]:
     if plan.weight_format != "bf16":
         yield f"The frozen experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16."
     if plan.offloaded:
-        yield f"The host is taken to have {job.host_bytes / GIB:g} GiB free for offloaded layers."
+        free, rate = job.host_bytes / GIB, job.gpu.host_gbs
+        yield f"The host is taken to have {free:g} GiB free, and to copy to the GPU at {rate:g} GB/s."
 
 
 def _disk_bytes(job: JobProfile) -> dict[str, float]:

@@ -8,13 +8,24 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from operator import mul
 from typing import Self
 
-from tunewright.config.spec import Recompute, Spec, WeightFormat
+from tunewright.config.spec import Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.shapes import BITS, EXPERT_CHUNK_TOKENS, Activations, Block, MatrixShape, ModelShape, MoeBlock
+from tunewright.plan.offloading import Offloading
+from tunewright.plan.shapes import (
+    BITS,
+    EXPERT_CHUNK_TOKENS,
+    Activations,
+    Block,
+    MatrixShape,
+    ModelShape,
+    MoeBlock,
+    Storage,
+)
 
 GIB = 2**30
 _RESIDUAL_COPIES = 8  # of the residual stream and its gradient, that exist outside the layers
@@ -93,7 +104,7 @@ class StageMemory:
         return int(min(left / rate if rate > 0 else math.inf if left >= 0 else 0 for left, rate in limits))
 
     def offloading(self, sizes: Sequence[int]) -> Self:
-        """Return the memory when layers of these sizes stay on the host, and take turns in two buffers on the GPU."""
+        """Return the memory when layers of these sizes stay on the host, and two of them are on the GPU at a time."""
         return replace(self, weights=self.weights - sum(sizes), buffers=self.buffers + 2 * max(sizes, default=0))
 
 
@@ -120,34 +131,56 @@ class LocalWeights:
     frozen_bytes: float = 0
     trained: float = 0  # with the adapters
     replicated: float = 0  # the trained values that another rank holds too
-    quantized: float = 0
+    quantized: float = 0  # or compressed
     largest_operand: float = 0  # the largest matrix that is dequantized or rescaled for each use
     dense: FsdpUnit = field(default_factory=FsdpUnit)
     experts: FsdpUnit = field(default_factory=FsdpUnit)
 
 
-def estimate(job: JobProfile, layout: Layout, weight_format: WeightFormat, mode: Recompute) -> list[StageMemory]:
+def estimate(job: JobProfile, layout: Layout, storage: Storage, mode: Recompute) -> list[StageMemory]:
     """Estimate each pipeline stage's memory, with whatever the job's objective adds."""
-    weights = {block: local_weights(job, layout, weight_format, block) for block in job.shape.blocks}
+    weights = {block: local_weights(job, layout, storage, block) for block in job.shape.blocks}
     activations = {block: block.activations(job.spec, layout, job.batches.longest) for block in weights}
     stages = [
-        _stage_memory(job, layout, number, blocks, weights, activations, mode)
+        _stage_memory(job, layout, number, blocks, weights, activations, storage, mode)
         for number, blocks in enumerate(job.shape.stages(layout.stages))
     ]
-    if job.is_single_process_lora and (measured := job.shape.measured.get(weight_format)):
+    if job.is_single_process_lora and (measured := job.shape.measured.get(storage)):
         stages = [replace(stages[0], weights=measured.total + 4 * job.shape.trained_values(job.spec))]
     return job.objective.add_memory(job, layout, stages)
 
 
-def offloadable_bytes(job: JobProfile, weight_format: WeightFormat) -> Sequence[int]:
+def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
     """Return how much each layer can leave in host memory: all its matrices but a router's."""
-    if measured := job.shape.measured.get(weight_format):
+    if measured := job.shape.measured.get(storage):
         return measured.layers
 
     def size(matrix: MatrixShape) -> float:
-        return matrix.values * _value_bytes(job, matrix, weight_format) * (matrix.adapter != "never")
+        return matrix.values * _value_bytes(job, matrix, storage) * (matrix.adapter != "never")
 
     return [int(sum(map(size, layer.matrices))) for layer in job.shape.layers] if job.shape.can_offload else []
+
+
+def plan_offloading(
+    job: JobProfile, stage: StageMemory, mode: Recompute, sizes: Mapping[int, int], tokens: int
+) -> Offloading:
+    """Say how these layers, given with their sizes, share the GPU with micro-batches of up to so many tokens.
+
+    `stage` is the memory with nothing offloaded. Only the memory for kept activations is shared, so that the rest is
+    free for whatever runs between two passes.
+    """
+    each = {block: block.activations(job.spec, Layout(), job.batches.longest) for block in job.shape.blocks}
+    before = sum(each[block].kept(mode) for block in job.shape.first)
+    kept = list(accumulate((each[layer].kept(mode) for layer in job.shape.layers), initial=before))
+    optional = list(accumulate((each[layer].optional for layer in job.shape.layers), initial=0))
+    ends = [layer + 1 for layer in sizes][1:]
+    return Offloading(
+        layers=tuple(sizes),
+        sizes=tuple(sizes.values()),
+        room=job.usable_bytes - stage.peak(tokens).total + stage.kept_rate * tokens + sum(sizes.values()),
+        kept_rates=(*(min(stage.kept_rate, job.itemsize * kept[end]) for end in ends), stage.kept_rate),
+        optional_rates=(*(min(stage.optional_rate, job.itemsize * optional[end]) for end in ends), stage.optional_rate),
+    )
 
 
 def inference_token_bytes(shape: ModelShape, itemsize: int) -> int:
@@ -165,13 +198,13 @@ def routing_skew(job: JobProfile, ep: int) -> float:
     return min(ep, 1 + deviation * math.sqrt(2 * math.log(ep)))
 
 
-def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, block: Block) -> LocalWeights:
+def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Block) -> LocalWeights:
     """Return what one rank holds of a block under a layout."""
     small = block.small * block.trained
     local = LocalWeights((block.small - small) * job.itemsize + 4 * block.constants, trained=small, replicated=small)
     for matrix in block.matrices:
         tp = layout.tp if matrix.tp_heads is not None and matrix.tp_heads % layout.tp == 0 else 1
-        split, quantized = layout.ep if matrix.experts else tp, matrix.quantizable and weight_format != "bf16"
+        split, quantized = layout.ep if matrix.experts else tp, matrix.quantizable and storage != "bf16"
         # An FSDP2 unit has one mesh, which is that of its split matrices. It leaves the others whole.
         unsharded = quantized or (matrix.tp_heads is not None and split < layout.tp)
         values, shards = matrix.values / split, 1 if unsharded else layout.shards(split)
@@ -182,7 +215,7 @@ def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, 
         local.replicated += adapter * (not per_expert or split < layout.stage_size)
         local.replicated += trained * (split * shards < layout.stage_size)
         if not block.trained:
-            local.frozen_bytes += values / shards * _value_bytes(job, matrix, weight_format)
+            local.frozen_bytes += values / shards * _value_bytes(job, matrix, storage)
         local.quantized += values * quantized
         if quantized or (matrix.quantizable and job.spec.frozen_fp8):
             local.largest_operand = max(local.largest_operand, values)
@@ -196,8 +229,8 @@ def local_weights(job: JobProfile, layout: Layout, weight_format: WeightFormat, 
     return local
 
 
-def _value_bytes(job: JobProfile, matrix: MatrixShape, weight_format: WeightFormat) -> float:
-    return BITS[weight_format] / 8 if matrix.quantizable and weight_format != "bf16" else job.itemsize
+def _value_bytes(job: JobProfile, matrix: MatrixShape, storage: Storage) -> float:
+    return BITS[storage] / 8 if matrix.quantizable and storage != "bf16" else job.itemsize
 
 
 def _stage_memory(
@@ -207,6 +240,7 @@ def _stage_memory(
     blocks: Counter[Block],
     weights: Mapping[Block, LocalWeights],
     activations: Mapping[Block, Activations],
+    storage: Storage,
     mode: Recompute,
 ) -> StageMemory:
     size, shape, in_flight = job.itemsize, job.shape, layout.pp - number
@@ -220,7 +254,9 @@ def _stage_memory(
     units = [unit for block in layers for unit in (weights[block].dense, weights[block].experts)]
     gathered = sum(unit.in_use for unit in root) + max(unit.in_use * (2 if unit.fetched else 1) for unit in units)
 
-    operand = max(weights[block].largest_operand for block in blocks) * (1 if job.spec.frozen_fp8 else size)
+    operand_size = 1 if job.spec.frozen_fp8 else size
+    operand_size += 2 * (storage == "compressed" and operand_size != 2)  # it is decompressed to BF16 first
+    operand = max(weights[block].largest_operand for block in blocks) * operand_size
     emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix.matmul)]
     operand += _EMULATION_BYTES * max((matrix.outputs * matrix.inputs for matrix in emulated), default=0)
     emulated_width = max((max(matrix.outputs, matrix.inputs) for matrix in emulated), default=0)

@@ -2,37 +2,53 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import product
 
 from tunewright.config.spec import Recompute, Spec, WeightFormat
 from tunewright.errors import SpecError
 from tunewright.plan import speed
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout, divisors, possible_layouts
-from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes
+from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes, plan_offloading
+from tunewright.plan.offloading import Offloading, layer_choices
+from tunewright.plan.shapes import Block, Storage
 
 CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more
 AMPLE_MICRO_BATCH_TOKENS = 16384  # and a GPU gains little from more than this
-_WORKABLE_MICRO_BATCH_TOKENS = 8192  # with far fewer, most of the time goes on reading and dequantizing experts
-_HOST_SHARE = 0.9  # pinned memory cannot be paged out, and the rest of the process needs some
+MOST_SLOWDOWN = 3  # `auto` passes over a weight format whose steps take more than this many times the fastest's
+_HOST_RESERVE_SHARE, _LEAST_HOST_RESERVE = 0.1, 4 * GIB
 _MOST_STAGES, _MOST_CP = 16, 64  # that the planner chooses by itself
 _LEAST_TOKENS_PER_RANK = 256  # the planner does not split the longest example into smaller parts
-_TIE = 1.02  # estimates closer than this do not justify a more complicated layout
+_TIE = 1.02  # estimates closer than this do not justify a more complicated plan
+_OFFLOADED_TIE = 1.005  # and closer than this, they do not justify offloading more
 
 
 @dataclass(frozen=True)
 class Plan:
     """How each process uses its memory."""
 
-    weight_format: WeightFormat
+    storage: Storage
     recompute: Recompute
     micro_batch_tokens: int
     capacity: int = 0  # the most tokens that would fit in a micro-batch
-    token_bytes: int = 0
-    offloaded: tuple[int, ...] = ()  # the layers whose matrices stay in host memory
-    host_bytes: int = 0
+    token_bytes: int = 0  # that each token below the capacity leaves to spare
+    offloading: Offloading = field(default_factory=Offloading)
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return "bf16" if self.storage == "compressed" else self.storage
+
+    @property
+    def offloaded(self) -> tuple[int, ...]:
+        """The layers whose matrices stay in host memory."""
+        return self.offloading.layers
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.offloading.sizes)
 
     def spare_bytes(self, tokens: int) -> int:
         """Return the memory that a micro-batch of this size leaves free, which is used to recompute less."""
@@ -48,6 +64,7 @@ class Option:
     peak: Peak
     skew_bytes: float  # the margin for uneven routing
     seconds: float
+    waiting: float = 0  # the part of them that goes on waiting for offloaded layers
 
     @property
     def needed_bytes(self) -> float:
@@ -73,10 +90,7 @@ def candidate_layouts(job: JobProfile, requested: Layout | None) -> list[Layout]
 def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
     """Of the options that fit, return the one with the most exact weights, then the fastest, then the simplest."""
     if job.is_single_process_lora:
-        try:
-            return assess(job, Layout(), plan_single_process(job))
-        except SpecError:
-            return None
+        return most_exact(job, fastest_by_format(job))
     for weight_format in job.shape.weight_formats(job.spec):
         if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
             limit = _TIE * min(option.seconds for option in options)
@@ -88,99 +102,111 @@ def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
 def leanest(job: JobProfile, layouts: Sequence[Layout]) -> Option:
     """Return the option that needs the least memory, whether or not it fits."""
     tokens = (not job.is_single_process_lora and job.spec.train.pack_tokens) or job.batches.longest
-    plan = Plan(job.shape.weight_formats(job.spec)[-1], _recompute_modes(job)[-1], tokens)
-    return min((assess(job, layout, plan) for layout in layouts), key=lambda option: option.needed_bytes)
+    weight_format, mode = job.shape.weight_formats(job.spec)[-1], _recompute_modes(job)[-1]
+    storage = job.shape.storages(weight_format)[-1] if job.is_single_process_lora else weight_format
 
+    def option(layout: Layout) -> Option:
+        stages, times = estimate(job, layout, storage, mode), speed.block_times(job, layout, storage, mode)
+        return _option(job, layout, Plan(storage, mode, tokens), stages, times)
 
-def assess(job: JobProfile, layout: Layout, plan: Plan) -> Option:
-    """Estimate the memory and the time of one plan."""
-    stages = estimate(job, layout, plan.weight_format, plan.recompute)
-    if plan.offloaded:
-        sizes = offloadable_bytes(job, plan.weight_format)
-        stages = [stages[0].offloading([sizes[layer] for layer in plan.offloaded])]
-    return _option(job, layout, plan, stages, speed.stage_times(job, layout, plan.weight_format, plan.recompute))
+    return min(map(option, layouts), key=lambda option: option.needed_bytes)
 
 
 def plan_single_process(job: JobProfile) -> Plan:
-    """Plan LoRA on one process, or refuse it if nothing fits.
+    """Plan LoRA on one process, or refuse it if nothing fits."""
+    if option := most_exact(job, fastest_by_format(job)):
+        return option.plan
+    raise SpecError(explain_single_process_shortfall(job))
 
-    The most exact weights that leave room for a workable micro-batch win, and then the least recomputation. Failing
-    that, the smallest weights are taken and layers are offloaded. Whatever the spec fixes is kept, except for a
-    micro-batch size that nothing makes room for.
+
+def fastest_by_format(job: JobProfile) -> dict[WeightFormat, Option]:
+    """For LoRA on one process, return the fastest option for each weight format that fits, the most exact first."""
+    options = {name: list(single_process_options(job, name)) for name in job.shape.weight_formats(job.spec)}
+    return {name: _fastest(job, found) for name, found in options.items() if found}
+
+
+def most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
+    """Return the option with the most exact weights, of those that are not far slower than the fastest."""
+    least = min((option.seconds for option in options.values()), default=0)
+    on_cpu = job.spec.train.device == "cpu"  # whose times are not known
+    return next((one for one in options.values() if on_cpu or one.seconds <= MOST_SLOWDOWN * least), None)
+
+
+def single_process_options(job: JobProfile, weight_format: WeightFormat) -> Iterator[Option]:
+    """Yield the ways to run LoRA on one process that fit: for each storage and recomputation, ever more offloaded.
+
+    Offloading more allows a larger micro-batch, less recomputation, and copies that start further ahead.
     """
+    wanted = _wanted_tokens(job)
+    for storage, mode in product(job.shape.storages(weight_format), _recompute_modes(job)):
+        (whole,), times = estimate(job, Layout(), storage, mode), speed.block_times(job, Layout(), storage, mode)
+        sizes = offloadable_bytes(job, storage)
+        for layers in [(), *layer_choices(sizes, _host_room(job, storage, mode))]:
+            on_host = {layer: sizes[layer] for layer in layers}
+            stage = whole.offloading(list(on_host.values()))
+            if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest:
+                continue
+            tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
+            largest = _largest_micro_batch(job, Layout(), tokens)
+            if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
+                # The peak is at the loss, where less is spare than in the backward pass.
+                capacity = largest + int((job.usable_bytes - stage.peak(largest).total) // stage.token_bytes)
+            offloading = plan_offloading(job, whole, mode, on_host, largest) if layers else Offloading()
+            plan = Plan(storage, mode, tokens, capacity, int(stage.token_bytes), offloading)
+            yield (option := _option(job, Layout(), plan, [stage], times))
+            if layers and stage.optional_rate:  # spare memory may do more good by holding layers than activations
+                yield _option(job, Layout(), replace(plan, token_bytes=0), [stage], times)
+            if tokens >= wanted and not option.waiting and plan.spare_bytes(largest) >= stage.optional_rate * largest:
+                break
+
+
+def _fastest(job: JobProfile, options: list[Option]) -> Option:
+    """Return the fastest option or, of several that are as fast, the one that offloads least.
+
+    A micro-batch size that the spec fixes is kept, unless nothing makes room for it.
+    """
+    wanted = _wanted_tokens(job)
+    if job.spec.train.pack_tokens:
+        options = [option for option in options if option.plan.micro_batch_tokens >= wanted] or options
+    least = min(option.seconds for option in options)
+    tied = [one for one in options if one.seconds <= least * (_OFFLOADED_TIE if one.plan.offloaded else _TIE)]
+    return min(tied, key=lambda one: (-min(one.plan.micro_batch_tokens, wanted), one.plan.host_bytes))
+
+
+def _wanted_tokens(job: JobProfile) -> int:
+    """Return the size of a micro-batch on one process, if there is room for it."""
     spec, longest, step_tokens = job.spec, job.batches.longest, job.batches.most_tokens(1)
-    formats, modes = job.shape.weight_formats(spec), _recompute_modes(job)
-    smallest, sizes = formats[-1], offloadable_bytes(job, formats[-1])
-    offloads = list(_offload_choices(sizes, _HOST_SHARE * job.host_bytes))
     wanted = spec.train.pack_tokens or (CPU_MICRO_BATCH_TOKENS if spec.train.device == "cpu" else step_tokens)
-    wanted = max(longest, min(wanted, step_tokens)) if spec.data.packing else longest
-    workable = max(longest, min(wanted, _WORKABLE_MICRO_BATCH_TOKENS))
-    ample = max(longest, min(wanted, AMPLE_MICRO_BATCH_TOKENS))
-    estimated = cache(partial(estimate, job, Layout()))
+    return max(longest, min(wanted, step_tokens)) if spec.data.packing else longest
 
-    def memory(weight_format: WeightFormat, mode: Recompute, offloaded: tuple[int, ...] = ()) -> StageMemory:
-        return estimated(weight_format, mode)[0].offloading([sizes[layer] for layer in offloaded])
 
-    def candidates() -> Iterator[tuple[WeightFormat, Recompute, tuple[int, ...], int]]:
-        """Yield the best first, each with the smallest micro-batch that makes it worth taking."""
-        # Splitting a step costs more than selective recomputation, where a model has that, but less than full.
-        has_selective = len(modes) > 1 and memory(smallest, "selective").kept_rate > memory(smallest, "full").kept_rate
-        for weight_format in formats:
-            for mode in modes:
-                if weight_format == smallest and mode == "full" and len(modes) > 1:  # a few copies cost less
-                    yield from ((smallest, "selective", layers, ample) for layers in offloads)
-                yield weight_format, mode, (), ample if mode == "none" and has_selective else workable
-        yield from ((smallest, modes[-1], layers, ample) for layers in offloads)
-        yield from ((smallest, modes[-1], layers, longest) for layers in offloads[-1:])
-        for weight_format in formats:
-            for mode in modes:
-                yield weight_format, mode, (), wanted if mode == "none" and len(modes) > 1 else longest
+def _host_room(job: JobProfile, storage: Storage, mode: Recompute) -> float:
+    """Return the host memory for offloaded layers. Pinned memory cannot be paged out, so a reserve is left free."""
+    room = job.host_bytes - max(_HOST_RESERVE_SHARE * job.host_bytes, _LEAST_HOST_RESERVE)
+    if job.offloads_activations:  # PyTorch rounds each up to a power of two
+        (stage,) = estimate(replace(job, spec=job.spec.updated("train.offload=false")), Layout(), storage, mode)
+        room -= 2 * stage.kept_rate * min(_wanted_tokens(job), AMPLE_MICRO_BATCH_TOKENS)
+    return room
 
-    for weight_format, mode, offloaded, least in candidates():
-        if memory(weight_format, mode, offloaded).capacity(job.usable_bytes) < least:
-            continue
-        if spec.train.pack_tokens:  # which is worth more recomputation, but not less exact weights
-            later = modes[modes.index(mode) :]
-            roomy = (one for one in later if memory(weight_format, one, offloaded).capacity(job.usable_bytes) >= wanted)
-            mode = next(roomy, mode)
-        stage = memory(weight_format, mode, offloaded)
-        capacity = stage.capacity(job.usable_bytes)
-        tokens = spec.train.pack_tokens or wanted if wanted <= capacity else capacity
-        largest = _largest_micro_batch(job, Layout(), tokens)
-        if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
-            # The peak is at the loss, where less is spare than in the backward pass.
-            capacity = largest + int((job.usable_bytes - stage.peak(largest).total) // stage.token_bytes)
-        on_host = sum(sizes[layer] for layer in offloaded)
-        return Plan(weight_format, mode, tokens, capacity, int(stage.token_bytes), offloaded, on_host)
 
-    offloaded = offloads[-1] if offloads else ()
-    stage = memory(smallest, modes[-1], offloaded)
-    host = ""
-    if job.host_bytes and len(offloaded) < len(sizes):
+def explain_single_process_shortfall(job: JobProfile) -> str:
+    spec, longest, mode = job.spec, job.batches.longest, _recompute_modes(job)[-1]
+    weight_format = job.shape.weight_formats(spec)[-1]
+    storage = job.shape.storages(weight_format)[-1]
+    sizes, host = offloadable_bytes(job, storage), ""
+    *_, layers = (), *layer_choices(sizes, _host_room(job, storage, mode))
+    stage = estimate(job, Layout(), storage, mode)[0].offloading([sizes[layer] for layer in layers])
+    if job.host_bytes and len(layers) < len(sizes):
         host = (
-            f"The host's {job.host_bytes / GIB:.1f} GiB of free memory can hold only {len(offloaded)} of its layers; "
+            f"The host's {job.host_bytes / GIB:.1f} GiB of free memory can hold only {len(layers)} of its layers; "
             "with more, more would be offloaded. "
         )
-    raise SpecError(
-        f"This job does not fit: with model.weights={smallest} it needs {stage.fixed / GIB:.1f} GiB for weights, "
+    return (
+        f"This job does not fit: with model.weights={weight_format} it needs {stage.fixed / GIB:.1f} GiB for weights, "
         f"adapters and optimizer, and at least {(stage.peak(longest).total - stage.fixed) / GIB:.1f} GiB for its "
         f"longest row ({longest:,} tokens), but the {spec.train.device} device has {job.usable_bytes / GIB:.1f} GiB "
         f"to use. {host}{_single_process_remedy(spec)}{job.objective.memory_advice}"
     )
-
-
-def _offload_choices(sizes: Sequence[int], host_bytes: float) -> Iterator[tuple[int, ...]]:
-    """Yield ever more layers to offload. The largest go first, evenly spaced, so those between hide their copies."""
-    taken: list[int] = []
-    for size in sorted(set(sizes), reverse=True):
-        alike = [layer for layer, other in enumerate(sizes) if other == size]
-        for count in range(1, len(alike) + 1):
-            layers = sorted([*taken, *(alike[turn * len(alike) // count] for turn in range(count))])
-            if sum(sizes[layer] for layer in layers) > host_bytes:
-                return
-            if len(layers) > 2:  # two would only fill their two buffers on the GPU
-                yield tuple(layers)
-        taken += alike
 
 
 def _single_process_remedy(spec: Spec) -> str:
@@ -222,7 +248,7 @@ def _fitting(job: JobProfile, layout: Layout, weight_format: WeightFormat) -> It
         if sizes := _micro_batch_sizes(job, layout, stages, capacity):
             # Each micro-batch in flight spends what is spare.
             token_bytes = int(min(stage.token_bytes / stage.in_flight for stage in stages))
-            times = speed.stage_times(job, layout, weight_format, mode)
+            times = speed.block_times(job, layout, weight_format, mode)
             for size in sizes:
                 yield _option(job, layout, Plan(weight_format, mode, size, capacity, token_bytes), stages, times)
 
@@ -244,14 +270,24 @@ def _micro_batch_sizes(job: JobProfile, layout: Layout, stages: list[StageMemory
 
 
 def _option(
-    job: JobProfile, layout: Layout, plan: Plan, stages: list[StageMemory], times: list[speed.StageTime]
+    job: JobProfile, layout: Layout, plan: Plan, stages: list[StageMemory], times: Mapping[Block, speed.StageTime]
 ) -> Option:
-    tokens = _largest_micro_batch(job, layout, plan.micro_batch_tokens)
-    worst = max(stages, key=lambda stage: stage.peak(tokens, plan.spare_bytes(tokens)).total)
+    """Estimate the memory and the time of one plan."""
+    largest = _largest_micro_batch(job, layout, plan.micro_batch_tokens)
+    worst = max(stages, key=lambda stage: stage.peak(largest, plan.spare_bytes(largest)).total)
+    peak = worst.peak(largest, plan.spare_bytes(largest))
+
     limit = plan.micro_batch_tokens if job.spec.data.packing else 1
-    supervised = speed.step_seconds(job, layout, times, limit, plan.host_bytes)
+    count, tokens = speed.typical_micro_batches(job, layout, limit)
+    spare, waiting = plan.spare_bytes(round(tokens)), 0.0
+    if plan.offloaded:
+        waiting = count * speed.offloading_seconds(job, times, plan.offloading, tokens, spare)
+        beyond_two = plan.host_bytes - 2 * max(plan.offloading.sizes)  # these fill whatever memory is left
+        peak = replace(peak, buffers=peak.buffers + max(0, min(beyond_two, job.usable_bytes - peak.total)))
+    kept = speed.optional_share(spare, worst.optional_rate * tokens)
+    supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)
-    return Option(layout, plan, worst.peak(tokens, plan.spare_bytes(tokens)), worst.skew_rate * tokens, seconds)
+    return Option(layout, plan, peak, worst.skew_rate * largest, seconds, waiting)
 
 
 def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:

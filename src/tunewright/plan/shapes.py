@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, get_args
 
 from tunewright.config.matrix_names import matches, matmul_format
 from tunewright.config.spec import FullSpec, Matmul, Recompute, Spec, WeightFormat
 from tunewright.plan.layout import Layout, ShardingRules
 
 Role = Literal["layer", "embeddings", "head", "mtp_input", "tower", "projector"]
-BITS: dict[WeightFormat, float] = {"bf16": 16, "fp8": 8, "nvfp4": 4.5}
+Storage = Literal["bf16", "compressed", "fp8", "nvfp4"]  # to the user, BF16 that is compressed is still "bf16"
+BITS: dict[Storage, float] = {"bf16": 16, "compressed": 11.43, "fp8": 8, "nvfp4": 4.5}  # as on Granite's experts
 EXPERT_CHUNK_TOKENS = 32768  # with recomputation, trained experts take a longer micro-batch in chunks of this size
 PATCHES_PER_TOKEN = 4
 
@@ -291,10 +292,10 @@ class ModelShape:
     stored: WeightFormat = "bf16"  # how the checkpoint holds the quantizable matrices
     sharding: ShardingRules | None = None  # without rules, only FSDP2 can spread the model
     fused: bool = True  # whether it runs on our kernels
-    can_offload: bool = False  # whether frozen layers can stay in host memory
+    can_offload: bool = False  # whether frozen layers can be compressed, and can stay in host memory
     has_hidden_dropout: bool = True
     has_attention_dropout: bool = False
-    measured: Mapping[WeightFormat, WeightSizes] = field(default_factory=dict)  # exact sizes, from the checkpoint
+    measured: Mapping[Storage, WeightSizes] = field(default_factory=dict)  # exact sizes, from the checkpoint
 
     @property
     def has_mtp(self) -> bool:
@@ -339,7 +340,12 @@ class ModelShape:
             return [spec.model.weights]
         if not any(matrix.quantizable for matrix in self.matrices):
             return [self.stored]
-        return [name for name, bits in BITS.items() if bits <= BITS[self.stored]]
+        return [name for name in get_args(WeightFormat) if BITS[name] <= BITS[self.stored]]
+
+    def storages(self, weight_format: WeightFormat) -> list[Storage]:
+        """Return the ways in which one process can hold frozen weights of this format, the simplest first."""
+        compressible = weight_format == self.stored == "bf16" and self.can_offload
+        return [weight_format, "compressed"] if compressible else [weight_format]
 
     def stages(self, counts: tuple[int, ...] | None) -> list[Counter[Block]]:
         """Return the blocks of each pipeline stage, given each stage's number of layers."""

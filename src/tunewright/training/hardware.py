@@ -4,8 +4,10 @@ import gc
 import os
 import platform
 import shutil
+import statistics
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from tunewright.launch.kubernetes.settings import NEEDS_GPU
 from tunewright.plan import validate
 from tunewright.plan.memory import GIB
 
+_COPIED_BYTES, _COPIES = 2**27, 15
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -31,6 +35,7 @@ class Resources:
     host_bytes: int  # to which layers could be offloaded
     gpu: str
     per_node: int  # processes
+    host_gbs: float | None = None  # the measured rate of copies to the GPU, where layers could be offloaded
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -117,7 +122,20 @@ def resources(device: torch.device, memory_gib: float | None, world: World) -> R
     free = free_bytes(device, memory_gib)
     own = [min(free, host_share(world)) if _shares_memory(device) else free, host_bytes(device) // world.local_size]
     device_bytes, host = map(min, zip(*world.gather(own), strict=True))
-    return Resources(device_bytes, host, *world.gather([describe(device), world.local_size])[0])
+    gpu, per_node = world.gather([describe(device), world.local_size])[0]
+    return Resources(device_bytes, host, gpu, per_node, copy_rate(device) if host and world.size == 1 else None)
+
+
+def copy_rate(device: torch.device) -> float:
+    """Measure the GB/s at which pinned host memory is copied to the GPU. It differs between hosts with the same GPU."""
+    host = torch.zeros(_COPIED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+    copy, seconds = torch.empty_like(host, device=device), []
+    for _ in range(_COPIES):
+        torch.cuda.synchronize(device)
+        started = time.perf_counter()
+        copy.copy_(host)
+        seconds.append(time.perf_counter() - started)
+    return round(_COPIED_BYTES / statistics.median(seconds) / 1e9, 1)
 
 
 def describe(device: torch.device) -> str:

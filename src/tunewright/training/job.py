@@ -72,7 +72,7 @@ def _prepare_or_resume(spec: Spec, run: Run, world: World) -> tuple[PreparedJob,
 
 def _load_and_train(job: PreparedJob, checkpointer: Checkpointer, today: date) -> None:
     spec, data, run, world = job.spec, job.data, checkpointer.run, checkpointer.world
-    size = job.model.weight_bytes(job.plan.weight_format, getattr(torch, spec.train.dtype)) / GIB
+    size = job.model.weight_bytes(job.plan.storage, getattr(torch, spec.train.dtype)) / GIB
     over = f", over {world.size} processes" if world.size > 1 else ""
     _log.info(f"Loading {size:.1f} GiB on {hardware.describe(job.device)}{over}.")
     parallel = parallelize(job.model, spec, job.plan, job.parts, job.device, world)
@@ -124,7 +124,10 @@ def _start_fields(job: PreparedJob, parallel: ParallelModel, world: World) -> di
         "adapted_layers": lora.count_layers(targets),
         "device": hardware.describe(job.device),
         "storage": job.spec.model.weights,
+        "compressed": job.plan.storage == "compressed",
         "streamed_layers": len(job.plan.offloaded),
+        "host_gib": round(job.model.host_bytes / GIB, 2),
+        "host_gbs": job.profile.gpu.host_gbs if job.profile.host_bytes and world.size == 1 else None,
         "rows": rows,
         "steps": total_steps(rows, job.spec.train),
         "data": [_summary(report) for report in job.reports],

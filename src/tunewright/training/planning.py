@@ -37,14 +37,18 @@ _MOST_ROWS = 100_000  # in a step, since the planner assigns each one to a rank
 _STEPS_PLANNED = 10_000  # a longer step after these is merely split
 
 
-def plan_training(spec: Spec, gpus: str, *, host_gib: float = 128) -> Forecast:
+def plan_training(spec: Spec, gpus: str, *, host_gib: float = 128, host_gbs: float | None = None) -> Forecast:
     """Say whether a job fits on `gpus`, such as "8xH100", and give its layout, memory, disk and hours.
 
-    No weight is read. `host_gib` is the free host memory to which a single GPU could offload layers.
+    No weight is read. `host_gib` is the free host memory to which a single GPU could offload layers, and
+    `host_gbs` is the GB/s at which they are copied back, if that is not the usual rate for the GPU.
     """
     count, gpu = read_gpus(gpus)
     if not 0 <= host_gib < 2**40:
         raise SpecError(f"The host's memory should be a number of GiB, 0 or more, not {host_gib}.")
+    if host_gbs is not None and not 0 < host_gbs < math.inf:
+        raise SpecError(f"The rate of copies from the host should be a number of GB/s above 0, not {host_gbs}.")
+    gpu = replace(gpu, host_gbs=host_gbs or gpu.host_gbs)
     processes = count or spec.parallel.processes
     spec = validated(spec, processes=processes).updated({"parallel.processes": processes})
     return forecast.forecast_from_config(spec, gpu, int(host_gib * GIB), _read_or_assume_data)
@@ -88,6 +92,7 @@ def profile_job(
     gpu = usual if spec.train.device == "cpu" else find_gpu(resources.gpu) or unknown_gpu(resources.gpu)
     if gpu.domain <= usual.domain:  # only a rack's NVLink reaches beyond a node
         gpu = replace(gpu, domain=resources.per_node)
+    gpu = replace(gpu, host_gbs=resources.host_gbs or gpu.host_gbs)
     shape = model.shape(spec).with_matmul_formats(spec)
     return JobProfile(spec, shape, batches, gpu, resources.device_bytes, resources.host_bytes, objective, resumes)
 
@@ -96,13 +101,10 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
     """Choose the job's layout and plan, or refuse it. Every process gets the same answer."""
     spec, requested = job.spec, requested_layout(job.spec, job.shape.sharding, note)
     if job.is_single_process_lora:
-        try:
-            return Layout(), search.plan_single_process(job)
-        except SpecError:
-            if not job.resumes:
-                raise
-        # What the run once chose no longer fits, and recomputing more changes no result.
-        return Layout(), search.plan_single_process(replace(job, spec=spec.updated({"train.recompute": "auto"})))
+        if job.resumes and not search.fastest_by_format(job):
+            # What the run once chose no longer fits, and recomputing more changes no result.
+            job = replace(job, spec=spec.updated({"train.recompute": "auto"}))
+        return Layout(), search.plan_single_process(job)
 
     if job.gpu.name not in GPUS:
         note(
@@ -119,22 +121,27 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
 
 
 def plan_generation(spec: Spec, model: Model, longest: int, device_bytes: int, host_bytes: int) -> Plan:
-    """Choose the most exact weights that leave room for a sequence of `longest` tokens, on one process.
+    """Choose the most exact weights that fit on the device beside a sequence of `longest` tokens.
 
-    The frozen model is estimated as if it trained with full recomputation, which is a safe bound.
+    Layers are offloaded only if no format fits. The frozen model is estimated as if it trained with full
+    recomputation, which is a safe bound.
     """
     _check_quantizable(spec, model)
     shape = model.shape(spec.updated("method=full")).as_frozen()
     spec = spec.updated("method=lora", "parallel.processes=1", "train.recompute=full", "train.offload=false")
     spec = spec.updated("train.matmul=bf16")  # generation never multiplies in FP8
+    job = JobProfile(spec, shape, BatchStats.alike(longest, 1, steps=1), GPUS["H100"], device_bytes)
+    for weight_format in shape.weight_formats(spec):
+        if option := next(search.single_process_options(job, weight_format), None):
+            return option.plan
 
-    def plan_for(sequences: int) -> Plan:
-        batches = BatchStats.alike(longest, sequences, steps=1)
-        return search.plan_single_process(JobProfile(spec, shape, batches, GPUS["H100"], device_bytes, host_bytes))
-
-    plan = plan_for(1)
     # With offloading every token waits for the copies, so it pays to make room for many sequences.
-    return plan_for(math.ceil(search.AMPLE_MICRO_BATCH_TOKENS / longest)) if plan.offloaded else plan
+    batches = BatchStats.alike(longest, math.ceil(search.AMPLE_MICRO_BATCH_TOKENS / longest), steps=1)
+    job = replace(job, batches=batches, host_bytes=host_bytes)
+    plans = [option.plan for option in search.single_process_options(job, weight_format)]
+    if not plans:
+        raise SpecError(search.explain_single_process_shortfall(job))
+    return min(plans, key=lambda plan: (-plan.micro_batch_tokens, plan.host_bytes))
 
 
 def _check_quantizable(spec: Spec, model: Model) -> None:
@@ -154,7 +161,7 @@ def suggest_smaller(job: JobProfile, resolved: Spec) -> str:
 def describe_offloading(plan: Plan, model: Model) -> str:
     return (
         f"{len(plan.offloaded)} of {model.layer_count} layers ({plan.host_bytes / GIB:.1f} GiB) are offloaded to host "
-        "memory, for lack of room on the GPU. That takes longer, and changes no result."
+        "memory, to make room on the GPU. That changes no result."
     )
 
 

@@ -23,6 +23,7 @@ from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
 from tunewright.models.base import Model, Part
 from tunewright.models.registry import open_model
+from tunewright.plan.forecast import explain_formats, format_choices
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import GIB
@@ -119,7 +120,8 @@ def prepare(
     allowed = planning.as_data_allows(spec, data)
     profile = planning.profile_job(allowed, model, batches, resources, objective, from_checkpoint)
     layout, plan = planning.plan_job(profile, note)
-    for text in _caveats(spec, model, plan):
+    formats = [] if from_checkpoint else format_choices(profile)  # a resumed run keeps its format
+    for text in chain(_caveats(spec, model, plan), explain_formats(formats, plan.weight_format)):
         note(text)
     spec = spec.updated(
         {"model.weights": plan.weight_format, "train.recompute": plan.recompute},

@@ -1,4 +1,4 @@
-"""Loading weights into a model that was built on the meta device, quantizing them as they arrive."""
+"""Loading weights into a model that was built on the meta device, compressing or quantizing them as they arrive."""
 
 import math
 from collections import Counter
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
+from tunewright.kernels import compression
 from tunewright.kernels.quantization import NVFP4_BLOCK
-from tunewright.weights.io import READERS, TensorInfo, WeightSource
+from tunewright.plan.shapes import BITS, Storage
+from tunewright.weights.io import READERS, Checkpoint, TensorInfo, WeightSource
 from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, Nvfp4Matrix, Region, StoredMatrix
 from tunewright.weights.offload import LayerOffloader
 
 _EXPERTS_AT_ONCE = 32
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 128, 4 * compression.BLOCK
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,21 @@ class WeightSpec:
             return "bf16"
         stored = {source.weight_format(name) for name in self.names}
         held = stored.pop() if len(stored) == 1 else "bf16"
-        if wanted and self.quantizable and FORMATS[wanted].BITS < FORMATS[held].BITS:
+        if wanted and self.quantizable and BITS[wanted] < BITS[held]:
             return wanted
         return held
 
-    def nbytes(self, source: WeightSource, wanted: WeightFormat | None) -> int:
-        """Return the weight's size once it is loaded."""
-        held, stored = self.weight_format(source, wanted), source.tensors[self.names[0]].dtype
-        bits = max(16, 8 * stored.itemsize) if held == "bf16" else FORMATS[held].BITS
+    def storage(self, source: WeightSource, wanted: Storage | None) -> Storage:
+        """Like `weight_format`, but "compressed" may be wanted too. Only quantizable weights in BF16 are compressed."""
+        if wanted != "compressed":
+            return self.weight_format(source, wanted)
+        is_bf16 = self.quantizable and all(source.tensors[name].dtype == torch.bfloat16 for name in self.names)
+        return "compressed" if is_bf16 else "bf16"
+
+    def nbytes(self, source: WeightSource, wanted: Storage | None, sizes: Mapping[Storage, float] = BITS) -> int:
+        """Return the weight's size once it is loaded, given each format's bits for a value."""
+        held, stored = self.storage(source, wanted), source.tensors[self.names[0]].dtype
+        bits = max(16, 8 * stored.itemsize) if held == "bf16" else sizes[held]
         return math.ceil(len(self.names) * math.prod(self.info.shape) * bits / 8)
 
 
@@ -104,6 +114,16 @@ def stored_format(weights: Iterable[WeightSpec], source: WeightSource) -> Weight
     return formats.most_common(1)[0][0] if formats else "bf16"
 
 
+def compressed_bits(weights: Iterable[WeightSpec], source: WeightSource) -> float:
+    """Estimate the bits that a compressed value takes, from the start of some tensors. Random weights are normal."""
+    names = [name for weight in weights if weight.storage(source, "compressed") != "bf16" for name in weight.names]
+    if not (names and isinstance(source, Checkpoint)):
+        return BITS["compressed"]
+    samples = [source.first_values(name, _SAMPLED_VALUES) for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
+    parts = (part for sample in samples for part in compression.compress(sample[None].bfloat16()))
+    return 8 * sum(part.nbytes for part in parts) / sum(map(len, samples))
+
+
 def verify_tensors(source: WeightSource, needed: Mapping[str, TensorInfo], optional: Mapping[str, TensorInfo]) -> None:
     """Refuse a source in which a tensor is missing, unexpected, or of the wrong shape or type."""
     found, known = source.dequantized_tensors(), {**optional, **needed}
@@ -132,19 +152,20 @@ def raise_on_mismatch(missing: Collection[str], extra: Collection[str], misshape
 def load_weights(
     weights: Iterable[WeightSpec],
     source: WeightSource,
-    wanted: WeightFormat | None,
+    wanted: Storage | None,
     dtype: torch.dtype,
     device: torch.device,
     offloaded: Sequence[Sequence[WeightSpec]] = (),
-) -> None:
+) -> LayerOffloader | None:
     """Read each weight from the source, convert it to its format, and put it in the model.
 
     Tensors keep their stored dtype, except that a matrix is never held in a wider one than `dtype`, in which it is
-    used. `offloaded` lists the matrices that stay in host memory, layer by layer in the order of their use.
+    used. `offloaded` lists the matrices that stay in host memory, layer by layer in the order of their use. If there
+    are any, their offloader is returned.
     """
 
     def read(weight: WeightSpec) -> StoredMatrix:
-        kind = FORMATS[weight.weight_format(source, wanted)]
+        kind = FORMATS[weight.storage(source, wanted)]
         if weight.stacked:
             return read_stack(weight.names, source, kind, dtype, device)
         return convert(source.matrix(weight.names[0], device), kind, dtype, weight.names[0])
@@ -161,23 +182,22 @@ def load_weights(
             setattr(weight.owner, weight.attribute, nn.Parameter(tensor, requires_grad=False))
         elif weight not in on_host:
             setattr(weight.owner, weight.attribute, read(weight))
+    return offloader if offloaded else None
 
 
 def read_stack(
     names: tuple[str, ...], source: WeightSource, kind: type[StoredMatrix], dtype: torch.dtype, device: torch.device
 ) -> StoredMatrix:
     """Read a stack of experts. They are converted a few at a time, so the whole stack never exists dequantized."""
-    whole: list[Tensor] = []
     same_dtype = len({source.tensors[name].dtype for name in names}) == 1
-    for start in range(0, len(names), _EXPERTS_AT_ONCE):
+
+    def read_some(start: int) -> StoredMatrix:
         experts = source.matrices(names[start : start + _EXPERTS_AT_ONCE], device)
         experts = experts if same_dtype else [DenseMatrix(expert.dense(dtype)) for expert in experts]
         stack = type(experts[0])(*map(torch.stack, zip(*(expert.parts for expert in experts), strict=True)))
-        parts = convert(stack, kind, dtype, names[start]).parts
-        whole = whole or [part.new_empty(len(names), *part.shape[1:]) for part in parts]
-        for target, part in zip(whole, parts, strict=True):
-            target[start : start + len(part)] = part
-    return kind(*whole)
+        return convert(stack, kind, dtype, names[start])
+
+    return kind.joined(map(read_some, range(0, len(names), _EXPERTS_AT_ONCE)), len(names))
 
 
 def read_region(weight: WeightSpec, source: WeightSource, device: torch.device, region: Region) -> Tensor:

@@ -1,12 +1,12 @@
 """`Matrix`, through which a layer uses its weight in any format, and `ShardSpec`, the part of a tensor on one rank.
 
-Model code is the same for BF16, FP8 and NVFP4 weights. Frozen weights are dequantized again in the backward pass, so a
-BF16 copy is never kept.
+Model code is the same for BF16, compressed BF16, FP8 and NVFP4 weights. Frozen weights are decompressed or dequantized
+again in the backward pass, so a BF16 copy is never kept.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, product
@@ -15,11 +15,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from tunewright.config.spec import Matmul, WeightFormat
+from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
+from tunewright.kernels.compression import Compressed, compress, decompress
 from tunewright.kernels.matmul import grouped_matmul, low_precision_matmuls, nvfp4_matmul, weight_gradient
 from tunewright.kernels.quantization import Fp8Tensor
+from tunewright.plan.shapes import Storage
 
 Region = tuple[slice, ...]  # a rectangular part of a tensor, with a start and a stop on every axis
 
@@ -140,15 +142,25 @@ class Matrix(nn.Module, ABC):
 
 
 class StoredMatrix(Matrix):
-    """A matrix in one of the weight formats that a checkpoint can store."""
+    """A matrix in one of the weight formats."""
 
     SUFFIXES: ClassVar[tuple[str, ...]]  # what a checkpoint adds to the weight's name for each part
-    BITS: ClassVar[float]  # for each weight
 
     @classmethod
     @abstractmethod
     def of(cls, dense: Tensor) -> Self:
         """Convert an ordinary tensor to this format."""
+
+    @classmethod
+    def joined(cls, stacks: Iterable["StoredMatrix"], experts: int) -> Self:
+        """Join stacks of this format into one of so many experts. Each is copied as it arrives, and can be freed."""
+        whole, start = list[Tensor](), 0
+        for stack in stacks:
+            whole = whole or [part.new_empty(experts, *part.shape[1:]) for part in stack.parts]
+            for target, part in zip(whole, stack.parts, strict=True):
+                target[start : start + len(part)] = part
+            start += stack.shape[0]
+        return cls(*whole)
 
     def shard(self, spec: ShardSpec) -> Self:
         """Return a shard of a single matrix. Columns that share a byte or a scale must stay together."""
@@ -167,7 +179,6 @@ class DenseMatrix(StoredMatrix):
     """An unquantized weight, in any floating-point dtype."""
 
     SUFFIXES = ("",)
-    BITS = 16
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
@@ -184,11 +195,34 @@ class DenseMatrix(StoredMatrix):
         return quantization.matrix_scale(self.parts[0])
 
 
+class CompressedMatrix(StoredMatrix):
+    """A BF16 weight that is compressed without loss. It gives the same bits as a `DenseMatrix` in every use."""
+
+    @classmethod
+    def of(cls, dense: Tensor) -> Self:
+        return cls(*compress(dense))
+
+    @classmethod
+    def joined(cls, stacks: Iterable[StoredMatrix], experts: int) -> Self:
+        """The number of outliers is known only after the last stack."""
+        return cls(*map(torch.cat, zip(*(stack.parts for stack in stacks), strict=True)))
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return decompress(Compressed(*self.parts)).to(dtype)
+
+    def operand(self, transposed: bool) -> Fp8Tensor:
+        scale = self._scale
+        return quantization.as_fp8_operand(self.dense(torch.bfloat16), None, scale, transposed)
+
+    @cached_property
+    def _scale(self) -> Tensor:
+        return quantization.matrix_scale(self.dense(torch.bfloat16))
+
+
 class Fp8Matrix(StoredMatrix):
     """E4M3 values, with one scale for each matrix."""
 
     SUFFIXES = ("", "_scale")
-    BITS = 8
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
@@ -207,7 +241,6 @@ class Nvfp4Matrix(StoredMatrix):
     """4-bit codes, with a scale for each block of 16 and another for each matrix."""
 
     SUFFIXES = ("", "_scale", "_scale_2")
-    BITS = 4.5
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
@@ -233,7 +266,12 @@ class Nvfp4Matrix(StoredMatrix):
         return (*others, 2 * pairs)
 
 
-FORMATS: dict[WeightFormat, type[StoredMatrix]] = {"bf16": DenseMatrix, "fp8": Fp8Matrix, "nvfp4": Nvfp4Matrix}
+FORMATS: dict[Storage, type[StoredMatrix]] = {
+    "bf16": DenseMatrix,
+    "compressed": CompressedMatrix,
+    "fp8": Fp8Matrix,
+    "nvfp4": Nvfp4Matrix,
+}
 
 
 class _Matmul(torch.autograd.Function):

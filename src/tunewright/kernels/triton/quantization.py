@@ -1,6 +1,6 @@
-"""Kernels that dequantize FP8 and NVFP4 weights, and that make the operands of FP8 matmuls.
+"""Kernels that decompress BF16 weights, dequantize FP8 and NVFP4 ones, and make the operands of FP8 matmuls.
 
-Both formats are decoded through the bits of a float16, so only FP8 matmuls need a GPU with FP8 instructions.
+FP8 and NVFP4 are decoded through the bits of a float16, so only FP8 matmuls need a GPU with FP8 instructions.
 """
 
 import torch
@@ -9,12 +9,24 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from tunewright.kernels import compression
+from tunewright.kernels.compression import Compressed
 from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, NVFP4_UNIT, Fp8Tensor
 from tunewright.kernels.triton.tiles import block, with_dense_rows
 
 _VALUES = 4096  # for each program
 _SIDE = 128  # of a tile that is transposed
 _MAX, _MIN_SCALE, UNIT = tl.constexpr(E4M3_MAX), tl.constexpr(MIN_SCALE), tl.constexpr(NVFP4_UNIT)
+
+
+def decompress(matrix: Compressed) -> Tensor:
+    low, high, signs, bases, counts, outliers = matrix
+    out, ends = torch.empty_like(low, dtype=torch.int16), counts.flatten().cumsum(0, dtype=torch.int32)
+    blocks, size = bases.shape[-1], low.shape[-2] * low.shape[-1]
+    _decompress[blocks, bases.numel() // blocks](
+        low, high, signs, bases, counts, ends, outliers, out, size, compression.BLOCK
+    )
+    return out.view(torch.bfloat16)
 
 
 def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,6 +62,28 @@ def scale_rows(x: Tensor) -> Fp8Tensor:
     warps = min(max(size // 1024, 4), 32)
     _scale_rows[(len(x),)](x, out.values, out.scales, x.stride(0), x.shape[1], size, num_warps=warps)
     return out
+
+
+@triton.jit
+def _decompress(
+    lows: tensor, highs: tensor, signs: tensor, bases: tensor, counts: tensor, ends: tensor, outliers: tensor,
+    outs: tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Decode one block as if it had no outliers, and then write those over it while it is still in the cache."""
+    matrix, number = tl.program_id(1).to(tl.int64), tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    end = tl.load(ends + number)
+    start = end - tl.load(counts + number)
+    eights, fields = (tl.program_id(0) * (BLOCK // 8) + tl.arange(0, BLOCK // 8))[:, None], tl.arange(0, 8)[None, :]
+    places, packed = eights * 8 + fields, matrix * ((SIZE + 7) // 8) + eights
+    low = tl.load(lows + matrix * SIZE + places, mask=places < SIZE, other=0).to(tl.int32)
+    high = tl.load(highs + packed, mask=eights * 8 < SIZE, other=0).to(tl.int32) << 8 >> 2 * fields & 0x300
+    sign = tl.load(signs + packed, mask=eights * 8 < SIZE, other=0).to(tl.int32) << 15 >> fields & 0x8000
+    tl.store(outs + matrix * SIZE + places, ((sign | high | low) + tl.load(bases + number)).to(tl.int16), places < SIZE)
+    tl.debug_barrier()
+    for first in range(start, end, 128):
+        listed = first + tl.arange(0, 128)
+        outlier = tl.load(outliers + listed, mask=listed < end, other=0)
+        tl.store(outs + matrix * SIZE + tl.program_id(0) * BLOCK + (outlier >> 16), outlier.to(tl.int16), listed < end)
 
 
 @triton.jit

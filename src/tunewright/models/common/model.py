@@ -1,20 +1,20 @@
 """`PackedModel`: a language model made of our own layers, which runs packed sequences without padding.
 
-A family that subclasses it gets LoRA, quantized and offloaded weights, recomputation, FSDP2 and generation.
+A family that subclasses it gets LoRA, every weight format, offloading, recomputation, FSDP2 and generation.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from tunewright.config.spec import Spec, WeightFormat
+from tunewright.config.spec import Spec
 from tunewright.data.packing import MicroBatch, pack_by_length
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.matmul import has_fast_matmul
@@ -25,12 +25,12 @@ from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
-from tunewright.plan.shapes import BITS, ModelShape, WeightSizes, interned
+from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes, interned
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, WeightSource
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import Matrix
-from tunewright.weights.offload import OffloadedMatrix
+from tunewright.weights.offload import LayerOffloader
 
 _MOST_FINISHED = 0.5  # of the sequences in the cache. Dropping them copies it, so many are dropped at a time.
 
@@ -45,11 +45,14 @@ class PackedModel(Model):
         self.backbone = backbone
         self.lm_head = Linear(self.width, self.vocabulary)
         self.new_context: Callable[..., ForwardContext] = ForwardContext
+        self._offloader: LayerOffloader | None = None
 
     # Running it
 
     def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
         spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
+        if self._offloader:
+            self._offloader.start_pass(self.offloading.budgets(len(batch.ids), spare_bytes) if self.spare_bytes else ())
         context = self.new_context(
             SequenceBoundaries(batch.lengths, self.device),
             batch.tokens,
@@ -152,9 +155,8 @@ class PackedModel(Model):
         layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
         stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
         stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
-        offloads = any(isinstance(layer.weight, OffloadedMatrix) for layer in layers)
         fast = self.device.type == "cuda" and is_fast(self.backbone.embeddings.weight, self.dtype)
-        return fast and all(map(has_fast_matmul, stacks)) and not offloads
+        return fast and all(map(has_fast_matmul, stacks)) and not self._offloader
 
     # Its parts
 
@@ -198,16 +200,25 @@ class PackedModel(Model):
         shape = self.family.shape(spec, self.stored_format(), str).as_trained(spec)
         weights, layers = self.weight_specs(), self._matrices_by_layer()
 
-        def measure(weight_format: WeightFormat) -> WeightSizes:
-            sizes = {weight: weight.nbytes(self.source, weight_format) for weight in weights}
+        def measure(storage: Storage) -> WeightSizes:
+            sizes = {weight: weight.nbytes(self.source, storage, self._bits) for weight in weights}
             return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
 
         return replace(shape, measured={name: measure(name) for name in BITS})
 
-    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
         weights = self.weight_specs()
         largest = max(math.prod(weight.shape) for weight in weights)
-        return sum(weight.nbytes(self.source, weight_format) for weight in weights) + largest * dtype.itemsize
+        return sum(weight.nbytes(self.source, storage, self._bits) for weight in weights) + largest * dtype.itemsize
+
+    @property
+    def host_bytes(self) -> int:
+        return self._offloader.host_bytes if self._offloader else 0
+
+    @cached_property
+    def _bits(self) -> dict[Storage, float]:
+        """Each format's bits for a value. How well BF16 compresses depends on the checkpoint."""
+        return BITS | {"compressed": loading.compressed_bits(self.weight_specs(), self.source)}
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return inference_token_bytes(self.family.shape(Spec(), "bf16", str), dtype.itemsize)
@@ -235,13 +246,13 @@ class PackedModel(Model):
 
     def load(
         self,
-        weight_format: WeightFormat | None,
+        storage: Storage | None,
         dtype: torch.dtype,
         device: torch.device,
         offloaded: Sequence[int] = (),
     ) -> None:
         layers = [matrices for number, matrices in enumerate(self._matrices_by_layer()) if number in offloaded]
-        loading.load_weights(self.weight_specs(), self.source, weight_format, dtype, device, layers)
+        self._offloader = loading.load_weights(self.weight_specs(), self.source, storage, dtype, device, layers)
         self.dtype, self.device = dtype, device
 
     def _matrices_by_layer(self) -> list[list[WeightSpec]]:

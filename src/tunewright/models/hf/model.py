@@ -32,7 +32,17 @@ from tunewright.models.hf.family import TAKES_DROPOUT, transformer_shape
 from tunewright.models.hf.loading import as_stored, find_parts, has_own_head, load_pretrained, stored_name
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
-from tunewright.plan.shapes import BITS, Block, MatrixShape, ModelShape, Role, VisionBlock, WeightSizes, may_learn
+from tunewright.plan.shapes import (
+    BITS,
+    Block,
+    MatrixShape,
+    ModelShape,
+    Role,
+    Storage,
+    VisionBlock,
+    WeightSizes,
+    may_learn,
+)
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 from tunewright.weights.loading import WeightSpec
@@ -132,10 +142,10 @@ class TransformersModel(Model):
     def stored_format(self) -> WeightFormat:
         return "bf16" if self._pretrained else super().stored_format()
 
-    def weight_bytes(self, weight_format: WeightFormat | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
         if self._pretrained:  # quantizing comes after loading, so it does not lower the peak
             return self._values * dtype.itemsize
-        return sum(weight.nbytes(self.source, weight_format) for weight in self.weight_specs()) * dtype.itemsize // 2
+        return sum(weight.nbytes(self.source, storage) for weight in self.weight_specs()) * dtype.itemsize // 2
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return inference_token_bytes(self.measured_shape(Spec(method="full")), dtype.itemsize)
@@ -193,7 +203,7 @@ class TransformersModel(Model):
 
     def load(
         self,
-        weight_format: WeightFormat | None,
+        storage: Storage | None,
         dtype: torch.dtype,
         device: torch.device,
         offloaded: Sequence[int] = (),
@@ -201,7 +211,7 @@ class TransformersModel(Model):
         self.dtype, self._weight_dtype, self.device = dtype, dtype, device
         if self._pretrained is None:
             self._rebuild(dtype)
-            loading.load_weights(self.weight_specs(), self.source, weight_format, dtype, device)
+            loading.load_weights(self.weight_specs(), self.source, storage, dtype, device)
             for weight in self.weight_specs():
                 if isinstance(weight.content, Tensor):
                     weight.content.data = weight.content.data.to(dtype)
@@ -212,7 +222,7 @@ class TransformersModel(Model):
             weights = {target.name: layer.get_parameter("weight") for target, layer in self.lora_targets().items()}
             self._renamed = {path: stored_name(self._pretrained, path, weight) for path, weight in weights.items()}
         self.net.requires_grad_(False).eval()
-        self._quantize(weight_format)
+        self._quantize(storage)
         self.check_loaded()
         if self._fused:
             fused.fuse(self.net)
@@ -358,14 +368,14 @@ class TransformersModel(Model):
         language = {target: layer for target, layer in self.lora_targets().items() if target.part == "language"}
         return {target: layer for target, layer in language.items() if target.kind == "mlp" and target.default}
 
-    def _quantize(self, weight_format: WeightFormat | None) -> None:
+    def _quantize(self, storage: Storage | None) -> None:
         """Put our own layers in place of the MLPs', and quantize their weights if those have loaded."""
         for target, layer in self._mlp_targets().items():
-            if isinstance(layer, nn.Linear) and weight_format not in (None, "bf16"):
+            if isinstance(layer, nn.Linear) and storage not in (None, "bf16"):
                 quantized = self._replace(target)
                 if not layer.weight.is_meta:
                     dense = DenseMatrix(layer.weight.data)
-                    quantized.weight = loading.convert(dense, FORMATS[weight_format], self.dtype, target.name)
+                    quantized.weight = loading.convert(dense, FORMATS[storage], self.dtype, target.name)
                     quantized.bias = layer.bias
 
     def _replace(self, target: LoraTarget) -> Linear:

@@ -179,8 +179,9 @@ class Distillation(Objective):
 
     def step_seconds(self, job: JobProfile, layout: Layout, micro_batch_tokens: int, supervised: float) -> float:
         job, layout = self._job(job), self._layout(layout)
-        stages = speed.stage_times(job, layout, self._weight_format(job.spec), "none")
-        return supervised + _FORWARD_SHARE * speed.step_seconds(job, layout, stages, micro_batch_tokens)
+        stages = speed.stage_times(job, layout, speed.block_times(job, layout, self._weight_format(job.spec), "none"))
+        micro_batches = speed.typical_micro_batches(job, layout, micro_batch_tokens)
+        return supervised + _FORWARD_SHARE * speed.step_seconds(stages, *micro_batches)
 
     def disk_bytes(self) -> dict[str, float]:
         return {"teacher": self._shape.stored_bytes}
