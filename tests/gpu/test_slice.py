@@ -65,6 +65,8 @@ def ours(folder, dtype, streamed=(), storage=None):
     model = open_model(folder, tiny.spec_for(folder, "", "train.mtp_weight=0"), CUDA)
     model.load(storage, dtype, CUDA, streamed)
     model.recompute = "selective"
+    if streamed:
+        model.offloading = tiny.LENDING
     return model, tiny.adapt(model, *SETTINGS, "lora.projector=true")
 
 

@@ -24,6 +24,37 @@ def loaded(folder, storage, recompute, streamed):
     return model
 
 
+@pytest.fixture
+def copies(monkeypatch):
+    """The layers that are copied to the device, in order."""
+    copy, made = LayerOffloader._copy, []
+    monkeypatch.setattr(LayerOffloader, "_copy", lambda self, *given: made.append(given[0]) or copy(self, *given))
+    return made
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_lending_buffers_changes_no_bit_and_saves_copies(checkpoint, image_file, recompute, copies, monkeypatch):
+    folder, lend, lent = checkpoint("vision", torch.bfloat16), LayerOffloader._lend, []
+
+    def record(offloader):
+        alias = lend(offloader)
+        lent.append(alias is not None)
+        return alias
+
+    monkeypatch.setattr(LayerOffloader, "_lend", record)
+    examples, pack = tiny.packer(folder, image_file)
+    batches, found = [pack(examples[:1]), pack(examples[1:2])] * 2, []
+    for layers in ((), (0, 1, 2, 3, 4)):
+        model = loaded(folder, "compressed" if layers else "bf16", recompute, layers)
+        if layers:
+            model.offloading = tiny.LENDING
+        adapters = tiny.adapt(model, "lora.projector=true")
+        found.append((run_batch(model, batches, 0.3, 2).loss, tiny.gradients(adapters)))
+    torch.testing.assert_close(found[1], found[0], rtol=0, atol=0)
+    assert sum(lent) == 2 * len(batches)
+    assert len(copies) <= 4 + 5 * len(batches)  # with two buffers, each micro-batch would copy six layers
+
+
 @pytest.mark.parametrize(
     ("name", "storage", "recompute", "fp8_matmuls"),
     [

@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import tokenizers
@@ -264,3 +265,7 @@ def register_toys(*_):
     """The one line of registration that each needs."""
     OBJECTIVES["smoothed"] = "support.toy_objective:LabelSmoothing"
     FAMILIES["toy"] = "support.toy_family:ToyFamily"
+
+
+# In place of a plan's `Offloading`, for five offloaded layers of any size
+LENDING = SimpleNamespace(buffers=4, lent=lambda tokens, spare_bytes: [0, 0, 1, 2, 2])

@@ -15,7 +15,7 @@ from typing import Self
 from tunewright.config.spec import Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.offloading import Offloading
+from tunewright.plan.offloading import LEAST_BUFFERS, LENT_SHARE
 from tunewright.plan.shapes import (
     BITS,
     EXPERT_CHUNK_TOKENS,
@@ -103,9 +103,10 @@ class StageMemory:
         )
         return int(min(left / rate if rate > 0 else math.inf if left >= 0 else 0 for left, rate in limits))
 
-    def offloading(self, sizes: Sequence[int]) -> Self:
-        """Return the memory when layers of these sizes stay on the host, and two of them are on the GPU at a time."""
-        return replace(self, weights=self.weights - sum(sizes), buffers=self.buffers + 2 * max(sizes, default=0))
+    def offloading(self, sizes: Sequence[int], buffers: int = LEAST_BUFFERS) -> Self:
+        """Return the memory when layers of these sizes stay on the host. What buffers lend counts as activations."""
+        unlent = max(sizes, default=0) * (buffers - LENT_SHARE * (buffers - LEAST_BUFFERS))
+        return replace(self, weights=self.weights - sum(sizes), buffers=self.buffers + unlent)
 
 
 @dataclass
@@ -161,25 +162,15 @@ def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
     return [int(sum(map(size, layer.matrices))) for layer in job.shape.layers] if job.shape.can_offload else []
 
 
-def plan_offloading(
-    job: JobProfile, stage: StageMemory, mode: Recompute, sizes: Mapping[int, int], tokens: int
-) -> Offloading:
-    """Say how these layers, given with their sizes, share the GPU with micro-batches of up to so many tokens.
-
-    `stage` is the memory with nothing offloaded. Only the memory for kept activations is shared, so that the rest is
-    free for whatever runs between two passes.
-    """
+def rates_by_layer(job: JobProfile, stage: StageMemory, mode: Recompute) -> tuple[list[float], list[float]]:
+    """On one process, return how much of `kept_rate` and of `optional_rate` is in use once each layer has run."""
     each = {block: block.activations(job.spec, Layout(), job.batches.longest) for block in job.shape.blocks}
     before = sum(each[block].kept(mode) for block in job.shape.first)
-    kept = list(accumulate((each[layer].kept(mode) for layer in job.shape.layers), initial=before))
-    optional = list(accumulate((each[layer].optional for layer in job.shape.layers), initial=0))
-    ends = [layer + 1 for layer in sizes][1:]
-    return Offloading(
-        layers=tuple(sizes),
-        sizes=tuple(sizes.values()),
-        room=job.usable_bytes - stage.peak(tokens).total + stage.kept_rate * tokens + sum(sizes.values()),
-        kept_rates=(*(min(stage.kept_rate, job.itemsize * kept[end]) for end in ends), stage.kept_rate),
-        optional_rates=(*(min(stage.optional_rate, job.itemsize * optional[end]) for end in ends), stage.optional_rate),
+    kept = accumulate(each[layer].kept(mode) for layer in job.shape.layers)
+    optional = accumulate(each[layer].optional for layer in job.shape.layers)
+    return (
+        [min(stage.kept_rate, job.itemsize * (before + values)) for values in kept],
+        [min(stage.optional_rate, job.itemsize * values) for values in optional],
     )
 
 

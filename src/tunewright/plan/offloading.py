@@ -1,15 +1,17 @@
 """Which layers are offloaded, which of them are on the GPU at each moment, and how long a pass waits for copies.
 
-Offloaded layers share the GPU's memory with the activations that a pass keeps. There are no activations when a pass
-starts, so many layers are then on the GPU already. The forward pass frees each layer that it has used, partly for
-activations and partly for later layers. The backward pass frees the activations, and the first layers take their place.
+Offloaded layers take turns in a few buffers on the GPU, and share those with the activations that a pass keeps. There
+are no activations when a pass starts, so every buffer then holds a layer. The forward pass gives some of the buffers
+that it has used to later layers, and lends the others to activations. The backward pass gets those back.
 """
 
-from bisect import bisect_left, bisect_right
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Self
+from itertools import pairwise
+
+LEAST_BUFFERS = 2  # one for the layer that runs and one for the next. These are never lent.
+LENT_SHARE = 0.9  # of a lent buffer, that activations fill
 
 
 @dataclass(frozen=True)
@@ -18,60 +20,46 @@ class Offloading:
 
     layers: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
-    room: float = 0  # on the GPU, for these layers and the kept activations together
-    kept_rates: tuple[float, ...] = ()  # for each layer, of the activations up to and including the next one's
+    buffers: int = LEAST_BUFFERS  # each of the largest layer's size
+    room: float = 0  # for kept activations, outside the buffers
+    kept_rates: tuple[float, ...] = ()  # for each layer, of the activations that are kept before the next one runs
     optional_rates: tuple[float, ...] = ()  # the same for those that are kept only if there is memory to spare
 
-    def budgets(self, tokens: float, spare_bytes: float) -> list[float]:
-        """Return how much of the GPU the layers may take while each is the latest that a forward pass has used."""
+    def lent(self, tokens: float, spare_bytes: float) -> list[int]:
+        """Return how many buffers activations may take while each layer is the latest that a forward pass has used."""
         rates = zip(self.kept_rates, self.optional_rates, strict=True)
-        return [self.room - kept * tokens - max(0, min(spare_bytes, optional * tokens)) for kept, optional in rates]
+        beyond = (kept * tokens + max(0, min(spare_bytes, optional * tokens)) - self.room for kept, optional in rates)
+        buffer = LENT_SHARE * max(self.sizes, default=0)
+        return [min(math.ceil(max(0, size) / buffer), self.buffers - LEAST_BUFFERS) for size in beyond]
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """For each offloaded layer, those that are on the GPU or on their way while it runs, in the order of their use.
+def forward_schedule(buffers: int, lent: Sequence[int]) -> list[list[int]]:
+    """Return the layers that have a buffer while each runs forward, in the order of their use.
 
-    Layers are numbered among the offloaded ones. The next is always included, whatever the budget.
+    Here and below, layers are numbered among the offloaded ones.
     """
-
-    forward: list[list[int]]
-    backward: list[list[int]]
-
-    @classmethod
-    def of(cls, sizes: Sequence[int], budgets: Sequence[float]) -> Self:
-        count, edges = len(sizes), list(accumulate(sizes, initial=0))
-
-        def stop_from(start: int, budget: float) -> int:
-            return bisect_right(edges, edges[start] + budget) - 1
-
-        def start_until(stop: int, budget: float) -> int:
-            return bisect_left(edges, edges[stop] - budget)
-
-        forward, backward, stop = [], [], count
-        for layer in reversed(range(count)):
-            # A layer is not copied early if activations would push it out again before its use.
-            stop = min(stop, max(layer + 2, stop_from(layer, budgets[layer])))
-            start = start_until(stop, budgets[layer]) if stop == count else layer
-            forward.append([*range(layer, stop), *reversed(range(start, layer))])
-        for layer in range(count):
-            budget = budgets[max(0, layer - 1)]  # the activations of later layers are gone
-            start = max(0, min(layer - 1, start_until(layer + 1, budget)))
-            stop = stop_from(0, budget) if start == 0 else 0
-            backward.append([*reversed(range(start, layer + 1)), *range(layer + 1, stop)])
-        forward.reverse()
-        if count > 1 and len(forward[-1]) == 1:
-            forward[-1].append(count - 2)
-        return cls(forward, [forward[0], *backward[1:]])
+    schedule, stop = [], len(lent)
+    for layer in reversed(range(len(lent))):
+        free = buffers - lent[layer]
+        stop = min(stop, layer + free)  # no layer is copied if its buffer would be lent before its use
+        behind = reversed(range(layer)) if stop == len(lent) else ()
+        schedule.append([*range(layer, stop), *behind][:free])
+    return schedule[::-1]
 
 
-def waiting_seconds(schedule: Schedule, copy_seconds: Sequence[float], times: Sequence[float]) -> float:
+def backward_order(layer: int, count: int) -> list[int]:
+    """Return all layers in the order of their next use, while this one runs backward."""
+    return [*range(layer, -1, -1), *range(layer + 1, count)]
+
+
+def waiting_seconds(buffers: int, lent: Sequence[int], copy_seconds: Sequence[float], times: Sequence[float]) -> float:
     """Return how long a micro-batch waits for copies, which run one after another beside the arithmetic.
 
     `times` says when each layer would be needed if none waited: from the first layer to the last, back to the first,
     and then the first again in the next micro-batch.
     """
-    visits = [*schedule.forward, *reversed(schedule.backward[:-1])]
+    backward = [backward_order(layer, len(lent))[: buffers - count] for layer, count in enumerate(lent[:-1])]
+    visits = [*forward_schedule(buffers, lent), *reversed(backward)]
     arrivals = [0.0] * len(copy_seconds)
     held, clock, link = set(visits[0]), 0.0, 0.0
     for _ in range(2):  # the first micro-batch leaves the copies that the second starts with
@@ -96,6 +84,6 @@ def layer_choices(sizes: Sequence[int], host_bytes: float) -> Iterator[tuple[int
             layers = sorted([*taken, *spaced])
             if sum(sizes[layer] for layer in layers) > host_bytes:
                 return
-            if len(layers) > 2:  # two are always on the GPU
+            if len(layers) > LEAST_BUFFERS:
                 yield tuple(layers)
         taken += alike

@@ -12,8 +12,8 @@ from tunewright.errors import SpecError
 from tunewright.plan import speed
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout, divisors, possible_layouts
-from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes, plan_offloading
-from tunewright.plan.offloading import Offloading, layer_choices
+from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes, rates_by_layer
+from tunewright.plan.offloading import LEAST_BUFFERS, LENT_SHARE, Offloading, layer_choices
 from tunewright.plan.shapes import Block, Storage
 
 CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more
@@ -23,7 +23,9 @@ _HOST_RESERVE_SHARE, _LEAST_HOST_RESERVE = 0.1, 4 * GIB
 _MOST_STAGES, _MOST_CP = 16, 64  # that the planner chooses by itself
 _LEAST_TOKENS_PER_RANK = 256  # the planner does not split the longest example into smaller parts
 _TIE = 1.02  # estimates closer than this do not justify a more complicated plan
-_OFFLOADED_TIE = 1.005  # and closer than this, they do not justify offloading more
+_MORE_TRIES = 6  # numbers of offloaded layers that are compared, once the activations have all the room they can use
+_BUFFER_COUNTS = 4  # that are compared for each, besides the least
+_PINNING_COST = 0.01 / (20 * GIB)  # the share of a step that each byte of pinned host memory must save
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,6 @@ class Option:
     peak: Peak
     skew_bytes: float  # the margin for uneven routing
     seconds: float
-    waiting: float = 0  # the part of them that goes on waiting for offloaded layers
 
     @property
     def needed_bytes(self) -> float:
@@ -135,42 +136,75 @@ def most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Optio
 def single_process_options(job: JobProfile, weight_format: WeightFormat) -> Iterator[Option]:
     """Yield the ways to run LoRA on one process that fit: for each storage and recomputation, ever more offloaded.
 
-    Offloading more allows a larger micro-batch, less recomputation, and copies that start further ahead.
+    Offloading more allows a larger micro-batch, less recomputation, and more buffers.
     """
-    wanted = _wanted_tokens(job)
     for storage, mode in product(job.shape.storages(weight_format), _recompute_modes(job)):
         (whole,), times = estimate(job, Layout(), storage, mode), speed.block_times(job, Layout(), storage, mode)
-        sizes = offloadable_bytes(job, storage)
+        sizes, (kept, optional) = offloadable_bytes(job, storage), rates_by_layer(job, whole, mode)
+        more_tries = _MORE_TRIES
         for layers in [(), *layer_choices(sizes, _host_room(job, storage, mode))]:
-            on_host = {layer: sizes[layer] for layer in layers}
-            stage = whole.offloading(list(on_host.values()))
-            if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest:
-                continue
-            tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
-            largest = _largest_micro_batch(job, Layout(), tokens)
-            if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
-                # The peak is at the loss, where less is spare than in the backward pass.
-                capacity = largest + int((job.usable_bytes - stage.peak(largest).total) // stage.token_bytes)
-            offloading = plan_offloading(job, whole, mode, on_host, largest) if layers else Offloading()
-            plan = Plan(storage, mode, tokens, capacity, int(stage.token_bytes), offloading)
-            yield (option := _option(job, Layout(), plan, [stage], times))
-            if layers and stage.optional_rate:  # spare memory may do more good by holding layers than activations
-                yield _option(job, Layout(), replace(plan, token_bytes=0), [stage], times)
-            if tokens >= wanted and not option.waiting and plan.spare_bytes(largest) >= stage.optional_rate * largest:
+            offloading = Offloading(
+                layers,
+                tuple(sizes[layer] for layer in layers),
+                kept_rates=(*(kept[layer] for layer in layers[1:]), whole.kept_rate),
+                optional_rates=(*(optional[layer] for layer in layers[1:]), whole.optional_rate),
+            )
+            plans = list(_single_process_plans(job, Plan(storage, mode, 0, offloading=offloading), whole))
+            yield from (_option(job, Layout(), plan, [stage], times) for plan, stage in plans)
+            more_tries -= any(_lacks_nothing(job, plan, stage) for plan, stage in plans)
+            if not more_tries or (more_tries < _MORE_TRIES and not layers):
                 break
 
 
+def _single_process_plans(job: JobProfile, base: Plan, whole: StageMemory) -> Iterator[tuple[Plan, StageMemory]]:
+    """Complete a plan whose offloaded layers are chosen, with a few numbers of buffers, and give each one's memory."""
+    wanted, sizes = _wanted_tokens(job), base.offloading.sizes
+    most = LEAST_BUFFERS
+    for step in range(_BUFFER_COUNTS + 1 if sizes else 1):
+        buffers = LEAST_BUFFERS + (most - LEAST_BUFFERS) * step // _BUFFER_COUNTS
+        stage = whole.offloading(sizes, buffers)
+        if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest or (step and most == LEAST_BUFFERS):
+            return
+        tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
+        largest = _largest_micro_batch(job, Layout(), tokens)
+        left = job.usable_bytes - stage.peak(largest).total
+        if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
+            # The peak is at the loss, where less is spare than in the backward pass.
+            capacity = largest + int(left // stage.token_bytes)
+        plan = replace(base, micro_batch_tokens=tokens, capacity=capacity, token_bytes=int(stage.token_bytes))
+        if not sizes:
+            yield replace(plan, offloading=Offloading()), stage
+            return
+        room = left + stage.kept_rate * largest - LENT_SHARE * (buffers - LEAST_BUFFERS) * max(sizes)
+        most = most if step else min(len(sizes) - 1, LEAST_BUFFERS + int(room // max(sizes)))
+        plan = replace(plan, offloading=replace(base.offloading, buffers=buffers, room=room))
+        yield plan, stage
+        if stage.optional_rate:  # spare memory may do more good by holding layers than optional activations
+            yield replace(plan, token_bytes=0), stage
+
+
+def _lacks_nothing(job: JobProfile, plan: Plan, stage: StageMemory) -> bool:
+    """Whether there is room for the micro-batch that is wanted, with all its optional activations."""
+    wanted = _wanted_tokens(job)
+    return plan.micro_batch_tokens >= wanted and plan.spare_bytes(wanted) >= stage.optional_rate * wanted
+
+
 def _fastest(job: JobProfile, options: list[Option]) -> Option:
-    """Return the fastest option or, of several that are as fast, the one that offloads least.
+    """Return the fastest option, counting a small cost for offloading and for splitting a step.
 
     A micro-batch size that the spec fixes is kept, unless nothing makes room for it.
     """
     wanted = _wanted_tokens(job)
     if job.spec.train.pack_tokens:
         options = [option for option in options if option.plan.micro_batch_tokens >= wanted] or options
-    least = min(option.seconds for option in options)
-    tied = [one for one in options if one.seconds <= least * (_OFFLOADED_TIE if one.plan.offloaded else _TIE)]
-    return min(tied, key=lambda one: (-min(one.plan.micro_batch_tokens, wanted), one.plan.host_bytes))
+
+    def cost(option: Option) -> float:
+        plan = option.plan
+        offloading = _TIE + _PINNING_COST * plan.host_bytes if plan.offloaded else 1
+        splitting = _TIE if plan.micro_batch_tokens < wanted else 1  # the estimate may have missed the longest steps
+        return option.seconds * offloading * splitting
+
+    return min(options, key=cost)
 
 
 def _wanted_tokens(job: JobProfile) -> int:
@@ -282,12 +316,12 @@ def _option(
     spare, waiting = plan.spare_bytes(round(tokens)), 0.0
     if plan.offloaded:
         waiting = count * speed.offloading_seconds(job, times, plan.offloading, tokens, spare)
-        beyond_two = plan.host_bytes - 2 * max(plan.offloading.sizes)  # these fill whatever memory is left
-        peak = replace(peak, buffers=peak.buffers + max(0, min(beyond_two, job.usable_bytes - peak.total)))
+        lendable = LENT_SHARE * (plan.offloading.buffers - LEAST_BUFFERS) * max(plan.offloading.sizes)
+        peak = replace(peak, buffers=peak.buffers + max(0, min(lendable, job.usable_bytes - peak.total)))
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
     supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)
-    return Option(layout, plan, peak, worst.skew_rate * largest, seconds, waiting)
+    return Option(layout, plan, peak, worst.skew_rate * largest, seconds)
 
 
 def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:

@@ -9,7 +9,7 @@ from tunewright.config.spec import Recompute
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import local_weights, routing_skew
-from tunewright.plan.offloading import Offloading, Schedule, waiting_seconds
+from tunewright.plan.offloading import LENT_SHARE, Offloading, waiting_seconds
 from tunewright.plan.shapes import BITS, PATCHES_PER_TOKEN, Block, MatrixShape, Storage, VisionBlock
 
 # Measured on an H200.
@@ -79,7 +79,7 @@ def step_seconds(stages: list[StageTime], count: float, tokens: float, optional_
 def offloading_seconds(
     job: JobProfile, times: Mapping[Block, StageTime], offloading: Offloading, tokens: float, spare_bytes: float
 ) -> float:
-    """Return how long a micro-batch waits for offloaded layers."""
+    """Return how long a micro-batch waits for offloaded layers, and for moving activations into lent buffers."""
     blocks = [times[block] for block in (*job.shape.first, *job.shape.layers, *job.shape.last)]
     share = optional_share(spare_bytes, offloading.optional_rates[-1] * tokens)
     forward = list(accumulate((one.forward_rate * tokens + one.forward_weights for one in blocks), initial=0))
@@ -90,9 +90,10 @@ def offloading_seconds(
     needed += [both[-1] - (both[place + 1] - forward[place + 1]) for place in reversed(places[:-1])]
     needed.append(both[-1] + needed[1])
     stretch = max(1, sum(one.launch for one in blocks) / both[-1])
-    schedule = Schedule.of(offloading.sizes, offloading.budgets(tokens, spare_bytes))
+    lent = offloading.lent(tokens, spare_bytes)
     copies = [size / (1e9 * job.gpu.host_gbs) for size in offloading.sizes]
-    return waiting_seconds(schedule, copies, [stretch * time for time in needed])
+    moving = 2 * lent[-1] * LENT_SHARE * max(offloading.sizes) / (1e9 * job.gpu.memory_gbs)
+    return moving + waiting_seconds(offloading.buffers, lent, copies, [stretch * time for time in needed])
 
 
 def optional_share(spare_bytes: float, optional_bytes: float) -> float:

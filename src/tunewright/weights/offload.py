@@ -5,26 +5,28 @@ layers are on the GPU at each moment.
 """
 
 import weakref
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tunewright.errors import RunError
 from tunewright.kernels.quantization import Fp8Tensor
-from tunewright.plan.offloading import Schedule
+from tunewright.plan.offloading import LEAST_BUFFERS, backward_order, forward_schedule
 from tunewright.weights.matrix import Matrix, StoredMatrix
 
 _ALIGNMENT = 512  # bytes, as in PyTorch's CUDA allocator
-_ALIKE = 1.05  # layers whose sizes are this close get buffers of one size, so that each fits where another has been
+_SMALLEST_MOVED = 1 / 128  # of a buffer. Moving smaller activations would take many copies, and free little.
 
 
 class LayerOffloader:
-    """Copies layers to the GPU ahead of their use, on a stream of its own, and frees them when their memory is needed.
+    """Copies layers to buffers on the GPU ahead of their use, on a stream of its own, and lends buffers to activations.
 
-    A layer's buffer comes from the compute stream's allocator, so activations can take its place once it is freed.
+    The buffers are never freed. If PyTorch's allocator had them in between, activations would fragment them.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -32,8 +34,11 @@ class LayerOffloader:
         self._blocks: list[Tensor] = []  # of host memory, one for each layer
         self._matrices: list[list[StoredMatrix]] = []  # whose parts are views of a layer's block, or of its buffer
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._held: dict[int, torch.Event | None] = {}  # the layers on the GPU, each with the end of its copy
-        self._schedule: Schedule | None = None
+        self._buffers = 0
+        self._free: list[Tensor] = []
+        self._held: dict[int, tuple[Tensor, torch.Event | None]] = {}  # each layer's buffer, and the end of its copy
+        self._lent: dict[StorageWeakRef, Tensor] = {}  # each buffer, by the alias of it that activations refer to
+        self._schedule: list[list[int]] = []
         self._current = -1
         if self._stream:
             weakref.finalize(self, _unpin, self._blocks, self._stream).atexit = False
@@ -45,7 +50,7 @@ class LayerOffloader:
     def add_layer(self, matrices: Sequence[StoredMatrix]) -> list["OffloadedMatrix"]:
         """Move the next layer's matrices to the host, as one block. Add every layer before using any."""
         parts = [part for matrix in matrices for part in matrix.parts]
-        *starts, size = accumulate((-(-part.nbytes // _ALIGNMENT) * _ALIGNMENT for part in parts), initial=0)
+        *starts, size = accumulate((_aligned(part.nbytes) for part in parts), initial=0)
         block = torch.zeros(size, dtype=torch.uint8, device="cpu")  # touching the pages first makes pinning quick
         if self._stream:
             _pin(block)
@@ -55,11 +60,17 @@ class LayerOffloader:
         self._matrices.append(list(matrices))
         return [OffloadedMatrix(matrix, self, len(self._blocks) - 1, index) for index, matrix in enumerate(matrices)]
 
-    def start_pass(self, budgets: Sequence[float] = ()) -> Schedule:
-        """Begin a forward pass with these `Offloading.budgets`. Without them, two layers are on the GPU at a time."""
-        self._schedule, self._current = Schedule.of(self._buffer_sizes, budgets or [0] * len(self._blocks)), -1
-        self._hold(self._schedule.forward[0])
-        return self._schedule
+    @contextmanager
+    def forward_pass(self, buffers: int, lent: Sequence[int]) -> Iterator[None]:
+        """Run a forward pass with so many buffers. `lent` is from `Offloading.lent`, and may be empty."""
+        lends = torch.is_grad_enabled() and any(lent)
+        self._start(buffers, lent if lends else ())
+        mover = _ActivationMover(self._lend, max(map(len, self._blocks)))
+        try:
+            with saved_tensors_hooks(mover.move, lambda x: x) if lends else nullcontext():
+                yield
+        finally:
+            mover.finish()
 
     def fetch(self, layer: int) -> list[StoredMatrix]:
         """Return a layer's matrices on the GPU, and start to copy the layers that will be needed next.
@@ -67,47 +78,94 @@ class LayerOffloader:
         Those are the earlier ones during a backward pass. The matrices stay valid until another layer is fetched.
         """
         if layer != self._current:
-            schedule = self._schedule or self.start_pass()
-            self._hold((schedule.forward if layer > self._current else schedule.backward)[layer])
+            if not self._schedule:
+                self._start(LEAST_BUFFERS, ())
+            self._hold(self._schedule[layer] if layer > self._current else backward_order(layer, len(self._blocks)))
             self._wait_for(layer)
             self._current = layer
         return self._matrices[layer]
 
+    def _start(self, buffers: int, lent: Sequence[int]) -> None:
+        for _ in range(self._buffers, buffers):
+            self._free.append(torch.empty(max(map(len, self._blocks)), dtype=torch.uint8, device=self._device))
+            self._buffers += 1
+            if self._stream:
+                self._free[-1].record_stream(self._stream)
+        self._schedule, self._current = forward_schedule(buffers, lent or [0] * len(self._blocks)), -1
+        self._hold(self._schedule[0])
+
     def _hold(self, layers: Sequence[int]) -> None:
-        """Free every other layer's buffer, and copy those of these layers that are missing, in this order."""
+        """Give buffers to as many of these layers as can have one, in this order, and take them from all others."""
+        self._free += [self._lent.pop(alias) for alias in list(self._lent) if alias.expired()]
+        layers = layers[: self._buffers - len(self._lent)]
         for layer in self._held.keys() - layers:
-            self._wait_for(layer)  # or an unfinished copy would overwrite what gets the memory next
-            self._point_at(layer, self._blocks[layer])
-            del self._held[layer]
+            self._wait_for(layer)  # or an unfinished copy could overwrite activations
+            self._free.append(self._held.pop(layer)[0])
         for layer in layers:
             if layer not in self._held:
-                self._held[layer] = self._copy_to_device(layer)
+                buffer = self._free.pop()
+                self._held[layer] = buffer, self._copy(layer, buffer)
 
-    def _copy_to_device(self, layer: int) -> torch.Event | None:
+    def _copy(self, layer: int, buffer: Tensor) -> torch.Event | None:
         block = self._blocks[layer]
-        buffer = torch.empty(self._buffer_sizes[layer], dtype=torch.uint8, device=self._device)[: len(block)]
-        self._point_at(layer, buffer)
+        for part in (part for matrix in self._matrices[layer] for part in matrix.parts):
+            part.data = _view(buffer, part.storage_offset() * part.itemsize, part)
         if not self._stream:
-            buffer.copy_(block)
+            buffer[: len(block)].copy_(block)
             return None
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))  # the memory may still be in use
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))  # the buffer may still be in use
         with torch.cuda.stream(self._stream):
-            buffer.copy_(block, non_blocking=True)
+            buffer[: len(block)].copy_(block, non_blocking=True)
         return self._stream.record_event()
 
     def _wait_for(self, layer: int) -> None:
-        if copied := self._held[layer]:
+        if copied := self._held[layer][1]:
             torch.cuda.current_stream(self._device).wait_event(copied)
 
-    def _point_at(self, layer: int, memory: Tensor) -> None:
-        for matrix in self._matrices[layer]:
-            for part in matrix.parts:
-                part.data = _view(memory, part.storage_offset() * part.itemsize, part)
+    def _lend(self) -> UntypedStorage | None:
+        """Return an alias of a free buffer. The buffer is free again once nothing refers to the alias."""
+        if not self._free or self._buffers - len(self._lent) <= LEAST_BUFFERS:
+            return None
+        alias = self._free[-1].untyped_storage()[:]
+        self._lent[StorageWeakRef(alias)] = self._free.pop()
+        return alias
 
-    @cached_property
-    def _buffer_sizes(self) -> list[int]:
-        sizes = [len(block) for block in self._blocks]
-        return [max(other for other in sizes if other <= _ALIKE * size) for size in sizes]
+
+class _ActivationMover:
+    """Moves the activations that one forward pass saves into lent buffers, for as long as there are any."""
+
+    def __init__(self, lend: Callable[[], UntypedStorage | None], buffer_bytes: int) -> None:
+        self._lend, self._buffer_bytes = lend, buffer_bytes
+        self._unused: list[UntypedStorage] = []  # the rest of each buffer
+        self._moved: dict[tuple[StorageWeakRef, int], UntypedStorage | None] = {}  # since several ops may save one
+
+    def move(self, x: Tensor) -> Tensor:
+        """Return a tensor like `x` in a buffer or, if it is a weight, is small or finds no room, `x` itself."""
+        storage, is_weight = x.untyped_storage(), isinstance(x if x._base is None else x._base, nn.Parameter)
+        if is_weight or not _SMALLEST_MOVED <= storage.nbytes() / self._buffer_bytes <= 1:
+            return x.detach()
+        if (key := (StorageWeakRef(storage), x._version)) not in self._moved:
+            self._moved[key] = self._copy(storage, x.device)
+        if (moved := self._moved[key]) is None:
+            return x.detach()
+        return x.new_empty(0).set_(moved, x.storage_offset(), x.shape, x.stride())
+
+    def finish(self) -> None:
+        """Let go of the buffers, so that only the saved activations refer to them."""
+        self._unused.clear()
+        self._moved.clear()
+
+    def _copy(self, storage: UntypedStorage, device: torch.device) -> UntypedStorage | None:
+        size = storage.nbytes()
+        if all(rest.nbytes() < size for rest in self._unused):
+            if (buffer := self._lend()) is None:
+                return None
+            self._unused.append(buffer)
+        index, rest = next(one for one in enumerate(self._unused) if one[1].nbytes() >= size)
+        self._unused[index], moved = rest[_aligned(size) :], rest[:size]
+        target, source = (torch.empty(0, dtype=torch.uint8, device=device).set_(one) for one in (moved, storage))
+        target.copy_(source)
+        return moved
 
 
 class OffloadedMatrix(Matrix):
@@ -135,6 +193,10 @@ class OffloadedMatrix(Matrix):
 
     def _on_device(self) -> StoredMatrix:
         return self._offloader.fetch(self._layer)[self._index]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _view(block: Tensor, start: int, like: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ A family that subclasses it gets LoRA, every weight format, offloading, recomput
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -51,8 +52,6 @@ class PackedModel(Model):
 
     def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
         spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
-        if self._offloader:
-            self._offloader.start_pass(self.offloading.budgets(len(batch.ids), spare_bytes) if self.spare_bytes else ())
         context = self.new_context(
             SequenceBoundaries(batch.lengths, self.device),
             batch.tokens,
@@ -62,9 +61,11 @@ class PackedModel(Model):
             has_dropout=self.has_dropout,
         )
         ids = batch.ids.to(self.device, non_blocking=True)
-        hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
-        loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
-        lookahead = self.predict_ahead(ids, hidden, context, mtp_depth)
+        lent = self.offloading.lent(len(ids), spare_bytes)
+        with self._offloader.forward_pass(self.offloading.buffers, lent) if self._offloader else nullcontext():
+            hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
+            loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
+            lookahead = self.predict_ahead(ids, hidden, context, mtp_depth)
         context.finished = True
         return ModelOutput(hidden, lookahead, loads)
 
