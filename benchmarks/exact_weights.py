@@ -1,44 +1,42 @@
-"""Time the finance workload on BF16 weights, with as many of Super VL's layers as the GPU and the host hold together.
+"""Run `bench finance` on this GPU, compare it with what `plan` predicts, and show whether its memory stays flat.
 
     python benchmarks/exact_weights.py [KEY=VALUE...]
 
-It pins most of the host's free memory.
+The plan is given this host's free memory and its rate of copies, and nothing else from the run.
 """
 
 import json
 import sys
 import tempfile
-from bisect import bisect
 from pathlib import Path
 
+import psutil
+import torch
+
 import tunewright
-from tunewright.benchmark.debug_model import SUPER_PATTERN, super_vl_config
-from tunewright.errors import SpecError
-from tunewright.models.registry import find_family
-from tunewright.plan import memory
-from tunewright.plan.gpus import GPUS
-from tunewright.plan.job import BatchStats, JobProfile
-from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, plan_single_process
+from tunewright.benchmark.run import measure, write_workload
+from tunewright.plan.memory import GIB
 from tunewright.training import hardware
 
-SETTINGS = ("model.weights=bf16", *sys.argv[1:])
-DEVICE, SPEC = hardware.choose_device("cuda"), tunewright.Spec().updated(*SETTINGS)
-FREE = hardware.free_bytes(DEVICE, SPEC.train.memory_gib)
-HOST = hardware.host_bytes(DEVICE) - 2 * memory.GIB  # the rows are yet to be read
+DEVICE, STEPS_IN_A_LINE = torch.device("cuda"), 20
 
 
-def too_many(layers: int) -> bool:
-    """Whether a step needs more than one micro-batch. Each of those copies every offloaded layer twice."""
-    shape = find_family(super_vl_config(SUPER_PATTERN[:layers])).shape(SPEC, "bf16", print).as_trained(SPEC)
-    batches = BatchStats.alike(AMPLE_MICRO_BATCH_TOKENS, 1, steps=1)
-    try:
-        plan_single_process(JobProfile(SPEC, shape, batches, GPUS["H200"], FREE, HOST))
-    except SpecError:
-        return True
-    return False
+def show_memory(event: dict) -> None:
+    if event["event"] == "step" and event["step"] % STEPS_IN_A_LINE == 3:
+        held, resident = torch.cuda.memory_allocated() / GIB, psutil.Process().memory_info().rss / GIB
+        retries = torch.cuda.memory_stats()["num_alloc_retries"]
+        print(
+            f"After step {event['step']}, the GPU holds {held:.2f} GiB and the host {resident:.2f}. "
+            f"The peak is {event['peak_gib']}, and the allocator has had to free its cache {retries} times.",
+            flush=True,
+        )
 
 
-with tempfile.TemporaryDirectory() as folder:
-    layers = bisect(range(1, len(SUPER_PATTERN) + 1), False, key=too_many)
-    Path(folder, "config.json").write_text(json.dumps(super_vl_config(SUPER_PATTERN[:layers])))
-    print(json.dumps(tunewright.bench("finance", f"model.path={folder}", *SETTINGS)))
+with tempfile.TemporaryDirectory() as name:
+    spec, host_gib = write_workload("finance", Path(name), *sys.argv[1:]), hardware.host_bytes(DEVICE) / GIB
+    result = measure(tunewright.train(spec, Path(name, "run"), on_event=show_memory))
+    plan = tunewright.plan_training(spec, result["device"], host_gib=host_gib, host_gbs=result["host_gbs"])
+
+print(json.dumps(result))
+for key in ("storage", "recompute", "streamed_layers", "tokens_per_s", "peak_gib", "host_gib"):
+    print(f"{key}: measured {result[key]}, planned {getattr(plan, key)}")
