@@ -132,6 +132,13 @@ def test_a_job_has_what_its_control_group_allows(groups, files, kernel):
     assert hardware.free_bytes(tiny.CPU) == 60 * GIB
 
 
+@pytest.mark.parametrize(("mib", "gib"), [("65536", 62), ("0", 1000), ("9999999", 1000)])
+def test_no_more_is_pinned_than_slurm_gave(mib, gib, kernel, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", mib)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=2 * GIB))
+    assert dist_env.pinnable_memory() == gib * GIB
+
+
 @pytest.mark.parametrize(("integrated", "device_gib", "host_gib"), [(0, 20, 1000), (1, 1000, 0)])
 def test_shared_memory_is_one_pool_that_includes_the_page_cache(integrated, device_gib, host_gib, kernel, monkeypatch):
     answers = {

@@ -1,5 +1,6 @@
 """The environment in which this process runs: its rank, as torchrun or srun tells it, and its limits on memory."""
 
+import math
 import os
 import re
 import resource
@@ -107,6 +108,13 @@ def _expand_node_list(names: str) -> Iterator[str]:
 def free_memory() -> int:
     """Return the bytes of host memory that this process may still use. The page cache counts as free."""
     return max(0, min([psutil.virtual_memory().available, *_left_in_cgroups()]))
+
+
+def pinnable_memory() -> int:
+    """Return `free_memory`, within what Slurm gave this job. Not every cluster enforces that with cgroups."""
+    given = os.environ.get("SLURM_MEM_PER_NODE", "0")  # in MiB, where 0 means all of it
+    left = int(given) * 2**20 - psutil.Process().memory_info().rss if given.isdecimal() and int(given) else math.inf
+    return int(max(0, min(free_memory(), left)))
 
 
 def _left_in_cgroups() -> Iterator[int]:

@@ -15,7 +15,7 @@ from typing import Self
 from tunewright.config.spec import Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.offloading import LEAST_BUFFERS, LENT_SHARE
+from tunewright.plan.offloading import Offloading
 from tunewright.plan.shapes import (
     BITS,
     EXPERT_CHUNK_TOKENS,
@@ -103,10 +103,10 @@ class StageMemory:
         )
         return int(min(left / rate if rate > 0 else math.inf if left >= 0 else 0 for left, rate in limits))
 
-    def offloading(self, sizes: Sequence[int], buffers: int = LEAST_BUFFERS) -> Self:
-        """Return the memory when layers of these sizes stay on the host. What buffers lend counts as activations."""
-        unlent = max(sizes, default=0) * (buffers - LENT_SHARE * (buffers - LEAST_BUFFERS))
-        return replace(self, weights=self.weights - sum(sizes), buffers=self.buffers + unlent)
+    def offloading(self, offloading: Offloading) -> Self:
+        """Return the memory when some layers stay on the host. What their buffers can lend is left for activations."""
+        buffers = offloading.buffers * offloading.buffer_bytes - offloading.lendable_bytes
+        return replace(self, weights=self.weights - sum(offloading.sizes), buffers=self.buffers + buffers)
 
 
 @dataclass

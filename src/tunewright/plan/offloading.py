@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 LEAST_BUFFERS = 2  # one for the layer that runs and one for the next. These are never lent.
-LENT_SHARE = 0.9  # of a lent buffer, that activations fill
+_FILLED_SHARE = 0.9  # of a lent buffer, that activations fill
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,25 @@ class Offloading:
 
     layers: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
-    buffers: int = LEAST_BUFFERS  # each of the largest layer's size
+    buffers: int = LEAST_BUFFERS
     room: float = 0  # for kept activations, outside the buffers
     kept_rates: tuple[float, ...] = ()  # for each layer, of the activations that are kept before the next one runs
     optional_rates: tuple[float, ...] = ()  # the same for those that are kept only if there is memory to spare
+
+    @property
+    def buffer_bytes(self) -> int:
+        return max(self.sizes, default=0)
+
+    @property
+    def lendable_bytes(self) -> float:
+        return _FILLED_SHARE * self.buffer_bytes * (self.buffers - LEAST_BUFFERS)
 
     def lent(self, tokens: float, spare_bytes: float) -> list[int]:
         """Return how many buffers activations may take while each layer is the latest that a forward pass has used."""
         rates = zip(self.kept_rates, self.optional_rates, strict=True)
         beyond = (kept * tokens + max(0, min(spare_bytes, optional * tokens)) - self.room for kept, optional in rates)
-        buffer = LENT_SHARE * max(self.sizes, default=0)
-        return [min(math.ceil(max(0, size) / buffer), self.buffers - LEAST_BUFFERS) for size in beyond]
+        filled = _FILLED_SHARE * self.buffer_bytes
+        return [min(math.ceil(max(0, size) / filled), self.buffers - LEAST_BUFFERS) for size in beyond]
 
 
 def forward_schedule(buffers: int, lent: Sequence[int]) -> list[list[int]]:

@@ -13,18 +13,18 @@ from tunewright.plan import speed
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout, divisors, possible_layouts
 from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes, rates_by_layer
-from tunewright.plan.offloading import LEAST_BUFFERS, LENT_SHARE, Offloading, layer_choices
+from tunewright.plan.offloading import LEAST_BUFFERS, Offloading, layer_choices
 from tunewright.plan.shapes import Block, Storage
 
 CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more
 AMPLE_MICRO_BATCH_TOKENS = 16384  # and a GPU gains little from more than this
-MOST_SLOWDOWN = 3  # `auto` passes over a weight format whose steps take more than this many times the fastest's
+_MOST_SLOWDOWN = 3  # `auto` passes over a weight format whose steps take more than this many times the fastest's
 _HOST_RESERVE_SHARE, _LEAST_HOST_RESERVE = 0.1, 4 * GIB
 _MOST_STAGES, _MOST_CP = 16, 64  # that the planner chooses by itself
 _LEAST_TOKENS_PER_RANK = 256  # the planner does not split the longest example into smaller parts
 _TIE = 1.02  # estimates closer than this do not justify a more complicated plan
-_MORE_TRIES = 6  # numbers of offloaded layers that are compared, once the activations have all the room they can use
-_BUFFER_COUNTS = 4  # that are compared for each, besides the least
+_FURTHER_LAYERS = 5  # that the planner tries to offload once the activations lack nothing
+_BUFFER_COUNTS = 4  # that it compares for each set of offloaded layers, besides the least
 _PINNING_COST = 0.01 / (20 * GIB)  # the share of a step that each byte of pinned host memory must save
 
 
@@ -91,7 +91,7 @@ def candidate_layouts(job: JobProfile, requested: Layout | None) -> list[Layout]
 def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
     """Of the options that fit, return the one with the most exact weights, then the fastest, then the simplest."""
     if job.is_single_process_lora:
-        return most_exact(job, fastest_by_format(job))
+        return _most_exact(job, fastest_by_format(job))
     for weight_format in job.shape.weight_formats(job.spec):
         if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
             limit = _TIE * min(option.seconds for option in options)
@@ -115,7 +115,7 @@ def leanest(job: JobProfile, layouts: Sequence[Layout]) -> Option:
 
 def plan_single_process(job: JobProfile) -> Plan:
     """Plan LoRA on one process, or refuse it if nothing fits."""
-    if option := most_exact(job, fastest_by_format(job)):
+    if option := _most_exact(job, fastest_by_format(job)):
         return option.plan
     raise SpecError(explain_single_process_shortfall(job))
 
@@ -126,67 +126,73 @@ def fastest_by_format(job: JobProfile) -> dict[WeightFormat, Option]:
     return {name: _fastest(job, found) for name, found in options.items() if found}
 
 
-def most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
+def _most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
     """Return the option with the most exact weights, of those that are not far slower than the fastest."""
     least = min((option.seconds for option in options.values()), default=0)
     on_cpu = job.spec.train.device == "cpu"  # whose times are not known
-    return next((one for one in options.values() if on_cpu or one.seconds <= MOST_SLOWDOWN * least), None)
+    return next((one for one in options.values() if on_cpu or one.seconds <= _MOST_SLOWDOWN * least), None)
 
 
 def single_process_options(job: JobProfile, weight_format: WeightFormat) -> Iterator[Option]:
-    """Yield the ways to run LoRA on one process that fit: for each storage and recomputation, ever more offloaded.
-
-    Offloading more allows a larger micro-batch, less recomputation, and more buffers.
-    """
+    """Yield the ways to run LoRA on one process that fit, for each storage and each kind of recomputation."""
     for storage, mode in product(job.shape.storages(weight_format), _recompute_modes(job)):
         (whole,), times = estimate(job, Layout(), storage, mode), speed.block_times(job, Layout(), storage, mode)
-        sizes, (kept, optional) = offloadable_bytes(job, storage), rates_by_layer(job, whole, mode)
-        more_tries = _MORE_TRIES
-        for layers in [(), *layer_choices(sizes, _host_room(job, storage, mode))]:
-            offloading = Offloading(
-                layers,
-                tuple(sizes[layer] for layer in layers),
-                kept_rates=(*(kept[layer] for layer in layers[1:]), whole.kept_rate),
-                optional_rates=(*(optional[layer] for layer in layers[1:]), whole.optional_rate),
-            )
-            plans = list(_single_process_plans(job, Plan(storage, mode, 0, offloading=offloading), whole))
-            yield from (_option(job, Layout(), plan, [stage], times) for plan, stage in plans)
-            more_tries -= any(_lacks_nothing(job, plan, stage) for plan, stage in plans)
-            if not more_tries or (more_tries < _MORE_TRIES and not layers):
-                break
+        for least_buffers in _offloading_ever_more(job, Plan(storage, mode, 0), whole):
+            for plan in (least_buffers, *_with_more_buffers(job, least_buffers, whole)):
+                stages = [whole.offloading(plan.offloading)]
+                yield _option(job, Layout(), plan, stages, times)
+                if plan.offloaded and whole.optional_rate:  # spare memory may do more good by holding layers
+                    yield _option(job, Layout(), replace(plan, token_bytes=0), stages, times)
 
 
-def _single_process_plans(job: JobProfile, base: Plan, whole: StageMemory) -> Iterator[tuple[Plan, StageMemory]]:
-    """Complete a plan whose offloaded layers are chosen, with a few numbers of buffers, and give each one's memory."""
-    wanted, sizes = _wanted_tokens(job), base.offloading.sizes
-    most = LEAST_BUFFERS
-    for step in range(_BUFFER_COUNTS + 1 if sizes else 1):
-        buffers = LEAST_BUFFERS + (most - LEAST_BUFFERS) * step // _BUFFER_COUNTS
-        stage = whole.offloading(sizes, buffers)
-        if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest or (step and most == LEAST_BUFFERS):
-            return
-        tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
-        largest = _largest_micro_batch(job, Layout(), tokens)
-        left = job.usable_bytes - stage.peak(largest).total
-        if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
-            # The peak is at the loss, where less is spare than in the backward pass.
-            capacity = largest + int(left // stage.token_bytes)
-        plan = replace(base, micro_batch_tokens=tokens, capacity=capacity, token_bytes=int(stage.token_bytes))
-        if not sizes:
-            yield replace(plan, offloading=Offloading()), stage
-            return
-        room = left + stage.kept_rate * largest - LENT_SHARE * (buffers - LEAST_BUFFERS) * max(sizes)
-        most = most if step else min(len(sizes) - 1, LEAST_BUFFERS + int(room // max(sizes)))
-        plan = replace(plan, offloading=replace(base.offloading, buffers=buffers, room=room))
-        yield plan, stage
-        if stage.optional_rate:  # spare memory may do more good by holding layers than optional activations
-            yield replace(plan, token_bytes=0), stage
+def _offloading_ever_more(job: JobProfile, base: Plan, whole: StageMemory) -> Iterator[Plan]:
+    """Yield the plans that fit, from that which offloads nothing. `whole` is the memory of that one.
+
+    Offloading more allows a larger micro-batch, less recomputation and more buffers, until activations lack nothing.
+    """
+    sizes, (kept, optional) = offloadable_bytes(job, base.storage), rates_by_layer(job, whole, base.recompute)
+    wanted, ample = _wanted_tokens(job), 0
+    for layers in ((), *layer_choices(sizes, _host_room(job, base.storage, base.recompute))):
+        offloading = Offloading(
+            layers,
+            tuple(sizes[layer] for layer in layers),
+            kept_rates=(*(kept[layer] for layer in layers[1:]), whole.kept_rate),
+            optional_rates=(*(optional[layer] for layer in layers[1:]), whole.optional_rate),
+        )
+        if plan := _fitted(job, replace(base, offloading=offloading) if layers else base, whole):
+            yield plan
+            ample += plan.spare_bytes(wanted) >= whole.optional_rate * wanted and plan.capacity >= wanted
+            if ample > (_FURTHER_LAYERS if layers else 0):
+                return
 
 
-def _lacks_nothing(job: JobProfile, plan: Plan, stage: StageMemory) -> bool:
-    """Whether there is room for the micro-batch that is wanted, with all its optional activations."""
-    wanted = _wanted_tokens(job)
-    return plan.micro_batch_tokens >= wanted and plan.spare_bytes(wanted) >= stage.optional_rate * wanted
+def _with_more_buffers(job: JobProfile, plan: Plan, whole: StageMemory) -> Iterator[Plan]:
+    """Yield a few plans that turn some of the activations' memory into buffers, which are lent back to them."""
+    layers = (layer.activations(job.spec, Layout(), job.batches.longest) for layer in set(job.shape.layers))
+    kept = max(one.kept(plan.recompute) + one.optional * (plan.recompute == "selective") for one in layers)
+    if kept * job.itemsize * min(plan.micro_batch_tokens, _wanted_tokens(job)) > plan.offloading.buffer_bytes:
+        return  # a layer's activations might not fit in a buffer
+    most = min(len(plan.offloaded) - 1 - LEAST_BUFFERS, int(plan.offloading.room // plan.offloading.buffer_bytes))
+    for more in sorted({most * part // _BUFFER_COUNTS for part in range(_BUFFER_COUNTS + 1)} - {0}):
+        offloading = replace(plan.offloading, buffers=LEAST_BUFFERS + more)
+        if fitted := _fitted(job, replace(plan, offloading=offloading), whole):
+            yield fitted
+
+
+def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
+    """Give a plan the largest micro-batch that is wanted and fits, or return None if the longest row does not."""
+    stage, wanted = whole.offloading(plan.offloading), _wanted_tokens(job)
+    if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest:
+        return None
+    tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
+    largest = _largest_micro_batch(job, Layout(), tokens)
+    left = job.usable_bytes - stage.peak(largest).total
+    if stage.peak(largest, (capacity - largest) * stage.token_bytes).total > job.usable_bytes:
+        # The peak is at the loss, where less is spare than in the backward pass.
+        capacity = largest + int(left // stage.token_bytes)
+    room = max(0, left + stage.kept_rate * largest - plan.offloading.lendable_bytes)
+    offloading = replace(plan.offloading, room=room) if plan.offloaded else plan.offloading
+    return Plan(plan.storage, plan.recompute, tokens, capacity, int(stage.token_bytes), offloading)
 
 
 def _fastest(job: JobProfile, options: list[Option]) -> Option:
@@ -229,7 +235,7 @@ def explain_single_process_shortfall(job: JobProfile) -> str:
     storage = job.shape.storages(weight_format)[-1]
     sizes, host = offloadable_bytes(job, storage), ""
     *_, layers = (), *layer_choices(sizes, _host_room(job, storage, mode))
-    stage = estimate(job, Layout(), storage, mode)[0].offloading([sizes[layer] for layer in layers])
+    stage = estimate(job, Layout(), storage, mode)[0].offloading(Offloading(layers, tuple(sizes[n] for n in layers)))
     if job.host_bytes and len(layers) < len(sizes):
         host = (
             f"The host's {job.host_bytes / GIB:.1f} GiB of free memory can hold only {len(layers)} of its layers; "
@@ -316,8 +322,8 @@ def _option(
     spare, waiting = plan.spare_bytes(round(tokens)), 0.0
     if plan.offloaded:
         waiting = count * speed.offloading_seconds(job, times, plan.offloading, tokens, spare)
-        lendable = LENT_SHARE * (plan.offloading.buffers - LEAST_BUFFERS) * max(plan.offloading.sizes)
-        peak = replace(peak, buffers=peak.buffers + max(0, min(lendable, job.usable_bytes - peak.total)))
+        unlent = min(plan.offloading.lendable_bytes, job.usable_bytes - peak.total)
+        peak = replace(peak, buffers=peak.buffers + max(0, unlent))
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
     supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)

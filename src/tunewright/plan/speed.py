@@ -9,7 +9,7 @@ from tunewright.config.spec import Recompute
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import local_weights, routing_skew
-from tunewright.plan.offloading import LENT_SHARE, Offloading, waiting_seconds
+from tunewright.plan.offloading import Offloading, waiting_seconds
 from tunewright.plan.shapes import BITS, PATCHES_PER_TOKEN, Block, MatrixShape, Storage, VisionBlock
 
 # Measured on an H200.
@@ -92,7 +92,7 @@ def offloading_seconds(
     stretch = max(1, sum(one.launch for one in blocks) / both[-1])
     lent = offloading.lent(tokens, spare_bytes)
     copies = [size / (1e9 * job.gpu.host_gbs) for size in offloading.sizes]
-    moving = 2 * lent[-1] * LENT_SHARE * max(offloading.sizes) / (1e9 * job.gpu.memory_gbs)
+    moving = 2 * lent[-1] * offloading.buffer_bytes / (1e9 * job.gpu.memory_gbs)
     return moving + waiting_seconds(offloading.buffers, lent, copies, [stretch * time for time in needed])
 
 

@@ -19,7 +19,7 @@ from tunewright.config.spec import TrainSpec
 from tunewright.distributed.world import World
 from tunewright.errors import RunError, SpecError
 from tunewright.kernels.backend import HAS_TRITON
-from tunewright.launch.dist_env import free_memory
+from tunewright.launch.dist_env import free_memory, pinnable_memory
 from tunewright.launch.kubernetes.settings import NEEDS_GPU
 from tunewright.plan import validate
 from tunewright.plan.memory import GIB
@@ -111,7 +111,7 @@ def _shares_memory(device: torch.device) -> bool:
 
 def host_bytes(device: torch.device) -> int:
     """Return the host memory to which layers could be offloaded."""
-    return 0 if _shares_memory(device) else free_memory()
+    return 0 if _shares_memory(device) else pinnable_memory()
 
 
 def host_share(world: World) -> int:

@@ -20,7 +20,7 @@ from tunewright.plan.offloading import LEAST_BUFFERS, backward_order, forward_sc
 from tunewright.weights.matrix import Matrix, StoredMatrix
 
 _ALIGNMENT = 512  # bytes, as in PyTorch's CUDA allocator
-_SMALLEST_MOVED = 1 / 128  # of a buffer. Moving smaller activations would take many copies, and free little.
+_SMALLEST_MOVED = 1 / 1024  # of a buffer. Moving smaller activations would take many copies, and free little.
 
 
 class LayerOffloader:
