@@ -121,6 +121,7 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
         ("loss", 5, 8201),
         ("frozen", "bf16", 0, 11, 13),
         ("frozen", "bf16", 7, 40, 136),
+        ("frozen", "compressed", 7, 40, 136),
         ("frozen", "fp8", 7, 48, 24),
         ("frozen", "nvfp4", 7, 80, 136),
         ("two_micro_batches", "bf16", 7, 24, 136),

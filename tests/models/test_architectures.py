@@ -2,22 +2,17 @@
 
 import json
 import math
-from dataclasses import astuple
 
 import pytest
 
 from tunewright import Spec
 from tunewright.benchmark.debug_model import LIGHTNING, LLAMA_8B, super_vl_config
 from tunewright.config.hub import read_json
-from tunewright.errors import ModelError, SpecError
+from tunewright.errors import ModelError
 from tunewright.models import lora
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.models.registry import find_family, open_model
-from tunewright.plan.gpus import GPUS
-from tunewright.plan.job import BatchStats, JobProfile
-from tunewright.plan.memory import GIB
-from tunewright.plan.search import plan_single_process
 
 from support import tiny
 from support.outside import shared
@@ -151,58 +146,3 @@ def test_the_default_adapters_are_nvidias(super_vl):
         lora.count_values([one for one in chosen if one.experts and one.part == "language"], Spec().lora) == 9_502_720
     )
     assert not any(part in one.name for one in chosen for part in ("latent", "gate", "eh_proj", "vision", "mlp1"))
-
-
-def plan_for(model, gib, *settings, host_gib=0):
-    spec = Spec().updated("train.device=cuda", *settings)
-    batches = BatchStats([[2500] * 6], [[2500] * 6], longest=2600, steps=1)
-    return plan_single_process(JobProfile(spec, model.shape(spec), batches, GPUS["H200"], gib * GIB, host_gib * GIB))
-
-
-def test_auto_takes_the_most_exact_storage_that_leaves_room_to_work(super_vl):
-    assert astuple(plan_for(super_vl, 139))[:3] == ("nvfp4", "selective", 15000)
-    assert plan_for(super_vl, 178).weight_format == "fp8"
-    assert astuple(plan_for(super_vl, 800))[:3] == ("bf16", "none", 15000)
-    squeezed = plan_for(super_vl, 139, "model.weights=fp8")
-    assert (squeezed.weight_format, squeezed.recompute) == (
-        "fp8",
-        "full",
-    ) and 2600 <= squeezed.micro_batch_tokens < 8192
-
-
-@pytest.mark.parametrize(
-    ("gib", "setting", "remedy"),
-    [
-        (139, "model.weights=bf16", "weights=auto"),
-        (139, "lora.experts=per_expert", "experts=shared"),
-        (40, "train.seed=0", "larger"),
-    ],
-)
-def test_a_job_that_cannot_fit_is_refused(super_vl, gib, setting, remedy):
-    with pytest.raises(SpecError, match=f"does not fit.*{remedy}"):
-        plan_for(super_vl, gib, setting)
-
-
-@pytest.mark.parametrize(
-    ("gib", "weights", "storage", "recompute", "kinds"),
-    [
-        (139, "auto", "nvfp4", "selective", set()),
-        (139, "fp8", "fp8", "selective", {"moe"}),
-        (139, "bf16", "bf16", "selective", {"moe"}),
-        (78, "auto", "nvfp4", "selective", {"moe"}),
-        (44, "auto", "nvfp4", "full", {"moe"}),
-        (23, "auto", "nvfp4", "full", {"moe", "mamba", "attention"}),
-    ],
-)
-def test_what_does_not_fit_is_offloaded(super_vl, gib, weights, storage, recompute, kinds):
-    plan = plan_for(super_vl, gib, f"model.weights={weights}", host_gib=250)
-    assert (plan.weight_format, plan.recompute) == (storage, recompute)
-    assert {super_vl.architecture.language.layers[layer] for layer in plan.offloaded} == kinds
-    assert plan.micro_batch_tokens == 15000 if gib > 23 else 2600 <= plan.micro_batch_tokens < 15000
-    assert plan_for(super_vl, gib, f"model.weights={storage}", f"train.recompute={recompute}", host_gib=250) == plan
-
-
-def test_no_more_is_offloaded_than_the_host_holds(super_vl):
-    assert plan_for(super_vl, 78, host_gib=40).host_bytes < 40 * GIB
-    with pytest.raises(SpecError, match=r"does not fit.*host's 60.0 GiB.*only 10 of its layers"):
-        plan_for(super_vl, 139, "model.weights=bf16", host_gib=60)

@@ -4,10 +4,13 @@ import pytest
 import torch
 
 import tunewright
+from tunewright.benchmark.debug_model import write_debug_model
 from tunewright.errors import RunError, SpecError
 from tunewright.models.common.layers import Attention
 from tunewright.models.registry import open_model
+from tunewright.plan.memory import GIB
 from tunewright.training import hardware
+from tunewright.weights import loading
 from tunewright.weights.offload import LayerOffloader
 
 from support import tiny
@@ -108,6 +111,48 @@ def test_the_cap_is_kept_or_the_job_refused_and_a_run_may_resume_under_another(c
     assert run.spec.train.recompute != "none"
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
     assert tunewright.train(spec, tmp_path, resume=True).last_step == 2
+
+
+@pytest.fixture
+def with_a_host(monkeypatch):
+    """Lets a CPU offload as a GPU does. Call it with the bytes that the host has beyond its reserve."""
+    monkeypatch.setattr(hardware, "copy_rate", lambda _: 55.0)
+    return lambda size: monkeypatch.setattr(hardware, "host_bytes", lambda _: 4 * GIB + size)
+
+
+@pytest.fixture(scope="module")
+def many_experts(tmp_path_factory, text_file):
+    """A job whose experts take most of its memory."""
+    config = tiny.MOE | {"hybrid_override_pattern": "MEE*EEEEEE", "n_routed_experts": 16, "moe_intermediate_size": 336}
+    folder = write_debug_model(tmp_path_factory.mktemp("many_experts"), config, tiny.tokenizer())
+    return tiny.spec_for(folder, text_file, "model.init=random", "train.max_steps=3", "train.save_every=1")
+
+
+@pytest.mark.parametrize(("gib", "host_bytes", "means"), [(0.009, GIB, "streamed_layers"), (0.0115, 0, "compressed")])
+def test_the_default_run_stays_exact_in_less_memory(many_experts, with_a_host, tmp_path, gib, host_bytes, means):
+    with_a_host(host_bytes)
+    tight = tunewright.train(many_experts.updated(f"train.memory_gib={gib}"), tmp_path / "tight")
+    (start,) = tight.events("start")
+    assert start["storage"] == "bf16" and start[means] and start["host_gbs"] == 55
+    same = {"train.recompute": tight.spec.train.recompute, "train.pack_tokens": tight.spec.train.pack_tokens}
+    roomy = tunewright.train(many_experts.updated(same), tmp_path / "roomy")
+    assert not roomy.events("start")[0]["streamed_layers"]
+    assert [step["loss"] for step in tight.events("step")] == [step["loss"] for step in roomy.events("step")]
+    assert tunewright.ask(tight, "1+1?", max_new_tokens=4) == tunewright.ask(roomy, "1+1?", max_new_tokens=4)
+
+
+def test_too_little_host_memory_is_found_before_any_weight_loads(many_experts, with_a_host, tmp_path, monkeypatch):
+    with_a_host(2**20)
+    monkeypatch.setattr(loading, "load_weights", pytest.fail)
+    with pytest.raises(SpecError, match=r"does not fit.*host's 4.0 GiB of free memory"):
+        tunewright.train(many_experts.updated("train.memory_gib=0.007", "model.weights=bf16"), tmp_path)
+
+
+def test_a_resumed_run_keeps_its_format_when_a_more_exact_one_would_fit(many_experts, tmp_path):
+    run = tunewright.train(many_experts.updated("train.memory_gib=0.008"), tmp_path)
+    assert (chosen := run.spec.model.weights) != "bf16"
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
+    assert tunewright.train(many_experts, tmp_path, resume=True).events("resume")[0]["storage"] == chosen
 
 
 def run_out_of_memory_beyond(tokens, monkeypatch):

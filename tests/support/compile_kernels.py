@@ -51,6 +51,7 @@ every = [
     cases.bare_steps(26, 22, 1024, 2688),
     cases.frozen("nvfp4", 7, 1024, 2688),
     many_rows.frozen("fp8", 7, 1024, 2688),
+    cases.frozen("fp8", 7, 1024, 2688),
     cases.frozen("compressed", 7, 1024, 2688),
     cases.trained("bf16", 7, 1024, 2688),
 ]

@@ -135,7 +135,8 @@ class Cases:
 
     def frozen(self, weight_format, count, width, inner, fp8_matmuls=False):
         """A stack of experts or, with a count of 0, one matrix with an adapter."""
-        matrix = FORMATS[weight_format].of(self.random(*([count] if count else []), inner, width) * width**-0.5)
+        dense = self.random(*([count] if count else []), inner, width) * width**-0.5
+        matrix = FORMATS[weight_format].of(dense.bfloat16() if weight_format == "compressed" else dense)
         matrix.fp8_matmuls = fp8_matmuls
         if not count:
             factors = {"a": self.random(32, width) * width**-0.5, "b": self.random(inner, 32) / 6}
@@ -264,7 +265,8 @@ TRUE_WIDTHS = [
     ("frozen", "bf16", 16, 2688, 1856),
     ("frozen", "fp8", 16, 1856, 2688),
     ("frozen", "nvfp4", 16, 1024, 2688),
-    ("frozen", "nvfp4", 256, 2688, 1024),  # few tokens for each expert
+    ("frozen", "compressed", 16, 1024, 2688),
+    *(("frozen", name, 256, 2688, 1024) for name in ("compressed", "fp8", "nvfp4")),  # few tokens for each expert
     ("two_micro_batches", "bf16", 0, 2688, 10304),
     ("two_micro_batches", "bf16", 16, 1024, 2688),
     ("two_micro_batches", "bf16", 16, 1856, 2688),

@@ -50,10 +50,10 @@ def compress(matrix: Tensor) -> Compressed:
     return Compressed(low, high, signs, bases, outside.sum(-1, dtype=torch.int16), outliers)
 
 
-def decompress(matrix: Compressed) -> Tensor:
-    """Return the BF16 matrix, with the bits that it had."""
+def decompress(matrix: Compressed, wanted: Tensor | None = None) -> Tensor:
+    """Return the BF16 matrix, with the bits that it had. Where `wanted` is 0, a stack's matrix may be left unfilled."""
     if is_fast(matrix.low):
-        return fast.quantization.decompress(matrix)
+        return fast.quantization.decompress(matrix, wanted)
     low = matrix.low.flatten(-2)
     size = low.shape[-1]
     blocks = _to_blocks(_unpack(matrix.high, 2)[..., :size] << 8 | low) + matrix.bases[..., None]

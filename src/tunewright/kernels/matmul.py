@@ -19,10 +19,10 @@ from tunewright.config.spec import Matmul
 from tunewright.kernels import quantization
 from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
-from tunewright.kernels.quantization import dequantize_nvfp4
+from tunewright.kernels.quantization import dequantize_fp8, dequantize_nvfp4
 
 Quantizer = Callable[[Tensor], Tensor]
-_FEW_TOKENS = 20  # for each expert; up to this many, NVFP4 is dequantized within the matmul
+_FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
 
 
 def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -35,14 +35,19 @@ def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return looped_matmul(routed, matrices, ends)
 
 
-def nvfp4_matmul(routed: Tensor, codes: Tensor, block_scales: Tensor, scale: Tensor, ends: Tensor) -> Tensor:
-    """Multiply each expert's tokens by the transpose of its NVFP4 matrix, [experts, out, in], outside autograd.
+def quantized_matmul(
+    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor, ends: Tensor
+) -> Tensor:
+    """Multiply each expert's tokens by the transpose of its matrix, [experts, out, in], outside autograd.
 
-    With few tokens, as in generation, dequantizing every expert first would cost more than the matmul.
+    The matrices are in NVFP4 or, without `block_scales`, in FP8. With few tokens, as in generation, dequantizing every
+    expert first would cost more than the matmul.
     """
     if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
-        return fast.matmul.grouped_nvfp4(routed, codes, block_scales, scale, ends)
-    return grouped_matmul(routed, dequantize_nvfp4(codes, block_scales, scale, routed.dtype).mT, ends)
+        return fast.matmul.grouped_quantized(routed, values, block_scales, scale, ends)
+    if block_scales is None:
+        return grouped_matmul(routed, dequantize_fp8(values, scale, routed.dtype).mT, ends)
+    return grouped_matmul(routed, dequantize_nvfp4(values, block_scales, scale, routed.dtype).mT, ends)
 
 
 def has_fast_matmul(stack: Sequence[int]) -> bool:

@@ -115,7 +115,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         parameters=job.shape.values,
         parameters_trained=job.shape.trained_values(job.spec),
         calibrated=_calibrated(job),
-        notes=[*notes, *_caveats(job, layout, plan), *explain_formats(formats, plan.weight_format)]
+        notes=[*notes, *_caveats(job, layout, plan), *explain_formats(job, formats, plan.weight_format)]
         if fitting
         else notes,
     )
@@ -136,7 +136,7 @@ def format_choices(job: JobProfile) -> list[FormatChoice]:
     ]
 
 
-def explain_formats(formats: Sequence[FormatChoice], chosen: WeightFormat) -> Iterator[str]:
+def explain_formats(job: JobProfile, formats: Sequence[FormatChoice], chosen: WeightFormat) -> Iterator[str]:
     """Name the formats that are faster than the chosen one, and those that are more exact, with their times."""
     if not (own := next((one for one in formats if one.weights == chosen), None)):
         return
@@ -149,6 +149,15 @@ def explain_formats(formats: Sequence[FormatChoice], chosen: WeightFormat) -> It
         if others:
             listed = ", and ".join(f"{_duration(one.hours)} with model.weights={one.weights}" for one in others)
             yield f"{claim}. The steps are predicted to take {_duration(own.hours)} in {chosen.upper()}, {listed}."
+    if job.host_bytes and chosen != job.shape.weight_formats(job.spec)[0]:
+        roomy = replace(job, host_bytes=4 * job.shape.values)
+        option = search.most_exact(roomy, search.fastest_by_format(roomy))
+        if option and BITS[option.plan.weight_format] > BITS[chosen]:
+            yield (
+                f"The host has {job.host_bytes / GIB:.0f} GiB free. With "
+                f"{math.ceil(search.host_bytes_needed(option.plan) / GIB)} GiB, the weights would be held in "
+                f"{option.plan.weight_format.upper()}."
+            )
 
 
 def _duration(hours: float) -> str:

@@ -91,7 +91,7 @@ def candidate_layouts(job: JobProfile, requested: Layout | None) -> list[Layout]
 def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
     """Of the options that fit, return the one with the most exact weights, then the fastest, then the simplest."""
     if job.is_single_process_lora:
-        return _most_exact(job, fastest_by_format(job))
+        return most_exact(job, fastest_by_format(job))
     for weight_format in job.shape.weight_formats(job.spec):
         if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
             limit = _TIE * min(option.seconds for option in options)
@@ -115,7 +115,7 @@ def leanest(job: JobProfile, layouts: Sequence[Layout]) -> Option:
 
 def plan_single_process(job: JobProfile) -> Plan:
     """Plan LoRA on one process, or refuse it if nothing fits."""
-    if option := _most_exact(job, fastest_by_format(job)):
+    if option := most_exact(job, fastest_by_format(job)):
         return option.plan
     raise SpecError(explain_single_process_shortfall(job))
 
@@ -126,7 +126,7 @@ def fastest_by_format(job: JobProfile) -> dict[WeightFormat, Option]:
     return {name: _fastest(job, found) for name, found in options.items() if found}
 
 
-def _most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
+def most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
     """Return the option with the most exact weights, of those that are not far slower than the fastest."""
     least = min((option.seconds for option in options.values()), default=0)
     on_cpu = job.spec.train.device == "cpu"  # whose times are not known
@@ -218,6 +218,11 @@ def _wanted_tokens(job: JobProfile) -> int:
     spec, longest, step_tokens = job.spec, job.batches.longest, job.batches.most_tokens(1)
     wanted = spec.train.pack_tokens or (CPU_MICRO_BATCH_TOKENS if spec.train.device == "cpu" else step_tokens)
     return max(longest, min(wanted, step_tokens)) if spec.data.packing else longest
+
+
+def host_bytes_needed(plan: Plan) -> float:
+    """Return the free host memory that a plan's offloaded layers need, with the reserve."""
+    return max(plan.host_bytes / (1 - _HOST_RESERVE_SHARE), plan.host_bytes + _LEAST_HOST_RESERVE)
 
 
 def _host_room(job: JobProfile, storage: Storage, mode: Recompute) -> float:

@@ -121,7 +121,7 @@ def prepare(
     profile = planning.profile_job(allowed, model, batches, resources, objective, from_checkpoint)
     layout, plan = planning.plan_job(profile, note)
     formats = [] if from_checkpoint else format_choices(profile)  # a resumed run keeps its format
-    for text in chain(_caveats(spec, model, plan), explain_formats(formats, plan.weight_format)):
+    for text in chain(_caveats(spec, model, plan), explain_formats(profile, formats, plan.weight_format)):
         note(text)
     spec = spec.updated(
         {"model.weights": plan.weight_format, "train.recompute": plan.recompute},

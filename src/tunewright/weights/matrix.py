@@ -19,7 +19,7 @@ from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
 from tunewright.kernels.compression import Compressed, compress, decompress
-from tunewright.kernels.matmul import grouped_matmul, low_precision_matmuls, nvfp4_matmul, weight_gradient
+from tunewright.kernels.matmul import grouped_matmul, low_precision_matmuls, quantized_matmul, weight_gradient
 from tunewright.kernels.quantization import Fp8Tensor
 from tunewright.plan.shapes import Storage
 
@@ -131,8 +131,14 @@ class Matrix(nn.Module, ABC):
         """Return x @ W.T or, with `backward`, x @ W, outside autograd."""
         if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
             return fp8.scaled_matmul(x if isinstance(x, Fp8Tensor) else fp8.scale_rows(x), self.operand(backward), ends)
+        if ends is not None and not backward:
+            return self._experts_forward(x, ends)
         right = self.dense(x.dtype) if backward else self.dense(x.dtype).mT
         return x @ right if ends is None else grouped_matmul(x, right, ends)
+
+    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
+        """Multiply by a stack. In generation most experts get no token, so a format need not decode them all."""
+        return grouped_matmul(routed, self.dense(routed.dtype).mT, ends)
 
     def raw_matmul_plus(self, x: Tensor, low: Tensor, factor: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
         """Write `raw_matmul(x) + low @ factor` to `out`."""
@@ -214,6 +220,10 @@ class CompressedMatrix(StoredMatrix):
         scale = self._scale
         return quantization.as_fp8_operand(self.dense(torch.bfloat16), None, scale, transposed)
 
+    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
+        stack = decompress(Compressed(*self.parts), wanted=ends.diff(prepend=ends.new_zeros(1)))
+        return grouped_matmul(routed, stack.to(routed.dtype).mT, ends)
+
     @cached_property
     def _scale(self) -> Tensor:
         return quantization.matrix_scale(self.dense(torch.bfloat16))
@@ -236,6 +246,10 @@ class Fp8Matrix(StoredMatrix):
         values, scale = self.parts
         return quantization.as_fp8_operand(values, None, scale, transposed)
 
+    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
+        values, scale = self.parts
+        return quantized_matmul(routed, values, None, scale, ends)
+
 
 class Nvfp4Matrix(StoredMatrix):
     """4-bit codes, with a scale for each block of 16 and another for each matrix."""
@@ -254,11 +268,9 @@ class Nvfp4Matrix(StoredMatrix):
         codes, block_scales, scale = self.parts
         return quantization.as_fp8_operand(codes, block_scales, scale, transposed)
 
-    def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
-        if isinstance(x, Fp8Tensor) or self.fp8_matmuls or ends is None or backward:
-            return super().raw_matmul(x, ends, backward=backward)
+    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
         codes, block_scales, scale = self.parts
-        return nvfp4_matmul(x, codes, block_scales, scale, ends)
+        return quantized_matmul(routed, codes, block_scales, scale, ends)
 
     @property
     def shape(self) -> tuple[int, ...]:

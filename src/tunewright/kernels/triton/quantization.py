@@ -19,12 +19,12 @@ _SIDE = 128  # of a tile that is transposed
 _MAX, _MIN_SCALE, UNIT = tl.constexpr(E4M3_MAX), tl.constexpr(MIN_SCALE), tl.constexpr(NVFP4_UNIT)
 
 
-def decompress(matrix: Compressed) -> Tensor:
+def decompress(matrix: Compressed, wanted: Tensor | None) -> Tensor:
     low, high, signs, bases, counts, outliers = matrix
     out, ends = torch.empty_like(low, dtype=torch.int16), counts.flatten().cumsum(0, dtype=torch.int32)
     blocks, size = bases.shape[-1], low.shape[-2] * low.shape[-1]
     _decompress[blocks, bases.numel() // blocks](
-        low, high, signs, bases, counts, ends, outliers, out, size, compression.BLOCK
+        low, high, signs, bases, counts, ends, outliers, wanted, out, size, compression.BLOCK
     )
     return out.view(torch.bfloat16)
 
@@ -67,9 +67,12 @@ def scale_rows(x: Tensor) -> Fp8Tensor:
 @triton.jit
 def _decompress(
     lows: tensor, highs: tensor, signs: tensor, bases: tensor, counts: tensor, ends: tensor, outliers: tensor,
-    outs: tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    wanted: tensor, outs: tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decode one block as if it had no outliers, and then write those over it while it is still in the cache."""
+    if wanted is not None:  # noqa: SIM102, since the first test is made when the kernel compiles
+        if tl.load(wanted + tl.program_id(1)) == 0:
+            return
     matrix, number = tl.program_id(1).to(tl.int64), tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     end = tl.load(ends + number)
     start = end - tl.load(counts + number)
@@ -135,6 +138,13 @@ def _scale_rows(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(xs + row * stride + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
     store_row(outs, scales, row, row * WIDTH + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def load_fp8(values: tensor, rows: tensor, valid: tensor, column: tensor, K: tl.constexpr, BK: tl.constexpr) -> tensor:
+    """Decode BK columns of these rows exactly, to float32. Multiply by the matrix's scale for the weights."""
+    columns = (column + tl.arange(0, BK))[None, :]
+    return _e4m3(tl.load(values + rows[:, None] * K + columns, valid[:, None] & (columns < K), other=0))
 
 
 @triton.jit
