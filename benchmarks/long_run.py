@@ -15,7 +15,7 @@ import tunewright
 from tunewright.benchmark.debug_model import super_vl_config
 from tunewright.benchmark.run import write_workload
 
-SETTINGS = ("train.max_steps=200", "train.batch_size=8", "train.recompute=selective")
+SETTINGS = ("model.weights=nvfp4", "train.max_steps=200", "train.batch_size=8", "train.recompute=selective")
 
 
 def train(spec: tunewright.Spec, out: Path) -> list[dict]:
