@@ -18,6 +18,10 @@ ModelArgument = Annotated[str, Argument(metavar="RUN|MODEL", help="A run's folde
 StepOption = Annotated[
     str | None, Option(help="The checkpoint to use: a step, best or last. The default is best if it exists, else last.")
 ]
+BaseOrRelease = Annotated[
+    str | None,
+    Option("--model", help="The hub id or folder of the run's base if it has moved, or of a quantized release."),
+]
 Base = Annotated[str | None, Option("--model", help="The hub id or folder of the run's base model, if it has moved.")]
 Metric = Annotated[str, Option(help="The metric: exact, number or tatqa, or auto to choose one for each row.")]
 Tolerance = Annotated[float | None, Option(help="Accept a number within this relative error, such as 0.01.")]
@@ -38,7 +42,7 @@ def evaluate(
     ] = None,
     out: Annotated[Path | None, Option(help="The folder for results. The default is RUN/eval, or ./eval.")] = None,
     step: StepOption = None,
-    base: Base = None,
+    base: BaseOrRelease = None,
     metric: Metric = "auto",
     tolerance: Tolerance = None,
     max_new_tokens: Annotated[
@@ -86,7 +90,7 @@ def ask(
     question: Annotated[str, Argument(help="The text of the user's message.")],
     image: Annotated[list[Path] | None, Option(help="An image to ask about. Repeatable.")] = None,
     step: StepOption = None,
-    base: Base = None,
+    base: BaseOrRelease = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate, reasoning included.")] = 512,
     as_json: Json = False,
 ) -> None:
@@ -120,10 +124,15 @@ def export(
     float32: Annotated[
         bool, Option("--float32", help="Merge in float32, without rounding, at twice the size.")
     ] = False,
+    no_compare: Annotated[
+        bool, Option("--no-compare", help="Write an adapter without loading its base to check its predictions.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Export a run's checkpoint as a merged model, or as an adapter for PEFT or vLLM."""
-    report = tunewright.export(run, out, to=to, step=step, base=base, float32=float32)
+    if no_compare and to == "merged":
+        raise SpecError("--no-compare is for --to peft and vllm. A merge is always checked.")
+    report = tunewright.export(run, out, to=to, step=step, base=base, float32=float32, compare=not no_compare)
     if as_json:
         print_json(asdict(report))
         return
@@ -133,6 +142,8 @@ def export(
     if report.distance_to_trained is not None:
         distances = f"{report.distance_to_trained:.2g} from the trained model's and {report.distance_to_base:.2g}"
         say(f"On a training example, the logits differ by {distances} from the base's (root mean square).")
+    if report.fidelity:
+        say(report.fidelity.text)
     for note in report.notes:
         say(note, "yellow")
     if report.serve:

@@ -138,6 +138,8 @@ def print_scores(result: dict[str, Any]) -> None:
     if cut_off_share := max(result["all"][role]["cut_off"] for role in ("base", "model") if role in result["all"]):
         limit = f"{'up to ' if result['longer_rows'] else ''}{result['max_new_tokens']} new tokens"
         say(f"Up to {cut_off_share:.0%} of the answers reached the limit of {limit}, and count as wrong.", "yellow")
+    for note in result["notes"]:
+        say(note)
     say(f"The brackets show 95% confidence intervals. The report is {result['report']}.")
 
 

@@ -1,11 +1,12 @@
-"""One named run in a workspace: its train and merge steps, its parallel layout, and the disk space that it needs."""
+"""One named run in a workspace: training it, merging it and checking the merge, its layout, and its disk space."""
 
 import logging
 import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -17,23 +18,35 @@ from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.cookbook.base_model import BaseModelFolder
 from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
 from tunewright.data import loader
+from tunewright.data.columns import Columns
 from tunewright.data.dataset import fingerprint
-from tunewright.data.encoder import Encoder
+from tunewright.data.encoder import Encoder, Example
+from tunewright.data.sources import find_source
 from tunewright.distributed.world import launched_size
-from tunewright.errors import Conflict, DiskFull, ModelError, RoundedAway, RunError, SpecError
+from tunewright.errors import CheckError, Conflict, DataError, DiskFull, ModelError, RoundedAway, RunError, SpecError
+from tunewright.evaluation.questions import Question, read_questions
 from tunewright.exporting.export import export
+from tunewright.exporting.merge import verify_merged
+from tunewright.inference.engine import DoesNotFit, Engine
+from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
 from tunewright.models.registry import open_model
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event
 from tunewright.training import identity, launch
-from tunewright.training.samples import PROBE, PROMPTS, is_from_first_release
+from tunewright.training.predictions import SAMPLE, Fidelity, Sample, choose_sample, spread
+from tunewright.training.report import EVALUATION, MERGE_CHECK, read_merge_check, write_run_report
+from tunewright.training.samples import PROBE, PROMPTS, is_from_first_release, trained_on
 
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its value and two moments, in float32
 # What a run writes before its first checkpoint. Removed in this order, a kill leaves either a valid run or nothing.
 _BEFORE_A_CHECKPOINT = (
-    f".*{atomic.PARTIAL}", PROBE, PROMPTS, folder.REPORT, folder.TRACKING, folder.EVENTS, folder.SPEC, folder.INPUTS,
+    f".*{atomic.PARTIAL}", PROBE, PROMPTS, SAMPLE, folder.REPORT, folder.TRACKING, folder.EVENTS, folder.SPEC,
+    folder.INPUTS,
 )  # fmt: skip
+_HELD_OUT_ROWS = 32  # on which a merge is run
+# Rounding a merge to BF16 moves its loss, and now and then sends a token to another expert.
+_LOSS_TOLERANCE, _STANDARD_ERRORS = 0.02, 3  # the first is a share of the loss, or nats if that is below 1
 _KEYS = {"train.max_steps": "MAX_STEPS", "train.epochs": "EPOCHS"}
 _log = logging.getLogger("tunewright")
 
@@ -114,12 +127,75 @@ class Experiment:
             report = export(self.run, self.merged, to="merged", float32=True)
         for note in report.notes:
             _log.warning(note)
+        if report.fidelity:
+            _log.info(report.fidelity.text)
         _log.info(f"Merged into {self.merged}, keeping {report.update_kept:.1%} of the update. To serve it:")
         _log.info(f"  {report.serve}")
         return True
 
-    def _check_merged(self) -> None:
-        """Check that an existing merged model is complete, and that it holds the run's result."""
+    def try_merged(self, test_file: Path) -> tuple[dict[str, Any] | None, bool]:
+        """Require that any merged model has the trained model's tensors, and its loss on some held-out rows.
+
+        Return what was found, and whether that took any work. A check stands until a file of the merge changes.
+        """
+        record, earlier = self.run.path / EVALUATION / MERGE_CHECK, read_merge_check(self.run)
+        atomic.remove(record)  # so that a failure leaves none
+        if atomic.is_vacant(self.merged):
+            write_run_report(self.run)
+            return None, False
+        trained = TrainedRun.open(self.run, self._check_merged())
+        try:
+            sample = self._held_out_sample(trained, test_file)
+            files = {file.name: file.stat() for file in self.merged.iterdir() if file.is_file()}
+            versions = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items()}
+            key = folder.digest_of([versions, trained.fingerprint(), fingerprint([*sample])])
+            found = earlier if earlier.pop("key", None) == key else {}
+            if not (tensors := found.get("tensors")):
+                _log.info(f"Reading every tensor of {self.merged}.")
+                tensors = verify_merged(self.merged, trained)
+            if not found.get("fidelity"):
+                found = self._run_merged(trained, sample, tensors)
+        except CheckError as error:
+            write_run_report(self.run)
+            raise CheckError(f"{self.merged} is damaged. {error} Remove it, and run the merge step again.") from None
+        atomic.write_text(record, folder.dumps_with_checksum(found | {"key": key}))
+        write_run_report(self.run)
+        return found, found != earlier
+
+    def _held_out_sample(self, trained: TrainedRun, test_file: Path) -> Sample:
+        """Choose some test rows, and check that the merged model is given the same prompts as the trained one."""
+        ours, theirs = Engine(trained), Engine(self.merged)
+        questions = read_questions(find_source(test_file, "test"), Columns.of(trained.spec.data), "auto")[0]
+        questions = spread(questions, 4 * _HELD_OUT_ROWS)
+        seen = trained_on(self.run, (question.prompt for question in questions)) or [False] * len(questions)
+        unseen = [question for question, was_seen in zip(questions, seen, strict=True) if not was_seen]
+        examples = []
+        for question in spread(unseen or questions, _HELD_OUT_ROWS):
+            with suppress(DataError):  # the evaluation has named such rows
+                _require_same_prompt(question, ours.encode(question.prompt, question.style), theirs)
+                example = ours.encoder.encode(question.answered)
+                if len(example) <= (ours.encoder.context or len(example)):
+                    examples.append(example)
+        return choose_sample(examples, ours.encoder.media, _HELD_OUT_ROWS)
+
+    def _run_merged(self, trained: TrainedRun, sample: Sample, tensors: int) -> dict[str, Any]:
+        """Run the trained model and then the merged one, both unquantized, and require the same loss."""
+        fidelity, outcome = None, "It was not run, since no test row could be encoded with its answer."
+        try:
+            if sample:
+                _log.info(f"Running the trained model, and then {self.merged}, on {len(sample)} held-out rows.")
+                Engine.for_check(trained, merged=self.merged).choose_format(max(map(len, sample)))
+                expected = Engine.for_check(trained).predict(sample)
+                fidelity = Engine.for_check(trained, merged=self.merged).compare(expected, "held-out rows")
+                _require_same_loss(fidelity)
+                outcome = f"It was run unquantized. {fidelity.text}"
+        except DoesNotFit as error:
+            outcome = f"Its loss was not checked. {error}"
+        text = f"All {tensors:,} tensors of {self.merged.name} are the trained model's. {outcome}"
+        return {"step": trained.step, "tensors": tensors, "fidelity": fidelity and asdict(fidelity), "text": text}
+
+    def _check_merged(self) -> int:
+        """Check that an existing merged model is complete and holds the run's result, and return its step."""
         steps = [entry["step"] for entry in folder.read_exports(self.run) if Path(entry["path"]).name == "merged_hf"]
         if steps and steps[-1] != (self.run.best_step or self.run.last_step):
             stale = f"{self.merged} holds step {steps[-1]}, not the run's result. Remove it to merge again."
@@ -131,6 +207,7 @@ class Experiment:
             Encoder(self.merged, Spec().data)
         except ModelError as error:
             raise RunError(f"{error} Remove {self.merged} to merge again.") from None
+        return int(steps[-1]) if steps else self.run.best_step or self.run.last_step
 
     def _verify(self) -> None:
         """Check that the model and the data are those that the run began with, and record their current paths."""
@@ -160,6 +237,22 @@ class Experiment:
         if (changed := self.run.spec.updated(changes)) != self.run.spec:
             with folder.locked(self.run.path):
                 atomic.write_text(self.run.path / folder.SPEC, changed.to_yaml())
+
+
+def _require_same_prompt(question: Question, expected: Example, merged: Engine) -> None:
+    with suppress(DataError):
+        if merged.encode(question.prompt, question.style).ids.tolist() == expected.ids.tolist():
+            return
+    raise CheckError(f"Its tokenizer, chat template or image settings change the prompt of line {question.line}.")
+
+
+def _require_same_loss(fidelity: Fidelity) -> None:
+    allowed = _LOSS_TOLERANCE * max(1, fidelity.trained_loss) + _STANDARD_ERRORS * fidelity.loss_error
+    if abs(fidelity.loss - fidelity.trained_loss) > allowed:
+        raise CheckError(
+            f"Its loss on {fidelity.rows} held-out rows is {fidelity.loss:.4f} and the trained model's is "
+            f"{fidelity.trained_loss:.4f}, but rounding explains a difference of only {allowed:.4f}."
+        )
 
 
 def choose_layout(config: CookbookConfig) -> dict[str, Any]:

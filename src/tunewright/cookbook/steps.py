@@ -25,6 +25,7 @@ _NEMO_IMAGE = re.compile(r"[/#]nvidian?/nemo(:|$)")
 _STEPS = ("download", "dataprep", "convert", "try base", "train", "merge", "try")
 _DEFAULT_STEPS = [step for step in _STEPS if step != "try base"]
 _RUN_STEPS = {"train", "merge", "try"}  # those that use the experiment's run
+_MAX_NEW_TOKENS = 2048  # as in NVIDIA's cookbook
 _log = logging.getLogger("tunewright")
 
 
@@ -80,11 +81,12 @@ class _Cookbook:
 
     def _run_steps(self, steps: list[str]) -> None:
         base_eval = self._config.workspace / "base" / "eval"
+        base = self._config.spec.updated("model.weights=auto")  # the setting is for training
         actions: dict[str, Callable[[], bool]] = {
             "download": self._download,
             "dataprep": self._dataprep,
             "convert": self._experiment.base.convert,
-            "try base": lambda: self._try("base_evaluation", self._config.spec, base_eval),
+            "try base": lambda: self._try("base_evaluation", base, base_eval),
             "merge": self._experiment.merge,
             "try": self._try_tuned,
         }
@@ -152,7 +154,12 @@ class _Cookbook:
 
     def _try_tuned(self) -> bool:
         self._experiment.require_finished()
-        return self._try("evaluation", self._experiment.run, None)
+        answered = self._try("evaluation", self._experiment.run, None)
+        found, checked = self._experiment.try_merged(self._data.path / TEST)
+        self._result["merge_check"] = found
+        if found:
+            self._result["evaluation"]["notes"].append(found["text"])
+        return answered or checked
 
     def _try(self, key: str, subject: RunOrModel, out: Path | None) -> bool:
         """Evaluate `subject` on the test rows, and put the scores in the result under `key`."""
@@ -167,6 +174,7 @@ class _Cookbook:
             self._data.path / TEST,
             out=out,
             max_new_tokens=config.max_new_tokens,
+            default_max_new_tokens=_MAX_NEW_TOKENS,
             batch_size=config.try_batch_size,
             on_progress=count,
         )

@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tunewright.config.spec import WeightFormat
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.images import open_image, open_images, pixel_digest
@@ -39,19 +40,26 @@ def cache_key(*parts: object) -> str:
 class LocalBackend:
     """Generates answers in this process. For a run, both its base and the tuned model answer."""
 
-    def __init__(self, engine: Engine, max_new_tokens: int | None) -> None:
-        self._engine, self._max_new_tokens = engine, max_new_tokens
+    def __init__(self, engine: Engine, max_new_tokens: int | None, default_limit: int) -> None:
+        self._engine, self._max_new_tokens, self._default_limit = engine, max_new_tokens, default_limit
+        self.weight_format: WeightFormat | None = None  # set before any answer is looked up
         self._prompts: dict[Question, Example] = {}
         self.limits: dict[Question, int] = {}
         self.roles = ["base", "model"] if engine.trained else ["model"]
 
     def prepare(self, question: Question) -> str:
         prompt = self._prompts[question] = self._engine.encode(question.prompt, question.style)
-        self.limits[question] = token_limit(question, self._max_new_tokens, self._engine.encoder, len(prompt))
+        encoder = self._engine.encoder
+        self.limits[question] = token_limit(question, self._max_new_tokens, encoder, len(prompt), self._default_limit)
         return cache_key(prompt.ids.tolist(), prompt.image_digest)
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt and its answer may have."""
+        return max(len(self._prompts[question]) + limit for question, limit in self.limits.items())
+
     def identity(self, role: str) -> object:
-        return self._engine.base_identity
+        return self._engine.base_identity, self.weight_format
 
     def answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         for limit in sorted({self.limits[question] for question in questions}, reverse=True):
@@ -64,8 +72,10 @@ class LocalBackend:
 class ServerBackend:
     """Requests answers from a server. The engine supplies only settings and a tokenizer, and loads no weights."""
 
-    def __init__(self, engine: Engine, max_new_tokens: int | None, url: str, model: str, base: str | None) -> None:
-        self._engine, self._max_new_tokens = engine, max_new_tokens
+    def __init__(
+        self, engine: Engine, max_new_tokens: int | None, default_limit: int, url: str, model: str, base: str | None
+    ) -> None:
+        self._engine, self._max_new_tokens, self._default_limit = engine, max_new_tokens, default_limit
         self._client = ChatClient(url)
         self._names = {"base": base, "model": model} if base else {"model": model}
         self.limits: dict[Question, int] = {}
@@ -74,7 +84,7 @@ class ServerBackend:
     def prepare(self, question: Question) -> str:
         if (prompt := question.prompt).plain:
             raise DataError("data.prompt_template joins it as plain text, and a server is only asked in chat")
-        self.limits[question] = token_limit(question, self._max_new_tokens, self._encoder)
+        self.limits[question] = token_limit(question, self._max_new_tokens, self._encoder, default=self._default_limit)
         pixels = pixel_digest(open_images(prompt.images))
         return cache_key(prompt.messages, prompt.tools, pixels, self._template_args(question))
 

@@ -5,28 +5,33 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tunewright.config.spec import WeightFormat
 from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
-from tunewright.data.sources import DataSource, find_source
-from tunewright.errors import DataError, RunError, SpecError
+from tunewright.data.sources import find_source
+from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
 from tunewright.evaluation.metrics import Score, check_metric, score_text, scored_part, suitable_metric
-from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, parse_question
-from tunewright.inference.engine import Answer, Engine, RunOrModel
+from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, read_questions
+from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
+from tunewright.plan.shapes import BITS
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
+from tunewright.training.predictions import Fidelity, Predictions
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
 from tunewright.training.samples import trained_on
 
 _Backend = LocalBackend | ServerBackend
+_Keys = dict[str, dict[Question, str]]  # in the cache, of each role's answer to each question
 
 _ANSWERS = "answers.jsonl"
 _RESAMPLES = 10_000
@@ -45,6 +50,7 @@ def evaluate(
     tolerance: float | None = None,
     max_skipped: float | None = None,
     max_new_tokens: int | None = None,
+    default_max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
     batch_size: int | None = None,
     url: str | None = None,
     served_model: str | None = None,
@@ -54,24 +60,25 @@ def evaluate(
     """Answer and score every row of `data`. A run is compared with its base. `docs/evaluation.md` lists the results.
 
     Answers are cached in `out`, so a second call generates only those that are missing or whose inputs have changed.
-    `max_skipped` overrides the run's `data.max_skipped`.
+    `max_skipped` overrides the run's `data.max_skipped`. Without `max_new_tokens`, each row's limit starts from
+    `default_max_new_tokens`.
     """
     check_metric(metric, tolerance)
     held_out = find_source(data, "test")
-    usual_limit = DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    engine = Engine(model, step, usual_limit, batch_size, base)
+    usual_limit = default_max_new_tokens if max_new_tokens is None else max_new_tokens
+    least_limit = min(usual_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+    engine = Engine(model, step, least_limit, batch_size, base)
     run = engine.trained.run if engine.trained else None
     if not url and (served_model or served_base):
         raise SpecError("--served-model and --served-base name models on a server, so they need --url.")
     if url and run and not served_model:
         raise SpecError("With --url, give the tuned model's name on the server as --served-model.")
     served = served_model or engine.spec.model.path
-    backend = (
-        ServerBackend(engine, max_new_tokens, url, served, served_base) if url else LocalBackend(engine, max_new_tokens)
-    )
+    limits = max_new_tokens, default_max_new_tokens
+    backend = ServerBackend(engine, *limits, url, served, served_base) if url else LocalBackend(engine, *limits)
     spec = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped})
 
-    questions, skipped = _read_questions(held_out, Columns.of(spec.data, columns), metric)
+    questions, skipped = read_questions(held_out, Columns.of(spec.data, columns), metric)
     if not (run or url or engine.styles or spec.data.template_args):
         # Only the rows can say how this model should be prompted.
         engine.styles = {question.style for question in questions if question.style}
@@ -95,7 +102,15 @@ def evaluate(
     folder = Path(out).expanduser() if out else default_folder
     _create_folder(folder)
     with locked(folder):
-        answers = _answer_all(backend, engine, prompt_keys, folder / _ANSWERS, on_progress)
+        cache = _Cache(folder / _ANSWERS)
+        tuning = engine.trained.fingerprint() if engine.trained else None
+        keys = partial(_answer_keys, backend, tuning, prompt_keys)
+        weight_format = _choose_format(backend, engine, keys, cache) if isinstance(backend, LocalBackend) else None
+        answers = _answer_all(backend, keys(), cache, on_progress)
+        fidelity, notes = None, [_describe_format(weight_format, engine)] if weight_format else []
+        if engine.trained and weight_format:
+            fidelity, note = _compare_with_training(engine, cache_key(backend.identity("model"), tuning), cache)
+            notes.append(note)
         rows = [
             _score_row(question, answers[question], metric, tolerance) | {"trained_on": seen[index] if seen else None}
             for index, question in enumerate(prompt_keys)
@@ -108,7 +123,10 @@ def evaluate(
             "server": f"{served} at {url}" if url else None,
             "data": held_out.name,
             "verdict": verdict and asdict(verdict),
-            "max_new_tokens": max(raised_limits, default=usual_limit),
+            "weight_format": weight_format,
+            "fidelity": fidelity,
+            "notes": notes,
+            "max_new_tokens": max(backend.limits.values()),
             "longer_rows": len(raised_limits),
             "skipped": [row.as_json() for row in skipped],
             "skipped_reasons": [asdict(reason) for reason in skip_reasons(skipped)],
@@ -119,18 +137,6 @@ def evaluate(
     if run and report_folder == run.path:
         upload_report(run)
     return results | {"report": str(report)}
-
-
-def _read_questions(held_out: DataSource, columns: Columns, metric: str) -> tuple[list[Question], list[SkippedRow]]:
-    questions, skipped = [], []
-    for record in held_out.rows(columns.known):
-        try:
-            question = parse_question(record, columns)
-            score_text(metric, question.reference, "")  # skip an unreadable reference before generating for it
-            questions.append(question)
-        except DataError as error:
-            skipped.append(SkippedRow.of(record.line, record.explain(error), error))
-    return questions, skipped
 
 
 def _prepare(backend: _Backend, questions: list[Question], skipped: list[SkippedRow]) -> dict[Question, str]:
@@ -159,43 +165,96 @@ def _create_folder(folder: Path) -> None:
         (folder / _ANSWERS).touch()
 
 
-def _read_cache(path: Path) -> dict[str, Answer]:
-    answers = {}
-    for line in path.read_bytes().splitlines():
-        with suppress(ValueError, KeyError, TypeError):  # the answer on a truncated line is generated again
-            entry = json.loads(line)
-            answers[entry["key"]] = Answer(entry["text"], entry["finished"])
-    return answers
+class _Cache:
+    """What the models have computed so far, by key. Each entry is a line of a file."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self.answers: dict[str, Answer] = {}
+        self.fidelities: dict[str, Fidelity] = {}
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # what a truncated line held is computed again
+                entry = json.loads(line)
+                if "fidelity" in entry:
+                    self.fidelities[entry["key"]] = Fidelity(**entry["fidelity"])
+                else:
+                    self.answers[entry["key"]] = Answer(entry["text"], entry["finished"])
+
+    def add_answer(self, key: str, answer: Answer) -> None:
+        self.answers[key] = answer
+        self._append({"key": key} | asdict(answer))
+
+    def add_fidelity(self, key: str, fidelity: Fidelity) -> None:
+        self.fidelities[key] = fidelity
+        self._append({"key": key, "fidelity": asdict(fidelity)})
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        with atomic.writing(self._file), self._file.open("a") as stream:
+            # The line break comes first, so that it also ends a line that an interruption truncated.
+            stream.write("\n" + json.dumps(entry))
+
+
+def _answer_keys(backend: _Backend, tuning: str | None, prompt_keys: dict[Question, str]) -> _Keys:
+    keys = {}
+    for role in backend.roles:
+        identity = backend.identity(role), tuning if role == "model" else None
+        model_keys = {limit: cache_key(*identity, limit) for limit in set(backend.limits.values())}
+        keys[role] = {q: cache_key(model_keys[backend.limits[q]], key) for q, key in prompt_keys.items()}
+    return keys
+
+
+def _choose_format(backend: LocalBackend, engine: Engine, keys: Callable[[], _Keys], cache: _Cache) -> WeightFormat:
+    """Take the format that fits here. If none does, answers that were all given in one format can still be scored."""
+    try:
+        chosen = backend.weight_format = engine.choose_format(backend.longest)
+        return chosen
+    except DoesNotFit:
+        for weight_format in BITS:
+            backend.weight_format = weight_format
+            if all(key in cache.answers for own in keys().values() for key in own.values()):
+                return weight_format
+        raise
+
+
+def _describe_format(weight_format: WeightFormat, engine: Engine) -> str:
+    held = "unquantized weights (bf16)" if weight_format == "bf16" else f"experts or MLPs in {weight_format.upper()}"
+    text = f"The answers came from {held}."
+    if trained := engine.trained:
+        text += f" The run was trained with model.weights={trained.spec.model.weights}"
+        matmul = trained.spec.train.matmul
+        text += "." if matmul == "bf16" else f" and train.matmul={matmul}."
+        if trained.on_quantized_release:
+            text += f" {trained.spec.model.path}, a quantized release, stood in for its base."
+    return text
+
+
+def _compare_with_training(engine: Engine, model_key: str, cache: _Cache) -> tuple[dict[str, Any] | None, str]:
+    """Return how far the model that answered is from the trained one, and a sentence that says so or why not."""
+    assert engine.trained
+    try:
+        stored = Predictions.read(engine.trained.run, engine.trained.step)
+        if (key := cache_key(model_key, stored.log_probs.tolist())) in cache.fidelities:
+            return asdict(cache.fidelities[key]), cache.fidelities[key].text
+        fidelity = engine.compare(stored)
+    except TunewrightError as error:  # the scores stand without it
+        return None, f"The predictions were not compared with the trained model's. {error}"
+    cache.add_fidelity(key, fidelity)
+    return asdict(fidelity), fidelity.text
 
 
 def _answer_all(
-    backend: _Backend,
-    engine: Engine,
-    prompt_keys: dict[Question, str],
-    cache_file: Path,
-    on_progress: Callable[[int, int], None] | None,
+    backend: _Backend, keys: _Keys, cache: _Cache, on_progress: Callable[[int, int], None] | None
 ) -> dict[Question, dict[str, Answer]]:
     """Return each question's answer from each model, generating and caching those that the file lacks."""
-    cache = _read_cache(cache_file)
-    keys, missing = {}, {}
-    for role in backend.roles:
-        tuning = engine.trained.fingerprint() if role == "model" and engine.trained else None
-        model_keys = {limit: cache_key(backend.identity(role), tuning, limit) for limit in set(backend.limits.values())}
-        keys[role] = {q: cache_key(model_keys[backend.limits[q]], key) for q, key in prompt_keys.items()}
-        missing[role] = {key: question for question, key in keys[role].items() if key not in cache}
-
+    missing = {role: {key: q for q, key in own.items() if key not in cache.answers} for role, own in keys.items()}
     done, total = 0, sum(map(len, missing.values()))
     for role in backend.roles:
         for question, answer in backend.answer(role, list(missing[role].values())):
-            key = keys[role][question]
-            cache[key] = answer
-            with atomic.writing(cache_file), cache_file.open("a") as stream:
-                # The line break comes first, so that it also ends a line that an interruption truncated.
-                stream.write("\n" + json.dumps({"key": key} | asdict(answer)))
+            cache.add_answer(keys[role][question], answer)
             done += 1
             if on_progress:
                 on_progress(done, total)
-    return {question: {role: cache[keys[role][question]] for role in keys} for question in prompt_keys}
+    return {question: {role: cache.answers[keys[role][question]] for role in keys} for question in keys["model"]}
 
 
 def _score_row(

@@ -1,16 +1,18 @@
 """Held-out rows as questions: a prompt, its reference answer, and how many new tokens an answer may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation, text_of
+from tunewright.data.conversation import Conversation, Message, text_of
 from tunewright.data.encoder import Encoder
 from tunewright.data.files import RawRow
+from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import parse_row
+from tunewright.data.sources import DataSource
 from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError
-from tunewright.evaluation.metrics import final_answer
+from tunewright.evaluation.metrics import final_answer, score_text
 from tunewright.inference.engine import prompt_of, style_of
 
 DEFAULT_MAX_NEW_TOKENS = 512
@@ -26,6 +28,25 @@ class Question:
     file: str = ""  # the file that `line` is in, if the data has several
     style: AnswerStyle | None = None  # the style of the reference, if the row shows it
     reasoning: str = ""  # what the row has before its reference
+    turn: Message | None = None  # the row's final assistant turn, if it ends with one
+
+    @property
+    def answered(self) -> Conversation:
+        """The prompt with its answer, which alone carries loss."""
+        messages = [*self.prompt.messages, self.turn or {"role": "assistant", "content": self.reference}]
+        return replace(self.prompt, messages=messages, trained=frozenset([len(messages) - 1]))
+
+
+def read_questions(held_out: DataSource, columns: Columns, metric: str) -> tuple[list[Question], list[SkippedRow]]:
+    questions, skipped = [], []
+    for record in held_out.rows(columns.known):
+        try:
+            question = parse_question(record, columns)
+            score_text(metric, question.reference, "")  # skip an unreadable reference before generating for it
+            questions.append(question)
+        except DataError as error:
+            skipped.append(SkippedRow.of(record.line, record.explain(error), error))
+    return questions, skipped
 
 
 def parse_question(record: RawRow, columns: Columns) -> Question:
@@ -42,29 +63,37 @@ def parse_question(record: RawRow, columns: Columns) -> Question:
     style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
     turn = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
     reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
-    return Question(
-        record.line, str(values.get("task") or ""), prompt, final_answer(text), record.file, style, reasoning
-    )
+    task, answer = str(values.get("task") or ""), last if last["role"] == "assistant" else None
+    return Question(record.line, task, prompt, final_answer(text), record.file, style, reasoning, answer)
 
 
-def token_limit(question: Question, requested: int | None, encoder: Encoder | None, prompt_tokens: int = 0) -> int:
+def token_limit(
+    question: Question,
+    requested: int | None,
+    encoder: Encoder | None,
+    prompt_tokens: int = 0,
+    default: int = DEFAULT_MAX_NEW_TOKENS,
+) -> int:
     """Return the limit on new tokens for one question.
 
     The `requested` limit holds unless the reference itself would not fit. Otherwise the limit is doubled until there is
     room for the reference and its reasoning. Doubling leaves few distinct limits, so rows can still share batches.
+    For the same reason, a larger `default` is halved until the model's context has room for it.
     """
     least = _count_tokens(question.reference, "", encoder)
     if requested is not None and least <= requested:
         return requested
-    limit = requested or DEFAULT_MAX_NEW_TOKENS
+    limit, context = requested or default, encoder.context if encoder else None
+    while not requested and context and prompt_tokens + limit > context and limit > DEFAULT_MAX_NEW_TOKENS:
+        limit //= 2
     wanted = _HEADROOM * _count_tokens(question.reference, question.reasoning, encoder)
     while limit < wanted:
         limit *= 2
-    if not (encoder and encoder.context and prompt_tokens):
+    if not (context and prompt_tokens):
         return limit
-    if prompt_tokens + least > encoder.context:
-        raise DataError(f"{prompt_tokens} tokens and its reference's {least} exceed the model's {encoder.context}")
-    return min(limit, encoder.context - prompt_tokens)
+    if prompt_tokens + least > context:
+        raise DataError(f"{prompt_tokens} tokens and its reference's {least} exceed the model's {context}")
+    return min(limit, context - prompt_tokens)
 
 
 def _count_tokens(answer: str, reasoning: str, encoder: Encoder | None) -> int:

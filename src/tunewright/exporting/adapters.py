@@ -27,7 +27,7 @@ _Entry = tuple[str, Tensor, Tensor]
 
 def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any]) -> list[str]:
     """Write an adapter in PEFT's layout, and return notes for the user."""
-    applied = {target: pair for target, pair in factors.items() if target.modules}
+    applied = applied_by("peft", factors)
     modules = [module for target in applied if not target.experts for module in target.modules]
     parameters = [target.modules[0] for target in applied if target.experts]
     # Use a pattern, because PEFT shortens a long list of names to suffixes, which may match more than was trained.
@@ -45,11 +45,16 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
 
 def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
     """Write an adapter in vLLM's layout, and return notes for the user."""
-    applied = {target: pair for target, pair in factors.items() if target.part == "language"}
+    applied = applied_by("vllm", factors)
     written = _with_both_projections(applied)
     names = sorted({target.name.rpartition(".")[2] for target in written})
     _write(folder, by_stored_name(written), spec, task_type="CAUSAL_LM", target_modules=names)
     return _save_unapplied(folder, factors, applied, "vLLM")
+
+
+def applied_by(reader: str, factors: Factors) -> Factors:
+    """Return the adapters that "peft" or "vllm" applies."""
+    return {t: pair for t, pair in factors.items() if (t.modules if reader == "peft" else t.part == "language")}
 
 
 def peft_refuses(factors: Factors, config: dict[str, Any]) -> bool:

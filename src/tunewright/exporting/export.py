@@ -2,20 +2,24 @@
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from tunewright.config import hub
-from tunewright.errors import RunError, SpecError
-from tunewright.exporting.adapters import write_peft, write_vllm
-from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, write_merged
+from tunewright.errors import ModelError, RunError, SpecError
+from tunewright.exporting.adapters import applied_by, write_peft, write_vllm
+from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, with_fidelity, write_merged
 from tunewright.exporting.model_card import write_model_card
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving, write_stop_tokens
+from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run, Step, read_inputs, record_export
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import write_run_report
+from tunewright.training.warm_start import read_adapter
+from tunewright.weights.io import Checkpoint
 
 
 def export(
@@ -26,10 +30,12 @@ def export(
     step: Step = None,
     base: str | Path | None = None,
     float32: bool = False,
+    compare: bool = True,
 ) -> ExportReport:
     """Write one of the run's checkpoints to the new folder `out`.
 
     `base` is where the run's base model is now, and `float32` writes a merged model without rounding it.
+    Unless `compare` is false, an adapter is run on its base, and compared with the trained model as a merge always is.
     """
     if to not in ("merged", "peft", "vllm"):
         raise SpecError(f"Cannot export to {to!r}. Choose merged, peft or vllm.")
@@ -67,6 +73,8 @@ def export(
         exported = ExportDraft(to, draft, trained.run, trained.step, spec, trained.factors, source, config, encoder)
         write_model_card(exported, report.notes)
         serving = plan_serving(exported, folder)
+        if compare and to != "merged":
+            report = with_fidelity(report, trained, partial(_open_adapter, draft, trained, to, source))
 
     notes = [*report.notes, *serving.notes]
     if not has_tokenizer:
@@ -77,3 +85,18 @@ def export(
         write_run_report(trained.run)
         upload_report(trained.run)
     return report
+
+
+def _open_adapter(folder: Path, trained: TrainedRun, reader: str, source: Path, longest: int) -> Engine:
+    """Return an engine for the base as it is stored, with the adapters that the reader will take from the files."""
+    try:
+        if trained.spec.model.init == "checkpoint":
+            Checkpoint(source)
+    except ModelError:
+        raise RunError("That needs the base's weights, which are not downloaded for it.") from None
+    weight_format = trained.base(trained.device)[1].stored_format()
+    Engine.for_check(trained, weight_format).choose_format(longest)  # before the adapters take any memory
+    factors, scale = read_adapter(folder, trained.factors)
+    ratio = scale / trained.spec.lora.scale
+    factors = {target: (a, ratio * b) for target, (a, b) in applied_by(reader, factors).items()}
+    return Engine.for_check(replace(trained, factors=factors), weight_format)

@@ -1,7 +1,7 @@
 """Merging a run into its base model, and checking that the result is the trained model.
 
 The base's shards are rewritten with each trained tensor in place of its original. Every such tensor is then read back,
-and the merged model's logits are compared with those of the base and of the trained model.
+and the merged model, never quantized, is compared with the base and with the trained model.
 """
 
 import json
@@ -10,7 +10,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -21,17 +21,19 @@ from torch import Tensor
 
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.vision import Vision
-from tunewright.errors import CheckError, DiskFull, RoundedAway, RunError
+from tunewright.errors import CheckError, DiskFull, ModelError, RoundedAway, RunError, TunewrightError
 from tunewright.exporting.adapters import by_stored_name
 from tunewright.exporting.serving import stated_dtype
+from tunewright.inference.engine import DoesNotFit, Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.base import Model
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
-from tunewright.runs.folder import seed_for
+from tunewright.runs.folder import is_training, seed_for
 from tunewright.training import hardware
-from tunewright.training.samples import probe_logits
+from tunewright.training.predictions import Fidelity, Predictions
+from tunewright.training.samples import probe_length, probe_logits
 from tunewright.weights.io import (
     SINGLE_FILE,
     Checkpoint,
@@ -41,12 +43,13 @@ from tunewright.weights.io import (
     write_json,
     write_tensors,
 )
-from tunewright.weights.loading import expert_name
 
 OTHER_TEMPLATES = "additional_chat_templates"
 
 _MIN_UPDATE_KEPT = 0.9
 _MIN_EFFECT_KEPT = 0.8  # of the change that training makes to the logits
+_MIN_SHARD_UPDATE = 0.5  # a shard of a finished merge with less of its update is the base's
+_DEVIATIONS = 5  # of stochastic rounding, which chance does not exceed
 _BF16_NOISE = 2 * torch.finfo(torch.bfloat16).eps  # about the relative error of logits that are computed in BF16
 _SHARDS_AT_ONCE = 4  # so that reading, arithmetic and writing overlap
 _VALUES_AT_ONCE = 2**28  # in those shards' largest matrices together; checking one takes several float32 copies
@@ -61,7 +64,7 @@ _ROUNDED_AWAY = (
 
 @dataclass(frozen=True)
 class ExportReport:
-    """The result of an export. Only a merge has `update_kept` and, if the model fits in memory, the distances."""
+    """The result of an export. Only a merge has `update_kept` and, if it fits in float32, the distances."""
 
     path: str
     step: int
@@ -70,16 +73,14 @@ class ExportReport:
     distance_to_trained: float | None = None  # both distances are root mean squares over logits
     distance_to_base: float | None = None
     serve: str | None = None  # the vLLM command, if vLLM can serve it
+    fidelity: Fidelity | None = None  # without it, a note says why
 
 
 def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float32: bool) -> ExportReport:
     """Write the merged model to `folder`. Raise RoundedAway if it has lost the effect of training."""
-    spec = trained.spec
-    device = hardware.choose_device("cpu" if spec.train.device == "cpu" else "auto")
+    spec, device = trained.spec, trained.device
     source, base = trained.base(device)
-    # transformers loads a model in the dtype that its config states, whatever its files hold.
-    loaded_as = torch.float32 if float32 else _HALF_DTYPES.get(stated_dtype(source), torch.float32)
-    writer = ShardWriter(base.source, _updates(trained, base, device), float32, loaded_as, device)
+    writer = ShardWriter(base.source, _updates(trained, base, device), float32, _loaded_as(source, float32), device)
     if (kept := writer.write(folder)) < _MIN_UPDATE_KEPT:
         raise RoundedAway(f"Only {kept:.0%} of the training is in the merged weights. {_ROUNDED_AWAY}")
     stochastic = len(writer.stochastic)
@@ -98,37 +99,78 @@ def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float
         )
     merged = open_model(folder, Spec().updated("train.mtp_weight=0"), device)
     each = int(1.1 * merged.weight_bytes(None, torch.float32)) + 4096 * merged.token_bytes(torch.float32)
-    needed, free = each * (2 if trained.weights else 1), hardware.free_bytes(device)
+    needed, free = each * (2 if trained.weights else 1), hardware.free_bytes(device, spec.train.memory_gib)
+    report = ExportReport(str(folder), trained.step, tuple(notes), kept)
     if needed > free:
-        notes.append(f"Logits were not compared: that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")
-        return ExportReport(str(folder), trained.step, tuple(notes), kept)
-
-    (logits,) = _logits(merged, None, trained, device, adapt=False)
-    del merged
-    before, after = _logits(base, "bf16" if trained.weights else None, trained, device)
-    del base
-    to_trained, to_base = _compare_logits(logits, before, after, bool(stochastic))
-    if quantized_to:
-        notes.append(f"Quantization explains the gap: to the original base with its adapters, it is {to_trained:.2g}.")
-        _, as_trained = _logits(trained.base(device)[1], quantized_to, trained, device)
-        to_trained = _rms(logits - as_trained)
-    return ExportReport(str(folder), trained.step, tuple(notes), kept, to_trained, to_base)
+        lack = f"that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free"
+    else:
+        try:
+            return _with_distances(report, trained, base.stored_format(), quantized_to, bool(stochastic))
+        except DoesNotFit:
+            lack = "a row does not fit beside the model"
+    report = with_note(report, f"Logits were not compared in float32 with the base's: {lack}.")
+    return with_fidelity(report, trained, lambda _: Engine.for_check(trained, merged=folder))
 
 
-def _logits(
-    model: Model, weight_format: WeightFormat | None, trained: TrainedRun, device: torch.device, adapt: bool = True
-) -> list[Tensor]:
-    """Load a model and return its logits on the run's probe, and then, if `adapt`, the trained model's.
+def with_note(report: ExportReport, note: str) -> ExportReport:
+    return replace(report, notes=(*report.notes, note))
+
+
+def with_fidelity(report: ExportReport, trained: TrainedRun, open_export: Callable[[int], Engine]) -> ExportReport:
+    """Add how far the export is from the trained model, or else a note on why that is unknown.
+
+    `open_export` gets the length of the longest row, and returns an engine that runs the export.
+    """
+    try:
+        stored = Predictions.read(trained.run, trained.step)
+        if is_training(trained.run):
+            raise RunError("The run is still training, and needs the memory.")
+        return replace(report, fidelity=open_export(stored.longest).compare(stored))
+    except TunewrightError as error:
+        return with_note(report, f"The export's predictions were not checked against the trained model's. {error}")
+
+
+def _with_distances(
+    report: ExportReport, trained: TrainedRun, stored: WeightFormat, quantized_to: WeightFormat | None, stochastic: bool
+) -> ExportReport:
+    """Check the merged model's logits on the run's probe, with one model in memory at a time.
 
     They are computed in float32, because BF16 moves logits by more than a short training does.
     """
-    hardware.free_bytes(device)
-    model.load(weight_format, torch.float32, device)
-    logits = [probe_logits(model, trained.run.path)]
-    if adapt:
-        trained.apply(model)
-        logits.append(probe_logits(model, trained.run.path))
-    return logits
+    run, length = trained.run.path, probe_length(trained.run.path)
+
+    def logits_of(engine: Engine, tuned: bool = True) -> Tensor:
+        with engine.loaded(length, tuned=tuned) as (model, _):
+            return probe_logits(model, run)
+
+    engine = Engine.for_check(trained, merged=Path(report.path), float32=True)
+    logits = logits_of(engine)
+    report = with_fidelity(report, trained, lambda _: engine)
+    engine = Engine.for_check(trained, "bf16" if trained.weights else stored, float32=True)
+    to_trained, to_base = _compare_logits(logits, logits_of(engine, tuned=False), logits_of(engine), stochastic)
+    if quantized_to:
+        gap = f"Quantization explains the gap: to the original base with its adapters, it is {to_trained:.2g}."
+        report, engine = with_note(report, gap), Engine.for_check(trained, quantized_to, float32=True)
+        to_trained = _rms(logits - logits_of(engine))
+    return replace(report, distance_to_trained=to_trained, distance_to_base=to_base)
+
+
+def verify_merged(folder: Path, trained: TrainedRun) -> int:
+    """Read a finished merge, and raise CheckError unless each tensor is the trained model's. Return their number."""
+    device = trained.device
+    source, base = trained.base(device)
+    try:
+        written = Checkpoint(folder)
+    except ModelError as error:
+        raise CheckError(str(error)) from None
+    float32 = stated_dtype(folder) == "float32" and stated_dtype(source) in _HALF_DTYPES
+    writer = ShardWriter(base.source, _updates(trained, base, device), float32, _loaded_as(source, float32), device)
+    return writer.verify(written)
+
+
+def _loaded_as(source: Path, float32: bool) -> torch.dtype:
+    """transformers loads a model in the dtype that its config states, whatever its files hold."""
+    return torch.float32 if float32 else _HALF_DTYPES.get(stated_dtype(source), torch.float32)
 
 
 def _compare_logits(merged: Tensor, base: Tensor, trained: Tensor, stochastic: bool) -> tuple[float, float]:
@@ -177,22 +219,10 @@ _Updates = Mapping[str, _LoraUpdate | _FullUpdate]  # by the tensor's name in th
 
 
 def _updates(trained: TrainedRun, base: Model, device: torch.device) -> _Updates:
-    weights, scale = trained.weights, trained.spec.lora.scale
-    if weights is None:
-        factors = {target: (a.to(device), b.to(device)) for target, (a, b) in trained.factors.items()}
-        return {f"{name}.weight": _LoraUpdate(a, b, scale) for name, a, b in by_stored_name(factors)}
-    if base.renames_tensors:
-        return {name: _FullUpdate(tensor.contiguous) for name, tensor in base.as_stored(weights).items()}
-    updates = {}
-    for name, shape in weights.shapes.items():
-        if name in base.source.tensors or len(shape) != 3:
-            updates[name] = _FullUpdate(partial(weights.read, name))
-            continue
-        for expert in range(shape[0]):  # the base stores this stack's experts as separate tensors
-            region = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
-            stored_name = f"{expert_name(name.removesuffix('.weight'), expert)}.weight"
-            updates[stored_name] = _FullUpdate(partial(weights.read, name, region))
-    return updates
+    if trained.weights:
+        return {name: _FullUpdate(read) for name, read in trained.stored_tensors(base).items()}
+    factors = {target: (a.to(device), b.to(device)) for target, (a, b) in trained.factors.items()}
+    return {f"{name}.weight": _LoraUpdate(a, b, trained.spec.lora.scale) for name, a, b in by_stored_name(factors)}
 
 
 class ShardWriter:
@@ -228,13 +258,54 @@ class ShardWriter:
         shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, info in self._tensors.items():
             shards[self._source.files[name]][name] = info
-        largest = max((math.prod(self._tensors[name].shape) for name in self._updates), default=1)
-        with ThreadPoolExecutor(min(max(_VALUES_AT_ONCE // largest, 1), _SHARDS_AT_ONCE)) as pool:
+        with self._pool() as pool:
             sums = list(pool.map(self._write_shard, map(folder.joinpath, shards), shards.values()))
         if list(shards) != [SINGLE_FILE]:
             write_index(folder, self._tensors, self._source.files)
         kept, whole = torch.stack(sums).sum(0).tolist()
         return kept / whole if whole else 1.0
+
+    def verify(self, written: Checkpoint) -> int:
+        """Check every tensor of a merge that was written earlier, perhaps on another device. Return their number."""
+        shards: dict[str, list[str]] = defaultdict(list)
+        for name, info in self._tensors.items():
+            if name not in written.tensors or written.tensors[name].shape != info.shape:
+                raise CheckError(f"{name} is missing, or has another shape than in the base.")
+            if written.weight_format(name) != "bf16":
+                raise CheckError(f"{name} is quantized.")
+            shards[written.files[name]].append(name)
+        with self._pool() as pool:
+            list(pool.map(partial(self._verify_shard, written), shards, shards.values()))
+        return len(self._tensors)
+
+    def _verify_shard(self, written: Checkpoint, file: str, names: list[str]) -> None:
+        """An update that is smaller than the rounding shows in no single value, so it is also summed over the shard."""
+        sums = torch.zeros(3, dtype=torch.float64, device=self._device)
+        for name in names:
+            tensor, base = written.read(name, self._device), self._source.matrix(name, self._device)
+            if name not in self._updates:
+                is_quantized = self._source.weight_format(name) != "bf16"
+                expected = base.dense(torch.float32) if is_quantized else base.parts[0]
+                # Another device may dequantize to the neighbouring value.
+                rounding = torch.finfo(tensor.dtype).eps if is_quantized else 0
+                if not tensor.isclose(expected.to(tensor.dtype), rtol=rounding, atol=0, equal_nan=True).all():
+                    raise CheckError(f"{name} in {file} differs from the base's, though training left it alone.")
+                continue
+            before, dtype = base.dense(torch.float32), self._final_dtype(name)
+            update = self._updates[name].difference(before)
+            if not _is_rounded(tensor, before, update, dtype):
+                raise CheckError(f"{name} in {file} is not the trained one.")
+            # Stochastic rounding's variance is at most the spacing of the values, times the distance from one.
+            spacing = torch.finfo(dtype).eps * (before.abs() + update.abs())
+            variance = (update.square() * spacing * (update.abs() + (before - before.to(dtype)).abs())).sum()
+            sums += torch.cat([_kept_and_whole(tensor, before, update, tensor.dtype), variance[None]])
+        kept, whole, variance_of_kept = sums.tolist()
+        if kept < _MIN_SHARD_UPDATE * whole - _DEVIATIONS * math.sqrt(variance_of_kept):
+            raise CheckError(f"{file} holds only {max(kept / whole, 0):.0%} of what training changed in its tensors.")
+
+    def _pool(self) -> ThreadPoolExecutor:
+        largest = max((math.prod(self._tensors[name].shape) for name in self._updates), default=1)
+        return ThreadPoolExecutor(min(max(_VALUES_AT_ONCE // largest, 1), _SHARDS_AT_ONCE))
 
     def _write_shard(self, path: Path, tensors: Mapping[str, TensorInfo]) -> Tensor:
         write_tensors(path, tensors, self._merged)
@@ -270,11 +341,16 @@ class ShardWriter:
         """Check that a tensor that was read back equals the base plus the update, to rounding."""
         base, dtype = self._base(name), self._final_dtype(name)
         update = self._updates[name].difference(base)
-        precision = torch.finfo(dtype if name in self.stochastic else written.dtype)
-        allowed = precision.eps * (base.abs() + update.abs()) + 1e-5 * update.abs().max() + precision.tiny
-        if not ((written - base - update).abs() <= allowed).all():
+        if not _is_rounded(written, base, update, dtype if name in self.stochastic else written.dtype):
             raise CheckError(f"The merged {name} is not the trained one when read back. Check the disk and the base.")
         return _kept_and_whole(written, base, update, dtype)
+
+
+def _is_rounded(written: Tensor, base: Tensor, update: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether each value is the base's plus the update, rounded up or down to `dtype`."""
+    precision = torch.finfo(dtype)
+    allowed = precision.eps * (base.abs() + update.abs()) + 1e-5 * update.abs().max() + precision.tiny
+    return bool(((written - base - update).abs() <= allowed).all())
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

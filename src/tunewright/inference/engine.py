@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from tunewright.config import hub
-from tunewright.config.spec import Spec
+from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation
 from tunewright.data.dataset import arguments_for
@@ -18,22 +19,28 @@ from tunewright.data.encoder import Encoder, Example
 from tunewright.data.packing import make_micro_batch, prefetched
 from tunewright.data.schemas import ParsedRow, parse_row
 from tunewright.data.supervision import AnswerStyle, styles_of
-from tunewright.errors import DataError, SpecError
+from tunewright.errors import DataError, RunError, SpecError
 from tunewright.inference.sampling import AnswerReader
-from tunewright.inference.trained import TrainedRun, read_row_settings
+from tunewright.inference.trained import TrainedRun, is_merged, read_row_settings
 from tunewright.models.base import Model
+from tunewright.models.common.model import PackedModel
 from tunewright.models.registry import open_model
+from tunewright.plan.memory import GIB
 from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
 from tunewright.runs.folder import Run, Step
 from tunewright.training import hardware, identity
 from tunewright.training.planning import describe_offloading, plan_generation
+from tunewright.training.predictions import Fidelity, Predictions, Sample
 
 RunOrModel = Run | Spec | str | Path  # a run, a model's folder or hub id, or a spec that names a model
 
 _DEFAULT_BATCH_SIZE = 16  # on a CPU or a server
 _MOST_ROWS = 512  # in a batch on a GPU, which by default takes as many as fit
-_ROOM_FOR_WEIGHTS = 0.85  # of the free memory
 _log = logging.getLogger("tunewright")
+
+
+class DoesNotFit(SpecError):
+    """The model does not fit in this machine's memory in any format that it may take."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +92,19 @@ def generate(
 
 
 class Engine:
-    """Generates answers with a run or a model, which is loaded when the first answer is needed.
+    """Runs a run's checkpoint or a model, which is loaded when it is first needed.
 
-    For a run, one load serves both the base and the tuned model, provided that the base is asked first.
+    One load serves both a base and its adapters, provided that the base is asked first. A run takes the most exact
+    format that fits here, whatever it was trained in. A spec or an opened checkpoint keeps its `model.weights`.
     """
 
     def __init__(
-        self, model: RunOrModel, step: Step, max_new_tokens: int, batch_size: int | None, base: str | Path | None = None
+        self,
+        model: RunOrModel | TrainedRun,
+        step: Step = None,
+        max_new_tokens: int = 1,
+        batch_size: int | None = None,
+        base: str | Path | None = None,
     ) -> None:
         if max_new_tokens < 1 or (batch_size is not None and batch_size < 1):
             raise SpecError("The limit on new tokens and the batch size must be at least 1.")
@@ -103,7 +116,10 @@ class Engine:
             model, self.styles = (Run(model), ()) if Run(model).exists() else read_row_settings(model)
         if isinstance(model, Run):
             self.trained = TrainedRun.open(model, step, base, may_be_quantized=True)
-            spec, self.styles = self.trained.spec, self.trained.styles
+            spec = self.trained.spec.updated({"model.weights": "bf16" if self.trained.weights else "auto"})
+            self.styles = self.trained.styles
+        elif isinstance(model, TrainedRun):
+            self.trained, spec, self.styles = model, model.spec, model.styles
         elif step is not None:
             raise SpecError("--step chooses a run's checkpoint, but this is a model.")
         elif base is not None:
@@ -111,15 +127,31 @@ class Engine:
         else:
             spec = model
 
-        trained_on_gpu = self.trained and spec.train.device == "cuda"  # such a run may still be used without one
-        self._device = hardware.choose_device("auto" if trained_on_gpu else spec.train.device)
+        self._device = self.trained.device if self.trained else hardware.choose_device(spec.train.device)
         self._dtype = hardware.choose_dtype(spec.train, self._device)
         self.spec = spec.updated({"train.mtp_weight": 0, "train.device": self._device.type, "train.recompute": "full"})
         self.batch_size = batch_size or _DEFAULT_BATCH_SIZE
         self._max_new_tokens = max_new_tokens
         self._fills_memory = batch_size is None and self._device.type == "cuda"
         self._adapted = False
-        self._plan: Plan | None = None
+        self._request: tuple[Spec, int, int] | None = None  # what to load with: settings, free bytes and a length
+        self._plan: Plan | None = None  # once it has loaded
+
+    @classmethod
+    def for_check(
+        cls, trained: TrainedRun, weights: WeightFormat = "bf16", merged: Path | None = None, *, float32: bool = False
+    ) -> Self:
+        """Return an engine that holds the checkpoint's base, or else a `merged` model, in exactly this format."""
+        train = trained.spec.train
+        settings = {
+            "model.weights": weights,
+            "train.device": trained.device.type,
+            "train.dtype": "float32" if float32 or train.dtype == "float32" else "auto",
+            "train.memory_gib": train.memory_gib,
+        }
+        if merged:
+            return cls(Spec().updated(settings, {"model.path": merged}))
+        return cls(replace(trained, spec=trained.spec.updated(settings)))
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -129,8 +161,8 @@ class Engine:
 
     @cached_property
     def base_identity(self) -> list[object]:
-        """Everything that decides the base model's answers, apart from rounding."""
-        settings = [self.spec.model.weights, self.spec.data.image_processor, sorted(self.encoder.stop_ids)]
+        """Everything that decides the base model's answers, apart from its weight format and rounding."""
+        settings = [self.spec.data.image_processor, sorted(self.encoder.stop_ids)]
         return [identity.model_fingerprints(*self._opened), *settings, astuple(self.encoder.framing)]
 
     def template_args(self, style: AnswerStyle | None) -> dict[str, Any]:
@@ -145,24 +177,70 @@ class Engine:
             raise DataError(f"{len(example)} tokens and {self._max_new_tokens} new ones exceed the model's {context}")
         return example
 
-    def answer(self, prompts: Sequence[Example], max_new_tokens: int, *, tuned: bool) -> Iterator[tuple[int, Answer]]:
-        """Yield each prompt's index and its answer, from the tuned model or from the base."""
-        if not prompts:
-            return
+    def choose_format(self, longest: int) -> WeightFormat:
+        """Decide how the weights will be held, with room for a sequence of `longest` tokens. Nothing is loaded."""
+        if self._plan:
+            return self._plan.weight_format
+        (folder, model), spec = self._opened, self.spec
+        if not self.trained and spec.model.weights == "auto" and is_merged(folder, model):
+            spec = spec.updated("model.weights=bf16")
+        free = hardware.free_bytes(self._device, spec.train.memory_gib)
+        try:
+            plan = _plan_to_answer(model, spec, self._device, self._dtype, free, longest)
+        except SpecError as error:
+            if spec.model.weights != "bf16":
+                raise DoesNotFit(str(error)) from None
+            raise DoesNotFit(self._explain_shortfall(model, free, is_merge=spec != self.spec)) from None
+        # What is offloaded depends on the host's free memory, which may change before the model loads.
+        self._request = spec.updated({"model.weights": plan.weight_format}) if plan.offloaded else spec, free, longest
+        return plan.weight_format
+
+    @contextmanager
+    def loaded(self, longest: int, *, tuned: bool) -> Iterator[tuple[Model, Plan]]:
+        """Yield the tuned model or the base. It is loaded for sequences of `longest` tokens, unless that is decided."""
         assert tuned or not self._adapted
-        model, longest = self._opened[1], max(map(len, prompts)) + max_new_tokens
+        trained = self.trained if tuned and not self._adapted else None
+        # Our own models may hold compressed or offloaded weights, into which trained ones cannot be copied.
+        reloads = trained and trained.weights and isinstance(self._opened[1], PackedModel)
         with (
             hardware.using(self._device, self.spec.train.memory_gib),
             hardware.explaining_out_of_memory(lambda: "Lower the batch size."),
         ):
-            plan = self._plan = self._plan or self._load(model, longest)
-            if tuned and self.trained and not self._adapted:
-                self.trained.apply(model)
-                self._adapted = True
-            prefill_tokens = max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
+            if trained and reloads:
+                longest = self._request[2] if self._request else longest
+                if self._plan:
+                    del self._opened
+                self._request = self._plan = None
+                trained.replace_source(self._opened[1], self._dtype)
+            self._plan = self._plan or self._load(longest)
+            if trained and not reloads:
+                trained.apply(self._opened[1])
+            self._adapted |= tuned
+            yield self._opened[1], self._plan
+
+    def answer(self, prompts: Sequence[Example], max_new_tokens: int, *, tuned: bool) -> Iterator[tuple[int, Answer]]:
+        """Yield each prompt's index and its answer, from the tuned model or from the base."""
+        if not prompts:
+            return
+        longest = max(map(len, prompts)) + max_new_tokens
+        with self.loaded(longest, tuned=tuned) as (model, plan):
+            prefill_tokens = _tokens_at_once(plan, longest)
             fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
             rows = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
             yield from self._generate(model, prompts, max_new_tokens, rows, prefill_tokens)
+
+    def predict(self, sample: Sample) -> Predictions:
+        """Return the tuned model's predictions on some rows."""
+        longest = max(map(len, sample))
+        with self.loaded(longest, tuned=True) as (model, plan):
+            return Predictions.of(model, sample, _tokens_at_once(plan, longest))
+
+    def compare(self, trained: Predictions, rows: str = "stored rows") -> Fidelity:
+        """Measure how far the tuned model's predictions are from those of the trained model."""
+        with self.loaded(trained.longest, tuned=True) as (model, plan):
+            if trained.longest > plan.capacity:
+                raise RunError(f"A row of {trained.longest:,} tokens does not fit beside the model.")
+            return Fidelity.measure(model, trained, _tokens_at_once(plan, trained.longest), rows)
 
     def _generate(
         self, model: Model, prompts: Sequence[Example], max_new_tokens: int, batch_size: int, prefill_tokens: int
@@ -189,31 +267,47 @@ class Engine:
         folder = hub.locate(self.spec.model, weights=True)
         return folder, open_model(folder, self.spec, self._device)
 
-    def _outgrows(self, model: Model, free: int) -> bool:
-        """Whether adapters were trained on several GPUs, over a base that one cannot hold that way."""
-        spec = self.spec
-        if spec.method != "lora" or spec.parallel.processes == 1 or spec.model.weights == "auto":
-            return False
-        return model.weight_bytes(spec.model.weights, self._dtype) > _ROOM_FOR_WEIGHTS * free
+    def _load(self, longest: int) -> Plan:
+        if not self._request:
+            self.choose_format(longest)
+        assert self._request
+        spec, free, longest = self._request
+        return load_to_answer(self._opened[1], spec, self._device, self._dtype, free, longest)
 
-    def _load(self, model: Model, longest: int) -> Plan:
-        free = hardware.free_bytes(self._device, self.spec.train.memory_gib)
-        as_it_fits = self._outgrows(model, free) or (self.trained and self.trained.on_quantized_release)
-        spec = self.spec.updated({"model.weights": "auto"}) if as_it_fits else self.spec
-        return load_to_answer(model, spec, self._device, self._dtype, free, longest)
+    def _explain_shortfall(self, model: Model, free: int, is_merge: bool) -> str:
+        size, host = model.weight_bytes("bf16", self._dtype) / GIB, hardware.host_bytes(self._device) / GIB
+        text = (
+            f"The model does not fit here unquantized: its weights take {size:.1f} GiB, and the "
+            f"{hardware.describe(self._device)} has {max(free, 0) / GIB:.1f} GiB free"
+        )
+        text += f", with {host:.1f} GiB of host memory to offload to." if host else "."
+        if is_merge:
+            text += " Quantizing a merge would undo much of its tuning, so name its run, whose base may be quantized."
+        return text
 
 
 def load_to_answer(model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int) -> Plan:
     """Load the model as exactly as `free` bytes allow, with room for a sequence of `longest` tokens."""
     hardware.check_toolchain(device, dtype)
-    spec = spec.updated({"train.dtype": str(dtype).removeprefix("torch.")})
-    plan = plan_generation(spec, model, longest, free, hardware.host_bytes(device))
+    plan = _plan_to_answer(model, spec, device, dtype, free, longest)
     if plan.offloaded:
         _log.warning(describe_offloading(plan, model))
     if plan.weight_format != "bf16":
         _log.warning(f"The experts or MLPs are held in {plan.weight_format.upper()}, which is less exact than BF16.")
     model.load(plan.weight_format, dtype, device, plan.offloaded)
     return plan
+
+
+def _plan_to_answer(
+    model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int
+) -> Plan:
+    spec = spec.updated({"train.dtype": str(dtype).removeprefix("torch.")})
+    return plan_generation(spec, model, longest, free, hardware.host_bytes(device))
+
+
+def _tokens_at_once(plan: Plan, longest: int) -> int:
+    """Return how many tokens a forward pass takes, which leaves most of the memory for the KV cache."""
+    return max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
 
 
 def prompt_of(row: ParsedRow) -> Conversation:

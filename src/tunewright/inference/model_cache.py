@@ -29,6 +29,7 @@ from tunewright.inference.chat_worker import (
 )
 from tunewright.inference.engine import load_to_answer
 from tunewright.inference.sampling import AnswerReader, Sampler, Transcript
+from tunewright.inference.trained import is_merged
 from tunewright.models import lora
 from tunewright.models.base import Model
 from tunewright.models.lora import Factors
@@ -208,7 +209,8 @@ class ModelCache:
             raise InsufficientMemory(f"{lack}.")
         try:
             tokens = CPU_MICRO_BATCH_TOKENS if on_cpu else _GPU_TOKENS
-            plan = load_to_answer(model, self._spec, self._device, self._dtype, room, tokens)
+            spec = self._spec.updated("model.weights=bf16") if is_merged(folder, model) else self._spec
+            plan = load_to_answer(model, spec, self._device, self._dtype, room, tokens)
         except SpecError:
             raise InsufficientMemory(f"{lack}, which leaves too little for a prompt.") from None
         self._spare_bytes = plan.spare_bytes(0)

@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from tunewright.config import hub
 from tunewright.config.spec import Spec
@@ -18,12 +20,13 @@ from tunewright.models.base import Model
 from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
 from tunewright.runs.folder import STYLES, Run, Step, Verdict, checkpoint_folder, choose_step, read_inputs, stored_spec
-from tunewright.training import identity
+from tunewright.training import hardware, identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles
-from tunewright.weights.io import Checkpoint, ShardedCheckpoint, write_json
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint, TensorInfo, WeightSource, write_json
+from tunewright.weights.loading import expert_name
 
-_ROW_SETTINGS = "tunewright.json"
+_ROW_SETTINGS = "tunewright.json"  # every merged model has one
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
 _log = logging.getLogger("tunewright")
 
@@ -56,6 +59,11 @@ class TrainedRun:
         spec, styles = _infer_styles(run, spec) if is_from_first_release(run) else (spec, read_inputs(run)[STYLES])
         return cls(run, spec, step, styles, factors, weights, may_be_quantized and base is not None and not is_full)
 
+    @property
+    def device(self) -> torch.device:
+        """Where to work with it. A run that trained on a GPU may still be used without one."""
+        return hardware.choose_device("cpu" if self.spec.train.device == "cpu" else "auto")
+
     def locate(self, *, weights: bool) -> Path:
         """Return the base model's folder, downloading it if necessary."""
         try:
@@ -82,8 +90,11 @@ class TrainedRun:
         if not source.quantized or source.fingerprint() == read_inputs(self.run)["weights"]:
             return False
         identity.check_unchanged(self.run, {"processor": identity.config_fingerprints(folder)["processor"]})
+        refusal = f"{folder} is not a quantized release of the base of {self.run.path}"
+        if not identity.has_base_shapes(self.run, source):
+            raise RunError(f"{refusal}: its layers have other names or shapes.")
         if name := identity.unlike_base(self.run, source):
-            raise RunError(f"{folder} is not a quantized release of the base of {self.run.path}: its {name} differs.")
+            raise RunError(f"{refusal}: its {name} differs.")
         _log.warning(
             f"{self.spec.model.path} is a quantized release of the run's base, so answers may differ a little."
         )
@@ -125,14 +136,34 @@ class TrainedRun:
                 if not tensor.copy_(self.weights.read(weight.name)).isfinite().all():  # a file may have no checksum
                     raise RunError(f"Step {self.step} of {self.run.path} is damaged: {weight.name} is not finite.")
 
+    def stored_tensors(self, base: Model) -> dict[str, Callable[[], Tensor]]:
+        """Return a reader of each tensor that `method=full` trained, by its name in the base's files."""
+        weights = self.weights
+        assert weights
+        if base.renames_tensors:
+            return {name: tensor.contiguous for name, tensor in base.as_stored(weights).items()}
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for name, shape in weights.shapes.items():
+            if name in base.source.tensors or len(shape) != 3:
+                readers[name] = partial(weights.read, name)
+                continue
+            for expert in range(shape[0]):  # the base stores this stack's experts as separate tensors
+                region = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
+                stored_name = f"{expert_name(name.removesuffix('.weight'), expert)}.weight"
+                readers[stored_name] = partial(weights.read, name, region)
+        return readers
+
+    def replace_source(self, base: Model, dtype: torch.dtype) -> None:
+        """Make a base that has not loaded yet read the weights of `method=full` in place of its own."""
+        base.source = _TrainedWeights(self, base.source, self.stored_tensors(base), dtype)
+
     def write_row_settings(self, folder: Path) -> None:
         """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
         data = self.spec.data
         built = _TURN_SETTINGS if data.user_template or data.completion_template else ()
         settings = data.model_dump(mode="json", include={*built, "tools"}, exclude_defaults=True)
-        (folder / _ROW_SETTINGS).unlink(missing_ok=True)  # the base's own
-        if settings or len(self.styles) > 1:
-            write_json(folder / _ROW_SETTINGS, {STYLES: self.styles, "data": settings})
+        styles = self.styles if settings or len(self.styles) > 1 else []
+        write_json(folder / _ROW_SETTINGS, {STYLES: styles, "data": settings})
 
     def fingerprint(self) -> str:
         """Return a hash of the trained adapters or weights."""
@@ -142,6 +173,35 @@ class TrainedRun:
         for factor in (factor for pair in self.factors.values() for factor in pair):
             digest.update(factor.numpy().data)
         return digest.hexdigest()
+
+
+class _TrainedWeights(WeightSource):
+    """A base's tensors, dequantized, with the trained ones in their place and at least as wide as `dtype`."""
+
+    def __init__(
+        self, trained: TrainedRun, base: WeightSource, readers: Mapping[str, Callable[[], Tensor]], dtype: torch.dtype
+    ) -> None:
+        self._trained, self._base, self._readers, self.files = trained, base, readers, base.files
+        self.tensors = {
+            name: TensorInfo(info.shape, dtype) if name in readers and info.dtype.itemsize < dtype.itemsize else info
+            for name, info in base.dequantized_tensors().items()
+        }
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        info, trained = self.tensors[name], self._trained
+        if name not in self._readers:
+            return self._base.matrix(name, device).dense(info.dtype)
+        if not (tensor := self._readers[name]().view(info.shape).to(device, info.dtype)).isfinite().all():
+            raise RunError(f"Step {trained.step} of {trained.run.path} is damaged: {name} is not finite.")
+        return tensor
+
+    def fingerprint(self) -> str:
+        return self._base.fingerprint() + self._trained.fingerprint()
+
+
+def is_merged(folder: Path, model: Model) -> bool:
+    """Return whether this is a merged model as Tunewright exported it, and not a quantized copy of one."""
+    return (folder / _ROW_SETTINGS).exists() and not model.source.quantized
 
 
 def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:

@@ -35,11 +35,12 @@ _NAMES = {
     "weight_ends": "the model's weights",
     "vocabulary": "the model's tokenizer (its vocabulary or its special tokens)",
     "tokenizer": "the model's tokenizer (its rules for splitting text)",
+    "merges": "the model's tokenizer (its merges)",
     "teacher": "the teacher",
     "data": "the training data (its rows, their images, or how the model's tokenizer and template encode them)",
     "validation": "the validation data",
 }
-_FINGERPRINTED_LATER = {"weight_ends", "vocabulary", "tokenizer"}  # which runs of release 0.1.0 lack
+_FINGERPRINTED_LATER = {"weight_ends", "vocabulary", "tokenizer", "merges"}  # which earlier runs lack
 _TOKENIZER_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 _SAMPLED_MATRICES, _SAMPLED_VALUES, _LARGEST_SAMPLED = 8, 64, 2**25
 _QUANTIZATION_ERROR = 0.2  # of a matrix's norm; NVFP4's is about 0.1, and another model's 1.4
@@ -89,7 +90,7 @@ def inputs_of(spec: Spec, model: Model, encoder: Encoder | None) -> dict[str, An
     template = encoder.given_template if encoder and not spec.data.template else None
     sample = _sample(model.source) if spec.model.init == "checkpoint" else {}
     fixed = {key: value for key, value in settings(spec, "json").items() if key not in {*_FREE, "data.validation"}}
-    return {SETTINGS: fixed, "template": template, "weight_sample": sample}
+    return {SETTINGS: fixed, "template": template, "weight_sample": sample, "shapes": _layer_shapes(model.source)}
 
 
 def _resolved(spec: Spec, original: Spec) -> Spec:
@@ -139,7 +140,12 @@ def tokenizer_fingerprints(folder: Path, encoder: Encoder | None) -> dict[str, s
     ]
     for _, token in sorted(tokenizer.added_tokens_decoder.items()):
         special.append([token.lstrip, token.rstrip, token.single_word])
-    return {"vocabulary": digest_of([tokenizer.get_vocab(), special]), "tokenizer": digest_of([rules, merges])}
+    # Libraries write a merge as "a b" or as ["a", "b"], so this hash also holds for a file that another one wrote.
+    pairs = (rules[_TOKENIZER_RULES.index("model")] or {}).get("merges") if rules else None
+    return {
+        "vocabulary": digest_of([tokenizer.get_vocab(), special]),
+        "tokenizer": digest_of([rules, merges]),
+    } | ({"merges": digest_of([pair if isinstance(pair, str) else " ".join(pair) for pair in pairs])} if pairs else {})
 
 
 def check_unchanged(run: Run, fingerprints: dict[str, str]) -> None:
@@ -164,6 +170,19 @@ def unlike_base(run: Run, source: WeightSource) -> str | None:
         if now is None or now.shape != then.shape or (now - then).norm() > _QUANTIZATION_ERROR * then.norm():
             return name
     return None
+
+
+def has_base_shapes(run: Run, source: WeightSource) -> bool:
+    """Return whether a model's layers have the matrices of the run's base, if the run recorded those."""
+    shapes = _layer_shapes(source)
+    return bool(read_inputs(run).get("shapes", shapes) == shapes)
+
+
+def _layer_shapes(source: WeightSource) -> str:
+    """Hash the names and shapes of the layers' matrices, whatever their format. A release may leave out MTP."""
+    tensors = source.dequantized_tensors().items()
+    matrices = {name: info.shape for name, info in tensors if len(info.shape) > 1 and name.endswith(".weight")}
+    return digest_of({name: shape for name, shape in matrices.items() if "layers." in name and "mtp." not in name})
 
 
 def _sample(source: WeightSource) -> dict[str, list[float]]:

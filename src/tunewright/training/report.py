@@ -15,9 +15,19 @@ import jinja2
 from tunewright.data.images import open_image
 from tunewright.errors import DataError, RunError
 from tunewright.runs import atomic
-from tunewright.runs.folder import REPORT, Event, Run, Verdict, checkpoint_folder, read_exports, read_state
+from tunewright.runs.folder import (
+    REPORT,
+    Event,
+    Run,
+    Verdict,
+    checkpoint_folder,
+    read_exports,
+    read_state,
+    read_with_checksum,
+)
 
 EVALUATION, RESULTS = "eval", "results.json"
+MERGE_CHECK = "merge_check.json"  # beside the results: what the cookbook's `try` found in its merged model
 _MAX_POINTS = 600  # in each line of a chart
 _MAX_ROWS = 40  # in each list of rows
 _IMAGE_SIZE = (900, 900)
@@ -98,8 +108,16 @@ def _describe(run: Run) -> dict[str, Any]:
         "steps": steps,
         "charts": charts,
         "state": state,
-        "merges": [export for export in read_exports(run) if export.get("update_kept") is not None],
+        "exports": read_exports(run),
+        "merge_check": read_merge_check(run),
     }
+
+
+def read_merge_check(run: Run) -> dict[str, Any]:
+    """Return the last check of the run's merged model, or nothing if it is absent or damaged."""
+    with suppress(RunError):
+        return read_with_checksum(run.path / EVALUATION / MERGE_CHECK)
+    return {}
 
 
 def _series(events: Sequence[Event], key: str) -> list[tuple[float, float]]:

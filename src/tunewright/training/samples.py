@@ -53,6 +53,10 @@ def probe_prompt(run: Path) -> list[int]:
     return probe["ids"][: int(starts[-1]) + 1].tolist() if len(starts) else []
 
 
+def probe_length(run: Path) -> int:
+    return len(load_tensors(run / PROBE)["ids"])
+
+
 @torch.no_grad()
 def probe_logits(model: Model, run: Path) -> Tensor:
     """Return the model's logits at the probe's last positions."""

@@ -30,7 +30,7 @@ from tunewright.plan.shapes import MoeBlock
 from tunewright.runs import atomic
 from tunewright.runs.child import stop_requests
 from tunewright.runs.folder import checkpoint_folder, seed_for, validation_losses
-from tunewright.training import checkpoint, checks
+from tunewright.training import checkpoint, checks, predictions
 from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.objectives import Objective
 from tunewright.training.optimizer import Validations, build_optimizer, learning_rate
@@ -194,6 +194,7 @@ class Trainer:
         self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses)
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
+        self.sample: predictions.Sample = {}  # the rows whose predictions each checkpoint keeps
         objective.setup(self)
         if self.step:
             state = checkpoint.restore(checkpoint_folder(self.run, self.step), parallel, self.optimizer)
@@ -328,6 +329,10 @@ class Trainer:
     def train(self) -> None:
         """Take the run's remaining steps, until the last, early stopping or a signal."""
         settings = self.spec.train
+        if settings.save:
+            self.sample = predictions.choose_sample(self.data.validation or self.data.training, self.data.media)
+            if self.world.is_main:
+                predictions.save_sample(self.run, self.sample)
         if self.step == 0:
             self.objective.before_first_step(self)
         self.model.train()
@@ -434,8 +439,32 @@ class Trainer:
             "validations": [*self.validations.losses.items()],
             "position": self.data_position,
         }
-        self.checkpointer.save(checkpoint.snapshot(self.step, self.parallel, self.optimizer, progress))
+        snapshot = checkpoint.snapshot(self.step, self.parallel, self.optimizer, progress)
+        if self.sample and (predicted := self._predict_sample()) and self.world.is_main:
+            snapshot.files[predictions.PREDICTIONS] = predicted
+        self.checkpointer.save(snapshot)
         self.saved_step = self.step
+
+    def _predict_sample(self) -> dict[str, Tensor]:
+        """Return the model's predictions on the sample. A lack of memory costs only them, and not the checkpoint."""
+        table, device = predictions.PredictionTable(self.sample, self.model), self.model.device
+        limit = self.micro_batch_tokens or sum(map(len, self.sample))
+        micro_batches = self.runner.pack([*self.sample], limit, self.sample.__getitem__)
+        self.model.eval()
+        self.optimizer.zero_grad()
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self.forward_only(
+                    micro_batches, lambda one: table.add(one.batch, one.positions, one.hidden, one.targets)
+                )
+        except torch.OutOfMemoryError:
+            if self.world.size > 1:  # the others are waiting for this process
+                raise
+            _log.warning(f"Step {self.step} is saved without its predictions, for lack of memory.")
+            return {}
+        finally:
+            self.model.train()
+        return table.tensors(self.runner.all_reduce_sum)
 
     def _pinned_media(self, example: Example) -> dict[str, Tensor]:
         media = self.data.media(example)
