@@ -194,6 +194,8 @@ def test_the_default_limit_allows_for_reasoning_and_the_context(checkpoint):
     assert encoder.context == 2048
     assert [limit(None, 9, 9), limit(None, 600, 9), limit(None, 0, 600), limit(64, 600, 9)] == [512, 1024, 1024, 64]
     assert limit(None, 0, 600, prompt_tokens=1200) == 848
+    short = parse_question(RawRow(1, chat_row("cost", "cash")), Columns({}))
+    assert [token_limit(short, None, encoder, tokens, default=2048) for tokens in (10, 1024, 1025)] == [1024, 1024, 512]
     with pytest.raises(DataError, match="exceed the model's 2048"):
         limit(None, 0, 600, prompt_tokens=1500)
 

@@ -131,7 +131,7 @@ def test_a_merge_keeps_all_that_training_left_alone(checkpoint, trained, tmp_pat
         before[f"{name}.weight"] = exact.float().bfloat16()
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert any("mtp." in name for name in after)
-    added = {"README.md", "generation_config.json", "tunewright.json"}  # the last says that rows are of two kinds
+    added = {"README.md", "generation_config.json", "tunewright.json"}
     assert {file.name for file in out.iterdir()} == {file.name for file in source.iterdir()} | added
     for file in source.iterdir():
         defaults = b"{%- set enable_thinking = enable_thinking | default(True) %}\n" * (file.suffix == ".jinja")
@@ -210,7 +210,7 @@ def test_a_merge_that_rounds_the_training_away_is_refused(checkpoint, trained, t
     if fits:  # so that only the logits can show it
         monkeypatch.setattr("tunewright.exporting.merge._MIN_UPDATE_KEPT", 0)
     else:
-        monkeypatch.setattr(hardware, "free_bytes", lambda device: 0)
+        monkeypatch.setattr(hardware, "free_bytes", lambda *_: 0)
     with pytest.raises(CheckError, match=("effect on the logits" if fits else "Only") + ".*--float32"):
         tunewright.export(run, tmp_path / "merged", to="merged")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -17,6 +17,7 @@ from tunewright.distributed.mesh import all_to_all
 from tunewright.models.common.layers import Attention
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import checkpoint as checkpoint_module
+from tunewright.training.predictions import Predictions
 from tunewright.training.trainer import Trainer
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 
@@ -146,7 +147,7 @@ def saved(run, stem=None):
 
 
 def assert_same(got, want):
-    """Every step's figures, each validation, and the final weights."""
+    """Every step's figures, each validation, and the final weights and predictions."""
     for kind, keys in (("step", ("loss", "mtp_loss", "grad_norm")), ("validation", ("loss",))):
         ours, theirs = ([{key: event.get(key, 0) for key in keys} for event in run.events(kind)] for run in (got, want))
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
@@ -154,3 +155,5 @@ def assert_same(got, want):
     ours, theirs = ([[event.get(key) for key in counts] for event in run.events("step")] for run in (got, want))
     assert ours == theirs
     torch.testing.assert_close(saved(got), saved(want), rtol=0, atol=1e-4)
+    ours, theirs = (Predictions.read(run, run.last_step) for run in (got, want))
+    torch.testing.assert_close(ours.log_probs, theirs.log_probs, rtol=0, atol=2e-3)

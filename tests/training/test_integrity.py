@@ -269,6 +269,10 @@ def change_a_weight(base):
     tiny.write_shards(base, tensors)
 
 
+def add_a_layer(base):
+    tiny.write_shards(base, read_all(base) | {"backbone.layers.9.mixer.up_proj.weight": torch.ones(16, 48)})
+
+
 def test_a_changed_tokenizer_or_weight_is_refused_by_every_reader(own, tmp_path, monkeypatch):
     base, run = own
     kept = shutil.copytree(base, tmp_path / "kept")
@@ -320,6 +324,16 @@ def test_a_quantized_release_answers_but_another_model_does_not(own, tmp_path, c
     assert "is a quantized release of the run's base" in caplog.text
     with pytest.raises(RunError, match="changed"):
         tunewright.export(run, tmp_path / "merged", to="merged", base=release)
+    words = json.loads((file := release / "tokenizer.json").read_text())  # as an older library writes it
+    words["model"]["merges"] = [" ".join(pair) for pair in words["model"]["merges"]]
+    file.write_text(json.dumps(words))
+    results = tunewright.evaluate(run, run.spec.data.path, base=release, max_new_tokens=9)
+    assert (results["weight_format"], results["all"]["model"]["em"]["mean"]) == ("nvfp4", 1)
+    assert results["fidelity"]["kl"] > 1e-4 and "a quantized release, stood in" in results["notes"][0]
+    for change, cause in ((swap_two_tokens, "vocabulary"), (drop_a_merge, "merges"), (add_a_layer, "names or shapes")):
+        change(changed := shutil.copytree(release, tmp_path / change.__name__))
+        with pytest.raises(RunError, match=cause):
+            tunewright.evaluate(run, run.spec.data.path, base=changed)
     tiny.write_shards(base, {name: tensor.flip(-1) for name, tensor in read_all(base).items()})
     with pytest.raises(SpecError, match="was trained on another base"):
         tunewright.train(run.spec.updated({"lora.init": run.path}), tmp_path / "next")

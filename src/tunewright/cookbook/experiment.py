@@ -47,6 +47,7 @@ _BEFORE_A_CHECKPOINT = (
 _HELD_OUT_ROWS = 32  # on which a merge is run
 # Rounding a merge to BF16 moves its loss, and now and then sends a token to another expert.
 _LOSS_TOLERANCE, _STANDARD_ERRORS = 0.02, 3  # the first is a share of the loss, or nats if that is below 1
+_MOST_KL = 0.1  # two models may have the same loss by chance
 _KEYS = {"train.max_steps": "MAX_STEPS", "train.epochs": "EPOCHS"}
 _log = logging.getLogger("tunewright")
 
@@ -156,8 +157,10 @@ class Experiment:
             if not found.get("fidelity"):
                 found = self._run_merged(trained, sample, tensors)
         except CheckError as error:
-            write_run_report(self.run)
-            raise CheckError(f"{self.merged} is damaged. {error} Remove it, and run the merge step again.") from None
+            remedy = (
+                f"Remove it, and run the merge step again. The run's own scores are in {write_run_report(self.run)}."
+            )
+            raise CheckError(f"{self.merged} is damaged. {error} {remedy}") from None
         atomic.write_text(record, folder.dumps_with_checksum(found | {"key": key}))
         write_run_report(self.run)
         return found, found != earlier
@@ -187,8 +190,10 @@ class Experiment:
                 Engine.for_check(trained, merged=self.merged).choose_format(max(map(len, sample)))
                 expected = Engine.for_check(trained).predict(sample)
                 fidelity = Engine.for_check(trained, merged=self.merged).compare(expected, "held-out rows")
-                _require_same_loss(fidelity)
+                _require_agreement(fidelity)
                 outcome = f"It was run unquantized. {fidelity.text}"
+                if trained.spec.model.weights != "bf16" or trained.spec.train.matmul != "bf16":
+                    outcome += " For this, the trained model was run unquantized too."
         except DoesNotFit as error:
             outcome = f"Its loss was not checked. {error}"
         text = f"All {tensors:,} tensors of {self.merged.name} are the trained model's. {outcome}"
@@ -246,12 +251,17 @@ def _require_same_prompt(question: Question, expected: Example, merged: Engine) 
     raise CheckError(f"Its tokenizer, chat template or image settings change the prompt of line {question.line}.")
 
 
-def _require_same_loss(fidelity: Fidelity) -> None:
+def _require_agreement(fidelity: Fidelity) -> None:
     allowed = _LOSS_TOLERANCE * max(1, fidelity.trained_loss) + _STANDARD_ERRORS * fidelity.loss_error
     if abs(fidelity.loss - fidelity.trained_loss) > allowed:
         raise CheckError(
             f"Its loss on {fidelity.rows} held-out rows is {fidelity.loss:.4f} and the trained model's is "
             f"{fidelity.trained_loss:.4f}, but rounding explains a difference of only {allowed:.4f}."
+        )
+    if fidelity.kl > _MOST_KL:
+        raise CheckError(
+            f"On {fidelity.rows} held-out rows, its KL divergence from the trained model is {fidelity.kl:.4f}, and "
+            f"rounding explains less than {_MOST_KL}."
         )
 
 

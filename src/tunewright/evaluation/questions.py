@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation, Message, text_of
+from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder
 from tunewright.data.files import RawRow
 from tunewright.data.report import SkippedRow
@@ -28,12 +28,11 @@ class Question:
     file: str = ""  # the file that `line` is in, if the data has several
     style: AnswerStyle | None = None  # the style of the reference, if the row shows it
     reasoning: str = ""  # what the row has before its reference
-    turn: Message | None = None  # the row's final assistant turn, if it ends with one
 
     @property
     def answered(self) -> Conversation:
-        """The prompt with its answer, which alone carries loss."""
-        messages = [*self.prompt.messages, self.turn or {"role": "assistant", "content": self.reference}]
+        """The prompt with its reference, which alone carries loss."""
+        messages = [*self.prompt.messages, {"role": "assistant", "content": self.reference}]
         return replace(self.prompt, messages=messages, trained=frozenset([len(messages) - 1]))
 
 
@@ -63,8 +62,9 @@ def parse_question(record: RawRow, columns: Columns) -> Question:
     style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
     turn = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
     reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
-    task, answer = str(values.get("task") or ""), last if last["role"] == "assistant" else None
-    return Question(record.line, task, prompt, final_answer(text), record.file, style, reasoning, answer)
+    return Question(
+        record.line, str(values.get("task") or ""), prompt, final_answer(text), record.file, style, reasoning
+    )
 
 
 def token_limit(

@@ -200,8 +200,8 @@ class _TrainedWeights(WeightSource):
 
 
 def is_merged(folder: Path, model: Model) -> bool:
-    """Return whether this is a merged model as Tunewright exported it, and not a quantized copy of one."""
-    return (folder / _ROW_SETTINGS).exists() and not model.source.quantized
+    """Return whether this is a merged model, with our settings or in a run's folder, and not a quantized copy."""
+    return ((folder / _ROW_SETTINGS).exists() or Run(folder.parent).exists()) and not model.source.quantized
 
 
 def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:
