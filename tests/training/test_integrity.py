@@ -328,7 +328,8 @@ def test_a_quantized_release_answers_but_another_model_does_not(own, tmp_path, c
     words["model"]["merges"] = [" ".join(pair) for pair in words["model"]["merges"]]
     file.write_text(json.dumps(words))
     results = tunewright.evaluate(run, run.spec.data.path, base=release, max_new_tokens=9)
-    assert (results["weight_format"], results["all"]["model"]["em"]["mean"]) == ("nvfp4", 1)
+    assert results["all"]["model"]["em"]["mean"] == 1  # this release leaves the MLPs alone
+    assert "a quantized checkpoint, dequantized" in results["notes"][0]
     assert results["fidelity"]["kl"] > 1e-4 and "a quantized release, stood in" in results["notes"][0]
     for change, cause in ((swap_two_tokens, "vocabulary"), (drop_a_merge, "merges"), (add_a_layer, "names or shapes")):
         change(changed := shutil.copytree(release, tmp_path / change.__name__))

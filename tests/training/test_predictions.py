@@ -24,7 +24,8 @@ from tunewright.training.predictions import Predictions, choose_sample
 from tunewright.training.trainer import Trainer
 
 from support import tiny
-from support.oracle import stock_logits, stock_model
+from support.modelopt import quantise
+from support.oracle import stock_logits, stock_loss, stock_model
 
 
 def batch_of(stored):
@@ -149,7 +150,7 @@ def test_the_sample_is_small_whatever_the_rows_are():
     assert chosen([*pages, *(row(20, 3) for _ in range(20))]) == [(600, 64, True)] + [(20, 3, False)] * 7
 
 
-def test_eval_and_every_export_report_the_distance_that_peft_shows(checkpoint, run, text_file, tmp_path):
+def test_eval_and_every_export_report_the_distance_that_transformers_shows(checkpoint, run, text_file, tmp_path):
     reports = {
         to: json.loads(cli("export", run.path, "--to", to, "--out", tmp_path / to, "--step", 2, "--json"))
         for to in ("peft", "vllm", "merged")
@@ -203,6 +204,19 @@ def test_answers_are_kept_by_the_format_that_gave_them(run, text_file, monkeypat
     assert evaluated() == ("bf16", [], False)
     with pytest.raises(SpecError, match="does not fit"):
         tunewright.evaluate(run, text_file, step=1, max_new_tokens=12)
+
+
+def test_adapters_are_scored_on_a_quantized_release(checkpoint, text_file, tmp_path):
+    run = tunewright.train(tiny.spec_for(checkpoint("moe"), text_file), tmp_path / "run")
+    release = quantise(checkpoint("moe"), tmp_path)
+    words = "eval", run.path, "--data", text_file, "--max-new-tokens", 12, "--json"
+    exact, served = (json.loads(cli(*words, *more)) for more in ((), ("--model", release)))
+    assert (exact["weight_format"], served["weight_format"]) == ("bf16", "nvfp4")
+    model, batch = tiny.load(release), batch_of(Predictions.read(run, 3))
+    lora.attach(model, TrainedRun.open(run).factors, run.spec.lora.scale)
+    loss = stock_loss(model.logits(model(batch).hidden), batch).item()
+    assert served["fidelity"]["loss"] == pytest.approx(loss, rel=1e-4)
+    assert exact["fidelity"]["kl"] < 1e-6 and served["fidelity"]["kl"] > 1e-3
 
 
 def test_a_merge_is_offloaded_or_left_unchecked_but_never_quantized(checkpoint, run, tmp_path, monkeypatch, loads):

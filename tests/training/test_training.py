@@ -113,7 +113,7 @@ def test_an_adapter_that_the_loss_cannot_reach_stops_the_first_step(checkpoint, 
 
 
 def test_an_adapter_is_proven_once_and_may_later_get_no_gradient(checkpoint, text_file, tmp_path, monkeypatch):
-    forward, scales = Attention.forward, iter([1, 0, 0])
+    forward, scales = Attention.forward, iter([1, 0, 0, 0])  # the last is for the checkpoint's predictions
     monkeypatch.setattr(Attention, "forward", lambda *given: forward(*given) * next(scales))
     assert tunewright.train(tiny.spec_for(checkpoint("moe"), text_file), tmp_path).last_step == 3
 
@@ -138,8 +138,9 @@ def test_what_is_not_finite_never_updates_or_saves(checkpoint, tmp_path, monkeyp
         forward, calls = Attention.forward, []
 
         def poisoned(*given):
-            calls.append(out := forward(*given))
-            out.register_hook(lambda gradient: gradient * (torch.inf if len(calls) == 3 else 1))
+            if (out := forward(*given)).requires_grad:  # a checkpoint's predictions have no gradient
+                calls.append(out)
+                out.register_hook(lambda gradient: gradient * (torch.inf if len(calls) == 3 else 1))
             return out
 
         monkeypatch.setattr(Attention, "forward", poisoned)

@@ -217,7 +217,10 @@ def _choose_format(backend: LocalBackend, engine: Engine, keys: Callable[[], _Ke
 
 
 def _describe_format(weight_format: WeightFormat, engine: Engine) -> str:
-    held = "unquantized weights (bf16)" if weight_format == "bf16" else f"experts or MLPs in {weight_format.upper()}"
+    if weight_format != "bf16":
+        held = f"experts or MLPs in {weight_format.upper()}"
+    else:
+        held = "a quantized checkpoint, dequantized (bf16)" if engine.reads_quantized else "unquantized weights (bf16)"
     text = f"The answers came from {held}."
     if trained := engine.trained:
         text += f" The run was trained with model.weights={trained.spec.model.weights}"

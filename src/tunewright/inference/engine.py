@@ -31,6 +31,7 @@ from tunewright.runs.folder import Run, Step
 from tunewright.training import hardware, identity
 from tunewright.training.planning import describe_offloading, plan_generation
 from tunewright.training.predictions import Fidelity, Predictions, Sample
+from tunewright.weights.io import Checkpoint
 
 RunOrModel = Run | Spec | str | Path  # a run, a model's folder or hub id, or a spec that names a model
 
@@ -164,6 +165,11 @@ class Engine:
         """Everything that decides the base model's answers, apart from its weight format and rounding."""
         settings = [self.spec.data.image_processor, sorted(self.encoder.stop_ids)]
         return [identity.model_fingerprints(*self._opened), *settings, astuple(self.encoder.framing)]
+
+    @cached_property
+    def reads_quantized(self) -> bool:
+        """Whether the base model's files hold quantized weights."""
+        return Checkpoint(self._opened[0]).quantized if self.spec.model.init == "checkpoint" else False
 
     def template_args(self, style: AnswerStyle | None) -> dict[str, Any]:
         """Return the chat template arguments that ask for this style, if the model was trained on several."""
