@@ -113,8 +113,8 @@ def test_an_adapter_that_the_loss_cannot_reach_stops_the_first_step(checkpoint, 
 
 
 def test_an_adapter_is_proven_once_and_may_later_get_no_gradient(checkpoint, text_file, tmp_path, monkeypatch):
-    forward, scales = Attention.forward, iter([1, 0, 0, 0])  # the last is for the checkpoint's predictions
-    monkeypatch.setattr(Attention, "forward", lambda *given: forward(*given) * next(scales))
+    forward, scales = Attention.forward, iter([1])
+    monkeypatch.setattr(Attention, "forward", lambda *given: forward(*given) * next(scales, 0))
     assert tunewright.train(tiny.spec_for(checkpoint("moe"), text_file), tmp_path).last_step == 3
 
 
