@@ -1,121 +1,202 @@
-"""Offloading: frozen layers stay in host memory, and each is copied to the GPU while the one before it runs.
+"""Offloading: frozen layers stay in host memory, and each is copied to the GPU while those before it run.
 
-Model code knows nothing of this, since an offloaded weight is just another `Matrix`.
+Model code knows nothing of this, since an offloaded weight is just another `Matrix`. `plan/offloading.py` decides which
+layers are on the GPU at each moment.
 """
 
 import weakref
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tunewright.errors import RunError
 from tunewright.kernels.quantization import Fp8Tensor
+from tunewright.plan.offloading import LEAST_BUFFERS, backward_order, forward_schedule
 from tunewright.weights.matrix import Matrix, StoredMatrix
 
 _ALIGNMENT = 512  # bytes, as in PyTorch's CUDA allocator
+_SMALLEST_MOVED = 1 / 128  # of a buffer. Moving smaller activations would take many copies, and free little.
 
 
 class LayerOffloader:
-    """Two GPU buffers that take the layers in turn. While one is in use, the next layer is copied to the other."""
+    """Copies layers to buffers on the GPU ahead of their use, on a stream of its own, and lends buffers to activations.
+
+    The buffers are never freed. If PyTorch's allocator had them in between, activations would fragment them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._layers: list[Tensor] = []  # one block of host memory for each
+        self._blocks: list[Tensor] = []  # of host memory, one for each layer
+        self._matrices: list[list[StoredMatrix]] = []  # whose parts are views of a layer's block, or of its buffer
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._held: list[int | None] = [None, None]  # the layer in each buffer
-        self._copy_events: list[torch.Event | None] = [None, None]
+        self._buffers = 0
+        self._free: list[Tensor] = []
+        self._held: dict[int, tuple[Tensor, torch.Event | None]] = {}  # each layer's buffer, and the end of its copy
+        self._lent: dict[StorageWeakRef, Tensor] = {}  # each buffer, by the alias of it that activations refer to
+        self._schedule: list[list[int]] = []
         self._current = -1
         if self._stream:
-            weakref.finalize(self, _unpin, self._layers, self._stream).atexit = False
+            weakref.finalize(self, _unpin, self._blocks, self._stream).atexit = False
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(map(len, self._blocks))
 
     def add_layer(self, matrices: Sequence[StoredMatrix]) -> list["OffloadedMatrix"]:
         """Move the next layer's matrices to the host, as one block. Add every layer before using any."""
         parts = [part for matrix in matrices for part in matrix.parts]
-        *starts, size = accumulate((-(-part.nbytes // _ALIGNMENT) * _ALIGNMENT for part in parts), initial=0)
+        *starts, size = accumulate((_aligned(part.nbytes) for part in parts), initial=0)
         block = torch.zeros(size, dtype=torch.uint8, device="cpu")  # touching the pages first makes pinning quick
         if self._stream:
             _pin(block)
-        self._layers.append(block)
-        views = (_view(block, start, part).copy_(part) for start, part in zip(starts, parts, strict=True))
-        on_host = [type(matrix)(*(next(views) for _ in matrix.parts)) for matrix in matrices]
-        return [OffloadedMatrix(matrix, self, len(self._layers) - 1) for matrix in on_host]
+        for start, part in zip(starts, parts, strict=True):
+            part.data = _view(block, start, part).copy_(part)
+        self._blocks.append(block)
+        self._matrices.append(list(matrices))
+        return [OffloadedMatrix(matrix, self, len(self._blocks) - 1, index) for index, matrix in enumerate(matrices)]
 
-    def buffer(self, layer: int) -> Tensor:
-        return self._buffers[layer % 2]
+    @contextmanager
+    def forward_pass(self, buffers: int, lent: Sequence[int]) -> Iterator[None]:
+        """Run a forward pass with so many buffers. `lent` is from `Offloading.lent`, and may be empty."""
+        lends = torch.is_grad_enabled() and any(lent)
+        self._start(buffers, lent if lends else ())
+        mover = _ActivationMover(self._lend, max(map(len, self._blocks)))
+        try:
+            with saved_tensors_hooks(mover.move, lambda x: x) if lends else nullcontext():
+                yield
+        finally:
+            mover.finish()
 
-    def fetch(self, layer: int) -> None:
-        """Make the compute stream wait until this layer is in its buffer, and start to copy the next layer.
+    def fetch(self, layer: int) -> list[StoredMatrix]:
+        """Return a layer's matrices on the GPU, and start to copy the layers that will be needed next.
 
-        The next is the one below during a backward pass. This layer stays valid until another is fetched.
+        Those are the earlier ones during a backward pass. The matrices stay valid until another layer is fetched.
         """
-        if layer == self._current:
-            return
-        self._copy_to_device(layer)
-        if self._stream and (copied := self._copy_events[layer % 2]):
-            torch.cuda.current_stream(self._device).wait_event(copied)
-        is_forward = layer > self._current or layer == 0
-        following = layer + 1 if is_forward else layer - 1
-        self._current = layer
-        if following < len(self._layers):
-            self._copy_to_device(following)
+        if layer != self._current:
+            if not self._schedule:
+                self._start(LEAST_BUFFERS, ())
+            self._hold(self._schedule[layer] if layer > self._current else backward_order(layer, len(self._blocks)))
+            self._wait_for(layer)
+            self._current = layer
+        return self._matrices[layer]
 
-    @cached_property
-    def _buffers(self) -> list[Tensor]:
-        buffers = [torch.empty(max(map(len, self._layers)), dtype=torch.uint8, device=self._device) for _ in range(2)]
-        if self._stream:
-            for buffer in buffers:
-                buffer.record_stream(self._stream)
-        return buffers
+    def _start(self, buffers: int, lent: Sequence[int]) -> None:
+        for _ in range(self._buffers, buffers):
+            self._free.append(torch.empty(max(map(len, self._blocks)), dtype=torch.uint8, device=self._device))
+            self._buffers += 1
+            if self._stream:
+                self._free[-1].record_stream(self._stream)
+        self._schedule, self._current = forward_schedule(buffers, lent or [0] * len(self._blocks)), -1
+        self._hold(self._schedule[0])
 
-    def _copy_to_device(self, layer: int) -> None:
-        if self._held[layer % 2] == layer:
-            return
-        block, buffer = self._layers[layer], self.buffer(layer)
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))  # the buffer may still be in use
-            with torch.cuda.stream(self._stream):
-                buffer[: len(block)].copy_(block, non_blocking=True)
-            self._copy_events[layer % 2] = self._stream.record_event()
-        else:
+    def _hold(self, layers: Sequence[int]) -> None:
+        """Give buffers to as many of these layers as can have one, in this order, and take them from all others."""
+        self._free += [self._lent.pop(alias) for alias in list(self._lent) if alias.expired()]
+        layers = layers[: self._buffers - len(self._lent)]
+        for layer in self._held.keys() - layers:
+            self._wait_for(layer)  # or an unfinished copy could overwrite activations
+            self._free.append(self._held.pop(layer)[0])
+        for layer in layers:
+            if layer not in self._held:
+                buffer = self._free.pop()
+                self._held[layer] = buffer, self._copy(layer, buffer)
+
+    def _copy(self, layer: int, buffer: Tensor) -> torch.Event | None:
+        block = self._blocks[layer]
+        for part in (part for matrix in self._matrices[layer] for part in matrix.parts):
+            part.data = _view(buffer, part.storage_offset() * part.itemsize, part)
+        if not self._stream:
             buffer[: len(block)].copy_(block)
-        self._held[layer % 2] = layer
+            return None
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))  # the buffer may still be in use
+        with torch.cuda.stream(self._stream):
+            buffer[: len(block)].copy_(block, non_blocking=True)
+        return self._stream.record_event()
+
+    def _wait_for(self, layer: int) -> None:
+        if copied := self._held[layer][1]:
+            torch.cuda.current_stream(self._device).wait_event(copied)
+
+    def _lend(self) -> UntypedStorage | None:
+        """Return an alias of a free buffer. The buffer is free again once nothing refers to the alias."""
+        if not self._free or self._buffers - len(self._lent) <= LEAST_BUFFERS:
+            return None
+        alias = self._free[-1].untyped_storage()[:]
+        self._lent[StorageWeakRef(alias)] = self._free.pop()
+        return alias
+
+
+class _ActivationMover:
+    """Moves the activations that one forward pass saves into lent buffers, for as long as there are any."""
+
+    def __init__(self, lend: Callable[[], UntypedStorage | None], buffer_bytes: int) -> None:
+        self._lend, self._buffer_bytes = lend, buffer_bytes
+        self._unused: list[UntypedStorage] = []  # the rest of each buffer
+        self._moved: dict[tuple[StorageWeakRef, int], UntypedStorage | None] = {}  # since several ops may save one
+
+    def move(self, x: Tensor) -> Tensor:
+        """Return a tensor like `x` in a buffer or, if it is a weight, is small or finds no room, `x` itself."""
+        storage, is_weight = x.untyped_storage(), isinstance(x if x._base is None else x._base, nn.Parameter)
+        if is_weight or not _SMALLEST_MOVED <= storage.nbytes() / self._buffer_bytes <= 1:
+            return x.detach()
+        if (key := (StorageWeakRef(storage), x._version)) not in self._moved:
+            self._moved[key] = self._copy(storage, x.device)
+        if (moved := self._moved[key]) is None:
+            return x.detach()
+        return x.new_empty(0).set_(moved, x.storage_offset(), x.shape, x.stride())
+
+    def finish(self) -> None:
+        """Let go of the buffers, so that only the saved activations refer to them."""
+        self._unused.clear()
+        self._moved.clear()
+
+    def _copy(self, storage: UntypedStorage, device: torch.device) -> UntypedStorage | None:
+        size = storage.nbytes()
+        if all(rest.nbytes() < size for rest in self._unused):
+            if (buffer := self._lend()) is None:
+                return None
+            self._unused.append(buffer)
+        index, rest = next(one for one in enumerate(self._unused) if one[1].nbytes() >= size)
+        self._unused[index], moved = rest[_aligned(size) :], rest[:size]
+        target, source = (torch.empty(0, dtype=torch.uint8, device=device).set_(one) for one in (moved, storage))
+        target.copy_(source)
+        return moved
 
 
 class OffloadedMatrix(Matrix):
     """A matrix, in any format, that lives on the host and is fetched to the GPU when it is used."""
 
-    def __init__(self, on_host: StoredMatrix, offloader: LayerOffloader, layer: int) -> None:
-        super().__init__(*on_host.parts)
-        self._kind = type(on_host)
-        self._shape = on_host.shape
-        self._offloader = offloader
-        self._layer = layer
+    def __init__(self, on_host: StoredMatrix, offloader: LayerOffloader, layer: int, index: int) -> None:
+        super().__init__(*(part.data for part in on_host.parts))
+        self._shape, self._offloader, self._layer, self._index = on_host.shape, offloader, layer, index
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        self._offloader.fetch(self._layer)
-        return self._on_device.dense(dtype)
+        return self._on_device().dense(dtype)
 
     def operand(self, transposed: bool) -> Fp8Tensor:
-        self._offloader.fetch(self._layer)
-        return self._on_device.operand(transposed)
+        return self._on_device().operand(transposed)
 
     def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
         """Use the format's own matmul, which may round differently from one with a dequantized weight."""
-        self._offloader.fetch(self._layer)
-        self._on_device.fp8_matmuls = self.fp8_matmuls
-        return self._on_device.raw_matmul(x, ends, backward=backward)
+        matrix = self._on_device()
+        matrix.fp8_matmuls = self.fp8_matmuls
+        return matrix.raw_matmul(x, ends, backward=backward)
 
-    @cached_property
     def _on_device(self) -> StoredMatrix:
-        buffer = self._offloader.buffer(self._layer)
-        return self._kind(*(_view(buffer, part.storage_offset() * part.itemsize, part) for part in self.parts))
+        return self._offloader.fetch(self._layer)[self._index]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _view(block: Tensor, start: int, like: Tensor) -> Tensor:
