@@ -18,6 +18,7 @@ from tunewright.errors import SpecError
 from tunewright.inference import engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
+from tunewright.plan.offloading import Offloading
 from tunewright.runs.folder import locked
 from tunewright.training import hardware, predictions
 from tunewright.training.predictions import Predictions, choose_sample
@@ -64,7 +65,7 @@ def loads(monkeypatch):
 
 
 def only_fitting(monkeypatch, weight_format, offloaded=()):
-    """Plan as on a GPU that holds only this format, and that may hold another by offloading these layers."""
+    """Plan as on a GPU that holds only this format, and that may hold BF16 compressed, with these layers offloaded."""
     plan = engine.plan_generation
 
     def planned(spec, *rest):
@@ -72,7 +73,7 @@ def only_fitting(monkeypatch, weight_format, offloaded=()):
             return plan(spec.updated({"model.weights": weight_format}), *rest)
         if not offloaded:
             raise SpecError("This job does not fit.")
-        return replace(plan(spec, *rest), offloaded=offloaded)
+        return replace(plan(spec, *rest), storage="compressed", offloading=Offloading(offloaded))
 
     monkeypatch.setattr(engine, "plan_generation", planned)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_ke
 from tunewright.evaluation.metrics import Score, check_metric, score_text, scored_part, suitable_metric
 from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, read_questions
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
-from tunewright.plan.shapes import BITS
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
@@ -34,6 +33,7 @@ _Backend = LocalBackend | ServerBackend
 _Keys = dict[str, dict[Question, str]]  # in the cache, of each role's answer to each question
 
 _ANSWERS = "answers.jsonl"
+_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)  # the most exact first
 _RESAMPLES = 10_000
 _log = logging.getLogger("tunewright")
 
@@ -209,7 +209,7 @@ def _choose_format(backend: LocalBackend, engine: Engine, keys: Callable[[], _Ke
         chosen = backend.weight_format = engine.choose_format(backend.longest)
         return chosen
     except DoesNotFit:
-        for weight_format in BITS:
+        for weight_format in _FORMATS:
             backend.weight_format = weight_format
             if all(key in cache.answers for own in keys().values() for key in own.values()):
                 return weight_format
