@@ -239,7 +239,7 @@ def test_distillation_holds_one_chunk_of_logits(checkpoint, text_file, tmp_path,
     monkeypatch.setattr(NemotronH, "logits", lambda model, hidden: made.append(len(hidden)) or logits(model, hidden))
     spec = tiny.spec_for(checkpoint("dense"), text_file, "objective=distill", f"distill.teacher={checkpoint('moe')}")
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
-        run = tunewright.train(spec.updated("train.max_steps=1", "distill.weights=nvfp4"), tmp_path)
+        run = tunewright.train(spec.updated("train.max_steps=1", "distill.weights=nvfp4", "train.save=false"), tmp_path)
     assert max(made) == 16 < run.events("step")[0]["supervised_tokens"]
     assert kept and not any(shape[-1:] == (331,) for shape in kept)
 

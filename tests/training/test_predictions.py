@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
@@ -205,6 +206,18 @@ def test_answers_are_kept_by_the_format_that_gave_them(run, text_file, monkeypat
     assert evaluated() == ("bf16", [], False)
     with pytest.raises(SpecError, match="does not fit"):
         tunewright.evaluate(run, text_file, step=1, max_new_tokens=12)
+
+
+def test_a_format_must_leave_room_for_a_batch(checkpoint, monkeypatch):
+    def chosen(free, prompts):
+        monkeypatch.setattr(hardware, "free_bytes", lambda *_: free)
+        try:
+            return engine.Engine(checkpoint("moe", torch.bfloat16), batch_size=2).choose_format(8, prompts)
+        except SpecError:
+            return None
+
+    least = bisect_left(range(2**33), True, key=lambda free: chosen(free, 1) == "bf16")
+    assert chosen(least, 100) in ("fp8", "nvfp4") and chosen(2 * least, 100) == "bf16"
 
 
 def test_adapters_are_scored_on_a_quantized_release(checkpoint, text_file, tmp_path):

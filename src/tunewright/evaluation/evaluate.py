@@ -206,7 +206,7 @@ def _answer_keys(backend: _Backend, tuning: str | None, prompt_keys: dict[Questi
 def _choose_format(backend: LocalBackend, engine: Engine, keys: Callable[[], _Keys], cache: _Cache) -> WeightFormat:
     """Take the format that fits here. If none does, answers that were all given in one format can still be scored."""
     try:
-        chosen = backend.weight_format = engine.choose_format(backend.longest)
+        chosen = backend.weight_format = engine.choose_format(backend.longest, len(backend.limits))
         return chosen
     except DoesNotFit:
         for weight_format in _FORMATS:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ RunOrModel = Run | Spec | str | Path  # a run, a model's folder or hub id, or a 
 
 _DEFAULT_BATCH_SIZE = 16  # on a CPU or a server
 _MOST_ROWS = 512  # in a batch on a GPU, which by default takes as many as fit
+_WORKABLE_ROWS = 32  # with fewer in a batch, a large model answers over three times slower than it could
 _log = logging.getLogger("tunewright")
 
 
@@ -183,8 +184,11 @@ class Engine:
             raise DataError(f"{len(example)} tokens and {self._max_new_tokens} new ones exceed the model's {context}")
         return example
 
-    def choose_format(self, longest: int) -> WeightFormat:
-        """Decide how the weights will be held, with room for a sequence of `longest` tokens. Nothing is loaded."""
+    def choose_format(self, longest: int, prompts: int = 1) -> WeightFormat:
+        """Decide how the weights will be held, for so many sequences of up to `longest` tokens. Nothing is loaded.
+
+        A format that leaves room for a workable batch is preferred to a more exact one that holds only one sequence.
+        """
         if self._plan:
             return self._plan.weight_format
         (folder, model), spec = self._opened, self.spec
@@ -197,8 +201,13 @@ class Engine:
             if spec.model.weights != "bf16":
                 raise DoesNotFit(str(error)) from None
             raise DoesNotFit(self._explain_shortfall(model, free, is_merge=spec != self.spec)) from None
-        # What is offloaded depends on the host's free memory, which may change before the model loads.
-        self._request = spec.updated({"model.weights": plan.weight_format}) if plan.offloaded else spec, free, longest
+        rows = min(prompts, _WORKABLE_ROWS if self._fills_memory else self.batch_size)
+        if spec.model.weights == "auto" and rows > 1 and not plan.offloaded:
+            with suppress(SpecError):
+                left = free - rows * model.cache_bytes(self._dtype, longest)
+                plan = _plan_to_answer(model, spec, self._device, self._dtype, left, longest)
+        chosen = spec.updated({"model.weights": plan.weight_format}) if model.quantizable else spec
+        self._request = chosen, free, longest
         return plan.weight_format
 
     @contextmanager
@@ -229,6 +238,8 @@ class Engine:
         if not prompts:
             return
         longest = max(map(len, prompts)) + max_new_tokens
+        if not self._request:
+            self.choose_format(longest, len(prompts))
         with self.loaded(longest, tuned=tuned) as (model, plan):
             prefill_tokens = _tokens_at_once(plan, longest)
             fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
