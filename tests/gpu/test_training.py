@@ -5,9 +5,12 @@ import pytest
 import torch
 
 import tunewright
+from tunewright.benchmark.debug_model import super_vl_config, write_debug_model
 from tunewright.data.encoder import Example
+from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.layers import Attention
 from tunewright.models.registry import open_model
+from tunewright.training.predictions import Predictions
 
 from support import tiny
 from support.kernel_cases import needs_fp8
@@ -101,3 +104,17 @@ def test_replayed_generation_equals_launched(checkpoint, text_file, storage, ran
     replayed = model.generate(pack(examples), 16, stop)
     monkeypatch.setattr(model, "_can_capture", lambda: False)
     assert replayed == model.generate(pack(examples), 16, stop) and max(map(len, replayed)) > 8
+
+
+def test_an_offloaded_run_saves_its_predictions_and_is_scored_on_the_gpu(text_file, tmp_path, record_property):
+    """Six of Super's MoE layers take 32 GiB in BF16, and the job has 24."""
+    config = super_vl_config("MEMEME*EMEME")["llm_config"] | {"num_nextn_predict_layers": 0, "vocab_size": 1024}
+    folder = write_debug_model(tmp_path / "model", config, tiny.tokenizer())
+    settings = "model.init=random model.weights=bf16 train.device=cuda train.memory_gib=24 train.save_every=2"
+    run = tunewright.train(tiny.spec_for(folder, text_file, *settings.split(), "train.max_steps=4"), tmp_path / "run")
+    assert run.events("start")[0]["streamed_layers"] and [one["step"] for one in run.events("checkpoint")] == [2, 4]
+
+    exact = Engine.for_check(TrainedRun.open(run)).compare(Predictions.read(run, 4))
+    scored = tunewright.evaluate(run, text_file, max_new_tokens=4)
+    record_property("distances", (exact.text, scored["weight_format"], scored["fidelity"]["text"]))
+    assert exact.kl < 1e-3 and scored["weight_format"] != "bf16" and exact.kl <= scored["fidelity"]["kl"] < 0.05
