@@ -60,9 +60,9 @@ def folders(tmp_path_factory):
     shutil.rmtree(root)
 
 
-def ours(folder, dtype, streamed=(), storage=None):
+def ours(folder, dtype, streamed=(), storage=None, *settings):
     free_bytes(CUDA)
-    model = open_model(folder, tiny.spec_for(folder, "", "train.mtp_weight=0"), CUDA)
+    model = open_model(folder, tiny.spec_for(folder, "", "train.mtp_weight=0", *settings), CUDA)
     model.load(storage, dtype, CUDA, streamed)
     model.recompute = "selective"
     if streamed:
@@ -152,15 +152,18 @@ def repeatable(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("recompute", ["selective", "full"])
-def test_compressing_and_offloading_change_no_bit(folders, pack, recompute, repeatable):
-    found = []
+def test_compressing_and_offloading_change_no_bit(image_file, tmp_path, repeatable):
+    folder = write_debug_model(tmp_path, super_vl_config("MEM*E"), tiny.tokenizer())
+    (examples, pack), found = tiny.packer(folder, image_file), defaultdict(list)
     for offloaded, storage in (((), "bf16"), ((), "compressed"), (range(5), "compressed")):
-        model, adapters = ours(folders["bf16"], torch.bfloat16, offloaded, storage)
-        model.recompute = recompute
-        found.append((run_batch(model, [pack] * 2).loss, tiny.gradients(adapters)))
+        model, adapters = ours(folder, torch.bfloat16, offloaded, storage, "model.init=random")
+        for recompute in ("selective", "full"):
+            model.recompute = recompute
+            loss = run_batch(model, [pack(examples[:3]), pack(examples[3:])]).loss
+            found[recompute].append((loss, tiny.gradients(adapters)))
         del model, adapters
-    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
+    for plain, *others in found.values():
+        torch.testing.assert_close(others, [plain] * 2, rtol=0, atol=0)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 import tunewright
 from tunewright.benchmark.debug_model import super_vl_config, write_debug_model
 from tunewright.data.encoder import Example
+from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.layers import Attention
 from tunewright.models.registry import open_model

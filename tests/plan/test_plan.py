@@ -173,7 +173,7 @@ def workload(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "settings", "recompute", "streamed", "peak_gib", "tokens_per_s"),
     [
-        ("finance", "", "selective", 0, 131.1, 6850),
+        ("finance", "model.weights=nvfp4", "selective", 0, 131.1, 6850),
         ("finance", "train.matmul=fp8", "selective", 0, 129.8, 9170),
         ("finance", "train.memory_gib=78", "selective", 31, 73.1, 5350),
         ("finance", "train.memory_gib=44 train.max_steps=8", "full", 37, 39.8, 4470),
