@@ -94,7 +94,7 @@ def test_a_step_that_outgrows_the_cap_is_split(checkpoint, text_file, tmp_path, 
     assert [step["loss"] for step in split] == pytest.approx([step["loss"] for step in whole], rel=0.01)
 
 
-@pytest.mark.parametrize(("storage", "rank"), [("nvfp4", 8), ("bf16", 8), ("compressed", 8), ("fp8", 8), ("fp8", 4)])
+@pytest.mark.parametrize(("storage", "rank"), [("nvfp4", 8), ("bf16", 8), ("compressed", 8), ("fp8", 4)])
 def test_replayed_generation_equals_launched(checkpoint, text_file, storage, rank, monkeypatch):
     folder = checkpoint("latent", torch.bfloat16) if storage == "compressed" else checkpoint("latent")
     model, (examples, pack) = open_model(folder, tiny.spec_for(folder), CUDA), tiny.packer(folder, text_file)

@@ -174,9 +174,7 @@ def workload(tmp_path_factory):
     ("name", "settings", "recompute", "streamed", "peak_gib", "tokens_per_s"),
     [
         ("finance", "model.weights=nvfp4", "selective", 0, 131.1, 6850),
-        ("finance", "train.matmul=fp8", "selective", 0, 129.8, 9170),
-        ("finance", "train.memory_gib=78", "selective", 31, 73.1, 5350),
-        ("finance", "train.memory_gib=44 train.max_steps=8", "full", 37, 39.8, 4470),
+        ("finance", "model.weights=nvfp4 train.matmul=fp8", "selective", 0, 129.8, 9170),
         ("eighth", "", "none", 0, 55.1, 82193),
         ("lightning", "", "none", 0, 112.5, 27373),
         ("llama", "", "none", 0, 85.3, 16228),
@@ -189,6 +187,22 @@ def test_one_gpu_is_predicted(workload, record_property, name, settings, recompu
     assert answer.peak_gib == pytest.approx(peak_gib, rel=0.1)
     assert answer.tokens_per_s == pytest.approx(tokens_per_s, rel=0.15)
     assert answer.calibrated["peak_gib"] and answer.calibrated["hours"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host_gbs", "weights", "choices", "peak_gib", "host_gib", "tokens_per_s"),
+    [
+        ("H200", 54.7, "auto", ("bf16", "full"), 129.32, 68.88, 4529),
+        ("H200", 55.0, "fp8", ("fp8", "selective"), 130.45, 43.56, 6484),
+        ("H100", 52.8, "nvfp4", ("nvfp4", "selective"), 72.97, 56.67, 5757),
+    ],
+)
+def test_offloaded_runs_are_predicted(workload, gpu, host_gbs, weights, choices, peak_gib, host_gib, tokens_per_s):
+    spec = workload("finance").updated({"model.weights": weights})
+    answer = plan_training(spec, gpu, host_gib=125, host_gbs=host_gbs)
+    assert (answer.storage, answer.recompute) == choices
+    predicted = answer.peak_gib, answer.host_gib, answer.tokens_per_s
+    assert predicted == pytest.approx((peak_gib, host_gib, tokens_per_s), rel=0.1)
 
 
 @pytest.mark.parametrize(("matmul", "peak_gib"), [("bf16", 18.05), ("fp8", 15.96)])

@@ -18,9 +18,9 @@ _FP8_GAIN = 1.9
 _MEMORY_PASSES = 13  # over a layer's activations, at the speed of memory: all the work that is not a large matmul
 _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forward and backward
 _RECOMPUTED_SHARE = 0.6  # of a forward pass, since recomputation stops before a layer's last matmul
-_OPTIONAL_SHARE = 0.7  # of a layer's recomputation, that keeping its optional activations saves: the first matmul
 
 # Assumed.
+_OPTIONAL_SHARE = 0.7  # of a layer's recomputation, that its optional activations save: the first matmul's share
 _TRAINED_FP8_GAIN = 1.4  # less than for frozen matmuls, since more operands must be quantized
 _LINK_EFFICIENCY = 0.7
 _COLLECTIVE_SECONDS = 1e-4
