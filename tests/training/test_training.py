@@ -248,7 +248,7 @@ def test_the_benchmark_runs_the_cookbooks_shape_through_train(checkpoint, tmp_pa
     assert sum(step["images"] for step in steps) == 24 and sum(step["rows"] for step in steps) == 64
     assert sum(step["supervised_tokens"] for step in steps) / 64 == pytest.approx(64, rel=0.1)
     assert result["tokens_per_s"] == pytest.approx(steps[-1]["tokens"] / steps[-1]["seconds"], abs=0.1)
-    assert (result["storage"], result["layers"], result["rows"]) == ("nvfp4", 5, 16)
+    assert (result["storage"], result["layers"], result["rows"]) == ("bf16", 5, 16)
 
 
 def test_the_finance_workloads_rows_have_the_cookbooks_mean_length(checkpoint, tmp_path):
