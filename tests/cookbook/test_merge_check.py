@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import tunewright
 from tunewright.cli import app
+from tunewright.cookbook import experiment
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import CheckError
 from tunewright.inference import engine
@@ -56,7 +57,7 @@ def test_the_loss_is_the_one_that_transformers_finds(tried):
     assert found["trained_loss"] == pytest.approx(loss, rel=0.01) and found["trained_loss"] != found["loss"]
     printed = CliRunner().invoke(app, ["run", str(config), "try"]).stdout
     assert "The answers came from unquantized weights" in printed and "It was run unquantized" in printed
-    assert "6 held-out rows" in (config.parent / MERGED).with_name("report.html").read_text()
+    assert "6 test rows" in (config.parent / MERGED).with_name("report.html").read_text()
 
 
 def rewrite(merged, change):
@@ -85,7 +86,8 @@ DAMAGE = {
     "a norm": (lambda merged, _: rewrite(merged, lambda name, x: x + ("norm" in name)), "training left it alone"),
     "a cut shard": (lambda merged, _: (merged / SHARD).write_bytes(b"cut"), "truncated"),
     "the template": (lambda merged, _: edit(merged / "chat_template.jinja", "<|im_start|>", "x"), "template"),
-    "the config": (lambda merged, _: configured(merged, layer_norm_epsilon=100.0), "6 held-out rows"),
+    "the config": (lambda merged, _: configured(merged, routed_scaling_factor=1.0), "routed_scaling_factor=1.0, "),
+    "the stop token": (lambda merged, _: (merged / "generation_config.json").write_text('{"eos_token_id": 77}'), "77"),
 }
 
 
@@ -96,6 +98,21 @@ def test_a_damaged_merge_fails(config, checkpoint, kind):
     with pytest.raises(tunewright.TunewrightError, match=f"{cause}.*(merge step again|merge again)"):
         tunewright.run_cookbook(config, "try")
     assert not merged.with_name("eval").joinpath("merge_check.json").exists()
+
+
+def test_another_loss_fails_even_if_the_files_pass(config, monkeypatch):
+    monkeypatch.setattr(experiment, "verify_merged", lambda *_: 1)
+    configured(config.parent / MERGED, layer_norm_epsilon=100.0)
+    with pytest.raises(CheckError, match="6 test rows"):
+        tunewright.run_cookbook(config, "try")
+
+
+def test_other_image_settings_fail(checkpoint, image_file, tmp_path):
+    config = workspace(tmp_path, checkpoint("vision", torch.bfloat16), image_file, TEST_FILE=image_file)
+    file = tmp_path / MERGED / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [9] * 3, "norm_mean": [9] * 3}))
+    with pytest.raises(CheckError, match="image settings"):
+        tunewright.run_cookbook(config, "try")
 
 
 def test_a_shard_of_the_base_is_found_when_the_update_is_below_rounding(checkpoint, text_file, tmp_path):

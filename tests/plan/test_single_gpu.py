@@ -124,6 +124,28 @@ def test_the_host_keeps_a_reserve(super_vl):
     assert plan_for(super_vl, 139, "model.weights=bf16", host_gib=125).host_bytes <= 0.9 * 125 * GIB
 
 
+@pytest.mark.parametrize(("gib", "host_gib"), [(139, 125), (139, 500), (78, 125)])
+def test_offloaded_activations_fit_beside_the_layers_and_borrow_no_buffer(super_vl, gib, host_gib):
+    job = job_for(super_vl, gib, "train.offload=true", host_gib=host_gib)
+    plan, usual = search.plan_single_process(job), job_for(super_vl, gib, host_gib=host_gib)
+    every_layers_input = 88 * 4096 * 2 * plan.micro_batch_tokens
+    assert plan.host_bytes + 2 * every_layers_input < 0.9 * host_gib * GIB and plan.offloading.buffers == 2
+    assert search.fastest_by_format(job)["nvfp4"].seconds > search.fastest_by_format(usual)["nvfp4"].seconds
+
+
+def test_a_run_that_cannot_resume_is_told_the_host_memory_that_it_needs(super_vl):
+    job = replace(job_for(super_vl, 139, "model.weights=bf16", host_gib=40), resumes=True)
+    with pytest.raises(SpecError, match="keeps its weight format") as refusal:
+        search.plan_single_process(job)
+    needed = int(re.search(r"resume it with (\d+) GiB", str(refusal.value))[1])
+    assert search.plan_single_process(replace(job, host_bytes=needed * GIB)).micro_batch_tokens == 15000
+
+
+def test_after_running_out_of_memory_activations_take_every_buffer_that_they_can(super_vl):
+    offloading = plan_for(super_vl, 78, "model.weights=nvfp4", host_gib=125).offloading
+    assert offloading.lent(8000, 0)[-1] < offloading.lent(8000, None)[-1]
+
+
 def test_the_other_formats_are_named_with_their_times(folder):
     exact = forecast(folder, "H200")
     assert (exact.storage, exact.compressed) == ("bf16", True)
@@ -132,13 +154,15 @@ def test_the_other_formats_are_named_with_their_times(folder):
         asked = forecast(folder, "H200", f"model.weights={choice.weights}")
         assert (asked.hours, asked.tokens_per_s) == (choice.hours, choice.tokens_per_s)
     minutes = [round(60 * choice.hours) for choice in exact.formats]
-    told = "{} minutes in BF16, {} minutes with model.weights=fp8, and {} minutes with model.weights=nvfp4"
-    assert told.format(*minutes) in exact.notes[-1]
-    assert "More exact weights would fit too" in forecast(folder, "H200", host_gbs=10).notes[-1]
+    told = r"{} minutes in BF16, against {} minutes \(-\d+%\) with model.weights=fp8 and {} minutes .* with .*nvfp4"
+    assert re.search(told.format(*minutes), exact.notes[-1])
+    assert (
+        "More exact weights would fit too, but take over three times" in forecast(folder, "H200", host_gbs=10).notes[-1]
+    )
 
 
 def test_the_host_memory_that_exact_weights_need_is_named(folder):
-    needed = re.search(r"With (\d+) GiB, the weights would be held in BF16", forecast(folder, "H100").notes[-1])
+    needed = re.search(r"With (\d+) GiB, BF16 weights would be chosen", forecast(folder, "H100").notes[-1])
     assert forecast(folder, "H100", host_gib=int(needed[1])).storage == "bf16"
 
 

@@ -20,7 +20,7 @@ from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
 from tunewright.data import loader
 from tunewright.data.columns import Columns
 from tunewright.data.dataset import fingerprint
-from tunewright.data.encoder import Encoder, Example
+from tunewright.data.encoder import Encoder
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import launched_size
 from tunewright.errors import CheckError, Conflict, DataError, DiskFull, ModelError, RoundedAway, RunError, SpecError
@@ -175,7 +175,7 @@ class Experiment:
         examples = []
         for question in spread(unseen or questions, _HELD_OUT_ROWS):
             with suppress(DataError):  # the evaluation has named such rows
-                _require_same_prompt(question, ours.encode(question.prompt, question.style), theirs)
+                _require_same_prompt(question, ours, theirs)
                 example = ours.encoder.encode(question.answered)
                 if len(example) <= (ours.encoder.context or len(example)):
                     examples.append(example)
@@ -186,10 +186,10 @@ class Experiment:
         fidelity, outcome = None, "It was not run, since no test row could be encoded with its answer."
         try:
             if sample:
-                _log.info(f"Running the trained model, and then {self.merged}, on {len(sample)} held-out rows.")
+                _log.info(f"Running the trained model, and then {self.merged}, on {len(sample)} test rows.")
                 Engine.for_check(trained, merged=self.merged).choose_format(max(map(len, sample)))
                 expected = Engine.for_check(trained).predict(sample)
-                fidelity = Engine.for_check(trained, merged=self.merged).compare(expected, "held-out rows")
+                fidelity = Engine.for_check(trained, merged=self.merged).compare(expected, "test rows")
                 _require_agreement(fidelity)
                 outcome = f"It was run unquantized. {fidelity.text}"
                 if trained.spec.model.weights != "bf16" or trained.spec.train.matmul != "bf16":
@@ -244,9 +244,13 @@ class Experiment:
                 atomic.write_text(self.run.path / folder.SPEC, changed.to_yaml())
 
 
-def _require_same_prompt(question: Question, expected: Example, merged: Engine) -> None:
+def _require_same_prompt(question: Question, trained: Engine, merged: Engine) -> None:
+    expected = trained.encode(question.prompt, question.style)
     with suppress(DataError):
-        if merged.encode(question.prompt, question.style).ids.tolist() == expected.ids.tolist():
+        found = merged.encode(question.prompt, question.style)
+        ours, theirs = trained.encoder.media(expected), merged.encoder.media(found)
+        same_images = ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+        if found.ids.tolist() == expected.ids.tolist() and same_images:
             return
     raise CheckError(f"Its tokenizer, chat template or image settings change the prompt of line {question.line}.")
 
@@ -255,12 +259,12 @@ def _require_agreement(fidelity: Fidelity) -> None:
     allowed = _LOSS_TOLERANCE * max(1, fidelity.trained_loss) + _STANDARD_ERRORS * fidelity.loss_error
     if abs(fidelity.loss - fidelity.trained_loss) > allowed:
         raise CheckError(
-            f"Its loss on {fidelity.rows} held-out rows is {fidelity.loss:.4f} and the trained model's is "
+            f"Its loss on {fidelity.rows} test rows is {fidelity.loss:.4f} and the trained model's is "
             f"{fidelity.trained_loss:.4f}, but rounding explains a difference of only {allowed:.4f}."
         )
     if fidelity.kl > _MOST_KL:
         raise CheckError(
-            f"On {fidelity.rows} held-out rows, its KL divergence from the trained model is {fidelity.kl:.4f}, and "
+            f"On {fidelity.rows} test rows, its KL divergence from the trained model is {fidelity.kl:.4f}, and "
             f"rounding explains less than {_MOST_KL}."
         )
 

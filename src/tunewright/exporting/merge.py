@@ -8,7 +8,7 @@ import json
 import math
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -19,11 +19,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewright.config.hub import read_json
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.vision import Vision
 from tunewright.errors import CheckError, DiskFull, ModelError, RoundedAway, RunError, TunewrightError
 from tunewright.exporting.adapters import by_stored_name
-from tunewright.exporting.serving import stated_dtype
+from tunewright.exporting.serving import stated_dtype, stop_tokens
 from tunewright.inference.engine import DoesNotFit, Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.base import Model
@@ -33,7 +34,7 @@ from tunewright.runs import atomic
 from tunewright.runs.folder import is_training, seed_for
 from tunewright.training import hardware
 from tunewright.training.predictions import Fidelity, Predictions
-from tunewright.training.samples import probe_length, probe_logits
+from tunewright.training.samples import is_from_first_release, probe_length, probe_logits
 from tunewright.weights.io import (
     SINGLE_FILE,
     Checkpoint,
@@ -102,7 +103,7 @@ def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float
     needed, free = each * (2 if trained.weights else 1), hardware.free_bytes(device, spec.train.memory_gib)
     report = ExportReport(str(folder), trained.step, tuple(notes), kept)
     if needed > free:
-        lack = f"that needs {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free"
+        lack = f"that needs {needed / GIB:,.2f} GiB, and the export may use {free / GIB:,.2f}"
     else:
         try:
             return _with_distances(report, trained, base.stored_format(), quantized_to, bool(stochastic))
@@ -156,7 +157,7 @@ def _with_distances(
 
 
 def verify_merged(folder: Path, trained: TrainedRun) -> int:
-    """Read a finished merge, and raise CheckError unless each tensor is the trained model's. Return their number."""
+    """Raise CheckError unless a finished merge has the trained model's config and tensors. Return their number."""
     device = trained.device
     source, base = trained.base(device)
     try:
@@ -164,8 +165,28 @@ def verify_merged(folder: Path, trained: TrainedRun) -> int:
     except ModelError as error:
         raise CheckError(str(error)) from None
     float32 = stated_dtype(folder) == "float32" and stated_dtype(source) in _HALF_DTYPES
+    _verify_configs(folder, source, trained, float32)
     writer = ShardWriter(base.source, _updates(trained, base, device), float32, _loaded_as(source, float32), device)
     return writer.verify(written)
+
+
+def _verify_configs(folder: Path, source: Path, trained: TrainedRun, float32: bool) -> None:
+    """Each setting must be the base's or the one that a merge gives it. Release 0.1.0 added no stop tokens."""
+    config, vision = read_json(source / "config.json"), trained.encoder.vision
+    expected = _config_of_merge(config, float32, vision, trained.spec.model.init == "random")
+    before, after, found = (dict(_flattened(one)) for one in (config, expected, read_json(folder / "config.json")))
+    for key in sorted(after.keys() | found.keys()):
+        if found.get(key) not in (before.get(key), after.get(key)):
+            raise CheckError(f"Its config.json has {key}={found.get(key)}, and not {after.get(key)}.")
+    stops, of_base = set(stop_tokens(folder)), set(stop_tokens(source))
+    needed = of_base | trained.encoder.stop_ids
+    if stops != needed and not (stops == of_base and is_from_first_release(trained.run)):
+        raise CheckError(f"It stops at the tokens {sorted(stops)}, and not at {sorted(needed)}.")
+
+
+def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _loaded_as(source: Path, float32: bool) -> torch.dtype:
@@ -376,19 +397,24 @@ def copy_config_files(source: Path, folder: Path, float32: bool, vision: Vision 
         shutil.copytree(source / OTHER_TEMPLATES, folder / OTHER_TEMPLATES)
 
     config = json.loads((folder / "config.json").read_bytes())
-    for_images = vision.config_changes(config, is_debug_model=is_debug_model) if vision else {}
-    changed = _deep_update(_merged_config(config, float32), for_images)
-    if changed != config:
+    if (changed := _config_of_merge(config, float32, vision, is_debug_model)) != config:
         write_json(folder / "config.json", changed)
     if vision and vision.options:
         _write_image_options(folder, vision.options)
 
 
-def _merged_config(config: dict[str, Any], float32: bool) -> dict[str, Any]:
+def _config_of_merge(
+    config: dict[str, Any], float32: bool, vision: Vision | None, is_debug_model: bool
+) -> dict[str, Any]:
+    for_images = vision.config_changes(config, is_debug_model=is_debug_model) if vision else {}
+    return _deep_update(_unquantized(config, float32), for_images)
+
+
+def _unquantized(config: dict[str, Any], float32: bool) -> dict[str, Any]:
     merged = {key: value for key, value in config.items() if key != "quantization_config"}
     for key, value in merged.items():
         if isinstance(value, dict):
-            merged[key] = _merged_config(value, float32)
+            merged[key] = _unquantized(value, float32)
         elif float32 and key in ("dtype", "torch_dtype"):
             merged[key] = "float32"
     return merged

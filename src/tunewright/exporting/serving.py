@@ -111,18 +111,24 @@ def plan_serving(export: ExportDraft, folder: Path) -> ServingPlan:
 
 def write_stop_tokens(source: Path, folder: Path, stop_ids: Collection[int]) -> None:
     """Write a generation config with training's stop tokens, unless the base already stops at all of them."""
-    if (file := source / _GENERATION).exists():
-        settings = read_json(file)
-    else:  # transformers then takes them from the model's config
-        config = read_json(source / "config.json")
-        config = _nested_language_config(config) | config
-        settings = {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
-    declared = settings.get("eos_token_id")
-    if not isinstance(declared, list):
-        declared = [] if declared is None else [declared]
+    settings, declared = _generation_settings(source), stop_tokens(source)
     if added := sorted({*stop_ids} - {*declared}):
         settings.pop("_from_model_config", None)
         write_json(folder / _GENERATION, settings | {"eos_token_id": declared + added})
+
+
+def stop_tokens(model: Path) -> list[int]:
+    """Return the tokens at which transformers and vLLM stop a model's answers."""
+    declared = _generation_settings(model).get("eos_token_id")
+    return declared if isinstance(declared, list) else [] if declared is None else [declared]
+
+
+def _generation_settings(model: Path) -> dict[str, Any]:
+    if (file := model / _GENERATION).exists():
+        return read_json(file)
+    config = read_json(model / "config.json")  # transformers then takes them from there
+    config = _nested_language_config(config) | config
+    return {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
 
 
 def stated_dtype(folder: Path) -> str:

@@ -1,7 +1,7 @@
 """What the planner tells the user: the answer of `tunewright plan`, why a job does not fit, and what would."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,7 @@ def format_choices(job: JobProfile) -> list[FormatChoice]:
         options = search.fastest_by_format(job) | options
     return [
         FormatChoice(
-            name, _rounded(job.batches.steps * one.seconds / 3600), round(job.batches.step_tokens / one.seconds)
+            name, _rounded(job.batches.steps * one.seconds / 3600), max(1, round(job.batches.step_tokens / one.seconds))
         )
         for name, one in options.items()
     ]
@@ -140,30 +140,35 @@ def explain_formats(job: JobProfile, formats: Sequence[FormatChoice], chosen: We
     """Name the formats that are faster than the chosen one, and those that are more exact, with their times."""
     if not (own := next((one for one in formats if one.weights == chosen), None)):
         return
-    faster = [one for one in formats if one.tokens_per_s > _CLEARLY_FASTER * own.tokens_per_s]
-    groups = {
-        "Less exact weights would be faster": [one for one in faster if BITS[one.weights] < BITS[chosen]],
-        "More exact weights would fit too": [one for one in formats if BITS[one.weights] > BITS[chosen]],
-    }
-    for claim, others in groups.items():
-        if others:
-            listed = ", and ".join(f"{_duration(one.hours)} with model.weights={one.weights}" for one in others)
-            yield f"{claim}. The steps are predicted to take {_duration(own.hours)} in {chosen.upper()}, {listed}."
+
+    def listed(others: Iterable[FormatChoice]) -> str:
+        return " and ".join(
+            f"{_duration(one.hours)} ({own.tokens_per_s / one.tokens_per_s - 1:+.0%}) with model.weights={one.weights}"
+            for one in others
+        )
+
+    predicted = f"The steps are predicted to take {_duration(own.hours)} in {chosen.upper()}, against"
+    narrower = (one for one in formats if BITS[one.weights] < BITS[chosen])
+    if faster := listed(one for one in narrower if one.tokens_per_s > _CLEARLY_FASTER * own.tokens_per_s):
+        yield f"Less exact weights would be faster. {predicted} {faster}."
+    if wider := listed(one for one in formats if BITS[one.weights] > BITS[chosen]):
+        why = ", but take over three times as long as the fastest" * (job.spec.model.weights == "auto")
+        yield f"More exact weights would fit too{why}. {predicted} {wider}."
     if job.host_bytes and chosen != job.shape.weight_formats(job.spec)[0]:
         roomy = replace(job, host_bytes=4 * job.shape.values)
         option = search.most_exact(roomy, search.fastest_by_format(roomy))
         if option and BITS[option.plan.weight_format] > BITS[chosen]:
             yield (
                 f"The host has {job.host_bytes / GIB:.0f} GiB free. With "
-                f"{math.ceil(search.host_bytes_needed(option.plan) / GIB)} GiB, the weights would be held in "
-                f"{option.plan.weight_format.upper()}."
+                f"{math.ceil(search.host_bytes_needed(option.plan) / GIB)} GiB, "
+                f"{option.plan.weight_format.upper()} weights would be chosen, and would run at their full speed."
             )
 
 
 def _duration(hours: float) -> str:
     if hours >= 1.5:
         return f"{hours:,.1f} hours"
-    return f"{60 * hours:.0f} minutes" if hours >= 0.05 else f"{3600 * hours:.0f} seconds"
+    return f"{60 * hours:.0f} minutes" if hours >= 0.05 else f"{3600 * hours:.0f} s"
 
 
 def _calibrated(job: JobProfile) -> dict[str, bool]:

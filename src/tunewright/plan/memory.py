@@ -64,6 +64,7 @@ class StageMemory:
     layer_gradients: float
     root_gradients: float
     logits: float
+    host_rate: float = 0  # of the activations that `train.offload` sends to the host
 
     @property
     def fixed(self) -> float:
@@ -264,7 +265,8 @@ def _stage_memory(
     skew = routing_skew(job, layout.ep) - 1 if moe.routed and not job.spec.moe.force_balance else 0
 
     kept = [activations[block].kept(mode) for block in uses]
-    optional = sum(count * activations[block].optional for block, count in uses.items())
+    all_kept = sum(map(mul, kept, uses.values()))
+    optional = sum(count * activations[block].optional for block, count in uses.items()) * (mode == "selective")
     freed = {} if job.offloads_activations else _freed_by_later_layers(job, layout, number, activations, mode)
     working = max(
         _working_values(job, layout, block, activations[block], weights[block], mode) - freed.get(block, 0)
@@ -275,13 +277,14 @@ def _stage_memory(
         optimizer=12 * trained,
         buffers=size * gathered + operand + messages + _recurrent_state_bytes(layout, uses, mode),
         in_flight=in_flight,
-        kept_rate=rate * (max(kept) if job.offloads_activations else sum(map(mul, kept, uses.values()))),
+        kept_rate=rate * (max(kept) if job.offloads_activations else all_kept),
         working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + _EMULATION_BYTES / size * emulated_width),
         skew_rate=rate * skewed * skew,
-        optional_rate=rate * optional if mode == "selective" else 0,
+        optional_rate=rate * optional,
         layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
         root_gradients=(size + 4) * sum(unit.trained for unit in root),
         logits=head_gradient + _logit_bytes(job, head) if head else 0,
+        host_rate=rate * (all_kept + optional) * job.offloads_activations,
     )
 
 

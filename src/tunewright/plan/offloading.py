@@ -33,10 +33,14 @@ class Offloading:
     def lendable_bytes(self) -> float:
         return _FILLED_SHARE * self.buffer_bytes * (self.buffers - LEAST_BUFFERS)
 
-    def lent(self, tokens: float, spare_bytes: float) -> list[int]:
-        """Return how many buffers activations may take while each layer is the latest that a forward pass has used."""
+    def lent(self, tokens: float, spare_bytes: float | None) -> list[int]:
+        """Return how many buffers activations may take while each layer is the latest that a forward pass has used.
+
+        Without `spare_bytes`, the plan has proved too tight, and the buffers take all the activations that they can.
+        """
+        room, spare = (0, 0) if spare_bytes is None else (self.room, max(0, spare_bytes))
         rates = zip(self.kept_rates, self.optional_rates, strict=True)
-        beyond = (kept * tokens + max(0, min(spare_bytes, optional * tokens)) - self.room for kept, optional in rates)
+        beyond = (kept * tokens + min(spare, optional * tokens) - room for kept, optional in rates)
         filled = _FILLED_SHARE * self.buffer_bytes
         return [min(math.ceil(max(0, size) / filled), self.buffers - LEAST_BUFFERS) for size in beyond]
 

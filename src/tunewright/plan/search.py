@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import product
 
-from tunewright.config.spec import Recompute, Spec, WeightFormat
+from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.errors import SpecError
 from tunewright.plan import speed
 from tunewright.plan.job import JobProfile
@@ -152,7 +152,7 @@ def _offloading_ever_more(job: JobProfile, base: Plan, whole: StageMemory) -> It
     """
     sizes, (kept, optional) = offloadable_bytes(job, base.storage), rates_by_layer(job, whole, base.recompute)
     wanted, ample = _wanted_tokens(job), 0
-    for layers in ((), *layer_choices(sizes, _host_room(job, base.storage, base.recompute))):
+    for layers in ((), *layer_choices(sizes, _host_room(job))):
         offloading = Offloading(
             layers,
             tuple(sizes[layer] for layer in layers),
@@ -170,8 +170,9 @@ def _with_more_buffers(job: JobProfile, plan: Plan, whole: StageMemory) -> Itera
     """Yield a few plans that turn some of the activations' memory into buffers, which are lent back to them."""
     layers = (layer.activations(job.spec, Layout(), job.batches.longest) for layer in set(job.shape.layers))
     kept = max(one.kept(plan.recompute) + one.optional * (plan.recompute == "selective") for one in layers)
-    if kept * job.itemsize * min(plan.micro_batch_tokens, _wanted_tokens(job)) > plan.offloading.buffer_bytes:
-        return  # a layer's activations might not fit in a buffer
+    largest = kept * job.itemsize * min(plan.micro_batch_tokens, _wanted_tokens(job))
+    if job.offloads_activations or largest > plan.offloading.buffer_bytes:
+        return  # activations go to the host instead, or might not fit in a buffer
     most = min(len(plan.offloaded) - 1 - LEAST_BUFFERS, int(plan.offloading.room // plan.offloading.buffer_bytes))
     for more in sorted({most * part // _BUFFER_COUNTS for part in range(_BUFFER_COUNTS + 1)} - {0}):
         offloading = replace(plan.offloading, buffers=LEAST_BUFFERS + more)
@@ -182,7 +183,10 @@ def _with_more_buffers(job: JobProfile, plan: Plan, whole: StageMemory) -> Itera
 def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     """Give a plan the largest micro-batch that is wanted and fits, or return None if the longest row does not."""
     stage, wanted = whole.offloading(plan.offloading), _wanted_tokens(job)
-    if (capacity := stage.capacity(job.usable_bytes)) < job.batches.longest:
+    capacity = stage.capacity(job.usable_bytes)
+    if stage.host_rate and job.host_bytes:  # PyTorch rounds each pinned activation up to a power of two
+        capacity = min(capacity, int((_host_room(job) - plan.host_bytes) // (2 * stage.host_rate)))
+    if capacity < job.batches.longest:
         return None
     tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
     largest = _largest_micro_batch(job, Layout(), tokens)
@@ -207,8 +211,9 @@ def _fastest(job: JobProfile, options: list[Option]) -> Option:
     def cost(option: Option) -> float:
         plan = option.plan
         offloading = _TIE + _PINNING_COST * plan.host_bytes if plan.offloaded else 1
-        splitting = _TIE if plan.micro_batch_tokens < wanted else 1  # the estimate may have missed the longest steps
-        return option.seconds * offloading * splitting
+        # The estimate is less sure of small micro-batches, and may have missed the longest steps.
+        halvings = max(0, math.log2(min(wanted, AMPLE_MICRO_BATCH_TOKENS) / plan.micro_batch_tokens))
+        return option.seconds * offloading * math.pow(_TIE, halvings + (plan.micro_batch_tokens < wanted))
 
     return min(options, key=cost)
 
@@ -225,13 +230,9 @@ def host_bytes_needed(plan: Plan) -> float:
     return max(plan.host_bytes / (1 - _HOST_RESERVE_SHARE), plan.host_bytes + _LEAST_HOST_RESERVE)
 
 
-def _host_room(job: JobProfile, storage: Storage, mode: Recompute) -> float:
-    """Return the host memory for offloaded layers. Pinned memory cannot be paged out, so a reserve is left free."""
-    room = job.host_bytes - max(_HOST_RESERVE_SHARE * job.host_bytes, _LEAST_HOST_RESERVE)
-    if job.offloads_activations:  # PyTorch rounds each up to a power of two
-        (stage,) = estimate(replace(job, spec=job.spec.updated("train.offload=false")), Layout(), storage, mode)
-        room -= 2 * stage.kept_rate * min(_wanted_tokens(job), AMPLE_MICRO_BATCH_TOKENS)
-    return room
+def _host_room(job: JobProfile) -> float:
+    """Return the host memory that the job may pin. That cannot be paged out, so a reserve is left free."""
+    return job.host_bytes - max(_HOST_RESERVE_SHARE * job.host_bytes, _LEAST_HOST_RESERVE)
 
 
 def explain_single_process_shortfall(job: JobProfile) -> str:
@@ -239,22 +240,32 @@ def explain_single_process_shortfall(job: JobProfile) -> str:
     weight_format = job.shape.weight_formats(spec)[-1]
     storage = job.shape.storages(weight_format)[-1]
     sizes, host = offloadable_bytes(job, storage), ""
-    *_, layers = (), *layer_choices(sizes, _host_room(job, storage, mode))
+    *_, layers = (), *layer_choices(sizes, _host_room(job))
     stage = estimate(job, Layout(), storage, mode)[0].offloading(Offloading(layers, tuple(sizes[n] for n in layers)))
     if job.host_bytes and len(layers) < len(sizes):
         host = (
             f"The host's {job.host_bytes / GIB:.1f} GiB of free memory can hold only {len(layers)} of its layers; "
             "with more, more would be offloaded. "
         )
+    if job.host_bytes and stage.host_rate:
+        host += (
+            f"For that row, train.offload=true also needs {2 * stage.host_rate * longest / GIB:.1f} GiB of the host. "
+        )
     return (
         f"This job does not fit: with model.weights={weight_format} it needs {stage.fixed / GIB:.1f} GiB for weights, "
         f"adapters and optimizer, and at least {(stage.peak(longest).total - stage.fixed) / GIB:.1f} GiB for its "
         f"longest row ({longest:,} tokens), but the {spec.train.device} device has {job.usable_bytes / GIB:.1f} GiB "
-        f"to use. {host}{_single_process_remedy(spec)}{job.objective.memory_advice}"
+        f"to use. {host}{_single_process_remedy(job)}{job.objective.memory_advice}"
     )
 
 
-def _single_process_remedy(spec: Spec) -> str:
+def _single_process_remedy(job: JobProfile) -> str:
+    spec = job.spec
+    if job.resumes:
+        roomy = fastest_by_format(replace(job, host_bytes=4 * job.shape.values + _LEAST_HOST_RESERVE))
+        needs = [math.ceil(host_bytes_needed(option.plan) / GIB) for option in roomy.values() if job.host_bytes]
+        where = f"with {needs[0]} GiB of free host memory, or " if needs else ""
+        return f"A run keeps its weight format, so resume it {where}with more memory on the device."
     if spec.model.weights not in ("auto", "nvfp4"):
         return "Try model.weights=auto."
     if spec.train.recompute not in ("auto", "full"):
@@ -329,6 +340,7 @@ def _option(
         waiting = count * speed.offloading_seconds(job, times, plan.offloading, tokens, spare)
         unlent = min(plan.offloading.lendable_bytes, job.usable_bytes - peak.total)
         peak = replace(peak, buffers=peak.buffers + max(0, unlent))
+    waiting += 2 * count * tokens * worst.host_rate / (1e9 * job.gpu.host_gbs)  # nothing hides those copies
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
     supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)

@@ -182,7 +182,8 @@ class Fidelity:
         error = (ours - theirs)[:, 0].std(correction=0).item() / math.sqrt(done)
         text = (
             f"On {done:,} tokens of {len(trained.sample)} {rows}, the KL divergence from the trained model is {kl:.4f} "
-            f"and {same / done:.1%} have the same top token. The loss is {loss:.4f}, against its {trained_loss:.4f}."
+            f"and {same / done:.1%} have the same top token. "
+            f"The loss is {loss:.4f}, and the trained model's is {trained_loss:.4f}."
         )
         return cls(len(trained.sample), done, kl, same / done, loss, trained_loss, error, text)
 

@@ -61,7 +61,7 @@ class PackedModel(Model):
             has_dropout=self.has_dropout,
         )
         ids = batch.ids.to(self.device, non_blocking=True)
-        lent = self.offloading.lent(len(ids), spare_bytes)
+        lent = self.offloading.lent(len(ids), spare_bytes if self.spare_bytes else None)
         with self._offloader.forward_pass(self.offloading.buffers, lent) if self._offloader else nullcontext():
             hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
             loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
