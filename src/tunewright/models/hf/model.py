@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 import transformers
@@ -48,7 +48,8 @@ from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import FORMATS, DenseMatrix
 
-_ONLY_IF_NAMED = ("gate", "router", "shared_expert_gate", "dt_proj")  # routers, and a layer that Mamba never calls
+# Routers, and a layer that Mamba never calls
+_ONLY_IF_NAMED = (".gate", ".router", ".router.classifier", ".shared_expert_gate", ".dt_proj")
 _LEAST_FILL = 0.85  # of a padded batch's longest example
 _CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
 
@@ -102,9 +103,9 @@ class TransformersModel(Model):
         head, parts = self.net.get_output_embeddings(), find_parts(self.net, self._vision)
         targets: dict[LoraTarget, nn.Module] = {}
         for path, layer in self.net.named_modules():
-            if isinstance(layer, nn.Linear | Linear) and layer is not head and layer in parts:
+            if _is_linear(layer) and layer is not head and layer in parts:
                 kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
-                name, default = self._renamed.get(path, path), path.rpartition(".")[2] not in _ONLY_IF_NAMED
+                name, default = self._renamed.get(path, path), not path.endswith(_ONLY_IF_NAMED)
                 targets[LoraTarget(name, (path,), parts[layer], kind, tuple(layer.weight.shape), default)] = layer
         return targets
 
@@ -411,6 +412,11 @@ class TransformersModel(Model):
             raise CheckError(
                 f"{self._config.model_type} changes its logits after the head in a way that is not supported."
             )
+
+
+def _is_linear(layer: nn.Module) -> TypeGuard[nn.Linear | Linear]:
+    """DeepSeek V4 derives a block-diagonal layer from `nn.Linear`, to whose output an adapter's cannot be added."""
+    return isinstance(layer, nn.Linear | Linear) and not hasattr(layer, "n_groups")
 
 
 def _is_matrix(weight: WeightSpec) -> bool:
