@@ -447,8 +447,10 @@ def test_a_plan_never_contradicts_its_own_peak(seed):
     ]
     for file in configs * 3:
         gpus, settings = f"{rng.choice((1, 1, 1, 2, 4))}x{rng.choice(list(GPUS))}", " ".join(map(rng.choice, choices))
-        answer = plan(file, gpus, settings, host_gib=rng.choice((0, 128, 1000)))
+        answer = plan(file, gpus, settings, host_gib=(host_gib := rng.choice((0, 128, 1000))))
         room = answer.usable_gib - answer.peak_gib - answer.skew_margin_gib
+        if host_gib and gpus.startswith("1x") and "method=full" not in settings:  # the host's memory is planned too
+            room = min(room, 0.9 * host_gib - answer.host_gib)
         assert room >= -0.011 if answer.fits else room <= 0.011, (file.name, gpus, settings)  # each figure is rounded
         assert not answer.fits or answer.peak_gib <= answer.usable_gib
         verdicts.add(answer.fits)

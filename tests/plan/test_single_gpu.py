@@ -133,6 +133,12 @@ def test_offloaded_activations_fit_beside_the_layers_and_borrow_no_buffer(super_
     assert search.fastest_by_format(job)["nvfp4"].seconds > search.fastest_by_format(usual)["nvfp4"].seconds
 
 
+def test_a_host_that_is_too_small_for_the_activations_is_named_as_the_cause(folder):
+    answer = forecast(folder, "B300", "train.offload=true", "train.recompute=none", "data.max_length=32768")
+    assert not answer.fits and answer.host_gib > 128 and "GiB of host memory, and only 115.2" in answer.reason
+    assert "It would fit with train.recompute=auto" in answer.reason
+
+
 def test_a_run_that_cannot_resume_is_told_the_host_memory_that_it_needs(super_vl):
     job = replace(job_for(super_vl, 139, "model.weights=bf16", host_gib=40), resumes=True)
     with pytest.raises(SpecError, match="keeps its weight format") as refusal:

@@ -104,7 +104,8 @@ def plan(
         "Layout": answer.parallel["processes"] > 1 and str(Layout(**answer.parallel)),
         "Settings": f"model.weights={answer.storage} train.recompute={answer.recompute} "
         f"train.pack_tokens={answer.pack_tokens}",
-        "Offload": answer.streamed_layers and f"{answer.streamed_layers} layers ({answer.host_gib:g} GiB) to the host",
+        "Offload": answer.streamed_layers
+        and f"{answer.streamed_layers} layers; the host holds {answer.host_gib:g} GiB",
         "Training": f"{answer.parameters_trained:,} parameters; the model has {answer.parameters:,}",
         "Peak": f"{answer.peak_gib:,} GiB of {answer.usable_gib:g} ({trust('peak_gib')}): {parts(answer.memory_gib)}",
         "Skew": answer.skew_margin_gib and f"{answer.skew_margin_gib:g} GiB more, for uneven routing (not calibrated)",

@@ -101,7 +101,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         recompute=plan.recompute,
         pack_tokens=plan.micro_batch_tokens,
         streamed_layers=len(plan.offloaded),
-        host_gib=_rounded(plan.host_bytes / GIB),
+        host_gib=_rounded(option.host_bytes / GIB),
         peak_gib=_rounded(option.peak.total / GIB),
         memory_gib={part: _rounded(size / GIB) for part, size in asdict(option.peak).items()},
         skew_margin_gib=_rounded(option.skew_bytes / GIB),
@@ -226,6 +226,11 @@ def explain_choice(job: JobProfile, option: Option) -> str:
 def explain_shortfall(job: JobProfile, leanest: Option) -> str:
     """Say why a job does not fit, and the smallest change that would make it fit."""
     peak, processes = leanest.peak, leanest.layout.processes
+    if job.is_single_process_lora and job.host_bytes and leanest.host_bytes > max(0, search.host_room(job)):
+        return (
+            f"This job does not fit. For its longest row, train.offload=true needs {leanest.host_bytes / GIB:.1f} GiB "
+            f"of host memory, and only {max(0, search.host_room(job)) / GIB:.1f} GiB may be pinned. {_remedy(job)}"
+        )
     where = "It" if processes == 1 else f"With {leanest.layout}, one of its {processes} processes"
     offloads = job.is_single_process_lora and job.shape.can_offload and job.host_bytes
     host = f" Offloading layers to {job.host_bytes / GIB:.0f} GiB of host memory is not enough." if offloads else ""

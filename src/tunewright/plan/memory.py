@@ -71,6 +71,11 @@ class StageMemory:
         return self.weights + self.optimizer + self.buffers
 
     @property
+    def pinned_rate(self) -> float:
+        """The most host memory that `host_rate` takes, since PyTorch rounds each tensor up to a power of two."""
+        return 2 * self.host_rate
+
+    @property
     def token_bytes(self) -> float:
         return self.in_flight * self.kept_rate + self.working_rate + self.skew_rate
 

@@ -66,6 +66,7 @@ class Option:
     peak: Peak
     skew_bytes: float  # the margin for uneven routing
     seconds: float
+    host_bytes: float  # pinned, for offloaded layers and activations
 
     @property
     def needed_bytes(self) -> float:
@@ -152,7 +153,7 @@ def _offloading_ever_more(job: JobProfile, base: Plan, whole: StageMemory) -> It
     """
     sizes, (kept, optional) = offloadable_bytes(job, base.storage), rates_by_layer(job, whole, base.recompute)
     wanted, ample = _wanted_tokens(job), 0
-    for layers in ((), *layer_choices(sizes, _host_room(job))):
+    for layers in ((), *layer_choices(sizes, host_room(job))):
         offloading = Offloading(
             layers,
             tuple(sizes[layer] for layer in layers),
@@ -184,8 +185,8 @@ def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     """Give a plan the largest micro-batch that is wanted and fits, or return None if the longest row does not."""
     stage, wanted = whole.offloading(plan.offloading), _wanted_tokens(job)
     capacity = stage.capacity(job.usable_bytes)
-    if stage.host_rate and job.host_bytes:  # PyTorch rounds each pinned activation up to a power of two
-        capacity = min(capacity, int((_host_room(job) - plan.host_bytes) // (2 * stage.host_rate)))
+    if stage.host_rate and job.host_bytes:
+        capacity = min(capacity, int((host_room(job) - plan.host_bytes) // stage.pinned_rate))
     if capacity < job.batches.longest:
         return None
     tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
@@ -230,7 +231,7 @@ def host_bytes_needed(plan: Plan) -> float:
     return max(plan.host_bytes / (1 - _HOST_RESERVE_SHARE), plan.host_bytes + _LEAST_HOST_RESERVE)
 
 
-def _host_room(job: JobProfile) -> float:
+def host_room(job: JobProfile) -> float:
     """Return the host memory that the job may pin. That cannot be paged out, so a reserve is left free."""
     return job.host_bytes - max(_HOST_RESERVE_SHARE * job.host_bytes, _LEAST_HOST_RESERVE)
 
@@ -240,7 +241,7 @@ def explain_single_process_shortfall(job: JobProfile) -> str:
     weight_format = job.shape.weight_formats(spec)[-1]
     storage = job.shape.storages(weight_format)[-1]
     sizes, host = offloadable_bytes(job, storage), ""
-    *_, layers = (), *layer_choices(sizes, _host_room(job))
+    *_, layers = (), *layer_choices(sizes, host_room(job))
     stage = estimate(job, Layout(), storage, mode)[0].offloading(Offloading(layers, tuple(sizes[n] for n in layers)))
     if job.host_bytes and len(layers) < len(sizes):
         host = (
@@ -248,9 +249,7 @@ def explain_single_process_shortfall(job: JobProfile) -> str:
             "with more, more would be offloaded. "
         )
     if job.host_bytes and stage.host_rate:
-        host += (
-            f"For that row, train.offload=true also needs {2 * stage.host_rate * longest / GIB:.1f} GiB of the host. "
-        )
+        host += f"For that row, train.offload=true also needs {stage.pinned_rate * longest / GIB:.1f} GiB of the host. "
     return (
         f"This job does not fit: with model.weights={weight_format} it needs {stage.fixed / GIB:.1f} GiB for weights, "
         f"adapters and optimizer, and at least {(stage.peak(longest).total - stage.fixed) / GIB:.1f} GiB for its "
@@ -344,7 +343,8 @@ def _option(
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
     supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)
-    return Option(layout, plan, peak, worst.skew_rate * largest, seconds)
+    host_bytes = plan.host_bytes + worst.pinned_rate * largest
+    return Option(layout, plan, peak, worst.skew_rate * largest, seconds, host_bytes)
 
 
 def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:
