@@ -21,6 +21,7 @@ from tunewright.models.common.moe import ROUTER_BIAS
 from tunewright.plan.layout import Layout
 from tunewright.plan.search import Plan
 from tunewright.weights.loading import WeightSpec
+from tunewright.weights.offload import is_weight
 
 _VISION = ("tower", "projector")
 _LEAST_OFFLOADED_VALUES = 2**12
@@ -156,7 +157,7 @@ def _join_to_graph(vision: list[WeightSpec], layer: nn.Module, inputs: object, e
 
 def _to_host(x: Tensor) -> Tensor | tuple[Tensor, torch.device]:
     """Offload an activation that backward needs, for `train.offload`. Weights and small tensors stay."""
-    if isinstance(x if x._base is None else x._base, nn.Parameter) or x.numel() < _LEAST_OFFLOADED_VALUES:
+    if is_weight(x) or x.numel() < _LEAST_OFFLOADED_VALUES:
         return x.detach()
     host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
     return host.copy_(x.detach(), non_blocking=True), x.device

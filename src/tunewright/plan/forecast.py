@@ -155,8 +155,7 @@ def explain_formats(job: JobProfile, formats: Sequence[FormatChoice], chosen: We
         why = ", but take over three times as long as the fastest" * (job.spec.model.weights == "auto")
         yield f"More exact weights would fit too{why}. {predicted} {wider}."
     if job.host_bytes and chosen != job.shape.weight_formats(job.spec)[0]:
-        roomy = replace(job, host_bytes=4 * job.shape.values)
-        option = search.most_exact(roomy, search.fastest_by_format(roomy))
+        option = search.most_exact(job, search.fastest_with_ample_host(job))
         if option and BITS[option.plan.weight_format] > BITS[chosen]:
             yield (
                 f"The host has {job.host_bytes / GIB:.0f} GiB free. With "

@@ -169,11 +169,13 @@ def _offloading_ever_more(job: JobProfile, base: Plan, whole: StageMemory) -> It
 
 def _with_more_buffers(job: JobProfile, plan: Plan, whole: StageMemory) -> Iterator[Plan]:
     """Yield a few plans that turn some of the activations' memory into buffers, which are lent back to them."""
+    if not plan.offloaded or job.offloads_activations:
+        return
     layers = (layer.activations(job.spec, Layout(), job.batches.longest) for layer in set(job.shape.layers))
     kept = max(one.kept(plan.recompute) + one.optional * (plan.recompute == "selective") for one in layers)
     largest = kept * job.itemsize * min(plan.micro_batch_tokens, _wanted_tokens(job))
-    if job.offloads_activations or largest > plan.offloading.buffer_bytes:
-        return  # activations go to the host instead, or might not fit in a buffer
+    if largest > plan.offloading.buffer_bytes:
+        return  # a layer's activations might not fit in a buffer
     most = min(len(plan.offloaded) - 1 - LEAST_BUFFERS, int(plan.offloading.room // plan.offloading.buffer_bytes))
     for more in sorted({most * part // _BUFFER_COUNTS for part in range(_BUFFER_COUNTS + 1)} - {0}):
         offloading = replace(plan.offloading, buffers=LEAST_BUFFERS + more)
@@ -226,6 +228,11 @@ def _wanted_tokens(job: JobProfile) -> int:
     return max(longest, min(wanted, step_tokens)) if spec.data.packing else longest
 
 
+def fastest_with_ample_host(job: JobProfile) -> dict[WeightFormat, Option]:
+    """Return what `fastest_by_format` would, if the host could hold every layer."""
+    return fastest_by_format(replace(job, host_bytes=4 * job.shape.values + _LEAST_HOST_RESERVE))
+
+
 def host_bytes_needed(plan: Plan) -> float:
     """Return the free host memory that a plan's offloaded layers need, with the reserve."""
     return max(plan.host_bytes / (1 - _HOST_RESERVE_SHARE), plan.host_bytes + _LEAST_HOST_RESERVE)
@@ -261,8 +268,8 @@ def explain_single_process_shortfall(job: JobProfile) -> str:
 def _single_process_remedy(job: JobProfile) -> str:
     spec = job.spec
     if job.resumes:
-        roomy = fastest_by_format(replace(job, host_bytes=4 * job.shape.values + _LEAST_HOST_RESERVE))
-        needs = [math.ceil(host_bytes_needed(option.plan) / GIB) for option in roomy.values() if job.host_bytes]
+        options = fastest_with_ample_host(job).values() if job.host_bytes else ()
+        needs = [math.ceil(host_bytes_needed(option.plan) / GIB) for option in options]
         where = f"with {needs[0]} GiB of free host memory, or " if needs else ""
         return f"A run keeps its weight format, so resume it {where}with more memory on the device."
     if spec.model.weights not in ("auto", "nvfp4"):

@@ -101,10 +101,12 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
     """Choose the job's layout and plan, or refuse it. Every process gets the same answer."""
     spec, requested = job.spec, requested_layout(job.spec, job.shape.sharding, note)
     if job.is_single_process_lora:
-        if job.resumes and not search.fastest_by_format(job):
-            # What the run once chose no longer fits, and recomputing more changes no result.
-            job = replace(job, spec=spec.updated({"train.recompute": "auto"}))
-        return Layout(), search.plan_single_process(job)
+        if not job.resumes:
+            return Layout(), search.plan_single_process(job)
+        if option := search.best(job, [Layout()]):
+            return Layout(), option.plan
+        # What the run once chose no longer fits, and recomputing more changes no result.
+        return Layout(), search.plan_single_process(replace(job, spec=spec.updated({"train.recompute": "auto"})))
 
     if job.gpu.name not in GPUS:
         note(
@@ -131,14 +133,15 @@ def plan_generation(spec: Spec, model: Model, longest: int, device_bytes: int, h
     spec = spec.updated("method=lora", "parallel.processes=1", "train.recompute=full", "train.offload=false")
     spec = spec.updated("train.matmul=bf16")  # generation never multiplies in FP8
     job = JobProfile(spec, shape, BatchStats.alike(longest, 1, steps=1), GPUS["H100"], device_bytes)
-    for weight_format in shape.weight_formats(spec):
+    formats = shape.weight_formats(spec)
+    for weight_format in formats:
         if option := next(search.single_process_options(job, weight_format), None):
             return option.plan
 
     # With offloading every token waits for the copies, so it pays to make room for many sequences.
     batches = BatchStats.alike(longest, math.ceil(search.AMPLE_MICRO_BATCH_TOKENS / longest), steps=1)
     job = replace(job, batches=batches, host_bytes=host_bytes)
-    plans = [option.plan for option in search.single_process_options(job, weight_format)]
+    plans = [option.plan for option in search.single_process_options(job, formats[-1])]
     if not plans:
         raise SpecError(search.explain_single_process_shortfall(job))
     return min(plans, key=lambda plan: (-plan.micro_batch_tokens, plan.host_bytes))

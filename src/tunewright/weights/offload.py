@@ -141,8 +141,8 @@ class _ActivationMover:
 
     def move(self, x: Tensor) -> Tensor:
         """Return a tensor like `x` in a buffer or, if it is a weight, is small or finds no room, `x` itself."""
-        storage, is_weight = x.untyped_storage(), isinstance(x if x._base is None else x._base, nn.Parameter)
-        if is_weight or not _SMALLEST_MOVED <= storage.nbytes() / self._buffer_bytes <= 1:
+        storage = x.untyped_storage()
+        if is_weight(x) or not _SMALLEST_MOVED <= storage.nbytes() / self._buffer_bytes <= 1:
             return x.detach()
         if (key := (StorageWeakRef(storage), x._version)) not in self._moved:
             self._moved[key] = self._copy(storage, x.device)
@@ -193,6 +193,11 @@ class OffloadedMatrix(Matrix):
 
     def _on_device(self) -> StoredMatrix:
         return self._offloader.fetch(self._layer)[self._index]
+
+
+def is_weight(saved: Tensor) -> bool:
+    """Return whether a tensor that autograd saves is a parameter or a view of one, and so no activation."""
+    return isinstance(saved if saved._base is None else saved._base, nn.Parameter)
 
 
 def _aligned(size: int) -> int:
