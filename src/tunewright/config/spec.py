@@ -17,7 +17,7 @@ from tunewright.training.objectives import OBJECTIVES
 
 FORMAT_VERSION = 1
 
-WeightFormat = Literal["bf16", "fp8", "nvfp4"]
+WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
 Recompute = Literal["none", "selective", "full"]
 

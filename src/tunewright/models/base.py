@@ -46,6 +46,10 @@ class LoraTarget:
     kind: str  # of the layer that it is in
     shape: tuple[int, ...]  # [out, in] or [experts, out, in]
     default: bool = True  # whether it is adapted without being named in lora.targets
+    # These describe a stack of experts in a family that transformers runs.
+    stacked: bool = False  # whether the checkpoint has all the experts in one tensor
+    stored_as: tuple[str, ...] = ()  # otherwise, the last names of an expert's matrices, such as "w1" and "w3"
+    transposed: bool = False  # whether transformers holds it as [experts, in, out]
 
     @property
     def experts(self) -> int:

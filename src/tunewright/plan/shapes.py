@@ -9,17 +9,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, Self
 
 from tunewright.config.matrix_names import matches, matmul_format
 from tunewright.config.spec import FullSpec, Matmul, Recompute, Spec, WeightFormat
 from tunewright.plan.layout import Layout, ShardingRules
 
 Role = Literal["layer", "embeddings", "head", "mtp_input", "tower", "projector"]
-Storage = Literal["bf16", "compressed", "fp8", "nvfp4"]  # to the user, BF16 that is compressed is still "bf16"
-BITS: dict[Storage, float] = {"bf16": 16, "compressed": 11.43, "fp8": 8, "nvfp4": 4.5}  # as on Granite's experts
+Storage = Literal[WeightFormat, "compressed"]  # to the user, BF16 that is compressed is still "bf16"
+# The size of a compressed value was measured on Granite's experts.
+BITS: dict[Storage, float] = {"bf16": 16, "compressed": 11.43, "fp8": 8, "nvfp4": 4.5, "mxfp4": 4.25}
 EXPERT_CHUNK_TOKENS = 32768  # with recomputation, trained experts take a longer micro-batch in chunks of this size
 PATCHES_PER_TOKEN = 4
+_QUANTIZED_TO: tuple[WeightFormat, ...] = ("fp8", "nvfp4")  # MXFP4 is less exact than NVFP4, and hardly smaller
 
 
 @dataclass(frozen=True)
@@ -340,7 +342,7 @@ class ModelShape:
             return [spec.model.weights]
         if not any(matrix.quantizable for matrix in self.matrices):
             return [self.stored]
-        return [name for name in get_args(WeightFormat) if BITS[name] <= BITS[self.stored]]
+        return [self.stored, *(name for name in _QUANTIZED_TO if BITS[name] < BITS[self.stored])]
 
     def storages(self, weight_format: WeightFormat) -> list[Storage]:
         """Return the ways in which one process can hold frozen weights of this format, the simplest first."""

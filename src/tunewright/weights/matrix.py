@@ -112,11 +112,11 @@ class Matrix(nn.Module, ABC):
     def frozen(self) -> bool:
         return not self.parts[0].requires_grad
 
-    def multiply(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """Return x @ W.T. For a stack, `ends` says where each expert's tokens end in x."""
+    def multiply(self, x: Tensor, ends: Tensor | None = None, *, transposed: bool = False) -> Tensor:
+        """Return x @ W.T or, if W is held `transposed`, x @ W. `ends` says where each expert's tokens end in x."""
         if self.matmul != "bf16":
             return _LowPrecisionMatmul.apply(x, *self.parts, self, ends)
-        return _Matmul.apply(x, self.parts[0], self, ends)
+        return _Matmul.apply(x, self.parts[0], self, ends, transposed)
 
     def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Return x @ (W + B @ A).T, for a frozen matrix with a LoRA adapter."""
@@ -293,20 +293,21 @@ class _Matmul(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None) -> Tensor:
-        ctx.matrix, ctx.ends = matrix, ends
+    def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix, ends: Tensor | None, transposed: bool) -> Tensor:
+        ctx.matrix, ctx.ends, ctx.transposed = matrix, ends, transposed
         ctx.save_for_backward(x if weight.requires_grad else None)
-        return matrix.raw_matmul(x, ends)
+        return matrix.raw_matmul(x, ends, backward=transposed)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         dy, weight = dy.contiguous(), ctx.matrix.parts[0]
-        dx = ctx.matrix.raw_matmul(dy, ctx.ends, backward=True) if ctx.needs_input_grad[0] else None
+        dx = ctx.matrix.raw_matmul(dy, ctx.ends, backward=not ctx.transposed) if ctx.needs_input_grad[0] else None
         if x is None:  # the weight is frozen
-            return dx, None, None, None
-        dweight = weight_gradient(dy, x, ctx.ends, weight, weight.grad)
-        return dx, dweight if weight.grad is None else None, None, None
+            return dx, None, None, None, None
+        left, right = (x, dy) if ctx.transposed else (dy, x)
+        dweight = weight_gradient(left, right, ctx.ends, weight, weight.grad)
+        return dx, dweight if weight.grad is None else None, None, None, None
 
 
 class _LowPrecisionMatmul(torch.autograd.Function):
