@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional as F
 
 from tunewright.distributed.mesh import Split, all_to_all
-from tunewright.kernels.experts import Routing, combine, dispatch, sort_by_expert
+from tunewright.kernels.experts import RELU_SQUARED, Activation, Routing, combine, dispatch, sort_by_expert
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.moe import Experts, Moe
 from tunewright.plan.shapes import MoeConfig
@@ -22,10 +22,10 @@ class ParallelExperts(Experts):
     """To the experts in this process, each routed token that arrives is a token that chose just one of them."""
 
     def __init__(self, config: MoeConfig, mesh: DeviceMesh) -> None:
-        super().__init__(config)
+        super().__init__(config.experts, config.expert_width, config.inner)
         self.mesh = mesh
 
-    def forward(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation = RELU_SQUARED) -> Tensor:
         leaving = routing.ends.diff(prepend=routing.ends.new_zeros(1)).view(self.mesh.size(), -1)
         arriving = all_to_all(leaving, self.mesh)  # [process, local expert]
         sent, received = torch.stack([leaving, arriving]).sum(2).tolist()

@@ -4,8 +4,10 @@ Between `dispatch` and `combine`, tensors hold routed tokens: one copy of each t
 by expert. The experts' matmuls are in `matmul.py`, except for the two that are fused with the activation.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from tunewright.kernels.matmul import has_fast_matmul, looped_matmul
 class Routing:
     """The mapping between a micro-batch's tokens and its routed tokens."""
 
+    chosen: Tensor  # [T, k]: each token's experts
     positions: Tensor  # [T, k]: the index among the routed tokens of each of a token's choices
     choices: Tensor  # [T * k]: the inverse, which is each routed token's index in the flattened choices
     ends: Tensor  # [experts], int32: where each expert's routed tokens end
@@ -28,6 +31,34 @@ class Routing:
     def tokens(self) -> Tensor:
         """[T * k]: the token that each routed token is a copy of."""
         return self.choices // self.positions.shape[1]
+
+    @property
+    def experts(self) -> Tensor:
+        """[T * k]: the expert of each routed token."""
+        return self.chosen.flatten()[self.choices]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What lies between an expert's two matmuls. Any function will do, and three of them have kernels.
+
+    "swiglu" is silu(gate) * up, where the gate is the first half of the columns. "clamped_swiglu" is gpt-oss's, in
+    which the columns alternate: (up + 1) * gate * sigmoid(alpha * gate), with both clamped to `limit`.
+    """
+
+    function: Callable[[Tensor], Tensor]
+    kernel: Literal["relu_squared", "swiglu", "clamped_swiglu"] | None = None
+    alpha: float = 1
+    limit: float = math.inf
+    bias: Tensor | None = None  # [experts, width], which is added before the function
+
+    @property
+    def has_kernel(self) -> bool:
+        """The kernels give the bias no gradient."""
+        return self.kernel is not None and (self.bias is None or not self.bias.requires_grad)
+
+
+RELU_SQUARED = Activation(lambda hidden: hidden.relu().square(), "relu_squared")
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -54,7 +85,8 @@ def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
     ordered, choices = chosen.flatten().int().sort(stable=True)
     positions = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=chosen.device))
     numbers = torch.arange(experts, dtype=torch.int32, device=chosen.device)
-    return Routing(positions.view_as(chosen), choices, torch.searchsorted(ordered, numbers, right=True, out_int32=True))
+    ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
+    return Routing(chosen.contiguous(), positions.view(chosen.shape), choices, ends)
 
 
 def dispatch(x: Tensor, routing: Routing) -> Tensor:
@@ -78,31 +110,36 @@ def weighted_sum(routed: Tensor, weights: Tensor, routing: Routing) -> Tensor:
     return combine(routed * weights.flatten()[routing.choices, None], routing).to(routed.dtype)
 
 
-def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Return weight * relu(hidden + shift)^2 for each routed token, and the sum of those for each token.
+def activate(
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, activation: Activation = RELU_SQUARED
+) -> tuple[Tensor, Tensor]:
+    """Return weight * activation(hidden + shift) for each routed token, and the sum of those for each token.
 
     hidden: [T * k, width]; weights: [T, k]; shift: [T, width], which is added to every copy of a token. The shift and
     the sum let an adapter that all experts share run once for each token, instead of k times.
     """
-    if is_fast(hidden):
-        return fast.experts.Activate.apply(hidden, weights, shift, routing)
+    if is_fast(hidden) and activation.has_kernel:
+        return fast.experts.Activate.apply(hidden, weights, shift, routing, activation)
     shifted = hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)
-    active = shifted.relu().square() * weights.flatten()[routing.choices, None]
+    if activation.bias is not None:
+        shifted = shifted + activation.bias[routing.experts]
+    active = activation.function(shifted) * weights.flatten()[routing.choices, None]
     return active.to(hidden.dtype), combine(active, routing).to(hidden.dtype)
 
 
 def activate_gradients(
-    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the gradients of `activate`'s hidden, weights and shift, without running it."""
-    if is_fast(hidden):
-        dhidden = hidden.new_empty(hidden.shape)
-        return dhidden, *fast.experts.gradients_into(dhidden, None, hidden, weights, shift, dactive, dtotal, routing)
-    positive = (hidden.float() if shift is None else hidden.float() + dispatch(shift, routing)).relu()
-    slope = (dactive.float() + dispatch(dtotal, routing)) * positive
-    dhidden = 2 * slope * weights.flatten()[routing.choices, None]
-    dshift = None if shift is None else combine(dhidden, routing).to(shift.dtype)
-    return dhidden.to(hidden.dtype), (slope * positive).sum(1)[routing.positions], dshift
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing,
+    activation: Activation = RELU_SQUARED,
+) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """Return the gradients of `activate`'s hidden, weights and shift."""
+    if is_fast(hidden) and activation.has_kernel:
+        dhidden, given = hidden.new_empty(hidden.shape), (hidden, weights, shift, dactive, dtotal)
+        return dhidden, *fast.experts.gradients_into(dhidden, None, *given, routing, activation)
+    with torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in (hidden, weights, shift) if x is not None]
+        outputs = activate(inputs[0], inputs[1], None if shift is None else inputs[2], routing, activation)
+    dhidden, dweights, *dshift = torch.autograd.grad(outputs, inputs, (dactive, dtotal))
+    return dhidden, dweights, dshift[0] if dshift else None
 
 
 def relu_squared_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tunewright.kernels import experts
 from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
-from tunewright.kernels.experts import Routing
+from tunewright.kernels.experts import RELU_SQUARED, Activation, Routing
 from tunewright.kernels.matmul import looped_matmul
 from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, Fp8Tensor, to_e4m3
 
@@ -44,21 +44,24 @@ def dispatch(x: Tensor, routing: Routing) -> Fp8Tensor:
     return Fp8Tensor(routed, scales[routing.tokens], dtype)
 
 
-def activate(hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> tuple[Fp8Tensor, Tensor]:
-    if is_fast(hidden):
+def activate(
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, activation: Activation = RELU_SQUARED
+) -> tuple[Fp8Tensor, Tensor]:
+    if is_fast(hidden) and activation is RELU_SQUARED:
         scaled = Fp8Tensor.empty_like(hidden)
         return scaled, fast.experts.activate_into(scaled.values, scaled.scales, hidden, weights, shift, routing)
-    active, total = experts.activate(hidden, weights, shift, routing)
+    active, total = experts.activate(hidden, weights, shift, routing, activation)
     return scale_rows(active), total
 
 
 def activate_gradients(
-    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing
-) -> tuple[Fp8Tensor, Tensor, Tensor | None]:
-    if is_fast(hidden):
+    hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing,
+    activation: Activation = RELU_SQUARED,
+) -> tuple[Fp8Tensor, Tensor, Tensor | None]:  # fmt: skip
+    if is_fast(hidden) and activation is RELU_SQUARED:
         scaled = Fp8Tensor.empty_like(hidden)
         return scaled, *fast.experts.gradients_into(
-            scaled.values, scaled.scales, hidden, weights, shift, dactive, dtotal, routing
+            scaled.values, scaled.scales, hidden, weights, shift, dactive, dtotal, routing, activation
         )
-    dhidden, dweights, dshift = experts.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
+    dhidden, dweights, dshift = experts.activate_gradients(hidden, weights, shift, dactive, dtotal, routing, activation)
     return scale_rows(dhidden), dweights, dshift

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tunewright.kernels.triton import elementwise, experts, mamba, matmul, quantization
+    from tunewright.kernels.triton import elementwise, experts, heads, mamba, matmul, quantization
 
-__all__ = ["elementwise", "experts", "mamba", "matmul", "quantization"]
+__all__ = ["elementwise", "experts", "heads", "mamba", "matmul", "quantization"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from tunewright.kernels.experts import Routing
+from tunewright.kernels.experts import RELU_SQUARED, Activation, Routing
 from tunewright.kernels.triton.quantization import store_row
 from tunewright.kernels.triton.tiles import block
 
@@ -46,19 +46,23 @@ class Combine(torch.autograd.Function):
 class Activate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing
+        ctx: Any, hidden: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, activation: Activation
     ) -> tuple[Tensor, Tensor]:
-        active = hidden.new_empty(hidden.shape)
-        total = activate_into(active, None, hidden, weights, shift, routing)
         ctx.save_for_backward(hidden, weights, shift)
-        ctx.routing = routing
+        ctx.routing, ctx.activation = routing, activation
+        if activation is RELU_SQUARED:
+            active = hidden.new_empty(hidden.shape)
+            return active, activate_into(active, None, hidden, weights, shift, routing)
+        active, total = (hidden.new_empty(len(rows), hidden.shape[1] // 2) for rows in (hidden, weights))
+        given, constants = _contiguous(hidden, weights, shift), _gating(activation, total)
+        _launch(_swiglu, routing, total, *given, activation.bias, routing.chosen, active, None, None, None, **constants)
         return active, total
 
     @staticmethod
     def backward(ctx: Any, dactive: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weights, shift = ctx.saved_tensors
-        dhidden = hidden.new_empty(hidden.shape)
-        return dhidden, *gradients_into(dhidden, None, hidden, weights, shift, dactive, dtotal, ctx.routing), None
+        dhidden, given = hidden.new_empty(hidden.shape), (hidden, weights, shift, dactive, dtotal)
+        return dhidden, *gradients_into(dhidden, None, *given, ctx.routing, ctx.activation), None, None
 
 
 def choose(scores: Tensor, k: int) -> Tensor:
@@ -85,17 +89,24 @@ def activate_into(
 def gradients_into(
     dhidden: Tensor, scales: Tensor | None,
     hidden: Tensor, weights: Tensor, shift: Tensor | None, dactive: Tensor, dtotal: Tensor, routing: Routing,
+    activation: Activation,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Write hidden's gradient into `dhidden`, and return the gradients of the weights and the shift."""
-    blocking, given = _blocking(hidden, scales), _contiguous(weights, shift, dactive, dtotal)
+    constants = _blocking(hidden, scales) if activation is RELU_SQUARED else _gating(activation, dtotal)
+    hidden, dactive, dtotal, given = hidden.contiguous(), dactive.contiguous(), dtotal.contiguous(), _contiguous(weights, shift)
     dshift = None if shift is None else shift.new_empty(shift.shape)
-    dweights = weights.new_empty(len(weights), triton.cdiv(hidden.shape[1], blocking["size"]), weights.shape[1])
-    _launch(_activate_gradients, routing, hidden.contiguous(), *given, dhidden, scales, dweights, dshift, **blocking)
+    dweights = weights.new_empty(len(weights), triton.cdiv(dtotal.shape[1], constants["size"]), weights.shape[1])
+    if activation is RELU_SQUARED:
+        tensors = hidden, *given, dactive, dtotal, dhidden, scales, dweights, dshift
+        _launch(_activate_gradients, routing, *tensors, **constants)
+    else:
+        tensors = dtotal, hidden, *given, activation.bias, routing.chosen, dactive, dhidden, dweights, dshift
+        _launch(_swiglu, routing, *tensors, **constants)
     return dweights.sum(1), dshift
 
 
 def _launch(
-    kernel: Any, routing: Routing, first: Tensor, *others: Tensor | None, size: int = _BLOCK, **constants: int
+    kernel: Any, routing: Routing, first: Tensor, *others: Tensor | None, size: int = _BLOCK, **constants: Any
 ) -> None:
     (tokens, k), width = routing.positions.shape, first.shape[1]
     kernel[(tokens * triton.cdiv(width, size),)](
@@ -103,13 +114,19 @@ def _launch(
     )
 
 
-def _blocking(hidden: Tensor, scales: Tensor | None) -> dict[str, int]:
+def _blocking(hidden: Tensor, scales: Tensor | None) -> dict[str, Any]:
     """Choose the block size and the number of loads in flight, which is as many as shared memory holds.
 
     An FP8 scale needs all of a token's columns in one program.
     """
     size = _BLOCK if scales is None else block(hidden.shape[1])
     return {"size": size, "STAGES": min(max(16384 // size, 1), 4)}
+
+
+def _gating(activation: Activation, total: Tensor) -> dict[str, Any]:
+    clamped = activation.kernel == "clamped_swiglu"
+    size = min(block(total.shape[1]), _BLOCK)
+    return {"size": size, "ALPHA": activation.alpha, "LIMIT": activation.limit if clamped else None}
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -198,6 +215,79 @@ def _activate_gradients(
         dshift += dhidden
     if shifts is not None:
         tl.store(dshifts + token * WIDTH + columns, dshift, mask=inside)
+
+
+@triton.jit
+def _swiglu(
+    totals: tensor, hiddens: tensor, weights: tensor, shifts: tensor, biases: tensor, chosen: tensor, actives: tensor,
+    dhiddens: tensor, dweights: tensor, dshifts: tensor, positions: tensor,
+    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write `actives` and `totals` or, with `dhiddens`, read those two as their gradients and write the others.
+
+    With a LIMIT, this is the clamped SwiGLU, whose gate and up columns alternate.
+    """
+    token, columns, inside = _place(WIDTH, BLOCK)
+    ALTERNATE: tl.constexpr = LIMIT is not None
+    total = tl.zeros((BLOCK,), tl.float32)
+    gate_shift, up_shift, gate_dshift, up_dshift = total, total, total, total
+    if shifts is not None:
+        gate_shift, up_shift = _load_pair(shifts, token, WIDTH, BLOCK, ALTERNATE)
+    if dhiddens is not None:
+        total += tl.load(totals + token * WIDTH + columns, mask=inside, other=0.0)
+    for choice in tl.range(K, num_stages=3):
+        row, weight = tl.load(positions + token * K + choice), tl.load(weights + token * K + choice)
+        gate, up = _load_pair(hiddens, row, WIDTH, BLOCK, ALTERNATE)
+        gate, up = gate + gate_shift, up + up_shift
+        if biases is not None:
+            gate_bias, up_bias = _load_pair(biases, tl.load(chosen + token * K + choice), WIDTH, BLOCK, ALTERNATE)
+            gate, up = gate + gate_bias, up + up_bias
+        if LIMIT is not None:  # unlike a minimum, `where` keeps a NaN
+            gate_clamped, up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
+            gate, up = tl.where(gate_clamped, LIMIT, gate), 1 + tl.where(up_clamped, tl.where(up < 0, -LIMIT, LIMIT), up)
+        opening = tl.sigmoid(ALPHA * gate)
+        if dhiddens is None:
+            active = gate * opening * up * weight
+            tl.store(actives + row * WIDTH + columns, active, mask=inside)
+            total += active
+        else:
+            slope = (tl.load(actives + row * WIDTH + columns, mask=inside, other=0.0) + total) * opening
+            tl.store(dweights + tl.program_id(0).to(tl.int64) * K + choice, tl.sum(slope * gate * up, 0))
+            dgate, dup = slope * weight * up * (1 + ALPHA * gate * (1 - opening)), slope * weight * gate
+            if LIMIT is not None:
+                dgate, dup = tl.where(gate_clamped, 0.0, dgate), tl.where(up_clamped, 0.0, dup)
+            _store_pair(dhiddens, row, dgate, dup, WIDTH, BLOCK, ALTERNATE)
+            gate_dshift, up_dshift = gate_dshift + dgate, up_dshift + dup
+    if dhiddens is None:
+        tl.store(totals + token * WIDTH + columns, total, mask=inside)
+    elif shifts is not None:
+        _store_pair(dshifts, token, gate_dshift, up_dshift, WIDTH, BLOCK, ALTERNATE)
+
+
+@triton.jit
+def _load_pair(xs: tensor, row: tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ALTERNATE: tl.constexpr) -> tensor:
+    """Load this program's gate and up columns of a row that has 2 * WIDTH, in float32."""
+    if ALTERNATE:
+        _, columns, inside = _place(2 * WIDTH, 2 * BLOCK)
+        gate, up = tl.load(xs + row * (2 * WIDTH) + columns, mask=inside, other=0.0).reshape(BLOCK, 2).split()
+    else:
+        _, columns, inside = _place(WIDTH, BLOCK)
+        gate = tl.load(xs + row * (2 * WIDTH) + columns, mask=inside, other=0.0)
+        up = tl.load(xs + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
+def _store_pair(
+    xs: tensor, row: tensor, gate: tensor, up: tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ALTERNATE: tl.constexpr
+) -> None:
+    if ALTERNATE:
+        _, columns, inside = _place(2 * WIDTH, 2 * BLOCK)
+        tl.store(xs + row * (2 * WIDTH) + columns, tl.interleave(gate, up), mask=inside)
+    else:
+        _, columns, inside = _place(WIDTH, BLOCK)
+        tl.store(xs + row * (2 * WIDTH) + columns, gate, mask=inside)
+        tl.store(xs + row * (2 * WIDTH) + WIDTH + columns, up, mask=inside)
 
 
 @triton.jit

@@ -56,10 +56,13 @@ class Linear(nn.Module):
     """A linear layer whose weight may be quantized or offloaded. With `experts`, it is a stack of matrices."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, experts: int = 0, bias: bool = False, quantizable: bool = False
-    ) -> None:
+        self, inputs: int, outputs: int, *,
+        experts: int = 0, bias: bool = False, quantizable: bool = False, transposed: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.weight: Matrix = DenseMatrix(empty_parameter(*([experts] if experts else []), outputs, inputs))
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        self.weight: Matrix = DenseMatrix(empty_parameter(*([experts] if experts else []), *shape))
+        self.transposed = transposed  # whether a stack is held as [experts, in, out]. It then takes no adapter.
         self.bias = empty_parameter(outputs) if bias else None
         self.quantizable = quantizable  # whether `model.weights` may quantize it
         self.adapter: Adapter | None = None
@@ -76,7 +79,7 @@ class Linear(nn.Module):
             if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
                 # In a frozen vision encoder, the matmul can add the bias itself.
                 return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
-            y = self.weight.multiply(x, ends)
+            y = self.weight.multiply(x, ends, transposed=self.transposed)
         elif ends is None and self.weight.frozen and not self.adapter.drops:
             y = self.weight.multiply_adapted(x, *self.adapter.factors(x.dtype))  # the usual case under LoRA
         else:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
-from tunewright.kernels.experts import Routing, activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.experts import RELU_SQUARED, Activation, Routing, activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, Mlp, empty_parameter
@@ -28,7 +28,7 @@ class Moe(nn.Module):
         self.config = config
         self.gate = Router(config)
         self.fc1_latent_proj = Linear(config.width, config.latent) if config.latent else nn.Identity()
-        self.experts = Experts(config)
+        self.experts = Experts(config.experts, config.expert_width, config.inner)
         self.fc2_latent_proj = Linear(config.latent, config.width) if config.latent else nn.Identity()
         self.shared_experts = Mlp(config.width, config.shared_inner)
 
@@ -69,47 +69,53 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """The routed experts: two stacks of matrices with a squared ReLU between them."""
+    """The routed experts of any family: two stacks of matrices, with an activation between them."""
 
-    def __init__(self, config: MoeConfig) -> None:
+    def __init__(self, count: int, width: int, inner: int, *, gated: bool = False, transposed: bool = False) -> None:
+        """With `gated`, the first stack has the gate projection as well as the up projection."""
         super().__init__()
-        self.up_proj = Linear(config.expert_width, config.inner, experts=config.experts, quantizable=True)
-        self.down_proj = Linear(config.inner, config.expert_width, experts=config.experts, quantizable=True)
+        options: dict[str, Any] = {"experts": count, "quantizable": True, "transposed": transposed}
+        self.up_proj = Linear(width, 2 * inner if gated else inner, **options)
+        self.down_proj = Linear(inner, width, **options)
 
-    def forward(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
+    def forward(
+        self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation = RELU_SQUARED
+    ) -> Tensor:
         """Compute the same as `routed`. Frozen experts have two faster paths, without adapters and with shared ones."""
         up, down = self.up_proj, self.down_proj
-        if context.cache is None and _is_frozen_without_adapter(up) and _is_frozen_without_adapter(down):
+        if activation is RELU_SQUARED and context.cache is None and all(map(_is_frozen_without_adapter, (up, down))):
             return _ExpertsWithoutAdapters.apply(
                 x, weights, routing, up.weight, down.weight, context.recompute != "selective"
             )
         learns = _learns_per_expert(up) or _learns_per_expert(down)
         if learns and context.recompute != "none" and len(x) > EXPERT_CHUNK_TOKENS:
-            return self._in_chunks(x, weights, routing, context)
-        if learns or context.recompute != "selective":
-            return context.run(self.routed, x, weights, routing, recomputed_in="selective")
-        y, total = _ExpertsWithSharedAdapters.apply(x, weights, _shared_adapter(up, x), routing, up.weight, down.weight)
-        return _plus(y, _shared_adapter(down, total))
+            return self._in_chunks(x, weights, routing, context, activation)
+        if learns or up.transposed or context.recompute != "selective":
+            return context.run(self.routed, x, weights, routing, activation, recomputed_in="selective")
+        shift = shared_adapter(up, x)
+        y, total = _ExpertsWithSharedAdapters.apply(x, weights, shift, routing, activation, up.weight, down.weight)
+        return _plus(y, shared_adapter(down, total))
 
-    def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    def routed(self, x: Tensor, weights: Tensor, routing: Routing, activation: Activation = RELU_SQUARED) -> Tensor:
         """Send each token through its experts, and sum the results.
 
-        `dispatch` sorts the tokens by expert, `activate` applies the squared ReLU and the routing weights, and
-        `combine` sums each token's results. The routing weights act before the down projection, so the backward pass
-        never needs that matmul again.
+        `dispatch` sorts the tokens by expert, `activate` applies the activation and the routing weights, and `combine`
+        sums each token's results. The routing weights act before the down projection, so the backward pass never needs
+        that matmul again.
         """
         # A shared adapter's up term is added to each expert's hidden values, and its down term acts on their sum.
-        up_lora = _shared_adapter(self.up_proj, x)
-        hidden, summed_hidden = activate(self.up_proj(dispatch(x, routing), routing.ends), weights, up_lora, routing)
-        down_lora = _shared_adapter(self.down_proj, summed_hidden)
+        up_lora, hidden = shared_adapter(self.up_proj, x), self.up_proj(dispatch(x, routing), routing.ends)
+        hidden, summed_hidden = activate(hidden, weights, up_lora, routing, activation)
+        down_lora = shared_adapter(self.down_proj, summed_hidden)
         return _plus(combine(self.down_proj(hidden, routing.ends), routing), down_lora)
 
-    def _in_chunks(self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
+    def _in_chunks(
+        self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation
+    ) -> Tensor:
         """Take a very long micro-batch in chunks, since its routed tokens would not fit even for one layer."""
-        chosen, outputs = torch.searchsorted(routing.ends, routing.positions.int(), right=True), []
-        chunks = zip(*(whole.split(EXPERT_CHUNK_TOKENS) for whole in (x, weights, chosen)), strict=True)
-        for tokens, their_weights, their_experts in chunks:
-            inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends))
+        chunks, outputs = (whole.split(EXPERT_CHUNK_TOKENS) for whole in (x, weights, routing.chosen)), []
+        for tokens, their_weights, their_experts in zip(*chunks, strict=True):
+            inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends)), activation
             outputs.append(context.run(self.routed, *inputs, recomputed_in=context.recompute))
         return torch.cat(outputs)
 
@@ -123,23 +129,26 @@ class _ExpertsWithSharedAdapters(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, up: Matrix, down: Matrix
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing, activation: Activation,
+        up: Matrix, down: Matrix,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         ctx.save_for_backward(x, weights, shift)
-        ctx.routing, ctx.matrices, steps = routing, (up, down), fp8 if up.fp8_matmuls else experts
-        active, total = steps.activate(up.raw_matmul(steps.dispatch(x, routing), routing.ends), weights, shift, routing)
+        ctx.others, steps = (routing, activation, up, down), fp8 if up.fp8_matmuls else experts
+        hidden = up.raw_matmul(steps.dispatch(x, routing), routing.ends)
+        active, total = steps.activate(hidden, weights, shift, routing, activation)
+        del hidden
         return combine(down.raw_matmul(active, routing.ends), routing), total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weights, shift), routing, (up, down) = ctx.saved_tensors, ctx.routing, ctx.matrices
+        (x, weights, shift), (routing, activation, up, down) = ctx.saved_tensors, ctx.others
         steps = fp8 if up.fp8_matmuls else experts
         dactive = down.raw_matmul(steps.dispatch(dy, routing), routing.ends, backward=True)
         up = up if up.fp8_matmuls else DenseMatrix(up.dense(x.dtype))
         hidden = up.raw_matmul(steps.dispatch(x, routing), routing.ends)
-        dhidden, dweights, dshift = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing)
+        dhidden, *others = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing, activation)
         del hidden, dactive
-        return combine(up.raw_matmul(dhidden, routing.ends, backward=True), routing), dweights, dshift, None, None, None
+        return combine(up.raw_matmul(dhidden, routing.ends, backward=True), routing), *others, None, None, None, None
 
 
 class _ExpertsWithoutAdapters(torch.autograd.Function):
@@ -173,7 +182,7 @@ def _is_frozen_without_adapter(stack: Linear) -> bool:
     return stack.adapter is None and stack.weight.frozen and not stack.weight.fp8_matmuls
 
 
-def _shared_adapter(stack: Linear, x: Tensor) -> Tensor | None:
+def shared_adapter(stack: Linear, x: Tensor) -> Tensor | None:
     """Apply an adapter that all experts share. It is linear and the same for each, so it runs once for a token."""
     return None if stack.adapter is None or stack.adapter.per_expert else stack.adapter(x)
 
