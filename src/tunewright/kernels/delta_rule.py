@@ -1,0 +1,60 @@
+"""The gated delta rule, which is the recurrence of a Gated DeltaNet layer. It restarts at each sequence."""
+
+import torch
+from torch import Tensor
+
+from tunewright.kernels.sequences import CHUNK, SequenceBoundaries
+
+EPS = 1e-6  # added to the squared length of a query or a key
+
+
+def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
+) -> Tensor:
+    """Run the recurrence S = exp(log_decay) S, then S += beta k (v - S' k)' and y = S' q, over each sequence.
+
+    q, k: [T, key heads, key width]; v: [T, value heads, value width]; log_decay, in float32, and beta: [T, value heads].
+    Each key head serves consecutive value heads. q and k are first normalized to unit length, and q is then divided by
+    the square root of its width. Returns y, which is shaped like v.
+    """
+    return _reference(q, k, v, log_decay, beta, sequences)
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
+) -> Tensor:
+    """Compute the chunked form in PyTorch (Yang et al., 2025, "Gated Delta Networks").
+
+    Every tensor is [chunks, value heads, CHUNK, ...]. A token's update, beta (v - S' k), depends on the earlier updates
+    of its chunk through a triangular system, and linearly on the state that enters the chunk.
+    """
+
+    def chunked(x: Tensor) -> Tensor:
+        return sequences.chunked(x.float()).transpose(1, 2).repeat_interleave(v.shape[1] // x.shape[1], dim=1)
+
+    queries, keys = chunked(_normalized(q) * q.shape[2] ** -0.5), chunked(_normalized(k))
+    beta, decay = chunked(beta)[..., None], chunked(log_decay).cumsum(-1)[..., None]
+
+    future = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=v.device).triu(1)
+    between = (decay - decay.mT).masked_fill(future, -torch.inf).exp()
+    system, right = beta * (keys @ keys.mT) * between, beta * torch.cat([chunked(v), keys * decay.exp()], dim=-1)
+    solved = torch.linalg.solve_triangular(system, right, upper=False, unitriangular=True)
+
+    last = decay[:, :, -1:]
+    chunks = zip(*solved.split([v.shape[2], k.shape[2]], dim=-1), keys * (last - decay).exp(), last.exp(), strict=True)
+    entering, updates = [], []
+    for count in sequences.chunk_counts:
+        state = solved.new_zeros(v.shape[1], k.shape[2], v.shape[2])
+        for _ in range(count):
+            u, w, keys_at_end, kept = next(chunks)
+            entering.append(state)
+            updates.append(u - w @ state)
+            state = kept * state + keys_at_end.mT @ updates[-1]
+
+    y = (queries @ keys.mT * between) @ torch.stack(updates) + (queries * decay.exp()) @ torch.stack(entering)
+    return y.transpose(1, 2).flatten(0, 1)[sequences.chunked_idx].to(v.dtype)
+
+
+def _normalized(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt()
