@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from tunewright.kernels import triton as fast
+from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import CHUNK, SequenceBoundaries
 
 EPS = 1e-6  # added to the squared length of a query or a key
+_WIDEST_KEY = 128  # that the fast version holds in one block
 
 
 def gated_delta_rule(
@@ -13,10 +16,12 @@ def gated_delta_rule(
 ) -> Tensor:
     """Run the recurrence S = exp(log_decay) S, then S += beta k (v - S' k)' and y = S' q, over each sequence.
 
-    q, k: [T, key heads, key width]; v: [T, value heads, value width]; log_decay, in float32, and beta: [T, value heads].
-    Each key head serves consecutive value heads. q and k are first normalized to unit length, and q is then divided by
-    the square root of its width. Returns y, which is shaped like v.
+    q, k: [T, key heads, key width]; v: [T, value heads, value width]; log_decay, beta: [T, value heads]. log_decay is
+    float32. Each key head serves consecutive value heads. q and k are first normalized to unit length, and q is then
+    divided by the square root of its width. Returns y, which is shaped like v.
     """
+    if is_fast(v) and k.shape[2] <= _WIDEST_KEY:
+        return fast.delta_rule.GatedDeltaRule.apply(q, k, v, log_decay, beta, sequences)
     return _reference(q, k, v, log_decay, beta, sequences)
 
 

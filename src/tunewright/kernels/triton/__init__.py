@@ -1,7 +1,7 @@
 """The Triton kernels, with their launchers and autograd functions.
 
-Each module is imported when it is first used, since some machines have no Triton. Nothing is autotuned, and nothing is
-recompiled when the number of tokens changes. In a kernel, a plural name such as `xs` is a pointer.
+Each module is imported when it is first used, since some machines have no Triton. Our kernels are not autotuned, and
+nothing is recompiled when the number of tokens changes. In a kernel, a plural name such as `xs` is a pointer.
 """
 
 from importlib import import_module
@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tunewright.kernels.triton import elementwise, experts, mamba, matmul, quantization
+    from tunewright.kernels.triton import delta_rule, elementwise, experts, mamba, matmul, quantization
 
-__all__ = ["elementwise", "experts", "mamba", "matmul", "quantization"]
+__all__ = ["delta_rule", "elementwise", "experts", "mamba", "matmul", "quantization"]
 
 
 def __getattr__(name: str) -> ModuleType:
