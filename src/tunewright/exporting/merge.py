@@ -27,7 +27,7 @@ from tunewright.exporting.adapters import by_stored_name
 from tunewright.exporting.serving import stated_dtype, stop_tokens
 from tunewright.inference.engine import DoesNotFit, Engine
 from tunewright.inference.trained import TrainedRun
-from tunewright.models.base import Model
+from tunewright.models.base import LoraTarget, Model
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.runs import atomic
@@ -44,6 +44,7 @@ from tunewright.weights.io import (
     write_json,
     write_tensors,
 )
+from tunewright.weights.matrix import Region
 
 OTHER_TEMPLATES = "additional_chat_templates"
 
@@ -243,7 +244,20 @@ def _updates(trained: TrainedRun, base: Model, device: torch.device) -> _Updates
     if trained.weights:
         return {name: _FullUpdate(read) for name, read in trained.stored_tensors(base).items()}
     factors = {target: (a.to(device), b.to(device)) for target, (a, b) in trained.factors.items()}
-    return {f"{name}.weight": _LoraUpdate(a, b, trained.spec.lora.scale) for name, a, b in by_stored_name(factors)}
+    scale, converted = trained.spec.lora.scale, {target: base.converted_name(target) for target in factors}
+
+    def adapted(target: LoraTarget, name: str, region: Region | None) -> Tensor:
+        a, b = factors[target]
+        update = scale * b @ a
+        whole = (
+            base.reader.read(name, device).to(torch.float32, copy=True).add_(update.mT if target.transposed else update)
+        )
+        return whole if region is None else whole[region]
+
+    plain = by_stored_name({target: pair for target, pair in factors.items() if not converted[target]})
+    others = base.as_stored({name: partial(adapted, target, name) for target, name in converted.items() if name})
+    updates: dict[str, _LoraUpdate | _FullUpdate] = {name: _FullUpdate(read) for name, read in others.items()}
+    return updates | {f"{name}.weight": _LoraUpdate(a, b, scale) for name, a, b in plain}
 
 
 class ShardWriter:

@@ -26,7 +26,6 @@ from tunewright.models.registry import open_model
 from tunewright.plan.forecast import explain_formats, format_choices
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.memory import GIB
 from tunewright.plan.search import Plan
 from tunewright.plan.shapes import BITS
 from tunewright.plan.validate import check_acting, check_features, validated
@@ -108,7 +107,7 @@ def prepare(
         spec = _with_saved_targets(spec, model, run)
     if initial:
         _check_same_base(initial, folder, model, data)
-    _check_model(spec, model, hardware.host_share(world))
+    check_features(spec, model.shape(spec))
     parts = _trained_parts(spec, model, data, note)
     _check_tokens(spec, model, data)
     if spec.train.mtp_weight is None:
@@ -182,17 +181,6 @@ def _check_same_base(initial: InitialAdapters, folder: Path, model: Model, data:
     is_retokenized = vocabulary and read_inputs(initial.run).get("vocabulary", vocabulary) != vocabulary
     if part := "tokenizer" if is_retokenized else identity.unlike_base(initial.run, model.source):
         raise SpecError(f"lora.init: {initial.path} was trained on another base than {folder}, whose {part} differs.")
-
-
-def _check_model(spec: Spec, model: Model, host_bytes: int) -> None:
-    if model.renames_tensors and spec.parallel.processes > 1:
-        needed = model.weight_bytes(None, getattr(torch, "float32" if spec.method == "full" else spec.train.dtype))
-        if needed > host_bytes:
-            raise SpecError(
-                f"transformers renames this family's tensors, so each process loads all {needed / GIB:.1f} GiB "
-                f"into host memory, and has {host_bytes / GIB:.1f} GiB. Use fewer processes on each node."
-            )
-    check_features(spec, model.shape(spec))
 
 
 def _trained_parts(spec: Spec, model: Model, data: TrainingData, note: Callable[[str], None]) -> frozenset[Part]:

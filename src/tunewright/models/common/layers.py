@@ -62,6 +62,7 @@ class Linear(nn.Module):
         super().__init__()
         shape = (inputs, outputs) if transposed else (outputs, inputs)
         self.weight: Matrix = DenseMatrix(empty_parameter(*([experts] if experts else []), *shape))
+        self.inputs, self.outputs = inputs, outputs  # of the whole matrix, even if this process holds a shard
         self.transposed = transposed  # whether a stack is held as [experts, in, out]. It then takes no adapter.
         self.bias = empty_parameter(outputs) if bias else None
         self.quantizable = quantizable  # whether `model.weights` may quantize it
