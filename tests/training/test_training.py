@@ -2,16 +2,20 @@
 
 import json
 import shutil
+from datetime import date
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import tunewright
+from tunewright.benchmark.debug_model import QWEN3_30B
 from tunewright.benchmark.run import write_workload
 from tunewright.config.spec import TrainSpec
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data import loader
+from tunewright.data.loader import read_data
 from tunewright.errors import CheckError, DataError, ModelError, RunError, SpecError
 from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
@@ -264,3 +268,42 @@ def test_the_finance_workloads_rows_have_the_cookbooks_mean_length(checkpoint, t
 def test_the_other_workloads_rows_have_one_length(checkpoint, workload, name, length):
     settings = (f"model.path={checkpoint(name)}", "train.max_steps=4", "train.batch_size=1", "train.device=cpu")
     assert tunewright.bench(workload, *settings)["mean_row_length"] == length
+
+
+def test_the_moe_workloads_have_one_mean_length_and_loss_on_half_of_each_row(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"vocab_size": 64}))
+    lengths = {}
+    for workload in ("moe", "moe-ragged"):
+        spec = write_workload(workload, tmp_path / workload, f"model.path={tmp_path}")
+        data, _ = read_data(spec, Path(spec.model.path), date.today())
+        assert len(data.training) == 23 * 4
+        assert all(row.loss_mask.mean() == pytest.approx(0.5, abs=0.01) for row in data.training)
+        lengths[workload] = [tuple(map(len, batch.rows)) for batch in data.loader.batches(spec.train, 0)]
+    assert set(lengths["moe"]) == {(4096,) * 4}
+    ragged = [length for step in lengths["moe-ragged"] for length in step]
+    assert sum(ragged) / len(ragged) == pytest.approx(4096, rel=0.01) and max(ragged) > 10 * min(ragged)
+    assert len(set(lengths["moe-ragged"])) == 23
+
+
+@pytest.mark.parametrize(
+    ("quantization", "settings", "weights"),
+    [
+        ({"quant_method": "mxfp4"}, (), "mxfp4"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (), "fp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, (), "nvfp4"),
+        ({"quant_method": "mxfp4"}, ("model.weights=bf16",), "bf16"),
+        ({"quant_method": "fp8"}, ("method=full",), "auto"),
+        ({"quant_method": "awq"}, ("model.weights=nvfp4",), "nvfp4"),
+        ({"quant_method": "awq"}, (), None),
+    ],
+)
+def test_a_quantized_release_is_benchmarked_in_its_own_format(tmp_path, quantization, settings, weights):
+    config = QWEN3_30B | {"vocab_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    settings = (f"model.path={tmp_path}", "train.max_steps=4", *settings)
+    if weights:
+        assert write_workload("moe", tmp_path, *settings).model.weights == weights
+        assert json.loads((tmp_path / "model/config.json").read_text()) == config
+    else:
+        with pytest.raises(SpecError, match="Choose a format with"):
+            write_workload("moe", tmp_path, *settings)

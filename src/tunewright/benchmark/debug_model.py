@@ -52,6 +52,22 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+}
 _TINY_LANGUAGE = {
     "model_type": "nemotron_h",
     "architectures": ["NemotronHForCausalLM"],

@@ -7,7 +7,7 @@ from statistics import mean
 from typing import Any
 
 from tunewright.benchmark.debug_model import shrink
-from tunewright.benchmark.workloads import WORKLOADS
+from tunewright.benchmark.workloads import WORKLOADS, released_weights
 from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
@@ -44,8 +44,11 @@ def bench(
 
 def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
     """Write a workload's model folder and rows, and return the spec that trains on them."""
-    spec = Spec().updated(_DEFAULTS, WORKLOADS[workload].settings, *settings)
-    defaults, own = spec_module.settings(Spec()), WORKLOADS[workload].settings.keys() - keys_in(*settings)
+    work, given = WORKLOADS[workload], keys_in(*settings)
+    spec = Spec().updated(_DEFAULTS, work.settings, *settings)
+    weights = {} if "model.weights" in given else released_weights(work.model_config(spec))
+    spec = spec.updated(weights)
+    defaults, own = spec_module.settings(Spec()), {*work.settings, *weights} - given
     # Drop the workload's own settings that do not suit the method that was asked for.
     spec = spec.updated({key: defaults[key] for key, _ in unmet(spec, Facts()) if key in own})
     check_acting(spec, Facts())
@@ -53,7 +56,7 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
         raise SpecError(
             "The benchmark makes its own rows and weights: leave out data.path, model.init and train.epochs."
         )
-    return WORKLOADS[workload].write(folder, spec, _check_steps(spec) * spec.train.batch_size)
+    return work.write(folder, spec, _check_steps(spec) * spec.train.batch_size)
 
 
 def measure(run: Run) -> dict[str, Any]:

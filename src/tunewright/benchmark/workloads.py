@@ -1,10 +1,12 @@
 """What `bench` trains on: model shapes without weights, and made-up rows of set lengths."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -12,7 +14,7 @@ import transformers
 
 from tunewright.benchmark import debug_model
 from tunewright.config import hub
-from tunewright.config.spec import Spec
+from tunewright.config.spec import Spec, WeightFormat
 from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import SpecError
 from tunewright.models.nemotron_h.family import NemotronHFamily
@@ -20,6 +22,9 @@ from tunewright.models.registry import find_family
 
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
 _TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more around an image
+_LONGEST = 3  # times the mean, for log-normal lengths
+# Words in a `quantization_config`, and the formats that they mean. NVFP4 comes before FP8, which its scales use.
+_FORMATS: dict[str, WeightFormat] = {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "fp8": "fp8", "float-quantized": "fp8"}
 
 
 class RowKind(NamedTuple):
@@ -37,21 +42,22 @@ class Workload:
     settings: Mapping[str, Any]
     kinds: tuple[RowKind, ...]
     spread: float = 0.0  # lengths lie within this share of their mean
+    sigma: float = 0.0  # if set, the rows' lengths are log-normal, and this is their logarithm's standard deviation
+
+    def model_config(self, spec: Spec) -> dict[str, Any]:
+        """Return the config.json of the model that `spec` names, or else the workload's."""
+        return hub.read_json(hub.locate(spec.model, weights=False) / "config.json") if spec.model.path else self.config
 
     def write(self, folder: Path, spec: Spec, count: int) -> Spec:
-        """Write a model folder and `count` rows, and return `spec` with their paths.
-
-        If `spec` names a model, its config.json replaces the workload's.
-        """
-        config = self.config
-        if spec.model.path:
-            config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
+        """Write a model folder and `count` rows, and return `spec` with their paths."""
+        config = self.model_config(spec)
         family = find_family(config)
         architecture = family.architecture if isinstance(family, NemotronHFamily) else None
         if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
             config = config["text_config"]
         if not architecture and ("vision_config" in config or "vocab_size" not in config):
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
+        config = {key: value for key, value in config.items() if key != "quantization_config"}
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
         words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
         model = debug_model.write_debug_model(folder / "model", config, _tokenizer(words))
@@ -64,7 +70,7 @@ class Workload:
         frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
         limits = list(accumulate(kind.share for kind in self.kinds))
 
-        def text(mean: int) -> str:
+        def text(mean: float) -> str:
             length = round(mean * rng.uniform(1 - self.spread, 1 + self.spread))
             return " ".join(rng.choices(words, cum_weights=frequencies, k=length))
 
@@ -73,8 +79,13 @@ class Workload:
             image = f"{number}.png" if kind.image and vision else None
             if image:
                 draw_table(made_up_table(rng, 9, 4), _CROP_WIDTH, rng.randint(*_CROP_HEIGHTS)).save(folder / image)
-            prompt = text(kind.prompt - _TEMPLATE_TOKENS - 2 * kind.image)
-            yield chat_row(prompt, f"<think>\n{text(kind.answer - 5)}</think>{text(3)}", image)
+            scale = self._scale((number + 0.5) / count)
+            prompt = text(scale * kind.prompt - _TEMPLATE_TOKENS - 2 * kind.image)
+            yield chat_row(prompt, f"<think>\n{text(scale * kind.answer - 5)}</think>{text(3)}", image)
+
+    def _scale(self, quantile: float) -> float:
+        """Return a row's length over the mean. Even quantiles keep the mean near 1, and training shuffles the rows."""
+        return min(_LONGEST, math.exp(self.sigma * NormalDist().inv_cdf(quantile) - self.sigma**2 / 2))
 
 
 WORKLOADS = {
@@ -98,7 +109,24 @@ WORKLOADS = {
         debug_model.LIGHTNING, {"model.weights": "bf16", "train.batch_size": 4}, (RowKind(1, 2048, 2048),)
     ),
     "llama": Workload(debug_model.LLAMA_8B, {"model.weights": "bf16"}, (RowKind(1, 512, 512),)),
+    "moe": Workload(debug_model.QWEN3_30B, {"train.batch_size": 4}, (RowKind(1, 2048, 2048),)),
+    "moe-ragged": Workload(
+        debug_model.QWEN3_30B,
+        {"train.batch_size": 4, "data.max_length": _LONGEST * 4096},
+        (RowKind(1, 2048, 2048),),
+        sigma=0.5,
+    ),
 }
+
+
+def released_weights(config: dict[str, Any]) -> dict[str, WeightFormat]:
+    """Return the setting that holds random weights in the format of a quantized release."""
+    if not (quantization := config.get("quantization_config")):
+        return {}
+    for word, weights in _FORMATS.items():
+        if word in str(quantization).lower():
+            return {"model.weights": weights}
+    raise SpecError("The model's quantization is not FP8, NVFP4 or MXFP4. Choose a format with model.weights.")
 
 
 def _tokenizer(words: list[str]) -> Any:

@@ -19,7 +19,8 @@ from tunewright.tracking.tracker import TRACKER_NAMES
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
 _WORKLOAD_HELP = (
     "A recipe's name, or finance (all of Super VL, on rows like the finance cookbook's), eighth (11 layers of Super), "
-    "lightning (Lightning 30B, on rows of 4k tokens) or llama (Llama-3.1-8B)."
+    "lightning (Lightning 30B, on rows of 4k tokens), llama (Llama-3.1-8B), moe (4 rows of 4,096 tokens, on "
+    "Qwen3-30B-A3B or the model that model.path names) or moe-ragged (the same, on rows of many lengths)."
 )
 
 Tiny = Annotated[bool, Option("--tiny", help="Shrink the model, data and processes, to run on any machine.")]
