@@ -19,7 +19,7 @@ from tunewright.config.spec import Matmul
 from tunewright.kernels import quantization
 from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
-from tunewright.kernels.quantization import dequantize_fp8, dequantize_nvfp4
+from tunewright.kernels.quantization import dequantize
 
 Quantizer = Callable[[Tensor], Tensor]
 _FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
@@ -36,18 +36,16 @@ def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def quantized_matmul(
-    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor, ends: Tensor
+    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor | None, ends: Tensor
 ) -> Tensor:
     """Multiply each expert's tokens by the transpose of its matrix, [experts, out, in], outside autograd.
 
-    The matrices are in NVFP4 or, without `block_scales`, in FP8. With few tokens, as in generation, dequantizing every
+    The matrices are in any format that `dequantize` takes. With few tokens, as in generation, dequantizing every
     expert first would cost more than the matmul.
     """
     if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
         return fast.matmul.grouped_quantized(routed, values, block_scales, scale, ends)
-    if block_scales is None:
-        return grouped_matmul(routed, dequantize_fp8(values, scale, routed.dtype).mT, ends)
-    return grouped_matmul(routed, dequantize_nvfp4(values, block_scales, scale, routed.dtype).mT, ends)
+    return grouped_matmul(routed, dequantize(values, block_scales, scale, routed.dtype).mT, ends)
 
 
 def has_fast_matmul(stack: Sequence[int]) -> bool:

@@ -1,13 +1,15 @@
-"""Number formats: FP8 and NVFP4 weights, and the rounding of operands for training in FP8, MXFP8 and NVFP4.
+"""Number formats: FP8, NVFP4 and MXFP4 weights, and the rounding of operands for training in FP8, MXFP8 and NVFP4.
 
-The `quantize_` and `dequantize_` functions use ModelOpt's layout. A matrix is [..., out, in], and each has one float32
-scale, [...].
+The `quantize_` and `dequantize_` functions use ModelOpt's layout, or gpt-oss's for MXFP4. A matrix is [..., out, in].
+In FP8 and NVFP4 each has one float32 scale, [...], or a grid of them, [..., down, across], that divides it into equal
+tiles. NVFP4's grid is one tile across.
 
 The `fake_quantize_` functions round a matrix to a training format and return it in float32; `docs/models.md` has the
 rules. The last axis is the one that the matmul sums, and a partial block is padded with zeros. An infinity or a NaN
 comes out as NaN, so that a run which diverges is stopped.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -19,12 +21,12 @@ from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 
 NVFP4_BLOCK = 16
+MX_BLOCK = 32
 E4M3_MAX = 448.0
 FLOAT32_MAX = torch.finfo(torch.float32).max
 MIN_SCALE = 1e-30  # for a row of zeros
 NVFP4_UNIT = 8.0  # a code times its block's scale, divided by this, fits in E4M3
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_MX_BLOCK = 32
 _E2M1_MAX = 6.0
 _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)  # of the Hadamard rotation's rows
 _EXPONENT_BITS = 0x7F800000
@@ -52,7 +54,7 @@ def quantize_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if is_fast(values):
         return fast.quantization.dequantize_fp8(values, scale, dtype)
-    return (values.float() * scale[..., None, None]).to(dtype)
+    return _times_scale(values.float(), scale).to(dtype)
 
 
 def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,21 +66,59 @@ def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     blocks = matrix.unflatten(-1, (-1, NVFP4_BLOCK))
     block_scales = to_e4m3(blocks.abs().amax(-1).float() / (_E2M1[-1] * scale[..., None, None]))
     step = block_scales.float() * scale[..., None, None]
-    size = blocks.abs() / torch.where(step > 0, step, torch.inf)[..., None]
+    return _to_codes(blocks, torch.where(step > 0, step, torch.inf)), block_scales, scale
+
+
+def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_fast(codes):
+        return fast.quantization.dequantize_fp4(codes, block_scales, scale, dtype)
+    return _from_codes(codes, _times_scale(block_scales.float(), scale)).to(dtype)
+
+
+def quantize_mxfp4(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the 4-bit codes, packed as in NVFP4, and an E8M0 scale for each block of 32. No value is clipped."""
+    blocks = matrix.unflatten(-1, (-1, MX_BLOCK))
+    block_scales = to_e8m0(blocks.abs().amax(-1).float(), _E2M1_MAX)
+    return _to_codes(blocks, from_e8m0(block_scales)), block_scales
+
+
+def dequantize_mxfp4(codes: Tensor, block_scales: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_fast(codes):
+        return fast.quantization.dequantize_fp4(codes, block_scales, None, dtype)
+    return _from_codes(codes, from_e8m0(block_scales)).to(dtype)
+
+
+def dequantize(values: Tensor, block_scales: Tensor | None, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Dequantize any format. FP8 has no `block_scales`, MXFP4 has no `scale`, and NVFP4 has both."""
+    if block_scales is None:
+        assert scale is not None
+        return dequantize_fp8(values, scale, dtype)
+    if scale is None:
+        return dequantize_mxfp4(values, block_scales, dtype)
+    return dequantize_nvfp4(values, block_scales, scale, dtype)
+
+
+def _times_scale(x: Tensor, scale: Tensor) -> Tensor:
+    grid = scale if scale.dim() == x.dim() else scale[..., None, None]
+    tiles = x.unflatten(-1, (grid.shape[-1], -1)).unflatten(-3, (grid.shape[-2], -1))
+    return (tiles * grid[..., :, None, :, None]).reshape(x.shape)
+
+
+def _to_codes(blocks: Tensor, steps: Tensor) -> Tensor:
+    """Divide each block by its step, round to E2M1, and pack two codes into each byte."""
+    size = blocks.abs() / steps[..., None]
     codes = (blocks < 0).to(torch.uint8) * 8
     for code in range(1, len(_E2M1)):
         middle = (_E2M1[code - 1] + _E2M1[code]) / 2
         codes += size > middle if code % 2 else size >= middle  # a tie goes to the even code
     codes = codes.flatten(-2)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, block_scales, scale
+    return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
-def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    if is_fast(codes):
-        return fast.quantization.dequantize_nvfp4(codes, block_scales, scale, dtype)
+def _from_codes(codes: Tensor, steps: Tensor) -> Tensor:
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
-    values = table[torch.stack([codes & 15, codes >> 4], dim=-1).int()].view(*block_scales.shape, NVFP4_BLOCK)
-    return (values * (block_scales.float() * scale[..., None, None])[..., None]).flatten(-2).to(dtype)
+    values = table[torch.stack([codes & 15, codes >> 4], dim=-1).int()].view(*steps.shape, -1)
+    return (values * steps[..., None]).flatten(-2)
 
 
 def as_fp8_operand(values: Tensor, block_scales: Tensor | None, scale: Tensor, transposed: bool) -> Fp8Tensor:
@@ -102,6 +142,17 @@ def as_fp8_operand(values: Tensor, block_scales: Tensor | None, scale: Tensor, t
     return Fp8Tensor(values, scale if block_scales is None else scale * NVFP4_UNIT)
 
 
+def requantize_fp8(
+    values: Tensor, block_scales: Tensor | None, scale: Tensor | None, new_scale: Tensor, transposed: bool
+) -> Fp8Tensor:
+    """Like `as_fp8_operand`, for MXFP4 or a grid of scales. The operand has `new_scale`, one for each matrix."""
+    if is_fast(values):
+        out = fast.quantization.convert(values, block_scales, scale, torch.float8_e4m3fn, new_scale, transposed)
+        return Fp8Tensor(out, new_scale)
+    out = to_e4m3(dequantize(values, block_scales, scale, torch.float32) * (1 / new_scale)[..., None, None])
+    return Fp8Tensor(out.mT.contiguous() if transposed else out, new_scale)
+
+
 def matrix_scale(matrix: Tensor, largest: float = E4M3_MAX) -> Tensor:
     """Return the scale that maps each matrix's largest magnitude to `largest`."""
     scale = matrix.abs().amax((-2, -1)).float() / largest
@@ -110,6 +161,18 @@ def matrix_scale(matrix: Tensor, largest: float = E4M3_MAX) -> Tensor:
 
 def to_e4m3(x: Tensor) -> Tensor:
     return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def to_e8m0(amax: Tensor, largest: float) -> Tensor:
+    """Return the bytes of the least powers of two that scale each amax down to `largest` or less."""
+    # A logarithm in float32 would misjudge an amax just above `largest` times a power of two.
+    (fraction, exponent), (top_fraction, top_exponent) = amax.frexp(), math.frexp(largest)
+    biased = (exponent - top_exponent + (fraction > top_fraction) + 127).clamp(min=0)
+    return torch.where(amax.isfinite(), biased, 255).to(torch.uint8)
+
+
+def from_e8m0(scales: Tensor) -> Tensor:
+    return scales.view(torch.float8_e8m0fnu).float()
 
 
 def fake_quantize_fp8(x: Tensor, element: torch.dtype = torch.float8_e4m3fn) -> Tensor:
@@ -121,12 +184,8 @@ def fake_quantize_fp8(x: Tensor, element: torch.dtype = torch.float8_e4m3fn) -> 
 
 def fake_quantize_mxfp8(x: Tensor) -> Tensor:
     """Round to E4M3, with a power-of-two scale for each block of 32 columns."""
-    blocks = _to_blocks(x, 1, _MX_BLOCK)
-    amax = blocks.abs().amax(-1, keepdim=True)
-    # 448 is 0.875 * 2^9. A logarithm in float32 would misjudge an amax just above such a value.
-    fraction, exponent = amax.frexp()
-    biased = (exponent - 9 + (fraction > 0.875) + 127).clamp(min=0)
-    scales = torch.where(amax.isfinite(), biased, 255).to(torch.uint8).view(torch.float8_e8m0fnu).float()
+    blocks = _to_blocks(x, 1, MX_BLOCK)
+    scales = from_e8m0(to_e8m0(blocks.abs().amax(-1, keepdim=True), E4M3_MAX))
     return _from_blocks(to_e4m3(blocks / scales).float().mul_(scales), x)
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from tunewright.config.hub import read_json
+from tunewright.config.quantization import read_quantization
 from tunewright.config.spec import DataSpec, Spec, WeightFormat
 from tunewright.errors import ModelError
 
@@ -115,7 +116,5 @@ def open_model(folder: Path, spec: Spec, device: torch.device) -> Model:
 
 def read_shape(file: Path, spec: Spec, note: Callable[[str], object]) -> ModelShape:
     """Return the shape that a config.json describes, with what the job trains marked."""
-    config, side_file = read_json(file), file.with_name("hf_quant_config.json")
-    quantization = str(read_json(side_file) if side_file.exists() else config.get("quantization_config")).upper()
-    stored: WeightFormat = "nvfp4" if "NVFP4" in quantization else "fp8" if "FP8" in quantization else "bf16"
+    config, stored = read_json(file), read_quantization(file).weight_format
     return find_family(config).shape(spec, stored, note).as_trained(spec)

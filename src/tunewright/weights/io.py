@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -23,19 +24,17 @@ import torch
 from torch import Tensor
 
 from tunewright.config.hub import read_json
+from tunewright.config.quantization import Quantization, read_quantization, refuse_quantization
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
-from tunewright.kernels.quantization import NVFP4_BLOCK
 from tunewright.runs.folder import seed_for
-from tunewright.weights.matrix import FORMATS, Region, ShardSpec, StoredMatrix
+from tunewright.weights.matrix import DenseMatrix, Fp8Matrix, Region, ShardSpec, StoredMatrix
+from tunewright.weights.quantized import UNUSED_SCALES, QuantizedWeight, find_quantized, logical_name
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 READERS = 4  # threads, since a disk needs several requests in flight
 
-# A quantized checkpoint's other tensors: the scales of weights, of activations and of the KV cache.
-_SCALES = (".weight_scale", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale")
-_QUANTIZED_DTYPES: dict[torch.dtype, WeightFormat] = {torch.float8_e4m3fn: "fp8", torch.uint8: "nvfp4"}
 _SHARD_BYTES = 5 * 10**9  # for each file of random weights, if they are exported
 _DTYPES = {
     "F64": torch.float64,
@@ -43,6 +42,7 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "U8": torch.uint8,
@@ -69,10 +69,15 @@ Draw = Callable[[str, TensorInfo, torch.Generator], Tensor]
 
 
 class WeightSource(ABC):
-    """Named tensors that a model's weights are loaded from."""
+    """Named tensors that a model's weights are loaded from.
+
+    `tensors`, `read` and `read_region` are about tensors as they are stored. The rest take logical names, which are
+    those of the unquantized checkpoint.
+    """
 
     tensors: Mapping[str, TensorInfo]
-    files: Mapping[str, str]  # the file that holds each tensor
+    files: Mapping[str, str]  # the file that holds each tensor, by its stored or its logical name
+    is_random = False
 
     @abstractmethod
     def read(self, name: str, device: torch.device) -> Tensor:
@@ -87,52 +92,40 @@ class WeightSource(ABC):
 
     def weight_format(self, name: str) -> WeightFormat:
         """Return the format that a tensor is stored in. "bf16" stands for any unquantized dtype."""
-        return _QUANTIZED_DTYPES.get(self.tensors[name].dtype, "bf16") if name.endswith(".weight") else "bf16"
+        return "bf16"
 
-    @property
+    @cached_property
     def quantized(self) -> bool:
-        return any(self.weight_format(name) != "bf16" for name in self.tensors)
+        return any(self.weight_format(name) != "bf16" for name in self.dequantized_tensors())
 
-    def dequantized_tensors(self) -> dict[str, TensorInfo]:
+    def dequantized_tensors(self) -> Mapping[str, TensorInfo]:
         """Describe the tensors as they would be unquantized, and check that each quantized one has its scales."""
-        quantized = self.quantized
-        return {
-            name: self._dequantized_info(name) for name in self.tensors if not (quantized and name.endswith(_SCALES))
-        }
+        return self.tensors
 
     def matrix(self, name: str, device: torch.device) -> StoredMatrix:
-        """Read a weight with its scales, in the format that it is stored in."""
-        kind = FORMATS[self.weight_format(name)]
-        parts = [self.read(name + suffix, device) for suffix in kind.SUFFIXES]
-        if len(parts) > 1:
-            parts[-1] = parts[-1].float().reshape(())
-        return kind(*parts)
-
-    def first_values(self, name: str, count: int) -> Tensor:
-        """Return a matrix's first values, dequantized, on the CPU and in float32."""
-        return self.matrix(name, torch.device("cpu")).dense(torch.float32).flatten()[:count]
+        """Read a weight in its logical shape and, unless it is stored transposed, in its stored format."""
+        return DenseMatrix(self.read(name, device))
 
     def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
         return [self.matrix(name, device) for name in names]
 
-    def _dequantized_info(self, name: str) -> TensorInfo:
-        info, weight_format = self.tensors[name], self.weight_format(name)
-        if weight_format == "bf16":
-            return info
-        shape = info.shape if weight_format == "fp8" else (*info.shape[:-1], 2 * info.shape[-1])
-        *block_scales, scale = (name + suffix for suffix in FORMATS[weight_format].SUFFIXES[1:])
-        for needed in (*block_scales, scale):
-            if needed not in self.tensors:
-                raise ModelError(
-                    f"The checkpoint lacks {needed}, without which its {weight_format} weight cannot be read."
-                )
-        if math.prod(self.tensors[scale].shape) != 1:
-            raise ModelError(f"{scale} has shape {list(self.tensors[scale].shape)}, but should be one number.")
-        wanted = TensorInfo((*shape[:-1], shape[-1] // NVFP4_BLOCK), torch.float8_e4m3fn)
-        for needed in block_scales:
-            if self.tensors[needed] != wanted:
-                raise ModelError(f"{needed} is {self.tensors[needed]}, but {name} needs {wanted}.")
-        return TensorInfo(shape, torch.bfloat16)
+    def expert(self, name: str, number: int, device: torch.device, transposed: bool = False) -> StoredMatrix:
+        """Read one matrix of a stack. A 4-bit one is dequantized unless its blocks then lie along its rows."""
+        values = self._read_slices(name, number, number + 1, device)[0]
+        return DenseMatrix((values.T if transposed else values).contiguous())
+
+    def first_values(self, name: str, count: int) -> Tensor:
+        """Return a tensor's first values, dequantized, on the CPU and in float32."""
+        shape, cpu = self.dequantized_tensors()[name].shape, torch.device("cpu")
+        if not shape or self.weight_format(name) != "bf16":
+            return self.matrix(name, cpu).dense(torch.float32).flatten()[:count]
+        rows = min(-(-count // max(1, math.prod(shape[1:]))), shape[0])
+        return self._read_slices(name, 0, rows, cpu).flatten()[:count].float()
+
+    def _read_slices(self, name: str, start: int, stop: int, device: torch.device) -> Tensor:
+        """Read a range of a stored tensor's first axis."""
+        others = (slice(0, size) for size in self.tensors[name].shape[1:])
+        return self.read_region(name, (slice(start, stop), *others), device)
 
 
 class Checkpoint(WeightSource):
@@ -145,6 +138,7 @@ class Checkpoint(WeightSource):
         self.files: dict[str, str] = {}
         self._offsets: dict[str, int] = {}
         self.metadata: Any = None  # of the last file
+        self._quantization = Quantization() if names else read_quantization(folder / "config.json")
         index = {} if names else _read_index(folder)
         for file in names or sorted(set(index.values())) or [SINGLE_FILE]:
             self._read_header(file)
@@ -163,15 +157,49 @@ class Checkpoint(WeightSource):
         wanted = TensorInfo((rows.stop - rows.start, *info.shape[1:]), info.dtype)
         return self._read(name, wanted, rows.start * info.nbytes // info.shape[0], device)[:, *region[1:]]
 
+    def weight_format(self, name: str) -> WeightFormat:
+        return self._quantized_weights[name].weight_format if name in self._quantized_weights else "bf16"
+
+    def dequantized_tensors(self) -> Mapping[str, TensorInfo]:
+        return self._logical_tensors
+
+    def matrix(self, name: str, device: torch.device) -> StoredMatrix:
+        if not (weight := self._quantized_weights.get(name)):
+            return super().matrix(name, device)
+        if not weight.transposed:
+            return weight.assemble([self.read(part, device) for part in weight.names])
+        stack = torch.empty(weight.shape, dtype=torch.bfloat16, device=device)  # which holds MXFP4 exactly
+        for number, values in enumerate(stack):
+            values.copy_(self.expert(name, number, device, transposed=True).dense(stack.dtype).T)
+        return DenseMatrix(stack)
+
     def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
+        self.dequantized_tensors()  # or every thread would work them out
         with ThreadPoolExecutor(READERS) as pool:
             return list(pool.map(lambda name: self.matrix(name, device), names))
 
+    def expert(self, name: str, number: int, device: torch.device, transposed: bool = False) -> StoredMatrix:
+        if not (weight := self._quantized_weights.get(name)):
+            return super().expert(name, number, device, transposed)
+
+        def share_of(part: str) -> Tensor:
+            is_shared = math.prod(self.tensors[part].shape) == 1
+            return self.read(part, device) if is_shared else self._read_slices(part, number, number + 1, device)[0]
+
+        matrix = weight.assemble([share_of(part) for part in weight.names])
+        if transposed == weight.transposed:
+            return matrix
+        if isinstance(matrix, Fp8Matrix):
+            return Fp8Matrix(*(part.t().contiguous() for part in matrix.parts))
+        return DenseMatrix(matrix.dense(torch.float32).T.contiguous())
+
     def first_values(self, name: str, count: int) -> Tensor:
-        if self.weight_format(name) != "bf16":
-            return super().first_values(name, count)
-        info = self.tensors[name]
-        return self._bytes(name, min(count * info.dtype.itemsize, info.nbytes)).view(info.dtype).float()
+        info = self._logical_tensors[name]
+        if self.weight_format(name) == "bf16":
+            return self._bytes(name, min(count * info.dtype.itemsize, info.nbytes)).view(info.dtype).float()
+        if len(info.shape) == 3 and count <= math.prod(info.shape[1:]):
+            return self.expert(name, 0, torch.device("cpu")).dense(torch.float32).flatten()[:count]
+        return super().first_values(name, count)
 
     def fingerprint(self) -> str:
         """Hash every byte of a small checkpoint, or the start of every tensor of a large one."""
@@ -189,6 +217,22 @@ class Checkpoint(WeightSource):
             count = min(info.nbytes, _HASH_SAMPLE)
             digest.update(self._bytes(name, count, info.nbytes - count).numpy().data)
         return digest.hexdigest()
+
+    @cached_property
+    def _quantized_weights(self) -> dict[str, QuantizedWeight]:
+        return find_quantized(self.tensors, self._quantization.blocks)
+
+    @cached_property
+    def _logical_tensors(self) -> Mapping[str, TensorInfo]:
+        if not (weights := self._quantized_weights):
+            return self.tensors
+        scales = {name for weight in weights.values() for name in weight.names[1:]}
+        kept = {
+            logical_name(name, info): info
+            for name, info in self.tensors.items()
+            if name not in scales and not name.endswith(UNUSED_SCALES)
+        }
+        return kept | {name: TensorInfo(weight.shape, torch.bfloat16) for name, weight in weights.items()}
 
     def _read(self, name: str, info: TensorInfo, start: int, device: torch.device) -> Tensor:
         if device.type != "cuda":
@@ -225,19 +269,21 @@ class Checkpoint(WeightSource):
         data_bytes = path.stat().st_size - 8 - length
         for start, end, name, dtype, shape in entries:
             if dtype not in _DTYPES:
-                raise ModelError(f"{name} in {path} is {dtype}. Weights must be floating-point, FP8 (E4M3) or NVFP4.")
+                refuse_quantization(f"{name} in {path} is {dtype}")
             info = TensorInfo(shape, _DTYPES[dtype])
             if not 0 <= start <= end <= data_bytes or end - start != info.nbytes:
                 raise ModelError(f"{path} is truncated or damaged: it does not hold all of {name}. Fetch it again.")
             if name in self.tensors:
                 raise ModelError(f"{name} is in both {self.files[name]} and {file}.")
             self.tensors[name] = info
-            self.files[name] = file
+            self.files[name] = self.files[logical_name(name, info)] = file
             self._offsets[name] = 8 + length + start
 
 
 class RandomWeights(WeightSource):
     """Random weights. Each tensor is drawn from the seed and its own name, so the order of reading is free."""
+
+    is_random = True
 
     def __init__(self, tensors: Mapping[str, TensorInfo], draw: Draw, seed: int, device: torch.device) -> None:
         self.tensors = tensors

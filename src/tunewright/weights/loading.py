@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.kernels import compression
-from tunewright.kernels.quantization import NVFP4_BLOCK
 from tunewright.plan.shapes import BITS, Storage
-from tunewright.weights.io import READERS, Checkpoint, TensorInfo, WeightSource
-from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, Nvfp4Matrix, Region, StoredMatrix
+from tunewright.weights.io import READERS, TensorInfo, WeightSource
+from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, Region, StoredMatrix
 from tunewright.weights.offload import LayerOffloader
 
 _EXPERTS_AT_ONCE = 32
@@ -58,13 +57,14 @@ class WeightSpec:
         """Return the format that this weight is held in once it is loaded.
 
         If `wanted` is "bf16", every weight is dequantized. If it is None, each keeps its stored format. Otherwise a
-        quantizable weight takes the smaller of its stored format and the wanted one.
+        quantizable weight takes the smaller of its stored format and the wanted one, but one 4-bit format never
+        becomes the other, which would round every value twice and save next to nothing.
         """
         if wanted == "bf16" or not isinstance(self.content, Matrix):
             return "bf16"
         stored = {source.weight_format(name) for name in self.names}
         held = stored.pop() if len(stored) == 1 else "bf16"
-        if wanted and self.quantizable and BITS[wanted] < BITS[held]:
+        if wanted and self.quantizable and BITS[wanted] < BITS[held] and BITS[held] >= BITS["fp8"]:
             return wanted
         return held
 
@@ -72,14 +72,19 @@ class WeightSpec:
         """Like `weight_format`, but "compressed" may be wanted too. Only quantizable weights in BF16 are compressed."""
         if wanted != "compressed":
             return self.weight_format(source, wanted)
-        is_bf16 = self.quantizable and all(source.tensors[name].dtype == torch.bfloat16 for name in self.names)
+        is_bf16 = self.quantizable and _stored_as(self.names, source) == {("bf16", torch.bfloat16)}
         return "compressed" if is_bf16 else "bf16"
 
     def nbytes(self, source: WeightSource, wanted: Storage | None, sizes: Mapping[Storage, float] = BITS) -> int:
         """Return the weight's size once it is loaded, given each format's bits for a value."""
-        held, stored = self.storage(source, wanted), source.tensors[self.names[0]].dtype
+        held, stored = self.storage(source, wanted), source.dequantized_tensors()[self.names[0]].dtype
         bits = max(16, 8 * stored.itemsize) if held == "bf16" else sizes[held]
         return math.ceil(len(self.names) * math.prod(self.info.shape) * bits / 8)
+
+
+def _stored_as(names: Iterable[str], source: WeightSource) -> set[tuple[WeightFormat, torch.dtype]]:
+    tensors = source.dequantized_tensors()
+    return {(source.weight_format(name), tensors[name].dtype) for name in names}
 
 
 def find_weights(model: nn.Module, rename: Callable[[str], str] = str, path: str = "") -> Iterator[WeightSpec]:
@@ -117,7 +122,7 @@ def stored_format(weights: Iterable[WeightSpec], source: WeightSource) -> Weight
 def compressed_bits(weights: Iterable[WeightSpec], source: WeightSource) -> float:
     """Estimate the bits that a compressed value takes, from the start of some tensors. Random weights are normal."""
     names = [name for weight in weights if weight.storage(source, "compressed") != "bf16" for name in weight.names]
-    if not (names and isinstance(source, Checkpoint)):
+    if source.is_random or not names:
         return BITS["compressed"]
     samples = [source.first_values(name, _SAMPLED_VALUES) for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
     parts = (part for sample in samples for part in compression.compress(sample[None].bfloat16()))
@@ -189,11 +194,14 @@ def read_stack(
     names: tuple[str, ...], source: WeightSource, kind: type[StoredMatrix], dtype: torch.dtype, device: torch.device
 ) -> StoredMatrix:
     """Read a stack of experts. They are converted a few at a time, so the whole stack never exists dequantized."""
-    same_dtype = len({source.tensors[name].dtype for name in names}) == 1
+    alike, layouts = len(_stored_as(names, source)) == 1, set[tuple[torch.Size, ...]]()
 
     def read_some(start: int) -> StoredMatrix:
         experts = source.matrices(names[start : start + _EXPERTS_AT_ONCE], device)
-        experts = experts if same_dtype else [DenseMatrix(expert.dense(dtype)) for expert in experts]
+        experts = experts if alike else [DenseMatrix(expert.dense(dtype)) for expert in experts]
+        layouts.update(tuple(part.shape for part in expert.parts) for expert in experts)
+        if len(layouts) > 1:
+            raise ModelError(f"{names[0]} and the other experts of its layer differ in their shapes or their blocks.")
         stack = type(experts[0])(*map(torch.stack, zip(*(expert.parts for expert in experts), strict=True)))
         return convert(stack, kind, dtype, names[start])
 
@@ -220,10 +228,10 @@ def convert(matrix: StoredMatrix, kind: type[StoredMatrix], dtype: torch.dtype, 
     stored = matrix.parts[0].dtype
     if isinstance(matrix, kind) and stored.itemsize <= dtype.itemsize:
         return matrix
-    if kind is Nvfp4Matrix and matrix.shape[-1] % NVFP4_BLOCK:
+    if matrix.shape[-1] % kind.BLOCK:
         raise ModelError(
-            f"{name} has {matrix.shape[-1]} columns, and NVFP4 needs a multiple of {NVFP4_BLOCK}. "
-            "Use model.weights=fp8 or bf16."
+            f"{name} has {matrix.shape[-1]} columns, and {kind.__name__.removesuffix('Matrix').upper()} needs a "
+            f"multiple of {kind.BLOCK}. Use model.weights=fp8 or bf16."
         )
     if kind is DenseMatrix:
         return DenseMatrix(matrix.dense(dtype))

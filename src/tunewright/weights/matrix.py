@@ -1,7 +1,7 @@
 """`Matrix`, through which a layer uses its weight in any format, and `ShardSpec`, the part of a tensor on one rank.
 
-Model code is the same for BF16, compressed BF16, FP8 and NVFP4 weights. Frozen weights are decompressed or dequantized
-again in the backward pass, so a BF16 copy is never kept.
+Model code is the same for BF16, compressed BF16, FP8, NVFP4 and MXFP4 weights. Frozen weights are decompressed or
+dequantized again in the backward pass, so a BF16 copy is never kept.
 """
 
 import math
@@ -150,7 +150,7 @@ class Matrix(nn.Module, ABC):
 class StoredMatrix(Matrix):
     """A matrix in one of the weight formats."""
 
-    SUFFIXES: ClassVar[tuple[str, ...]]  # what a checkpoint adds to the weight's name for each part
+    BLOCK: ClassVar[int] = 1  # the number of columns is a multiple of this
 
     @classmethod
     @abstractmethod
@@ -178,13 +178,12 @@ class StoredMatrix(Matrix):
             columns = tuple(range(span.start // block, span.stop // block) for span in spec.ranges[1])
             return ShardSpec(tuple(x.shape), (spec.ranges[0], columns)).of(x)
 
-        return type(self)(*(shard_of(x) if x.dim() else x for x in self.parts))
+        scale = self.scale if isinstance(self, QuantizedMatrix) else None
+        return type(self)(*(_shard_of_grid(x, self.shape, spec) if x is scale else shard_of(x) for x in self.parts))
 
 
 class DenseMatrix(StoredMatrix):
     """An unquantized weight, in any floating-point dtype."""
-
-    SUFFIXES = ("",)
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
@@ -229,53 +228,89 @@ class CompressedMatrix(StoredMatrix):
         return quantization.matrix_scale(self.dense(torch.bfloat16))
 
 
-class Fp8Matrix(StoredMatrix):
-    """E4M3 values, with one scale for each matrix."""
+class QuantizedMatrix(StoredMatrix):
+    """Quantized values and their scales.
 
-    SUFFIXES = ("", "_scale")
+    `scale` is one float32 for each matrix, or a grid of them, [..., down, across], that divides it into equal tiles.
+    So the shapes of `parts` alone say which values share a scale.
+    """
+
+    @property
+    def block_scales(self) -> Tensor | None:
+        """The 8-bit scale of each block of 4-bit codes."""
+        return self.parts[1]
+
+    @property
+    def scale(self) -> Tensor | None:
+        return self.parts[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *others, width = super().shape
+        return (*others, width if self.block_scales is None else 2 * width)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return quantization.dequantize(self.parts[0], self.block_scales, self.scale, dtype)
+
+    def operand(self, transposed: bool) -> Fp8Tensor:
+        values, scale = self.parts[0], self.scale
+        if scale is not None and scale.dim() < values.dim():
+            return quantization.as_fp8_operand(values, self.block_scales, scale, transposed)
+        return quantization.requantize_fp8(values, self.block_scales, scale, self._operand_scale, transposed)
+
+    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
+        return quantized_matmul(routed, self.parts[0], self.block_scales, self.scale, ends)
+
+    @cached_property
+    def _operand_scale(self) -> Tensor:
+        """The largest stored scale would not do, since a block of zeros may have any."""
+        return quantization.matrix_scale(self.dense(torch.bfloat16))
+
+
+class Fp8Matrix(QuantizedMatrix):
+    """E4M3 values, with a scale for each matrix, row or block."""
+
+    block_scales = None
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
         return cls(*quantization.quantize_fp8(dense))
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        values, scale = self.parts
-        return quantization.dequantize_fp8(values, scale, dtype)
-
-    def operand(self, transposed: bool) -> Fp8Tensor:
-        values, scale = self.parts
-        return quantization.as_fp8_operand(values, None, scale, transposed)
-
-    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
-        values, scale = self.parts
-        return quantized_matmul(routed, values, None, scale, ends)
+    @classmethod
+    def in_blocks(cls, values: Tensor, scales: Tensor, block: tuple[int, int]) -> Self:
+        """Take a scale for each block. If the last blocks are partial, all are cut into smaller, equal tiles."""
+        for axis, side in zip((-2, -1), block, strict=True):
+            size = values.shape[axis]
+            tile = math.gcd(min(side, size), size)
+            scales = scales.repeat_interleave(min(side, size) // tile, axis).narrow(axis, 0, size // tile)
+        return cls(values, scales.contiguous())
 
 
-class Nvfp4Matrix(StoredMatrix):
-    """4-bit codes, with a scale for each block of 16 and another for each matrix."""
+class Nvfp4Matrix(QuantizedMatrix):
+    """4-bit codes, with a scale for each block of 16 and another for each matrix or group of rows."""
 
-    SUFFIXES = ("", "_scale", "_scale_2")
+    BLOCK = quantization.NVFP4_BLOCK
 
     @classmethod
     def of(cls, dense: Tensor) -> Self:
         return cls(*quantization.quantize_nvfp4(dense))
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        codes, block_scales, scale = self.parts
-        return quantization.dequantize_nvfp4(codes, block_scales, scale, dtype)
 
-    def operand(self, transposed: bool) -> Fp8Tensor:
-        codes, block_scales, scale = self.parts
-        return quantization.as_fp8_operand(codes, block_scales, scale, transposed)
+class Mxfp4Matrix(QuantizedMatrix):
+    """4-bit codes, with a power of two for each block of 32."""
 
-    def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
-        codes, block_scales, scale = self.parts
-        return quantized_matmul(routed, codes, block_scales, scale, ends)
+    BLOCK = quantization.MX_BLOCK
+    scale = None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *others, pairs = super().shape
-        return (*others, 2 * pairs)
+    @classmethod
+    def of(cls, dense: Tensor) -> Self:
+        return cls(*quantization.quantize_mxfp4(dense))
+
+    @cached_property
+    def _operand_scale(self) -> Tensor:
+        """With a power of two, E4M3 holds all but the faintest blocks exactly."""
+        amax = self.dense(torch.bfloat16).abs().amax((-2, -1)).float()
+        return quantization.from_e8m0(quantization.to_e8m0(amax, quantization.E4M3_MAX))
 
 
 FORMATS: dict[Storage, type[StoredMatrix]] = {
@@ -283,7 +318,47 @@ FORMATS: dict[Storage, type[StoredMatrix]] = {
     "compressed": CompressedMatrix,
     "fp8": Fp8Matrix,
     "nvfp4": Nvfp4Matrix,
+    "mxfp4": Mxfp4Matrix,
 }
+
+
+def concatenated(matrices: Sequence[StoredMatrix]) -> StoredMatrix:
+    """Join single matrices by rows, keeping every value and their format. Different formats are dequantized.
+
+    The shapes of the result's parts never depend on the scales' values, so the results for several experts stack.
+    """
+    first, kind = matrices[0], type(matrices[0])
+    if len(matrices) == 1:
+        return first
+    if any(type(matrix) is not kind for matrix in matrices):
+        return DenseMatrix(torch.cat([matrix.dense(torch.float32) for matrix in matrices]))
+    if kind is CompressedMatrix:
+        return kind.of(torch.cat([matrix.dense(torch.bfloat16) for matrix in matrices]))
+    parts = [list(same) for same in zip(*(matrix.parts for matrix in matrices), strict=True)]
+    if isinstance(first, QuantizedMatrix) and first.scale is not None:
+        grids = [(torch.atleast_2d(matrix.parts[-1]), matrix.shape[0]) for matrix in matrices]
+        height = math.gcd(*(rows // len(grid) for grid, rows in grids))
+        across = math.lcm(*(grid.shape[1] for grid, _ in grids))
+        parts[-1] = [_finer(grid, rows // height, across) for grid, rows in grids]
+    return kind(*map(torch.cat, parts))
+
+
+def _finer(grid: Tensor, down: int, across: int) -> Tensor:
+    """Repeat the scales of a grid, so that it has this many."""
+    return grid[:, None, :, None].expand(-1, down // len(grid), -1, across // grid.shape[1]).reshape(down, across)
+
+
+def _shard_of_grid(scale: Tensor, shape: Sequence[int], spec: ShardSpec) -> Tensor:
+    """Return a shard's scales, after cutting the tiles wherever the shard does."""
+    if not scale.dim():
+        return scale
+    counts, ranges = [], []
+    for size, count, spans in zip(shape, scale.shape, spec.ranges, strict=True):
+        cuts = spans if count > 1 else (range(size),)  # one scale serves any part of the axis
+        side = math.gcd(size // count, *(edge for span in cuts for edge in (span.start, span.stop)))
+        counts.append(size // side)
+        ranges.append(tuple(range(span.start // side, span.stop // side) for span in cuts))
+    return ShardSpec(tuple(counts), tuple(ranges)).of(_finer(scale, *counts))
 
 
 class _Matmul(torch.autograd.Function):

@@ -16,7 +16,7 @@ from triton.language import tensor
 
 from tunewright.kernels.matmul import accumulate_gradient
 from tunewright.kernels.quantization import FLOAT32_MAX
-from tunewright.kernels.triton.quantization import UNIT, load_fp8, load_nvfp4
+from tunewright.kernels.triton.quantization import UNIT, as_integers, load_dequantized, load_fp8, load_nvfp4, scale_grid
 from tunewright.kernels.triton.tiles import architecture, block, in_tiles, load_rows, store_rows
 
 _HEIGHT = 128  # tokens in a tile of a grouped matmul
@@ -53,22 +53,17 @@ def grouped_relu_squared_gradients(
 
 
 def grouped_quantized(
-    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor, ends: Tensor
+    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor | None, ends: Tensor
 ) -> Tensor:
-    """Return routed @ matrices', dequantizing NVFP4 or, without `block_scales`, FP8 within the matmul.
+    """Return routed @ matrices', dequantizing the matrices within the matmul.
 
     Every 16 tokens dequantize their matrix again, so this is only for few tokens.
     """
     bm, bn, bk, width = 16, 128, 64, values.shape[1]
-    parts = (
-        (values.view(torch.uint8), None)
-        if block_scales is None
-        else (values.view(torch.int32), block_scales.view(torch.uint8))
-    )
     out, (tiles, count) = routed.new_empty(len(routed), width), _expert_tiles(ends, len(routed), bm)
     _grouped_quantized[triton.cdiv(width, bn), len(tiles)](
-        routed.contiguous(), *parts, scale, out, tiles, count,
-        width, routed.shape[1], bm, bn, bk,
+        routed.contiguous(), *as_integers(values, block_scales), scale, out, tiles, count,
+        width, routed.shape[1], *scale_grid(values, scale), bm, bn, bk,
     )  # fmt: skip
     return out
 
@@ -159,9 +154,11 @@ def _relu_squared_gradients(
 @triton.jit
 def _grouped_quantized(
     lefts: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor, tiles: tensor, count: tensor,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply one tile. The weights are the left operand, which tensor cores can read from registers."""
+    ONE_SCALE: tl.constexpr = scales is not None and DOWN * ACROSS == 1  # which can wait until the sum is complete
     if tl.program_id(1) < tl.load(count):
         expert, start, end = _load_tile_bounds(tiles, tl.program_id(1))
         rows, columns = start + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
@@ -169,12 +166,16 @@ def _grouped_quantized(
         for k in range(0, K, BK):
             inner = (k + tl.arange(0, BK))[None, :]
             left = tl.load(lefts + rows[:, None] * K + inner, mask=(rows < end)[:, None] & (inner < K), other=0.0)
-            if block_scales is None:
+            if not ONE_SCALE:
+                matrix = expert.to(tl.int64)
+                weights = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
+            elif block_scales is None:
                 weights = load_fp8(values, expert.to(tl.int64) * N + columns, columns < N, k, K, BK)
             else:
                 weights = load_nvfp4(values, block_scales, expert.to(tl.int64) * N + columns, columns < N, k, K, BK)
             total = tl.dot(weights.to(left.dtype), left.T, total)
-        total *= tl.load(scales + expert) * (1.0 if block_scales is None else UNIT)
+        if ONE_SCALE:
+            total *= tl.load(scales + expert) * (1.0 if block_scales is None else UNIT)
         tl.store(outs + rows[None, :] * N + columns[:, None], total, (rows < end)[None, :] & (columns < N)[:, None])
 
 
