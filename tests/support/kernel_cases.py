@@ -8,8 +8,15 @@ import torch
 
 from tunewright.kernels import backend, experts, fp8
 from tunewright.kernels.attention import attend
-from tunewright.kernels.elementwise import gated_silu, relu_squared, rms_norm, rms_norm_with_residual
-from tunewright.kernels.experts import activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.elementwise import (
+    gated_silu,
+    norm_then_gate,
+    relu_squared,
+    rms_norm,
+    rms_norm_with_residual,
+    rotate,
+)
+from tunewright.kernels.experts import Activation, activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
 from tunewright.kernels.matmul import grouped_matmul
@@ -105,9 +112,34 @@ class Cases:
         del inputs["x"]
         return torch.no_grad()(function), inputs | {"rows": self.random(self.tokens * k, width)}
 
-    def attention(self, heads, key_heads, width, causal):
+    def swiglu(self, count, k, inner, clamped):
+        routing = self.routing(count, k)
+
+        def clamped_swiglu(hidden):
+            gate, up = hidden[:, ::2].clamp(max=1.5), hidden[:, 1::2].clamp(-1.5, 1.5)
+            return (up + 1) * gate * (1.702 * gate).sigmoid()
+
+        activation = Activation(lambda hidden: gated_silu(*hidden.chunk(2, dim=1)), "swiglu")
+        inputs = {"hidden": self.random(self.tokens * k, 2 * inner), "weights": self.random(self.tokens, k, exact=True)}
+        if clamped:
+            activation = Activation(clamped_swiglu, "clamped_swiglu", 1.702, 1.5, self.random(count, 2 * inner))
+        inputs |= {"shift": self.random(self.tokens, 2 * inner)} if clamped or inner % 3 == 0 else {}
+        return lambda hidden, weights, shift=None: activate(hidden, weights, shift, routing, activation), inputs
+
+    def rotary(self, heads, width, half, norm):
+        """The heads lie apart, as Qwen3.5's queries do."""
+        angles, weight = self.random(self.tokens, half), self.random(width) if norm else None
+        inputs = {"x": self.random(self.tokens, heads, 2 * width)}
+        return lambda x: rotate(x[..., :width], angles.cos(), angles.sin(), weight, 1e-5), inputs
+
+    def gated_norm(self, heads, width):
+        inputs = {name: self.random(self.tokens, heads, width) for name in ("x", "gate")}
+        return partial(norm_then_gate, weight=self.random(width), eps=1e-5), inputs
+
+    def attention(self, heads, key_heads, width, causal, window=None, sinks=False):
         inputs = {name: self.random(self.tokens, heads if name == "q" else key_heads, width) for name in "qkv"}
-        return lambda q, k, v: attend(q, k, v, self.sequences, causal=causal), inputs
+        inputs |= {"sinks": 2 + self.random(heads)} if sinks else {}
+        return partial(attend, sequences=self.sequences, causal=causal, window=window), inputs
 
     def router(self, width, count):
         return router_logits, {"x": self.random(self.tokens, width), "weight": self.random(count, width)}
@@ -256,6 +288,16 @@ TRUE_WIDTHS = [
     ("bare_steps", 128, 6, 2688, 1856),
     ("attention", 32, 2, 128, True),
     ("attention", 16, 16, 80, False),
+    ("attention", 32, 4, 128, True),
+    ("attention", 16, 2, 256, True),
+    ("attention", 64, 8, 64, True, None, True),
+    ("attention", 64, 8, 64, True, 128, True),
+    ("swiglu", 128, 8, 768, False),
+    ("swiglu", 32, 4, 2880, True),
+    ("rotary", 32, 128, 64, True),
+    ("rotary", 16, 256, 32, True),
+    ("rotary", 8, 64, 32, False),
+    ("gated_norm", 32, 128),
     ("router", 4096, 512),
     ("choice", 512, 22),
     ("relu_squared", 5376),

@@ -42,8 +42,9 @@ class _Plus(torch.nn.Module):
         return weight + self.update().to(weight.dtype)
 
 
-def _update(adapter, part, parts):
-    return (adapter.scale * adapter.b @ adapter.a).chunk(parts, dim=-2)[part]
+def _update(adapter, part, site):
+    update = (adapter.scale * adapter.b @ adapter.a).chunk(len(site.modules), dim=-2)[part]
+    return update.mT if site.transposed else update
 
 
 def add_to_weights(stock, adapters):
@@ -52,7 +53,7 @@ def add_to_weights(stock, adapters):
     for site, adapter in adapters.items():
         for part, path in enumerate(site.modules):
             owner, name = path.rsplit(".", 1) if site.experts else (path, "weight")
-            update = partial(_update, adapter, part, len(site.modules))
+            update = partial(_update, adapter, part, site)
             parametrize.register_parametrization(stock.get_submodule(owner), name, _Plus(update))
 
 

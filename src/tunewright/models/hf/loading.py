@@ -50,7 +50,7 @@ class _Origin:
         """Whether the rule only stacks experts, after joining each one's gate and up projections by rows."""
         steps = [(type(step), getattr(step, "dim", None)) for step in self.rule.operations] if self.rule else []
         stacking = [(rules.MergeModulelist, 0), (rules.Concatenate, 1)]
-        return steps in (stacking, stacking[:1]) and all(map(_EXPERT.fullmatch, list(self.stored.values())[0][:1]))
+        return steps in (stacking, stacking[:1]) and bool(_EXPERT.fullmatch(next(iter(self.stored.values()))[0]))
 
     def of_expert(self, number: int) -> list[str]:
         return [self.stored[pattern][number] for pattern in self.rule.source_patterns]

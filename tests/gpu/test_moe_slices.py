@@ -1,0 +1,60 @@
+"""A few layers of each fast family at true width, in BF16, against transformers in float32."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
+from tunewright.data.packing import MicroBatch
+from tunewright.models.registry import open_model
+from tunewright.training.hardware import free_bytes
+
+from support import tiny
+from support.oracle import add_to_weights, relative_error, stock_logits, stock_loss
+
+pytestmark = pytest.mark.gpu
+CUDA, LENGTHS = torch.device("cuda"), (700, 3, 1290, 255)
+SLICES = {  # the sizes in which a release differs from transformers' defaults
+    "qwen3_moe": {key: size for key, size in QWEN3_30B.items() if key != "model_type"},
+    "qwen3_5_moe_text": {"layer_types": ["linear_attention", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 32},
+    "glm4_moe": {"head_dim": 128, "use_qk_norm": True, "attention_bias": True},
+    "mixtral": {"num_hidden_layers": 1},
+    "granitemoe": {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"num_local_experts": 32, "num_experts_per_tok": 8, "residual_multiplier": 0.22, "embedding_multiplier": 12.0},
+}
+
+
+@pytest.mark.parametrize("family", SLICES)
+def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(family, tmp_path, record_property):
+    """BF16 sends some tokens to other experts, in transformers too, so that is the error to compare with."""
+    free_bytes(CUDA)
+    sizes = SLICES[family] | {"vocab_size": 4096, "num_hidden_layers": 1 if family == "mixtral" else 2}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    folder = write_debug_model(tmp_path, config.to_dict(), tiny.tokenizer())
+    model = open_model(folder, tiny.spec_for(folder, "", "model.init=random"), CUDA)
+    model.load(None, torch.bfloat16, CUDA)
+    adapters = tiny.adapt(model, "lora.rank=32", "lora.alpha=32")
+    ids = torch.randint(4096, (sum(LENGTHS),))
+    is_first = torch.cat([torch.arange(length) == 0 for length in LENGTHS])
+    pack = MicroBatch(ids, ~is_first, LENGTHS, ({},) * len(LENGTHS))
+
+    def gradients():
+        return torch.cat([gradient.flatten() for gradient in tiny.gradients(adapters).values()])
+
+    def of_stock(dtype):
+        with CUDA:
+            stock = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
+        stock.load_state_dict({name: model.source.read(name, CUDA) for name in model.source.tensors})
+        add_to_weights(stock, adapters)
+        (loss := stock_loss(stock_logits(stock, pack), pack)).backward()
+        return loss.item(), gradients()
+
+    (loss, want), (_, rounded) = of_stock(torch.float32), of_stock(torch.bfloat16)
+    for model.recompute in ("none", "selective", "full"):
+        assert tiny.run_batch(model.train(), [pack]).loss == pytest.approx(loss, rel=2e-3)
+        errors = relative_error(gradients(), want), relative_error(rounded, want)
+        record_property(model.recompute, errors)
+        assert errors[0] < 1.25 * errors[1]
