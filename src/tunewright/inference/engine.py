@@ -23,7 +23,6 @@ from tunewright.errors import DataError, RunError, SpecError
 from tunewright.inference.sampling import AnswerReader
 from tunewright.inference.trained import TrainedRun, is_merged, read_row_settings
 from tunewright.models.base import Model
-from tunewright.models.common.model import PackedModel
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
@@ -215,8 +214,7 @@ class Engine:
         """Yield the tuned model or the base. It is loaded for sequences of `longest` tokens, unless that is decided."""
         assert tuned or not self._adapted
         trained = self.trained if tuned and not self._adapted else None
-        # Our own models may hold compressed or offloaded weights, into which trained ones cannot be copied.
-        reloads = trained and trained.weights and isinstance(self._opened[1], PackedModel)
+        reloads = trained and trained.weights  # which cannot be copied into compressed or offloaded ones
         with (
             hardware.using(self._device, self.spec.train.memory_gib),
             hardware.explaining_out_of_memory(lambda: "Lower the batch size."),

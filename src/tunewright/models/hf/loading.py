@@ -1,66 +1,294 @@
-"""Reading a transformers model: its weights, whose names transformers may have changed, and its parts."""
+"""A checkpoint's tensors under the names and shapes that a transformers model has in memory, and the way back.
+
+transformers has rules that rename, stack and split a family's tensors. It applies them to a whole checkpoint; here they
+are applied to one tensor at a time. An expert is read by itself and stays in its stored format.
+"""
 
 import re
-from collections import Counter, defaultdict
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import partial
 from os.path import commonprefix
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
+from torch import Tensor
+from transformers import core_model_loading as rules
+from transformers.conversion_mapping import get_model_conversion_mapping
 
+from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
-from tunewright.models.base import Part
-from tunewright.weights.io import Checkpoint, ShardedCheckpoint
-from tunewright.weights.loading import raise_on_mismatch
+from tunewright.models.base import Reader
+from tunewright.weights.io import READERS, Checkpoint, TensorInfo, WeightSource
+from tunewright.weights.loading import expert_name, raise_on_mismatch
+from tunewright.weights.matrix import DenseMatrix, Region, StoredMatrix, concatenated
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+_EXPERT = re.compile(r"(.*\.)(\d+)\.([^.]+)\.weight")
 _ROWS_AT_ONCE = 4096
-_UNREACHED = ("audio", "indexer", "moe_statics")  # the last two only choose tokens or experts, which has no gradient
+_CPU = torch.device("cpu")
 
 
-def load_pretrained(auto: Any, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
-    _check_experts(checkpoint)
-    try:
-        net, report = auto.from_pretrained(
-            checkpoint.folder,
-            dtype=dtype,
-            device_map={"": device},
-            trust_remote_code=False,
-            use_safetensors=True,
-            use_kernels=False,  # they are downloaded on first use, and some bypass adapters
-            ignore_mismatched_sizes=True,  # so that they are reported
-            output_loading_info=True,
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise ModelError(f"transformers cannot load the weights in {checkpoint.folder}: {error}") from None
-    misshapen = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]]
-    raise_on_mismatch(report["missing_keys"], report["unexpected_keys"], misshapen)
-    return net
+@dataclass(eq=False)
+class _Origin:
+    """The stored tensors that make one of the model's or, where a rule splits a tensor, several."""
+
+    first: str  # of the model's names
+    rule: Any  # transformers' `WeightConverter`, or None for a tensor that is at most renamed
+    stored: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))  # by the rule's patterns
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names in self.stored.values() for name in names]
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether the rule only stacks experts, after joining each one's gate and up projections by rows."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.rule.operations] if self.rule else []
+        stacking = [(rules.MergeModulelist, 0), (rules.Concatenate, 1)]
+        return steps in (stacking, stacking[:1]) and all(map(_EXPERT.fullmatch, list(self.stored.values())[0][:1]))
+
+    def of_expert(self, number: int) -> list[str]:
+        return [self.stored[pattern][number] for pattern in self.rule.source_patterns]
 
 
-def as_stored(auto: Any, checkpoint: Checkpoint, weights: ShardedCheckpoint) -> dict[str, Tensor]:
-    """Return the trained tensors under the checkpoint's own names. transformers undoes its renaming and stacking."""
-    net = load_pretrained(auto, checkpoint, torch.float32, torch.device("cpu"))
-    parameters = dict(net.named_parameters(remove_duplicate=False))
-    trained = {name: parameter for name, parameter in parameters.items() if name in weights.shapes}
-    for name, parameter in trained.items():
-        parameter.data = weights.read(name)
+class ConvertedWeights(WeightSource):
+    """Has each tensor of the model's state dict, and each expert of a stack under `expert_name` as well."""
 
-    def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Undo the renaming, and the model's prefix, which loading adds if the file has none."""
-        prefix, reverted = f"{net.base_model_prefix}.", revert_weight_conversion(net, tensors)
-        return {name if name in checkpoint.tensors else name.removeprefix(prefix): x for name, x in reverted.items()}
+    def __init__(self, stored: WeightSource, net: Any, stacks: Mapping[str, bool]) -> None:
+        """Check the tensors against `net`, which is as transformers builds it.
 
-    stored = renamed({name: parameter.data for name, parameter in trained.items()})
-    # A file may hold a tied tensor twice, and both copies must change.
-    learned = {id(parameter) for parameter in trained.values()}
-    tied = {name: x.data for name, x in parameters.items() if name not in trained and id(x) in learned}
-    copies = {name: x for name, x in renamed(tied).items() if name in checkpoint.tensors}
-    return stored | copies
+        `stacks` names the stacks of experts, and says of each whether its matrices are wanted transposed.
+        """
+        self.stored, self.files, self.is_random = stored, {}, stored.is_random
+        self._net, self._stacks, self._infos = net, stacks, stored.dequantized_tensors()
+        self._last: dict[str, Tensor] = {}  # what the latest rule made, since a stack is read an expert at a time
+        self._lock = threading.Lock()
+        self._origins: dict[str, _Origin] = {}
+        self.ties = tied_names(net)
+        self.tensors: dict[str, TensorInfo] = {}
+        self._find_tensors()
+        self._experts = {
+            name: (stack, number)
+            for stack in stacks
+            for number in range(self.tensors[stack].shape[0])
+            for name in [f"{expert_name(stack, number)}.weight"]
+        }
+        for name, (stack, _) in self._experts.items():
+            (_, *shape), dtype = self.tensors[stack].shape, self.tensors[stack].dtype
+            self.tensors[name] = TensorInfo(tuple(shape[::-1] if stacks[stack] else shape), dtype)
+
+    # Reading
+
+    def dequantized_tensors(self) -> dict[str, TensorInfo]:
+        return self.tensors
+
+    def fingerprint(self) -> str:
+        return self.stored.fingerprint()
+
+    def weight_format(self, name: str) -> WeightFormat:
+        """A tensor that needs any other rule than stacking is dequantized first."""
+        stack, number = self._experts.get(name, (name, None))
+        origin = self._origins[stack]
+        if number is not None and origin.stacks_experts:
+            formats = set(map(self.stored.weight_format, origin.of_expert(number)))
+            return formats.pop() if len(formats) == 1 else "bf16"
+        if origin.rule or (len(self.tensors[stack].shape) == 3 and not (number is not None and self._stacks[stack])):
+            return "bf16"
+        return self.stored.weight_format(origin.names[0])
+
+    def matrix(self, name: str, device: torch.device) -> StoredMatrix:
+        stack, number = self._experts.get(name, (name, None))
+        origin = self._origins[stack]
+        if number is None:
+            return (
+                DenseMatrix(self._convert(name, device)) if origin.rule else self.stored.matrix(origin.names[0], device)
+            )
+        if origin.stacks_experts:
+            parts = [self.stored.matrix(part, device) for part in origin.of_expert(number)]
+            if self.weight_format(name) == "bf16":
+                parts = [DenseMatrix(part.dense(self.tensors[name].dtype)) for part in parts]
+            return concatenated(parts)
+        if origin.rule or self.is_random:  # random weights are drawn whole
+            expert = self._convert(stack, device)[number]
+            return DenseMatrix(expert.T if self._stacks[stack] else expert)
+        return self.stored.expert(origin.names[0], number, device, self._stacks[stack])
+
+    def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
+        if self.is_random:
+            return super().matrices(names, device)
+        with ThreadPoolExecutor(READERS) as pool:
+            return list(pool.map(partial(self.matrix, device=device), names))
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        return self.matrix(name, device).dense(self.tensors[name].dtype)
+
+    def read_region(self, name: str, region: Region, device: torch.device) -> Tensor:
+        if (stored := self.plain_name(name)) and self.stored.weight_format(stored) == "bf16":
+            return self.stored.read_region(stored, region, device)
+        return self.read(name, device)[region]
+
+    def first_values(self, name: str, count: int) -> Tensor:
+        """Sample a stored tensor that goes into this one."""
+        stack, number = self._experts.get(name, (name, 0))
+        origin = self._origins[stack]
+        return self.stored.first_values((origin.of_expert(number) if origin.stacks_experts else origin.names)[0], count)
+
+    def release(self) -> None:
+        """Free what is kept between reads."""
+        self._last = {}
+
+    # The checkpoint's side
+
+    def plain_name(self, name: str) -> str | None:
+        """Return the checkpoint's name for a tensor, unless a rule changes more than its name."""
+        origin = self._origins.get(name)
+        return origin.names[0] if origin and not origin.rule else None
+
+    def expert_names(self, stack: str) -> tuple[str, tuple[str, ...]] | None:
+        """If each expert is stored by itself, return what comes before its number, and its matrices' last names."""
+        if not (origin := self._origins[stack]).stacks_experts:
+            return None
+        found = [match for name in origin.of_expert(0) if (match := _EXPERT.fullmatch(name))]
+        return found[0][1], tuple(match[3] for match in found)
+
+    def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
+        """Given readers of some of the model's tensors, return readers of the stored tensors that hold them."""
+        # A file may hold a tied tensor twice, and both copies must change.
+        changed = {**changed, **{name: changed[first] for name, first in self.ties.items() if first in changed}}
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for name, read in changed.items():
+            if not (origin := self._origins.get(name)):
+                continue
+            if not origin.rule:
+                readers[origin.names[0]] = partial(read, None)
+            elif not origin.stacks_experts:
+                readers |= {stored: partial(self._revert, origin, changed, stored) for stored in origin.names}
+            for number in range(self.tensors[name].shape[0] if origin.stacks_experts else 0):
+                start = 0
+                for stored in origin.of_expert(number):
+                    rows, columns = self._infos[stored].shape
+                    region = slice(number, number + 1), slice(start, start + rows), slice(0, columns)
+                    readers[stored], start = partial(read, region), start + rows
+        return readers
+
+    def _revert(self, origin: _Origin, changed: Mapping[str, Reader], stored: str) -> Tensor:
+        names = [name for name, other in self._origins.items() if other is origin]
+        tensors = {name: changed[name](None) if name in changed else self.read(name, _CPU).float() for name in names}
+        reverted = rules.revert_weight_conversion(self._net, {name: x.cpu() for name, x in tensors.items()})
+        prefix = f"{self._net.base_model_prefix}."  # which loading adds if the file has none
+        tensor = reverted[stored if stored in reverted else prefix + stored]
+        # Some rules transpose a stack only if its shape needs that, and so cannot tell whether to transpose it back.
+        return (tensor if tensor.shape == self._infos[stored].shape else tensor.mT).contiguous()
+
+    # Applying the rules
+
+    def _convert(self, name: str, device: torch.device) -> Tensor:
+        def read(stored: str) -> Tensor:
+            return self.stored.matrix(stored, device).dense(self._infos[stored].dtype)
+
+        with self._lock:
+            if name not in self._last:
+                self.release()
+                self._last = self._apply(self._origins[name], read)
+            return self._last[name].to(device)
+
+    def _apply(self, origin: _Origin, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if not origin.rule:
+            return {name: read(origin.names[0]) for name, other in self._origins.items() if other is origin}
+        rule = deepcopy(origin.rule)
+        for pattern, names in origin.stored.items():
+            for name in names:
+                rule.add_tensor(origin.first, name, pattern, partial(read, name))
+        made = rule.convert(origin.first, model=self._net, config=self._net.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+
+    def _find_tensors(self) -> None:
+        net, wanted = self._net, self._net.state_dict()
+        transforms = [] if self.is_random else get_model_conversion_mapping(net)
+        origins, extra = self._group(transforms, wanted)
+        net._weight_conversions = [transform for transform in transforms if transform.was_used()]
+
+        missing, misshapen = list[str](), list[str]()
+        for origin in origins:
+            if origin.stacks_experts:
+                made = {origin.first: self._check_experts(origin, wanted[origin.first].shape, missing, misshapen)}
+            else:
+                made = self._describe(origin)
+            self.tensors |= made
+            self._origins |= dict.fromkeys(made, origin)
+        for name, first in self.ties.items():  # a file may hold a tied tensor under any one of its names
+            if name in self.tensors and first not in self.tensors:
+                self.tensors[first], self._origins[first] = self.tensors[name], self._origins[name]
+
+        for name, info in self.tensors.items():
+            if name not in wanted:
+                extra.add(name)
+            elif info.shape != wanted[name].shape or info.dtype.is_floating_point < wanted[name].is_floating_point():
+                found, needed = f"{list(info.shape)} {info.dtype}", f"{list(wanted[name].shape)} {wanted[name].dtype}"
+                misshapen.append(f"{self.plain_name(name) or name} is {found}, not {needed}")
+        absent = wanted.keys() - self.tensors.keys() - self.ties.keys()
+        report = SimpleNamespace(missing_keys=absent, unexpected_keys=extra)
+        net._adjust_missing_and_unexpected_keys(report)  # it drops what the family ignores, such as an MTP block
+        missing += report.missing_keys | {name for name in absent if wanted[name].is_meta}
+        raise_on_mismatch(missing, report.unexpected_keys, misshapen)
+
+    def _group(self, transforms: Sequence[Any], wanted: Mapping[str, Tensor]) -> tuple[list[_Origin], set[str]]:
+        """Sort the stored tensors by the model's tensor that they go into. Return too those that go into none."""
+        renamings = [one for one in transforms if isinstance(one, rules.WeightRenaming)]
+        converters = [one for one in transforms if isinstance(one, rules.WeightConverter)]
+        by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+        rename = partial(rules.rename_source_key, base_model_prefix=self._net.base_model_prefix, meta_state_dict=wanted)
+        origins, extra = dict[str, _Origin](), set[str]()
+        for stored in sorted(self._infos, key=rules.dot_natural_key):
+            name, pattern = rename(stored, renamings, converters)
+            if name not in wanted and stored in wanted:
+                name, pattern = rename(stored, [], [])
+            if name in wanted:
+                origins.setdefault(name, _Origin(name, by_pattern.get(pattern))).stored[pattern].append(stored)
+            else:
+                extra.add(name)
+        return list(origins.values()), extra
+
+    def _describe(self, origin: _Origin) -> dict[str, TensorInfo]:
+        def empty(name: str) -> Tensor:
+            return torch.empty(self._infos[name].shape, dtype=self._infos[name].dtype, device="meta")
+
+        if not origin.rule:
+            return {origin.first: self._infos[origin.names[0]]}
+        try:
+            return {name: TensorInfo(tuple(x.shape), x.dtype) for name, x in self._apply(origin, empty).items()}
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(f"transformers cannot make {origin.first} from {origin.names[0]}: {error}") from None
+
+    def _check_experts(
+        self, origin: _Origin, shape: Sequence[int], missing: list[str], misshapen: list[str]
+    ) -> TensorInfo:
+        """Name any expert that is missing or misshapen, and describe the stack."""
+        (count, rows, columns), patterns = shape, origin.rule.source_patterns
+        wanted = rows // len(patterns), columns
+        for pattern in patterns:
+            names = origin.stored.get(pattern, [])
+            if not (names and (found := _EXPERT.fullmatch(names[0]))):
+                missing.append(f"{pattern} of {origin.first}")
+                continue
+            needed = {f"{found[1]}{number}.{found[3]}.weight" for number in range(count)}
+            missing += needed.difference(names)
+            misshapen += [f"{name} is beyond the {count} experts" for name in set(names) - needed]
+            shapes = {name: self._infos[name].shape for name in names}
+            misshapen += [f"{name} is {list(one)}, not {list(wanted)}" for name, one in shapes.items() if one != wanted]
+        return TensorInfo(tuple(shape), self._infos[origin.names[0]].dtype)
+
+
+def tied_names(net: Any) -> dict[str, str]:
+    """Return each further name of a tensor that has several, with its first name. The embeddings' comes first."""
+    named = sorted(net.named_parameters(remove_duplicate=False), key=lambda one: one[0].startswith("lm_head"))
+    first: dict[int, str] = {}
+    return {name: first[id(x)] for name, x in named if first.setdefault(id(x), name) != name}
 
 
 def has_own_head(checkpoint: Checkpoint, net: Any) -> bool:
@@ -75,60 +303,10 @@ def has_own_head(checkpoint: Checkpoint, net: Any) -> bool:
         return False
     for start in range(0, shape[0], _ROWS_AT_ONCE):
         box = slice(start, min(start + _ROWS_AT_ONCE, shape[0])), slice(0, shape[1])
-        if not torch.equal(*(checkpoint.read_region(name, box, torch.device("cpu")).float() for name in (head, table))):
+        if not torch.equal(*(checkpoint.read_region(name, box, _CPU).float() for name in (head, table))):
             return True
     return False
 
 
 def _shared_ending(name: str, other: str) -> int:
     return len(commonprefix([name[::-1], other[::-1]]))
-
-
-def stored_name(checkpoint: Checkpoint, path: str, weight: Tensor) -> str:
-    """Return the checkpoint's name for the layer at `path`. If transformers renamed it, its values identify it."""
-    if f"{path}.weight" in checkpoint.tensors:
-        return path
-    alike = [name for name, info in checkpoint.tensors.items() if info.shape == weight.shape]
-    for name in sorted(alike, key=lambda name: -_shared_ending(name, f"{path}.weight"))[:8]:
-        if torch.equal(checkpoint.read(name, weight.device).to(weight.dtype), weight):
-            return name.removesuffix(".weight")
-    return path
-
-
-def _check_experts(checkpoint: Checkpoint) -> None:
-    """Name any expert that is missing or misshapen. transformers stacks them as it loads, and cannot say which."""
-    stacks: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
-    for name, info in checkpoint.tensors.items():
-        if found := _EXPERT.fullmatch(name):
-            stacks[found[1], found[3]][int(found[2])] = info.shape
-    counts = Counter[str]()
-    for (layer, _), shapes in stacks.items():
-        counts[layer] = max(counts[layer], max(shapes) + 1)
-    missing, misshapen = [], []
-    for (layer, leaf), shapes in stacks.items():
-        ((usual, _),) = Counter(shapes.values()).most_common(1)
-        missing += [f"{layer}.{expert}.{leaf}" for expert in range(counts[layer]) if expert not in shapes]
-        misshapen += [f"{layer}.{e}.{leaf} is {list(s)}, not {list(usual)}" for e, s in shapes.items() if s != usual]
-    raise_on_mismatch(missing, [], misshapen)
-
-
-def find_parts(net: Any, vision: bool) -> dict[nn.Module, Part]:
-    """Return the part of the model that each module is in, for those that a gradient can reach."""
-    language = {net.get_output_embeddings(), *net.get_decoder().modules()}
-    encoder = set(net.get_encoder(modality="image").modules()) if vision else set()
-    parts: dict[nn.Module, Part] = {}
-    for path, layer in net.named_modules():
-        in_encoder = layer in encoder and "merger" not in path
-        part: Part = "language" if layer in language else "tower" if in_encoder else "projector"
-        if not any(name in path for name in _UNREACHED) and not (part == "tower" and _is_unused(path, net.config)):
-            parts[layer] = part
-    return parts
-
-
-def _is_unused(path: str, config: Any) -> bool:
-    """Whether a vision module is the pooling head, or comes after the layer that LLaVA takes its features from."""
-    taken, layer = getattr(config, "vision_feature_layer", None), re.search(r"layers\.(\d+)\.", path)
-    if taken is None or not layer:
-        return ".head." in path
-    states = config.vision_config.num_hidden_layers + 1  # the embeddings come first
-    return int(layer[1]) >= max(index % states for index in (taken if isinstance(taken, list) else [taken]))

@@ -5,9 +5,11 @@ handles, a micro-batch's examples run as padded batches. Padding on the right ca
 """
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeGuard
@@ -25,11 +27,13 @@ from tunewright.data.packing import MicroBatch
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
-from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
+from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
+from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Adapter, Linear
-from tunewright.models.hf import fused
-from tunewright.models.hf.family import TAKES_DROPOUT, transformer_shape
-from tunewright.models.hf.loading import as_stored, find_parts, has_own_head, load_pretrained, stored_name
+from tunewright.models.hf import experts, fused
+from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused, transformer_shape
+from tunewright.models.hf.loading import ConvertedWeights, has_own_head, tied_names
+from tunewright.models.hf.parts import find_parts
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import (
@@ -44,9 +48,9 @@ from tunewright.plan.shapes import (
     may_learn,
 )
 from tunewright.weights import loading
-from tunewright.weights.io import Checkpoint, ShardedCheckpoint
+from tunewright.weights.io import Checkpoint, TensorInfo
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.matrix import FORMATS, DenseMatrix
+from tunewright.weights.matrix import DenseMatrix
 
 # Routers, and a layer that Mamba never calls
 _ONLY_IF_NAMED = (".gate", ".router", ".router.classifier", ".shared_expert_gate", ".dt_proj")
@@ -64,55 +68,98 @@ class TransformersModel(Model):
     def __init__(self, family: Family, folder: Path, spec: Spec, device: torch.device) -> None:
         super().__init__(family)
         checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
-        self._renamed: dict[str, str] = {}  # the checkpoint's name for each linear layer, once it has loaded
-        self._weight_dtype = self.dtype
+        self._current = experts.CurrentPass()
+        self._keeps_transposed = spec.method == "full"  # trained weights are saved in transformers' own shapes
+        self._reader: ConvertedWeights | None = None
         check_inert(folder)
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._vision = getattr(self._config, "vision_config", None) is not None
-            self._auto = transformers.AutoModelForImageTextToText if self._vision else transformers.AutoModelForCausalLM
-            self.net = self._build(torch.bfloat16)
+            stock = self._build_stock(torch.bfloat16)
         except (ValueError, KeyError, OSError) as error:
             raise ModelError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
         self._text = self._config.get_text_config()
-        if checkpoint and _is_tied(self.net) and has_own_head(checkpoint, self.net):
+        if checkpoint and _is_tied(stock) and has_own_head(checkpoint, stock):
             self._config.tie_word_embeddings = self._text.tie_word_embeddings = False
-            self.net = self._build(torch.bfloat16)
-        self._tied = _is_tied(self.net)
+            stock = self._build_stock(torch.bfloat16)
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
-        self._values = sum(parameter.numel() for parameter in self.net.parameters())
+        self._stock = (stock,)  # in a tuple, so that it is no submodule
         self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
-        # transformers can neither draw weights from our seed nor read ModelOpt's files.
-        self._pretrained = checkpoint if checkpoint and not checkpoint.quantized else None
-        stored = {name: info.shape for name, info in self.source.tensors.items()}
-        wanted = {name: info.shape for name, info in self.hub_tensors().items()}
-        self.renames_tensors = self._pretrained is not None and stored != wanted  # or stacks them, or drops some
-        if not self._pretrained:
-            self._use_own_loader()
-        elif getattr(self._config, "quantization_config", None):
-            raise ModelError(f"{folder} is quantized, but not as ModelOpt's FP8 or NVFP4. Use the 16-bit model.")
-        stacked = any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
-        self.quantizable = bool(self._mlp_targets()) and not stacked
-        # These position encodings change with the longest example of a batch, so an example must not be padded.
-        rope = str(getattr(self._text, "rope_parameters", ""))
-        self._pads = "longrope" not in rope and "dynamic" not in rope
-        self._fused = self._pads and fused.can_fuse(self._config)
+        self._pads = not depends_on_longest(self._text.to_dict())
+        self._fused = is_fused(self._config.to_dict())
+        self._build(torch.bfloat16, holds_mlps=True)
+        self.quantizable = any(weight.quantizable for weight in self.weight_specs())
+
+    @property
+    def reader(self) -> ConvertedWeights:
+        if self._reader is None or self._reader.stored is not self.source:
+            stacks = {
+                f"{path}.{name}": module.is_transposed and not self._keeps_transposed
+                for path, module in experts.find_experts(*self._stock).items()
+                for name in experts.stack_names(module).values()
+            }
+            self._reader = ConvertedWeights(self.source, *self._stock, stacks)
+        return self._reader
+
+    def hub_tensors(self) -> dict[str, TensorInfo]:
+        (stock,) = self._stock
+        tied, state = tied_names(stock), stock.state_dict()
+        return {name: TensorInfo(tuple(x.shape), x.dtype) for name, x in state.items() if name not in tied}
+
+    def draw(self, name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
+        """A buffer, such as a router's bias, keeps the values that it is built with."""
+        with suppress(AttributeError):
+            return self._stock[0].get_buffer(name).clone()
+        return super().draw(name, info, generator, std=std)
 
     def lora_targets(self) -> dict[LoraTarget, nn.Module]:
-        """Return every linear layer that a gradient can reach, but the head."""
-        head, parts = self.net.get_output_embeddings(), find_parts(self.net, self._vision)
+        """Return every linear layer that a gradient can reach, but the head, and every stack of experts."""
+        head, parts, stacks = self.net.get_output_embeddings(), find_parts(self.net, self._vision), self._stacks()
         targets: dict[LoraTarget, nn.Module] = {}
         for path, layer in self.net.named_modules():
-            if _is_linear(layer) and layer is not head and layer in parts:
+            if layer in stacks:
+                targets[self._stack_target(layer, *stacks[layer])] = layer
+            elif _is_linear(layer) and layer is not head and layer in parts:
                 kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
-                name, default = self._renamed.get(path, path), not path.endswith(_ONLY_IF_NAMED)
-                targets[LoraTarget(name, (path,), parts[layer], kind, tuple(layer.weight.shape), default)] = layer
+                name = (self.reader.plain_name(f"{path}.weight") or path).removesuffix(".weight")
+                shape, default = tuple(layer.weight.shape), not path.endswith(_ONLY_IF_NAMED)
+                targets[LoraTarget(name, (path,), parts[layer], kind, shape, default)] = layer
         return targets
 
+    def _stacks(self) -> dict[Linear, tuple[str, Any]]:
+        """Return our stacks of experts, each with its name in transformers and the family's module."""
+        return {
+            module.routed.get_submodule(ours): (f"{path}.{name}", module)
+            for path, module in experts.find_experts(self.net).items()
+            for ours, name in experts.stack_names(module).items()
+        }
+
+    def _stack_target(self, layer: Linear, name: str, module: Any) -> LoraTarget:
+        shape = module.num_experts, layer.outputs, layer.inputs
+        target = LoraTarget(name, (name,), "language", "moe", shape, stacked=True, transposed=module.is_transposed)
+        if not (found := self.reader.expert_names(name)):
+            return target
+        return replace(target, name=found[0] + name.rpartition(".")[2], stacked=False, stored_as=found[1])
+
+    def converted_name(self, target: LoraTarget) -> str | None:
+        if target.experts:
+            return target.modules[0] if target.stacked else None
+        return None if self.reader.plain_name(name := f"{target.modules[0]}.weight") else name
+
+    def matmul_targets(self) -> dict[LoraTarget, Linear]:
+        return {target: layer for target, layer in super().matmul_targets().items() if not layer.transposed}
+
     def weight_specs(self) -> list[WeightSpec]:
-        """Leave out a tied head, which is not stored."""
-        tied = (self.net.get_output_embeddings(), "weight") if self._tied else None
-        return [weight for weight in loading.find_weights(self.net) if (weight.owner, weight.attribute) != tied]
+        """Leave out the further names of a tied weight. A stack has transformers' name."""
+        stacks, weights = self._stacks(), []
+        for weight in loading.find_weights(self.net):
+            if weight.owner in stacks:
+                name, module = stacks[weight.owner]
+                names = tuple(f"{loading.expert_name(name, expert)}.weight" for expert in range(module.num_experts))
+                weights.append(replace(weight, name=name, names=names))
+            elif weight.name not in self.reader.ties:
+                weights.append(weight)
+        return weights
 
     def trainable(self) -> dict[WeightSpec, Part]:
         parts = find_parts(self.net, self._vision)
@@ -140,13 +187,18 @@ class TransformersModel(Model):
             return super().sub_batches(examples)
         return self._padded_batches([len(example) for example in examples], [example.images for example in examples])
 
-    def stored_format(self) -> WeightFormat:
-        return "bf16" if self._pretrained else super().stored_format()
-
     def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
-        if self._pretrained:  # quantizing comes after loading, so it does not lower the peak
-            return self._values * dtype.itemsize
-        return sum(weight.nbytes(self.source, storage) for weight in self.weight_specs()) * dtype.itemsize // 2
+        sizes = self._weight_sizes(storage, dtype)
+        decoded = [math.prod(one.shape) for one in sizes if one.storage(self.reader, storage) != "bf16"]
+        return sum(sizes.values()) + max(decoded, default=0) * dtype.itemsize
+
+    def _weight_sizes(self, storage: Storage | None, dtype: torch.dtype) -> dict[WeightSpec, int]:
+        def size(weight: WeightSpec) -> int:
+            if weight.storage(self.reader, storage) == "bf16":
+                return math.prod(weight.shape) * dtype.itemsize
+            return weight.nbytes(self.reader, storage, self._bits)
+
+        return {weight: size(weight) for weight in self.weight_specs()}
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return inference_token_bytes(self.measured_shape(Spec(method="full")), dtype.itemsize)
@@ -158,15 +210,20 @@ class TransformersModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
         dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
-        sizes = {name: WeightSizes(self.weight_bytes(name, dtype)) for name in BITS}
-        shape = replace(self.measured_shape(spec), measured=sizes)
+        shape, layers = self.measured_shape(spec), self._matrices_of(self.blocks())
         with suppress(ModelError):
-            estimated = self.family.shape(spec, "bf16", str).as_trained(spec)
+            estimated = self.family.shape(spec, shape.stored, str).as_trained(spec)
             counts = (estimated.values, shape.values), (estimated.trained_values(spec), shape.trained_values(spec))
-            if shape.stored == "bf16" and all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
+            if all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
                 shape = estimated
-        is_plain = bool(self._plain_blocks())
-        return replace(shape, fused=self._fused, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
+
+        def measure(storage: Storage) -> WeightSizes:
+            sizes = self._weight_sizes(storage, dtype)
+            return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
+
+        is_plain, can_offload = bool(self._plain_blocks()), any(layers) and self.quantizable
+        shape = replace(shape, measured={name: measure(name) for name in BITS}, can_offload=can_offload)
+        return replace(shape, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
 
     def measured_shape(self, spec: Spec) -> ModelShape:
         """Count the built model's weights. The language model's that are outside its layers go with the head."""
@@ -188,8 +245,9 @@ class TransformersModel(Model):
         def matrix(weight: WeightSpec) -> MatrixShape:
             *stack, outputs, inputs = weight.shape
             name = ".".join(weight.name.removesuffix(".weight").split(".")[-2:])
-            quantizable = weight.quantizable and stored != "bf16"  # a 16-bit checkpoint is loaded whole in any case
-            shape = MatrixShape(name, outputs, inputs, quantizable=quantizable, adapted=weight.owner in adapted)
+            if getattr(weight.owner, "transposed", False):
+                outputs, inputs = inputs, outputs
+            shape = MatrixShape(name, outputs, inputs, quantizable=weight.quantizable, adapted=weight.owner in adapted)
             return replace(shape, experts=stack[0], top_k=top_k) if stack else shape
 
         def block(role: Role, weights: list[WeightSpec]) -> Block:
@@ -200,7 +258,7 @@ class TransformersModel(Model):
 
         blocks = [block(role, weights) for (role, _), weights in groups.items()]
         width = self.embeddings.get_parameter("weight").shape[1]
-        return transformer_shape(self.family.config, blocks, width, width, self.vocabulary, stored)
+        return transformer_shape(self._config.to_dict(), blocks, width, width, self.vocabulary, stored)
 
     def load(
         self,
@@ -209,38 +267,30 @@ class TransformersModel(Model):
         device: torch.device,
         offloaded: Sequence[int] = (),
     ) -> None:
-        self.dtype, self._weight_dtype, self.device = dtype, dtype, device
-        if self._pretrained is None:
-            self._rebuild(dtype)
-            loading.load_weights(self.weight_specs(), self.source, storage, dtype, device)
-            for weight in self.weight_specs():
-                if isinstance(weight.content, Tensor):
-                    weight.content.data = weight.content.data.to(dtype)
-            self.net.tie_weights()
-            self.net.to(device)
-        else:
-            self.net = load_pretrained(self._auto, self._pretrained, dtype, device)
-            weights = {target.name: layer.get_parameter("weight") for target, layer in self.lora_targets().items()}
-            self._renamed = {path: stored_name(self._pretrained, path, weight) for path, weight in weights.items()}
-        self.net.requires_grad_(False).eval()
-        self._quantize(storage)
+        self._build(dtype, holds_mlps=storage not in (None, "bf16") or bool(offloaded))
+        self.dtype, self.device, weights = dtype, device, self.weight_specs()
+        layers = self._matrices_of(self.blocks()[number] for number in sorted(offloaded))
+        self._offloader = loading.load_weights(weights, self.reader, storage, dtype, device, layers)
+        for weight in weights:
+            if isinstance(weight.content, Tensor | DenseMatrix):
+                weight.tensor.data = weight.tensor.to(
+                    weight.info.dtype if isinstance(weight.content, Tensor) else dtype
+                )
+        self._tie()
+        self._load_buffers(device)
         self.check_loaded()
-        if self._fused:
-            fused.fuse(self.net)
 
     def prepare_for_sharding(
         self, weight_format: WeightFormat | None, dtype: torch.dtype, device: torch.device
     ) -> None:
-        if self.renames_tensors:
-            self.load(weight_format, dtype, torch.device("cpu"))
-        else:
-            self._rebuild(dtype)
-            self._quantize(weight_format)
-            if self._fused:
-                fused.fuse(self.net)
-        for buffer in self.net.buffers():
-            buffer.data = buffer.to(device)
+        self._build(dtype, holds_mlps=weight_format not in (None, "bf16"))
+        self._load_buffers(device)
         super().prepare_for_sharding(weight_format, dtype, device)
+
+    def _load_buffers(self, device: torch.device) -> None:
+        for name, buffer in self.net.named_buffers():
+            values = self.reader.read(name, device) if name in self.reader.tensors else buffer
+            buffer.data = values.to(device, buffer.dtype)
 
     def train(self, mode: bool = True) -> Self:
         """Put only dropout and recomputation into training mode.
@@ -254,18 +304,29 @@ class TransformersModel(Model):
         return self
 
     def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
-        if self.recompute != "none" and not self.net.is_activation_checkpointing:
+        # Only our own layers can recompute selectively.
+        recompute = "full" if self.recompute == "selective" and not self._fused else self.recompute
+        if recompute == "full" and not self.net.is_activation_checkpointing:
             self.net.activation_checkpointing_enable()
-        if self._fused:
-            sequences = SequenceBoundaries(batch.lengths, self.device)
-            return ModelOutput(fused.run_packed(self.net, batch.ids.to(self.device), sequences, self.dtype))
+        spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
+        sequences = SequenceBoundaries(batch.lengths, self.device)
+        context = ForwardContext(sequences, batch.tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
+        self._current.dtype, self._current.context = self.dtype, context
+        with self._offloading_pass(len(batch.ids)):
+            if not self._fused:
+                return ModelOutput(self._run_padded(batch))
+            hidden = fused.run_packed(self.net, batch, self._current, self._autocast)
+        loads = list(context.expert_loads.values())
+        return ModelOutput(hidden, expert_loads=torch.stack(loads) if loads else None)
+
+    def _run_padded(self, batch: MicroBatch) -> Tensor:
         examples, outputs = batch.ids.split(list(batch.lengths)), dict[int, Tensor]()
         for indices in self._padded_batches(batch.lengths, batch.media):
             ids = pad_sequence([examples[index] for index in indices], batch_first=True).to(self.device)
             with self._at_the_head() as seen, self._autocast():
                 self.net(input_ids=ids, use_cache=False, **self._media(batch, indices))
             outputs |= {index: example[: batch.lengths[index]] for index, example in zip(indices, seen[0], strict=True)}
-        return ModelOutput(torch.cat([outputs[index] for index in range(len(examples))]))
+        return torch.cat([outputs[index] for index in range(len(examples))])
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():
@@ -295,9 +356,8 @@ class TransformersModel(Model):
         with suppress(_StopGenerating):
             self._generate(prompt, [0], max_new_tokens, (), logits_processor=[force])
 
-    def as_stored(self, weights: ShardedCheckpoint) -> dict[str, Tensor]:
-        assert self._pretrained
-        return as_stored(self._auto, self._pretrained, weights)
+    def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
+        return self.reader.as_stored(changed)
 
     def _padded_batches(
         self, lengths: Sequence[int], images: Sequence[Sized], least_fill: float = _LEAST_FILL
@@ -330,60 +390,53 @@ class TransformersModel(Model):
             pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
             for parts in ([examples[i] for i in indices], [torch.ones_like(examples[i]) for i in indices])
         )
-        with fused.stock_attention(self.net):
-            output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices), **options)
+        output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices), **options)
         return output[:, ids.shape[1] :]
 
-    def _build(self, dtype: torch.dtype) -> Any:
+    def _build_stock(self, dtype: torch.dtype) -> Any:
+        """Return the model as transformers builds it, without weights. The dtype also decides that of its buffers."""
+        auto = transformers.AutoModelForImageTextToText if self._vision else transformers.AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
-            net = self._auto.from_config(self._config, dtype=dtype, trust_remote_code=False)
+            net = auto.from_config(deepcopy(self._config), dtype=dtype, trust_remote_code=False)
         net.tie_weights()
+        for pattern, wider in net._get_dtype_plan(dtype).items():
+            for name, tensor in (*net.named_parameters(), *net.named_buffers()):
+                if re.search(pattern.replace("*", ".*"), name):
+                    tensor.data = tensor.to(wider)
         return net
+
+    def _build(self, dtype: torch.dtype, *, holds_mlps: bool) -> None:
+        """Build the model with our layers in it. With `holds_mlps`, a dense model's MLPs can take any format.
+
+        Outside the fast path, any other linear layer stays transformers' own, since a family may read its weight.
+        """
+        self._weight_dtype, self.net = dtype, self._build_stock(dtype).requires_grad_(False).eval()
+        is_dense = not any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
+        experts.install(self.net, self._current, keep_transposed=self._keeps_transposed)
+        for target, layer in self.lora_targets().items():
+            if isinstance(layer, nn.Linear):
+                (path,), is_language = target.modules, target.part == "language"
+                quantizable = is_dense and is_language and target.kind == "mlp" and target.default
+                tied = self.reader.ties.get(f"{path}.weight", f"{path}.weight")
+                is_quantized = is_dense and self.reader.weight_format(tied) != "bf16"
+                if (self._fused and is_language) or (quantizable and holds_mlps) or is_quantized:
+                    ours = Linear(layer.in_features, layer.out_features, quantizable=quantizable)
+                    ours.bias = layer.bias
+                    self.net.set_submodule(path, ours)
+        if self._fused:
+            fused.fuse(self.net.get_decoder(), self._current, self._autocast)
+        self._tie()
+
+    def _tie(self) -> None:
+        for name, first in self.reader.ties.items():
+            (owner, _, attribute), (first_owner, _, first_attribute) = name.rpartition("."), first.rpartition(".")
+            setattr(
+                self.net.get_submodule(owner), attribute, getattr(self.net.get_submodule(first_owner), first_attribute)
+            )
 
     def _autocast(self) -> torch.autocast:
         """Run in BF16 if the weights are float32 master weights."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != self._weight_dtype)
-
-    def _rebuild(self, dtype: torch.dtype) -> None:
-        """Build the model again in the dtype of its weights, which also decides that of its buffers."""
-        self._weight_dtype = dtype
-        self.net = self._build(dtype).requires_grad_(False).eval()
-        self._replace_quantized()
-
-    def _replace_quantized(self) -> None:
-        for target in self.lora_targets():
-            if f"{target.name}.weight_scale" in self.source.tensors:
-                self._replace(target)
-
-    def _use_own_loader(self) -> None:
-        self._replace_quantized()
-        try:
-            loading.verify_tensors(self.source, self.hub_tensors(), {})
-        except ModelError as error:
-            raise ModelError(
-                f"{error} If the files are whole, use the 16-bit model: a quantized one of a family whose tensors "
-                "transformers renames or stacks cannot be read."
-            ) from None
-
-    def _mlp_targets(self) -> dict[LoraTarget, nn.Module]:
-        language = {target: layer for target, layer in self.lora_targets().items() if target.part == "language"}
-        return {target: layer for target, layer in language.items() if target.kind == "mlp" and target.default}
-
-    def _quantize(self, storage: Storage | None) -> None:
-        """Put our own layers in place of the MLPs', and quantize their weights if those have loaded."""
-        for target, layer in self._mlp_targets().items():
-            if isinstance(layer, nn.Linear) and storage not in (None, "bf16"):
-                quantized = self._replace(target)
-                if not layer.weight.is_meta:
-                    dense = DenseMatrix(layer.weight.data)
-                    quantized.weight = loading.convert(dense, FORMATS[storage], self.dtype, target.name)
-                    quantized.bias = layer.bias
-
-    def _replace(self, target: LoraTarget) -> Linear:
-        (outputs, inputs), (path,) = target.shape, target.modules
-        bias = self.net.get_submodule(path).bias is not None
-        self.net.set_submodule(path, layer := Linear(inputs, outputs, bias=bias, quantizable=target.kind == "mlp"))
-        return layer
 
     def _media(self, batch: MicroBatch, indices: list[int]) -> dict[str, Tensor]:
         media = batch.media[indices[0]].items()
@@ -404,10 +457,11 @@ class TransformersModel(Model):
     @torch.no_grad()
     def check_loaded(self) -> None:
         """Some families rescale their logits. Refuse one that does so in a way that `logits` does not know."""
-        width = self.net.get_output_embeddings().in_features
+        self._current.dtype, width = self.dtype, self._stock[0].get_output_embeddings().in_features
         hidden = (10 * torch.arange(width, device=self.device).sin()).to(self.dtype)[None, None]
-        with self._at_the_head(hidden), self._autocast(), fused.stock_attention(self.net):
+        with self._at_the_head(hidden), self._autocast():
             theirs = self.net(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.device), use_cache=False).logits
+        self.reader.release()
         if (self.logits(hidden).float() - theirs).norm() > 0.02 * theirs.float().norm():
             raise CheckError(
                 f"{self._config.model_type} changes its logits after the head in a way that is not supported."
