@@ -188,6 +188,7 @@ def test_fp8_matmuls_are_near_exact_ones(weight_format, count):
     "case",
     [
         *[("frozen", weight_format, 7, 144, 48, True) for weight_format in ("bf16", "fp8", "nvfp4")],
+        ("frozen", "fp8 tiles", 7, 256, 48, True),
         ("fp8_steps", 7, 3, 1030),
         ("two_micro_batches", "fp8", 7, 32, 48),
     ],
@@ -201,7 +202,7 @@ def test_tritons_fp8_equals_the_reference(case, monkeypatch):
 @needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (23, 163), "89": (28, 99), "90": (28, 227), "100": (28, 227), "120": (28, 99)}
+    gpus = {"80": (24, 163), "89": (29, 99), "90": (29, 227), "100": (29, 227), "120": (29, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

@@ -1,5 +1,6 @@
 """Inputs for each kernel, shared by the tests on Triton's interpreter, on a GPU, and of compiling."""
 
+import math
 from functools import partial
 from unittest import mock
 
@@ -136,13 +137,22 @@ class Cases:
     def frozen(self, weight_format, count, width, inner, fp8_matmuls=False):
         """A stack of experts or, with a count of 0, one matrix with an adapter."""
         dense = self.random(*([count] if count else []), inner, width) * width**-0.5
-        matrix = FORMATS[weight_format].of(dense.bfloat16() if weight_format == "compressed" else dense)
+        if weight_format.endswith(" tiles"):
+            matrix = self._with_grid(FORMATS[weight_format.removesuffix(" tiles")].of(dense))
+        else:
+            matrix = FORMATS[weight_format].of(dense.bfloat16() if weight_format == "compressed" else dense)
         matrix.fp8_matmuls = fp8_matmuls
         if not count:
             factors = {"a": self.random(32, width) * width**-0.5, "b": self.random(inner, 32) / 6}
             return matrix.multiply_adapted, {"x": self.random(self.tokens, width)} | factors
         routing = self.routing(count, 3)
         return lambda x: matrix.multiply(x, routing.ends), {"x": self.random(3 * self.tokens, width)}
+
+    def _with_grid(self, matrix):
+        """Give FP8 a scale for each block of up to 128 x 128, or NVFP4 one for each half of its rows."""
+        (*others, scale), (*stack, height, width) = matrix.parts, matrix.shape
+        grid = (2, 1) if len(others) == 2 else [size // math.gcd(size, 128) for size in (height, width)]
+        return type(matrix)(*others, scale[..., None, None] * (0.5 + self.random(*stack, *grid, exact=True).sigmoid()))
 
     def trained(self, matmul, count, inputs, outputs):
         """A float32 master's three matmuls. Each expert's tokens and weights have a size of their own."""
@@ -267,6 +277,8 @@ TRUE_WIDTHS = [
     ("frozen", "nvfp4", 16, 1024, 2688),
     ("frozen", "compressed", 16, 1024, 2688),
     *(("frozen", name, 256, 2688, 1024) for name in ("compressed", "fp8", "nvfp4")),  # few tokens for each expert
+    *(("frozen", "mxfp4", count, 2880, 2880) for count in (16, 128)),
+    *(("frozen", name, count, 2048, 1536) for name in ("fp8 tiles", "nvfp4 tiles") for count in (16, 256)),
     ("two_micro_batches", "bf16", 0, 2688, 10304),
     ("two_micro_batches", "bf16", 16, 1024, 2688),
     ("two_micro_batches", "bf16", 16, 1856, 2688),
@@ -278,5 +290,7 @@ FP8_TRUE_WIDTHS = [
     ("frozen", "bf16", 16, 2688, 1856, True),
     ("frozen", "fp8", 16, 1856, 2688, True),
     ("frozen", "nvfp4", 16, 1024, 2688, True),
+    ("frozen", "mxfp4", 16, 2880, 2880, True),
+    *(("frozen", name, 16, 2048, 1536, True) for name in ("fp8 tiles", "nvfp4 tiles")),
     ("fp8_steps", 512, 22, 2688),
 ]

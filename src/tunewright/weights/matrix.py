@@ -178,8 +178,10 @@ class StoredMatrix(Matrix):
             columns = tuple(range(span.start // block, span.stop // block) for span in spec.ranges[1])
             return ShardSpec(tuple(x.shape), (spec.ranges[0], columns)).of(x)
 
-        scale = self.scale if isinstance(self, QuantizedMatrix) else None
-        return type(self)(*(_shard_of_grid(x, self.shape, spec) if x is scale else shard_of(x) for x in self.parts))
+        *others, last = self.parts
+        is_scale = isinstance(self, QuantizedMatrix) and self.scale is not None
+        last = _shard_of_grid(last, self.shape, spec) if is_scale else shard_of(last)
+        return type(self)(*map(shard_of, others), last)
 
 
 class DenseMatrix(StoredMatrix):

@@ -204,16 +204,14 @@ def load_dequantized(
         tile = _load_mxfp4(values, block_scales, lines, valid, column, K, BK)
     else:
         WIDTH: tl.constexpr = K // ACROSS
-        firsts = (scales + (matrix * DOWN + rows // (N // DOWN)) * ACROSS)[:, None]
-        if ACROSS == 1 or WIDTH % BK == 0:
-            scale = tl.load(firsts + column // WIDTH, valid[:, None], other=0.0)
-        else:
-            columns = (column + tl.arange(0, BK))[None, :]
-            scale = tl.load(firsts + columns // WIDTH, valid[:, None] & (columns < K), other=0.0)
+        RUN: tl.constexpr = BK if ACROSS == 1 or WIDTH % BK == 0 else WIDTH & -WIDTH  # columns that one load serves
+        down, across = matrix * DOWN + rows // (N // DOWN), ((column + RUN * tl.arange(0, BK // RUN)) // WIDTH)[None, :]
+        scale = tl.load(scales + down[:, None] * ACROSS + across, valid[:, None] & (across < ACROSS), other=0.0)
         if block_scales is None:
-            tile = load_fp8(values, lines, valid, column, K, BK) * scale
+            tile = load_fp8(values, lines, valid, column, K, BK)
         else:
-            tile = load_nvfp4(values, block_scales, lines, valid, column, K, BK).to(tl.float32) * (scale * UNIT)
+            tile, scale = load_nvfp4(values, block_scales, lines, valid, column, K, BK).to(tl.float32), scale * UNIT
+        tile = (tile.reshape(rows.shape[0], BK // RUN, RUN) * scale[:, :, None]).reshape(rows.shape[0], BK)
     return tile
 
 
