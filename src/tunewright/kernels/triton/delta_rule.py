@@ -5,7 +5,7 @@ dense tensors and decays in base 2, which `_prepare` makes. Our last two kernels
 
 FLA's `chunk_bwd_dqkwg` refuses Hopper with Triton 3.4 to 3.7.0, which miscompile it (FLA's issue 640), and the fused
 kernel that replaces it has the same constructs. Ours avoid them. They transpose only tiles that come from memory, never
-the result of a `tl.dot`; they have no loop for Triton to pipeline; and no side of a matmul is under 64.
+the result of a `tl.dot`; their loops are not pipelined; and no side of a matmul is under 64.
 
 There are H value heads of width V, G key heads of width K, and Q tokens in a chunk. BK is K rounded up to a block size,
 and a kernel takes BV of a value head's columns at a time. A token's update is beta (v - S' k).
@@ -28,16 +28,15 @@ from triton.language import tensor
 from tunewright.kernels.delta_rule import EPS
 from tunewright.kernels.mamba import gradient_allocator
 from tunewright.kernels.sequences import CHUNK, SequenceBoundaries
-from tunewright.kernels.triton.mamba import _chunk_rows
 from tunewright.kernels.triton.tiles import block, load_tile, store_tile, with_dense_rows
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _VALUE_LAUNCH = {"BV": 64, "num_warps": 4}
-_KEY_LAUNCH = {"BV": 64, "num_warps": 4}
+_KEY_LAUNCH = {"BV": 128, "num_warps": 4}
 
 
 class GatedDeltaRule(torch.autograd.Function):
-    """Tensors of its own have a batch axis of length one, as FLA expects."""
+    """The tensors that pass between the kernels have a batch axis of length one, as FLA expects."""
 
     @staticmethod
     def forward(
@@ -117,13 +116,13 @@ def _prepare(
     Q: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
     group = tl.program_id(0) % G
-    rows, valid = _chunk_rows(starts, tl.program_id(0) // G, Q)
+    _, _, rows, valid = _chunk(starts, tl.program_id(0) // G, Q)
     for side in tl.static_range(2):
         x = load_tile((ks if side else qs) + group * K, rows, k_stride if side else q_stride, valid, K, BK)
         scale = tl.rsqrt(tl.sum(x.to(tl.float32) * x, 1) + eps)
         store_tile((unit_ks if side else unit_qs) + group * K, rows, G * K, valid, x * scale[:, None], K, BK)
         tl.store(scales + (rows * G + group) * 2 + side, scale, mask=valid)
-    for member in tl.static_range(H // G):
+    for member in tl.range(H // G, num_stages=1):
         head = group * (H // G) + member
         store_tile(
             dense_vs + head * V, rows, H * V, valid, load_tile(vs + head * V, rows, v_stride, valid, V, BV), V, BV
@@ -146,32 +145,34 @@ def _value_gradients(
     from one token to a later one. `inverses` holds the inverse of the matrix on the left.
     """
     index, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % H
-    rows, valid = _chunk_rows(starts, index // H, Q)
-    decay, total = _load_decay(decays + head, starts, index // H, H, Q)
+    start, end, rows, valid = _chunk(starts, index // H, Q)
+    decay, total = _load_decay(decays + head, start, end, H, Q)
     beta = tl.load(betas + rows * H + head, mask=valid, other=0.0).to(tl.float32)
-    q = load_tile(qs + head // (H // G) * K, rows, G * K, valid, K, BK)
-    k = load_tile(ks + head // (H // G) * K, rows, G * K, valid, K, BK)
-    inverse = load_tile(inverses + head * Q, rows, H * Q, valid, Q, Q)
+    q = _load_chunk(qs + head // (H // G) * K, start, end, G * K, Q, K, BK)
+    k = _load_chunk(ks + head // (H // G) * K, start, end, G * K, Q, K, BK)
+    inverse = _load_chunk(inverses + head * Q, start, end, H * Q, Q, Q, Q)
 
     dscore, dsystem = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
     zero = tl.zeros((Q,), tl.float32)
     dbeta, recalled, inherited, leaving, kept = zero, zero, zero, zero, tl.zeros((BK,), tl.float32)
-    for first in tl.static_range(0, V, BV):
+    for first in tl.range(0, V, BV, num_stages=1):
         column = head * V + first
-        dright = tl.dot(tl.trans(inverse), load_tile(dupdates + column, rows, H * V, valid, V - first, BV))
-        store_tile(dvs + column, rows, dv_stride, valid, dright * beta[:, None], V - first, BV)
-        dbeta += tl.sum(dright * load_tile(vs + column, rows, H * V, valid, V - first, BV), 1)
-        # Through the state that enters the chunk.
         state = _load_state(states, index, first, K, V, BK, BV)
-        dy = load_tile(dys + column, rows, H * V, valid, V - first, BV)
-        recalled += tl.sum(tl.dot(k, state) * dright, 1)
-        inherited += tl.sum(tl.dot(q, state) * dy, 1)
-        # Through the state that leaves it.
         dstate = _load_state(dstates, index, first, K, V, BK, BV)
-        update = load_tile(updates + column, rows, H * V, valid, V - first, BV)
+        dy = _load_chunk(dys + column, start, end, H * V, Q, V - first, BV)
+        update = _load_chunk(updates + column, start, end, H * V, Q, V - first, BV)
+        # Through the state that leaves the chunk.
         kept += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
         leaving += tl.sum(tl.dot(k, dstate) * update, 1)
-        # Within it.
+        # Through the state that enters it, and the right side of the system.
+        v = _load_chunk(vs + column, start, end, H * V, Q, V - first, BV)
+        dupdate = _load_chunk(dupdates + column, start, end, H * V, Q, V - first, BV)
+        inherited += tl.sum(tl.dot(q, state) * dy, 1)
+        dright = tl.dot(tl.trans(inverse), dupdate)
+        _store_chunk(dvs + column, start, end, dv_stride, dright * beta[:, None], V - first, BV)
+        dbeta += tl.sum(dright * v, 1)
+        recalled += tl.sum(tl.dot(k, state) * dright, 1)
+        # Within the chunk.
         dsystem = tl.dot(dright.to(update.dtype), tl.trans(update), dsystem)
         dscore = tl.dot(dy, tl.trans(update), dscore)
 
@@ -179,8 +180,8 @@ def _value_gradients(
     between = tl.exp2(tl.where(later >= earlier, decay[:, None] - decay[None, :], -float("inf")))
     dscore *= between * scale
     dsystem = tl.where(later > earlier, -dsystem * between, 0.0)
-    store_tile(dscores + head * Q, rows, H * Q, valid, dscore, Q, Q)
-    store_tile(dgrams + head * Q, rows, H * Q, valid, dsystem * beta[:, None], Q, Q)
+    _store_chunk(dscores + head * Q, start, end, H * Q, dscore, Q, Q)
+    _store_chunk(dgrams + head * Q, start, end, H * Q, dsystem * beta[:, None], Q, Q)
 
     recalled *= tl.exp2(decay)
     leaving *= tl.exp2(total - decay)
@@ -204,43 +205,43 @@ def _key_gradients(
 ) -> None:  # fmt: skip
     """Compute the gradients of q and k for one chunk and one key head, summed over its value heads."""
     chunk, group = tl.program_id(0).to(tl.int64) // G, tl.program_id(0) % G
-    rows, valid = _chunk_rows(starts, chunk, Q)
-    q = load_tile(qs + group * K, rows, G * K, valid, K, BK)
-    k = load_tile(ks + group * K, rows, G * K, valid, K, BK)
+    start, end, rows, valid = _chunk(starts, chunk, Q)
+    q = _load_chunk(qs + group * K, start, end, G * K, Q, K, BK)
+    k = _load_chunk(ks + group * K, start, end, G * K, Q, K, BK)
     scales += (rows * G + group) * 2
 
     dq = tl.zeros((Q, BK), tl.float32)
-    for member in tl.static_range(H // G):
+    for member in tl.range(H // G, num_stages=1):
         head = group * (H // G) + member
-        decay, _ = _load_decay(decays + head, starts, chunk, H, Q)
-        inherited = _through_state(dys + head * V, H * V, rows, valid, states, chunk * H + head, K, V, BK, BV)
+        decay, _ = _load_decay(decays + head, start, end, H, Q)
+        inherited = _through_state(dys + head * V, H * V, start, end, states, chunk * H + head, K, V, Q, BK, BV)
         dq += inherited * (tl.exp2(decay) * scale)[:, None]
-        dq = tl.dot(load_tile(dscores + head * Q, rows, H * Q, valid, Q, Q), k, dq)
-    store_tile(dqs + group * K, rows, dq_stride, valid, _before_normalizing(dq, q, scales, valid), K, BK)
+        dq = tl.dot(_load_chunk(dscores + head * Q, start, end, H * Q, Q, Q, Q), k, dq)
+    _store_chunk(dqs + group * K, start, end, dq_stride, _before_normalizing(dq, q, scales, valid), K, BK)
 
     dk = tl.zeros((Q, BK), tl.float32)
-    for member in tl.static_range(H // G):
+    for member in tl.range(H // G, num_stages=1):
         head = group * (H // G) + member
-        decay, total = _load_decay(decays + head, starts, chunk, H, Q)
-        recalled = _through_state(dvs + head * V, dv_stride, rows, valid, states, chunk * H + head, K, V, BK, BV)
+        decay, total = _load_decay(decays + head, start, end, H, Q)
+        recalled = _through_state(dvs + head * V, dv_stride, start, end, states, chunk * H + head, K, V, Q, BK, BV)
         dk -= recalled * tl.exp2(decay)[:, None]
-        leaving = _through_state(updates + head * V, H * V, rows, valid, dstates, chunk * H + head, K, V, BK, BV)
+        leaving = _through_state(updates + head * V, H * V, start, end, dstates, chunk * H + head, K, V, Q, BK, BV)
         dk += leaving * tl.exp2(total - decay)[:, None]
-        dk = tl.dot(tl.trans(load_tile(dscores + head * Q, rows, H * Q, valid, Q, Q)), q, dk)
-        dgram = load_tile(dgrams + head * Q, rows, H * Q, valid, Q, Q)
+        dk = tl.dot(tl.trans(_load_chunk(dscores + head * Q, start, end, H * Q, Q, Q, Q)), q, dk)
+        dgram = _load_chunk(dgrams + head * Q, start, end, H * Q, Q, Q, Q)
         dk = tl.dot(tl.trans(dgram), k, tl.dot(dgram, k, dk))
-    store_tile(dks + group * K, rows, dk_stride, valid, _before_normalizing(dk, k, scales + 1, valid), K, BK)
+    _store_chunk(dks + group * K, start, end, dk_stride, _before_normalizing(dk, k, scales + 1, valid), K, BK)
 
 
 @triton.jit
 def _through_state(
-    xs: tensor, stride: tensor, rows: tensor, valid: tensor, states: tensor, index: tensor,
-    K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    xs: tensor, stride: tensor, start: tensor, end: tensor, states: tensor, index: tensor,
+    K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
 ) -> tensor:  # fmt: skip
     """Return the product of a chunk's rows of x, [Q, V], and the transpose of a state."""
-    product = tl.zeros((rows.shape[0], BK), tl.float32)
-    for first in tl.static_range(0, V, BV):
-        x = load_tile(xs + first, rows, stride, valid, V - first, BV)
+    product = tl.zeros((Q, BK), tl.float32)
+    for first in tl.range(0, V, BV, num_stages=1):
+        x = _load_chunk(xs + first, start, end, stride, Q, V - first, BV)
         product = tl.dot(x, tl.trans(_load_state(states, index, first, K, V, BK, BV)), product)
     return product
 
@@ -252,17 +253,41 @@ def _before_normalizing(dunit: tensor, unit: tensor, scales: tensor, valid: tens
 
 
 @triton.jit
-def _load_decay(decays: tensor, starts: tensor, chunk: tensor, H: tl.constexpr, Q: tl.constexpr) -> tensor:
+def _chunk(starts: tensor, chunk: tensor, Q: tl.constexpr) -> tensor:
+    """Return where a chunk starts and ends, the indices of its tokens, and a mask of those that exist."""
+    start, end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
+    rows = start.to(tl.int64) + tl.arange(0, Q)
+    return start, end, rows, rows < end
+
+
+@triton.jit
+def _load_decay(decays: tensor, start: tensor, end: tensor, H: tl.constexpr, Q: tl.constexpr) -> tensor:
     """Return the decay at each token of a chunk, and at its last. Past the end of a sequence it stays the same."""
-    rows, _ = _chunk_rows(starts, chunk, Q)
-    last = tl.load(starts + chunk + 1).to(tl.int64) - 1
-    return tl.load(decays + tl.minimum(rows, last) * H), tl.load(decays + last * H)
+    last = end.to(tl.int64) - 1
+    return tl.load(decays + tl.minimum(start + tl.arange(0, Q), last) * H), tl.load(decays + last * H)
 
 
 @triton.jit
 def _load_state(
-    states: tensor, index: tensor, FIRST: tl.constexpr,
+    states: tensor, index: tensor, first: tensor,
     K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
 ) -> tensor:  # fmt: skip
     """Load BV columns of a state, [K, V]."""
-    return load_tile(states + index * (K * V) + FIRST, tl.arange(0, BK), V, tl.arange(0, BK) < K, V - FIRST, BV)
+    return load_tile(states + index * (K * V) + first, tl.arange(0, BK), V, tl.arange(0, BK) < K, V - first, BV)
+
+
+@triton.jit
+def _load_chunk(
+    xs: tensor, start: tensor, end: tensor, stride: tensor, Q: tl.constexpr, width: tensor, BLOCK: tl.constexpr
+) -> tensor:
+    """Load a chunk's rows. Counting them from its start keeps the offsets constant, which saves registers."""
+    rows = tl.arange(0, Q)
+    return load_tile(xs + start.to(tl.int64) * stride, rows, stride, rows < end - start, width, BLOCK)
+
+
+@triton.jit
+def _store_chunk(
+    xs: tensor, start: tensor, end: tensor, stride: tensor, tile: tensor, width: tensor, BLOCK: tl.constexpr
+) -> None:
+    rows = tl.arange(0, tile.shape[0])
+    store_tile(xs + start.to(tl.int64) * stride, rows, stride, rows < end - start, tile, width, BLOCK)
