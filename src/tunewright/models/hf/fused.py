@@ -17,7 +17,7 @@ from tunewright.data.packing import MicroBatch
 from tunewright.kernels.attention import attend
 from tunewright.kernels.delta_rule import gated_delta_rule
 from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm, rotate
-from tunewright.kernels.mamba import causal_conv
+from tunewright.kernels.mamba import causal_conv, split_columns
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.hf.experts import CurrentPass
 
@@ -137,12 +137,8 @@ def _attention(
 def _delta_net(layer: Any, hidden_states: Tensor, *, sequences: SequenceBoundaries, **_: Any) -> Tensor:
     x = hidden_states.squeeze(0)
     mixed, _state = causal_conv(layer.in_proj_qkv(x), layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences)
-    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=1)
-    q, k, v = (
-        q.unflatten(1, (layer.num_k_heads, -1)),
-        k.unflatten(1, (layer.num_k_heads, -1)),
-        v.unflatten(1, (layer.num_v_heads, -1)),
-    )
+    keys, values = (layer.num_k_heads, layer.head_k_dim), (layer.num_v_heads, layer.head_v_dim)
+    q, k, v = split_columns(mixed, keys, keys, values)
     log_decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
     y = gated_delta_rule(q, k, v, log_decay, layer.in_proj_b(x).sigmoid(), sequences)
     y = norm_then_gate(y, layer.in_proj_z(x).view(y.shape), layer.norm.weight, layer.norm.variance_epsilon)
