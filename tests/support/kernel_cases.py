@@ -22,7 +22,7 @@ from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.weights.matrix import FORMATS
+from tunewright.weights.matrix import FORMATS, multiply_adapted
 
 from support.oracle import assert_near
 
@@ -176,7 +176,9 @@ class Cases:
         matrix.fp8_matmuls = fp8_matmuls
         if not count:
             factors = {"a": self.random(32, width) * width**-0.5, "b": self.random(inner, 32) / 6}
-            return matrix.multiply_adapted, {"x": self.random(self.tokens, width)} | factors
+            return lambda x, a, b: multiply_adapted(x, [matrix], a, [b])[0], {
+                "x": self.random(self.tokens, width)
+            } | factors
         routing = self.routing(count, 3)
         return lambda x: matrix.multiply(x, routing.ends), {"x": self.random(3 * self.tokens, width)}
 

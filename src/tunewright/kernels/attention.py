@@ -1,6 +1,8 @@
 """Attention over packed sequences, and over a KV cache."""
 
-from typing import Any
+import importlib.util
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +12,9 @@ from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import SequenceBoundaries
 
 _aten = torch.ops.aten
+_CUDNN_WIDTHS = (64, 128, 256)
+_CUDNN_LEAST_LENGTH = 256  # below this, building a graph would take longer than cuDNN saves
+_HAS_CUDNN = importlib.util.find_spec("cudnn") is not None
 
 
 def attend(
@@ -24,7 +29,7 @@ def attend(
     scale = scale or q.shape[-1] ** -0.5
     window = window if window and window < max(sequences.lengths) else None
     if is_fast(q) and q.is_cuda and q.shape[-1] % 8 == 0 and not dropout:
-        return _FusedAttention.apply(q, k, v, sinks, _Flash(sequences, causal, scale, window))
+        return _FusedAttention.apply(q, k, v, sinks, _choose_kernel(q, k, sequences, causal, scale, window))
     if (group_size := q.shape[1] // k.shape[1]) > 1:
         k, v = (m[:, :, None].expand(-1, -1, group_size, -1).flatten(1, 2) for m in (k, v))
 
@@ -52,8 +57,35 @@ def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, attn_mask=filled).flatten(1, 2)
 
 
+class _Kernel(Protocol):
+    """A fused attention, outside autograd. `total` is each softmax's log-sum-exp, [heads, T]."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, total: Tensor, /
+    ) -> Sequence[Tensor]: ...
+
+
+def _choose_kernel(
+    q: Tensor, k: Tensor, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None
+) -> _Kernel:
+    """cuDNN is used only where it has been checked and timed, which is on Hopper."""
+    suits = causal and q.dtype == torch.bfloat16 and q.shape[2] in _CUDNN_WIDTHS
+    if (
+        suits
+        and max(sequences.lengths) >= _CUDNN_LEAST_LENGTH
+        and _HAS_CUDNN
+        and torch.cuda.get_device_capability(q.device)[0] == 9
+    ):
+        from tunewright.kernels.cudnn_attention import CudnnAttention
+
+        return CudnnAttention(q, k, sequences, scale, window)
+    return _Flash(sequences, causal, scale, window)
+
+
 class _Flash:
-    """PyTorch's FlashAttention-2, outside autograd. Its log-sum-exp is [heads, T]."""
+    """PyTorch's FlashAttention-2."""
 
     def __init__(self, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None) -> None:
         longest = max(sequences.lengths)
@@ -64,7 +96,7 @@ class _Flash:
         out, total, *self._random, _ = _aten._flash_attention_forward(q, k, v, *self._layout, False, **self._options)
         return out, total
 
-    def backward(self, dout: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, dout: Tensor, *saved: Tensor) -> Sequence[Tensor]:
         return _aten._flash_attention_backward(dout, *saved, *self._layout, *self._random, **self._options)
 
 
@@ -76,7 +108,7 @@ class _FusedAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernel: _Flash) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernel: _Kernel) -> Tensor:
         out, total = kernel.forward(q, k, v)
         if sinks is not None:
             without, total = total, total.logaddexp(sinks.float()[:, None])

@@ -118,15 +118,6 @@ class Matrix(nn.Module, ABC):
             return _LowPrecisionMatmul.apply(x, *self.parts, self, ends)
         return _Matmul.apply(x, self.parts[0], self, ends, transposed)
 
-    def multiply_adapted(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Return x @ (W + B @ A).T, for a frozen matrix with a LoRA adapter."""
-        y, low = _LoraMatmul.apply(x, a, b, self)
-        # That call records the backward pass, and returns `low`, which is x @ A.T, and an unfilled y. Gradient
-        # checkpointing stops recomputing at that point, so filling y afterwards lets it skip a layer's last matmul.
-        with torch.no_grad():
-            self.raw_matmul_plus(x, low, b.T, y.detach())
-        return y
-
     def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
         """Return x @ W.T or, with `backward`, x @ W, outside autograd."""
         if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
@@ -144,7 +135,28 @@ class Matrix(nn.Module, ABC):
         """Write `raw_matmul(x) + low @ factor` to `out`."""
         if self.fp8_matmuls:
             return fp8.scaled_matmul(fp8.scale_rows(x), self.operand(backward), out=out).addmm_(low, factor)
-        return torch.mm(low, factor, out=out).addmm_(x, self.dense(x.dtype) if backward else self.dense(x.dtype).T)
+        return self.add_raw_matmul(x, torch.mm(low, factor, out=out), backward=backward)
+
+    def add_raw_matmul(self, x: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
+        """Add `raw_matmul(x)` to `out`."""
+        if self.fp8_matmuls:
+            return out.add_(self.raw_matmul(x, backward=backward))
+        return out.addmm_(x, self.dense(x.dtype) if backward else self.dense(x.dtype).T)
+
+
+def multiply_adapted(x: Tensor, matrices: Sequence[Matrix], a: Tensor, bs: Sequence[Tensor]) -> list[Tensor]:
+    """Return x @ (W + B @ A).T for each of some frozen matrices with LoRA adapters. `a` has all their A's rows.
+
+    Matrices that share an input, such as attention's three, then share the work of A and add up their gradients
+    within their matmuls.
+    """
+    low, *ys = _LoraMatmul.apply(x, matrices, a, *bs)
+    # That call records the backward pass, and returns `low`, which is x @ A.T, and unfilled outputs. Gradient
+    # checkpointing stops recomputing at that point, so filling them afterwards lets it skip a layer's last matmul.
+    with torch.no_grad():
+        for matrix, own, b, y in zip(matrices, low.chunk(len(bs), dim=1), bs, ys, strict=True):
+            matrix.raw_matmul_plus(x, own, b.T, y.detach())
+    return ys
 
 
 class StoredMatrix(Matrix):
@@ -406,20 +418,23 @@ class _LowPrecisionMatmul(torch.autograd.Function):
 
 
 class _LoraMatmul(torch.autograd.Function):
-    """The backward pass of x @ (W + B @ A).T. Forward returns an output for the caller to fill, and x @ A.T."""
+    """The backward pass of `multiply_adapted`. Forward returns x @ A.T, and outputs for the caller to fill."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
-        ctx.matrix, low = matrix, x @ a.T
-        ctx.save_for_backward(x, low, a, b)
+    def forward(ctx: Any, x: Tensor, matrices: Sequence[Matrix], a: Tensor, *bs: Tensor) -> tuple[Tensor, ...]:
+        ctx.matrices, low = matrices, x @ a.T
+        ctx.save_for_backward(x, low, a, *bs)
         ctx.mark_non_differentiable(low)
         ctx.set_materialize_grads(False)
-        return x.new_empty(len(x), len(b)), low
+        return low, *(x.new_empty(len(x), len(b)) for b in bs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        (x, low, a, b), dy = ctx.saved_tensors, dy.contiguous()
-        dlow, dx = dy @ b, None
+    def backward(ctx: Any, _: None, *given: Tensor) -> tuple[Tensor | None, ...]:
+        (x, low, a, *bs), dys, dx = ctx.saved_tensors, [dy.contiguous() for dy in given], None
+        dlows = [dy @ b for dy, b in zip(dys, bs, strict=True)]
+        dlow = torch.cat(dlows, dim=1) if len(dlows) > 1 else dlows[0]
         if ctx.needs_input_grad[0]:
-            dx = ctx.matrix.raw_matmul_plus(dy, dlow, a, x.new_empty(x.shape), backward=True)
-        return dx, dlow.T @ x, dy.T @ low, None
+            dx = ctx.matrices[0].raw_matmul_plus(dys[0], dlow, a, x.new_empty(x.shape), backward=True)
+            for matrix, dy in zip(ctx.matrices[1:], dys[1:], strict=True):
+                matrix.add_raw_matmul(dy, dx, backward=True)
+        return dx, None, dlow.T @ x, *(dy.T @ own for dy, own in zip(dys, low.chunk(len(bs), dim=1), strict=True))

@@ -13,7 +13,7 @@ from tunewright.kernels.attention import attend_to_cache
 from tunewright.kernels.elementwise import relu_squared, rms_norm, rms_norm_with_residual
 from tunewright.kernels.matmul import dropout_matmul, grouped_matmul
 from tunewright.models.common.context import ForwardContext
-from tunewright.weights.matrix import DenseMatrix, Matrix
+from tunewright.weights.matrix import DenseMatrix, Matrix, multiply_adapted
 
 
 def empty_parameter(*shape: int, dtype: torch.dtype = torch.bfloat16) -> nn.Parameter:
@@ -42,7 +42,10 @@ class Adapter(nn.Module):
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return A and the scaled B."""
-        return self.a.to(dtype), (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
+        return self.a.to(dtype), self.scaled_b(dtype)
+
+    def scaled_b(self, dtype: torch.dtype) -> Tensor:
+        return (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         a, b = self.factors(x.dtype)
@@ -81,11 +84,25 @@ class Linear(nn.Module):
                 # In a frozen vision encoder, the matmul can add the bias itself.
                 return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
             y = self.weight.multiply(x, ends, transposed=self.transposed)
-        elif ends is None and self.weight.frozen and not self.adapter.drops:
-            y = self.weight.multiply_adapted(x, *self.adapter.factors(x.dtype))  # the usual case under LoRA
+        elif ends is None and self.weight.frozen and not self.adapter.drops:  # the usual case under LoRA
+            a, b = self.adapter.factors(x.dtype)
+            (y,) = multiply_adapted(x, [self.weight], a, [b])
         else:
             y = self.adapter(x, ends) + self.weight.multiply(x, ends)
+        return self.add_bias(y)
+
+    def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+def project(x: Tensor, *layers: Linear) -> list[Tensor]:
+    """Apply several linear layers to one input, [T, in]. Under LoRA that is quicker than calling each."""
+    adapters = [adapter for layer in layers if (adapter := layer.adapter) and not adapter.drops]
+    if len(adapters) < len(layers):
+        return [layer(x) for layer in layers]
+    a, bs = torch.cat([adapter.a for adapter in adapters]).to(x.dtype), [one.scaled_b(x.dtype) for one in adapters]
+    ys = multiply_adapted(x, [layer.weight for layer in layers], a, bs)
+    return [layer.add_bias(y) for layer, y in zip(layers, ys, strict=True)]
 
 
 class RMSNorm(nn.Module):

@@ -19,6 +19,7 @@ from tunewright.kernels.delta_rule import gated_delta_rule
 from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm, rotate
 from tunewright.kernels.mamba import causal_conv, split_columns
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models.common.layers import project
 from tunewright.models.hf.experts import CurrentPass
 
 _PACKED = "tunewright"  # transformers makes no mask for an attention that it does not know
@@ -108,7 +109,7 @@ def _if_packed(packed: Callable[..., Any], stock: Callable[..., Any], *inputs: A
 
 def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:
     def mlp(x: Tensor) -> Tensor:
-        return layer.down_proj(gated_silu(layer.gate_proj(x), layer.up_proj(x)))
+        return layer.down_proj(gated_silu(*project(x.flatten(0, -2), layer.gate_proj, layer.up_proj))).view(x.shape)
 
     return current.keeping(3 * layer.up_proj.outputs * x.itemsize).run(mlp, x, recomputed_in="selective")
 
@@ -119,9 +120,9 @@ def _attention(
 ) -> tuple[Tensor, None]:  # fmt: skip
     """hidden_states: [1, T, width]. The rotary embedding turns `half` pairs of each head's channels."""
     x, gate, (cos, sin) = hidden_states.squeeze(0), None, (one[0, :, :half] for one in position_embeddings)
-    heads = layer.config.num_attention_heads
-    q = layer.q_proj(x).unflatten(1, (heads, -1))
-    k, v = (projection(x).unflatten(1, (-1, layer.head_dim)) for projection in (layer.k_proj, layer.v_proj))
+    q, k, v = project(x, layer.q_proj, layer.k_proj, layer.v_proj)
+    q = q.unflatten(1, (layer.config.num_attention_heads, -1))
+    k, v = k.unflatten(1, (-1, layer.head_dim)), v.unflatten(1, (-1, layer.head_dim))
     if q.shape[2] > layer.head_dim:  # Qwen3.5 makes a gate for the output beside each head's query
         q, gate = q.chunk(2, dim=2)
 
@@ -135,11 +136,12 @@ def _attention(
 
 
 def _delta_net(layer: Any, hidden_states: Tensor, *, sequences: SequenceBoundaries, **_: Any) -> Tensor:
-    x = hidden_states.squeeze(0)
-    mixed, _state = causal_conv(layer.in_proj_qkv(x), layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences)
+    projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_a, layer.in_proj_b
+    qkv, gate, decay, strength = project(hidden_states.squeeze(0), *projections)
+    mixed, _state = causal_conv(qkv, layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences)
     keys, values = (layer.num_k_heads, layer.head_k_dim), (layer.num_v_heads, layer.head_v_dim)
     q, k, v = split_columns(mixed, keys, keys, values)
-    log_decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
-    y = gated_delta_rule(q, k, v, log_decay, layer.in_proj_b(x).sigmoid(), sequences)
-    y = norm_then_gate(y, layer.in_proj_z(x).view(y.shape), layer.norm.weight, layer.norm.variance_epsilon)
+    log_decay = -layer.A_log.float().exp() * F.softplus(decay.float() + layer.dt_bias)
+    y = gated_delta_rule(q, k, v, log_decay, strength.sigmoid(), sequences)
+    y = norm_then_gate(y, gate.view(y.shape), layer.norm.weight, layer.norm.variance_epsilon)
     return layer.out_proj(y.flatten(1))[None]

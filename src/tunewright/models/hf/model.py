@@ -6,6 +6,7 @@ handles, a micro-batch's examples run as padded batches. Padding on the right ca
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
@@ -52,6 +53,7 @@ from tunewright.weights.io import Checkpoint, TensorInfo
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import DenseMatrix
 
+warnings.filterwarnings("ignore", "Triton is not supported", module=r"fla\.")  # transformers imports it on a CPU too
 # Routers, and a layer that Mamba never calls
 _ONLY_IF_NAMED = (".gate", ".router", ".router.classifier", ".shared_expert_gate", ".dt_proj")
 _LEAST_FILL = 0.85  # of a padded batch's longest example
