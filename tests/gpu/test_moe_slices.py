@@ -1,10 +1,12 @@
 """A few layers of each fast family at true width, in BF16, against transformers in float32."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 import transformers
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen3_5
 
 from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
 from tunewright.data.packing import MicroBatch
@@ -28,9 +30,13 @@ SLICES = {  # the sizes in which a release differs from transformers' defaults
 
 
 @pytest.mark.parametrize("family", SLICES)
-def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(family, tmp_path, record_property):
+def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(
+    family, tmp_path, record_property, monkeypatch
+):
     """BF16 sends some tokens to other experts, in transformers too, so that is the error to compare with."""
     free_bytes(CUDA)
+    in_pytorch = inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule)  # or both sides would use the same kernels
+    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", in_pytorch)
     sizes = SLICES[family] | {"vocab_size": 4096, "num_hidden_layers": 1 if family == "mixtral" else 2}
     config = transformers.AutoConfig.for_model(family, **sizes)
     folder = write_debug_model(tmp_path, config.to_dict(), tiny.tokenizer())

@@ -14,14 +14,13 @@ from torch import Tensor
 
 from tunewright.kernels.sequences import SequenceBoundaries
 
-_LEAST_SEQUENCES, _LEAST_TOKENS = 8, 2048  # that a graph is built for
+_LEAST_SEQUENCES, _LEAST_TOKENS = 16, 2048  # that a graph is built for
 
 
 class _Sizes(NamedTuple):
-    """Everything that a graph depends on. The first three are upper bounds."""
+    """Everything that a graph depends on. The first two are upper bounds."""
 
     sequences: int
-    longest: int
     tokens: int
     heads: int
     kv_heads: int
@@ -36,7 +35,7 @@ class CudnnAttention:
 
     def __init__(self, q: Tensor, k: Tensor, sequences: SequenceBoundaries, scale: float, window: int | None) -> None:
         count = _bound(len(sequences), _LEAST_SEQUENCES)
-        bounds = count, _bound(max(sequences.lengths), _LEAST_TOKENS), _bound(len(q), _LEAST_TOKENS)
+        bounds = count, _bound(len(q), _LEAST_TOKENS)
         self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], scale, window, q.device)
         self._layout = _layout(sequences, count, q.shape[1], k.shape[1], q.shape[2])
 
@@ -111,7 +110,7 @@ class _Graph:
         self._graph.execute(buffers, workspace, handle=self._handle)
 
     def _shape_and_strides(self, heads: int, width: int) -> tuple[list[int], list[int]]:
-        sequences, longest = self._sizes[:2]
+        sequences, longest = self._sizes[:2]  # a tighter bound on the longest would be no faster
         return [sequences, heads, longest, width], [longest * heads * width, width, heads * width, 1]
 
     def _input(self, heads: int, width: int, starts: Any, dtype: torch.dtype) -> Any:

@@ -92,16 +92,21 @@ def gradients_into(
     activation: Activation,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Write hidden's gradient into `dhidden`, and return the gradients of the weights and the shift."""
-    constants = _blocking(hidden, scales) if activation is RELU_SQUARED else _gating(activation, dtotal)
-    hidden, dactive, dtotal, given = hidden.contiguous(), dactive.contiguous(), dtotal.contiguous(), _contiguous(weights, shift)
+    constants = _blocking(hidden, scales) if activation is RELU_SQUARED else _gating(activation, dtotal, backward=True)
+    hidden, dactive, dtotal, given = (
+        hidden.contiguous(),
+        dactive.contiguous(),
+        dtotal.contiguous(),
+        _contiguous(weights, shift),
+    )
     dshift = None if shift is None else shift.new_empty(shift.shape)
     dweights = weights.new_empty(len(weights), triton.cdiv(dtotal.shape[1], constants["size"]), weights.shape[1])
     if activation is RELU_SQUARED:
-        tensors = hidden, *given, dactive, dtotal, dhidden, scales, dweights, dshift
-        _launch(_activate_gradients, routing, *tensors, **constants)
+        tensors = *given, dactive, dtotal, dhidden, scales, dweights, dshift
+        _launch(_activate_gradients, routing, hidden, *tensors, **constants)
     else:
-        tensors = dtotal, hidden, *given, activation.bias, routing.chosen, dactive, dhidden, dweights, dshift
-        _launch(_swiglu, routing, *tensors, **constants)
+        tensors = hidden, *given, activation.bias, routing.chosen, dactive, dhidden, dweights, dshift
+        _launch(_swiglu, routing, dtotal, *tensors, **constants)
     return dweights.sum(1), dshift
 
 
@@ -123,9 +128,9 @@ def _blocking(hidden: Tensor, scales: Tensor | None) -> dict[str, Any]:
     return {"size": size, "STAGES": min(max(16384 // size, 1), 4)}
 
 
-def _gating(activation: Activation, total: Tensor) -> dict[str, Any]:
+def _gating(activation: Activation, total: Tensor, *, backward: bool = False) -> dict[str, Any]:
     clamped = activation.kernel == "clamped_swiglu"
-    size = min(block(total.shape[1]), _BLOCK)
+    size = min(block(total.shape[1]), _BLOCK // 2 if clamped and backward else _BLOCK)  # or registers would spill
     return {"size": size, "ALPHA": activation.alpha, "LIMIT": activation.limit if clamped else None}
 
 
@@ -244,7 +249,10 @@ def _swiglu(
             gate, up = gate + gate_bias, up + up_bias
         if LIMIT is not None:  # unlike a minimum, `where` keeps a NaN
             gate_clamped, up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
-            gate, up = tl.where(gate_clamped, LIMIT, gate), 1 + tl.where(up_clamped, tl.where(up < 0, -LIMIT, LIMIT), up)
+            gate, up = (
+                tl.where(gate_clamped, LIMIT, gate),
+                1 + tl.where(up_clamped, tl.where(up < 0, -LIMIT, LIMIT), up),
+            )
         opening = tl.sigmoid(ALPHA * gate)
         if dhiddens is None:
             active = gate * opening * up * weight
