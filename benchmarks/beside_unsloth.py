@@ -28,6 +28,7 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import product
 from pathlib import Path
+from queue import Queue
 from threading import Lock
 from typing import Any
 
@@ -91,15 +92,16 @@ class Case:
     experts: tuple[str | None, ...]  # the values of `lora.experts` to time. Unsloth gets the targets of the first.
     padding_free: tuple[bool, ...] = (True, False)  # Unsloth's set-ups for equal rows; ragged rows get the first
     warm_up_rows: int = 2  # few, to leave memory for the other cases; Unsloth compiles its layers for any shape
+    fills_gpu: bool = False  # if so, it is timed after the other cases have ended
 
 
 EXPERTS = "per_expert", "shared"
 CASES = {
     "qwen3": Case("Qwen3-30B-A3B", QWEN3_30B, 12, ("moe", "moe-ragged"), ("none",)),
     "qwen3-experts": Case("Qwen3-30B-A3B", QWEN3_30B, 12, ("moe", "moe-ragged"), EXPERTS),
-    "qwen3.5": Case("Qwen3.5-35B-A3B", QWEN3_5_35B, 4, ("moe",), EXPERTS),
+    "qwen3.5": Case("Qwen3.5-35B-A3B", QWEN3_5_35B, 4, ("moe",), EXPERTS, padding_free=(False,)),
     "gpt-oss": Case("gpt-oss-20b", GPT_OSS_20B, 4, ("moe",), EXPERTS, padding_free=(False,), warm_up_rows=4),
-    "llama": Case("Llama-3.1-8B", LLAMA, 32, ("llama",), (None,)),
+    "llama": Case("Llama-3.1-8B", LLAMA, 32, ("llama",), (None,), fills_gpu=True),
 }
 DEFAULTS = "model.weights=bf16", "train.max_steps=13"
 TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<img>"}
@@ -261,7 +263,8 @@ class Comparison:
         for workload in self.case.workloads:
             yield from product([workload], self.case.padding_free[: 1 if "ragged" in workload else None])
 
-    def load(self, writing: ThreadPoolExecutor, written: dict[str, Future]) -> None:
+    def write_job(self, writing: ThreadPoolExecutor, written: dict[str, Future]) -> tuple[dict, dict]:
+        """Make the rows, and the checkpoint if no other case has. Return PEFT's and the trainer's settings."""
         for workload in self.case.workloads:
             spec = self.spec(workload, self.case.experts[0])
             adapters, optimizer, self.batches[workload] = self.ours.submit(describe_job, spec).result()
@@ -272,6 +275,9 @@ class Comparison:
                 show(case=self.name, stage="The checkpoint is written.")
 
         written.setdefault(self.case.model, writing.submit(write)).result()
+        return adapters, optimizer
+
+    def load(self, adapters: dict, optimizer: dict) -> None:
         longest = max(len(row["labels"]) for batches in self.batches.values() for rows in batches for row in rows)
         show(case=self.name, loaded=self.theirs.call("load", str(self.checkpoint), longest, adapters, optimizer))
 
@@ -330,29 +336,31 @@ class Comparison:
 
 def compare_all(comparisons: list[Comparison], patience: float) -> None:
     writing, warming, threads = ThreadPoolExecutor(1), ThreadPoolExecutor(2), ThreadPoolExecutor(len(comparisons))
-    readers, written, our_warm_ups = Counter(one.checkpoint for one in comparisons), {}, []
+    readers, written, our_warm_ups = Counter(one.checkpoint for one in comparisons), {}, Queue()
 
     def prepare(one: Comparison) -> bool:
         loaded = False
         with surviving(case=one.name, stage="loading"):
-            one.load(writing, written)
+            try:
+                settings = one.write_job(writing, written)
+            finally:
+                our_warm_ups.put(warming.submit(one.warm_up_ours))
+            one.load(*settings)
             loaded = True
         readers[one.checkpoint] -= 1
         for file in () if readers[one.checkpoint] else one.checkpoint.glob("*.safetensors"):
             file.unlink(missing_ok=True)
-        our_warm_ups.append(warming.submit(one.warm_up_ours))
         if loaded:
             one.warm_up_theirs()
         return loaded
 
     waiting = {one: threads.submit(prepare, one) for one in comparisons}
     wait(waiting.values(), patience)
-    while len(our_warm_ups) < len(comparisons):
-        time.sleep(1)
-    wait(our_warm_ups)
+    wait([our_warm_ups.get() for _ in comparisons])
     while waiting:
-        wait(waiting.values(), return_when="FIRST_COMPLETED")
-        ready = next(one for one, prepared in waiting.items() if prepared.done())
+        candidates = [one for one in waiting if not one.case.fills_gpu] or list(waiting)
+        wait([waiting[one] for one in candidates], return_when="FIRST_COMPLETED")
+        ready = next(one for one in candidates if waiting[one].done())
         loaded = waiting.pop(ready).result()
         for one in waiting:  # nothing else may run while a case is timed
             one.theirs.signal("suspend")

@@ -42,7 +42,7 @@ DIFFERENCES = [("bf16", "untuned"), ("bf16", "none"), ("fp8", "bf16"), ("nvfp4",
 DIFFERENCES += [(f"{first} merged", f"{second} merged") for first, second in DIFFERENCES[1:]]
 DIFFERENCES += [(f"{name} merged", name) for name in RUNS]
 SETTINGS = {"device": "cpu", "dtype": "float32", "lr": 5e-4, "save_every": 10, "keep_checkpoints": 1}
-NEW_TOKENS, ANSWERED_AT_ONCE, RESAMPLES = 20, 64, 10_000
+NEW_TOKENS, ANSWERED_AT_ONCE, RESAMPLES = 20, 96, 10_000
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tatqa_rows.py"))
 
 
@@ -52,7 +52,10 @@ def short_rows(file: Path, max_length: int) -> Iterator[list[Row]]:
     for entry in json.loads(file.read_bytes()):
         rows = []
         for question in (one for one in entry["questions"] if one["answer_from"] == "table"):
-            asked, answer = f"{EXAMPLE['context'](entry)}\n\n{question['question']}", EXAMPLE["answer"](question)
+            asked, answer = (
+                f"{EXAMPLE['context'](entry)}\n\n{question['question']}".strip(),
+                EXAMPLE["answer"](question),
+            )
             turns = {"system": EXAMPLE["REQUEST"], "user": asked, "assistant": answer}
             messages = [{"role": role, "content": text} for role, text in turns.items()]
             length = len(tokenizer.apply_chat_template(messages)["input_ids"])
@@ -157,11 +160,11 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--rows", type=int, default=256, help="rows to train on")
-    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--rows", type=int, default=376, help="rows to train on")
+    parser.add_argument("--steps", type=int, default=47)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--held-out", type=int, default=128, help="rows to score")
-    parser.add_argument("--max-length", type=int, default=320, help="tokens in the longest row")
+    parser.add_argument("--held-out", type=int, default=96, help="rows to score")
+    parser.add_argument("--max-length", type=int, default=288, help="tokens in the longest row")
     arguments = parser.parse_intermixed_args()
 
     out, (training, held_out) = arguments.out.absolute(), split_rows(arguments)

@@ -36,7 +36,7 @@ class Recorder(transformers.TrainerCallback):
 
 class Peer:
     def load(self, folder: str, longest: int, lora: dict, optimizer: dict) -> dict:
-        self.longest, self.optimizer = longest, optimizer
+        self.optimizer = optimizer
         model, self.tokenizer = unsloth.FastLanguageModel.from_pretrained(
             folder,
             max_seq_length=longest,
@@ -54,12 +54,13 @@ class Peer:
         """Train the initial adapters on these batches, in order."""
         for parameter, initial in self.initial.items():
             parameter.data.copy_(initial)
+        self.model._unsloth_gradient_checkpointing = recompute  # which overrides the trainer's setting
         settings = trl.SFTConfig(
             output_dir="trainer",
             per_device_train_batch_size=len(batches[0]),
             gradient_accumulation_steps=1,
             max_steps=len(batches),
-            max_length=self.longest,
+            max_length=None,
             padding_free=padding_free,
             gradient_checkpointing=recompute,
             train_sampling_strategy="sequential",
@@ -77,6 +78,8 @@ class Peer:
         )
         rows = datasets.Dataset.from_list([row for batch in batches for row in batch])
         trainer = trl.SFTTrainer(model=self.model, args=settings, train_dataset=rows, processing_class=self.tokenizer)
+        if list(trainer.train_dataset["input_ids"]) != list(rows["input_ids"]):
+            raise ValueError("The trainer has cut or reordered the rows.")
         first_batch = next(iter(trainer.get_train_dataloader()))
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
