@@ -48,14 +48,21 @@ every = [
     cases.norm(8192, 8, True),
     cases.norm(4096, 1, False),
     cases.experts(26, 22, 1024, 2688, True),
+    cases.swiglu(26, 8, 768, False),
+    cases.swiglu(26, 4, 2880, True),
+    cases.rotary(16, 256, 32, True),
+    cases.rotary(8, 64, 32, False),
+    cases.gated_norm(32, 128),
     cases.bare_steps(26, 22, 1024, 2688),
     cases.frozen("nvfp4", 7, 1024, 2688),
     many_rows.frozen("fp8", 7, 1024, 2688),
     cases.frozen("fp8", 7, 1024, 2688),
+    *[cases.frozen(weight_format, 7, 256, 384) for weight_format in ("mxfp4", "fp8 tiles", "nvfp4 tiles")],
     cases.frozen("compressed", 7, 1024, 2688),
     cases.trained("bf16", 7, 1024, 2688),
 ]
 with_fp8 = [cases.frozen(weight_format, 7, 1024, 2688, True) for weight_format in ("bf16", "fp8", "nvfp4")]
+with_fp8 += [cases.frozen("mxfp4", 7, 256, 384, True)]
 with_fp8 += [cases.fp8_steps(26, 22, 2688), cases.trained("fp8", 7, 1024, 2688)]
 
 for architecture in sys.argv[1:]:  # each in a copy of this process, since the inputs take long to make

@@ -1,5 +1,6 @@
 """Inputs for each kernel, shared by the tests on Triton's interpreter, on a GPU, and of compiling."""
 
+import math
 from functools import partial
 from unittest import mock
 
@@ -8,13 +9,20 @@ import torch
 
 from tunewright.kernels import backend, experts, fp8
 from tunewright.kernels.attention import attend
-from tunewright.kernels.elementwise import gated_silu, relu_squared, rms_norm, rms_norm_with_residual
-from tunewright.kernels.experts import activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.elementwise import (
+    gated_silu,
+    norm_then_gate,
+    relu_squared,
+    rms_norm,
+    rms_norm_with_residual,
+    rotate,
+)
+from tunewright.kernels.experts import Activation, activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.weights.matrix import FORMATS
+from tunewright.weights.matrix import FORMATS, multiply_adapted
 
 from support.oracle import assert_near
 
@@ -105,9 +113,34 @@ class Cases:
         del inputs["x"]
         return torch.no_grad()(function), inputs | {"rows": self.random(self.tokens * k, width)}
 
-    def attention(self, heads, key_heads, width, causal):
+    def swiglu(self, count, k, inner, clamped):
+        routing = self.routing(count, k)
+
+        def clamped_swiglu(hidden):
+            gate, up = hidden[:, ::2].clamp(max=1.5), hidden[:, 1::2].clamp(-1.5, 1.5)
+            return (up + 1) * gate * (1.702 * gate).sigmoid()
+
+        activation = Activation(lambda hidden: gated_silu(*hidden.chunk(2, dim=1)), "swiglu")
+        inputs = {"hidden": self.random(self.tokens * k, 2 * inner), "weights": self.random(self.tokens, k, exact=True)}
+        if clamped:
+            activation = Activation(clamped_swiglu, "clamped_swiglu", 1.702, 1.5, self.random(count, 2 * inner))
+        inputs |= {"shift": self.random(self.tokens, 2 * inner)} if clamped or inner % 3 == 0 else {}
+        return lambda hidden, weights, shift=None: activate(hidden, weights, shift, routing, activation), inputs
+
+    def rotary(self, heads, width, half, norm):
+        """The heads lie apart, as Qwen3.5's queries do."""
+        angles, weight = self.random(self.tokens, half), self.random(width) if norm else None
+        inputs = {"x": self.random(self.tokens, heads, 2 * width)}
+        return lambda x: rotate(x[..., :width], angles.cos(), angles.sin(), weight, 1e-5), inputs
+
+    def gated_norm(self, heads, width):
+        inputs = {name: self.random(self.tokens, heads, width) for name in ("x", "gate")}
+        return partial(norm_then_gate, weight=self.random(width), eps=1e-5), inputs
+
+    def attention(self, heads, key_heads, width, causal, window=None, sinks=False):
         inputs = {name: self.random(self.tokens, heads if name == "q" else key_heads, width) for name in "qkv"}
-        return lambda q, k, v: attend(q, k, v, self.sequences, causal=causal), inputs
+        inputs |= {"sinks": 2 + self.random(heads)} if sinks else {}
+        return partial(attend, sequences=self.sequences, causal=causal, window=window), inputs
 
     def router(self, width, count):
         return router_logits, {"x": self.random(self.tokens, width), "weight": self.random(count, width)}
@@ -136,13 +169,24 @@ class Cases:
     def frozen(self, weight_format, count, width, inner, fp8_matmuls=False):
         """A stack of experts or, with a count of 0, one matrix with an adapter."""
         dense = self.random(*([count] if count else []), inner, width) * width**-0.5
-        matrix = FORMATS[weight_format].of(dense.bfloat16() if weight_format == "compressed" else dense)
+        if weight_format.endswith(" tiles"):
+            matrix = self._with_grid(FORMATS[weight_format.removesuffix(" tiles")].of(dense))
+        else:
+            matrix = FORMATS[weight_format].of(dense.bfloat16() if weight_format == "compressed" else dense)
         matrix.fp8_matmuls = fp8_matmuls
         if not count:
             factors = {"a": self.random(32, width) * width**-0.5, "b": self.random(inner, 32) / 6}
-            return matrix.multiply_adapted, {"x": self.random(self.tokens, width)} | factors
+            return lambda x, a, b: multiply_adapted(x, [matrix], a, [b])[0], {
+                "x": self.random(self.tokens, width)
+            } | factors
         routing = self.routing(count, 3)
         return lambda x: matrix.multiply(x, routing.ends), {"x": self.random(3 * self.tokens, width)}
+
+    def _with_grid(self, matrix):
+        """Give FP8 a scale for each block of up to 128 x 128, or NVFP4 one for each half of its rows."""
+        (*others, scale), (*stack, height, width) = matrix.parts, matrix.shape
+        grid = (2, 1) if len(others) == 2 else [size // math.gcd(size, 128) for size in (height, width)]
+        return type(matrix)(*others, scale[..., None, None] * (0.5 + self.random(*stack, *grid, exact=True).sigmoid()))
 
     def trained(self, matmul, count, inputs, outputs):
         """A float32 master's three matmuls. Each expert's tokens and weights have a size of their own."""
@@ -256,6 +300,16 @@ TRUE_WIDTHS = [
     ("bare_steps", 128, 6, 2688, 1856),
     ("attention", 32, 2, 128, True),
     ("attention", 16, 16, 80, False),
+    ("attention", 32, 4, 128, True),
+    ("attention", 16, 2, 256, True),
+    ("attention", 64, 8, 64, True, None, True),
+    ("attention", 64, 8, 64, True, 128, True),
+    ("swiglu", 128, 8, 768, False),
+    ("swiglu", 32, 4, 2880, True),
+    ("rotary", 32, 128, 64, True),
+    ("rotary", 16, 256, 32, True),
+    ("rotary", 8, 64, 32, False),
+    ("gated_norm", 32, 128),
     ("router", 4096, 512),
     ("choice", 512, 22),
     ("relu_squared", 5376),
@@ -267,6 +321,8 @@ TRUE_WIDTHS = [
     ("frozen", "nvfp4", 16, 1024, 2688),
     ("frozen", "compressed", 16, 1024, 2688),
     *(("frozen", name, 256, 2688, 1024) for name in ("compressed", "fp8", "nvfp4")),  # few tokens for each expert
+    *(("frozen", "mxfp4", count, 2880, 2880) for count in (16, 128)),
+    *(("frozen", name, count, 2048, 1536) for name in ("fp8 tiles", "nvfp4 tiles") for count in (16, 256)),
     ("two_micro_batches", "bf16", 0, 2688, 10304),
     ("two_micro_batches", "bf16", 16, 1024, 2688),
     ("two_micro_batches", "bf16", 16, 1856, 2688),
@@ -278,5 +334,7 @@ FP8_TRUE_WIDTHS = [
     ("frozen", "bf16", 16, 2688, 1856, True),
     ("frozen", "fp8", 16, 1856, 2688, True),
     ("frozen", "nvfp4", 16, 1024, 2688, True),
+    ("frozen", "mxfp4", 16, 2880, 2880, True),
+    *(("frozen", name, 16, 2048, 1536, True) for name in ("fp8 tiles", "nvfp4 tiles")),
     ("fp8_steps", 512, 22, 2688),
 ]
