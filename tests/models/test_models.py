@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -204,13 +205,20 @@ def test_rows_with_one_and_nine_targets_are_divided_by_ten_once(checkpoint):
 def test_recomputation_keeps_the_gradients_and_saves_memory(checkpoint, rows, name, mode):
     model, (examples, pack) = tiny.load(checkpoint(name)).train(), rows(name)
     adapters, kept, gradients = tiny.adapt(model, *(EVERYTHING if name == "vision" else ())), {}, {}
+
+    def count(sizes, saved):
+        if torch._C._current_graph_task_id() < 0:  # what is saved within the backward pass is not kept
+            sizes.append(saved.numel())
+        return saved
+
     for model.recompute in ("none", mode):
         sizes = kept[model.recompute] = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x, s=sizes: s.append(x.numel()) or x, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(partial(count, sizes), lambda x: x):
             run_batch(model, [pack(examples[:4])], 0.3 * model.has_mtp, 2)
         gradients[model.recompute] = tiny.gradients(adapters)
     assert_near(gradients[mode], gradients["none"], 1e-6)
-    assert sum(kept[mode]) < sum(kept["none"]) / 2
+    share = 2 / 3 if (name, mode) == ("llama", "selective") else 1 / 2  # which recomputes only its MLPs
+    assert sum(kept[mode]) < share * sum(kept["none"])
 
 
 @on_both_paths

@@ -425,7 +425,7 @@ def test_disk_counts_the_checkpoints_that_are_kept(tmp_path):
 
 def test_qwen3s_experts_count_on_one_h200():
     answer = plan(real(QWEN), "1xH200")
-    assert (answer.fits, answer.recompute) == (True, "selective") and answer.peak_gib <= answer.usable_gib
+    assert answer.fits and answer.memory_gib["weights"] > 56 and answer.peak_gib <= answer.usable_gib
 
 
 @pytest.mark.parametrize("seed", range(4))

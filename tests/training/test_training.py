@@ -85,7 +85,6 @@ def test_the_order_of_rows_is_fixed_for_good():
         ("dense", "lora.experts=per_expert", "no routed experts"),
         ("moe", "lora.tower=true", "no vision encoder"),
         ("vision", "lora.projector=true", "the data has none"),
-        ("mixtral", "model.weights=nvfp4", "cannot be quantized"),
         ("moe", "train.mtp_weight=0.3", "no MTP block"),
         ("gemma2", "train.matmul=fp8", "not this family"),
     ],

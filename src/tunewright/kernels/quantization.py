@@ -54,7 +54,7 @@ def quantize_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def dequantize_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if is_fast(values):
         return fast.quantization.dequantize_fp8(values, scale, dtype)
-    return _times_scale(values.float(), scale).to(dtype)
+    return _times_scale(_from_e4m3(values), scale).to(dtype)
 
 
 def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,7 +72,7 @@ def quantize_nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def dequantize_nvfp4(codes: Tensor, block_scales: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if is_fast(codes):
         return fast.quantization.dequantize_fp4(codes, block_scales, scale, dtype)
-    return _from_codes(codes, _times_scale(block_scales.float(), scale)).to(dtype)
+    return _from_codes(codes, _times_scale(_from_e4m3(block_scales), scale)).to(dtype)
 
 
 def quantize_mxfp4(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,9 +99,10 @@ def dequantize(values: Tensor, block_scales: Tensor | None, scale: Tensor | None
 
 
 def _times_scale(x: Tensor, scale: Tensor) -> Tensor:
+    """Multiply x by its scale or its grid of scales, in place."""
     grid = scale if scale.dim() == x.dim() else scale[..., None, None]
     tiles = x.unflatten(-1, (grid.shape[-1], -1)).unflatten(-3, (grid.shape[-2], -1))
-    return (tiles * grid[..., :, None, :, None]).reshape(x.shape)
+    return tiles.mul_(grid[..., :, None, :, None]).reshape(x.shape)
 
 
 def _to_codes(blocks: Tensor, steps: Tensor) -> Tensor:
@@ -117,8 +118,22 @@ def _to_codes(blocks: Tensor, steps: Tensor) -> Tensor:
 
 def _from_codes(codes: Tensor, steps: Tensor) -> Tensor:
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
-    values = table[torch.stack([codes & 15, codes >> 4], dim=-1).int()].view(*steps.shape, -1)
-    return (values * steps[..., None]).flatten(-2)
+    pairs = torch.cartesian_prod(table, table).flip(1)  # the two values in each of the 256 bytes
+    return _look_up(pairs, codes).view(*steps.shape, -1).mul_(steps[..., None]).flatten(-2)
+
+
+def _from_e4m3(values: Tensor) -> Tensor:
+    every = torch.arange(256, device=values.device).to(torch.uint8).view(torch.float8_e4m3fn)
+    return _look_up(every.float()[:, None], values.view(torch.uint8)).view(values.shape)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Decode bytes, in one dimension, with a table that has one or two float32 values for each.
+
+    On a CPU that is several times quicker than arithmetic, or than converting from FP8.
+    """
+    rows = table.view(torch.int64 if table.shape[1] == 2 else torch.int32).flatten()
+    return rows.index_select(0, indices.flatten().int()).view(torch.float32)
 
 
 def as_fp8_operand(values: Tensor, block_scales: Tensor | None, scale: Tensor, transposed: bool) -> Fp8Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -234,14 +235,14 @@ class Model(nn.Module, ABC):
 
     def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
         """Given readers of some weights, by their names, return readers of the checkpoint's tensors that hold them."""
-        stacks = {weight.name: weight for weight in self.weight_specs() if weight.stacked}
-        readers: dict[str, Callable[[], Tensor]] = {}
+        tensors, readers = self.source.dequantized_tensors(), dict[str, Callable[[], Tensor]]()
         for name, read in changed.items():
-            if not (stack := stacks.get(name)):
-                readers[name] = partial(read, None)
-                continue
-            for expert, stored in enumerate(stack.names):
-                readers[stored] = partial(read, (slice(expert, expert + 1), *map(partial(slice, 0), stack.info.shape)))
+            each = (f"{loading.expert_name(name.removesuffix('.weight'), expert)}.weight" for expert in count())
+            experts = list(takewhile(tensors.__contains__, each))  # if this is a stack, whose experts are stored apart
+            for expert, stored in enumerate(experts):
+                rows, columns = tensors[stored].shape
+                readers[stored] = partial(read, (slice(expert, expert + 1), slice(0, rows), slice(0, columns)))
+            readers |= {} if experts else {name: partial(read, None)}
         return readers
 
     def converted_name(self, target: LoraTarget) -> str | None:

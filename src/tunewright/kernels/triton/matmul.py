@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from triton.language import tensor
 
 from tunewright.kernels.matmul import accumulate_gradient
@@ -24,6 +25,7 @@ _GRADIENT_SIDE, _GRADIENT_ROWS = 128, 64  # a weight gradient's tile, and the to
 _FP8_SIDE = 128  # of a tile
 _LONG_SUM = 2048  # tokens of an expert, beyond which the tensor cores' accumulator drops too many bits
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+_LISTED = WeakTensorKeyDictionary()  # the tiles of each `ends`, which all of a layer's matmuls share
 _FLOAT32_MAX = tl.constexpr(FLOAT32_MAX)
 
 
@@ -80,9 +82,11 @@ def _launch_persistent(kernel: Any, routed: Tensor, matrices: Tensor, ends: Tens
 
 def _expert_tiles(ends: Tensor, tokens: int, height: int) -> tuple[Tensor, Tensor]:
     """List the tiles in a buffer of the largest possible size, and return it with their count, on the device."""
-    tiles, count = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
-    _list_tiles[(len(ends),)](ends, tiles, count, height, block(len(ends)))
-    return tiles, count
+    listed = _LISTED.setdefault(ends, {})
+    if height not in listed:
+        listed[height] = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
+        _list_tiles[(len(ends),)](ends, *listed[height], height, block(len(ends)))
+    return listed[height]
 
 
 @cache
