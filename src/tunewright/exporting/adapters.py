@@ -1,6 +1,7 @@
-"""Writing adapters for PEFT and for vLLM. Both use PEFT's two files, but they name and lay out experts differently."""
+"""Writing adapters for PEFT and for vLLM. Both use PEFT's two files, but most families' experts differ between them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import Spec
+from tunewright.errors import SpecError
+from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors
 from tunewright.models.registry import find_family
 from tunewright.training.warm_start import UNAPPLIED
@@ -20,6 +23,27 @@ ADAPTER = "adapter_model.safetensors"
 
 _PARTS = {"mtp": "the MTP block", "tower": "the vision encoder", "projector": "the projector"}
 _MAMBA_FAMILIES = ("nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba")  # as PEFT lists them
+
+# How vLLM reads the adapters of routed experts in the families that transformers runs. It ignores some wrong names
+# with no error, so a family is listed only if `make test-vllm` covers it.
+VLLM_STACKED = ("gemma4_text", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")  # in PEFT's own layout
+VLLM_AS_STORED = ("lfm2_moe", "minimax_m2", "mixtral")  # each expert's matrices, by their names in the checkpoint
+VLLM_SPLIT = (  # each expert's gate_proj, up_proj and down_proj, whatever the checkpoint calls them
+    "deepseek_v2",
+    "deepseek_v3",
+    "ernie4_5_moe",
+    "glm4_moe",
+    "granitemoe",
+    "granitemoeshared",
+    "olmoe",
+    "qwen2_moe",
+    "qwen3_5_moe_text",
+    "qwen3_moe",
+    "qwen3_next",
+)
+_SPLIT_NAMES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_OTHER_NAMES = {("w1", "w3"): ("w2",), ("gate_proj", "up_proj"): ("down_proj",)}
+_OTHER_NAMES |= {down: up for up, down in _OTHER_NAMES.items()}
 
 # A module's name, then A and B. Both are views, so an adapter that 512 experts share is not copied until it is written.
 _Entry = tuple[str, Tensor, Tensor]
@@ -35,7 +59,7 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
     task = None if "vision_config" in config else "CAUSAL_LM"  # PEFT has no task for image-and-text models
     if parameters:  # PEFT refuses dropout on a stack of experts
         spec = spec.updated("lora.dropout=0")
-    entries = _peft_entries(applied, parameters)
+    entries = _peft_entries(applied)
     _write(folder, entries, spec, task_type=task, target_modules=to_adapt or [], target_parameters=parameters or None)
     notes = _save_unapplied(folder, factors, applied, "transformers")
     if peft_refuses(factors, config):
@@ -43,12 +67,19 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
     return notes
 
 
-def write_vllm(folder: Path, factors: Factors, spec: Spec) -> list[str]:
+def write_vllm(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any]) -> list[str]:
     """Write an adapter in vLLM's layout, and return notes for the user."""
-    applied = applied_by("vllm", factors)
-    written = _with_both_projections(applied)
-    names = sorted({target.name.rpartition(".")[2] for target in written})
-    _write(folder, by_stored_name(written), spec, task_type="CAUSAL_LM", target_modules=names)
+    applied, family = applied_by("vllm", factors), config.get("model_type", "")
+    if not vllm_takes_experts(applied, config):
+        raise SpecError(
+            f"vLLM is not known to apply adapters to the experts of this {family} checkpoint. "
+            "Export --to merged, or train with lora.experts=none."
+        )
+    written = _with_both_projections({_as_in_vllm(target, family): pair for target, pair in applied.items()})
+    stacks = {target: pair for target, pair in written.items() if target.stacked}
+    entries = [*by_stored_name(written), *_peft_entries(stacks)]
+    names = sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name, _, _ in entries})
+    _write(folder, entries, spec, task_type="CAUSAL_LM", target_modules=names)
     return _save_unapplied(folder, factors, applied, "vLLM")
 
 
@@ -66,48 +97,85 @@ def peft_refuses(factors: Factors, config: dict[str, Any]) -> bool:
     return config.get("model_type") in _MAMBA_FAMILIES and any(module.endswith(".out_proj") for module in modules)
 
 
+def vllm_takes_experts(factors: Factors, config: dict[str, Any]) -> bool:
+    """Return whether vLLM applies these adapters' experts, if there are any, in some layout."""
+    family = config.get("model_type")
+    return all(
+        family in (*VLLM_STACKED, *VLLM_SPLIT) or (family in VLLM_AS_STORED and not target.stacked)
+        for target in factors
+        if target.is_transformers_stack
+    )
+
+
 def vllm_reads_peft(factors: Factors, config: dict[str, Any]) -> bool:
-    """Return whether vLLM can use PEFT's layout. It refuses stacked experts, and silently ignores unknown names."""
-    applied = [target for target in factors if target.modules]
-    same_names = all(target.modules == (target.name,) for target in applied)
-    knows_names = same_names or config.get("model_type") == "nemotron_h"  # for it, vLLM knows transformers' names too
-    return knows_names and all(target.part == "language" and not target.experts for target in applied)
+    """Return whether vLLM can use PEFT's layout. It refuses most stacks of experts, and ignores unknown names."""
+    family, applied = config.get("model_type"), [target for target in factors if target.modules]
+    same_names = all(target.experts or target.modules == (target.name,) for target in applied)
+    knows_names = same_names or family == "nemotron_h"  # for it, vLLM knows transformers' names too
+    projections = Counter(target.modules[0].rpartition(".")[0] for target in applied if target.experts)
+    reads_stacks = all(family in VLLM_STACKED and count == 2 for count in projections.values())
+    return knows_names and reads_stacks and all(target.part == "language" for target in applied)
+
+
+def _as_in_vllm(target: LoraTarget, family: str) -> LoraTarget:
+    """Describe a stack of experts as if the checkpoint held it in the way that vLLM reads its adapter."""
+    if not target.is_transformers_stack or family in VLLM_AS_STORED:
+        return target
+    (name,), stacked = target.modules, family in VLLM_STACKED
+    leaves = () if stacked else _SPLIT_NAMES[name.rpartition(".")[2]]
+    return replace(target, name=name, stacked=stacked, stored_as=leaves)
 
 
 def _with_both_projections(factors: Factors) -> Factors:
     """Add zero factors for an expert projection that has no adapter, since vLLM needs both of an expert's two."""
-    zeros = {}
-    for target, pair in factors.items():
-        stack, _, projection = target.name.rpartition(".")
-        name = f"{stack}.down_proj" if projection == "up_proj" else f"{stack}.up_proj"
-        if target.experts and all(other.name != name for other in factors):
-            experts, outputs, inputs = target.shape
-            rank = pair[0].shape[-2]
-            other = replace(target, name=name, shape=(experts, inputs, outputs))
-            zeros[other] = torch.zeros(rank, outputs), torch.zeros(inputs, rank)
+    zeros, names = {}, {target.name for target in factors}
+    for target, (a, _) in factors.items():
+        if target.experts and (other := _other_projection(target)).name not in names:
+            (_, outputs, inputs), rank = other.shape, a.shape[-2]
+            zeros[other] = torch.zeros(rank, inputs), torch.zeros(outputs, rank)
     return factors | zeros
 
 
-def _peft_entries(factors: Factors, parameters: list[str]) -> Iterator[_Entry]:
+def _other_projection(target: LoraTarget) -> LoraTarget:
+    """Return the same experts' down projection for their up projection, and the reverse."""
+    experts, outputs, inputs = target.shape
+    # Each family of transformers that vLLM takes has a gate, and Nemotron-H has none.
+    up, halves = ("gate_up_proj", 2) if target.is_transformers_stack else ("up_proj", 1)
+    if target.name.endswith(".down_proj"):
+        leaf, shape = up, (experts, halves * inputs, outputs)
+    else:
+        leaf, shape = "down_proj", (experts, inputs, outputs // halves)
+    name, *modules = (f"{one.rpartition('.')[0]}.{leaf}" for one in (target.name, *target.modules))
+    return replace(
+        target, name=name, modules=tuple(modules), shape=shape, stored_as=_OTHER_NAMES.get(target.stored_as, ())
+    )
+
+
+def _peft_entries(factors: Factors) -> Iterator[_Entry]:
+    """Yield the factors by PEFT's names. It lays a stack's out alike whether or not the experts are transposed."""
+    parameters = {target.modules[0] for target in factors if target.experts}
     for target, (a, b) in factors.items():
         if not target.experts:
             for module, rows in zip(target.modules, b.chunk(len(target.modules)), strict=True):
                 yield module, a, rows
             continue
         module, _, projection = target.modules[0].rpartition(".")
-        if projection == "up_proj" and f"{module}.down_proj" in parameters:
+        if projection != "down_proj" and f"{module}.down_proj" in parameters:
             module += ".base_layer"  # PEFT wraps the experts once per projection, so the up adapter is nested
         yield module, a.expand(target.experts, -1, -1), b.expand(target.experts, -1, -1).permute(1, 2, 0)
 
 
 def by_stored_name(factors: Factors) -> Iterator[_Entry]:
-    """Yield the factors of each matrix under the checkpoint's name for it, with every expert on its own."""
+    """Yield A and its rows of B for each matrix of the checkpoint, by name. A `stacked` target has no such matrices."""
     for target, (a, b) in factors.items():
         if not target.experts:
             yield target.name, a, b
-        for expert in range(target.experts):
-            own = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
-            yield expert_name(target.name, expert), *own
+        parent, _, leaf = target.name.rpartition(".")
+        leaves = target.stored_as or (leaf,)
+        for expert in range(0 if target.stacked else target.experts):
+            own_a, own_b = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
+            for stored, rows in zip(leaves, own_b.chunk(len(leaves)), strict=True):
+                yield expert_name(f"{parent}.{stored}", expert), own_a, rows
 
 
 def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **options: Any) -> None:

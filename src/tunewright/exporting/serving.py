@@ -20,7 +20,7 @@ from tunewright.config.hub import WEIGHT_FILES, read_json
 from tunewright.config.spec import Spec
 from tunewright.data.chat_template import PROBE_TOOLS, USE_PROMPT_TEMPLATE, probe_calls
 from tunewright.data.encoder import Encoder
-from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft
+from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft, vllm_takes_experts
 from tunewright.models.lora import Factors
 from tunewright.models.registry import find_family
 from tunewright.plan.gpus import find_gpu
@@ -150,6 +150,8 @@ def _obstacle(export: ExportDraft) -> str | None:
         return "The base's weights were drawn at random and are in no file. To use this run, export --to merged."
     if export.spec.lora.rank > VLLM_RANKS[-1]:
         return f"vLLM takes no rank above {VLLM_RANKS[-1]}. To serve this run, export --to merged."
+    if not vllm_takes_experts(export.factors, export.config):
+        return "vLLM is not known to apply adapters to this family's experts. To serve this run, export --to merged."
     if export.to == "peft" and not vllm_reads_peft(export.factors, export.config):
         return "vLLM cannot read PEFT's layout of these adapters. To serve them, export --to vllm or merged."
     return None

@@ -55,6 +55,11 @@ class LoraTarget:
     def experts(self) -> int:
         return self.shape[0] if len(self.shape) == 3 else 0
 
+    @property
+    def is_transformers_stack(self) -> bool:
+        """Whether it is a stack of experts in a family that transformers runs."""
+        return self.stacked or bool(self.stored_as)
+
 
 @dataclass(frozen=True)
 class ModelOutput:

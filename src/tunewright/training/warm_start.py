@@ -2,9 +2,12 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +26,9 @@ from tunewright.weights.loading import expert_name
 
 UNAPPLIED = "unapplied_adapters.safetensors"
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+_EXPERT_MATRIX = re.compile(r"(.*\.experts\.\d+)\.(\w+)")
+_UP_BESIDE = {"gate_proj": "up_proj", "w1": "w3"}  # an expert's gate projection, and its up projection
+_FUSED_PATTERN = r".*\.gate_up_proj"  # PEFT doubles its rank and alpha when the targets name both gate_proj and up_proj
 _log = logging.getLogger("tunewright")
 
 Pair = tuple[Tensor, Tensor]
@@ -35,7 +41,9 @@ class InitialAdapters:
     path: Path
     factors: dict[str, Pair]  # by whatever name their files use
     scale: float
-    run: Run | None  # if they are a run's
+    rank: int  # the largest
+    stated_rank: int  # half of `rank` if experts' gate and up projections each have an adapter of this rank
+    run: Run | None = None  # if they are a run's
 
 
 def read_initial_adapters(spec: Spec) -> InitialAdapters:
@@ -55,14 +63,15 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
             _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
         factors = {target.name: pair for target, pair in read_factors(folder).items()}
         earlier = stored_spec(run).lora
-        rank, scale = earlier.rank, earlier.scale
+        initial = InitialAdapters(path, factors, earlier.scale, earlier.rank, earlier.rank, run)
     elif (path / "adapter_config.json").exists():
-        factors, rank, scale = _read_peft(path)
+        initial = _read_peft(path)
     else:
         raise SpecError(f"lora.init: {path} is neither a run, one of its checkpoints, nor a PEFT adapter's folder.")
-    if rank != lora.rank:
-        raise SpecError(f"lora.init: the adapters in {path} have rank {rank}. Set lora.rank={rank}.")
-    return InitialAdapters(path, factors, scale, run if run.exists() else None)
+    if (rank := initial.rank) != lora.rank:
+        where = " on the experts' gate and up projections together" * (rank != initial.stated_rank)
+        raise SpecError(f"lora.init: the adapters in {path} have rank {rank}{where}. Set lora.rank={rank}.")
+    return initial
 
 
 def _prompt_settings(spec: Spec) -> tuple[object, ...]:
@@ -74,8 +83,9 @@ def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: Lora
     """Copy the adapters into the model, and return how many were filled. One with no place in it is an error."""
     left, filled = dict(initial.factors), 0
     for target in parallel.trainable.targets:
-        if pair := _take(target, left, settings.rank):
-            pair = pair[0], pair[1] * (initial.scale / settings.scale)  # the same update under another alpha
+        if pair := _take(target, left, initial):
+            a, b = _widened(pair, initial)
+            pair = a, b * (initial.scale / settings.scale)  # the same update under another alpha
             for name, factor, shape in zip(factor_names(target), pair, factor_shapes(target, settings), strict=True):
                 whole = _fitted(factor, shape, target).expand(shape)
                 if param := parallel.parameters.get(name):
@@ -92,10 +102,11 @@ def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: Lora
 
 def read_adapter(path: Path, targets: Iterable[LoraTarget]) -> tuple[Factors, float]:
     """Read a PEFT or vLLM folder's factors and scale for generation, which has no use for the MTP block's."""
-    left, rank, scale = _read_peft(path)
-    factors = {}
+    stored = _read_peft(path)
+    left, rank, factors = dict(stored.factors), stored.rank, {}
     for target in targets:
-        if pair := _take(target, left, rank):
+        if pair := _take(target, left, stored):
+            pair = _widened(pair, stored)
             shared = all(factor.dim() == 2 or (factor == factor[0]).all() for factor in pair)
             shapes = factor_shapes(target, LoraSpec(rank=rank, experts="shared" if shared else "per_expert"))
             a, b = (_fitted(factor, shape, target) for factor, shape in zip(pair, shapes, strict=True))
@@ -104,15 +115,16 @@ def read_adapter(path: Path, targets: Iterable[LoraTarget]) -> tuple[Factors, fl
         raise SpecError(f"{len(strays)} adapters in {path} have no place in its base model, such as {min(strays)}.")
     if not factors:
         raise SpecError(f"{path} holds no adapter.")
-    return factors, scale
+    return factors, stored.scale
 
 
-def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
+def _read_peft(path: Path) -> InitialAdapters:
     config = read_json(path / "adapter_config.json")
     has_sizes = all(isinstance(config.get(key), int | float) for key in ("r", "lora_alpha"))
     if config.get("peft_type") != "LORA" or not has_sizes:
         raise SpecError(f"lora.init: {path} is not a LoRA adapter with `r` and `lora_alpha`.")
-    if unsupported := [key for key in _UNSUPPORTED if config.get(key)]:
+    doubled = ("rank_pattern", "alpha_pattern") if _doubles_fused_rank(config) else ()
+    if unsupported := [key for key in _UNSUPPORTED if config.get(key) and key not in doubled]:
         raise SpecError(f"lora.init: the adapter in {path} uses {unsupported[0]}, which is not supported.")
     method = str(config.get("init_lora_weights"))
     if method.startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra")):
@@ -124,25 +136,58 @@ def _read_peft(path: Path) -> tuple[dict[str, Pair], int, float]:
     factors = {module: (named.pop(f"{module}.lora_A"), named.pop(f"{module}.lora_B")) for module in modules}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):
         raise SpecError(f"lora.init: the adapter in {path} is damaged: it holds values that are not finite.")
-    factors = {module: (a, b) for module, (a, b) in factors.items() if a.any() or b.any()}  # zeros only fill a place
     if named:
         raise SpecError(f"lora.init: {path} holds {min(named)}, which is not half of a LoRA pair.")
     if (rank := int(config["r"])) < 1:
         raise SpecError(f"lora.init: the adapter in {path} has rank {rank}.")
-    return factors, rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    fused = _with_fused_experts(factors, path).items()
+    factors = {module: (a, b) for module, (a, b) in fused if a.any() or b.any()}  # zeros only fill a place
+    two_as = any(module.endswith(".gate_up_proj") and len(a) == 2 * rank for module, (a, _) in factors.items())
+    scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return InitialAdapters(path, factors, scale, 2 * rank if doubled or two_as else rank, rank)
 
 
-def _take(target: LoraTarget, left: dict[str, Pair], rank: int) -> Pair | None:
+def _doubles_fused_rank(config: dict[str, Any]) -> bool:
+    """Return whether the only patterns are PEFT's own for fused experts, which leave the scale as it is."""
+    patterns = config.get("rank_pattern"), config.get("alpha_pattern")
+    doubled = {_FUSED_PATTERN: 2 * config["r"]}, {_FUSED_PATTERN: 2 * config["lora_alpha"]}
+    return patterns == doubled and not config.get("use_rslora")
+
+
+def _with_fused_experts(factors: dict[str, Pair], path: Path) -> dict[str, Pair]:
+    """Name each expert's adapters as transformers names its matrices, with one for the gate and up projections.
+
+    If those two have different A's, that one has twice the rank, and its B is block-diagonal.
+    """
+    fused = dict(factors)
+    for found in filter(None, map(_EXPERT_MATRIX.fullmatch, factors)):
+        expert, leaf = found.groups()
+        if leaf == "w2":
+            fused[f"{expert}.down_proj"] = fused.pop(found[0])
+        elif (up := f"{expert}.{_UP_BESIDE.get(leaf)}") in factors:
+            (gate_a, gate_b), (up_a, up_b) = fused.pop(found[0]), fused.pop(up)
+            if (gate_a.shape, gate_b.shape) != (up_a.shape, up_b.shape):
+                raise SpecError(f"lora.init: the adapter in {path} is damaged: {found[0]} and {up} differ in shape.")
+            if torch.equal(gate_a, up_a):
+                fused[f"{expert}.gate_up_proj"] = gate_a, torch.cat([gate_b, up_b])
+            else:
+                fused[f"{expert}.gate_up_proj"] = torch.cat([gate_a, up_a]), torch.block_diag(gate_b, up_b)
+    return fused
+
+
+def _take(target: LoraTarget, left: dict[str, Pair], stored: InitialAdapters) -> Pair | None:
     """Remove this target's factors from `left`, whichever of the four ways they are stored."""
     if target.name in left:
         return left.pop(target.name)
-    each = [expert_name(target.name, expert) for expert in range(target.experts)]
-    if each and all(name in left for name in each):
-        a, b = map(torch.stack, zip(*map(left.pop, each), strict=True))
-        return a, b
+    # Of the families with transposed experts, gpt-oss interleaves the rows of its gate and up projections.
+    for stack in (target.name, *target.modules) if target.experts and not target.transposed else ():
+        each = [expert_name(stack, expert) for expert in range(target.experts)]
+        if all(name in left for name in each):
+            a, b = map(torch.stack, zip(*(_widened(left.pop(name), stored) for name in each), strict=True))
+            return a, b
     if target.experts and target.modules:  # PEFT's stacks, told apart by their shapes, the inner one first
         owner, (experts, outputs, inputs) = target.modules[0].rpartition(".")[0], target.shape
-        for name in (f"{owner}.base_layer", owner):
+        for name, rank in product((f"{owner}.base_layer", owner), (stored.stated_rank, stored.rank)):
             if name in left and [x.shape for x in left[name]] == [(experts * rank, inputs), (outputs, rank * experts)]:
                 a, b = left.pop(name)
                 return a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)
@@ -152,6 +197,14 @@ def _take(target: LoraTarget, left: dict[str, Pair], rank: int) -> Pair | None:
             raise SpecError(f"lora.init: {target.name} takes one A, but the adapter has one for each of q, k and v.")
         return as_[0], torch.cat(bs)
     return None
+
+
+def _widened(pair: Pair, stored: InitialAdapters) -> Pair:
+    """Give an adapter the largest rank and the same update. Its A is repeated, since zeros in both would not learn."""
+    a, b = pair
+    if stored.rank == stored.stated_rank or a.shape[-2] != stored.stated_rank:
+        return pair
+    return torch.cat([a, a], dim=-2), torch.cat([b, torch.zeros_like(b)], dim=-1)
 
 
 def _fitted(factor: Tensor, shape: tuple[int, ...], target: LoraTarget) -> Tensor:
