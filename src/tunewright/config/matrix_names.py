@@ -19,10 +19,16 @@ _IN_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.+)")
 
 def matches(name: str, target: str) -> bool:
     """Whether a LoRA target matches the last parts of a matrix's name."""
-    names = (megatron_name(name),) if target.startswith(MEGATRON) else (name, megatron_name(name))
+    names = [megatron_name(name)] + ([] if target.startswith(MEGATRON) else [name, *_fused_halves(name)])
     if "*" not in (target := target.removeprefix(MEGATRON)):
         return any(f".{one}".endswith(f".{target}") for one in names)
     return any(fnmatchcase(f".model.{one}", f"*.{target}") for one in names)
+
+
+def _fused_halves(name: str) -> list[str]:
+    """Return the names of routed experts' gate and up projections, if this is the stack that holds them both."""
+    is_fused = f".{name}".endswith(".experts.gate_up_proj")
+    return [name.removesuffix("gate_up_proj") + half for half in ("gate_proj", "up_proj") if is_fused]
 
 
 def as_megatron_means(targets: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -115,11 +115,11 @@ def check_shape(spec: Spec, shape: ModelShape, gpu: Gpu) -> None:
 
 def _check_lora_targets(spec: Spec, shape: ModelShape) -> None:
     matrices = [matrix for block in shape.blocks if block.role == "layer" for matrix in block.matrices]
-    names = {matrix.name.rpartition(".")[2] for matrix in matrices if matrix.adapter != "never"}
+    names = {matrix.name for matrix in matrices if matrix.adapter != "never"}
     for target in spec.lora.targets or ():
         leaf = MEGATRON * target.startswith(MEGATRON) + target.removeprefix(MEGATRON).rpartition(".")[2]
         if not any(matches(f"layers.0.{name}", leaf) for name in names):
-            valid = ", ".join(sorted(names))
+            valid = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise SpecError(f"lora.targets: {target!r} matches nothing that the planner sees here: {valid}.")
     experts = any(matrix.experts and matrix.adapted for matrix in matrices)
     check_reach(spec.lora, {block.role for block in shape.first}, experts=experts)
