@@ -110,6 +110,7 @@ def plan(
         "Peak": f"{answer.peak_gib:,} GiB of {answer.usable_gib:g} ({trust('peak_gib')}): {parts(answer.memory_gib)}",
         "Skew": answer.skew_margin_gib and f"{answer.skew_margin_gib:g} GiB more, for uneven routing (not calibrated)",
         "Disk": f"{answer.disk_gb:,} GB: {parts(answer.disk_parts_gb)}",
+        "Adapter": answer.adapter_gb and f"{answer.adapter_gb:,} GB, when exported for PEFT",
         "Time": answer.fits
         and f"{answer.hours:,} hours ({trust('hours')}): {answer.steps:,} steps at {answer.tokens_per_s:,} tokens/s",
     }

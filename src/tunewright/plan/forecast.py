@@ -59,6 +59,7 @@ class Forecast:
     usable_gib: float
     disk_gb: float
     disk_parts_gb: dict[str, float]
+    adapter_gb: float | None
     hours: float
     steps: int
     tokens_per_s: float
@@ -108,6 +109,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         usable_gib=_rounded(job.usable_bytes / GIB),
         disk_gb=_rounded(sum(disk.values()) / 1e9),
         disk_parts_gb={part: _rounded(size / 1e9) for part, size in disk.items()},
+        adapter_gb=_rounded(_adapter_bytes(job) / 1e9) if spec.method == "lora" else None,
         hours=_rounded(job.batches.steps * option.seconds / 3600),
         steps=job.batches.steps,
         tokens_per_s=round(job.batches.step_tokens / option.seconds),
@@ -206,6 +208,11 @@ def _disk_bytes(job: JobProfile) -> dict[str, float]:
         "checkpoints": saves * _CHECKPOINT_BYTES * shape.trained_values(spec),
         "merged": 2 * shape.values,
     }
+
+
+def _adapter_bytes(job: JobProfile) -> int:
+    """Return the size of an export for PEFT, which repeats a shared adapter for each expert."""
+    return job.itemsize * job.shape.trained_values(job.spec.updated("lora.experts=per_expert"))
 
 
 def _rounded(number: float) -> float:
