@@ -30,6 +30,7 @@ TRACKING = "tracking"
 STYLES = "styles"  # in INPUTS: how the rows' answers are asked for. Runs from release 0.1.0 lack it
 IDENTITY = "run"  # in INPUTS and STATE: a digest of the inputs with which the run began
 SETTINGS = "settings"  # in INPUTS: those that decide the result
+FROM_SHARED = "from_shared_experts"  # in INPUTS: the run said lora.experts=shared, adapted none, and now says none
 _CHECKSUM = "checksum"  # the key in a JSON object that holds a digest of the rest
 _LOCK = ".lock"
 _DIGITS = 4  # of a loss in a verdict; a smaller change counts as none
@@ -155,14 +156,24 @@ def read_inputs(run: Run) -> dict[str, Any]:
 def stored_spec(run: Run) -> Spec:
     """Return the run's settings. Refuse them if any that decides the result was changed after training."""
     spec = run.spec
+    inputs = read_inputs(run)
+    if inputs.get(FROM_SHARED) and spec.lora.experts == "shared":  # a resume was killed between writing the two files
+        spec = spec.updated("lora.experts=none")
     now = settings(spec, "json")
-    for key, then in read_inputs(run).get(SETTINGS, {}).items():
+    for key, then in inputs.get(SETTINGS, {}).items():
         if now.get(key, then) != then:
             raise RunError(
                 f"{run.path / SPEC} is damaged or was edited: the run was trained with {key}={then}, "
                 f"not {now[key]}. Restore that value."
             )
     return spec
+
+
+def lacks_expert_adapters(run: Run) -> bool:
+    """Return whether the run has a checkpoint of adapters, and none of them is for routed experts."""
+    folder = checkpoint_folder(run, run.last_step)
+    targets = read_state(folder)["sites"] if folder.exists() else []
+    return bool(targets) and all(len(target["shape"]) == 2 for target in targets)
 
 
 def read_exports(run: Run) -> list[dict[str, Any]]:
@@ -287,8 +298,10 @@ class RunWriter:
         for leftover in path.glob(f".*{atomic.PARTIAL}"):
             atomic.remove(leftover)
         kept = [event for event in self.run.events() if step and event.get("step", 0) <= step]
-        made = read_inputs(self.run).get(IDENTITY) if step and (path / INPUTS).exists() else None
-        inputs = inputs | {IDENTITY: made or digest_of(inputs)}
+        earlier = read_inputs(self.run) if step and (path / INPUTS).exists() else {}
+        inputs = inputs | {IDENTITY: earlier.get(IDENTITY) or digest_of(inputs)}
+        if earlier and spec.lora.experts == "none" and (FROM_SHARED in earlier or self.run.spec.lora.experts != "none"):
+            inputs[FROM_SHARED] = True
         atomic.write_text(path / INPUTS, dumps_with_checksum(inputs, indent=2))
         atomic.write_text(path / SPEC, spec.to_yaml())
         atomic.write_text(path / EVENTS, "".join(json.dumps(event) + "\n" for event in kept))

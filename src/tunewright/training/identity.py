@@ -13,7 +13,15 @@ from tunewright.data.dataset import may_be_chosen
 from tunewright.data.encoder import Encoder
 from tunewright.errors import Conflict
 from tunewright.models.base import Model
-from tunewright.runs.folder import SETTINGS, Run, digest_of, read_inputs, stored_spec
+from tunewright.runs.folder import (
+    FROM_SHARED,
+    SETTINGS,
+    Run,
+    digest_of,
+    lacks_expert_adapters,
+    read_inputs,
+    stored_spec,
+)
 from tunewright.training.samples import is_from_first_release
 from tunewright.weights.io import Checkpoint, WeightSource
 
@@ -56,13 +64,13 @@ def resumed_spec(spec: Spec, run: Run) -> Spec:
     if changes := changed_settings(spec, run):
         told = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
         raise Conflict(f"Cannot resume {run.path} with changed settings: {told}.", "Start a new run instead.")
-    return _resolved(spec, run.spec)
+    return _resolved(spec, run)
 
 
 def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
     """Return the old and new value of each changed setting that would change the run's result."""
     original = stored_spec(run)
-    stored, given = settings(original), settings(_resolved(spec, original))
+    stored, given = settings(original), settings(_resolved(spec, run))
     both_files = isinstance(given["data.validation"], str) and isinstance(stored["data.validation"], str)
     free = _FREE | ({"data.validation"} if both_files else set())
     if is_from_first_release(run):  # it read some rows that now need a mapping
@@ -73,6 +81,8 @@ def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
         changes.pop("data.template_args", None)  # if a new one changes any token, the data's fingerprint shows it
     if as_megatron_means(spec.lora.targets) == as_megatron_means(original.lora.targets):
         changes.pop("lora.targets", None)  # the checkpoint's adapters show which is meant
+    if changes.get("lora.experts") == ("shared", "none") and lacks_expert_adapters(run):
+        del changes["lora.experts"]  # that is what it has trained all along
     before, now = (list(one.train.matmul_exceptions) for one in (original, spec))
     if before != now and set(before) == set(now):  # the first match wins
         changes.setdefault("train.matmul_exceptions", (f"in the order {before}", f"in the order {now}"))
@@ -93,7 +103,10 @@ def inputs_of(spec: Spec, model: Model, encoder: Encoder | None) -> dict[str, An
     return {SETTINGS: fixed, "template": template, "weight_sample": sample, "shapes": _layer_shapes(model.source)}
 
 
-def _resolved(spec: Spec, original: Spec) -> Spec:
+def _resolved(spec: Spec, run: Run) -> Spec:
+    original = stored_spec(run)
+    if spec.lora.experts == "shared" and read_inputs(run).get(FROM_SHARED):  # the command that it began with
+        spec = spec.updated("lora.experts=none")
     stored, given = settings(original), settings(spec)
     spec = spec.updated({key: stored[key] for key, unset in _RESOLVED.items() if given[key] == unset})
     chosen = {name: value for name, value in original.data.template_args.items() if may_be_chosen(name)}

@@ -30,7 +30,7 @@ from tunewright.plan.memory import GIB
 from tunewright.plan.search import Plan
 from tunewright.plan.shapes import BITS
 from tunewright.plan.validate import check_acting, check_features, validated
-from tunewright.runs.folder import Run, checkpoint_folder, read_inputs, read_state
+from tunewright.runs.folder import Run, checkpoint_folder, lacks_expert_adapters, read_inputs, read_state
 from tunewright.training import hardware, identity, planning
 from tunewright.training.objectives import Objective, objective_of
 from tunewright.training.warm_start import InitialAdapters, read_initial_adapters
@@ -105,7 +105,7 @@ def prepare(
     model = open_model(folder, spec, device)
     check_acting(spec, Facts(has_mtp=model.has_mtp), run.spec if run else None)
     if run and from_checkpoint:
-        spec = _with_saved_targets(spec, model, run)
+        spec = _with_saved_targets(_with_saved_experts(spec, model, run, note), model, run)
     if initial:
         _check_same_base(initial, folder, model, data)
     _check_model(spec, model, hardware.host_share(world))
@@ -144,6 +144,11 @@ def _caveats(spec: Spec, model: Model, plan: Plan) -> Iterator[str]:
         origin = "as the checkpoint stores them" if weight_format == model.stored_format() else "quantized as they load"
         size = f"{weight_format.upper()} ({BITS[weight_format]} bits a weight)"
         yield f"The frozen experts or MLPs are held in {size}, {origin}. That is less exact than BF16."
+    if spec.method == "lora" and spec.lora.experts != "none" and _has_unadaptable_experts(model):
+        yield (
+            "This family's routed experts cannot take adapters, since they are not behind transformers' experts "
+            "interface. They stay frozen, as with lora.experts=none. To train them, use method=full."
+        )
     if plan.offloaded:
         yield planning.describe_offloading(plan, model)
     if spec.frozen_fp8:
@@ -152,6 +157,27 @@ def _caveats(spec: Spec, model: Model, plan: Plan) -> Iterator[str]:
         yield f"The large frozen matmuls are in FP8 (train.matmul=fp8). That is less exact than BF16.{emulated}"
     if spec.model.init == "random" and not spec.model.init_std:
         yield "The base weights are random (model.init=random), so this run tests the machinery and nothing more."
+
+
+def _has_unadaptable_experts(model: Model) -> bool:
+    targets = model.lora_targets()
+    if any(target.experts for target in targets):
+        return False
+    layers = set(targets.values())  # a few families' experts are plain linear layers
+    return any(".experts." in weight.name and weight.owner not in layers for weight in model.weight_specs())
+
+
+def _with_saved_experts(spec: Spec, model: Model, run: Run, note: Callable[[str], None]) -> Spec:
+    """Keep a run's experts without adapters. Release 0.1.0 adapted only Nemotron-H's, whatever the setting said."""
+    if spec.lora.experts != "shared" or not lacks_expert_adapters(run):
+        return spec
+    if not any(target.is_transformers_stack for target in lora.select(model.lora_targets(), spec.lora)):
+        return spec
+    note(
+        f"{run.path} began before this family's experts could take adapters, so it continues with lora.experts=none. "
+        "To adapt them too, start a new run from it with lora.init."
+    )
+    return spec.updated("lora.experts=none")
 
 
 def _with_saved_targets(spec: Spec, model: Model, run: Run) -> Spec:
