@@ -204,28 +204,25 @@ class Sharder:
         return len(weight.shape) > 1 and weight.shape[0] > 1 and self._format(weight) is DenseMatrix
 
     def _format(self, weight: WeightSpec) -> type[StoredMatrix]:
-        if weight.tensor.is_meta:
-            return FORMATS[weight.weight_format(self.model.source, self.weight_format)]
-        return type(weight.content) if isinstance(weight.content, StoredMatrix) else DenseMatrix
+        return FORMATS[weight.weight_format(self.model.reader, self.weight_format)]
 
     def _fill(self, weight: WeightSpec, after_split: ShardSpec, own: ShardSpec, rows: slice) -> None:
         """Give the weight the shape of `after_split`, and read only `own` into those `rows` of it."""
         device, kind = self.model.device, self._format(weight)
-        if not weight.tensor.is_meta:  # it was loaded on the host
-            for part in weight.content.parts if isinstance(weight.content, Matrix) else [weight.content]:
-                part.data = part.data.to(device)
-        elif kind is not DenseMatrix:
+        if kind is not DenseMatrix:
             setattr(weight.owner, weight.attribute, self._read_quantized(weight, kind, after_split))
         else:
             values = torch.empty(after_split.shape, dtype=self._dtype(weight), device=device)
-            read = partial(loading.read_region, weight, self.model.source, device)
+            read = partial(loading.read_region, weight, self.model.reader, device)
             own.fill(values[rows] if after_split.shape else values, read)
             torch.utils.swap_tensors(weight.tensor, nn.Parameter(values, requires_grad=False))  # a tied head follows
         weight.tensor.requires_grad_(weight in self.trained)
 
     def _dtype(self, weight: WeightSpec) -> torch.dtype:
         """Return the dtype that one process would hold the weight in."""
-        source, dtype = self.model.source, self.model.dtype
+        source, dtype = self.model.reader, self.model.dtype
+        if not (self.model.casts_weights or isinstance(weight.content, Matrix)):
+            return weight.info.dtype  # as the model was built
         if weight in self.trained or not self.model.casts_weights or source.weight_format(weight.names[0]) != "bf16":
             return torch.float32 if self.trained else dtype
         stored = source.tensors[weight.names[0]].dtype
@@ -233,7 +230,7 @@ class Sharder:
 
     def _read_quantized(self, weight: WeightSpec, kind: type[StoredMatrix], shard: ShardSpec) -> StoredMatrix:
         """A matrix's scale is that of the whole, so it is quantized before it is split."""
-        source, dtype, device = self.model.source, self.model.dtype, self.model.device
+        source, dtype, device = self.model.reader, self.model.dtype, self.model.device
         if weight.stacked:
             names = tuple(weight.names[expert] for expert in shard.ranges[0][0])
             return loading.read_stack(names, source, kind, dtype, device)

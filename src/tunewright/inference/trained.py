@@ -24,7 +24,6 @@ from tunewright.training import hardware, identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint, TensorInfo, WeightSource, write_json
-from tunewright.weights.loading import expert_name
 
 _ROW_SETTINGS = "tunewright.json"  # every merged model has one
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
@@ -138,20 +137,8 @@ class TrainedRun:
 
     def stored_tensors(self, base: Model) -> dict[str, Callable[[], Tensor]]:
         """Return a reader of each tensor that `method=full` trained, by its name in the base's files."""
-        weights = self.weights
-        assert weights
-        if base.renames_tensors:
-            return {name: tensor.contiguous for name, tensor in base.as_stored(weights).items()}
-        readers: dict[str, Callable[[], Tensor]] = {}
-        for name, shape in weights.shapes.items():
-            if name in base.source.tensors or len(shape) != 3:
-                readers[name] = partial(weights.read, name)
-                continue
-            for expert in range(shape[0]):  # the base stores this stack's experts as separate tensors
-                region = slice(expert, expert + 1), slice(0, shape[1]), slice(0, shape[2])
-                stored_name = f"{expert_name(name.removesuffix('.weight'), expert)}.weight"
-                readers[stored_name] = partial(weights.read, name, region)
-        return readers
+        assert self.weights
+        return base.as_stored({name: partial(self.weights.read, name) for name in self.weights.shapes})
 
     def replace_source(self, base: Model, dtype: torch.dtype) -> None:
         """Make a base that has not loaded yet read the weights of `method=full` in place of its own."""

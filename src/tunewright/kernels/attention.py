@@ -1,8 +1,6 @@
 """Attention over packed sequences, and over a KV cache."""
 
-import inspect
-from collections.abc import Callable
-from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,22 +9,37 @@ from torch.nn import functional as F
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import SequenceBoundaries
 
+_aten = torch.ops.aten
+
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, sequences: SequenceBoundaries, *, causal: bool, scale: float | None = None
-) -> Tensor:
-    """Attend within each sequence. q: [T, heads, width]; k, v: [T, KV heads, width]."""
-    if is_fast(q) and q.is_cuda and q.shape[-1] % 8 == 0:
-        cu_seqlens, max_seqlen = sequences.cu_seqlens, max(sequences.lengths)
-        window = (-1, 0 if causal else -1)
-        out = _flash()(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, scale=scale, window_size=window)
-        assert isinstance(out, Tensor)
-        return out
+    q: Tensor, k: Tensor, v: Tensor, sequences: SequenceBoundaries, *, causal: bool, scale: float | None = None,
+    window: int | None = None, sinks: Tensor | None = None, dropout: float = 0,
+) -> Tensor:  # fmt: skip
+    """Attend within each sequence. q: [T, heads, width]; k, v: [T, KV heads, width].
+
+    With a sliding `window`, a token sees so many tokens, itself included. `sinks`, [heads], is one more logit in each
+    softmax, which takes a share of the attention and has no value.
+    """
+    scale = scale or q.shape[-1] ** -0.5
+    window = window if window and window < max(sequences.lengths) else None
+    if is_fast(q) and q.is_cuda and q.shape[-1] % 8 == 0 and not dropout:
+        return _FusedAttention.apply(q, k, v, sinks, _Flash(sequences, causal, scale, window))
     if (group_size := q.shape[1] // k.shape[1]) > 1:
         k, v = (m[:, :, None].expand(-1, -1, group_size, -1).flatten(1, 2) for m in (k, v))
-    parts = zip(*(m.transpose(0, 1)[None].split(sequences.lengths, dim=2) for m in (q, k, v)), strict=True)
-    outs = [F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale) for q, k, v in parts]
-    return torch.cat(outs, dim=2)[0].transpose(0, 1)
+
+    def attend_alone(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if window is None and sinks is None:
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale)
+        seen = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
+        seen = (seen.tril() if causal else seen).triu(1 - (window or len(seen)))
+        logits = (scale * q.float() @ k.float().mT).masked_fill(~seen, -torch.inf)
+        total = logits.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
+        return F.dropout((logits - total).exp(), dropout).to(v.dtype) @ v
+
+    parts = (m.transpose(0, 1)[None].split(sequences.lengths, dim=2) for m in (q, k, v))
+    return torch.cat(list(map(attend_alone, *parts)), dim=2)[0].transpose(0, 1)
 
 
 def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
@@ -39,10 +52,42 @@ def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, attn_mask=filled).flatten(1, 2)
 
 
-@cache
-def _flash() -> Callable[..., object]:
-    """Return PyTorch's variable-length flash attention. After 2.11, it needs a flag for grouped queries."""
-    from torch.nn.attention.varlen import varlen_attn
+class _Flash:
+    """PyTorch's FlashAttention-2, outside autograd. Its log-sum-exp is [heads, T]."""
 
-    has_option = "enable_gqa" in inspect.signature(varlen_attn).parameters
-    return partial(varlen_attn, enable_gqa=True) if has_option else varlen_attn
+    def __init__(self, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None) -> None:
+        longest = max(sequences.lengths)
+        self._layout = sequences.cu_seqlens, sequences.cu_seqlens, longest, longest, 0.0, causal
+        self._options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, total, *self._random, _ = _aten._flash_attention_forward(q, k, v, *self._layout, False, **self._options)
+        return out, total
+
+    def backward(self, dout: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _aten._flash_attention_backward(dout, *saved, *self._layout, *self._random, **self._options)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """A fused kernel, with sinks added around it.
+
+    A sink only enlarges each softmax's sum. Given that sum and the output that follows from it, the kernel's own
+    backward pass is right.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernel: _Flash) -> Tensor:
+        out, total = kernel.forward(q, k, v)
+        if sinks is not None:
+            without, total = total, total.logaddexp(sinks.float()[:, None])
+            out.mul_((without - total).exp().T[..., None])
+        ctx.kernel = kernel
+        ctx.save_for_backward(q, k, v, out, total, sinks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, out, total, sinks), dsinks = ctx.saved_tensors, None
+        if ctx.needs_input_grad[3]:
+            dsinks = -((sinks.float()[:, None] - total).exp() * (dout.float() * out).sum(2).T).sum(1)
+        return *ctx.kernel.backward(dout.contiguous(), q, k, v, out, total), dsinks, None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -21,10 +22,12 @@ from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
 from tunewright.plan.offloading import Offloading
-from tunewright.plan.shapes import ModelShape, Storage
+from tunewright.plan.shapes import BITS, ModelShape, Storage
 from tunewright.weights import loading
-from tunewright.weights.io import RandomWeights, ShardedCheckpoint, TensorInfo, WeightSource
+from tunewright.weights.io import RandomWeights, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
+from tunewright.weights.matrix import Matrix, Region
+from tunewright.weights.offload import LayerOffloader
 
 if TYPE_CHECKING:
     from tunewright.distributed.fsdp import ModelSplit
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 Part = Literal["language", "mtp", "tower", "projector"]  # checkpoints store these names; "tower" is the vision encoder
 LANGUAGE_PARTS: tuple[Part, ...] = ("language", "mtp")
+Reader = Callable[[Region | None], Tensor]  # returns a region of a tensor, or all of it
 Chooser = Callable[[Tensor], int | None]  # from logits, [vocabulary], to the next token, or to None to stop
 
 
@@ -71,13 +75,12 @@ class ModelOutput:
 class Model(nn.Module, ABC):
     """A model that is built without weights, so that its names and sizes can be checked before `load`."""
 
-    source: WeightSource  # of its weights
+    source: WeightSource  # of its weights, as they are stored
     vocabulary: int
     layer_count: int
     has_mtp = False
     quantizable = True  # whether `model.weights` can quantize its experts or MLPs
     casts_weights = True  # whether its layers take a weight in any dtype
-    renames_tensors = False  # whether its weights have other names or shapes in memory than in the checkpoint
     least_tokens_per_rank = 1  # under context parallelism
 
     # Loading and training set these.
@@ -92,6 +95,7 @@ class Model(nn.Module, ABC):
     def __init__(self, family: Family) -> None:
         super().__init__()
         self.family = family
+        self._offloader: LayerOffloader | None = None
 
     # Running it
 
@@ -119,6 +123,13 @@ class Model(nn.Module, ABC):
         """Return which of a micro-batch's examples go through the layers together."""
         return [list(range(len(examples)))]
 
+    def _offloading_pass(self, tokens: int) -> AbstractContextManager[None]:
+        """Return the context for a forward pass over so many tokens, in which any offloaded layers are fetched."""
+        if not self._offloader:
+            return nullcontext()
+        lent = self.offloading.lent(tokens, self.spare_bytes(tokens) if self.spare_bytes else None)
+        return self._offloader.forward_pass(self.offloading.buffers, lent)
+
     # Its parts
 
     @abstractmethod
@@ -126,6 +137,11 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def weight_specs(self) -> list[WeightSpec]: ...
+
+    @property
+    def reader(self) -> WeightSource:
+        """The source's tensors, under the names that `weight_specs` uses."""
+        return self.source
 
     @abstractmethod
     def trainable(self) -> dict[WeightSpec, Part]:
@@ -156,7 +172,7 @@ class Model(nn.Module, ABC):
 
     def stored_format(self) -> WeightFormat:
         """Return how the checkpoint stores the weights that `model.weights` can quantize."""
-        return loading.stored_format(self.weight_specs(), self.source)
+        return loading.stored_format(self.weight_specs(), self.reader)
 
     @abstractmethod
     def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
@@ -165,7 +181,17 @@ class Model(nn.Module, ABC):
     @property
     def host_bytes(self) -> int:
         """The host memory that its offloaded layers take, once it has loaded."""
-        return 0
+        return self._offloader.host_bytes if self._offloader else 0
+
+    @cached_property
+    def _bits(self) -> dict[Storage, float]:
+        """Each format's bits for a value. How well BF16 compresses depends on the checkpoint."""
+        return BITS | {"compressed": loading.compressed_bits(self.weight_specs(), self.reader)}
+
+    def _matrices_of(self, layers: Iterable[nn.Module]) -> list[list[WeightSpec]]:
+        """Return the weights that each layer can offload."""
+        matrices = {weight.owner: weight for weight in self.weight_specs() if isinstance(weight.content, Matrix)}
+        return [[matrices[part] for part in layer.modules() if part in matrices] for layer in layers]
 
     @abstractmethod
     def token_bytes(self, dtype: torch.dtype) -> int:
@@ -211,9 +237,21 @@ class Model(nn.Module, ABC):
         """Cut the model, before it has weights, down to this process's part. Only a family with `sharding` does."""
         return None
 
-    def as_stored(self, weights: ShardedCheckpoint) -> dict[str, Tensor]:
-        """Return trained weights under the checkpoint's own names. This is needed only if it `renames_tensors`."""
-        return {name: weights.read(name) for name in weights.shapes}
+    def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
+        """Given readers of some weights, by their names, return readers of the checkpoint's tensors that hold them."""
+        stacks = {weight.name: weight for weight in self.weight_specs() if weight.stacked}
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for name, read in changed.items():
+            if not (stack := stacks.get(name)):
+                readers[name] = partial(read, None)
+                continue
+            for expert, stored in enumerate(stack.names):
+                readers[stored] = partial(read, (slice(expert, expert + 1), *map(partial(slice, 0), stack.info.shape)))
+        return readers
+
+    def converted_name(self, target: LoraTarget) -> str | None:
+        """Return the name in `reader` of a target's weight, if the checkpoint does not hold it as plain matrices."""
+        return None
 
     def check_loaded(self) -> None:
         """Make the checks that need the weights. `load` calls this itself."""

@@ -6,9 +6,8 @@ A family that subclasses it gets LoRA, every weight format, offloading, recomput
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -30,8 +29,6 @@ from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes, inter
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, WeightSource
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.matrix import Matrix
-from tunewright.weights.offload import LayerOffloader
 
 _MOST_FINISHED = 0.5  # of the sequences in the cache. Dropping them copies it, so many are dropped at a time.
 
@@ -46,7 +43,6 @@ class PackedModel(Model):
         self.backbone = backbone
         self.lm_head = Linear(self.width, self.vocabulary)
         self.new_context: Callable[..., ForwardContext] = ForwardContext
-        self._offloader: LayerOffloader | None = None
 
     # Running it
 
@@ -61,8 +57,7 @@ class PackedModel(Model):
             has_dropout=self.has_dropout,
         )
         ids = batch.ids.to(self.device, non_blocking=True)
-        lent = self.offloading.lent(len(ids), spare_bytes if self.spare_bytes else None)
-        with self._offloader.forward_pass(self.offloading.buffers, lent) if self._offloader else nullcontext():
+        with self._offloading_pass(len(ids)):
             hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
             loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
             lookahead = self.predict_ahead(ids, hidden, context, mtp_depth)
@@ -199,7 +194,7 @@ class PackedModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         spec = spec if self.has_mtp else spec.updated({"train.mtp_weight": 0})
         shape = self.family.shape(spec, self.stored_format(), str).as_trained(spec)
-        weights, layers = self.weight_specs(), self._matrices_by_layer()
+        weights, layers = self.weight_specs(), self._matrices_of(self.backbone.layers)
 
         def measure(storage: Storage) -> WeightSizes:
             sizes = {weight: weight.nbytes(self.source, storage, self._bits) for weight in weights}
@@ -211,15 +206,6 @@ class PackedModel(Model):
         weights = self.weight_specs()
         largest = max(math.prod(weight.shape) for weight in weights)
         return sum(weight.nbytes(self.source, storage, self._bits) for weight in weights) + largest * dtype.itemsize
-
-    @property
-    def host_bytes(self) -> int:
-        return self._offloader.host_bytes if self._offloader else 0
-
-    @cached_property
-    def _bits(self) -> dict[Storage, float]:
-        """Each format's bits for a value. How well BF16 compresses depends on the checkpoint."""
-        return BITS | {"compressed": loading.compressed_bits(self.weight_specs(), self.source)}
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return inference_token_bytes(self.family.shape(Spec(), "bf16", str), dtype.itemsize)
@@ -252,10 +238,6 @@ class PackedModel(Model):
         device: torch.device,
         offloaded: Sequence[int] = (),
     ) -> None:
-        layers = [matrices for number, matrices in enumerate(self._matrices_by_layer()) if number in offloaded]
+        layers = self._matrices_of(self.backbone.layers[number] for number in sorted(offloaded))
         self._offloader = loading.load_weights(self.weight_specs(), self.source, storage, dtype, device, layers)
         self.dtype, self.device = dtype, device
-
-    def _matrices_by_layer(self) -> list[list[WeightSpec]]:
-        matrices = {weight.owner: weight for weight in self.weight_specs() if isinstance(weight.content, Matrix)}
-        return [[matrices[part] for part in layer.modules() if part in matrices] for layer in self.backbone.layers]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,11 +35,12 @@ if TYPE_CHECKING:
     from tunewright.models.base import Model
 
 
-FUSED = ("llama", "mistral", "qwen2", "qwen3", "granite")  # families that run on our kernels
-TAKES_DROPOUT = (*FUSED, "phi3")  # each layer is attention and an MLP, whose outputs nothing normalizes
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "granite")
+_MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "granitemoe")
+FUSED = (*_LIKE_LLAMA, *_MOE, "qwen3_5", "qwen3_5_text")  # families that run packed, on our kernels
+TAKES_DROPOUT = (*_LIKE_LLAMA, "phi3")  # each layer is attention and an MLP, whose outputs nothing normalizes
 _TIED = ("gemma", "gemma2", "gemma3_text", "smollm3")  # unless the config says otherwise
-_MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss")
-_KNOWN = (*FUSED, *_TIED, *_MOE, "phi3", "olmo2", "qwen3_5_text")
+_KNOWN = (*FUSED, *_TIED, "phi3", "olmo2")
 _DELTA_RULE_VALUES = 32  # transformers' linear attention keeps this many for each of a token's values
 _UNFUSED = 1.75  # transformers' own norms and activations keep more than our kernels do
 _SCORE_COPIES = 3  # of attention's scores, that exist for a moment beside those that are kept
@@ -59,15 +61,13 @@ class TransformersFamily(Family):
         if sizes.model_type not in _KNOWN:
             note(f"The planner does not know the family {sizes.model_type!r}, and takes its layers to be like Llama's.")
         width, head_dim = sizes.width, sizes.head_dim or sizes.width // sizes.heads
-        # transformers loads a 16-bit checkpoint whole, so quantizing it afterwards does not lower the peak.
-        quantizable = stored != "bf16" or spec.model.init == "random"
         if sizes.block_configs:
             note(
                 "Only this model's own code can build it, and that is never run, so it can be planned but not trained."
             )
-            layers = [_searched_layer(sizes, head_dim, quantizable, one) for one in sizes.block_configs]
+            layers = [_searched_layer(sizes, head_dim, one) for one in sizes.block_configs]
         else:
-            layers = [_decoder_layer(sizes, head_dim, quantizable, sizes.is_linear(n)) for n in range(sizes.layers)]
+            layers = [_decoder_layer(sizes, head_dim, number) for number in range(sizes.layers)]
         table = MatrixShape("weight", sizes.vocab_size, width, adapter="never")
         tied = (text | config).get("tie_word_embeddings", sizes.model_type in _TIED)
         blocks = [Block("embeddings", () if tied else (table,)), *layers, Block("head", (table,), width)]
@@ -76,7 +76,20 @@ class TransformersFamily(Family):
             blocks += _vision_blocks(_given(config["vision_config"]), width)
         shape = transformer_shape(config, blocks, width, sizes.heads * head_dim, sizes.vocab_size, stored)
         drops = sizes.model_type in TAKES_DROPOUT or sizes.model_type not in _KNOWN
-        return replace(shape, has_hidden_dropout=drops, has_attention_dropout=drops)
+        return replace(shape, can_offload=True, has_hidden_dropout=drops, has_attention_dropout=drops)
+
+
+def is_fused(config: dict[str, Any]) -> bool:
+    """Return whether a model runs on the fast path."""
+    text = _given(config.get("text_config") or config)
+    is_plain = text.get("hidden_act", "silu") == "silu" and not text.get("attention_dropout")
+    return config.get("model_type") in FUSED and is_plain and not depends_on_longest(text)
+
+
+def depends_on_longest(config: dict[str, Any]) -> bool:
+    """Return whether the position encoding changes with a batch's longest example. Each must then run by itself."""
+    rope = str([config.get("rope_parameters"), config.get("rope_scaling")])
+    return "longrope" in rope or "dynamic" in rope
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,7 +97,6 @@ class DecoderBlock(Block):
     """The planner's view of a whole transformer layer: attention and an MLP or a mixture of experts."""
 
     width: int
-    fused: bool
     scratch: int = 0  # values that it keeps for each token, beyond what its matrices account for
     scored_heads: int = 0  # those of its attention, if each keeps a score for every pair of a sequence's tokens
 
@@ -97,21 +109,54 @@ class DecoderBlock(Block):
             for matrix in self.matrices
         )
         scores = self.scored_heads * longest
-        whole = (whole if self.fused else int(_UNFUSED * whole)) + self.scratch + scores
+        whole = int(_UNFUSED * whole) + self.scratch + scores
         return Activations(whole, self.width, self.width, whole + _SCORE_COPIES * scores)
+
+
+class FusedBlock(DecoderBlock):
+    """A layer on the fast path. Selective recomputation drops only what is inside its MLPs and its experts."""
+
+    selective_share = 0.65
+
+    def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
+        def outputs(*ends: str) -> int:
+            return sum(one.outputs for one in self.matrices if one.name.endswith(ends) and not one.experts)
+
+        def inputs(*ends: str) -> int:
+            return sum(one.inputs for one in self.matrices if one.name.endswith(ends) and not one.experts)
+
+        # Both norms' inputs and outputs, each adapter's low-rank values, and the queries, keys, values and output
+        kept = 4 * self.width + spec.lora.rank * sum(matrix.adapted for matrix in self.matrices)
+        kept += self.scratch + outputs("k_proj", "v_proj") + 2 * inputs("o_proj")
+        kept += 2 * outputs("in_proj_qkv") + 4 * inputs("out_proj")
+        inner = 3 * inputs("down_proj")
+        gradients = max(inner, 3 * inputs("o_proj"), outputs("in_proj_qkv") + 6 * inputs("out_proj"))
+        if not (stacks := [matrix for matrix in self.matrices if matrix.experts]):
+            return Activations(kept + inner, kept, self.width, gradients, optional=inner)
+
+        up, down = stacks
+        hidden, active, copies = (up.top_k * size for size in (up.outputs, down.inputs, self.width))
+        kept += 2 * up.experts + 20 * up.top_k + self.width * bool(inner)
+        routed = hidden
+        if self.trained or (spec.lora.experts == "per_expert" and (up.adapted or down.adapted)):
+            routed += active + copies
+        else:
+            kept += up.adapted * up.outputs + down.adapted * down.inputs
+        gradients = max(gradients, max(copies, active) + hidden)
+        return Activations(kept + inner + routed, kept, self.width, gradients, routed, optional=inner + routed)
 
 
 def transformer_shape(
     config: dict[str, Any], blocks: Sequence[Block], width: int, query_width: int, vocabulary: int, stored: WeightFormat
 ) -> ModelShape:
     """Put a shape together from blocks that are estimated or measured, and give its layers their activations."""
-    sliding = config.get("sliding_window") and config.get("use_sliding_window", True)
-    fused = config.get("model_type") in FUSED and not sliding
+    fused = is_fused(config)
 
     def as_decoder(number: int, block: Block) -> DecoderBlock:
-        scratch, scored_heads = _extra_activations(config, number)
-        fields = vars(replace(block, query_width=query_width))
-        return DecoderBlock(**fields, width=width, fused=fused, scratch=scratch, scored_heads=scored_heads)
+        scratch, scored_heads = _extra_activations(config, number, fused)
+        attends = not any("in_proj_qkv" in matrix.name for matrix in block.matrices)
+        fields, kind = vars(replace(block, query_width=query_width * attends)), FusedBlock if fused else DecoderBlock
+        return kind(**fields, width=width, scratch=scratch, scored_heads=scored_heads)
 
     layers = interned(starmap(as_decoder, enumerate(block for block in blocks if block.role == "layer")))
     last = tuple(block for block in blocks if block.role == "head")
@@ -127,17 +172,20 @@ def transformer_shape(
     )
 
 
-def _extra_activations(config: dict[str, Any], layer: int) -> tuple[int, int]:
-    """Return a layer's `scratch` and `scored_heads`, as counted in the tensors that transformers' code saves."""
+def _extra_activations(config: dict[str, Any], layer: int, fused: bool) -> tuple[int, int]:
+    """Return a layer's `scratch` and `scored_heads`, as counted in the tensors that it saves."""
     try:
         sizes = _Decoder.model_validate(_given(config.get("text_config") or config))
     except ValidationError:
         return 0, 0
     if sizes.is_linear(layer):
-        return _DELTA_RULE_VALUES * sizes.linear_num_value_heads * sizes.linear_value_head_dim, 0
-    if sizes.model_type == "gpt_oss":  # its experts clamp their values, and its attention has no fused kernel
-        return 2 * sizes.num_experts_per_tok * (sizes.inner or 0), sizes.heads
-    return 0, 0
+        return 0 if fused else _DELTA_RULE_VALUES * sizes.linear_num_value_heads * sizes.linear_value_head_dim, 0
+    if not fused:  # transformers has no fused attention with sinks
+        return 0, sizes.heads * (sizes.model_type == "gpt_oss")
+    head_dim = sizes.head_dim or sizes.width // sizes.heads
+    has_norms = sizes.use_qk_norm or sizes.model_type.startswith("qwen3")  # which keep their inputs
+    gate = 3 * sizes.heads * bool(sizes.linear_num_value_heads)  # its input, its sigmoid and the gated output
+    return head_dim * (gate + has_norms * (sizes.heads + (sizes.num_key_value_heads or sizes.heads))), 0
 
 
 class _Sizes(ConfigSection):
@@ -165,6 +213,10 @@ class _Decoder(_Sizes):
     num_experts_per_tok: PositiveInt = 2
     moe_intermediate_size: PositiveInt | None = None
     shared_expert_intermediate_size: int = 0
+    n_shared_experts: int = 0
+    first_k_dense_replace: int = 0
+    mlp_only_layers: tuple[int, ...] = ()
+    use_qk_norm: bool = False
     block_configs: tuple[_SearchedLayer, ...] = ()
     layer_types: tuple[str, ...] = ()
     linear_num_key_heads: int = 0
@@ -177,7 +229,7 @@ class _Decoder(_Sizes):
         return bool(self.linear_num_value_heads) and self.layer_types[layer : layer + 1] == ("linear_attention",)
 
 
-def _decoder_layer(sizes: _Decoder, head_dim: int, quantizable: bool, linear: bool = False) -> Block:
+def _decoder_layer(sizes: _Decoder, head_dim: int, number: int = 0) -> Block:
     width, inner = sizes.width, sizes.inner or 4 * sizes.width
 
     def mlp(prefix: str, size: int) -> list[MatrixShape]:
@@ -187,24 +239,31 @@ def _decoder_layer(sizes: _Decoder, head_dim: int, quantizable: bool, linear: bo
     kv_heads = sizes.num_key_value_heads or sizes.heads
     queries, keys = sizes.heads * head_dim, kv_heads * head_dim
     matrices = attention_matrices(width, sizes.heads, kv_heads, head_dim, "self_attn.")
-    if linear:
+    if sizes.is_linear(number):
         matrices = _linear_attention(sizes)
     elif sizes.linear_num_value_heads:  # beside the queries it makes a gate for the output
         matrices[0] = replace(matrices[0], outputs=2 * queries)
     if sizes.model_type == "phi3":
         matrices[:3] = [MatrixShape("self_attn.qkv_proj", queries + 2 * keys, width)]
-        matrices += [MatrixShape("mlp.gate_up_proj", 2 * inner, width), MatrixShape("mlp.down_proj", width, inner)]
-    elif sizes.experts:
-        stacks = mlp("mlp.experts", sizes.moe_intermediate_size or inner)
-        matrices += [
-            replace(matrix, experts=sizes.experts, top_k=sizes.num_experts_per_tok, adapter="never")
-            for matrix in stacks
-        ]
-        matrices += [MatrixShape("mlp.gate", sizes.experts, width, adapter="never")]
+        shapes = {"mlp.gate_up_proj": (2 * inner, width), "mlp.down_proj": (width, inner)}
+        matrices += [MatrixShape(name, *shape, quantizable=True) for name, shape in shapes.items()]
+    elif sizes.experts and number >= sizes.first_k_dense_replace and number not in sizes.mlp_only_layers:
+        inner, parent = (
+            sizes.moe_intermediate_size or inner,
+            "block_sparse_moe" if sizes.model_type == "granitemoe" else "mlp",
+        )
+        shapes = {f"{parent}.experts.gate_up_proj": (2 * inner, width), f"{parent}.experts.down_proj": (width, inner)}
+        stack = partial(MatrixShape, experts=sizes.experts, top_k=sizes.num_experts_per_tok, quantizable=True)
+        matrices += [stack(name, outputs, inputs) for name, (outputs, inputs) in shapes.items()]
+        matrices += [MatrixShape(f"{parent}.gate", sizes.experts, width, adapter="never")]
         if sizes.shared_expert_intermediate_size:
             matrices += mlp("mlp.shared_expert", sizes.shared_expert_intermediate_size)
+        elif sizes.n_shared_experts:
+            matrices += mlp("mlp.shared_experts", sizes.n_shared_experts * inner)
+        biases = sizes.experts * (2 * inner + width) * (sizes.model_type == "gpt_oss")
+        return Block("layer", tuple(matrices), 2 * width + biases)
     else:
-        matrices += [replace(matrix, quantizable=quantizable) for matrix in mlp("mlp", inner)]
+        matrices += [replace(matrix, quantizable=not sizes.experts) for matrix in mlp("mlp", inner)]
     return Block("layer", tuple(matrices), 2 * width)
 
 
@@ -216,11 +275,11 @@ def _linear_attention(sizes: _Decoder) -> list[MatrixShape]:
     return [*inward, MatrixShape("linear_attn.out_proj", sizes.width, values)]
 
 
-def _searched_layer(sizes: _Decoder, head_dim: int, quantizable: bool, own: _SearchedLayer) -> Block:
+def _searched_layer(sizes: _Decoder, head_dim: int, own: _SearchedLayer) -> Block:
     inner = 256 * math.ceil(2 * (own.ffn_mult or 0) * sizes.width / 3 / 256)
     sizes = sizes.model_copy(update={"inner": inner, "num_key_value_heads": sizes.heads // (own.heads_in_group or 1)})
     halves = tuple(name for name, size in (("self_attn", own.heads_in_group), ("mlp", inner)) if size)
-    matrices = _decoder_layer(sizes, head_dim, quantizable).matrices
+    matrices = _decoder_layer(sizes, head_dim).matrices
     return Block("layer", tuple(one for one in matrices if one.name.startswith(halves)), len(halves) * sizes.width)
 
 

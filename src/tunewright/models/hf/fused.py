@@ -1,104 +1,149 @@
-"""Our layers and kernels inside transformers' Llama and its close kin.
+"""The fast path: our kernels inside the transformers families that `family.FUSED` lists.
 
-In these families only attention mixes tokens, so with our attention a micro-batch runs packed, without padding.
+In these families only attention and Gated DeltaNet mix tokens. With our versions of those two, a micro-batch runs
+packed, without padding. Both use the family's own submodules, and leave generation to the family's own code.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.data.packing import MicroBatch
 from tunewright.kernels.attention import attend
-from tunewright.kernels.elementwise import gated_silu, rms_norm
+from tunewright.kernels.delta_rule import gated_delta_rule
+from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm, rotate
+from tunewright.kernels.mamba import causal_conv
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.models.common.layers import Linear
-from tunewright.models.hf.family import FUSED
-from tunewright.weights.matrix import DenseMatrix
+from tunewright.models.hf.experts import CurrentPass
 
-_ATTENTION = "tunewright"
-
-
-def can_fuse(config: Any) -> bool:
-    options = any(getattr(config, name, None) for name in ("sliding_window", "attention_dropout"))
-    return config.model_type in FUSED and config.hidden_act == "silu" and not options
+_PACKED = "tunewright"  # transformers makes no mask for an attention that it does not know
+_ONE_WINDOW = ("mistral", "mixtral")  # the other families give each layer its own sliding window
+Autocast = Callable[[], AbstractContextManager[object]]
 
 
-def fuse(net: Any) -> None:
-    """Replace a loaded model's layers. Each keeps its name and its tensors."""
-    for path, module in reversed(list(net.model.named_modules())):  # children first
-        if isinstance(module, nn.Linear):
-            layer = Linear(module.in_features, module.out_features, quantizable=".mlp." in path)
-            layer.weight, layer.bias = DenseMatrix(module.weight.data), module.bias
-            net.model.set_submodule(path, layer)
-        elif type(module).__name__.endswith("RMSNorm"):
-            net.model.set_submodule(path, _Norm(module))
-        elif path.endswith(".mlp"):
-            net.model.set_submodule(path, _Mlp(module))
-    transformers.AttentionInterface.register(_ATTENTION, _attention)
-    net.config._attn_implementation = _ATTENTION
+def fuse(decoder: Any, current: CurrentPass, autocast: Autocast) -> None:
+    """Change the layers of a language model that has no weights yet. Each keeps its name and its tensors."""
+    config = decoder.config
+    for path, module in list(decoder.named_modules()):
+        kind, leaf = type(module).__name__, path.rpartition(".")[2]
+        if kind.endswith("RMSNorm"):
+            decoder.set_submodule(path, _Norm(module, zero_centered=config.model_type.startswith("qwen3_5")))
+        elif kind.endswith("Router"):  # its weight may be a float32 master weight
+            module.forward = partial(_under, autocast, module.forward)
+        elif isinstance(getattr(module, "gate_proj", None), nn.Module):
+            module.forward = partial(_mlp, module, current)
+        elif leaf == "linear_attn":
+            module.forward = partial(_if_packed, partial(_delta_net, module), module.forward)
+        elif leaf == "self_attn":
+            window = getattr(config if config.model_type in _ONE_WINDOW else module, "sliding_window", None)
+            attention = partial(_attention, module, len(decoder.rotary_emb.inv_freq), window)
+            module.forward = partial(_if_packed, attention, module.forward)
 
 
-def run_packed(net: Any, ids: Tensor, sequences: SequenceBoundaries, dtype: torch.dtype) -> Tensor:
+def run_packed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> Tensor:
     """Return the head's input for each token."""
-    embedded = net.get_input_embeddings()(ids[None]).to(dtype)
-    inputs = {"inputs_embeds": embedded, "position_ids": sequences.position_ids[None], "sequences": sequences}
-    return net.model(**inputs, use_cache=False).last_hidden_state[0]
-
-
-@contextmanager
-def stock_attention(net: Any) -> Iterator[None]:
-    """Switch to transformers' own attention, which its padded batches and its cache need."""
-    before = net.config._attn_implementation
-    if before == _ATTENTION:
-        net.config._attn_implementation = "sdpa"
+    decoder, sequences = net.get_decoder(), current.context.sequences
+    ids = batch.ids.to(sequences.device, non_blocking=True)
+    embedded, positions = net.get_input_embeddings()(ids).to(current.dtype), sequences.position_ids[None]
+    if any(batch.media):
+        with autocast():
+            embedded, positions = _with_images(net.model, batch, ids, embedded)
+    usual, decoder.config._attn_implementation = decoder.config._attn_implementation, _PACKED
     try:
-        yield
+        output = decoder(inputs_embeds=embedded[None], position_ids=positions, sequences=sequences, use_cache=False)
     finally:
-        if before == _ATTENTION:
-            net.config._attn_implementation = before
+        decoder.config._attn_implementation = usual
+    return output.last_hidden_state[0]
+
+
+def _with_images(model: Any, batch: MicroBatch, ids: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+    """Return Qwen3.5's embeddings with the images' in their places, and each token's three rotary positions."""
+    positions = []
+    for example, media in zip(batch.ids.split(list(batch.lengths)), batch.media, strict=True):
+        layout = {name: media[name] for name in ("mm_token_type_ids", "image_grid_thw") if media}
+        positions.append(
+            model.get_rope_index(example[None], **layout)[0] if media else torch.arange(len(example)).expand(3, 1, -1)
+        )
+    pixels, grids = (
+        torch.cat([media[name].to(ids.device) for media in batch.media if media])
+        for name in ("pixel_values", "image_grid_thw")
+    )
+    features = torch.cat(model.get_image_features(pixels, grids, return_dict=True).pooler_output).to(embedded.dtype)
+    # An answer may spell out the image token, so the processor's marks say where the images are.
+    marks = [
+        media["mm_token_type_ids"][0] == 1 if media else torch.zeros(length, dtype=torch.bool)
+        for length, media in zip(batch.lengths, batch.media, strict=True)
+    ]
+    places = torch.cat(marks).nonzero()[:, 0].to(ids.device)
+    return embedded.index_copy(0, places, features), torch.cat(positions, dim=2).to(ids.device)
 
 
 class _Norm(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, *, zero_centered: bool) -> None:
         super().__init__()
-        self.weight, self.eps = stock.weight, stock.variance_epsilon
+        self.weight, self.zero_centered = stock.weight, zero_centered
+        self.eps = stock.eps if zero_centered else stock.variance_epsilon
+
+    @property
+    def scale(self) -> Tensor:
+        return 1 + self.weight.float() if self.zero_centered else self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x.reshape(-1, x.shape[-1]), self.weight, self.eps).view(x.shape)
+        return rms_norm(x.reshape(-1, x.shape[-1]), self.scale, self.eps).view(x.shape)
 
 
-class _Mlp(nn.Module):
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
+def _under(autocast: Autocast, forward: Callable[..., Any], *inputs: Tensor) -> Any:
+    with autocast():
+        return forward(*inputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gated_silu(self.gate_proj(x), self.up_proj(x)))
+
+def _if_packed(packed: Callable[..., Any], stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    return (packed if "sequences" in options else stock)(*inputs, **options)
+
+
+def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:
+    def mlp(x: Tensor) -> Tensor:
+        return layer.down_proj(gated_silu(layer.gate_proj(x), layer.up_proj(x)))
+
+    return current.keeping(3 * layer.up_proj.outputs * x.itemsize).run(mlp, x, recomputed_in="selective")
 
 
 def _attention(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: None,
-    *,
-    scaling: float,
-    sequences: SequenceBoundaries,
-    dropout: float = 0.0,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """q, k, v: [1, heads, T, width]."""
-    if dropout:  # which our kernel lacks
-        rows = zip(*(m.split(list(sequences.lengths), dim=2) for m in (q, k, v)), strict=True)
-        each = partial(
-            F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True
-        )
-        return torch.cat([each(*row).transpose(1, 2) for row in rows], dim=1), None
-    q, k, v = (m.squeeze(0).transpose(0, 1) for m in (q, k, v))
-    return attend(q, k, v, sequences, causal=True, scale=scaling)[None], None
+    layer: Any, half: int, window: int | None, hidden_states: Tensor, *,
+    position_embeddings: tuple[Tensor, Tensor], sequences: SequenceBoundaries, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """hidden_states: [1, T, width]. The rotary embedding turns `half` pairs of each head's channels."""
+    x, gate, (cos, sin) = hidden_states.squeeze(0), None, (one[0, :, :half] for one in position_embeddings)
+    heads = layer.config.num_attention_heads
+    q = layer.q_proj(x).unflatten(1, (heads, -1))
+    k, v = (projection(x).unflatten(1, (-1, layer.head_dim)) for projection in (layer.k_proj, layer.v_proj))
+    if q.shape[2] > layer.head_dim:  # Qwen3.5 makes a gate for the output beside each head's query
+        q, gate = q.chunk(2, dim=2)
+
+    def rotated(x: Tensor, norm: _Norm | None) -> Tensor:
+        return rotate(x, cos, sin, norm.scale, norm.eps) if norm else rotate(x, cos, sin)
+
+    q, k = rotated(q, getattr(layer, "q_norm", None)), rotated(k, getattr(layer, "k_norm", None))
+    dropout, sinks = layer.attention_dropout * layer.training, getattr(layer, "sinks", None)
+    y = attend(q, k, v, sequences, causal=True, scale=layer.scaling, window=window, sinks=sinks, dropout=dropout)
+    return layer.o_proj((y if gate is None else y * gate.sigmoid()).flatten(1))[None], None
+
+
+def _delta_net(layer: Any, hidden_states: Tensor, *, sequences: SequenceBoundaries, **_: Any) -> Tensor:
+    x = hidden_states.squeeze(0)
+    mixed, _state = causal_conv(layer.in_proj_qkv(x), layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences)
+    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=1)
+    q, k, v = (
+        q.unflatten(1, (layer.num_k_heads, -1)),
+        k.unflatten(1, (layer.num_k_heads, -1)),
+        v.unflatten(1, (layer.num_v_heads, -1)),
+    )
+    log_decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
+    y = gated_delta_rule(q, k, v, log_decay, layer.in_proj_b(x).sigmoid(), sequences)
+    y = norm_then_gate(y, layer.in_proj_z(x).view(y.shape), layer.norm.weight, layer.norm.variance_epsilon)
+    return layer.out_proj(y.flatten(1))[None]
