@@ -21,6 +21,8 @@ from tunewright.training.objectives import objective_of
 
 CARD = "README.md"
 _LICENCE_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy)", re.IGNORECASE)  # matches the start of a name
+# The classes with which transformers dequantizes a base, by its `quant_method`. PEFT cannot adapt quantized experts.
+_DEQUANTIZERS = {"compressed-tensors": "CompressedTensorsConfig", "fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 
@@ -42,6 +44,7 @@ def write_model_card(export: ExportDraft, notes: Sequence[str]) -> None:
         layers=sorted({target.name.rpartition(".")[2] for target in export.factors if target.part == "language"}),
         notes=[note for note in notes if export.is_adapter and CARD not in note],
         code=None if export.to == "vllm" or (export.is_adapter and model.init == "random") else _loading_code(export),
+        needs_compressed_tensors=_quantization_method(export) == "compressed-tensors",
         serving=plan_serving(export, Path()),
     )
     (export.draft / CARD).write_text(text, encoding="utf-8")
@@ -72,15 +75,24 @@ def _is_text(value: Any) -> bool:
     return bool(value) and all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
 
 
+def _quantization_method(export: ExportDraft) -> str:
+    """Return the `quant_method` of an adapter's base, if it states one."""
+    sections = (export.config, export.config.get("text_config") or {}) if export.is_adapter else ()
+    stated = (section["quantization_config"] for section in sections if section.get("quantization_config"))
+    return next((str(one.get("quant_method", "")) for one in stated), "")
+
+
 def _loading_code(export: ExportDraft) -> str:
     encoder, source = export.encoder, export.source
     vision = encoder.vision if encoder else None
     is_quantized = "quantization_config" in export.config or (source / "hf_quant_config.json").exists()
+    dequantizer = _DEQUANTIZERS.get(_quantization_method(export))
     return _render(
         "loading.py.jinja",
         adapter=export.is_adapter,
         task="IMAGE_TEXT_TO_TEXT" if "vision_config" in export.config else "CAUSAL_LM",
-        quantized=export.is_adapter and is_quantized,
+        quantized=export.is_adapter and is_quantized and not dequantizer,
+        dequantizer=dequantizer,
         refused=export.is_adapter and peft_refuses(export.factors, export.config),
         encoder=encoder,
         own_template=export.is_adapter and (export.draft / TEMPLATE).exists(),
