@@ -3,23 +3,26 @@
 import json
 import warnings
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 import tunewright
+from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
+from tunewright.cli import app
 from tunewright.errors import SpecError
 from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft, write_peft, write_vllm
 from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
 from tunewright.training.warm_start import read_adapter
 
-from support import tiny
+from support import moe_families, tiny, vision_moe
 from support.cards import run_card, trained_logits
-from support.moe_families import write_tiny
 from support.oracle import assert_near, stock_logits, stock_model
 from support.quantized import write_quantized
 
@@ -31,7 +34,8 @@ USUAL_TARGETS = ["q_proj", "gate_proj", "up_proj", "down_proj"]
 def base(tmp_path_factory):
     @cache
     def write(family):
-        write_tiny(folder := tmp_path_factory.mktemp(family), family)
+        folder = tmp_path_factory.mktemp(family)
+        (vision_moe if family in vision_moe.FAMILIES else moe_families).write_tiny(folder, family)
         return folder
 
     return write
@@ -76,8 +80,10 @@ def in_peft(folder, adapter):
     return model
 
 
-@pytest.mark.parametrize("experts", ["shared", "per_expert"])
-@pytest.mark.parametrize("family", FAST)
+@pytest.mark.parametrize(
+    ("family", "experts"),
+    [*product(FAST, ("shared", "per_expert")), ("qwen3_5_moe", "shared"), ("qwen3_vl_moe", "per_expert")],
+)
 def test_stock_transformers_and_peft_give_the_trained_logits(base, rows, pack, tmp_path, family, experts):
     run = train(folder := base(family), rows, tmp_path / "run", f"lora.experts={experts}")
     factors, scale = TrainedRun.open(run).factors, run.spec.lora.scale
@@ -200,6 +206,14 @@ def test_the_usual_targets_reach_the_fused_experts_in_training_and_in_plan(base,
     tunewright.export(run, tmp_path / "peft", to="peft", compare=False)
     size = sum(factor.nbytes for factor in load_file(tmp_path / "peft" / ADAPTER).values())
     assert forecast.adapter_gb == pytest.approx(size / 1e9, rel=0.05)
+
+
+def test_plan_counts_a_shared_adapter_once_for_each_expert(rows, tmp_path):
+    write_debug_model(tmp_path, QWEN3_30B, tiny.tokenizer())
+    command = ["plan", "--gpus", "1xH200", "--model", str(tmp_path), "--data", str(rows)]
+    assert "Adapter   2.57 GB" in CliRunner().invoke(app, command).output
+    for setting, size in (("lora.experts=per_expert", 2.57), ("lora.experts=none", 0.053), ("method=full", None)):
+        assert json.loads(CliRunner().invoke(app, [*command, setting, "--json"]).stdout)["adapter_gb"] == size
 
 
 def test_a_dense_fused_layer_is_reached_only_by_its_own_name(checkpoint):

@@ -16,8 +16,9 @@ from tunewright.data.chat_template import ANSWER, ARGUMENT, PROBE_TOOLS, QUESTIO
 from tunewright.data.conversation import Conversation
 from tunewright.evaluation.backends import _image_part
 from tunewright.exporting import serving
+from tunewright.exporting.adapters import VLLM_AS_STORED, VLLM_SPLIT, VLLM_STACKED
 
-from support import served, tiny
+from support import moe_families, served, tiny, vision_moe
 from support.cards import blocks, our_prompt
 from support.oracle import assert_near
 from support.outside import SMOL_VLM, hub_model
@@ -26,6 +27,12 @@ pytestmark = pytest.mark.vllm
 FOR_A_CPU = {  # what a tiny config lacks, or what vLLM has no CPU kernel for
     "lfm2": {"conv_dim": 48, "block_dim": 48},
     "llava": {"vision_config": {"hidden_act": "relu"}},
+}
+AS_RELEASED = {  # keys of the real configs that only vLLM needs
+    "deepseek_v3": {"topk_method": "noaux_tc"},
+    "glm4_moe": {"head_dim": 16},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+    "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
 }
 ASKED = [{"role": "user", "content": QUESTION}]
 
@@ -85,6 +92,31 @@ def test_the_base_with_the_adapter_is_the_merged_model(vllm, train, tmp_path, na
             assert sum(map(server.prompt(ASKED)["prompt_token_ids"].count, stops)) == 2  # the ends of its two turns
     untrained = vllm.Server(f"vllm serve {base}{extra}").weights(base)
     assert max((weight - want[key]).abs().max() for key, weight in untrained.items()) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "to", "settings"),
+    [
+        *((family, "vllm", ()) for family in (*VLLM_STACKED, *VLLM_AS_STORED, *VLLM_SPLIT)),
+        *(
+            (family, "vllm", (f"lora.targets=experts.{projection}", "lora.experts=per_expert"))
+            for family in ("gpt_oss", "granitemoe", "mixtral")
+            for projection in ("up_proj", "down_proj")
+        ),
+        ("gpt_oss", "peft", ("lora.experts=per_expert",)),
+        ("qwen3_5_moe", "peft", ()),
+    ],
+)
+def test_each_listed_familys_experts_get_their_adapters(vllm, text_file, tmp_path, family, to, settings):
+    base = tmp_path / "base"
+    (vision_moe if family in vision_moe.FAMILIES else moe_families).write_tiny(base, family)
+    served.change_json(base / "config.json", **AS_RELEASED.get(family, {}))
+    run = tunewright.train(tiny.spec_for(base, text_file, "train.max_steps=2", *settings), tmp_path / "run")
+    extra = " --dtype float32 --enable-lora"
+    merged, adapted = (tunewright.export(run, tmp_path / one, to=one, compare=False).serve for one in ("merged", to))
+    assert_near(
+        vllm.Server(adapted + extra).weights(base), vllm.Server(merged + extra).weights(tmp_path / "merged"), 1e-5
+    )
 
 
 def test_vllm_still_passes_over_phi_3s_attention_adapters(vllm, train, tmp_path):

@@ -26,15 +26,21 @@ _MAMBA_FAMILIES = ("nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba")
 
 # How vLLM reads the adapters of routed experts in the families that transformers runs. It ignores some wrong names
 # with no error, so a family is listed only if `make test-vllm` covers it.
-VLLM_STACKED = ("gemma4_text", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")  # in PEFT's own layout
+VLLM_STACKED = ("gemma4", "gemma4_text", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")  # in PEFT's own layout
 VLLM_AS_STORED = ("lfm2_moe", "minimax_m2", "mixtral")  # each expert's matrices, by their names in the checkpoint
 VLLM_SPLIT = (  # each expert's gate_proj, up_proj and down_proj, whatever the checkpoint calls them
     "deepseek_v2",
     "deepseek_v3",
+    "dots1",
     "ernie4_5_moe",
+    "exaone_moe",
     "glm4_moe",
+    "glm4_moe_lite",
     "granitemoe",
+    "granitemoe_swa",
     "granitemoeshared",
+    "hunyuan_v1_moe",
+    "laguna",
     "olmoe",
     "qwen2_moe",
     "qwen3_5_moe_text",
