@@ -8,11 +8,14 @@ two families that transformers runs, and the settings that each began with.
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import tunewright
+from tunewright.cli import app
 from tunewright.errors import Conflict
 from tunewright.inference.trained import TrainedRun
 from tunewright.training.identity import changed_settings
@@ -85,6 +88,13 @@ def test_a_run_that_adapted_no_expert_resumes_again_and_again_with_either_settin
     tunewright.train(spec, run.path, resume=True)
     assert losses(run) == pytest.approx(expected["losses"], rel=1e-4)
     assert not changed_settings(spec, run) and not changed_settings(run.spec, run)
+
+
+def test_the_command_of_a_services_job_resumes_a_run_that_adapted_no_expert(stored_moe):
+    run, spec, expected = stored_moe("lora-gpt_oss")
+    Path("job.yaml").write_text(spec.to_yaml())
+    assert CliRunner().invoke(app, ["train", "--config", "job.yaml", "--out", str(run.path), "--resume"]).exit_code == 0
+    assert losses(run) == pytest.approx(expected["losses"], rel=1e-4)
 
 
 def test_a_new_run_starts_from_one_that_adapted_no_expert(stored_moe):

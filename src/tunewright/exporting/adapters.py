@@ -48,7 +48,8 @@ VLLM_SPLIT = (  # each expert's gate_proj, up_proj and down_proj, whatever the c
     "qwen3_next",
 )
 _SPLIT_NAMES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_OTHER_NAMES = {("w1", "w3"): ("w2",), ("gate_proj", "up_proj"): ("down_proj",)}
+# How a checkpoint names an expert's other matrices, given how it names some.
+_OTHER_NAMES: dict[tuple[str, ...], tuple[str, ...]] = {("w1", "w3"): ("w2",), ("gate_proj", "up_proj"): ("down_proj",)}
 _OTHER_NAMES |= {down: up for up, down in _OTHER_NAMES.items()}
 
 # A module's name, then A and B. Both are views, so an adapter that 512 experts share is not copied until it is written.
