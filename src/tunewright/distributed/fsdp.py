@@ -119,8 +119,8 @@ class Sharder:
     def load(self, on_progress: Callable[[], None]) -> dict[WeightSpec, ShardedParam]:
         """Load one FSDP2 unit at a time, the innermost first."""
         left, loaded = self.model.weight_specs(), dict[WeightSpec, ShardedParam]()
-        experts = [module for module in self.model.modules() if isinstance(module, Experts)]
-        for unit in [*experts, *self.model.blocks(), self.root]:
+        blocks = self.model.blocks()
+        for unit in [*filter(None, map(_experts_unit, blocks)), *blocks, self.root]:
             inside = set(unit.modules())
             loaded |= self._load_unit(unit, [weight for weight in left if weight.owner in inside])
             left = [weight for weight in left if weight.owner not in inside]
@@ -235,6 +235,15 @@ class Sharder:
             names = tuple(weight.names[expert] for expert in shard.ranges[0][0])
             return loading.read_stack(names, source, kind, dtype, device)
         return loading.convert(source.matrix(weight.name, device), kind, dtype, weight.name).shard(shard)
+
+
+def _experts_unit(block: nn.Module) -> Experts | None:
+    """Return a layer's experts, if every process runs them.
+
+    A layer with several sets, such as one for text and one for images, skips those that its tokens do not need.
+    """
+    found = [module for module in block.modules() if isinstance(module, Experts)]
+    return found[0] if len(found) == 1 else None
 
 
 def _units_in(module: nn.Module) -> list[FSDPModule]:

@@ -71,11 +71,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class ShardingRules:
-    """What a model requires of a layout, in a family with tensor, context, pipeline and expert parallelism."""
+    """What a model requires of a layout, in a family that has more than FSDP2."""
 
     layers: int
     tp_divides: Mapping[str, int] = field(default_factory=dict)  # each size, by the words for it in a message
     experts: int = 0  # routed experts in a layer
+    only_ep: bool = False  # whether it lacks tensor, context and pipeline parallelism
 
 
 def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[str], object] = str) -> Layout | None:
@@ -84,11 +85,12 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
     if spec.updated(UNSET_LAYOUT) == spec:
         return None
     layout = Layout.given(parallel)
-    if rules is None:
-        lacking = [f"parallel.{key}={degree}" for key, degree in layout.degrees.items()]
-        layout = Layout.given(ParallelSpec(processes=parallel.processes, shard=parallel.shard))
+    if rules is None or rules.only_ep:
+        lacking, ep = _lacking(layout, rules), layout.ep if rules else 1
+        layout = Layout.given(ParallelSpec(processes=parallel.processes, ep=ep, shard=parallel.shard))
         if lacking:
-            note(f"Only Nemotron-H has {' and '.join(lacking)}, so this model uses FSDP2 over the same processes.")
+            uses = f"FSDP2 and parallel.ep={ep}" if ep > 1 else "FSDP2"
+            note(f"This model cannot be split by {lacking}, so it uses {uses} over the same processes.")
     if _process_obstacle(layout) and _is_recipe_layout(spec):
         note(f"The recipe's layout does not divide {parallel.processes} processes, so the planner's is used.")
         return None
@@ -112,7 +114,7 @@ def possible_layouts(processes: int, rules: ShardingRules | None) -> Iterator[La
         for tp, ep in itertools.product(divisors(stage_size), repeat=2):
             layout = Layout(processes, tp=tp, pp=pp, ep=ep, shard=stage_size)
             if not _model_obstacle(layout, rules):
-                yield from (replace(layout, cp=cp) for cp in divisors(stage_size // tp))
+                yield from (replace(layout, cp=cp) for cp in ([1] if rules.only_ep else divisors(stage_size // tp)))
 
 
 def divisors(number: int) -> list[int]:
@@ -128,7 +130,15 @@ def _is_recipe_layout(spec: Spec) -> bool:
     return Layout.given(usual) == Layout.given(spec.parallel.model_copy(update={"processes": usual.processes}))
 
 
+def _lacking(layout: Layout, rules: ShardingRules | None) -> str:
+    """Name the layout's degrees that the family does not have."""
+    has = () if rules is None else ("ep",) if rules.only_ep else _DEGREES
+    return " and ".join(f"parallel.{key}={degree}" for key, degree in layout.degrees.items() if key not in has)
+
+
 def _model_obstacle(layout: Layout, rules: ShardingRules) -> str | None:
+    if lacking := _lacking(layout, rules):
+        return f"Only Nemotron-H has {lacking}."
     if layout.ep > 1 and not rules.experts:
         return f"parallel.ep={layout.ep} spreads routed experts, and this model has none."
     for what, count in rules.tp_divides.items():

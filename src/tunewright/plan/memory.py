@@ -23,7 +23,6 @@ from tunewright.plan.shapes import (
     Block,
     MatrixShape,
     ModelShape,
-    MoeBlock,
     Storage,
 )
 
@@ -217,7 +216,7 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         if quantized or (matrix.quantizable and job.spec.frozen_fp8):
             local.largest_operand = max(local.largest_operand, values)
 
-        unit = local.experts if matrix.experts and isinstance(block, MoeBlock) else local.dense
+        unit = local.experts if matrix.experts and block.has_experts_layer else local.dense
         unit.used += values
         unit.copied += values * (shards > 1 or (block.trained and job.itemsize < 4))
         unit.trained += values * block.trained
@@ -312,10 +311,11 @@ def _working_values(
     Experts that take a long micro-batch in chunks hold only one chunk's activations, and that chunk's weight gradient.
     """
     tokens = job.batches.longest / (layout.tp * layout.cp)
-    chunked = isinstance(block, MoeBlock) and block.trained and layout.ep == 1 and mode != "none"
+    chunked = block.has_experts_layer and block.trained and layout.ep == 1 and mode != "none"
     if not (chunked and tokens > EXPERT_CHUNK_TOKENS):
         return activations.working(mode)
-    other_chunks = (1 - EXPERT_CHUNK_TOKENS / tokens) * (activations.routed + activations.gradients)
+    gradients = activations.gradients if block.sublayers == 1 else 0  # attention's are not in chunks
+    other_chunks = (1 - EXPERT_CHUNK_TOKENS / tokens) * (activations.routed + gradients)
     return activations.working(mode) - other_chunks + 4 * local.experts.largest / job.itemsize / tokens
 
 

@@ -96,6 +96,11 @@ class Block:
         return sum(matrix.values for matrix in self.matrices) + self.small + self.constants
 
     @property
+    def has_experts_layer(self) -> bool:
+        """Whether it has a `models.common.moe.Experts`. No other stack of experts can be quantized."""
+        return any(matrix.experts and matrix.quantizable for matrix in self.matrices)
+
+    @property
     def learns(self) -> bool:
         return self.trained or any(matrix.adapted for matrix in self.matrices)
 
@@ -253,8 +258,13 @@ class MoeBlock(Block):
         return Activations(dense + routed, dense, config.width, gradients, routed)
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
-        sent = self.config.top_k * self.config.expert_width * (1 - 1 / layout.ep) * skew
-        return 2 * [Collective(sent, layout.ep)] if layout.ep > 1 else []
+        return expert_exchanges(self.config.top_k * self.config.expert_width, layout, skew)
+
+
+def expert_exchanges(routed_values: int, layout: Layout, skew: float) -> list[Collective]:
+    """Return the all-to-all that takes a token's copies to their experts, and the one that brings them back."""
+    sent = routed_values * (1 - 1 / layout.ep) * skew
+    return 2 * [Collective(sent, layout.ep)] if sent else []
 
 
 class VisionBlock(Block):

@@ -123,6 +123,7 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
     read = size * sum(unit.used for unit in units) + (size + BITS[storage] / 8) * local.quantized  # in each pass
     forward_rate, backward_rate, recompute_rate = (rate / group for rate in _compute_rates(job, layout, block, mode))
     keeps_more = mode == "selective" and block.activations(job.spec, layout, 0).optional > 0
+    keeps_more = keeps_more and not (layout.ep > 1 and block.has_experts_layer)  # most of that time is the experts'
 
     value_traffic = (2 if is_layer else 1) * size + 4 * block.trained  # the gathers, and the gradient's way back
     fsdp = value_traffic * local.dense.fetched / _bandwidth(job, layout.shard)

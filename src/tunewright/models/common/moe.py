@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
-from tunewright.kernels.experts import RELU_SQUARED, Activation, Routing, activate, combine, dispatch, router_logits, sort_by_expert
+from tunewright.kernels.experts import (
+    RELU_SQUARED,
+    Activation,
+    Routing,
+    activate,
+    combine,
+    dispatch,
+    router_logits,
+    sort_by_expert,
+)
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, Mlp, empty_parameter
@@ -71,6 +80,8 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """The routed experts of any family: two stacks of matrices, with an activation between them."""
 
+    exchanges_tokens = False  # with other processes, which must then all recompute it, or none of them
+
     def __init__(self, count: int, width: int, inner: int, *, gated: bool = False, transposed: bool = False) -> None:
         """With `gated`, the first stack has the gate projection as well as the up projection."""
         super().__init__()
@@ -79,7 +90,12 @@ class Experts(nn.Module):
         self.down_proj = Linear(inner, width, **options)
 
     def forward(
-        self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation = RELU_SQUARED
+        self,
+        x: Tensor,
+        weights: Tensor,
+        routing: Routing,
+        context: ForwardContext,
+        activation: Activation = RELU_SQUARED,
     ) -> Tensor:
         """Compute the same as `routed`. Frozen experts have two faster paths, without adapters and with shared ones."""
         up, down = self.up_proj, self.down_proj

@@ -5,6 +5,7 @@ The family's own module stays where it is, with its biases and its activation. O
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ def install(net: nn.Module, current: CurrentPass, *, keep_transposed: bool) -> N
             delattr(module, name)
         transposed = module.is_transposed and keep_transposed
         module.routed = Experts(count, width, inner, gated=module.has_gate, transposed=transposed)
+        if module.has_post_expert_norm:  # FSDP2 gathers the stacks only when the layer itself is called
+            module.routed.forward = partial(_with_post_norm, module)
         module.current, module.config._experts_implementation = current, _IMPLEMENTATION
 
 
@@ -70,7 +73,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     current.context.expert_loads[module] = current.context.count_routed(top_k_index, count)
     with torch.autocast(x.device.type, enabled=False):
         if module.has_post_expert_norm:
-            return _with_post_norm(module, x, weights, routing).to(hidden_states.dtype)
+            return layer(x, weights, routing).to(hidden_states.dtype)
         # The down projection's bias comes first, so that recomputation can stop before the experts' last matmul.
         bias = (
             _dense_weights(weights, top_k_index, count).to(x.dtype) @ module.down_proj_bias.to(x.dtype)
@@ -78,7 +81,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
             else None
         )
         hidden_bytes = top_k_index.shape[1] * layer.up_proj.outputs * x.itemsize
-        y = layer(x, weights, routing, current.keeping(hidden_bytes), _activation(module))
+        context = current.context if layer.exchanges_tokens else current.keeping(hidden_bytes)
+        y = layer(x, weights, routing, context, _activation(module))
     return (y if bias is None else y + bias).to(hidden_states.dtype)
 
 

@@ -17,14 +17,16 @@ from pydantic import AliasPath, Field, PositiveInt, ValidationError
 
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.models.registry import ConfigSection, Family, aliased
-from tunewright.plan.layout import Layout
+from tunewright.plan.layout import Layout, ShardingRules
 from tunewright.plan.shapes import (
     Activations,
     Block,
+    Collective,
     MatrixShape,
     ModelShape,
     VisionBlock,
     attention_matrices,
+    expert_exchanges,
     interned,
     vision_layer_matrices,
 )
@@ -48,6 +50,10 @@ _SHARING_AN_INPUT = ("k_proj", "v_proj", "up_proj")
 
 
 class TransformersFamily(Family):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self.sharding = _sharding_rules(config)
+
     def open(self, folder: Path, spec: Spec, device: torch.device) -> Model:
         from tunewright.models.hf.model import TransformersModel  # which imports torch
 
@@ -84,6 +90,17 @@ def is_fused(config: dict[str, Any]) -> bool:
     text = _given(config.get("text_config") or config)
     is_plain = text.get("hidden_act", "silu") == "silu" and not text.get("attention_dropout")
     return config.get("model_type") in FUSED and is_plain and not depends_on_longest(text)
+
+
+def _sharding_rules(config: dict[str, Any]) -> ShardingRules | None:
+    """A mixture of experts on the fast path has expert parallelism."""
+    if config.get("model_type") not in _MOE or not is_fused(config):
+        return None
+    try:
+        sizes = _Decoder.model_validate(_given(config.get("text_config") or config))
+    except ValidationError:
+        return None
+    return ShardingRules(sizes.layers, experts=sizes.experts, only_ep=True) if sizes.experts else None
 
 
 def depends_on_longest(config: dict[str, Any]) -> bool:
@@ -137,6 +154,10 @@ class FusedBlock(DecoderBlock):
         up, down = stacks
         hidden, active, copies = (up.top_k * size for size in (up.outputs, down.inputs, self.width))
         kept += 2 * up.experts + 20 * up.top_k + self.width * bool(inner)
+        if layout.ep > 1:  # the experts are then recomputed even if there is room to keep them
+            routed, exchanging = self._exchanged_values(spec)
+            whole = kept + inner + routed
+            return Activations(whole, kept, self.width, max(gradients, exchanging), routed, optional=inner)
         routed = hidden
         if self.trained or (spec.lora.experts == "per_expert" and (up.adapted or down.adapted)):
             routed += active + copies
@@ -144,6 +165,20 @@ class FusedBlock(DecoderBlock):
             kept += up.adapted * up.outputs + down.adapted * down.inputs
         gradients = max(gradients, max(copies, active) + hidden)
         return Activations(kept + inner + routed, kept, self.width, gradients, routed, optional=inner + routed)
+
+    def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
+        top_k = max((matrix.top_k for matrix in self.matrices if matrix.experts), default=0)
+        return expert_exchanges(top_k * self.width, layout, skew)
+
+    def _exchanged_values(self, spec: Spec) -> tuple[int, int]:
+        """Return what the experts keep for each token under expert parallelism, and the size of their gradients."""
+        up, down = (matrix for matrix in self.matrices if matrix.experts)
+        hidden, active, copies = (up.top_k * size for size in (up.outputs, down.inputs, self.width))
+        gradients = hidden + active + 2 * copies
+        if self.trained or spec.lora.experts == "per_expert":
+            return hidden + (self.trained or up.adapted) * copies + (self.trained or down.adapted) * active, gradients
+        shared = up.adapted * hidden + down.adapted * active  # a shared adapter's terms exist for each routed token
+        return hidden + up.adapted * copies + shared, gradients + shared
 
 
 def transformer_shape(
@@ -168,6 +203,7 @@ def transformer_shape(
         width=width,
         vocabulary=vocabulary,
         stored=stored,
+        sharding=_sharding_rules(config),
         fused=fused,
     )
 

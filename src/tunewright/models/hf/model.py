@@ -25,13 +25,15 @@ from tunewright.config.hub import check_inert
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
+from tunewright.distributed.fsdp import ModelSplit
+from tunewright.distributed.mesh import Meshes
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Adapter, Linear
-from tunewright.models.hf import experts, fused
+from tunewright.models.hf import experts, fused, parallelize
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused, transformer_shape
 from tunewright.models.hf.loading import ConvertedWeights, has_own_head, tied_names
 from tunewright.models.hf.parts import find_parts
@@ -288,6 +290,9 @@ class TransformersModel(Model):
         self._build(dtype, holds_mlps=weight_format not in (None, "bf16"))
         self._load_buffers(device)
         super().prepare_for_sharding(weight_format, dtype, device)
+
+    def split(self, meshes: Meshes) -> ModelSplit | None:
+        return parallelize.split(self.blocks(), meshes) if self._fused else None
 
     def _load_buffers(self, device: torch.device) -> None:
         for name, buffer in self.net.named_buffers():

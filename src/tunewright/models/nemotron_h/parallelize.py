@@ -35,7 +35,7 @@ def split(model: NemotronH, meshes: Meshes) -> ModelSplit:
         elif layout.tp > 1 and isinstance(mixer, Mlp):
             splits |= tp.split_mlp(mixer, meshes.tp)
         elif layout.ep > 1 and isinstance(mixer, Moe):  # under tensor parallelism it just takes the local tokens
-            splits |= ep.split_experts(mixer, meshes.ep)
+            splits |= ep.split_experts(mixer, "experts", meshes.ep)
     model.new_context = cp.context_for(meshes)
     before, after = config.layers[: own_layers.start], config.layers[own_layers.stop :]
     return ModelSplit(

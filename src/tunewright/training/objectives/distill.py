@@ -194,7 +194,7 @@ class Distillation(Objective):
 
     def _layout(self, layout: Layout) -> Layout:
         """Give each process the same tokens of the teacher as of the student, and an even share of its weights."""
-        experts = self._shape.sharding.experts if self._shape.sharding and self._shape.has_router else 1
+        experts = max(1, self._shape.sharding.experts) if self._shape.sharding else 1
         stages = tuple((len(self._shape.layers) + stage) // layout.pp for stage in range(layout.pp))
         return replace(layout, ep=math.gcd(layout.ep, experts), stages=stages if layout.pp > 1 else None)
 
