@@ -3,17 +3,19 @@
 import json
 import re
 import shutil
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 
 import tunewright
+from tunewright.models.hf.family import FUSED
 from tunewright.runs.folder import checkpoint_folder
 
-from support import ranks, tiny
+from support import moe_families, ranks, tiny, vision_moe
 from support.modelopt import quantise
 from support.oracle import read_all
+from support.quantized import write_quantized
 
 # Nine rows in batches of four, so the third step has one row for all the processes. Every third row has an image.
 COMMON = "train.max_steps=4", "data.validation=0.25", "train.pack_tokens=150", "train.lr=1e-3"
@@ -257,3 +259,132 @@ def test_earlier_adapters_are_cut_like_fresh_ones(job, compare):
         (*METHODS["lora"], *METHODS["per_expert"], f"lora.init={earlier.path}"),
         "processes=4 tp=2 pp=2 ep=2",
     )
+
+
+# transformers' mixtures of experts
+
+PACKED = [family for family in moe_families.FAMILIES if family in FUSED]
+WITH_IMAGES = "qwen3_5_moe"
+EXPERTS = {name: (f"lora.experts={name}",) for name in ("shared", "per_expert", "none")} | {"full": ("method=full",)}
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    """A tiny checkpoint's folder by its family, written once."""
+
+    @cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        torch.manual_seed(0)
+        if family != WITH_IMAGES:
+            moe_families.write_tiny(folder, family)
+            return folder
+        vision_moe.write_tiny(folder, family)
+        template = folder / "chat_template.jinja"
+        template.write_text(template.read_text().replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>"))
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [case(f, m, usual=(f, m) == ("qwen3_moe", "shared")) for f in PACKED for m in EXPERTS],
+)
+def test_a_packed_family_s_experts_are_spread(moe, compare, family, method):
+    """Without FSDP2, only the experts can make a process hold less."""
+    spread, alone = compare(moe(family), EXPERTS[method], "processes=2 ep=2 shard=1")
+    (start,), (whole,) = spread.events("start"), alone.events("start")
+    assert start["parallel"]["ep"] == 2 and max(start["parameters_held"]) < 0.8 * whole["parameters_held"][0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("method", EXPERTS)
+def test_spread_experts_are_sharded_and_recomputed(moe, compare, method, recompute):
+    compare(moe("gpt_oss"), EXPERTS[method], "processes=4 ep=2", f"train.recompute={recompute}")
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        case(method, layout, usual=(method, layout) == ("lora", "processes=2 ep=2"))
+        for method in ("lora", "full")
+        for layout in ("processes=2 ep=2", "processes=2")
+    ],
+)
+def test_only_one_process_has_room_to_keep_activations(moe, job, tmp_path, method, layout):
+    """They differ too in whether they have an image."""
+    spec, alone = job(moe(WITH_IMAGES), *METHODS[method])
+    spec = spec.updated(*parallel(layout), "train.recompute=selective")
+    ranks.assert_same(ranks.train(spec, tmp_path / "run", before=ranks.leave_room_on_first_rank), alone)
+    assert any(step["images"] for step in alone.events("step"))
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "settings"),
+    [
+        case("gpt_oss", "mxfp4", (), usual=False),
+        case("gpt_oss", "mxfp4", ("model.weights=bf16", "lora.experts=per_expert"), usual=False),
+        case("qwen3_moe", "block-fp8", (), usual=False),
+        case("glm4_moe", "modelopt-nvfp4", ("lora.experts=per_expert",), usual=False),
+        case("mixtral", None, ("model.weights=nvfp4",), usual=False),
+        case("granitemoe", None, ("model.weights=fp8", "lora.experts=none"), usual=False),
+        case("qwen3_moe", None, ("model.init=random",), usual=False),
+    ],
+)
+def test_experts_are_spread_in_any_format(moe, compare, tmp_path, family, stored, settings):
+    folder = write_quantized(moe(family), tmp_path, stored, block=(32, 32))[0] if stored else moe(family)
+    compare(folder, settings, "processes=2 ep=2")
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "layouts"),
+    [
+        case("gpt_oss", "full", ["processes=4 ep=2", "processes=2 shard=2"], usual=True),
+        case("gpt_oss", "per_expert", ["processes=2 shard=2", "processes=4 ep=4"], usual=False),
+        case("mixtral", "full", ["processes=1", "processes=2 ep=2"], usual=False),
+        case("qwen3_moe", "per_expert", ["processes=2 ep=2", "processes=1"], usual=False),
+        case("glm4_moe", "shared", ["processes=2 ep=2", "processes=3"], usual=False),
+    ],
+)
+def test_spread_experts_resume_and_export(moe, job, tmp_path, family, method, layouts):
+    spec, alone = job(moe(family), *EXPERTS[method])
+    for layout, before in zip(layouts, (ranks.stopping_at(2), None), strict=True):
+        run = ranks.train(spec.updated(*parallel(layout)), tmp_path / "run", resume=True, before=before)
+    assert [event["step"] for event in run.events("resume")] == [2]
+    ranks.assert_same(run, alone)
+    for name, exported in ("spread", run), ("alone", alone):
+        tunewright.export(exported, tmp_path / name, to="merged", step=4)
+    torch.testing.assert_close(read_all(tmp_path / "spread"), read_all(tmp_path / "alone"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [case(f, layout, usual=(f, layout) == ("mixtral", "ep=2")) for f in PACKED for layout in ("ep=2", "shard=2")],
+)
+def test_each_process_reads_only_its_own_experts(moe, text_file, tmp_path, family, layout):
+    spec = tiny.spec_for(moe(family), text_file, *parallel(f"processes=2 {layout}"))
+    held = ranks.train(spec, tmp_path / "run", before=ranks.count_reads).events()[0]["parameters_held"]
+    read = [json.loads((tmp_path / f"read-{rank}.json").read_text()) for rank in range(2)]
+    whole = sum(tensor.nbytes for tensor in read_all(moe(family)).values())
+    assert all(nbytes <= 4 * values < 0.6 * whole for nbytes, values in zip(read, held, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *(case(family, "shared", usual=family == "ergo") for family in moe_families.FAMILIES),
+        *(case(family, "full", usual=False) for family in ("ergo", "olmoe", "deepseek_v3", "gemma4_text")),
+    ],
+)
+def test_every_mixture_of_experts_is_sharded(moe, compare, family, method):
+    """Rows differ in length, so the padded path divides the processes' micro-batches differently."""
+    settings = *EXPERTS[method], "train.max_steps=2", "data.validation=0", "train.batch_size=5"
+    spread, alone = compare(moe(family), settings, "processes=2", "train.recompute=full")
+    assert max(spread.events()[0]["parameters_held"]) < 0.75 * alone.events()[0]["parameters_held"][0]
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_s_experts_are_spread_too(moe, compare):
+    compare(moe("qwen3_moe"), ("objective=distill", f"distill.teacher={moe('gpt_oss')}"), "processes=2 ep=2")

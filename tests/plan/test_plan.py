@@ -521,10 +521,11 @@ def test_a_given_layout_is_kept_and_its_stages_filled_in(ask):
 
 
 @pytest.mark.parametrize(
-    ("settings", "shard"), [("parallel.tp=2 parallel.pp=2", 4), ("parallel.ep=2 parallel.shard=2", 2)]
+    ("name", "settings", "shard"),
+    [("mixtral", "parallel.tp=2 parallel.pp=2", 4), ("llama", "parallel.ep=2 parallel.shard=2", 2)],
 )
-def test_another_family_falls_back_to_fsdp(ask, settings, shard):
-    layout, _, (note,) = ask("mixtral", f"parallel.processes=4 {settings}")
+def test_another_family_falls_back_to_fsdp(ask, name, settings, shard):
+    layout, _, (note,) = ask(name, f"parallel.processes=4 {settings}")
     assert layout == Layout(4, shard=shard) and "FSDP2 over the same processes" in note
 
 

@@ -15,6 +15,7 @@ import tunewright
 from tunewright.distributed import mesh, world
 from tunewright.distributed.mesh import all_to_all
 from tunewright.models.common.layers import Attention
+from tunewright.plan.search import Plan
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import checkpoint as checkpoint_module
 from tunewright.training.predictions import Predictions
@@ -79,6 +80,11 @@ def fill_last_rank(out):
 
     if dist.get_rank() == dist.get_world_size() - 1:
         Attention.forward = fail
+
+
+def leave_room_on_first_rank(out):
+    """Selective recomputation then keeps all that it may on that rank, and nothing on the others."""
+    Plan.spare_bytes = lambda plan, tokens: 0 if dist.get_rank() else 2**40
 
 
 def go_apart(folder, out):
