@@ -1,4 +1,4 @@
-"""A few layers of each fast family at true width, in BF16, against transformers in float32."""
+"""A few layers of each fast family at true width, in BF16, against transformers with PEFT in float32."""
 
 import copy
 import inspect
@@ -14,7 +14,8 @@ from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
 
 from support import tiny
-from support.oracle import add_to_weights, relative_error, stock_logits, stock_loss
+from support.oracle import relative_error
+from support.peft_judge import peft_loss_and_gradients
 
 pytestmark = pytest.mark.gpu
 CUDA, LENGTHS = torch.device("cuda"), (700, 3, 1290, 255)
@@ -47,20 +48,19 @@ def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(
     is_first = torch.cat([torch.arange(length) == 0 for length in LENGTHS])
     pack = MicroBatch(ids, ~is_first, LENGTHS, ({},) * len(LENGTHS))
 
-    def gradients():
-        return torch.cat([gradient.flatten() for gradient in tiny.gradients(adapters).values()])
+    def joined(gradients):
+        return torch.cat([gradients[name].flatten() for name in sorted(gradients)])
 
     def of_stock(dtype):
         with CUDA:
             stock = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
         stock.load_state_dict({name: model.source.read(name, CUDA) for name in model.source.tensors})
-        add_to_weights(stock, adapters)
-        (loss := stock_loss(stock_logits(stock, pack), pack)).backward()
-        return loss.item(), gradients()
+        found = peft_loss_and_gradients(stock, adapters, pack, tmp_path / str(dtype))
+        return found.pop("loss").item(), joined(found)
 
     (loss, want), (_, rounded) = of_stock(torch.float32), of_stock(torch.bfloat16)
     for model.recompute in ("none", "selective", "full"):
         assert tiny.run_batch(model.train(), [pack]).loss == pytest.approx(loss, rel=2e-3)
-        errors = relative_error(gradients(), want), relative_error(rounded, want)
+        errors = relative_error(joined(tiny.gradients(adapters)), want), relative_error(rounded, want)
         record_property(model.recompute, errors)
         assert errors[0] < 1.25 * errors[1]

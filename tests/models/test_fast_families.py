@@ -2,33 +2,63 @@
 
 import pytest
 
+import tunewright
 from tunewright.models.hf.family import FUSED
 
-from support import tiny
-from support.moe_families import FAMILIES, write_tiny
-from support.oracle import add_to_weights, assert_near, stock_logits, stock_loss
+from support import moe_families, tiny, vision_moe
+from support.oracle import assert_near, stock_model
+from support.peft_judge import peft_loss_and_gradients
 
-FAST = [family for family in FAMILIES if family in FUSED]
-
-
-def stock_loss_and_gradients(stock, adapters, pack):
-    add_to_weights(stock, adapters)
-    (loss := stock_loss(stock_logits(stock, pack), pack)).backward()
-    return {"loss": loss.detach()} | tiny.gradients(adapters)
+FAST = [family for family in moe_families.FAMILIES if family in FUSED]
 
 
 def loss_and_gradients(model, adapters, micro_batches):
     return {"loss": tiny.run_batch(model.train(), micro_batches).means[0]} | tiny.gradients(adapters)
 
 
-@pytest.mark.parametrize("experts", ["shared", "per_expert"])
-@pytest.mark.parametrize("family", [*FAST, "ergo", "deepseek_v4"])  # the last two have a norm or a gate of their own
-def test_the_loss_and_gradients_are_the_same_however_rows_are_packed(family, experts, text_file, tmp_path):
-    stock, model = write_tiny(tmp_path, family), tiny.load(tmp_path)
-    adapters, (examples, pack) = tiny.adapt(model, f"lora.experts={experts}"), tiny.packer(tmp_path, text_file)
-    examples = examples[:3]
-    assert sum(bool(target.experts) for target in adapters) >= 6
-    want = stock_loss_and_gradients(stock, adapters, pack(examples))
+def assert_equals_peft_however_packed(folder, file, *settings):
+    model, (examples, pack) = tiny.load(folder), tiny.packer(folder, file)
+    adapters, examples = tiny.adapt(model, *settings), examples[:4]
+    assert any(target.experts for target in adapters)
+    want = peft_loss_and_gradients(stock_model(folder), adapters, pack(examples), folder / "peft")
     assert_near(loss_and_gradients(model, adapters, [pack([example]) for example in examples]), want, 2e-4)
     for model.recompute in ("none", "selective", "full"):
         assert_near(loss_and_gradients(model, adapters, [pack(examples)]), want, 2e-4)
+
+
+def test_the_fast_families_are_found():
+    assert {"qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "mixtral", "granitemoe"} <= {*FAST}
+
+
+@pytest.mark.parametrize("experts", ["shared", "per_expert"])
+@pytest.mark.parametrize("family", [*FAST, "ergo", "deepseek_v4"])  # the last two have a norm or a gate of their own
+def test_the_loss_and_gradients_are_pefts(family, experts, text_file, tmp_path):
+    moe_families.write_tiny(tmp_path, family)
+    assert_equals_peft_however_packed(tmp_path, text_file, f"lora.experts={experts}")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])  # the second takes the general path
+def test_rows_with_and_without_images_are_pefts(family, image_file, tmp_path):
+    vision_moe.write_tiny(tmp_path, family)
+    assert_equals_peft_however_packed(tmp_path, image_file, "lora.tower=true", "lora.projector=true")
+
+
+def test_a_micro_batch_is_one_sequence_without_padding(text_file, tmp_path):
+    moe_families.write_tiny(tmp_path, "qwen3_5_moe_text")
+    model, (examples, pack), seen = tiny.load(tmp_path), tiny.packer(tmp_path, text_file), []
+    model.blocks()[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
+    model(pack(examples))
+    assert seen == [(1, sum(map(len, examples)))]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("setting", ["train.matmul=fp8", "train.dtype=bfloat16", "train.dtype=bfloat16 method=full"])
+def test_lower_precision_gives_about_the_same_step(family, setting, text_file, tmp_path):
+    moe_families.write_tiny(tmp_path, family)
+    spec = tiny.spec_for(tmp_path, text_file, "train.max_steps=1", "train.save=false", *setting.split())
+    (got,), (want,) = (
+        tunewright.train(one, tmp_path / name).events("step")
+        for name, one in (("low", spec), ("exact", spec.updated("train.matmul=bf16", "train.dtype=float32")))
+    )
+    assert got["loss"] != want["loss"] and got["loss"] == pytest.approx(want["loss"], rel=0.02)
+    assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=0.15)

@@ -42,9 +42,8 @@ class _Plus(torch.nn.Module):
         return weight + self.update().to(weight.dtype)
 
 
-def _update(adapter, part, site):
-    update = (adapter.scale * adapter.b @ adapter.a).chunk(len(site.modules), dim=-2)[part]
-    return update.mT if site.transposed else update
+def _update(adapter, part, parts):
+    return (adapter.scale * adapter.b @ adapter.a).chunk(parts, dim=-2)[part]
 
 
 def add_to_weights(stock, adapters):
@@ -53,7 +52,7 @@ def add_to_weights(stock, adapters):
     for site, adapter in adapters.items():
         for part, path in enumerate(site.modules):
             owner, name = path.rsplit(".", 1) if site.experts else (path, "weight")
-            update = partial(_update, adapter, part, site)
+            update = partial(_update, adapter, part, len(site.modules))
             parametrize.register_parametrization(stock.get_submodule(owner), name, _Plus(update))
 
 

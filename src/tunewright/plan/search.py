@@ -272,7 +272,7 @@ def _single_process_remedy(job: JobProfile) -> str:
         needs = [math.ceil(host_bytes_needed(option.plan) / GIB) for option in options]
         where = f"with {needs[0]} GiB of free host memory, or " if needs else ""
         return f"A run keeps its weight format, so resume it {where}with more memory on the device."
-    if spec.model.weights not in ("auto", "nvfp4"):
+    if spec.model.weights not in ("auto", "nvfp4", "mxfp4"):
         return "Try model.weights=auto."
     if spec.train.recompute not in ("auto", "full"):
         return "Try train.recompute=auto."

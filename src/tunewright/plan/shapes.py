@@ -88,6 +88,7 @@ class Block:
     query_width: int = 0  # of its attention, if it has any
 
     selective_share: ClassVar[float] = 1  # how much of it selective recomputation runs again
+    optional_share: ClassVar[float] = 0.7  # of that, which its optional activations save: the first matmul's share
     has_fp8_matmuls: ClassVar[bool] = False  # whether `train.matmul=fp8` speeds it up under LoRA
     sublayers: ClassVar[int] = 1
 

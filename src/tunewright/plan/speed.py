@@ -20,7 +20,6 @@ _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forw
 _RECOMPUTED_SHARE = 0.6  # of a forward pass, since recomputation stops before a layer's last matmul
 
 # Assumed.
-_OPTIONAL_SHARE = 0.7  # of a layer's recomputation, that its optional activations save: the first matmul's share
 _TRAINED_FP8_GAIN = 1.4  # less than for frozen matmuls, since more operands must be quantized
 _LINK_EFFICIENCY = 0.7
 _COLLECTIVE_SECONDS = 1e-4
@@ -134,7 +133,7 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
     return StageTime(
         compute_rate=forward_rate + backward_rate + recompute_rate,
         forward_rate=forward_rate,
-        optional_rate=keeps_more * _OPTIONAL_SHARE * recompute_rate,
+        optional_rate=keeps_more * block.optional_share * recompute_rate,
         weights=(3 if recomputed == 1 else 2) * block.uses * read / memory_speed,
         forward_weights=block.uses * read / memory_speed,
         launch=block.uses * _LAUNCH_SECONDS * (1 + recomputed / 3) * is_layer * block.sublayers,

@@ -21,7 +21,7 @@ from tunewright.config.spec import MoeSpec, Spec, settings
 from tunewright.data.sources import check_streaming, format_of, is_streaming
 from tunewright.errors import SpecError
 from tunewright.plan.gpus import Gpu
-from tunewright.plan.shapes import ModelShape
+from tunewright.plan.shapes import BITS, ModelShape
 from tunewright.runs.folder import Run
 from tunewright.training.objectives import objective_of
 
@@ -90,10 +90,21 @@ def check_features(spec: Spec, shape: ModelShape) -> None:
     """Refuse settings for features that the model lacks."""
     if spec.moe != MoeSpec() and not shape.has_router:
         raise SpecError("The moe.* settings are for a Nemotron-H with routed experts, which this model is not.")
+    if (
+        BITS[shape.stored] < BITS["fp8"]
+        and "mxfp4" in (shape.stored, asked := spec.model.weights)
+        and asked not in ("auto", "bf16", shape.stored)
+    ):
+        raise SpecError(
+            f"model.weights={asked}, but the checkpoint is already in {shape.stored.upper()}, and quantizing it again "
+            "would only lose more. Use auto."
+        )
     if spec.train.mtp_weight and not shape.has_mtp:
         raise SpecError(f"train.mtp_weight={spec.train.mtp_weight}, but this model has no MTP block. Set it to 0.")
     if spec.frozen_fp8 and not (shape.fused and any(block.has_fp8_matmuls for block in shape.blocks)):
-        raise SpecError("train.matmul=fp8 is for Nemotron-H, Llama and its close kin, not this family. Use bf16.")
+        raise SpecError(
+            "train.matmul=fp8 is for Nemotron-H and the families that run packed, not this family. Use bf16."
+        )
     if spec.train.hidden_dropout and not shape.has_hidden_dropout:
         raise SpecError("train.hidden_dropout is for Nemotron-H, Llama and its close kin, and Phi-3. Set it to 0.")
     if spec.train.attention_dropout and not shape.has_attention_dropout:

@@ -134,6 +134,7 @@ class FusedBlock(DecoderBlock):
     """A layer on the fast path. Selective recomputation drops only what is inside its MLPs and its experts."""
 
     selective_share = 0.65
+    optional_share = 1
 
     def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
         def outputs(*ends: str) -> int:

@@ -1,0 +1,126 @@
+"""Loading transformers' families one tensor at a time, from the checkpoints that people download, and merging back."""
+
+import pytest
+import torch
+import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import tunewright
+from tunewright.errors import ModelError, SpecError
+from tunewright.models.registry import open_model
+from tunewright.weights.io import Checkpoint
+
+from support import tiny
+from support.cards import trained_logits
+from support.moe_families import write_tiny
+from support.oracle import assert_near, read_all, stock_logits, stock_loss, stock_model
+from support.quantized import write_quantized
+
+FULL = ("method=full", "train.lr=1e-3")
+
+
+def train(folder, file, out, *settings):
+    return tunewright.train(tiny.spec_for(folder, file, "train.max_steps=1", "train.batch_size=12", *settings), out)
+
+
+def assert_merges(run, folder, like):
+    """The merge has the tensors of the checkpoint `like`, and gives the trained logits in transformers."""
+    tunewright.export(run, folder, to="merged")
+    merged, base = read_all(folder), read_all(like)
+    assert {name: x.shape for name, x in merged.items()} == {name: x.shape for name, x in base.items()}
+    ids, logits = trained_logits(run, "cost")
+    with torch.no_grad():
+        got, untuned = (stock_model(one)(ids[None], use_cache=False).logits[0] for one in (folder, like))
+    assert (got - logits).norm() < 0.1 * (untuned - logits).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "convention", "held"),
+    [
+        ("gpt_oss", "mxfp4", "mxfp4"),
+        ("qwen3_moe", "block-fp8", "fp8"),
+        ("deepseek_v3", "block-fp8", "fp8"),
+        ("glm4_moe", "compressed-tensors-fp8-channel", "fp8"),
+        ("mixtral", "modelopt-nvfp4", "nvfp4"),
+        ("qwen3_5_moe_text", "compressed-tensors-nvfp4", "nvfp4"),
+    ],
+)
+def test_a_quantized_release_trains_as_it_is_stored_and_merges(family, convention, held, text_file, tmp_path):
+    write_tiny(tmp_path / "base", family)
+    quantized, twin = write_quantized(tmp_path / "base", tmp_path, convention, block=(24, 40))
+    run, (examples, pack) = train(quantized, text_file, tmp_path / "run"), tiny.packer(twin, text_file)
+    want = stock_loss(stock_logits(stock_model(twin), pack(examples)), pack(examples)).item()
+    assert (run.spec.model.weights, run.events("step")[0]["loss"]) == (held, pytest.approx(want, rel=1e-4))
+    stacks = [layer.weight for target, layer in tiny.load(quantized).lora_targets().items() if target.experts]
+    assert {stack.parts[0].itemsize for stack in stacks} == {1}
+    assert_merges(run, tmp_path / "merged", twin)
+
+
+@pytest.mark.parametrize("settings", [(), FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("family", ["ergo", "lara_mini", "inkling2_text", "kimi_linear"])
+def test_tensors_that_transformers_transposes_splits_or_joins_merge_back(family, settings, text_file, tmp_path):
+    write_tiny(base := tmp_path / "base", family)
+    assert_merges(train(base, text_file, tmp_path / "run", *settings), tmp_path / "merged", base)
+
+
+@pytest.mark.parametrize("storage", ["bf16", "compressed", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("family", ["gpt_oss", "olmoe", "llama", "gemma2"])  # packed and padded, with experts and dense
+def test_offloading_changes_no_result(family, storage, checkpoint, text_file, tmp_path):
+    folder = checkpoint(family) if family in ("llama", "gemma2") else tmp_path
+    if folder == tmp_path:
+        write_tiny(folder, family).bfloat16().save_pretrained(folder)
+    examples, pack, results = *tiny.packer(folder, text_file), []
+    for offloads in (False, True):
+        model = open_model(folder, tiny.spec_for(folder), tiny.CPU)
+        model.load(storage, torch.float32, tiny.CPU, range(model.layer_count * offloads))
+        adapters, model.recompute = tiny.adapt(model), "selective"
+        loss = tiny.run_batch(model.train(), [pack(examples[:3])]).means[0]
+        results.append({"loss": loss} | tiny.gradients(adapters))
+        assert bool(model.host_bytes) == offloads
+    assert_near(*results, 1e-6)
+
+
+def test_no_more_than_a_few_experts_are_ever_unquantized(tmp_path, monkeypatch):
+    write_tiny(tmp_path, "qwen3_moe")
+    monkeypatch.setattr("tunewright.weights.loading._EXPERTS_AT_ONCE", 2)
+    read, alive, most = Checkpoint.read, [], []
+
+    def watched(self, name, device):
+        tensor = read(self, name, device)
+        alive.extend([StorageWeakRef(tensor.untyped_storage())] * (".experts." in name))
+        most.append(sum(not one.expired() for one in alive))
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "read", watched)
+    tiny.load(tmp_path, storage="nvfp4")
+    assert len(alive) == 4 * 8 * 3 and max(most) <= 4
+
+
+@pytest.mark.parametrize("fault", ["missing", "misshapen", "extra"])
+def test_a_faulty_expert_is_named(fault, tmp_path):
+    write_tiny(tmp_path, "mixtral")
+    tensors, name = (
+        read_all(tmp_path),
+        f"model.layers.1.block_sparse_moe.experts.{8 if fault == 'extra' else 0}.w3.weight",
+    )
+    tensors[name] = torch.zeros(63 if fault == "misshapen" else 64, 64)
+    tiny.write_shards(tmp_path, {key: x for key, x in tensors.items() if key != name or fault != "missing"})
+    with pytest.raises(ModelError, match=name):
+        tiny.load(tmp_path)
+
+
+def test_four_bits_are_not_quantized_again(text_file, tmp_path):
+    write_tiny(tmp_path / "base", "gpt_oss")
+    quantized, _ = write_quantized(tmp_path / "base", tmp_path, "mxfp4")
+    with pytest.raises(SpecError, match="already in MXFP4"):
+        train(quantized, text_file, tmp_path / "run", "model.weights=nvfp4")
+
+
+def test_experts_outside_transformers_interface_cannot_be_quantized(text_file, tmp_path):
+    tiny.write_debug_model(tmp_path, {}, tiny.tokenizer())
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "intermediate_size_mlp": 32, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2}
+    config = transformers.AutoConfig.for_model("llama4_text", vocab_size=384, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(SpecError, match="cannot be quantized"):
+        train(tmp_path, text_file, tmp_path / "run", "model.weights=nvfp4")
