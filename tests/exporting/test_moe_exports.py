@@ -183,7 +183,13 @@ def test_an_expert_may_have_separate_adapters_for_its_gate_and_up_projections(ba
 
 
 @pytest.mark.parametrize(
-    ("family", "convention"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "block-fp8"), ("qwen3_moe", "modelopt-nvfp4")]
+    ("family", "convention"),
+    [
+        ("gpt_oss", "mxfp4"),
+        ("qwen3_moe", "block-fp8"),
+        ("qwen3_moe", "modelopt-nvfp4"),
+        ("qwen3_moe", "compressed-tensors-nvfp4"),
+    ],
 )
 def test_the_cards_code_loads_a_quantized_base(base, rows, tmp_path, family, convention):
     folder, _ = write_quantized(base(family), tmp_path, convention, block=(32, 32))

@@ -14,6 +14,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from tunewright.config.quantization import read_quantization
 from tunewright.exporting.adapters import peft_refuses
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving
 from tunewright.runs.folder import Verdict
@@ -76,23 +77,27 @@ def _is_text(value: Any) -> bool:
 
 
 def _quantization_method(export: ExportDraft) -> str:
-    """Return the `quant_method` of an adapter's base, if it states one."""
+    """Return the `quant_method` of an adapter's base, if it states one. compressed-tensors' NVFP4 is "packed"."""
     sections = (export.config, export.config.get("text_config") or {}) if export.is_adapter else ()
     stated = (section["quantization_config"] for section in sections if section.get("quantization_config"))
-    return next((str(one.get("quant_method", "")) for one in stated), "")
+    method = next((str(one.get("quant_method", "")) for one in stated), "")
+    if method == "compressed-tensors" and read_quantization(export.source / "config.json").weight_format == "nvfp4":
+        return "packed"
+    return method
 
 
 def _loading_code(export: ExportDraft) -> str:
     encoder, source = export.encoder, export.source
     vision = encoder.vision if encoder else None
     is_quantized = "quantization_config" in export.config or (source / "hf_quant_config.json").exists()
-    dequantizer = _DEQUANTIZERS.get(_quantization_method(export))
+    method = _quantization_method(export)
     return _render(
         "loading.py.jinja",
         adapter=export.is_adapter,
         task="IMAGE_TEXT_TO_TEXT" if "vision_config" in export.config else "CAUSAL_LM",
-        quantized=export.is_adapter and is_quantized and not dequantizer,
-        dequantizer=dequantizer,
+        quantized=export.is_adapter and bool(is_quantized or method) and method not in _DEQUANTIZERS,
+        dequantizer=_DEQUANTIZERS.get(method),
+        packed=method == "packed",
         refused=export.is_adapter and peft_refuses(export.factors, export.config),
         encoder=encoder,
         own_template=export.is_adapter and (export.draft / TEMPLATE).exists(),
