@@ -10,6 +10,8 @@ from support.oracle import assert_near, stock_model
 from support.peft_judge import peft_loss_and_gradients
 
 FAST = [family for family in moe_families.FAMILIES if family in FUSED]
+# Experts with a norm, and with a gate of their own; names that PEFT would garble
+UNUSUAL = ["ergo", "deepseek_v4", "laguna"]
 
 
 def loss_and_gradients(model, adapters, micro_batches):
@@ -31,7 +33,7 @@ def test_the_fast_families_are_found():
 
 
 @pytest.mark.parametrize("experts", ["shared", "per_expert"])
-@pytest.mark.parametrize("family", [*FAST, "ergo", "deepseek_v4"])  # the last two have a norm or a gate of their own
+@pytest.mark.parametrize("family", [*FAST, *UNUSUAL])
 def test_the_loss_and_gradients_are_pefts(family, experts, text_file, tmp_path):
     moe_families.write_tiny(tmp_path, family)
     assert_equals_peft_however_packed(tmp_path, text_file, f"lora.experts={experts}")
@@ -40,6 +42,7 @@ def test_the_loss_and_gradients_are_pefts(family, experts, text_file, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])  # the second takes the general path
 def test_rows_with_and_without_images_are_pefts(family, image_file, tmp_path):
     vision_moe.write_tiny(tmp_path, family)
+    assert [len(example.images) for example in tiny.packer(tmp_path, image_file)[0][:4]] == [1, 0, 0, 1]
     assert_equals_peft_however_packed(tmp_path, image_file, "lora.tower=true", "lora.projector=true")
 
 

@@ -59,8 +59,13 @@ def test_a_quantized_release_trains_as_it_is_stored_and_merges(family, conventio
 @pytest.mark.parametrize("settings", [(), FULL], ids=["lora", "full"])
 @pytest.mark.parametrize("family", ["ergo", "lara_mini", "inkling2_text", "kimi_linear"])
 def test_tensors_that_transformers_transposes_splits_or_joins_merge_back(family, settings, text_file, tmp_path):
-    write_tiny(base := tmp_path / "base", family)
-    assert_merges(train(base, text_file, tmp_path / "run", *settings), tmp_path / "merged", base)
+    stock, (examples, pack) = write_tiny(base := tmp_path / "base", family), tiny.packer(base, text_file)
+    model = tiny.load(base, *settings)
+    assert_near(model.logits(model(pack(examples[:1])).hidden), stock_logits(stock, pack(examples[:1])), 1e-5)
+    assert_merges(run := train(base, text_file, tmp_path / "run", *settings), tmp_path / "merged", base)
+    if (family, settings) == ("inkling2_text", ()):
+        with pytest.raises(SpecError, match="PEFT would rename.*--to merged"):
+            tunewright.export(run, tmp_path / "peft", to="peft")
 
 
 @pytest.mark.parametrize("storage", ["bf16", "compressed", "fp8", "nvfp4", "mxfp4"])

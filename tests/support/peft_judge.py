@@ -4,7 +4,7 @@ from peft import PeftModel
 
 from tunewright.config.spec import Spec
 from tunewright.exporting.adapters import write_peft
-from tunewright.training.warm_start import _take
+from tunewright.training.warm_start import InitialAdapters, _take
 
 from support.oracle import stock_logits, stock_loss
 
@@ -23,7 +23,9 @@ def peft_loss_and_gradients(stock, adapters, pack, folder):
     left = {path: (one.lora_A.default.weight.grad, one.lora_B.default.weight.grad) for path, one in layers.items()}
     found = {"loss": loss.detach()}
     for target, adapter in adapters.items():
-        for letter, gradient in zip("ab", _take(target, left, rank), strict=True):  # PEFT has one for each expert
+        for letter, gradient in zip(
+            "ab", _take(target, left, InitialAdapters(folder, left, first.scale, rank, rank)), strict=True
+        ):  # PEFT has one for each expert
             found[f"{target.name}.{letter}"] = gradient.sum_to_size(getattr(adapter, letter).shape)
     assert not left
     return found

@@ -61,7 +61,8 @@ def _qwen(words, model_type):
         vision_config=_VISION | {"deepstack_visual_indexes": []},
         **{f"{name}_token_id": words.vocab[token] for name, token in _TOKENS.items()},
     )
-    return transformers.Qwen3VLProcessor(images, words, videos, chat_template=words.chat_template), config
+    template = words.chat_template.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    return transformers.Qwen3VLProcessor(images, words, videos, chat_template=template), config
 
 
 def _gemma(folder):

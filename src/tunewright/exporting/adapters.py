@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tunewright.config.spec import Spec
 from tunewright.errors import SpecError
@@ -66,7 +68,7 @@ def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
     task = None if "vision_config" in config else "CAUSAL_LM"  # PEFT has no task for image-and-text models
     if parameters:  # PEFT refuses dropout on a stack of experts
         spec = spec.updated("lora.dropout=0")
-    entries = _peft_entries(applied)
+    entries = _peft_entries(applied, config)
     _write(folder, entries, spec, task_type=task, target_modules=to_adapt or [], target_parameters=parameters or None)
     notes = _save_unapplied(folder, factors, applied, "transformers")
     if peft_refuses(factors, config):
@@ -84,7 +86,7 @@ def write_vllm(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
         )
     written = _with_both_projections({_as_in_vllm(target, family): pair for target, pair in applied.items()})
     stacks = {target: pair for target, pair in written.items() if target.stacked}
-    entries = [*by_stored_name(written), *_peft_entries(stacks)]
+    entries = [*by_stored_name(written), *_peft_entries(stacks, config)]
     names = sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name, _, _ in entries})
     _write(folder, entries, spec, task_type="CAUSAL_LM", target_modules=names)
     return _save_unapplied(folder, factors, applied, "vLLM")
@@ -158,13 +160,29 @@ def _other_projection(target: LoraTarget) -> LoraTarget:
     )
 
 
-def _peft_entries(factors: Factors) -> Iterator[_Entry]:
+def _peft_key(target: LoraTarget, module: str, config: dict[str, Any]) -> str:
+    """Return the name under which PEFT finds a module's factors.
+
+    PEFT applies transformers' renaming of checkpoints to an adapter's names. In a few families, such as Laguna, that
+    garbles a name that is already right, and only the checkpoint's own name comes out as the module's.
+    """
+    rules = get_checkpoint_conversion_mapping(config.get("model_type")) or []
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    wanted, stored = (f"base_model.model.{name}.lora_A.weight" for name in (module, target.name))
+    if wanted.endswith(rename_source_key(wanted, renamings, [])[0]):  # PEFT undoes the removal of a prefix
+        return module
+    if rename_source_key(stored, renamings, [])[0] == wanted:
+        return target.name
+    raise SpecError(f"PEFT would rename the adapter of {module}, and then leave it out. Export --to merged.")
+
+
+def _peft_entries(factors: Factors, config: dict[str, Any]) -> Iterator[_Entry]:
     """Yield the factors by PEFT's names. It lays a stack's out alike whether or not the experts are transposed."""
     parameters = {target.modules[0] for target in factors if target.experts}
     for target, (a, b) in factors.items():
         if not target.experts:
             for module, rows in zip(target.modules, b.chunk(len(target.modules)), strict=True):
-                yield module, a, rows
+                yield _peft_key(target, module, config), a, rows
             continue
         module, _, projection = target.modules[0].rpartition(".")
         if projection != "down_proj" and f"{module}.down_proj" in parameters:

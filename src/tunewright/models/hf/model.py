@@ -75,17 +75,18 @@ class TransformersModel(Model):
         self._current = experts.CurrentPass()
         self._keeps_transposed = spec.method == "full"  # trained weights are saved in transformers' own shapes
         self._reader: ConvertedWeights | None = None
+        dtype = torch.float32 if checkpoint else torch.bfloat16  # some of transformers' rules cast to the model's
         check_inert(folder)
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._vision = getattr(self._config, "vision_config", None) is not None
-            stock = self._build_stock(torch.bfloat16)
+            stock = self._build_stock(dtype)
         except (ValueError, KeyError, OSError) as error:
             raise ModelError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
         self._text = self._config.get_text_config()
         if checkpoint and _is_tied(stock) and has_own_head(checkpoint, stock):
             self._config.tie_word_embeddings = self._text.tie_word_embeddings = False
-            stock = self._build_stock(torch.bfloat16)
+            stock = self._build_stock(dtype)
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._stock = (stock,)  # in a tuple, so that it is no submodule
         self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
