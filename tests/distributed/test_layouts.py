@@ -264,7 +264,7 @@ def test_earlier_adapters_are_cut_like_fresh_ones(job, compare):
 # transformers' mixtures of experts
 
 PACKED = [family for family in moe_families.FAMILIES if family in FUSED]
-WITH_IMAGES = "qwen3_5_moe"
+WITH_IMAGES = "qwen3_5_moe", "qwen3_vl_moe"
 EXPERTS = {name: (f"lora.experts={name}",) for name in ("shared", "per_expert", "none")} | {"full": ("method=full",)}
 
 
@@ -276,7 +276,7 @@ def moe(tmp_path_factory):
     def write(family):
         folder = tmp_path_factory.mktemp(family)
         torch.manual_seed(0)
-        if family != WITH_IMAGES:
+        if family not in WITH_IMAGES:
             moe_families.write_tiny(folder, family)
             return folder
         vision_moe.write_tiny(folder, family)
@@ -315,7 +315,7 @@ def test_spread_experts_are_sharded_and_recomputed(moe, compare, method, recompu
 )
 def test_only_one_process_has_room_to_keep_activations(moe, job, tmp_path, method, layout):
     """They differ too in whether they have an image."""
-    spec, alone = job(moe(WITH_IMAGES), *METHODS[method])
+    spec, alone = job(moe("qwen3_5_moe"), *METHODS[method])
     spec = spec.updated(*parallel(layout), "train.recompute=selective")
     ranks.assert_same(ranks.train(spec, tmp_path / "run", before=ranks.leave_room_on_first_rank), alone)
     assert any(step["images"] for step in alone.events("step"))
@@ -374,8 +374,11 @@ def test_each_process_reads_only_its_own_experts(moe, text_file, tmp_path, famil
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *(case(family, "shared", usual=family == "ergo") for family in moe_families.FAMILIES),
-        *(case(family, "full", usual=False) for family in ("ergo", "olmoe", "deepseek_v3", "gemma4_text")),
+        *(case(family, "shared", usual=family == "ergo") for family in (*moe_families.FAMILIES, *WITH_IMAGES)),
+        *(
+            case(family, "full", usual=False)
+            for family in ("ergo", "olmoe", "deepseek_v3", "gemma4_text", *WITH_IMAGES)
+        ),
     ],
 )
 def test_every_mixture_of_experts_is_sharded(moe, compare, family, method):
