@@ -64,7 +64,7 @@ def test_tensors_that_transformers_transposes_splits_or_joins_merge_back(family,
     assert_near(model.logits(model(pack(examples[:1])).hidden), stock_logits(stock, pack(examples[:1])), 1e-5)
     assert_merges(run := train(base, text_file, tmp_path / "run", *settings), tmp_path / "merged", base)
     if (family, settings) == ("inkling2_text", ()):
-        with pytest.raises(SpecError, match="PEFT would rename.*--to merged"):
+        with pytest.raises(SpecError, match=r"PEFT would rename.*--to merged"):
             tunewright.export(run, tmp_path / "peft", to="peft")
 
 

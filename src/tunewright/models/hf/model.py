@@ -149,7 +149,8 @@ class TransformersModel(Model):
     def converted_name(self, target: LoraTarget) -> str | None:
         if target.experts:
             return target.modules[0] if target.stacked else None
-        return None if self.reader.plain_name(name := f"{target.modules[0]}.weight") else name
+        name = f"{target.modules[0]}.weight"
+        return None if self.reader.plain_name(name) == f"{target.name}.weight" else name
 
     def matmul_targets(self) -> dict[LoraTarget, Linear]:
         return {target: layer for target, layer in super().matmul_targets().items() if not layer.transposed}
