@@ -19,7 +19,8 @@ class Transform(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None
+        ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float,
+        cos: Tensor | None, sin: Tensor | None,
     ) -> Tensor:  # fmt: skip
         ctx.eps = eps
         ctx.save_for_backward(None if weight is None else x, gate, weight, cos, sin)
@@ -28,7 +29,8 @@ class Transform(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, weight, cos, sin = ctx.saved_tensors
-        return *_launch(dy if x is None else x, gate, weight, ctx.eps, cos, sin, dy.contiguous()), None, None, None, None
+        dx, dgate = _launch(dy if x is None else x, gate, weight, ctx.eps, cos, sin, dy.contiguous())
+        return dx, dgate, None, None, None, None
 
 
 def _launch(

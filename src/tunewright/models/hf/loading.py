@@ -97,9 +97,9 @@ class ConvertedWeights(WeightSource):
         if number is not None and origin.stacks_experts:
             formats = set(map(self.stored.weight_format, origin.of_expert(number)))
             return formats.pop() if len(formats) == 1 else "bf16"
-        if origin.rule or (len(self.tensors[stack].shape) == 3 and not (number is not None and self._stacks[stack])):
-            return "bf16"
-        return self.stored.weight_format(origin.names[0])
+        stored = "bf16" if origin.rule else self.stored.weight_format(origin.names[0])
+        is_transposed = number is not None and self._stacks[stack]
+        return "bf16" if stored == "mxfp4" and not is_transposed else stored  # its blocks lie along the other axis
 
     def matrix(self, name: str, device: torch.device) -> StoredMatrix:
         stack, number = self._experts.get(name, (name, None))
