@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import tunewright
 from tunewright import Run
-from tunewright.errors import RunError
+from tunewright.errors import CheckError, RunError
 from tunewright.runs import atomic
+from tunewright.training.trainer import Trainer
 
 from support import children, tiny
 from support.oracle import read_all
@@ -186,3 +187,40 @@ def test_the_run_its_model_and_its_data_may_move(paused, spec, unbroken, tmp_pat
         shutil.rmtree(tmp_path / name)
     moved = paused.path.rename(tmp_path / "moved")
     assert outcome(tunewright.train(spec.updated("train.save_every=1"), moved, resume=True)) == unbroken
+
+
+def test_reading_each_step_late_changes_no_event(checkpoint, text_file, tmp_path, monkeypatch):
+    """On a GPU, a step is read once the next has been queued, unless it is saved or validated."""
+    spec, order = tiny.spec_for(checkpoint("moe"), text_file, "train.max_steps=6", "train.save_every=4"), []
+
+    def events(run):
+        return [(one["event"], one.get("step"), one.get("loss"), one.get("grad_norm")) for one in run.events()]
+
+    want = events(tunewright.train(spec, tmp_path / "a"))
+    train_step = Trainer.train_step
+    monkeypatch.setattr(Trainer, "_runs_ahead", True)
+    monkeypatch.setattr("tunewright.training.step_log._SHORT_SECONDS", 1000)
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda one, batch: order.append(f"+{one.step}") or train_step(one, batch)
+    )
+    run = tunewright.train(
+        spec,
+        tmp_path / "b",
+        on_event=lambda event: event["event"] == "step" and order.append(str(event["step"])),
+    )
+    assert events(run) == want
+    assert " ".join(order) == "+1 1 +2 +3 2 +4 3 4 +5 +6 5 6"
+
+
+@pytest.mark.parametrize("bad_step", [2, 4])
+def test_a_step_that_is_read_late_is_never_saved_unless_it_is_finite(
+    checkpoint, text_file, tmp_path, monkeypatch, bad_step
+):
+    clip = Trainer._reduce_and_clip_gradients
+    monkeypatch.setattr(Trainer, "_runs_ahead", True)
+    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", lambda one: clip(one) / (one.step != bad_step))
+    with pytest.raises(CheckError, match=f"Step {bad_step}: the gradient norm is inf"):
+        tunewright.train(
+            tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=6", "train.save_every=4"), tmp_path
+        )
+    assert (len(Run(tmp_path).events("step")), Run(tmp_path).saved_steps) == (bad_step - 1, [])

@@ -46,7 +46,7 @@ def bench(
 
 def _after_event(on_event: Callable[[Event], None] | None, event: Event) -> None:
     """Loading and compiling leave garbage, whose one collection would otherwise fall in one of the few timed steps."""
-    if event["event"] == "step" and event["step"] == WARM_UP_STEPS - 1:
+    if event["event"] == "step" and event["step"] == 1:
         gc.collect()
     if on_event:
         on_event(event)

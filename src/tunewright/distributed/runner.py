@@ -54,6 +54,12 @@ class ModelRunner:
     def all_reduce_sum(self, x: Tensor) -> Tensor:
         return x
 
+    def sum_counts(self, counts: list[int]) -> list[int]:
+        """Sum numbers over the processes. A single process does not wait for its device to do so."""
+        if self.world.size == 1:
+            return counts
+        return self.all_reduce_sum(torch.tensor(counts, device=self.model.device)).tolist()
+
     def all_reduce_in_stage(self, x: Tensor) -> Tensor:
         """Sum over the processes that hold the same layers."""
         return x

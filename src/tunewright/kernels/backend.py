@@ -22,3 +22,8 @@ def is_fast(x: Tensor, dtype: torch.dtype | None = None) -> bool:
     if _forced is not None:
         return _forced
     return HAS_TRITON and x.is_cuda and (dtype or x.dtype) != torch.float32
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor from the host without waiting for the work that is queued on a GPU, which takes pinned memory."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.is_cpu else x.to(device)

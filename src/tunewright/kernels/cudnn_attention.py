@@ -12,6 +12,7 @@ import cudnn
 import torch
 from torch import Tensor
 
+from tunewright.kernels.backend import send
 from tunewright.kernels.sequences import SequenceBoundaries
 
 _LEAST_SEQUENCES, _LEAST_TOKENS = 16, 2048  # that a graph is built for
@@ -65,7 +66,7 @@ def _layout(sequences: SequenceBoundaries, count: int, heads: int, kv_heads: int
         starts * kv_heads * width,
         starts * heads,
     )
-    return [x.to(sequences.device, non_blocking=True) for x in on_host]
+    return [send(x, sequences.device) for x in on_host]
 
 
 @cache

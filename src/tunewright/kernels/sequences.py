@@ -7,6 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tunewright.kernels.backend import send
+
 CHUNK = 64  # tokens in a chunk of Mamba's scan
 
 
@@ -73,5 +75,4 @@ class SequenceBoundaries:
         return torch.where(self.remaining >= steps, x.roll(-steps), torch.zeros_like(x))
 
     def _to_device(self, values: list[int]) -> Tensor:
-        # A blocking copy would wait for the GPU's queue to drain.
-        return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
+        return send(torch.tensor(values, dtype=torch.int32), self.device)

@@ -22,6 +22,10 @@ class Gpu:
     fp8: bool = True
     shares_memory: bool = False  # with the host, so that offloading frees none
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.name.startswith(("H100", "H200", "GH200"))
+
     def emulates(self, matmul: Matmul) -> bool:
         """Whether matmuls in this format are emulated on it, for lack of a native kernel."""
         return matmul != "bf16" and not (matmul == "fp8" and self.fp8)

@@ -14,6 +14,7 @@ from tunewright.plan.shapes import BITS, PATCHES_PER_TOKEN, Block, MatrixShape, 
 
 # Measured on an H200.
 _DENSE_EFFICIENCY, _EXPERT_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.69, 0.54, 0.33  # of the GPU's TFLOP/s
+_CUDNN_EFFICIENCY = 0.44  # of its attention
 _FP8_GAIN = 1.9
 _MEMORY_PASSES = 13  # over a layer's activations, at the speed of memory: all the work that is not a large matmul
 _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forward and backward
@@ -136,7 +137,11 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
         optional_rate=keeps_more * block.optional_share * recompute_rate,
         weights=(3 if recomputed == 1 else 2) * block.uses * read / memory_speed,
         forward_weights=block.uses * read / memory_speed,
-        launch=block.uses * _LAUNCH_SECONDS * (1 + recomputed / 3) * is_layer * block.sublayers,
+        launch=block.uses
+        * _LAUNCH_SECONDS
+        * (1 + (1 - keeps_more * block.optional_share) * recomputed / 3)
+        * is_layer
+        * block.sublayers,
         fsdp=fsdp,
         collective_rate=rounds * sum(size * one.values / _bandwidth(job, one.ranks) for one in collectives) / group,
         collective_latency=rounds * len(collectives) * _COLLECTIVE_SECONDS,
@@ -157,7 +162,8 @@ def _compute_rates(job: JobProfile, layout: Layout, block: Block, mode: Recomput
     forward = 2 * (dense / _DENSE_EFFICIENCY + routed / _EXPERT_EFFICIENCY) / (fp8_gain * flops)
     backward = 2 if block.trained else 1 if block.learns or not isinstance(block, VisionBlock) else 0
 
-    other = 14 * block.query_width * batches.context / (_ATTENTION_EFFICIENCY * flops)  # two matmuls, and five back
+    attention_efficiency = _CUDNN_EFFICIENCY if job.shape.fused and job.gpu.is_hopper else _ATTENTION_EFFICIENCY
+    other = 14 * block.query_width * batches.context / (attention_efficiency * flops)  # two matmuls, and five back
     if block.role == "layer":
         activations = block.activations(job.spec, layout, 0)
         experts_learn = block.trained or any(matrix.experts and matrix.adapted for matrix in block.matrices)

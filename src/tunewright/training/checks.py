@@ -1,4 +1,4 @@
-"""The self-checks that a step must pass before its update is made."""
+"""The self-checks that a step must pass before it is logged or saved."""
 
 import math
 import zlib
@@ -22,7 +22,7 @@ def check_finite(values: dict[str, float | None], step: int, rows: Sequence[Exam
         if value is not None and not math.isfinite(value):
             raise CheckError(
                 f"Step {step}: the {name} is {value}, not finite, on the rows of lines {_lines_of(rows)} in {path}. "
-                "Nothing was updated or saved. Check those rows and the model's weights, or lower train.lr."
+                "That step was not saved. Check those rows and the model's weights, or lower train.lr."
             )
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,8 +21,8 @@ from tunewright.data.report import TooManySkipped
 from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
+from tunewright.kernels.backend import send
 from tunewright.kernels.loss import summed_cross_entropy
-from tunewright.models.base import Model
 from tunewright.models.common.moe import LoadBalancer
 from tunewright.plan.memory import GIB
 from tunewright.plan.shapes import MoeBlock
@@ -34,6 +33,7 @@ from tunewright.training import checkpoint, checks, predictions
 from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.objectives import Objective
 from tunewright.training.optimizer import Validations, build_optimizer, learning_rate
+from tunewright.training.step_log import QueuedStep, StepLog
 
 Result = TypeVar("Result")
 _log = logging.getLogger("tunewright")
@@ -108,6 +108,12 @@ class StepLoss:
     def fields(self) -> dict[str, float]:
         return {"loss": self.loss} | {name: metric.item() for name, metric in self.metrics.items()}
 
+    @property
+    def results(self) -> dict[str, Tensor]:
+        """Those fields and any MTP loss, still on the device."""
+        ahead = {"mtp_loss": self.means[1:].double().mean()} if len(self.means) > 1 else {}
+        return {"loss": self.means[0]} | self.metrics | ahead
+
 
 def run_micro_batches(
     runner: ModelRunner,
@@ -125,9 +131,9 @@ def run_micro_batches(
     model, depth = runner.model, mtp_depth if mtp_weight else 0
     all_targets = [_Targets(runner, micro_batches, ahead=1)]  # the next token, and then those that MTP predicts
     all_targets += [_Targets(runner, mtp_batches or micro_batches, ahead) for ahead in range(2, depth + 2)]
-    counts = runner.all_reduce_sum(_send([targets.count for targets in all_targets], model)).clamp(min=1).tolist()
+    counts = [max(1, count) for count in runner.sum_counts([targets.count for targets in all_targets])]
     loss_functions = [loss_function, *[cross_entropy] * depth]
-    weights = _send([1.0, *[mtp_weight / max(1, depth)] * depth], model)
+    weights = send(torch.tensor([1.0, *[mtp_weight / max(1, depth)] * depth]), model.device)
     totals, expert_loads = torch.zeros_like(weights), []
 
     def forward(index: int, previous_stage: Tensor | None = None) -> Tensor:
@@ -159,7 +165,7 @@ class _Targets:
     def __init__(self, runner: ModelRunner, micro_batches: Sequence[MicroBatch], ahead: int) -> None:
         self._runner, self._batches = runner, micro_batches
         self._on_host = [batch.targets(ahead, runner.scored(batch)) for batch in micro_batches]
-        self._on_device = [[_send(x, runner.model) for x in pair] for pair in self._on_host]
+        self._on_device = [[send(x, runner.model.device) for x in pair] for pair in self._on_host]
         self.count = sum(len(targets) for _, targets in self._on_host)
 
     def select(self, index: int, hidden: Tensor, batch_targets: int) -> LossInput:
@@ -168,11 +174,6 @@ class _Targets:
         positions = self._on_host[index][0] + self._runner.scored(batch).start
         selected = hidden.index_select(0, indices)
         return LossInput(index, batch, selected, targets, positions, batch_targets, self._runner.model.logits)
-
-
-def _send(values: Tensor | Sequence[float], model: Model) -> Tensor:
-    """Copy to the model's device without waiting for the work that is queued there."""
-    return torch.as_tensor(values).to(model.device, non_blocking=True)
 
 
 class Trainer:
@@ -194,44 +195,37 @@ class Trainer:
         self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses)
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
+        self.step_log = StepLog(self._log_step, self.model.device, spec.data.path)
         self.sample: predictions.Sample = {}  # the rows whose predictions each checkpoint keeps
         objective.setup(self)
         if self.step:
             state = checkpoint.restore(checkpoint_folder(self.run, self.step), parallel, self.optimizer)
             self.without_gradient, self.data_position = set(state["unproven"]), state.get("position", {})
 
-    def train_step(self, batch: PackedBatch) -> dict[str, Any]:
-        """Take one step, from a batch to the optimizer's update. Return the fields of its `step` event."""
+    def train_step(self, batch: PackedBatch) -> QueuedStep:
+        """Queue one step on the device, from a batch to the optimizer's update. Nothing here reads its results."""
         batch = self.objective.make_batch(self, batch)
         loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
-
         grad_norm = self._reduce_and_clip_gradients()
-        # Everything above only queues work on the GPU. From here on, reading a value waits for it.
-        routing = _routing_metrics(loss.expert_loads)
-        values = {"loss": loss.loss, "MTP loss": loss.mtp_loss, "gradient norm": grad_norm.item()}
-        checks.check_finite(values, self.step, batch.rows, self.spec.data.path)
         checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
 
         lr = learning_rate(self.step, self.steps, self.spec.train)
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr
         self.optimizer.step()
-        balance = self._balance_experts()
 
-        return {
-            **loss.fields,
-            **({} if loss.mtp_loss is None else {"mtp_loss": loss.mtp_loss}),
-            **balance,
-            "grad_norm": values["gradient norm"],
+        results = (
+            loss.results | self._balance_experts() | {"grad_norm": grad_norm} | _routing_metrics(loss.expert_loads)
+        )
+        fields = {
             "lr": lr,
             "rows": len(batch.rows),
             "images": sum(len(example.images) for example in batch.examples),
             "tokens": sum(map(len, batch.examples)),
             "supervised_tokens": loss.supervised_tokens,
             "packs": len(batch.micro_batches),
-            **routing,
-            **self._peak_memory(),
         }
+        return QueuedStep(self.step, batch.rows, results, fields | self._peak_memory() | self.data_position)
 
     def _accumulate_gradients(self, batch: PackedBatch) -> StepLoss:
         _seed(seed_for(self.spec.train.seed, "step", self.step) + self.world.rank, self.model.device)  # for dropout
@@ -250,7 +244,7 @@ class Trainer:
             torch._foreach_mul_([one.gradient for one in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
-    def _balance_experts(self) -> dict[str, float]:
+    def _balance_experts(self) -> dict[str, Tensor]:
         """Move the routers' biases, and return the balancing loss as a mean over the MoE layers."""
         balancer, self.model.balancer = self.model.balancer, None
         if balancer is None:
@@ -259,7 +253,7 @@ class Trainer:
         if not self.spec.moe.balance_weight:
             return {}
         total = torch.stack([torch.zeros((), device=self.model.device), *balancer.losses]).sum()
-        return {"balance_loss": self.runner.all_reduce_sum(total).item() / self._moe_layers}
+        return {"balance_loss": self.runner.all_reduce_sum(total).double() / self._moe_layers}
 
     # What objectives call
 
@@ -336,19 +330,18 @@ class Trainer:
         if self.step == 0:
             self.objective.before_first_step(self)
         self.model.train()
-        with stop_requests() as signals, self.checkpointer.finishing():
+        with stop_requests() as signals, self.checkpointer.finishing(), self.step_log:
             if self.step == 0:
                 self.validate()
-            started = time.perf_counter()
+            self.step_log.start_clock()
             for position, batch in self._remaining_batches():
                 self.step, self.data_position = self.step + 1, position
                 is_last = self.step == self.steps
                 if position:  # each process reads streamed data for itself
                     checks.check_same_rows(self.runner, self.step, batch.rows)
                 with _profiled(settings.trace if is_last and self.world.is_main else None):
-                    fields = self.train_step(batch) | position
-                self.checkpointer.announce(wait=False)
-                self.log("step", step=self.step, **fields, seconds=round(time.perf_counter() - started, 4))
+                    queued = self.train_step(batch)
+                self.step_log.add(queued, may_wait=self._runs_ahead and not (is_last or signals))
 
                 is_best = (is_last or self.validations.is_due(self.step)) and self.validate()
                 ending = is_last or self.validations.out_of_patience
@@ -359,10 +352,11 @@ class Trainer:
                 if ending:
                     break
                 if stop_signal:
+                    self.step_log.flush()
                     self.checkpointer.announce(wait=True)
                     self.log("stop", step=self.step, signal=Signals(stop_signal).name)
                     return
-                started = time.perf_counter()
+                self.step_log.start_clock()
         self.checkpointer.prune()  # a process that was killed after its last save may have left some
         self.log("end", step=self.step, early=self.step < self.steps)
 
@@ -370,6 +364,7 @@ class Trainer:
         """Log the validation loss, and return whether it is the lowest that training has reached."""
         if not self.data.validation:
             return False
+        self.step_log.flush()
         self.checkpointer.announce(wait=True)  # or pruning could see a new best step before it is saved
         file = self.spec.data.validation if isinstance(self.spec.data.validation, str) else self.spec.data.path
 
@@ -433,7 +428,17 @@ class Trainer:
             smaller = [one.select(some) for one in batch.micro_batches for some in pack_by_length(one.lengths, limit)]
             batch = PackedBatch(batch.rows, smaller)
 
+    @property
+    def _runs_ahead(self) -> bool:
+        """Whether a step may be queued before the last is read. Several processes wait for each other in any case."""
+        return self.model.device.type == "cuda" and self.world.size == 1 and not self.spec.train.trace
+
+    def _log_step(self, **fields: Any) -> None:
+        self.checkpointer.announce(wait=False)
+        self.log("step", **fields)
+
     def _save(self) -> None:
+        self.step_log.flush()  # which stops the run if the step was not finite
         progress = {
             "unproven": sorted(self.without_gradient),
             "validations": [*self.validations.losses.items()],
@@ -490,12 +495,12 @@ def _seed(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def _routing_metrics(loads: Tensor | None) -> dict[str, float]:
+def _routing_metrics(loads: Tensor | None) -> dict[str, Tensor]:
     """Return how unevenly the experts were used, as means over the MoE layers."""
     if loads is None:
         return {}
     idle, skew = (loads == 0).float().mean(), (loads.amax(1) / loads.float().mean(1)).mean()
-    return {"idle_experts": round(idle.item(), 5), "max_over_mean_expert_load": round(skew.item(), 3)}
+    return {"idle_experts": idle, "max_over_mean_expert_load": skew}
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import Spec
 from tunewright.data.packing import MicroBatch, pack_by_length
-from tunewright.kernels.backend import is_fast
+from tunewright.kernels.backend import is_fast, send
 from tunewright.kernels.matmul import has_fast_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
@@ -56,7 +56,7 @@ class PackedModel(Model):
             balancer=self.balancer,
             has_dropout=self.has_dropout,
         )
-        ids = batch.ids.to(self.device, non_blocking=True)
+        ids = send(batch.ids, self.device)
         with self._offloading_pass(len(ids)):
             hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
             loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None

@@ -208,7 +208,7 @@ def _plus(y: Tensor, shared: Tensor | None) -> Tensor:
 
 
 def _learns_per_expert(stack: Linear) -> bool:
-    return any(parameter.requires_grad and parameter.dim() == 3 for parameter in stack.parameters())
+    return not stack.weight.frozen or (stack.adapter is not None and stack.adapter.per_expert)
 
 
 @dataclass

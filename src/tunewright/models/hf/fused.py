@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from tunewright.data.packing import MicroBatch
 from tunewright.kernels.attention import attend
+from tunewright.kernels.backend import send
 from tunewright.kernels.delta_rule import gated_delta_rule
 from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm, rotate
 from tunewright.kernels.mamba import causal_conv, split_columns
@@ -49,7 +50,7 @@ def fuse(decoder: Any, current: CurrentPass, autocast: Autocast) -> None:
 def run_packed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> Tensor:
     """Return the head's input for each token."""
     decoder, sequences = net.get_decoder(), current.context.sequences
-    ids = batch.ids.to(sequences.device, non_blocking=True)
+    ids = send(batch.ids, sequences.device)
     embedded, positions = net.get_input_embeddings()(ids).to(current.dtype), sequences.position_ids[None]
     if any(batch.media):
         with autocast():

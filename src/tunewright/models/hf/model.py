@@ -9,7 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -73,7 +73,7 @@ class TransformersModel(Model):
         super().__init__(family)
         checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
         self._current = experts.CurrentPass()
-        self._keeps_transposed = spec.method == "full"  # trained weights are saved in transformers' own shapes
+        self._keeps_transposed = spec.method == "full" and spec.full.language  # so that they are saved in its shapes
         self._reader: ConvertedWeights | None = None
         dtype = torch.float32 if checkpoint else torch.bfloat16  # some of transformers' rules cast to the model's
         check_inert(folder)
@@ -443,9 +443,9 @@ class TransformersModel(Model):
                 self.net.get_submodule(owner), attribute, getattr(self.net.get_submodule(first_owner), first_attribute)
             )
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self) -> AbstractContextManager[object]:
         """Run in BF16 if the weights are float32 master weights."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != self._weight_dtype)
+        return torch.autocast(self.device.type, torch.bfloat16) if self.dtype != self._weight_dtype else nullcontext()
 
     def _media(self, batch: MicroBatch, indices: list[int]) -> dict[str, Tensor]:
         media = batch.media[indices[0]].items()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
 from tunewright.errors import ModelError
+from tunewright.kernels.backend import send
 from tunewright.models.base import LoraTarget, Part
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Backbone, Linear
@@ -49,7 +50,7 @@ class NemotronH(PackedModel):
         patches = torch.cat([image.patches.to(self.device, non_blocking=True).to(self.dtype) for image in images])
         positions = torch.cat([image.positions for image in images]) - local.start
         inside = slice(*torch.searchsorted(positions, torch.tensor([0, len(x)])).tolist())
-        positions = positions[inside].to(self.device)
+        positions = send(positions[inside], self.device)
         features = self.projector(self.vision_encoder(patches, [image.grid for image in images], context))
         return x.index_copy(0, positions, features[inside])
 

@@ -202,7 +202,7 @@ class Distillation(Objective):
 def _teacher_spec(spec: Spec) -> Spec:
     """Return the spec that finds and builds the teacher: a checkpoint without adapters or MTP."""
     model = {"path": spec.distill.teacher, "revision": spec.distill.revision}
-    return Spec().updated({"model": model, "method": "full", "train.mtp_weight": 0})
+    return Spec().updated({"model": model, "method": "full", "full.language": False, "train.mtp_weight": 0})
 
 
 def _check_vocabulary(spec: Spec, student: int, teacher: int) -> None:
