@@ -2,19 +2,23 @@
 
 import copy
 import inspect
+import shutil
 
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen3_5
 
+import tunewright
 from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
 from tunewright.data.packing import MicroBatch
+from tunewright.inference.trained import TrainedRun
 from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
 
 from support import tiny
-from support.oracle import relative_error
+from support.oracle import relative_error, stock_logits, stock_model
 from support.peft_judge import peft_loss_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -30,17 +34,30 @@ SLICES = {  # the sizes in which a release differs from transformers' defaults
 }
 
 
-@pytest.mark.parametrize("family", SLICES)
-def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(
-    family, tmp_path, record_property, monkeypatch
-):
-    """BF16 sends some tokens to other experts, in transformers too, so that is the error to compare with."""
+def write_slice(folder, family):
     free_bytes(CUDA)
-    in_pytorch = inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule)  # or both sides would use the same kernels
-    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", in_pytorch)
     sizes = SLICES[family] | {"vocab_size": 4096, "num_hidden_layers": 1 if family == "mixtral" else 2}
     config = transformers.AutoConfig.for_model(family, **sizes)
-    folder = write_debug_model(tmp_path, config.to_dict(), tiny.tokenizer())
+    return write_debug_model(folder, config.to_dict(), tiny.tokenizer()), config
+
+
+def stock_with(source, config, dtype):
+    with CUDA:
+        stock = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
+    stock.load_state_dict({name: source.read(name, CUDA) for name in source.tensors})
+    return stock
+
+
+@pytest.fixture(autouse=True)
+def delta_rule_in_pytorch(monkeypatch):
+    """Otherwise transformers would use the same kernels as we do."""
+    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule))
+
+
+@pytest.mark.parametrize("family", SLICES)
+def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(family, tmp_path, record_property):
+    """BF16 sends some tokens to other experts, in transformers too, so that is the error to compare with."""
+    folder, config = write_slice(tmp_path, family)
     model = open_model(folder, tiny.spec_for(folder, "", "model.init=random"), CUDA)
     model.load(None, torch.bfloat16, CUDA)
     adapters = tiny.adapt(model, "lora.rank=32", "lora.alpha=32")
@@ -52,9 +69,7 @@ def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(
         return torch.cat([gradients[name].flatten() for name in sorted(gradients)])
 
     def of_stock(dtype):
-        with CUDA:
-            stock = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
-        stock.load_state_dict({name: model.source.read(name, CUDA) for name in model.source.tensors})
+        stock = stock_with(model.source, config, dtype)
         found = peft_loss_and_gradients(stock, adapters, pack, tmp_path / str(dtype))
         return found.pop("loss").item(), joined(found)
 
@@ -64,3 +79,25 @@ def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(
         errors = relative_error(joined(tiny.gradients(adapters)), want), relative_error(rounded, want)
         record_property(model.recompute, errors)
         assert errors[0] < 1.25 * errors[1]
+
+
+@pytest.mark.parametrize("family", SLICES)
+def test_both_exports_give_the_trained_logits(family, text_file, tmp_path, record_property):
+    folder, config = write_slice(tmp_path / "base", family)
+    settings = "model.init=random", f"train.device={CUDA.type}", "train.max_steps=3", "train.lr=1e-3", "lora.rank=8"
+    trained = TrainedRun.open(tunewright.train(tiny.spec_for(folder, text_file, *settings), tmp_path / "run"))
+    tunewright.export(trained.run, tmp_path / "peft", to="peft")
+    tunewright.export(trained.run, tmp_path / "merged", to="merged", float32=True)
+
+    model, (examples, pack) = trained.base(CUDA)[1], tiny.packer(folder, text_file)
+    model.load(None, torch.float32, CUDA)
+    with torch.no_grad():
+        base = model.logits(model(batch := pack(examples[:4])).hidden)
+        trained.apply(model)
+        change = model.logits(model(batch).hidden) - base
+        adapted = PeftModel.from_pretrained(stock_with(model.source, config, torch.float32), tmp_path / "peft")
+        for name, stock in ("peft", adapted), ("merged", stock_model(tmp_path / "merged").to(CUDA)):
+            errors = (stock_logits(stock, batch) - base - change).norm(dim=1) / change.norm(dim=1)
+            record_property(name, errors.median().item())
+            assert errors.quantile(0.9) < 0.02  # PEFT's file is in BF16, which sends a few tokens to other experts
+    shutil.rmtree(tmp_path / "merged")
