@@ -86,7 +86,7 @@ def test_all_weights_train(text_file, tmp_path, family):
 
 @pytest.mark.parametrize("head", ["own", "own in its last row", "copy"])
 def test_a_stored_head_trains_though_the_config_says_tied(text_file, tmp_path, monkeypatch, head):
-    monkeypatch.setattr("tunewright.models.hf.loading._ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("tunewright.models.hf.stock._ROWS_AT_ONCE", 100)
     folder = write_model(tmp_path / "base", "llama", tie_word_embeddings=True)
     before, table = read_all(folder), "model.embed_tokens.weight"
     before["lm_head.weight"] = stored = before[table].clone()

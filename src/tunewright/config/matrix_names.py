@@ -86,8 +86,8 @@ def check_matmul_exceptions(matrices: Collection[Sequence[str]], layers: int, tr
     """Refuse an exception that matches nothing. `matrices` has the names of all that could take a format."""
     if not matrices:
         raise SpecError(
-            "train.matmul and train.matmul_exceptions act on the trained language model of Nemotron-H, Llama and its "
-            "close kin, and this job has none. Use train.matmul=bf16, without exceptions."
+            "train.matmul and train.matmul_exceptions act on the trained language model of Nemotron-H and the families "
+            "that run packed, and this job has none. Use train.matmul=bf16, without exceptions."
         )
     for key in train.matmul_exceptions:
         if not any(_is_exception(key, names, layers) for names in matrices):

@@ -58,7 +58,7 @@ class ModelSpec(_Section):
     revision: str | None = None
     """Hub branch, tag or commit."""
     weights: Literal["auto"] | WeightFormat = "auto"
-    """Format of the frozen expert or MLP weights: `bf16`, `fp8` or `nvfp4` (4-bit, as in QLoRA)."""
+    """Format of the frozen expert or MLP weights: `bf16`, `fp8`, `nvfp4` (4-bit, as in QLoRA) or `mxfp4`."""
     init: Literal["checkpoint", "random"] = "checkpoint"
     """`random` draws the weights from `train.seed`, so the folder needs none."""
     init_std: Annotated[float, Field(gt=0)] | None = None

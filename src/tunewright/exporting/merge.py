@@ -55,6 +55,7 @@ _DEVIATIONS = 5  # of stochastic rounding, which chance does not exceed
 _BF16_NOISE = 2 * torch.finfo(torch.bfloat16).eps  # about the relative error of logits that are computed in BF16
 _SHARDS_AT_ONCE = 4  # so that reading, arithmetic and writing overlap
 _VALUES_AT_ONCE = 2**28  # in those shards' largest matrices together; checking one takes several float32 copies
+_PIECE = 2**26  # values that are rounded or checked at a time
 _HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _STALE_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack")
 _NOT_COPIED = (".*", "readme*", "hf_quant_config.json", *_STALE_WEIGHTS)
@@ -384,22 +385,37 @@ class ShardWriter:
 def _is_rounded(written: Tensor, base: Tensor, update: Tensor, dtype: torch.dtype) -> bool:
     """Return whether each value is the base's plus the update, rounded up or down to `dtype`."""
     precision = torch.finfo(dtype)
-    allowed = precision.eps * (base.abs() + update.abs()) + 1e-5 * update.abs().max() + precision.tiny
-    return bool(((written - base - update).abs() <= allowed).all())
+    slack = 1e-5 * torch.linalg.vector_norm(update, math.inf) + precision.tiny
+    return all(
+        bool(((now - then - change).abs() <= precision.eps * (then.abs() + change.abs()) + slack).all())
+        for now, then, change in _in_pieces(written, base, update)
+    )
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     """Round each value to one of its two neighbours in `dtype`, with probabilities that keep its mean exact."""
-    nearest = exact.to(dtype)
-    error = exact - nearest
-    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
-    chance = torch.rand(exact.shape, generator=torch.Generator(exact.device).manual_seed(seed), device=exact.device)
-    return other.where(chance * (other.float() - nearest).abs() < error.abs(), nearest)
+    rounded, generator = exact.new_empty(exact.shape, dtype=dtype), torch.Generator(exact.device).manual_seed(seed)
+    for values, out in _in_pieces(exact, rounded):
+        nearest = values.to(dtype)
+        error = values - nearest
+        other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+        chance = torch.rand(values.shape, generator=generator, device=exact.device)
+        out.copy_(other.where(chance * (other.float() - nearest).abs() < error.abs(), nearest))
+    return rounded
 
 
 def _kept_and_whole(merged: Tensor, base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the update's dot products with the change that survives rounding to `dtype`, and with itself."""
-    return torch.stack([((merged.to(dtype).float() - base.to(dtype)) * update).sum(), update.square().sum()])
+    products = [
+        torch.stack([((now.to(dtype).float() - then.to(dtype)) * change).sum(), change.square().sum()])
+        for now, then, change in _in_pieces(merged, base, update)
+    ]
+    return torch.stack(products).sum(0)
+
+
+def _in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Split tensors of one shape alike, to keep temporaries small. A stack of experts may have billions of values."""
+    return zip(*(tensor.flatten().split(_PIECE) for tensor in tensors), strict=True)
 
 
 def copy_config_files(source: Path, folder: Path, float32: bool, vision: Vision | None, is_debug_model: bool) -> None:

@@ -157,12 +157,13 @@ def estimate(job: JobProfile, layout: Layout, storage: Storage, mode: Recompute)
 
 
 def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
-    """Return how much each layer can leave in host memory: all its matrices but a router's."""
+    """Return how much each layer can leave in host memory: all but a router or, off our kernels, its experts or MLP."""
     if measured := job.shape.measured.get(storage):
         return measured.layers
 
     def size(matrix: MatrixShape) -> float:
-        return matrix.values * _value_bytes(job, matrix, storage) * (matrix.adapter != "never")
+        leaves = matrix.adapter != "never" if job.shape.fused else matrix.quantizable
+        return matrix.values * _value_bytes(job, matrix, storage) * leaves
 
     return [int(sum(map(size, layer.matrices))) for layer in job.shape.layers] if job.shape.can_offload else []
 

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,12 +23,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.models.base import Reader
-from tunewright.weights.io import READERS, Checkpoint, TensorInfo, WeightSource
+from tunewright.models.hf.stock import tied_names
+from tunewright.weights.io import READERS, TensorInfo, WeightSource
 from tunewright.weights.loading import expert_name, raise_on_mismatch
 from tunewright.weights.matrix import DenseMatrix, Region, StoredMatrix, concatenated
 
 _EXPERT = re.compile(r"(.*\.)(\d+)\.([^.]+)\.weight")
-_ROWS_AT_ONCE = 4096
 _CPU = torch.device("cpu")
 
 
@@ -282,31 +281,3 @@ class ConvertedWeights(WeightSource):
             shapes = {name: self._infos[name].shape for name in names}
             misshapen += [f"{name} is {list(one)}, not {list(wanted)}" for name, one in shapes.items() if one != wanted]
         return TensorInfo(tuple(shape), self._infos[origin.names[0]].dtype)
-
-
-def tied_names(net: Any) -> dict[str, str]:
-    """Return each further name of a tensor that has several, with its first name. The embeddings' comes first."""
-    named = sorted(net.named_parameters(remove_duplicate=False), key=lambda one: one[0].startswith("lm_head"))
-    first: dict[int, str] = {}
-    return {name: first[id(x)] for name, x in named if first.setdefault(id(x), name) != name}
-
-
-def has_own_head(checkpoint: Checkpoint, net: Any) -> bool:
-    """Whether the stored head differs from the embeddings. transformers then leaves it untied, whatever the config."""
-    paths, shape = {module: path for path, module in net.named_modules()}, net.get_input_embeddings().weight.shape
-    alike = [name for name, info in checkpoint.tensors.items() if info.shape == shape]
-    if len(alike) < 2:
-        return False
-    wanted = [f"{paths[layer]}.weight" for layer in (net.get_output_embeddings(), net.get_input_embeddings())]
-    head, table = (max(alike, key=partial(_shared_ending, name)) for name in wanted)
-    if head.split(".")[-2] != wanted[0].split(".")[-2]:  # some other matrix has that shape
-        return False
-    for start in range(0, shape[0], _ROWS_AT_ONCE):
-        box = slice(start, min(start + _ROWS_AT_ONCE, shape[0])), slice(0, shape[1])
-        if not torch.equal(*(checkpoint.read_region(name, box, _CPU).float() for name in (head, table))):
-            return True
-    return False
-
-
-def _shared_ending(name: str, other: str) -> int:
-    return len(commonprefix([name[::-1], other[::-1]]))

@@ -5,19 +5,15 @@ handles, a micro-batch's examples run as padded batches. Padding on the right ca
 """
 
 import math
-import re
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeGuard
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -29,26 +25,20 @@ from tunewright.distributed.fsdp import ModelSplit
 from tunewright.distributed.mesh import Meshes
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.models import lora
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Adapter, Linear
-from tunewright.models.hf import experts, fused, parallelize
-from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused, transformer_shape
-from tunewright.models.hf.loading import ConvertedWeights, has_own_head, tied_names
-from tunewright.models.hf.parts import find_parts
+from tunewright.models.hf import experts, fused, parallelize, stock
+from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
+from tunewright.models.hf.loading import ConvertedWeights
+from tunewright.models.hf.measure import measured_shape
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import (
     BITS,
-    Block,
-    MatrixShape,
     ModelShape,
-    Role,
     Storage,
-    VisionBlock,
     WeightSizes,
-    may_learn,
 )
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, TensorInfo
@@ -79,16 +69,15 @@ class TransformersModel(Model):
         check_inert(folder)
         try:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self._vision = getattr(self._config, "vision_config", None) is not None
-            stock = self._build_stock(dtype)
+            net = stock.build(self._config, dtype)
         except (ValueError, KeyError, OSError) as error:
             raise ModelError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
         self._text = self._config.get_text_config()
-        if checkpoint and _is_tied(stock) and has_own_head(checkpoint, stock):
+        if checkpoint and stock.has_tied_head(net) and stock.has_own_head(checkpoint, net):
             self._config.tie_word_embeddings = self._text.tie_word_embeddings = False
-            stock = self._build_stock(dtype)
+            net = stock.build(self._config, dtype)
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
-        self._stock = (stock,)  # in a tuple, so that it is no submodule
+        self._as_built = (net,)  # in a tuple, so that it is no submodule
         self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
         self._pads = not depends_on_longest(self._text.to_dict())
         self._fused = is_fused(self._config.to_dict())
@@ -100,26 +89,26 @@ class TransformersModel(Model):
         if self._reader is None or self._reader.stored is not self.source:
             stacks = {
                 f"{path}.{name}": module.is_transposed and not self._keeps_transposed
-                for path, module in experts.find_experts(*self._stock).items()
+                for path, module in experts.find_experts(*self._as_built).items()
                 for name in experts.stack_names(module).values()
             }
-            self._reader = ConvertedWeights(self.source, *self._stock, stacks)
+            self._reader = ConvertedWeights(self.source, *self._as_built, stacks)
         return self._reader
 
     def hub_tensors(self) -> dict[str, TensorInfo]:
-        (stock,) = self._stock
-        tied, state = tied_names(stock), stock.state_dict()
+        (net,) = self._as_built
+        tied, state = stock.tied_names(net), net.state_dict()
         return {name: TensorInfo(tuple(x.shape), x.dtype) for name, x in state.items() if name not in tied}
 
     def draw(self, name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
         """A buffer, such as a router's bias, keeps the values that it is built with."""
         with suppress(AttributeError):
-            return self._stock[0].get_buffer(name).clone()
+            return self._as_built[0].get_buffer(name).clone()
         return super().draw(name, info, generator, std=std)
 
     def lora_targets(self) -> dict[LoraTarget, nn.Module]:
         """Return every linear layer that a gradient can reach, but the head, and every stack of experts."""
-        head, parts, stacks = self.net.get_output_embeddings(), find_parts(self.net, self._vision), self._stacks()
+        head, parts, stacks = self.net.get_output_embeddings(), stock.find_parts(self.net), self._stacks()
         targets: dict[LoraTarget, nn.Module] = {}
         for path, layer in self.net.named_modules():
             if layer in stacks:
@@ -168,7 +157,7 @@ class TransformersModel(Model):
         return weights
 
     def trainable(self) -> dict[WeightSpec, Part]:
-        parts = find_parts(self.net, self._vision)
+        parts = stock.find_parts(self.net)
         return {weight: parts[weight.owner] for weight in self.weight_specs() if weight.owner in parts}
 
     @property
@@ -207,7 +196,7 @@ class TransformersModel(Model):
         return {weight: size(weight) for weight in self.weight_specs()}
 
     def token_bytes(self, dtype: torch.dtype) -> int:
-        return inference_token_bytes(self.measured_shape(Spec(method="full")), dtype.itemsize)
+        return inference_token_bytes(measured_shape(self, self._config, Spec(method="full")), dtype.itemsize)
 
     def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
         """transformers reads all the prompts at once, so a forward pass's activations count beside the KV cache."""
@@ -216,7 +205,7 @@ class TransformersModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
         dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
-        shape, layers = self.measured_shape(spec), self._matrices_of(self.blocks())
+        shape, layers = measured_shape(self, self._config, spec), self._matrices_of(self.blocks())
         with suppress(ModelError):
             estimated = self.family.shape(spec, shape.stored, str).as_trained(spec)
             counts = (estimated.values, shape.values), (estimated.trained_values(spec), shape.trained_values(spec))
@@ -231,41 +220,6 @@ class TransformersModel(Model):
         shape = replace(shape, measured={name: measure(name) for name in BITS}, can_offload=can_offload)
         return replace(shape, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
 
-    def measured_shape(self, spec: Spec) -> ModelShape:
-        """Count the built model's weights. The language model's that are outside its layers go with the head."""
-        targets, parts, stored = self.lora_targets(), self.trainable(), self.stored_format()
-        adapted = {targets[target] for target in lora.select(targets, spec.lora)} if spec.method == "lora" else set()
-        linear = {layer for target, layer in targets.items() if target.part == "language"}
-        layers = [set(block.modules()) for block in self.blocks()] or [linear]
-        numbers = {module: number for number, layer in enumerate(layers) for module in layer}
-        top_k = getattr(self._text, "num_experts_per_tok", None) or 2
-
-        groups: dict[tuple[Role, int], list[WeightSpec]] = defaultdict(list)
-        for weight in self.weight_specs():
-            if weight.owner in numbers:
-                groups["layer", numbers[weight.owner]].append(weight)
-            else:
-                part = parts.get(weight, "tower")  # or anything else that the language model does not need
-                groups[part if part == "tower" or part == "projector" else "head", 0].append(weight)
-
-        def matrix(weight: WeightSpec) -> MatrixShape:
-            *stack, outputs, inputs = weight.shape
-            name = ".".join(weight.name.removesuffix(".weight").split(".")[-2:])
-            if getattr(weight.owner, "transposed", False):
-                outputs, inputs = inputs, outputs
-            shape = MatrixShape(name, outputs, inputs, quantizable=weight.quantizable, adapted=weight.owner in adapted)
-            return replace(shape, experts=stack[0], top_k=top_k) if stack else shape
-
-        def block(role: Role, weights: list[WeightSpec]) -> Block:
-            matrices = tuple(matrix(weight) for weight in weights if _is_matrix(weight))
-            small = sum(math.prod(weight.shape) for weight in weights if not _is_matrix(weight))
-            kind = VisionBlock if role in ("tower", "projector") else Block
-            return kind(role, matrices, small, trained=spec.method == "full" and may_learn(role, spec))
-
-        blocks = [block(role, weights) for (role, _), weights in groups.items()]
-        width = self.embeddings.get_parameter("weight").shape[1]
-        return transformer_shape(self._config.to_dict(), blocks, width, width, self.vocabulary, stored)
-
     def load(
         self,
         storage: Storage | None,
@@ -277,12 +231,11 @@ class TransformersModel(Model):
         self.dtype, self.device, weights = dtype, device, self.weight_specs()
         layers = self._matrices_of(self.blocks()[number] for number in sorted(offloaded))
         self._offloader = loading.load_weights(weights, self.reader, storage, dtype, device, layers)
-        for weight in weights:
+        for weight in weights:  # transformers' layers do not cast their weights, and ours are quicker if they need not
             if isinstance(weight.content, Tensor | DenseMatrix):
-                weight.tensor.data = weight.tensor.to(
-                    weight.info.dtype if isinstance(weight.content, Tensor) else dtype
-                )
-        self._tie()
+                held = weight.info.dtype if isinstance(weight.content, Tensor) else dtype
+                weight.tensor.data = weight.tensor.to(held)
+        stock.tie(self.net, self.reader.ties)
         self._load_buffers(device)
         self.check_loaded()
 
@@ -402,24 +355,12 @@ class TransformersModel(Model):
         output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices), **options)
         return output[:, ids.shape[1] :]
 
-    def _build_stock(self, dtype: torch.dtype) -> Any:
-        """Return the model as transformers builds it, without weights. The dtype also decides that of its buffers."""
-        auto = transformers.AutoModelForImageTextToText if self._vision else transformers.AutoModelForCausalLM
-        with init_empty_weights(include_buffers=False):
-            net = auto.from_config(deepcopy(self._config), dtype=dtype, trust_remote_code=False)
-        net.tie_weights()
-        for pattern, wider in net._get_dtype_plan(dtype).items():
-            for name, tensor in (*net.named_parameters(), *net.named_buffers()):
-                if re.search(pattern.replace("*", ".*"), name):
-                    tensor.data = tensor.to(wider)
-        return net
-
     def _build(self, dtype: torch.dtype, *, holds_mlps: bool) -> None:
         """Build the model with our layers in it. With `holds_mlps`, a dense model's MLPs can take any format.
 
         Outside the fast path, any other linear layer stays transformers' own, since a family may read its weight.
         """
-        self._weight_dtype, self.net = dtype, self._build_stock(dtype).requires_grad_(False).eval()
+        self._weight_dtype, self.net = dtype, stock.build(self._config, dtype)
         is_dense = not any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
         experts.install(self.net, self._current, keep_transposed=self._keeps_transposed)
         for target, layer in self.lora_targets().items():
@@ -434,14 +375,7 @@ class TransformersModel(Model):
                     self.net.set_submodule(path, ours)
         if self._fused:
             fused.fuse(self.net.get_decoder(), self._current, self._autocast)
-        self._tie()
-
-    def _tie(self) -> None:
-        for name, first in self.reader.ties.items():
-            (owner, _, attribute), (first_owner, _, first_attribute) = name.rpartition("."), first.rpartition(".")
-            setattr(
-                self.net.get_submodule(owner), attribute, getattr(self.net.get_submodule(first_owner), first_attribute)
-            )
+        stock.tie(self.net, self.reader.ties)
 
     def _autocast(self) -> AbstractContextManager[object]:
         """Run in BF16 if the weights are float32 master weights."""
@@ -466,11 +400,13 @@ class TransformersModel(Model):
     @torch.no_grad()
     def check_loaded(self) -> None:
         """Some families rescale their logits. Refuse one that does so in a way that `logits` does not know."""
-        self._current.dtype, width = self.dtype, self._stock[0].get_output_embeddings().in_features
+        self.reader.release()
+        self._current.dtype, width = self.dtype, self._as_built[0].get_output_embeddings().in_features
+        if self._fused:  # these families are known
+            return
         hidden = (10 * torch.arange(width, device=self.device).sin()).to(self.dtype)[None, None]
         with self._at_the_head(hidden), self._autocast():
             theirs = self.net(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.device), use_cache=False).logits
-        self.reader.release()
         if (self.logits(hidden).float() - theirs).norm() > 0.02 * theirs.float().norm():
             raise CheckError(
                 f"{self._config.model_type} changes its logits after the head in a way that is not supported."
@@ -480,14 +416,6 @@ class TransformersModel(Model):
 def _is_linear(layer: nn.Module) -> TypeGuard[nn.Linear | Linear]:
     """DeepSeek V4 derives a block-diagonal layer from `nn.Linear`, to whose output an adapter's cannot be added."""
     return isinstance(layer, nn.Linear | Linear) and not hasattr(layer, "n_groups")
-
-
-def _is_matrix(weight: WeightSpec) -> bool:
-    return len(weight.shape) == 2 or (len(weight.shape) == 3 and "experts" in weight.name)
-
-
-def _is_tied(net: Any) -> bool:
-    return getattr(net.get_output_embeddings(), "weight", None) is net.get_input_embeddings().weight
 
 
 def _drops_or_recomputes(module: nn.Module) -> bool:
