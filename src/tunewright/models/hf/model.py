@@ -4,13 +4,15 @@ Restarting the position ids does not keep packed sequences apart in every family
 handles, a micro-batch's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
 """
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import torch
 import transformers
@@ -21,8 +23,6 @@ from tunewright.config.hub import check_inert
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
-from tunewright.distributed.fsdp import ModelSplit
-from tunewright.distributed.mesh import Meshes
 from tunewright.errors import CheckError, ModelError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
@@ -44,6 +44,10 @@ from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, TensorInfo
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.matrix import DenseMatrix
+
+if TYPE_CHECKING:
+    from tunewright.distributed.fsdp import ModelSplit
+    from tunewright.distributed.mesh import Meshes
 
 warnings.filterwarnings("ignore", "Triton is not supported", module=r"fla\.")  # transformers imports it on a CPU too
 # Routers, and a layer that Mamba never calls
