@@ -1,21 +1,25 @@
 """Loading transformers' families one tensor at a time, from the checkpoints that people download, and merging back."""
 
+import shutil
+from collections import Counter
+
 import pytest
 import torch
 import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import tunewright
-from tunewright.errors import ModelError, SpecError
+from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.models.registry import open_model
-from tunewright.weights.io import Checkpoint
+from tunewright.weights.io import Checkpoint, ShardedCheckpoint
 
-from support import tiny
-from support.cards import trained_logits
+from support import tiny, vision_moe
+from support.cards import run_card, trained_logits
 from support.moe_families import write_tiny
 from support.oracle import assert_near, read_all, stock_logits, stock_loss, stock_model
 from support.quantized import write_quantized
 
+QUESTION = {"messages": [{"role": "user", "content": "cost"}]}
 FULL = ("method=full", "train.lr=1e-3")
 
 
@@ -129,3 +133,51 @@ def test_experts_outside_transformers_interface_cannot_be_quantized(text_file, t
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(SpecError, match="cannot be quantized"):
         train(tmp_path, text_file, tmp_path / "run", "model.weights=nvfp4")
+
+
+def test_a_stack_that_transformers_transposes_stays_in_fp8(text_file, tmp_path):
+    vision_moe.write_tiny(tmp_path / "base", "qwen3_vl_moe")
+    quantized, twin = write_quantized(tmp_path / "base", tmp_path, "block-fp8", block=(16, 16))
+    model, (examples, pack) = tiny.load(quantized), tiny.packer(twin, text_file)
+    assert model.stored_format() == "fp8"
+    assert_near(model.logits(model(pack(examples[:2])).hidden), stock_logits(stock_model(twin), pack(examples[:2])))
+
+
+def test_a_run_on_stacked_experts_answers_on_a_release_that_stores_them_apart(text_file, tmp_path):
+    stock = write_tiny(apart := tmp_path / "apart", "qwen3_5_moe_text")
+    tiny.write_shards(stacked := shutil.copytree(apart, tmp_path / "stacked"), stock.state_dict())
+    assert read_all(stacked).keys() != read_all(apart).keys()
+    release, run = write_quantized(apart, tmp_path, "block-fp8")[0], train(stacked, text_file, tmp_path / "run")
+    assert len(tunewright.generate(run, [QUESTION], max_new_tokens=1, base=release)) == 1
+
+
+def test_a_fully_trained_stack_is_read_once_to_answer(text_file, tmp_path, monkeypatch):
+    write_tiny(tmp_path, "gpt_oss")
+    run, read, counts = train(tmp_path, text_file, tmp_path / "run", *FULL), ShardedCheckpoint.read, Counter()
+    monkeypatch.setattr(
+        ShardedCheckpoint, "read", lambda one, name, *rest: counts.update([name]) or read(one, name, *rest)
+    )
+    tunewright.generate(run, [QUESTION], max_new_tokens=1)
+    assert counts["model.layers.0.mlp.experts.down_proj"] == 1
+
+
+def test_an_adapter_on_a_weight_that_layers_share_is_exported_but_not_merged(text_file, tmp_path):
+    tiny.write_debug_model(tmp_path, {}, tiny.tokenizer())
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    layers = {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    config = transformers.AutoConfig.for_model("zamba", vocab_size=384, **sizes, **layers)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    run = train(tmp_path, text_file, tmp_path / "run", "lora.targets=q_proj,down_proj", "train.batch_size=1")
+    with pytest.raises(RunError, match="Several layers share"):
+        tunewright.export(run, tmp_path / "merged", to="merged")
+    tunewright.export(run, tmp_path / "peft", to="peft")
+    card = run_card(tmp_path / "peft")
+    assert_near(card["model"](**card["prepare"]("cost"), use_cache=False).logits[0], trained_logits(run, "cost")[1])
+
+
+def test_rwkvs_mlps_are_never_compressed_or_quantized(tmp_path):
+    """transformers rescales them in place."""
+    config = transformers.AutoConfig.for_model("rwkv", vocab_size=384, hidden_size=32, num_hidden_layers=2)
+    tiny.write_debug_model(tmp_path, config.to_dict(), tiny.tokenizer())
+    spec = tiny.spec_for(tmp_path, "", "model.init=random")
+    assert not open_model(tmp_path, spec, tiny.CPU).shape(spec).can_offload

@@ -224,3 +224,4 @@ def test_a_step_that_is_read_late_is_never_saved_unless_it_is_finite(
             tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=6", "train.save_every=4"), tmp_path
         )
     assert (len(Run(tmp_path).events("step")), Run(tmp_path).saved_steps) == (bad_step - 1, [])
+    assert Run(tmp_path).events("error")[0]["step"] == bad_step

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -24,6 +25,7 @@ from tunewright.training import hardware, identity
 from tunewright.training.checkpoint import open_weights, read_factors
 from tunewright.training.samples import is_from_first_release, probe_prompt, training_styles
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint, TensorInfo, WeightSource, write_json
+from tunewright.weights.matrix import Region
 
 _ROW_SETTINGS = "tunewright.json"  # every merged model has one
 _TURN_SETTINGS = ("columns", "user_template", "completion_template")
@@ -169,6 +171,7 @@ class _TrainedWeights(WeightSource):
         self, trained: TrainedRun, base: WeightSource, readers: Mapping[str, Callable[[], Tensor]], dtype: torch.dtype
     ) -> None:
         self._trained, self._base, self._readers, self.files = trained, base, readers, base.files
+        self._last, self._lock = dict[str, Tensor](), threading.Lock()
         self.tensors = {
             name: TensorInfo(info.shape, dtype) if name in readers and info.dtype.itemsize < dtype.itemsize else info
             for name, info in base.dequantized_tensors().items()
@@ -181,6 +184,14 @@ class _TrainedWeights(WeightSource):
         if not (tensor := self._readers[name]().view(info.shape).to(device, info.dtype)).isfinite().all():
             raise RunError(f"Step {trained.step} of {trained.run.path} is damaged: {name} is not finite.")
         return tensor
+
+    def read_region(self, name: str, region: Region, device: torch.device) -> Tensor:
+        """A stack is read an expert at a time, by several threads, so the latest tensor is kept on the host."""
+        with self._lock:
+            if name not in self._last:
+                self._last.clear()
+                self._last[name] = self.read(name, torch.device("cpu"))
+            return self._last[name][region].to(device, copy=True)
 
     def fingerprint(self) -> str:
         return self._base.fingerprint() + self._trained.fingerprint()

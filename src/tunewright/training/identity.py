@@ -188,14 +188,16 @@ def unlike_base(run: Run, source: WeightSource) -> str | None:
 def has_base_shapes(run: Run, source: WeightSource) -> bool:
     """Return whether a model's layers have the matrices of the run's base, if the run recorded those."""
     shapes = _layer_shapes(source)
-    return bool(read_inputs(run).get("shapes", shapes) == shapes)
+    # A base's stacked experts are not in its hash, and its release may store each expert by itself.
+    return read_inputs(run).get("shapes", shapes) in (shapes, _layer_shapes(source, ("mtp.", ".experts.")))
 
 
-def _layer_shapes(source: WeightSource) -> str:
+def _layer_shapes(source: WeightSource, left_out: tuple[str, ...] = ("mtp.",)) -> str:
     """Hash the names and shapes of the layers' matrices, whatever their format. A release may leave out MTP."""
     tensors = source.dequantized_tensors().items()
     matrices = {name: info.shape for name, info in tensors if len(info.shape) > 1 and name.endswith(".weight")}
-    return digest_of({name: shape for name, shape in matrices.items() if "layers." in name and "mtp." not in name})
+    kept = [name for name in matrices if "layers." in name and not any(part in name for part in left_out)]
+    return digest_of({name: matrices[name] for name in kept})
 
 
 def _sample(source: WeightSource) -> dict[str, list[float]]:

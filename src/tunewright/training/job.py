@@ -96,7 +96,7 @@ def _load_and_train(job: PreparedJob, checkpointer: Checkpointer, today: date) -
         trainer.train()
     except TunewrightError as error:
         with suppress(TunewrightError):  # the disk may be what failed
-            checkpointer.log("error", step=trainer.step, message=str(error))
+            checkpointer.log("error", step=trainer.step_log.failed_step or trainer.step, message=str(error))
         raise
     finally:
         if checkpointer.writer:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tunewright.data.encoder import Example
+from tunewright.errors import CheckError
 from tunewright.training.checks import check_finite
 
 _SHORT_SECONDS = 5  # a longer step has little to gain, and its event should not come so late
@@ -55,6 +56,7 @@ class StepLog:
         self._log, self._device, self._data_path = log, device, data_path
         self._unread: tuple[QueuedStep, Tensor, _Moment] | None = None
         self._started, self._seconds = _Moment(device), math.inf
+        self.failed_step: int | None = None  # which may be before the one that the trainer has reached
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +86,10 @@ class StepLog:
         self._seconds, self._started = ended.seconds_since(self._started), ended
         results = dict(zip(queued.results, on_host.tolist(), strict=True))
         named = {words: results.get(key) for key, words in _MUST_BE_FINITE.items()}
-        check_finite(named, queued.step, queued.rows, self._data_path)
+        try:
+            check_finite(named, queued.step, queued.rows, self._data_path)
+        except CheckError:
+            self.failed_step = queued.step
+            raise
         results |= {key: round(results[key], places) for key, places in _DECIMALS.items() if key in results}
         self._log(step=queued.step, **results, **queued.fields, seconds=round(self._seconds, 4))

@@ -90,15 +90,15 @@ class ConvertedWeights(WeightSource):
         return self.stored.fingerprint()
 
     def weight_format(self, name: str) -> WeightFormat:
-        """A tensor that needs any other rule than stacking is dequantized first."""
+        """A tensor that needs any other rule than stacking or transposing experts is dequantized first."""
         stack, number = self._experts.get(name, (name, None))
         origin = self._origins[stack]
         if number is not None and origin.stacks_experts:
             formats = set(map(self.stored.weight_format, origin.of_expert(number)))
             return formats.pop() if len(formats) == 1 else "bf16"
-        stored = "bf16" if origin.rule else self.stored.weight_format(origin.names[0])
-        is_transposed = number is not None and self._stacks[stack]
-        return "bf16" if stored == "mxfp4" and not is_transposed else stored  # its blocks lie along the other axis
+        transposed = None if number is None else self._transposes(stack)
+        stored = "bf16" if origin.rule and transposed is None else self.stored.weight_format(origin.names[0])
+        return "bf16" if stored == "mxfp4" and not transposed else stored  # its blocks lie along the other axis
 
     def matrix(self, name: str, device: torch.device) -> StoredMatrix:
         stack, number = self._experts.get(name, (name, None))
@@ -112,10 +112,21 @@ class ConvertedWeights(WeightSource):
             if self.weight_format(name) == "bf16":
                 parts = [DenseMatrix(part.dense(self.tensors[name].dtype)) for part in parts]
             return concatenated(parts)
-        if origin.rule or self.is_random:  # random weights are drawn whole
+        if (transposed := self._transposes(stack)) is None or self.is_random:  # random weights are drawn whole
             expert = self._convert(stack, device)[number]
             return DenseMatrix(expert.T if self._stacks[stack] else expert)
-        return self.stored.expert(origin.names[0], number, device, self._stacks[stack])
+        return self.stored.expert(origin.names[0], number, device, transposed)
+
+    def _transposes(self, stack: str) -> bool | None:
+        """Return whether to transpose each expert of a stored stack, or None if its rule does more than that."""
+        origin = self._origins[stack]
+        if not origin.rule:
+            return self._stacks[stack]
+        step, *others = origin.rule.operations
+        if others or not isinstance(step, rules.Transpose) or {step.dim0, step.dim1} != {1, 2}:
+            return None
+        is_needless = step.check_dims and self._infos[origin.names[0]].shape == self.tensors[stack].shape
+        return self._stacks[stack] == is_needless
 
     def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
         if self.is_random:

@@ -23,7 +23,7 @@ from tunewright.config.hub import check_inert
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
-from tunewright.errors import CheckError, ModelError
+from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
@@ -111,18 +111,22 @@ class TransformersModel(Model):
         return super().draw(name, info, generator, std=std)
 
     def lora_targets(self) -> dict[LoraTarget, nn.Module]:
-        """Return every linear layer that a gradient can reach, but the head, and every stack of experts."""
+        """Return every linear layer that a gradient can reach, but the head, and every stack of experts.
+
+        Layers that share a weight, as in Zamba, have one name in the checkpoint, and so only the last is a target.
+        """
         head, parts, stacks = self.net.get_output_embeddings(), stock.find_parts(self.net), self._stacks()
-        targets: dict[LoraTarget, nn.Module] = {}
+        targets: dict[str, tuple[LoraTarget, nn.Module]] = {}
         for path, layer in self.net.named_modules():
             if layer in stacks:
-                targets[self._stack_target(layer, *stacks[layer])] = layer
+                targets[path] = self._stack_target(layer, *stacks[layer]), layer
             elif _is_linear(layer) and layer is not head and layer in parts:
                 kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
-                name = (self.reader.plain_name(f"{path}.weight") or path).removesuffix(".weight")
+                weight = self.reader.ties.get(f"{path}.weight", f"{path}.weight")
+                name = (self.reader.plain_name(weight) or weight).removesuffix(".weight")
                 shape, default = tuple(layer.weight.shape), not path.endswith(_ONLY_IF_NAMED)
-                targets[LoraTarget(name, (path,), parts[layer], kind, shape, default)] = layer
-        return targets
+                targets[weight] = LoraTarget(name, (path,), parts[layer], kind, shape, default), layer
+        return dict(targets.values())
 
     def _stacks(self) -> dict[Linear, tuple[str, Any]]:
         """Return our stacks of experts, each with its name in transformers and the family's module."""
@@ -142,8 +146,12 @@ class TransformersModel(Model):
     def converted_name(self, target: LoraTarget) -> str | None:
         if target.experts:
             return target.modules[0] if target.stacked else None
-        name = f"{target.modules[0]}.weight"
+        if self._is_tied(name := f"{target.modules[0]}.weight"):
+            raise RunError(f"Several layers share {name}, so one's adapter cannot be merged into it. Use --to peft.")
         return None if self.reader.plain_name(name) == f"{target.name}.weight" else name
+
+    def _is_tied(self, name: str) -> bool:
+        return name in self.reader.ties or name in self.reader.ties.values()
 
     def matmul_targets(self) -> dict[LoraTarget, Linear]:
         return {target: layer for target, layer in super().matmul_targets().items() if not layer.transposed}
@@ -363,16 +371,16 @@ class TransformersModel(Model):
         """Build the model with our layers in it. With `holds_mlps`, a dense model's MLPs can take any format.
 
         Outside the fast path, any other linear layer stays transformers' own, since a family may read its weight.
+        RWKV does that even to its MLPs.
         """
         self._weight_dtype, self.net = dtype, stock.build(self._config, dtype)
         is_dense = not any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
         experts.install(self.net, self._current, keep_transposed=self._keeps_transposed)
         for target, layer in self.lora_targets().items():
-            if isinstance(layer, nn.Linear):
-                (path,), is_language = target.modules, target.part == "language"
+            (path,), is_language = target.modules, target.part == "language"
+            if isinstance(layer, nn.Linear) and not self._is_tied(f"{path}.weight") and self._text.model_type != "rwkv":
                 quantizable = is_dense and is_language and target.kind == "mlp" and target.default
-                tied = self.reader.ties.get(f"{path}.weight", f"{path}.weight")
-                is_quantized = is_dense and self.reader.weight_format(tied) != "bf16"
+                is_quantized = is_dense and self.reader.weight_format(f"{path}.weight") != "bf16"
                 if (self._fused and is_language) or (quantizable and holds_mlps) or is_quantized:
                     ours = Linear(layer.in_features, layer.out_features, quantizable=quantizable)
                     ours.bias = layer.bias
