@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tunewright
+from tunewright.errors import ModelError
 from tunewright.inference.trained import TrainedRun
 
 from support import tiny
@@ -123,3 +124,12 @@ def test_a_checkpoints_own_dropout_acts_only_in_training(text_file, tmp_path):
     first, second, served = (model.train(mode)(pack(examples[:1])).hidden for mode in (True, True, False))
     assert not torch.equal(first, second)
     assert_near(model.logits(served), stock_logits(stock_model(folder), pack(examples[:1])))
+
+
+def test_a_model_that_sees_later_tokens_is_not_trained(text_file, tmp_path):
+    """PaliGemma's language model is such a one."""
+    folder = write_model(tmp_path / "base", "gemma", head_dim=8, use_bidirectional_attention=True)
+    first, second = (stock_model(folder)(torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
+    assert not torch.allclose(first, second)
+    with pytest.raises(ModelError, match="bidirectional"):
+        train(folder, text_file, tmp_path / "run")

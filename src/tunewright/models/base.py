@@ -80,6 +80,7 @@ class Model(nn.Module, ABC):
     vocabulary: int
     layer_count: int
     has_mtp = False
+    causal = True  # whether a token sees only those before it
     quantizable = True  # whether `model.weights` can quantize its experts or MLPs
     casts_weights = True  # whether its layers take a weight in any dtype
     least_tokens_per_rank = 1  # under context parallelism

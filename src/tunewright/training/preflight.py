@@ -102,6 +102,11 @@ def prepare(
     with world.main_first():
         hub.locate(spec.model, weights=True)
     model = open_model(folder, spec, device)
+    if not model.causal:
+        raise ModelError(
+            f"The attention of {spec.model.path} is bidirectional, so in training each token would see the next, which "
+            "it should learn to predict. Only causal models can be trained."
+        )
     check_acting(spec, Facts(has_mtp=model.has_mtp), run.spec if run else None)
     if run and from_checkpoint:
         spec = _with_saved_targets(_with_saved_experts(spec, model, run, note), model, run)

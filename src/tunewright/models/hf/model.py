@@ -83,6 +83,7 @@ class TransformersModel(Model):
         self.vocabulary, self.layer_count = self._text.vocab_size, self._text.num_hidden_layers
         self._as_built = (net,)  # in a tuple, so that it is no submodule
         self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
+        self.causal = getattr(self._text, "use_bidirectional_attention", None) not in (True, "all")
         self._pads = not depends_on_longest(self._text.to_dict())
         self._fused = is_fused(self._config.to_dict())
         self._build(torch.bfloat16, holds_mlps=True)
