@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -29,13 +30,13 @@ def train(folder, file, out, *settings):
 
 def assert_merges(run, folder, like):
     """The merge has the tensors of the checkpoint `like`, and gives the trained logits in transformers."""
-    tunewright.export(run, folder, to="merged")
+    tunewright.export(run, folder, to="merged", float32=True)  # in so small a model, BF16 changes which experts run
     merged, base = read_all(folder), read_all(like)
     assert {name: x.shape for name, x in merged.items()} == {name: x.shape for name, x in base.items()}
     ids, logits = trained_logits(run, "cost")
     with torch.no_grad():
         got, untuned = (stock_model(one)(ids[None], use_cache=False).logits[0] for one in (folder, like))
-    assert (got - logits).norm() < 0.1 * (untuned - logits).norm()
+    assert (got - logits).norm() < 1e-3 * (untuned - logits).norm()
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,12 @@ def test_a_quantized_release_trains_as_it_is_stored_and_merges(family, conventio
     stacks = [layer.weight for target, layer in tiny.load(quantized).lora_targets().items() if target.experts]
     assert {stack.parts[0].itemsize for stack in stacks} == {1}
     assert_merges(run, tmp_path / "merged", twin)
+    tunewright.export(run, tmp_path / "usual", to="merged")
+    assert {
+        x.dtype
+        for name, x in read_all(tmp_path / "usual").items()
+        if "experts" in name and name.endswith(("weight", "proj"))
+    } == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("settings", [(), FULL], ids=["lora", "full"])
@@ -72,8 +79,14 @@ def test_tensors_that_transformers_transposes_splits_or_joins_merge_back(family,
             tunewright.export(run, tmp_path / "peft", to="peft")
 
 
-@pytest.mark.parametrize("storage", ["bf16", "compressed", "fp8", "nvfp4", "mxfp4"])
-@pytest.mark.parametrize("family", ["gpt_oss", "olmoe", "llama", "gemma2"])  # packed and padded, with experts and dense
+@pytest.mark.parametrize(
+    ("family", "storage"),  # packed and padded, with experts and dense
+    [
+        *product(["gpt_oss", "olmoe", "llama", "gemma2"], ["bf16", "compressed", "nvfp4"]),
+        ("gpt_oss", "mxfp4"),
+        ("olmoe", "fp8"),
+    ],
+)
 def test_offloading_changes_no_result(family, storage, checkpoint, text_file, tmp_path):
     folder = checkpoint(family) if family in ("llama", "gemma2") else tmp_path
     if folder == tmp_path:

@@ -7,6 +7,7 @@ import pytest
 
 from tunewright import Spec, plan_training
 from tunewright.errors import SpecError
+from tunewright.models.hf.measure import measured_shape
 from tunewright.models.registry import find_family, open_model, read_shape
 from tunewright.plan import memory, speed
 from tunewright.plan.gpus import GPUS
@@ -92,7 +93,8 @@ def test_spare_memory_never_keeps_exchanged_tokens():
 def test_the_opened_model_needs_what_its_config_says(tmp_path, setting):
     shutil.copy(config(GPT_OSS), tmp_path / "config.json")
     spec = spec_of(GPT_OSS, "model.init=random", setting)
-    shapes = read_shape(config(GPT_OSS), spec, str), open_model(tmp_path, spec, tiny.CPU).measured_shape(spec)
+    model = open_model(tmp_path, spec, tiny.CPU)
+    shapes = read_shape(config(GPT_OSS), spec, str), measured_shape(model, model.net.config, spec)
     assert shapes[0].sharding == shapes[1].sharding and shapes[0].sharding.experts == 32
     read, measured = (memory.estimate(profile(spec, one), SPREAD, "bf16", "selective")[0] for one in shapes)
     assert measured.peak(16384).total == pytest.approx(read.peak(16384).total, rel=0.03)

@@ -21,6 +21,7 @@ from tunewright.benchmark.run import write_workload
 from tunewright.data import loader
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
+from tunewright.models.hf.measure import measured_shape
 from tunewright.models.registry import open_model
 from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.plan.job import BatchStats, JobProfile
@@ -118,7 +119,7 @@ def test_other_families_are_measured_exactly_and_estimated_closely(checkpoint, n
     model = open_model(checkpoint(name), spec, tiny.CPU)
     values = sum(parameter.numel() for parameter in model.parameters())
     adapters = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
-    shape, answer = model.measured_shape(spec), plan_training(spec, "H100")
+    shape, answer = measured_shape(model, model.net.config, spec), plan_training(spec, "H100")
     assert (shape.values, shape.trained_values(spec), len(shape.layers)) == (values, adapters, 2)
     if name == "lfm2":
         assert "does not know the family 'lfm2'" in answer.notes[0]
@@ -131,7 +132,7 @@ def test_a_real_vision_family_is_measured_exactly_and_estimated_closely():
     spec = spec_of(folder, "model.init=random method=full")
     model = open_model(folder, spec, tiny.CPU)
     trained = sum(math.prod(weight.shape) for weight, part in model.trainable().items() if part != "tower")
-    shape = model.measured_shape(spec)
+    shape = measured_shape(model, model.net.config, spec)
     assert (shape.values, shape.trained_values(spec)) == (256_484_928, trained)
     assert plan(SMOL_VLM, "H100").parameters == pytest.approx(shape.values, rel=0.05)
 

@@ -451,8 +451,8 @@ def test_the_plan_counts_a_teacher_and_no_reference(tmp_path):
         assert taught.memory_gib["weights"] - sft.memory_gib["weights"] == pytest.approx(share, rel=0.01)
         assert dpo.peak_gib == sft.peak_gib and dpo.hours > 2 * sft.hours < 2 * taught.hours
     tight = spec.updated("train.memory_gib=28", "model.weights=bf16")
-    assert tunewright.plan_training(tight, "H100").fits
-    assert "teacher" in tunewright.plan_training(tight.updated(teaching), "H100").reason
+    assert tunewright.plan_training(tight, "H100", host_gib=0).fits
+    assert "teacher" in tunewright.plan_training(tight.updated(teaching), "H100", host_gib=0).reason
 
 
 @pytest.mark.parametrize(

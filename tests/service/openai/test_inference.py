@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import os
 import select
 import shutil
@@ -397,6 +398,20 @@ def models_process(server=None):
     return found[0] if found else None
 
 
+def with_vocabulary(source, folder, size):
+    """Copy a Llama, with a vocabulary of this size. Its weights are zeros in a sparse file, which takes no disk."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    change(folder / "config.json", vocab_size=size)
+    header, end = {}, 0
+    for name, tensor in read_all(source).items():
+        shape = [size, tensor.shape[1]] if "embed_tokens" in name or "lm_head" in name else list(tensor.shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return folder
+
+
 def test_it_gives_way_to_training(api, client, checkpoint, endless, tmp_path, monkeypatch):
     database, devices, inference = api.services.database, api.services.devices, api.services.inference
     answer, without_end = said(client, "test/tiny"), {key: endless[key] for key in ("model", "max_tokens")}
@@ -433,8 +448,9 @@ def test_it_gives_way_to_training(api, client, checkpoint, endless, tmp_path, mo
 
     assert said(client, "test/tiny") == answer
     assert models_process().environ()["CUDA_VISIBLE_DEVICES"] == ""
-    large = shutil.copytree(checkpoint("llama"), tmp_path / "large")
-    change(large / "config.json", vocab_size=psutil.virtual_memory().total // (2 * 4 * tiny.LLAMA["hidden_size"]))
+    large = with_vocabulary(
+        checkpoint("llama"), tmp_path / "large", psutil.virtual_memory().total // (2 * 4 * tiny.LLAMA["hidden_size"])
+    )
     status, code, message = refusal(client, register(api, "large", large))
     assert (status, code) == (503, "no_room") and "Training holds every device" in message
 
