@@ -83,9 +83,6 @@ class ConvertedWeights(WeightSource):
 
     # Reading
 
-    def dequantized_tensors(self) -> dict[str, TensorInfo]:
-        return self.tensors
-
     def fingerprint(self) -> str:
         return self.stored.fingerprint()
 
