@@ -29,6 +29,16 @@ def test_new_lengths_do_not_wait_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def test_hopper_takes_the_preferred_settings():
+    from tunewright.kernels.triton.delta_rule import HOPPER_SETTINGS, IS_NVIDIA_HOPPER
+
+    if not IS_NVIDIA_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    outputs_and_gradients(*delta_rule_case([700, 300], *SIZES, torch.bfloat16, "cuda"))
+    for kernel, settings in HOPPER_SETTINGS.items():
+        assert settings.items() <= kernel.fn.best_config.all_kwargs().items()
+
+
 def test_the_general_path_has_the_right_gradients():
     """On a GPU, transformers hands this function to FLA, whose backward pass ends in a kernel of its own."""
 

@@ -18,10 +18,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from fla.ops.common import chunk_delta_h, chunk_o
 from fla.ops.common.chunk_delta_h import chunk_gated_delta_rule_bwd_dhu, chunk_gated_delta_rule_fwd_h
 from fla.ops.common.chunk_o import chunk_bwd_dv_local, chunk_fwd_o
+from fla.ops.gated_delta_rule import chunk_fwd_intra, chunk_fwd_wy
 from fla.ops.gated_delta_rule.chunk_fwd_intra import chunk_gated_delta_rule_fwd_intra
 from fla.ops.gated_delta_rule.chunk_fwd_wy import chunk_gated_delta_rule_fwd_wy
+from fla.utils import IS_NVIDIA_HOPPER
 from torch import Tensor
 from triton.language import tensor
 
@@ -33,6 +36,37 @@ from tunewright.kernels.triton.tiles import block, load_tile, store_tile, with_d
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _VALUE_LAUNCH = {"BV": 64, "num_warps": 4}
 _KEY_LAUNCH = {"BV": 128, "num_warps": 4}
+# FLA compiles and times about 70 settings before a new machine's first step, which takes minutes. Hopper gets these.
+HOPPER_SETTINGS = {
+    chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk: {"BK": 64, "num_stages": 2},
+    chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_inter_solve: {
+        "BK": 64,
+        "BV": 64,
+        "num_warps": 2,
+        "num_stages": 2,
+    },
+    chunk_fwd_wy.chunk_gated_delta_rule_fwd_kernel_wy: {"num_warps": 4, "num_stages": 3},
+    chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64: {"BV": 64, "num_warps": 4, "num_stages": 2},
+    chunk_delta_h.chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64: {"BV": 64, "num_warps": 4, "num_stages": 2},
+    chunk_o.chunk_fwd_kernel_o: {"BK": 64, "BV": 64},
+    chunk_o.chunk_bwd_kernel_dv_local: {"num_warps": 4, "num_stages": 2},
+}
+
+
+def _prefer(autotuner: Any, settings: dict[str, int]) -> None:
+    """Have an autotuner try only these settings, unless FLA rules them out for the shapes at hand."""
+    prune = autotuner.early_config_prune
+
+    def preferred(configs: list[triton.Config], *args: Any, **kwargs: Any) -> list[triton.Config]:
+        allowed = prune(configs, *args, **kwargs) if prune else configs
+        return [config for config in allowed if settings.items() <= config.all_kwargs().items()] or allowed
+
+    autotuner.early_config_prune = preferred
+
+
+if IS_NVIDIA_HOPPER:
+    for _kernel, _settings in HOPPER_SETTINGS.items():
+        _prefer(_kernel.fn, _settings)
 
 
 class GatedDeltaRule(torch.autograd.Function):
