@@ -1,14 +1,13 @@
 """A few layers of each fast family at true width, in BF16, against transformers with PEFT in float32."""
 
 import copy
-import inspect
 import shutil
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
-from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen3_5
+from transformers.integrations import hub_kernels
 
 import tunewright
 from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
@@ -50,8 +49,9 @@ def stock_with(source, config, dtype):
 
 @pytest.fixture(autouse=True)
 def delta_rule_in_pytorch(monkeypatch):
-    """Otherwise transformers would use the same kernels as we do."""
-    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule))
+    """Unless it is exporting, transformers calls FLA's kernels, which are ours too and round float32 to TF32."""
+    monkeypatch.setattr(hub_kernels, "is_torchdynamo_exporting", lambda: True)
+    monkeypatch.delattr("fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction")
 
 
 @pytest.mark.parametrize("family", SLICES)
