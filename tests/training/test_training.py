@@ -269,6 +269,13 @@ def test_the_other_workloads_rows_have_one_length(checkpoint, workload, name, le
     assert tunewright.bench(workload, *settings)["mean_row_length"] == length
 
 
+@pytest.mark.parametrize(("settings", "storage"), [((), "fp8"), (("model.weights=bf16",), "bf16")])
+def test_the_benchmark_holds_a_quantized_releases_weights_in_its_format(checkpoint, tmp_path, settings, storage):
+    config = json.loads((checkpoint("llama") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    assert write_workload("llama", tmp_path, f"model.path={tmp_path}", *settings).model.weights == storage
+
+
 def test_the_moe_workloads_have_one_mean_length_and_loss_on_half_of_each_row(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"vocab_size": 64}))
     lengths = {}

@@ -9,11 +9,12 @@ from statistics import mean
 from typing import Any
 
 from tunewright.benchmark.debug_model import shrink
-from tunewright.benchmark.workloads import WORKLOADS, released_weights
+from tunewright.benchmark.workloads import WORKLOADS, config_file
 from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
-from tunewright.config.spec import Spec, keys_in
+from tunewright.config.quantization import read_quantization
+from tunewright.config.spec import Spec, WeightFormat, keys_in
 from tunewright.errors import RunError, SpecError
 from tunewright.models.registry import find_family
 from tunewright.plan.validate import check_acting
@@ -56,7 +57,7 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
     """Write a workload's model folder and rows, and return the spec that trains on them."""
     work, given = WORKLOADS[workload], keys_in(*settings)
     spec = Spec().updated(_DEFAULTS, work.settings, *settings)
-    weights = {} if "model.weights" in given else released_weights(work.model_config(spec))
+    weights = {} if "model.weights" in given else _released_weights(spec)
     spec = spec.updated(weights)
     defaults, own = spec_module.settings(Spec()), {*work.settings, *weights} - given
     # Drop the workload's own settings that do not suit the method that was asked for.
@@ -67,6 +68,12 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
             "The benchmark makes its own rows and weights: leave out data.path, model.init and train.epochs."
         )
     return work.write(folder, spec, _check_steps(spec) * spec.train.batch_size)
+
+
+def _released_weights(spec: Spec) -> dict[str, WeightFormat]:
+    """Return the setting that holds random weights in the format of a quantized release."""
+    stored = read_quantization(config_file(spec)).weight_format if spec.model.path else "bf16"
+    return {} if stored == "bf16" else {"model.weights": stored}
 
 
 def measure(run: Run) -> dict[str, Any]:
@@ -82,7 +89,7 @@ def measure(run: Run) -> dict[str, Any]:
     def average(key: str) -> float | None:
         return round(mean(step[key] for step in steps), 4) if key in steps[0] else None
 
-    config = hub.read_json(hub.locate(spec.model, weights=False) / "config.json")
+    config = hub.read_json(config_file(spec))
     depth = spec.train.mtp_depth if spec.train.mtp_weight else 0
     per_gpu = tokens / seconds / start["world_size"]
     flops = find_family(config).model_flops(tokens / rows, depth) if spec.recipe.name else None

@@ -14,7 +14,7 @@ import transformers
 
 from tunewright.benchmark import debug_model
 from tunewright.config import hub
-from tunewright.config.spec import Spec, WeightFormat
+from tunewright.config.spec import Spec
 from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
 from tunewright.errors import SpecError
 from tunewright.models.nemotron_h.family import NemotronHFamily
@@ -23,8 +23,6 @@ from tunewright.models.registry import find_family
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
 _TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more around an image
 _LONGEST = 3  # times the mean, for log-normal lengths
-# Words in a `quantization_config`, and the formats that they mean. NVFP4 comes before FP8, which its scales use.
-_FORMATS: dict[str, WeightFormat] = {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "fp8": "fp8", "float-quantized": "fp8"}
 
 
 class RowKind(NamedTuple):
@@ -44,13 +42,9 @@ class Workload:
     spread: float = 0.0  # lengths lie within this share of their mean
     sigma: float = 0.0  # if set, the rows' lengths are log-normal, and this is their logarithm's standard deviation
 
-    def model_config(self, spec: Spec) -> dict[str, Any]:
-        """Return the config.json of the model that `spec` names, or else the workload's."""
-        return hub.read_json(hub.locate(spec.model, weights=False) / "config.json") if spec.model.path else self.config
-
     def write(self, folder: Path, spec: Spec, count: int) -> Spec:
         """Write a model folder and `count` rows, and return `spec` with their paths."""
-        config = self.model_config(spec)
+        config = hub.read_json(config_file(spec)) if spec.model.path else self.config
         family = find_family(config)
         architecture = family.architecture if isinstance(family, NemotronHFamily) else None
         if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
@@ -119,14 +113,8 @@ WORKLOADS = {
 }
 
 
-def released_weights(config: dict[str, Any]) -> dict[str, WeightFormat]:
-    """Return the setting that holds random weights in the format of a quantized release."""
-    if not (quantization := config.get("quantization_config")):
-        return {}
-    for word, weights in _FORMATS.items():
-        if word in str(quantization).lower():
-            return {"model.weights": weights}
-    raise SpecError("The model's quantization is not FP8, NVFP4 or MXFP4. Choose a format with model.weights.")
+def config_file(spec: Spec) -> Path:
+    return hub.locate(spec.model, weights=False) / "config.json"
 
 
 def _tokenizer(words: list[str]) -> Any:
