@@ -129,7 +129,8 @@ def test_mtp_follows_its_definition_built_from_transformers_layers(checkpoint, r
             each = F.cross_entropy(stock.lm_head(hidden[0, : -depth - 1]), ids[depth + 1 :], reduction="none")
             losses[depth].append(each[loss_mask[depth + 1 :]])
     want = sum(torch.cat(parts).mean().item() for parts in losses.values()) / 2
-    assert run_batch(tiny.load(folder), [pack(examples[:3])], 0.3, 2).mtp_loss == pytest.approx(want, rel=1e-5)
+    results = run_batch(tiny.load(folder), [pack(examples[:3])], 0.3, 2).results
+    assert results["mtp_loss"].item() == pytest.approx(want, rel=1e-5)
 
 
 def test_the_mtp_weight_scales_its_gradient(checkpoint, rows):
@@ -176,7 +177,7 @@ def test_the_loss_does_not_depend_on_packing_or_filler(checkpoint, rows, name):
         [pack(examples[2:], padding=37), pack([], padding=8), pack(examples[:2], padding=1)],
     ):
         losses = run_batch(model, packs, 0.3 * model.has_mtp, 2)
-        results.append(tiny.gradients(adapters) | {"losses": torch.tensor([losses.loss, losses.mtp_loss or 0])})
+        results.append(tiny.gradients(adapters) | {"losses": losses.means})
         results[-1] |= {"tokens": torch.tensor(sum(pack.tokens for pack in packs))}
         results[-1] |= {"loads": losses.expert_loads} if name == "vision" else {}
     assert_near(results[1], results[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, Literal
@@ -23,7 +23,7 @@ from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.registry import Family
 from tunewright.plan.offloading import Offloading
-from tunewright.plan.shapes import BITS, ModelShape, Storage
+from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes
 from tunewright.weights import loading
 from tunewright.weights.io import RandomWeights, TensorInfo, WeightSource
 from tunewright.weights.loading import WeightSpec
@@ -194,6 +194,18 @@ class Model(nn.Module, ABC):
         """Return the weights that each layer can offload."""
         matrices = {weight.owner: weight for weight in self.weight_specs() if isinstance(weight.content, Matrix)}
         return [[matrices[part] for part in layer.modules() if part in matrices] for layer in layers]
+
+    def _with_sizes(
+        self, shape: ModelShape, layers: Iterable[nn.Module], size: Callable[[WeightSpec, Storage], int]
+    ) -> ModelShape:
+        """Add to a shape the bytes that all the weights, and those that each layer can offload, take in each format."""
+        weights, offloadable = self.weight_specs(), self._matrices_of(layers)
+
+        def measure(storage: Storage) -> WeightSizes:
+            sizes = {weight: size(weight, storage) for weight in weights}
+            return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in offloadable])
+
+        return replace(shape, measured={name: measure(name) for name in BITS})
 
     @abstractmethod
     def token_bytes(self, dtype: torch.dtype) -> int:

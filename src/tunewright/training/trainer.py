@@ -100,11 +100,6 @@ class StepLoss:
         return self.means[0].item()
 
     @property
-    def mtp_loss(self) -> float | None:
-        ahead = self.means[1:].tolist()
-        return sum(ahead) / len(ahead) if ahead else None
-
-    @property
     def fields(self) -> dict[str, float]:
         return {"loss": self.loss} | {name: metric.item() for name, metric in self.metrics.items()}
 

@@ -107,7 +107,12 @@ class WeightSource(ABC):
         return DenseMatrix(self.read(name, device))
 
     def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
-        return [self.matrix(name, device) for name in names]
+        """Read several weights, at the same time if they come from disk."""
+        if self.is_random:
+            return [self.matrix(name, device) for name in names]
+        self.dequantized_tensors()  # or every thread would work them out
+        with ThreadPoolExecutor(READERS) as pool:
+            return list(pool.map(lambda name: self.matrix(name, device), names))
 
     def expert(self, name: str, number: int, device: torch.device, transposed: bool = False) -> StoredMatrix:
         """Read one matrix of a stack. A 4-bit one is dequantized unless its blocks then lie along its rows."""
@@ -172,11 +177,6 @@ class Checkpoint(WeightSource):
         for number, values in enumerate(stack):
             values.copy_(self.expert(name, number, device, transposed=True).dense(stack.dtype).T)
         return DenseMatrix(stack)
-
-    def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
-        self.dequantized_tensors()  # or every thread would work them out
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(lambda name: self.matrix(name, device), names))
 
     def expert(self, name: str, number: int, device: torch.device, transposed: bool = False) -> StoredMatrix:
         if not (weight := self._quantized_weights.get(name)):

@@ -6,7 +6,6 @@ A family that subclasses it gets LoRA, every weight format, offloading, recomput
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -25,7 +24,7 @@ from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
-from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes, interned
+from tunewright.plan.shapes import ModelShape, Storage, interned
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, WeightSource
 from tunewright.weights.loading import WeightSpec
@@ -194,13 +193,9 @@ class PackedModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         spec = spec if self.has_mtp else spec.updated({"train.mtp_weight": 0})
         shape = self.family.shape(spec, self.stored_format(), str).as_trained(spec)
-        weights, layers = self.weight_specs(), self._matrices_of(self.backbone.layers)
-
-        def measure(storage: Storage) -> WeightSizes:
-            sizes = {weight: weight.nbytes(self.source, storage, self._bits) for weight in weights}
-            return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
-
-        return replace(shape, measured={name: measure(name) for name in BITS})
+        return self._with_sizes(
+            shape, self.backbone.layers, lambda weight, storage: weight.nbytes(self.source, storage, self._bits)
+        )
 
     def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
         weights = self.weight_specs()

@@ -61,7 +61,7 @@ class TransformersFamily(Family):
 
     def shape(self, spec: Spec, stored: WeightFormat, note: Callable[[str], object]) -> ModelShape:
         config = self.config
-        text = _given(config.get("text_config") or config)
+        text = _text_config(config)
         advice = "`tunewright train` measures the model itself, before any weight loads."
         sizes = _Decoder.read(text, "This model's size cannot be told from config.json.", advice)
         if sizes.model_type not in _KNOWN:
@@ -87,20 +87,23 @@ class TransformersFamily(Family):
 
 def is_fused(config: dict[str, Any]) -> bool:
     """Return whether a model runs on the fast path."""
-    text = _given(config.get("text_config") or config)
+    text = _text_config(config)
     is_plain = text.get("hidden_act", "silu") == "silu" and not text.get("attention_dropout")
     return config.get("model_type") in FUSED and is_plain and not depends_on_longest(text)
 
 
 def _sharding_rules(config: dict[str, Any]) -> ShardingRules | None:
     """A mixture of experts on the fast path has expert parallelism."""
-    if config.get("model_type") not in _MOE or not is_fused(config):
-        return None
+    sizes = _decoder_sizes(config) if config.get("model_type") in _MOE and is_fused(config) else None
+    return ShardingRules(sizes.layers, experts=sizes.experts, only_ep=True) if sizes and sizes.experts else None
+
+
+def _decoder_sizes(config: dict[str, Any]) -> _Decoder | None:
+    """Return the language model's sizes, if the config states them under the usual keys."""
     try:
-        sizes = _Decoder.model_validate(_given(config.get("text_config") or config))
+        return _Decoder.model_validate(_text_config(config))
     except ValidationError:
         return None
-    return ShardingRules(sizes.layers, experts=sizes.experts, only_ep=True) if sizes.experts else None
 
 
 def depends_on_longest(config: dict[str, Any]) -> bool:
@@ -186,10 +189,10 @@ def transformer_shape(
     config: dict[str, Any], blocks: Sequence[Block], width: int, query_width: int, vocabulary: int, stored: WeightFormat
 ) -> ModelShape:
     """Put a shape together from blocks that are estimated or measured, and give its layers their activations."""
-    fused = is_fused(config)
+    fused, sizes = is_fused(config), _decoder_sizes(config)
 
     def as_decoder(number: int, block: Block) -> DecoderBlock:
-        scratch, scored_heads = _extra_activations(config, number, fused)
+        scratch, scored_heads = _extra_activations(sizes, number, fused) if sizes else (0, 0)
         attends = not any("in_proj_qkv" in matrix.name for matrix in block.matrices)
         fields, kind = vars(replace(block, query_width=query_width * attends)), FusedBlock if fused else DecoderBlock
         return kind(**fields, width=width, scratch=scratch, scored_heads=scored_heads)
@@ -209,12 +212,8 @@ def transformer_shape(
     )
 
 
-def _extra_activations(config: dict[str, Any], layer: int, fused: bool) -> tuple[int, int]:
+def _extra_activations(sizes: _Decoder, layer: int, fused: bool) -> tuple[int, int]:
     """Return a layer's `scratch` and `scored_heads`, as counted in the tensors that it saves."""
-    try:
-        sizes = _Decoder.model_validate(_given(config.get("text_config") or config))
-    except ValidationError:
-        return 0, 0
     if sizes.is_linear(layer):
         return 0 if fused else _DELTA_RULE_VALUES * sizes.linear_num_value_heads * sizes.linear_value_head_dim, 0
     if not fused:  # transformers has no fused attention with sinks
@@ -324,6 +323,10 @@ def _vision_blocks(config: dict[str, Any], language_width: int) -> list[Block]:
     sizes = _Sizes.read({"d_model": 768, "depth": 12} | config, "config.json has a bad vision_config.")
     encoder = VisionBlock("tower", vision_layer_matrices(sizes.width, sizes.inner or 4 * sizes.width) * sizes.layers)
     return [encoder, VisionBlock("projector", (MatrixShape("linear", language_width, 4 * sizes.width),))]
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    return _given(config.get("text_config") or config)
 
 
 def _given(section: object) -> dict[str, Any]:

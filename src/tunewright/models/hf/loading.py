@@ -8,7 +8,6 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +23,7 @@ from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.models.base import Reader
 from tunewright.models.hf.stock import tied_names
-from tunewright.weights.io import READERS, TensorInfo, WeightSource
+from tunewright.weights.io import TensorInfo, WeightSource
 from tunewright.weights.loading import expert_name, raise_on_mismatch
 from tunewright.weights.matrix import DenseMatrix, Region, StoredMatrix, concatenated
 
@@ -124,12 +123,6 @@ class ConvertedWeights(WeightSource):
             return None
         is_needless = step.check_dims and self._infos[origin.names[0]].shape == self.tensors[stack].shape
         return self._stacks[stack] == is_needless
-
-    def matrices(self, names: Sequence[str], device: torch.device) -> list[StoredMatrix]:
-        if self.is_random:
-            return super().matrices(names, device)
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(partial(self.matrix, device=device), names))
 
     def read(self, name: str, device: torch.device) -> Tensor:
         return self.matrix(name, device).dense(self.tensors[name].dtype)

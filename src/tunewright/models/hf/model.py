@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
@@ -34,12 +35,7 @@ from tunewright.models.hf.loading import ConvertedWeights
 from tunewright.models.hf.measure import measured_shape
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
-from tunewright.plan.shapes import (
-    BITS,
-    ModelShape,
-    Storage,
-    WeightSizes,
-)
+from tunewright.plan.shapes import ModelShape, Storage
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, TensorInfo
 from tunewright.weights.loading import WeightSpec
@@ -196,17 +192,14 @@ class TransformersModel(Model):
         return self._padded_batches([len(example) for example in examples], [example.images for example in examples])
 
     def weight_bytes(self, storage: Storage | None, dtype: torch.dtype) -> int:
-        sizes = self._weight_sizes(storage, dtype)
-        decoded = [math.prod(one.shape) for one in sizes if one.storage(self.reader, storage) != "bf16"]
-        return sum(sizes.values()) + max(decoded, default=0) * dtype.itemsize
+        weights = self.weight_specs()
+        decoded = [math.prod(one.shape) for one in weights if one.storage(self.reader, storage) != "bf16"]
+        return sum(self._size(one, storage, dtype) for one in weights) + max(decoded, default=0) * dtype.itemsize
 
-    def _weight_sizes(self, storage: Storage | None, dtype: torch.dtype) -> dict[WeightSpec, int]:
-        def size(weight: WeightSpec) -> int:
-            if weight.storage(self.reader, storage) == "bf16":
-                return math.prod(weight.shape) * dtype.itemsize
-            return weight.nbytes(self.reader, storage, self._bits)
-
-        return {weight: size(weight) for weight in self.weight_specs()}
+    def _size(self, weight: WeightSpec, storage: Storage | None, dtype: torch.dtype) -> int:
+        if weight.storage(self.reader, storage) == "bf16":
+            return math.prod(weight.shape) * dtype.itemsize
+        return weight.nbytes(self.reader, storage, self._bits)
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return inference_token_bytes(measured_shape(self, self._config, Spec(method="full")), dtype.itemsize)
@@ -218,20 +211,16 @@ class TransformersModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
         dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
-        shape, layers = measured_shape(self, self._config, spec), self._matrices_of(self.blocks())
+        shape = measured_shape(self, self._config, spec)
         with suppress(ModelError):
             estimated = self.family.shape(spec, shape.stored, str).as_trained(spec)
             counts = (estimated.values, shape.values), (estimated.trained_values(spec), shape.trained_values(spec))
             if all(math.isclose(*pair, rel_tol=_CLOSE) for pair in counts):
                 shape = estimated
 
-        def measure(storage: Storage) -> WeightSizes:
-            sizes = self._weight_sizes(storage, dtype)
-            return WeightSizes(sum(sizes.values()), [sum(sizes[weight] for weight in layer) for layer in layers])
-
-        is_plain, can_offload = bool(self._plain_blocks()), any(layers) and self.quantizable
-        shape = replace(shape, measured={name: measure(name) for name in BITS}, can_offload=can_offload)
-        return replace(shape, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
+        shape = self._with_sizes(shape, self.blocks(), partial(self._size, dtype=dtype))
+        is_plain, can_offload = bool(self._plain_blocks()), any(self._matrices_of(self.blocks())) and self.quantizable
+        return replace(shape, can_offload=can_offload, has_hidden_dropout=is_plain, has_attention_dropout=is_plain)
 
     def load(
         self,
