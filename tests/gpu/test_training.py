@@ -100,10 +100,10 @@ def test_replayed_generation_equals_launched(checkpoint, text_file, storage, ran
     model, (examples, pack) = open_model(folder, tiny.spec_for(folder), CUDA), tiny.packer(folder, text_file)
     model.load(storage, torch.bfloat16, CUDA)
     tiny.adapt(model, "lora.experts=per_expert", f"lora.rank={rank}")
-    assert model._can_capture() == (rank == 8)
+    assert model.can_capture() == (rank == 8)
     stop = {answer[4] for answer in model.generate(pack(examples), 5, stop=())[:7]}  # most rows leave early
     replayed = model.generate(pack(examples), 16, stop)
-    monkeypatch.setattr(model, "_can_capture", lambda: False)
+    monkeypatch.setattr(model, "can_capture", lambda: False)
     assert replayed == model.generate(pack(examples), 16, stop) and max(map(len, replayed)) > 8
 
 

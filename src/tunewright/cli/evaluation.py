@@ -96,7 +96,7 @@ def ask(
 ) -> None:
     """Generate one answer with a run or a model, without starting a server."""
     answer = tunewright.ask(model, question, images=image or (), step=step, base=base, max_new_tokens=max_new_tokens)
-    print_result(asdict(answer), as_json, answer.text.strip())
+    print_result(answer.summary(), as_json, answer.text.strip())
     if not (answer.finished or as_json):
         say(f"The answer was cut off at {max_new_tokens} tokens. Raise --max-new-tokens.", "yellow", aside=True)
 

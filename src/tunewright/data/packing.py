@@ -62,6 +62,17 @@ def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Med
     )
 
 
+def join(batches: Sequence[MicroBatch]) -> MicroBatch:
+    """Lay micro-batches that have no padding end to end."""
+    return MicroBatch(
+        ids=torch.cat([batch.ids for batch in batches]),
+        loss_mask=torch.cat([batch.loss_mask for batch in batches]),
+        lengths=tuple(length for batch in batches for length in batch.lengths),
+        media=tuple(media for batch in batches for media in batch.media),
+        rows=tuple(row for batch in batches for row in batch.rows),
+    )
+
+
 def pack_by_length(lengths: Sequence[int], limit: int) -> list[list[int]]:
     """Split indices into few groups of similar size, each within `limit` tokens. A longer example stands alone."""
     alone = [[index] for index, length in enumerate(lengths) if length >= limit]

@@ -182,7 +182,7 @@ class _Cache:
 
     def add_answer(self, key: str, answer: Answer) -> None:
         self.answers[key] = answer
-        self._append({"key": key} | asdict(answer))
+        self._append({"key": key} | answer.summary())
 
     def add_fidelity(self, key: str, fidelity: Fidelity) -> None:
         self.fidelities[key] = fidelity

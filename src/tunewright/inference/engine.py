@@ -1,10 +1,13 @@
-"""Greedy generation with a run or a model: the public `ask` and `generate`, and the engine behind them."""
+"""Generation with a run or a model: the public `ask` and `generate`, and the engine behind them."""
 
 import logging
+import math
+import random
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,17 +19,19 @@ from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation
 from tunewright.data.dataset import arguments_for
 from tunewright.data.encoder import Encoder, Example
-from tunewright.data.packing import make_micro_batch, prefetched
+from tunewright.data.files import threaded_map
+from tunewright.data.packing import make_micro_batch
 from tunewright.data.schemas import ParsedRow, parse_row
 from tunewright.data.supervision import AnswerStyle, styles_of
 from tunewright.errors import DataError, RunError, SpecError
-from tunewright.inference.sampling import AnswerReader
+from tunewright.inference.sampling import AnswerReader, Transcript
 from tunewright.inference.trained import TrainedRun, is_merged, read_row_settings
 from tunewright.models.base import Model
+from tunewright.models.generation import Completion, Request, Sampling, Scheduler
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
-from tunewright.runs.folder import Run, Step
+from tunewright.runs.folder import Run, Step, seed_for
 from tunewright.training import hardware, identity
 from tunewright.training.planning import describe_offloading, plan_generation
 from tunewright.training.predictions import Fidelity, Predictions, Sample
@@ -48,6 +53,34 @@ class DoesNotFit(SpecError):
 class Answer:
     text: str  # all that the model generated, reasoning included, without the chat template's markup
     finished: bool  # false if the limit on new tokens cut it off
+    tokens: tuple[int, ...] = field(default=(), compare=False, repr=False)  # as generated, with any stop token
+    logprobs: tuple[float, ...] = field(default=(), compare=False, repr=False)  # of each, at a temperature of 1
+
+    def summary(self) -> dict[str, Any]:
+        return {"text": self.text, "finished": self.finished}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How each prompt is answered. The default is one greedy answer."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1
+    seed: int | None = None
+    stop: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        sampling = self.sampling
+        if not 0 <= sampling.temperature < math.inf:
+            raise SpecError(f"temperature must be a number from 0 up, not {sampling.temperature}.")
+        if not 0 <= sampling.top_p <= 1:
+            raise SpecError(f"top_p must be from 0 to 1, not {sampling.top_p}.")
+        if sampling.top_k < 0 or self.n < 1:
+            raise SpecError("top_k must be at least 0, which keeps every token, and n at least 1.")
+        if not sampling.temperature and (sampling.top_p < 1 or sampling.top_k or self.n > 1):
+            raise SpecError("top_p, top_k and n act only when sampling. Give a temperature above 0.")
+        if not all(self.stop):
+            raise SpecError("A stop string cannot be empty.")
 
 
 def ask(
@@ -73,12 +106,19 @@ def generate(
     base: str | Path | None = None,
     max_new_tokens: int = 256,
     batch_size: int | None = None,
+    temperature: float = 0,
+    top_p: float = 1,
+    top_k: int = 0,
+    seed: int | None = None,
+    n: int = 1,
+    stop: str | Sequence[str] = (),
 ) -> list[Answer]:
-    """Answer each row greedily. A final assistant turn is taken for the reference, and left out of the prompt.
+    """Return `n` answers for each row in turn. A final assistant turn is the reference, and is not in the prompt.
 
     `model` is a run, a model's folder or hub id, or a spec that names a model and how to load it. `base` is
-    where a run's base model is now, or a quantized release of it.
+    where a run's base model is now, or a quantized release of it. Answers are greedy unless there is a `temperature`.
     """
+    decoding = Decoding(Sampling(temperature, top_p, top_k), n, seed, [stop] if isinstance(stop, str) else list(stop))
     engine = Engine(model, step, max_new_tokens, batch_size, base)
     columns = Columns.of(engine.spec.data)
     prompts = []
@@ -88,8 +128,8 @@ def generate(
             prompts.append(engine.encode(prompt_of(parsed), style_of(parsed)))
         except DataError as error:
             raise DataError(f"Row {number}: {error}.") from None
-    answers = dict(engine.answer(prompts, max_new_tokens, tuned=True))
-    return [answers[index] for index in range(len(prompts))]
+    answers = dict(engine.answer(prompts, max_new_tokens, tuned=True, decoding=decoding))
+    return [answers[index] for index in range(n * len(prompts))]
 
 
 class Engine:
@@ -231,18 +271,29 @@ class Engine:
             self._adapted |= tuned
             yield self._opened[1], self._plan
 
-    def answer(self, prompts: Sequence[Example], max_new_tokens: int, *, tuned: bool) -> Iterator[tuple[int, Answer]]:
-        """Yield each prompt's index and its answer, from the tuned model or from the base."""
+    def answer(
+        self, prompts: Sequence[Example], max_new_tokens: int, *, tuned: bool, decoding: Decoding | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        """Yield the tuned model's answers, or the base's, as they end. They are numbered prompt by prompt."""
         if not prompts:
             return
-        longest = max(map(len, prompts)) + max_new_tokens
+        longest, decoding = max(map(len, prompts)) + max_new_tokens, decoding or Decoding()
         if not self._request:
-            self.choose_format(longest, len(prompts))
+            self.choose_format(longest, decoding.n * len(prompts))
         with self.loaded(longest, tuned=tuned) as (model, plan):
             prefill_tokens = _tokens_at_once(plan, longest)
             fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
-            rows = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
-            yield from self._generate(model, prompts, max_new_tokens, rows, prefill_tokens)
+            slots = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
+            requests, running = self._requests(prompts, max_new_tokens, decoding, slots), dict[int, Completion]()
+
+            def poll() -> Request | None:
+                index, request = next(requests, (0, None))
+                running.update(enumerate(request.completions if request else (), start=decoding.n * index))
+                return request
+
+            for _ in model.eval().complete(Scheduler(poll, lambda _: slots, prefill_tokens)):
+                for number in [number for number, one in running.items() if one.done]:
+                    yield number, self._as_answer(running.pop(number), decoding.stop)
 
     def predict(self, sample: Sample) -> Predictions:
         """Return the tuned model's predictions on some rows."""
@@ -257,22 +308,29 @@ class Engine:
                 raise RunError(f"A row of {trained.longest:,} tokens does not fit beside the model.")
             return Fidelity.measure(model, trained, _tokens_at_once(plan, trained.longest), rows)
 
-    def _generate(
-        self, model: Model, prompts: Sequence[Example], max_new_tokens: int, batch_size: int, prefill_tokens: int
-    ) -> Iterator[tuple[int, Answer]]:
-        """Answer a batch at a time. Prompts of similar length share a batch."""
-        encoder = self.encoder
-        model.eval()
+    def _requests(
+        self, prompts: Sequence[Example], max_new_tokens: int, decoding: Decoding, slots: int
+    ) -> Iterator[tuple[int, Request]]:
+        """Yield each prompt's index and request, the longest first. A thread reads the next batch's images."""
+        encoder, drawn = self.encoder, Counter[object]()
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-        inputs = prefetched(lambda batch: make_micro_batch([prompts[index] for index in batch], encoder.media), batches)
-        for batch, micro_batch in zip(batches, inputs, strict=True):
-            generated = model.generate(micro_batch, max_new_tokens, encoder.stop_ids, prefill_tokens)
-            for index, ids in zip(batch, generated, strict=True):
-                finished = ids[-1] in encoder.stop_ids
-                reader = AnswerReader(encoder.framing)
-                text = reader.add(encoder.decode(ids[:-1] if finished else ids)) + reader.finish()
-                yield index, Answer(text, finished)
+        inputs = threaded_map(lambda index: make_micro_batch([prompts[index]], encoder.media), order, 1, slots)
+        for index, batch in zip(order, inputs, strict=True):
+            prompt, completions = prompts[index], []
+            key = prompt.ids.tobytes(), prompt.images  # a row that is repeated gets further samples
+            for number in range(drawn[key], drawn[key] + decoding.n):
+                on_token = partial(_end_at_stop, Transcript(encoder.decode, decoding.stop)) if decoding.stop else None
+                rng = sample_rng(decoding.seed, prompt, number)
+                completions.append(Completion(max_new_tokens, encoder.stop_ids, decoding.sampling, rng, on_token))
+            drawn[key] += decoding.n
+            yield index, Request(batch, completions)
+
+    def _as_answer(self, completion: Completion, stops: Sequence[str]) -> Answer:
+        tokens, reader = completion.tokens, AnswerReader(self.encoder.framing)
+        text = self.encoder.decode(tokens[:-1] if completion.has_stop_token else tokens)
+        end = min((text.index(stop) for stop in stops if stop in text), default=None)
+        finished = completion.has_stop_token or end is not None
+        return Answer(reader.add(text[:end]) + reader.finish(), finished, tuple(tokens), tuple(completion.logprobs))
 
     @cached_property
     def _opened(self) -> tuple[Path, Model]:
@@ -299,6 +357,16 @@ class Engine:
         if is_merge:
             text += " Quantizing a merge would undo much of its tuning, so name its run, whose base may be quantized."
         return text
+
+
+def sample_rng(seed: int | None, prompt: Example, number: int) -> random.Random:
+    """Return the random numbers for one of a prompt's samples. Under one seed, different prompts get unrelated ones."""
+    return random.Random(None if seed is None else seed_for(int(seed), prompt.ids.tobytes(), number))
+
+
+def _end_at_stop(text: Transcript, completion: Completion) -> None:
+    text.add(completion.tokens[-1])
+    completion.done |= text.stopped
 
 
 def load_to_answer(model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int) -> Plan:

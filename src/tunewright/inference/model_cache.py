@@ -1,157 +1,33 @@
-"""The chat worker's loaded models, and the engine that answers requests with them."""
+"""The chat worker's loaded models."""
 
-import json
-import logging
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from tunewright.config.spec import DataSpec, Spec
-from tunewright.data.conversation import Conversation, parse_conversation, text_of
-from tunewright.data.encoder import MAX_TEXT, Encoder, Example
-from tunewright.data.files import ConfinedFolder
-from tunewright.data.packing import make_micro_batch
-from tunewright.data.supervision import Framing
-from tunewright.errors import DataError, RunError, SpecError, TunewrightError
-from tunewright.inference.chat_worker import (
-    Failure,
-    Finished,
-    GenerateRequest,
-    GenerationInput,
-    ModelFiles,
-    SamplingParams,
-    TextDelta,
-)
+from tunewright.config.spec import Spec
+from tunewright.errors import RunError, SpecError
 from tunewright.inference.engine import load_to_answer
-from tunewright.inference.sampling import AnswerReader, Sampler, Transcript
 from tunewright.inference.trained import is_merged
-from tunewright.models import lora
 from tunewright.models.base import Model
+from tunewright.models.generation import Request, Scheduler
 from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
-from tunewright.plan.search import CPU_MICRO_BATCH_TOKENS
+from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS
 from tunewright.training import hardware
 from tunewright.training.warm_start import read_adapter
 
-DEFAULT_MAX_TOKENS = 4096
-_log = logging.getLogger("tunewright")
 _SHARE_BESIDE_TRAINING = 1 / 3  # of the memory that is free, since a job may not have reached its peak
 _GPU_TOKENS = 8192  # the weights are quantized if they would leave room for fewer
+_MOST_SEQUENCES = 64  # in a batch
 ModelVersion = tuple[Path, frozenset[tuple[str, int, int]]]
-
-
-class ContextTooLong(DataError):
-    """The prompt and its answer would not fit."""
 
 
 class InsufficientMemory(RunError):
     """The model does not fit in the memory that is free now."""
-
-
-class ChatEngine:
-    def __init__(self, beside_training: bool) -> None:
-        self._device = hardware.choose_device()
-        self._models = ModelCache(self._device, beside_training)
-        if beside_training:  # threads that outnumber the cores spend their time waiting for each other
-            torch.set_num_threads(max(1, torch.get_num_threads() // 4))
-
-    def answer(
-        self, request: GenerateRequest, send: Callable[[TextDelta], None], cancelled: Callable[[], bool]
-    ) -> Finished | Failure:
-        """Generate an answer, passing its text to `send` as it comes, and return the closing message."""
-        try:
-            with (
-                hardware.using(self._device, None),
-                hardware.explaining_out_of_memory(lambda: "Shorten the prompt, or lower max_tokens."),
-            ):
-                return self._answer(request, send, cancelled)
-        except TunewrightError as error:
-            return _failure_of(error, request.files)
-        except Exception as error:  # a user's files may make transformers raise anything
-            _log.exception(f"{request.files.name} failed to answer.")
-            cause = f"{request.files.name} failed with {type(error).__name__}. The server's log has the cause."
-            return Failure(code="failure", message=cause)
-
-    def _answer(
-        self, request: GenerateRequest, send: Callable[[TextDelta], None], cancelled: Callable[[], bool]
-    ) -> Finished:
-        files, question = request.files, request.input
-        version, sampling = version_of(files.weights), question.sampling
-        encoder = _encoder(version, files.template, json.dumps(question.template_args, sort_keys=True))
-        prompt = _encode(encoder, question)
-        in_context = _max_new_tokens(prompt, sampling, encoder.context or sys.maxsize, "the model's context is")
-        loaded = self._models.get(version)
-        in_memory = _max_new_tokens(prompt, sampling, self._models.max_tokens(loaded), "the free memory holds")
-        sampler, tokens = Sampler(sampling.temperature, sampling.top_p, sampling.seed), list[int]()
-        text = Transcript(encoder.decode, sampling.stop, [] if question.prompt is None else prompt.ids.tolist())
-        reader = AnswerReader(encoder.framing if question.prompt is None else Framing())
-
-        def choose(logits: Tensor) -> int | None:
-            tokens.append(token := sampler.draw(logits))
-            if token in encoder.stop_ids:
-                return None
-            send(TextDelta(text=reader.add(text.add(token))))
-            return None if text.stopped or cancelled() else token
-
-        batch = make_micro_batch([prompt], encoder.media)
-        with lora.attached(loaded.model, *loaded.adapter(files.adapter)):
-            send(TextDelta(text="", device=hardware.describe(loaded.model.device)))
-            loaded.model.follow(batch, min(in_context, in_memory), choose)
-        send(TextDelta(text=reader.add(text.finish()) + reader.finish()))
-        ended = text.stopped or tokens[-1] in encoder.stop_ids
-        return Finished(reason="stop" if ended else "length", prompt_tokens=len(prompt), completion_tokens=len(tokens))
-
-
-@lru_cache(maxsize=4)
-def _encoder(version: ModelVersion, template: Path | None, arguments: str) -> Encoder:
-    data = DataSpec(template=str(template) if template else None, template_args=json.loads(arguments), confined=True)
-    try:
-        return Encoder(version[0], data)
-    except SpecError as error:
-        if "data.template_args" in str(error):
-            raise DataError(str(error).replace("data.template_args", "chat_template_kwargs")) from None
-        raise
-
-
-def _encode(encoder: Encoder, question: GenerationInput) -> Example:
-    if question.prompt is None:
-        asked = parse_conversation({"messages": question.messages, "tools": question.tools}, ConfinedFolder())
-    else:
-        asked = Conversation([{"role": "user", "content": question.prompt}], None, (), frozenset(), plain=True)
-    size = sum(len(str(turn | {"content": text_of(turn)})) for turn in asked.messages) + len(str(asked.tools))
-    if size > MAX_TEXT:
-        raise ContextTooLong(f"The prompt has more than the limit of {MAX_TEXT:,} characters.")
-    if not len(prompt := encoder.encode_prompt(asked)):
-        raise DataError("the prompt is empty")
-    return prompt
-
-
-def _max_new_tokens(prompt: Example, sampling: SamplingParams, limit: int, cause: str) -> int:
-    """Return how many tokens the answer may have, or raise `ContextTooLong` if the request does not fit in `limit`."""
-    if len(prompt) + (sampling.max_tokens or 1) > limit:
-        wanted = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
-        raise ContextTooLong(f"The prompt has {len(prompt):,} tokens{wanted}, but {cause} {limit:,} tokens in all.")
-    return sampling.max_tokens or min(limit - len(prompt), DEFAULT_MAX_TOKENS)
-
-
-def _failure_of(error: TunewrightError, files: ModelFiles) -> Failure:
-    """Describe an error in the request's terms, without our settings and folders."""
-    cause = str(error).removeprefix("lora.init: ").removeprefix("data.template: ").rstrip(".")
-    for folder in filter(None, (files.adapter, files.weights)):
-        cause = cause.replace(str(folder), files.name)
-    if isinstance(error, ContextTooLong):
-        return Failure(code="context_length_exceeded", message=f"{cause}.")
-    if isinstance(error, InsufficientMemory):
-        return Failure(code="no_room", message=f"{cause}.")
-    if isinstance(error, DataError):
-        return Failure(code="invalid_request", message=f"{files.name} cannot take this request: {cause}.")
-    return Failure(code="unusable_model", message=f"{files.name} cannot answer: {cause}.")
 
 
 def version_of(folder: Path) -> ModelVersion:
@@ -191,6 +67,17 @@ class ModelCache:
     def max_tokens(self, loaded: LoadedModel) -> int:
         """Return how many tokens of prompt and answer fit in the remaining memory."""
         return self._spare_bytes // loaded.token_bytes
+
+    def scheduler(self, loaded: LoadedModel, poll: Callable[[], Request | None]) -> Scheduler:
+        """Return a scheduler that keeps the KV cache and the reading of prompts within the remaining memory."""
+        prefill_tokens = max(1, min(self.max_tokens(loaded) // 4, AMPLE_MICRO_BATCH_TOKENS))
+
+        @lru_cache
+        def slots(length: int) -> int:
+            room = self._spare_bytes - loaded.token_bytes * max(prefill_tokens, length)
+            return min(max(room // loaded.model.cache_bytes(self._dtype, length), 1), _MOST_SEQUENCES)
+
+        return Scheduler(poll, slots, prefill_tokens)
 
     def _load(self, folder: Path) -> LoadedModel:
         model = open_model(folder, self._spec, self._device)

@@ -1,39 +1,12 @@
-"""Sampling tokens, and turning them into text that can be streamed as it is generated."""
+"""Turning generated tokens into text that can be streamed as they arrive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.supervision import Framing
-from tunewright.errors import ModelError
 
 _PARTIAL_CHARACTER = "\ufffd"  # what the first bytes of a character decode to
-
-
-class Sampler:
-    """Samples with a temperature and top-p. It draws on the CPU, so a seed means the same on any device."""
-
-    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        self._temperature, self._top_p = temperature, top_p
-        self._generator = torch.Generator()
-        if seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(seed)
-
-    def draw(self, logits: Tensor) -> int:
-        if not (best := logits.max()).isfinite():
-            raise ModelError("Its logits for the next token are not finite numbers, so its weights are damaged.")
-        if self._temperature == 0:
-            return int(logits.argmax())
-        probabilities = ((logits.double() - best) / self._temperature).softmax(0)
-        if self._top_p < 1:  # keep the fewest tokens whose probabilities add up to it
-            ordered, tokens = probabilities.sort(descending=True, stable=True)
-            probabilities[tokens[1:][ordered.cumsum(0)[:-1] >= self._top_p]] = 0
-        return int(torch.multinomial(probabilities.cpu(), 1, generator=self._generator))
 
 
 class Transcript:

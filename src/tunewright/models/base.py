@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,6 +21,7 @@ from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
 from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.registry import Family
 from tunewright.plan.offloading import Offloading
 from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 Part = Literal["language", "mtp", "tower", "projector"]  # checkpoints store these names; "tower" is the vision encoder
 LANGUAGE_PARTS: tuple[Part, ...] = ("language", "mtp")
 Reader = Callable[[Region | None], Tensor]  # returns a region of a tensor, or all of it
-Chooser = Callable[[Tensor], int | None]  # from logits, [vocabulary], to the next token, or to None to stop
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,9 @@ class Model(nn.Module, ABC):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def complete(self, scheduler: Scheduler) -> Iterator[None]:
+        """Generate for the scheduler's requests until it has no more. It yields whenever some may have ended."""
+
     def generate(
         self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
     ) -> list[list[int]]:
@@ -116,10 +119,14 @@ class Model(nn.Module, ABC):
 
         A family that can will read the prompts `prefill_tokens` at a time.
         """
-
-    @abstractmethod
-    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
-        """Continue one prompt with the tokens that `choose` picks. It is called at most `max_new_tokens` times."""
+        completions = [Completion(max_new_tokens, stop) for _ in prompts.lengths]
+        requests = (Request(prompts.select([index]), [one]) for index, one in enumerate(completions))
+        scheduler = Scheduler(
+            lambda: next(requests, None), lambda _: len(completions), prefill_tokens or prompts.tokens
+        )
+        for _ in self.complete(scheduler):
+            pass
+        return [one.tokens for one in completions]
 
     def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return which of a micro-batch's examples go through the layers together."""

@@ -1,6 +1,7 @@
-"""The parts of an answer: drawing tokens, their text, tool calls, and the models that stay loaded."""
+"""The parts of an answer: its text, tool calls, and the models that stay loaded."""
 
 import json
+from collections import deque
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tunewright.config.spec import LoraSpec
-from tunewright.inference.chat_worker import Finished, GenerateRequest, ModelFiles
-from tunewright.inference.model_cache import ChatEngine, ModelCache, version_of
-from tunewright.inference.sampling import Sampler, Transcript
+from tunewright.inference.chat_engine import ChatEngine
+from tunewright.inference.chat_worker import Call, Finished, GenerateRequest, ModelFiles
+from tunewright.inference.model_cache import ModelCache, version_of
+from tunewright.inference.sampling import Transcript
 from tunewright.models import lora
-from tunewright.service.openai.openai_schemas import ChatRequest, ToolCallParser
+from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequest, ToolCallParser
 
 from support import tiny
 
@@ -27,23 +29,6 @@ ARGUMENTS = {"city": "Zürich\n}", "days": 7, "zip": "8001", "rain": True}
 CALL = json.dumps({"name": "weather", "arguments": ARGUMENTS})
 LLAMAS = CALL.replace("arguments", "parameters")
 TAGGED = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in ARGUMENTS.items())
-
-
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.7, 0.8), (1.0, 0.0), (1e-30, 1.0)])
-def test_draws_follow_transformers_distribution(temperature, top_p):
-    logits, count = torch.tensor([[0.3, 2.0, -1.0, 1.1, -torch.inf, 0.0, 1.5]]), 3000
-    warped = transformers.TopPLogitsWarper(top_p)(None, transformers.TemperatureLogitsWarper(temperature)(None, logits))
-    chances, sampler = warped[0].softmax(0), Sampler(temperature, top_p, seed=0)
-    drawn = torch.tensor([sampler.draw(logits[0]) for _ in range(count)]).bincount(minlength=7)
-    assert ((drawn - count * chances).abs() <= 4 * (count * chances * (1 - chances)).sqrt()).all()
-
-
-def test_only_a_seed_repeats_the_draws():
-    def draws(seed):
-        sampler = Sampler(1, 1, seed)
-        return [sampler.draw(torch.zeros(1000)) for _ in range(8)]
-
-    assert draws(-5) == draws(-5) != draws(5) and draws(None) != draws(None)
 
 
 def sentencepiece():
@@ -120,21 +105,16 @@ def test_sifting_loses_no_text_however_it_is_cut(answer, size):
 
 
 @pytest.mark.parametrize("name", ["phi3", "llava", "latent"])
-def test_following_greed_is_generating_and_an_adapter_leaves_no_trace(checkpoint, text_file, name):
+def test_an_adapter_leaves_no_trace(checkpoint, text_file, name):
     model, (examples, pack) = tiny.load(checkpoint(name)).eval(), tiny.packer(checkpoint(name), text_file)
     sites = lora.select(model.lora_targets(), LoraSpec())
     factors = {site: tuple(map(torch.randn, lora.factor_shapes(site, LoraSpec(rank=2)))) for site in sites}
 
-    def followed():
-        tokens = []
-        model.follow(pack(examples[:1]), 5, lambda logits: tokens.append(int(logits.argmax())) or tokens[-1])
-        return [tokens]
-
     base, tuned = model.generate(pack(examples[:1]), 5, ()), []
     for _ in range(2):
         with lora.attached(model, factors, 0.1):
-            tuned.append(followed())
-        assert followed() == base
+            tuned.append(model.generate(pack(examples[:1]), 5, ()))
+        assert model.generate(pack(examples[:1]), 5, ()) == base
     assert tuned[0] == tuned[1] != base
 
 
@@ -165,8 +145,25 @@ def host():
 def test_any_conversation_is_answered_or_its_fault_is_named(host, checkpoint, messages, tools):
     question = ChatRequest(model="any", messages=messages, tools=tools, max_tokens=1).to_input()
     order = GenerateRequest(files=ModelFiles(name="any", weights=checkpoint("vision")), input=question)
-    report = host.answer(order, lambda piece: None, lambda: False)
+    host.answer(deque([Call(order, (messages := []).append)]))
+    report = messages[-1]
     assert isinstance(report, Finished) or report.code == "invalid_request"
+
+
+def call_of(folder, prompt, **options):
+    sent, question = [], CompletionRequest(model="any", prompt=prompt, temperature=0, **options).to_input()
+    return Call(GenerateRequest(files=ModelFiles(name="any", weights=folder), input=question), sent.append), sent
+
+
+def test_a_bad_or_cancelled_request_and_another_model_leave_a_batch_alone(host, checkpoint):
+    folder = checkpoint("dense")
+    (first, alone), (cancelled, unanswered) = call_of(folder, "net"), call_of(folder, "cash")
+    host.answer(deque([first]))
+    cancelled.cancelled = True
+    calls, sent = zip(call_of(folder, "net"), call_of(folder, ""), call_of(folder, "net"), strict=True)
+    host.answer(waiting := deque([calls[0], cancelled, *calls[1:], other := call_of(checkpoint("llama"), "net")[0]]))
+    assert sent[0] == sent[2] == alone and list(waiting) == [other]
+    assert [message.code for message in (*sent[1], *unanswered)] == ["invalid_request"] * 2
 
 
 def test_the_last_two_models_stay_loaded(checkpoint):

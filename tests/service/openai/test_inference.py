@@ -25,7 +25,7 @@ from safetensors.torch import load_file, save_file
 
 import tunewright
 from tunewright.service.devices import claims
-from tunewright.service.openai.inference import KEPT_SECONDS, MAX_WAITING
+from tunewright.service.openai.inference import KEPT_SECONDS
 
 from support import tiny
 from support.cluster import wait_for
@@ -230,8 +230,9 @@ def picture(url):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"n": 2}, "'n' is not supported"),
-        ({"logprobs": True}, "'logprobs' is not supported"),
+        ({"n": 129}, "n: "),
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        ({"extra_body": {"best_of": 2}}, "'best_of' is not supported"),
         ({"frequency_penalty": 0.5}, "'frequency_penalty' is not supported"),
         ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
         ({"extra_body": {"nvext": {"top_k": 3}}}, "'nvext' is not supported"),
@@ -371,10 +372,11 @@ def unread(api, body):
         yield line
 
 
-def test_few_wait_and_those_who_hang_up_are_not_answered(api, client, endless):
+def test_few_wait_and_those_who_hang_up_are_not_answered(api, client, endless, monkeypatch):
+    monkeypatch.setattr("tunewright.service.openai.inference.MAX_REQUESTS", 6)
     with ExitStack() as stack:
         stack.enter_context(client.completions.create(**endless, stream=True))
-        lines = [stack.enter_context(unread(api, endless)) for _ in range(MAX_WAITING + 1)]
+        lines = [stack.enter_context(unread(api, endless)) for _ in range(6)]
         (refused,) = select.select(lines, [], [], 60)[0]
         assert b" 429 " in refused.recv(100) and api.get("/v1/health/ready").status_code == 200
     wait_for(lambda: api.post("/v1/completions", json=endless | {"max_tokens": 1}).status_code == 200, pause=0.05)
@@ -383,7 +385,64 @@ def test_few_wait_and_those_who_hang_up_are_not_answered(api, client, endless):
 def test_hanging_up_stops_an_answer_that_is_not_streamed(api, client, endless):
     with pytest.raises(openai.APITimeoutError):
         client.completions.create(**endless, timeout=0.5)
-    assert client.completions.create(**endless | {"max_tokens": 2}, timeout=60).usage.completion_tokens == 2
+    assert said(client, "test/tiny", timeout=60)[0]  # another model waits until that answer has ended
+
+
+def test_a_request_joins_an_answer_that_is_under_way(client, endless):
+    without_end = {key: endless[key] for key in ("model", "max_tokens")}
+    with client.chat.completions.create(**GREEDY | without_end, stream=True) as stream:
+        next(stream)
+        assert client.completions.create(**endless | {"max_tokens": 2}, timeout=60).usage.completion_tokens == 2
+        assert next(stream).choices[0].finish_reason is None
+
+
+@pytest.mark.parametrize("model", ["test/tiny", "test/tiny-vl"])
+def test_64_clients_get_their_own_answers_while_some_hang_up(api, client, model, record_property):
+    def ask(number, hangs_up=False):
+        asked = {"model": model, "prompt": "net cash " * (1 + number % 7), "seed": number, "max_tokens": 3 + number % 9}
+        if not hangs_up:
+            return client.completions.create(**asked).choices[0].text
+        with client.completions.create(**asked | {"max_tokens": 200}, stream=True):
+            return None
+
+    alone, sizes = [None if number % 4 == 3 else ask(number) for number in range(64)], []
+    assert len(set(alone)) > 40
+    for _ in range(5):
+        with ThreadPoolExecutor(64) as pool:
+            assert list(pool.map(ask, range(64), (text is None for text in alone))) == alone
+        wait_for(lambda: all(one.ended for one in api.services.inference._open), pause=0.01)
+        sizes.append(models_process().memory_info().rss / 2**20)
+    record_property("MiB", [round(size) for size in sizes])
+    assert sizes[-1] < 1.1 * max(sizes[:2])
+
+
+def test_n_answers_have_transformers_log_probabilities_whole_and_streamed(client, checkpoint):
+    words, model = transformers.AutoTokenizer.from_pretrained(checkpoint("llama")), stock_model(checkpoint("llama"))
+    asked = {"model": "test/tiny", "messages": QUESTION, "max_tokens": 6, "logprobs": True, "top_logprobs": 3}
+    asked |= {"seed": 1, "n": 4, "extra_body": {"top_k": 3}}
+    whole = client.chat.completions.create(**asked)
+    ids = words.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    values, tokens = model(ids).logits[0, -1].log_softmax(0).topk(3)
+    assert len({choice.message.content for choice in whole.choices}) > 1
+    assert whole.usage.completion_tokens == 24 and whole.usage.prompt_tokens == ids.shape[1]
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**asked, stream=True)]
+    for index, choice in enumerate(whole.choices):
+        first, own = choice.logprobs.content[0], [chunk for chunk in chunks if chunk.index == index]
+        assert [one.token for one in first.top_logprobs] == [words.decode(token) for token in tokens]
+        assert [one.logprob for one in first.top_logprobs] == pytest.approx(values.tolist(), abs=1e-4)
+        assert all(one.logprob in [top.logprob for top in one.top_logprobs] for one in choice.logprobs.content)
+        assert "".join(chunk.delta.content or "" for chunk in own) == choice.message.content
+        assert [one for chunk in own if chunk.logprobs for one in chunk.logprobs.content] == choice.logprobs.content
+        assert (choice.index, own[-1].finish_reason) == (index, choice.finish_reason)
+
+    ids = words("revenue fell by", return_tensors="pt")["input_ids"]
+    made = model.generate(ids, do_sample=False, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    asked = {"model": "test/tiny", "prompt": "revenue fell by", "temperature": 0, "max_tokens": 4, "logprobs": 2}
+    found = client.completions.create(**asked).choices[0].logprobs
+    assert found.token_logprobs == pytest.approx(torch.cat(made.logits).log_softmax(1).amax(1).tolist(), abs=1e-4)
+    assert found.tokens == [words.decode(token) for token in made.sequences[0, -4:]]
+    assert found.text_offset[:2] == [15, 15 + len(found.tokens[0])]
+    assert [top[token] for top, token in zip(found.top_logprobs, found.tokens, strict=True)] == found.token_logprobs
 
 
 def test_the_openapi_document_lists_the_routes_under_inference(api):

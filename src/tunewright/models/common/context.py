@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tunewright.config.spec import Recompute
@@ -23,26 +25,43 @@ Result = TypeVar("Result")
 
 @dataclass
 class KvCache:
-    """Attention's keys and values, and recurrent layers' states. Each tensor has a row for each sequence."""
+    """Attention's keys and values, and recurrent layers' states. Each tensor has a row, or slot, for each sequence."""
 
-    lengths: Tensor  # of each sequence so far, with the tokens that are now passing through
+    lengths: Tensor  # of each sequence, with the token that is being decoded
     max_length: int
     layers: dict[nn.Module, tuple[Tensor, ...]] = field(default_factory=dict)
-    prefilling: Tensor | None = None  # the sequences whose prompts are now passing through
-    decoding: bool = False  # whether the prompts have been read, and each pass has one new token for each sequence
+    attention: set[nn.Module] = field(default_factory=set)  # the layers with [slots, heads, max_length, width] tensors
+    prefilling: Tensor | None = None  # the slots whose prompts are now passing through
+
+    @property
+    def decoding(self) -> bool:
+        """Whether the pass has one new token for each slot."""
+        return self.prefilling is None
 
     def store(self, layer: nn.Module, *tensors: Tensor) -> None:
         """Keep what a layer made of the prompts that are being read."""
         if layer not in self.layers:
-            self.layers[layer] = tuple(x.new_empty(len(self.lengths), *x.shape[1:]) for x in tensors)
+            self.layers[layer] = tuple(x.new_zeros(len(self.lengths), *x.shape[1:]) for x in tensors)
         for whole, x in zip(self.layers[layer], tensors, strict=True):
             whole[self.prefilling] = x
 
-    def keep(self, sequences: Tensor) -> None:
-        """Drop all the other sequences."""
-        self.lengths = self.lengths[sequences]
+    def fork(self, sources: Mapping[int, int]) -> None:
+        """Make each of some slots a copy of its source."""
+        if sources:
+            targets, origins = self.lengths.new_tensor([list(sources), list(sources.values())])
+            for whole in chain.from_iterable(self.layers.values()):
+                whole[targets] = whole[origins]
+
+    def resize(self, kept: Sequence[int], slots: int, max_length: int) -> None:
+        """Move the `kept` slots to the front. Any other slot gets a copy of the first, until a prompt takes it."""
+        rows = self.lengths.new_tensor([*kept, *[0] * (slots - len(kept))])
         for layer, tensors in self.layers.items():
-            self.layers[layer] = tuple(tensor[sequences] for tensor in tensors)
+            if layer in self.attention and max_length != self.max_length:
+                common = min(max_length, self.max_length)
+                self.layers[layer] = tuple(F.pad(x[rows, :, :common], (0, 0, 0, max_length - common)) for x in tensors)
+            else:
+                self.layers[layer] = tuple(x[rows] for x in tensors)
+        self.lengths, self.max_length = torch.zeros_like(rows), max_length
 
 
 @dataclass

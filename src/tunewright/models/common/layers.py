@@ -142,6 +142,7 @@ class Attention(nn.Module):
             keys, values = k.new_zeros(2, len(sequences), k.shape[1], cache.max_length, self.head_dim)
             keys[sequences.seq_idx, :, sequences.position_ids] = k
             values[sequences.seq_idx, :, sequences.position_ids] = v
+            cache.attention.add(self)
             cache.store(self, keys, values)
         return self.o_proj(context.attend(q, k, v).flatten(1))
 

@@ -5,8 +5,7 @@ A family that subclasses it gets LoRA, every weight format, offloading, recomput
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,22 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from tunewright.config.spec import Spec
-from tunewright.data.packing import MicroBatch, pack_by_length
+from tunewright.data.packing import MicroBatch
 from tunewright.kernels.backend import is_fast, send
 from tunewright.kernels.matmul import has_fast_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part
+from tunewright.models.base import LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.context import ForwardContext, KvCache
+from tunewright.models.common.decoding import DecodingBatch
 from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
+from tunewright.models.generation import Scheduler
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import ModelShape, Storage, interned
 from tunewright.weights import loading
 from tunewright.weights.io import Checkpoint, WeightSource
 from tunewright.weights.loading import WeightSpec
-
-_MOST_FINISHED = 0.5  # of the sequences in the cache. Dropping them copies it, so many are dropped at a time.
 
 
 class PackedModel(Model):
@@ -77,76 +76,24 @@ class PackedModel(Model):
     # Generating
 
     @torch.no_grad()
-    def generate(
-        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
-    ) -> list[list[int]]:
-        cache = KvCache(torch.tensor(prompts.lengths, device=self.device), max(prompts.lengths) + max_new_tokens)
-        ids = torch.empty_like(cache.lengths)
-        for some in pack_by_length(prompts.lengths, prefill_tokens or prompts.tokens):
-            cache.prefilling = torch.tensor(some, device=self.device)
-            ids[cache.prefilling] = self._prefill(prompts.select(some), cache).argmax(-1)
+    def complete(self, scheduler: Scheduler) -> Iterator[None]:
+        batch = DecodingBatch(self, scheduler)
+        while batch.advance():
+            yield
 
-        def step(ids: Tensor) -> None:
-            ids.copy_(self._decode(ids, cache).argmax(-1))
-
-        answers = [[token] for token in ids.tolist()]
-        cached, steps = answers, self._repeat(partial(step, ids))
-        for _ in range(max_new_tokens - 1):
-            going = [row for row, answer in enumerate(cached) if answer[-1] not in stop]
-            if not going:
-                break
-            if len(going) <= (1 - _MOST_FINISHED) * len(cached):
-                rows = torch.tensor(going, device=self.device)
-                cache.keep(rows)
-                ids, cached = ids[rows], [cached[row] for row in going]
-                steps = self._repeat(partial(step, ids))
-            next(steps)
-            for answer, token in zip(cached, ids.tolist(), strict=True):
-                if answer[-1] not in stop:
-                    answer.append(token)
-        return answers
-
-    @torch.no_grad()
-    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
-        cache = KvCache(torch.tensor(prompt.lengths, device=self.device), prompt.tokens + max_new_tokens)
-        cache.prefilling = torch.zeros_like(cache.lengths)
-        logits, ids = self._prefill(prompt, cache), torch.zeros_like(cache.lengths)
-        steps = self._repeat(lambda: logits.copy_(self._decode(ids, cache)))
-        for remaining in reversed(range(max_new_tokens)):
-            if (token := choose(logits[0])) is None or not remaining:
-                break
-            ids.fill_(token)
-            next(steps)
-
-    def _prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
+    def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
         """Fill the cache, and return the logits after each prompt."""
         context = ForwardContext(SequenceBoundaries(prompts.lengths, self.device), prompts.tokens, cache=cache)
         hidden = self.backbone(self.embed(prompts.ids.to(self.device), prompts, context), context)
         return self.logits(hidden[context.sequences.cu_seqlens[1:] - 1])
 
-    def _decode(self, ids: Tensor, cache: KvCache) -> Tensor:
+    def decode(self, ids: Tensor, cache: KvCache) -> Tensor:
         """Add one token to each sequence, and return the logits after it."""
-        cache.decoding = True
-        cache.lengths += 1
         context = ForwardContext(SequenceBoundaries([1] * len(ids), ids.device), len(ids), cache=cache)
         return self.logits(self.backbone(self.embeddings(ids).to(self.dtype), context))
 
-    def _repeat(self, step: Callable[[], object]) -> Iterator[object]:
-        """Take a decoding step each time that the iterator is advanced.
-
-        Launching a step's thousands of kernels takes longer than running them. So once a first step has compiled
-        them, they are captured in a CUDA graph and replayed.
-        """
-        yield step()
-        if self._can_capture():
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-                step()
-            step = graph.replay
-        while True:
-            yield step()
-
-    def _can_capture(self) -> bool:
-        """Whether a step never waits for the GPU, as offloading and the experts' reference matmul both do."""
+    def can_capture(self) -> bool:
+        """Whether a decoding step never waits for the GPU, as offloading and the experts' reference matmul both do."""
         layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
         stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
         stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -23,12 +23,13 @@ from torch.nn.utils.rnn import pad_sequence
 from tunewright.config.hub import check_inert
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
-from tunewright.data.packing import MicroBatch
+from tunewright.data.packing import MicroBatch, join
 from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.kernels.sequences import SequenceBoundaries
-from tunewright.models.base import Chooser, LoraTarget, Model, ModelOutput, Part, Reader
+from tunewright.models.base import LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.generation import Completion, Scheduler, choose_tokens
 from tunewright.models.hf import experts, fused, parallelize, stock
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
 from tunewright.models.hf.loading import ConvertedWeights
@@ -301,24 +302,19 @@ class TransformersModel(Model):
         cap = getattr(self._text, "final_logit_softcapping", None) or getattr(self._text, "logits_soft_cap", None)
         return (logits / cap).tanh() * cap if cap else logits
 
-    def generate(
-        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
-    ) -> list[list[int]]:
-        answers = {}
-        for indices in self._padded_batches(prompts.lengths, prompts.media, least_fill=0):
-            output = self._generate(prompts, indices, max_new_tokens, stop)
-            for index, tokens in zip(indices, output.tolist(), strict=True):
-                answers[index] = tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stop), None)]
-        return [answers[index] for index in sorted(answers)]
-
-    def follow(self, prompt: MicroBatch, max_new_tokens: int, choose: Chooser) -> None:
-        def force(_: Tensor, logits: Tensor) -> Tensor:
-            if (token := choose(logits[0])) is None:
-                raise _StopGenerating
-            return nn.functional.one_hot(torch.tensor([token], device=self.device), logits.shape[1]).float()
-
-        with suppress(_StopGenerating):
-            self._generate(prompt, [0], max_new_tokens, (), logits_processor=[force])
+    def complete(self, scheduler: Scheduler) -> Iterator[None]:
+        """transformers' loop cannot take new prompts, so a batch runs to its end before the next is admitted."""
+        while requests := scheduler.admit():
+            completions = [one for request in requests for one in request.completions]
+            prompts = join([request.prompt for request in requests for _ in request.completions])
+            # An answer that has ended is padded until the others do, which must not pass a table of positions.
+            reach = max(prompts.lengths) + max(one.max_tokens for one in completions)
+            table = (
+                None if hasattr(self._text, "rope_parameters") else getattr(self._text, "max_position_embeddings", 0)
+            )
+            for indices in self._padded_batches(prompts.lengths, prompts.media, 1 if table and reach > table else 0):
+                self._generate(prompts, indices, [completions[index] for index in indices])
+                yield
 
     def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
         return self.reader.as_stored(changed)
@@ -341,21 +337,29 @@ class TransformersModel(Model):
         return self.blocks() if self._text.model_type in TAKES_DROPOUT else []
 
     @torch.no_grad()
-    def _generate(
-        self, prompts: MicroBatch, indices: list[int], max_new_tokens: int, stop: Collection[int], **options: Any
-    ) -> Tensor:
-        """Return the greedy continuations of some of the prompts, which are padded on the left."""
+    def _generate(self, prompts: MicroBatch, indices: list[int], completions: list[Completion]) -> None:
+        """Continue some of the prompts, which are padded on the left, with the tokens that we choose."""
+
+        def force(_: Tensor, logits: Tensor) -> Tensor:
+            going = [row for row, one in enumerate(completions) if not one.done]
+            choose_tokens([completions[row] for row in going], logits[going])
+            if all(one.done for one in completions):
+                raise _StopGenerating
+            tokens = ids.new_tensor([[0 if one.done else one.tokens[-1]] for one in completions])
+            return torch.zeros_like(logits).scatter_(1, tokens, 1)
+
         # This replaces the checkpoint's sampling settings, which would otherwise fill in whatever is left unset.
-        self.net.generation_config = transformers.GenerationConfig(
-            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=sorted(stop) or None, pad_token_id=0
-        )
+        most = max(one.max_tokens for one in completions)
+        self.net.generation_config = transformers.GenerationConfig(max_new_tokens=most, do_sample=False, pad_token_id=0)
         examples = prompts.ids.split(list(prompts.lengths))
         ids, mask = (
             pad_sequence(parts, batch_first=True, padding_side="left").to(self.device)
             for parts in ([examples[i] for i in indices], [torch.ones_like(examples[i]) for i in indices])
         )
-        output = self.net.generate(input_ids=ids, attention_mask=mask, **self._media(prompts, indices), **options)
-        return output[:, ids.shape[1] :]
+        with suppress(_StopGenerating):
+            self.net.generate(
+                input_ids=ids, attention_mask=mask, logits_processor=[force], **self._media(prompts, indices)
+            )
 
     def _build(self, dtype: torch.dtype, *, holds_mlps: bool) -> None:
         """Build the model with our layers in it. With `holds_mlps`, a dense model's MLPs can take any format.

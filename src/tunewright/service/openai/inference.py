@@ -10,9 +10,10 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,6 @@ from pydantic import TypeAdapter, ValidationError
 from tunewright.errors import ModelError
 from tunewright.inference.chat_worker import (
     BESIDE_TRAINING,
-    CANCEL,
     WORKER_MESSAGE,
     Failure,
     Finished,
@@ -43,13 +43,15 @@ from tunewright.service.openai.openai_schemas import GenerationError
 from tunewright.service.server import inheritable_variables
 from tunewright.service.tasks import PeriodicTask
 
-MAX_WAITING = 16
+MAX_REQUESTS = 80  # that are being answered or are waiting
 IDLE_SECONDS = 600.0
 _WATCH_SECONDS = 0.5  # far less than another server's job takes to reach its GPU
 _TAKEN = "A training job has taken the device that this model ran on. Ask again."
+_BROKEN_OFF = Failure(code="invalid_request", message="The request broke off.")
 _STOPPING = "The server is stopping."
 _QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 KEPT_SECONDS = 3600  # longer than a model takes to load, and than an idle one stays loaded
+_NUMBERS = count()
 _NAME = TypeAdapter[str](FullName)
 
 
@@ -58,7 +60,9 @@ class PendingRequest:
 
     def __init__(self, prepare: Callable[[], GenerateRequest]) -> None:
         """`prepare` is called when its turn comes, and may be slow."""
-        self.prepare, self.abandoned = prepare, False
+        self.prepare, self.number = prepare, next(_NUMBERS)
+        self.abandoned = False  # by its caller
+        self.ended = False  # once no more work is being done for it
         self._loop, self._messages = asyncio.get_running_loop(), asyncio.Queue[WorkerMessage | Exception]()
 
     async def next(self) -> TextDelta | Finished:
@@ -69,20 +73,28 @@ class PendingRequest:
             raise message
         return message
 
+    def end(self, message: Finished | Failure | Exception) -> None:
+        self.ended = True
+        self.post(message)
+
     def post(self, message: WorkerMessage | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._messages.put_nowait, message)
 
 
 class InferenceQueue:
-    """Runs requests one at a time in a chat worker, on a device that no job has claimed."""
+    """Hands requests to a chat worker, on a device that no job has claimed.
+
+    They keep their order. Those for one model are answered together, and one for another model waits until they end.
+    """
 
     def __init__(self, database: Database, devices: Devices) -> None:
         self._database, self._devices = database, devices
         self._waiting = deque[PendingRequest]()
+        self._open: list[PendingRequest] = []  # which only the event loop touches
         self._worker: ChatWorker | None = None  # only the thread that serves sets it
         self._worker_lock = threading.Lock()
-        self._last_used, self._stopping = time.monotonic(), False
+        self._stopping = False
         self._server = PeriodicTask("Serving inference", self._serve, 1)
         self._tasks = ExitStack()
 
@@ -106,42 +118,39 @@ class InferenceQueue:
                 worker.kill(_TAKEN)
 
     def submit(self, pending: PendingRequest) -> None:
-        if len(self._waiting) >= MAX_WAITING:
-            raise HTTPException(429, f"{MAX_WAITING} requests are already waiting. Ask again.", {"retry-after": "5"})
+        self._open = [one for one in self._open if not one.ended]
+        if len(self._open) >= MAX_REQUESTS:
+            raise HTTPException(429, f"{MAX_REQUESTS} requests are already under way. Ask again.", {"retry-after": "5"})
+        self._open.append(pending)
         self._waiting.append(pending)
         self._server.wake()
 
     def abandon(self, pending: PendingRequest) -> None:
+        """Stop the work on a request. This may wait for the worker to read its input."""
         pending.abandoned = True
+        pending.post(_BROKEN_OFF)
         with suppress(ValueError):  # its turn has come
             self._waiting.remove(pending)
-        pending.post(Failure(code="invalid_request", message="The request broke off."))
+            pending.ended = True
+        if worker := self._worker:
+            worker.cancel(pending)
 
     def _serve(self) -> None:
         while pending := self._next():
             try:
-                self._answer(pending)
+                request = pending.prepare()
+                if self._worker and self._worker.files != request.files:
+                    self._worker.wait_until_idle()
+                self._ready_worker().start(request, pending)
             except Exception as error:
-                pending.post(error)
-            self._last_used = time.monotonic()
-        if self._worker and (not self._worker.alive or time.monotonic() - self._last_used > IDLE_SECONDS):
+                pending.end(error)
+        if self._worker and self._worker.can_be_closed:
             self._unload()
 
     def _next(self) -> PendingRequest | None:
         with suppress(IndexError):
             return self._waiting.popleft()
         return None
-
-    def _answer(self, pending: PendingRequest) -> None:
-        request, worker = pending.prepare(), self._ready_worker()
-        try:
-            for message in worker.generate(request, lambda: pending.abandoned):
-                pending.post(message)
-        except Exception:
-            self._unload()  # what it says next would be taken for the next request's answer
-            raise
-        if isinstance(message, Failure) and message.code == "failure":  # a GPU's context may be corrupt
-            self._unload()
 
     def _ready_worker(self) -> ChatWorker:
         """Return a live worker on the best device, starting one if necessary.
@@ -157,8 +166,9 @@ class InferenceQueue:
                 if not self._worker:
                     self._worker = ChatWorker(free)
                     return self._worker
-                if self._worker.alive and self._worker.is_well_placed(free):
-                    return self._worker
+                if (worker := self._worker).usable and worker.is_well_placed(free):
+                    return worker
+            worker.wait_until_idle()
             self._unload()
 
     def _unload(self) -> None:
@@ -176,10 +186,7 @@ class InferenceQueue:
 
 
 class ChatWorker(Child):
-    """The server's end of the child process that runs models. The child exits when the server does.
-
-    Only the thread that calls `generate` may `close` it.
-    """
+    """The server's end of the child process that runs models. The child exits when the server does."""
 
     def __init__(self, free: Sequence[str]) -> None:
         self.device = free[-1] if free else CPU  # jobs take the first free one
@@ -188,31 +195,82 @@ class ChatWorker(Child):
         flags = [BESIDE_TRAINING] if self.beside_training else []
         variables = inheritable_variables() | _QUIET_AND_OFFLINE | confined_to([self.device])
         super().__init__("tunewright.inference.chat_worker", *flags, variables=variables)
+        self.files: ModelFiles | None = None  # of the latest request
+        self._running: dict[int, PendingRequest] = {}
+        self._changed, self._last_used = threading.Condition(), time.monotonic()
+        self._has_failed = False  # if so, a GPU's context may be corrupt
+        self._exit: Failure | None = None
+        self._reader = threading.Thread(target=self._relay, name="Reading the chat worker", daemon=True)
+        self._reader.start()
 
     @property
-    def alive(self) -> bool:
-        return self.process.poll() is None
+    def usable(self) -> bool:
+        return self.process.poll() is None and not self._has_failed
+
+    @property
+    def can_be_closed(self) -> bool:
+        return not self._running and (not self.usable or time.monotonic() - self._last_used > IDLE_SECONDS)
 
     def is_well_placed(self, free: Sequence[str]) -> bool:
         """Return whether its device is still free or, if it runs beside training, jobs still hold every device."""
         return not free if self.beside_training else self.device in free
 
-    def generate(self, request: GenerateRequest, abandoned: Callable[[], bool]) -> Iterator[WorkerMessage]:
-        """Yield text deltas, and then `Finished` or `Failure`. Read all of them before sending another request."""
-        self.send(request.model_dump(mode="json"))
-        for received in self:
-            message = WORKER_MESSAGE.validate_python(received)
-            yield message
-            if not isinstance(message, TextDelta):
+    def start(self, request: GenerateRequest, pending: PendingRequest) -> None:
+        """Have the request answered. Its text deltas are posted to it, and then `Finished` or `Failure`."""
+        body = request.model_dump(mode="json")
+        with self._changed:
+            if failure := _BROKEN_OFF if pending.abandoned else self._exit:
+                pending.end(failure)
                 return
-            if abandoned():
-                self.send(CANCEL)
-        status = self.process.wait()
-        how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"exited with {status}"
+            self._running[pending.number], self.files = pending, request.files
+        self.send([pending.number, body])
+        if pending.abandoned:  # its cancellation may have overtaken it
+            self.cancel(pending)
+
+    def cancel(self, pending: PendingRequest) -> None:
+        if pending.number in self._running:
+            with suppress(ValueError):  # the channel has just been closed
+                self.send([pending.number, None])
+
+    def wait_until_idle(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running)
+
+    def _relay(self) -> None:
+        """Pass each of the child's messages to its request, and end those that remain when it exits."""
+        try:
+            for number, received in self:
+                message: WorkerMessage = WORKER_MESSAGE.validate_python(received)
+                if isinstance(message, TextDelta):
+                    self._running[number].post(message)
+                else:
+                    self._end([number], message)
+        except Exception:
+            self.process.kill()
+            raise
+        finally:
+            with self._changed:
+                self._exit = self._explain(self.process.wait())
+                self._end(list(self._running), self._exit)
+
+    def _end(self, numbers: Sequence[int], message: Finished | Failure) -> None:
+        with self._changed:
+            self._has_failed |= isinstance(message, Failure) and message.code == "failure"
+            self._last_used = time.monotonic()
+            for number in numbers:
+                self._running.pop(number).end(message)
+            self._changed.notify_all()
+
+    def _explain(self, status: int) -> Failure:
         if self._stop_reason:
-            yield Failure(code="no_room", message=self._stop_reason)
-        else:
-            yield Failure(code="failure", message=f"The model's process {how}. The next request starts a new one.")
+            return Failure(code="no_room", message=self._stop_reason)
+        how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"exited with {status}"
+        return Failure(code="failure", message=f"The model's process {how}. The next request starts a new one.")
+
+    def close(self) -> None:
+        self.process.kill()
+        self._reader.join()
+        super().close()
 
     def kill(self, reason: str) -> None:
         """Kill the child from any thread, and wait until its memory is free. An interrupted request gets `reason`."""

@@ -21,12 +21,10 @@ from tunewright.service.api import ApiModel, Invalid
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "min_p", "min_tokens"), (0,)),
+    **dict.fromkeys(("best_of", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens"), (0,)),
     **dict.fromkeys(("echo", "ignore_eos", "store", "vision"), (False,)),
     **dict.fromkeys(("logit_bias", "nvext"), ({},)),
-    "logprobs": (False,),
-    "top_k": (0, -1),
     "suffix": ("",),
     "function_call": ("none",),
     "parallel_tool_calls": (True,),
@@ -39,6 +37,7 @@ _LABELS = {"user", "safety_identifier", "metadata"}  # for the caller's own reco
 _SPEED_HINTS = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction", "service_tier"}
 _RESERVED_TEMPLATE_ARGS = ("messages", "tools", "documents", "add_generation_prompt")  # to every template
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_ .-]{0,100}$")]  # so that it cannot hold a control token
 _CODES = {404: "model_not_found", 409: "model_not_ready", 429: "too_many_requests", 503: "unavailable"}
@@ -81,6 +80,8 @@ class _GenerationParameters(ApiModel):
     max_tokens: Tokens | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # vLLM's; -1 and 0 keep every token
+    n: Annotated[int, Field(ge=1, le=128)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[Stops, BeforeValidator(_as_list, json_schema_input_type=Stops | str)] = Field([])
     stream: bool = False
@@ -96,35 +97,42 @@ class _GenerationParameters(ApiModel):
         if not given.get("tools") or given.get("tool_choice") == "none":
             given.pop("parallel_tool_calls", None)
         for name in given.keys() - cls.model_fields.keys() - _LABELS - _SPEED_HINTS:
-            if given[name] not in _NEUTRAL_VALUES.get(name, ()) or (name == "logprobs" and given[name] is not False):
+            if given[name] not in _NEUTRAL_VALUES.get(name, ()):
                 raise ValueError(f"{name[:100]!a} is not supported. Leave it out")
         return given
 
-    def _sampling(self, max_tokens: int | None) -> SamplingParams:
-        shared = self.model_dump(include={"temperature", "top_p", "seed", "stop"})
-        return SamplingParams(max_tokens=max_tokens, **shared)
+    def _sampling(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+        shared = self.model_dump(include={"temperature", "top_p", "n", "seed", "stop"})
+        return SamplingParams(max_tokens=max_tokens, top_k=max(self.top_k, 0), logprobs=logprobs, **shared)
 
 
 class CompletionRequest(_GenerationParameters):
     prompt: Annotated[str, BeforeValidator(_unwrap_single)] = Field(
         description="One text, continued with no chat template."
     )
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda given: None if given is False else given)] = None
+    top_logprobs: Literal[0] = 0  # a chat's parameter
 
     def to_input(self) -> GenerationInput:
-        return GenerationInput(prompt=self.prompt, sampling=self._sampling(self.max_tokens or _COMPLETION_TOKENS))
+        sampling = self._sampling(self.max_tokens or _COMPLETION_TOKENS, self.logprobs)
+        return GenerationInput(prompt=self.prompt, sampling=sampling)
 
 
 class ChatRequest(_GenerationParameters):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096)]
     max_completion_tokens: Tokens | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
     tools: list[dict[str, Any]] = Field([])
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: dict[Argument, StrictBool | StrictInt | Word] = Field({}, max_length=16)
 
     @model_validator(mode="after")
-    def _one_limit(self) -> Self:
+    def _is_consistent(self) -> Self:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ. Give one")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
     @property
@@ -136,7 +144,9 @@ class ChatRequest(_GenerationParameters):
             messages=[turn | {"weight": 0} for turn in self.messages],  # or an empty earlier answer would be refused
             tools=self.offered_tools,
             template_args=self.chat_template_kwargs,
-            sampling=self._sampling(self.max_completion_tokens or self.max_tokens),
+            sampling=self._sampling(
+                self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None
+            ),
         )
 
 

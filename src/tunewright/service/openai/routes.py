@@ -9,6 +9,8 @@ import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -17,7 +19,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import GenerateRequest, TextDelta
+from tunewright.inference.chat_worker import GenerateRequest, TextDelta, TokenLogprob
 from tunewright.service.api import (
     Conflict,
     Described,
@@ -78,7 +80,7 @@ async def _answer(asked: ChatRequest | CompletionRequest, request: Request, serv
         """The server also reports a disconnection after the response has been sent, so this always ends."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        services.inference.abandon(pending)
+        await run_in_threadpool(services.inference.abandon, pending)
 
     request.state.watcher = asyncio.create_task(abandon_on_disconnect())  # the loop keeps only a weak reference
     builder = ResponseBuilder(asked, pending)
@@ -88,18 +90,31 @@ async def _answer(asked: ChatRequest | CompletionRequest, request: Request, serv
     return Response(json.dumps(await builder.whole()), media_type="application/json")
 
 
+@dataclass
+class _Choice:
+    """One of a request's `n` answers. Its calls and its reason are known once the text has ended."""
+
+    index: int
+    parser: ToolCallParser
+    offset: int  # of its next token, in characters from the start of a completion's prompt
+    calls: list[Json] = field(default_factory=list)
+    reason: str | None = None
+
+
 class ResponseBuilder:
     """Turns the worker's messages into OpenAI's response, either whole or as server-sent events."""
 
     def __init__(self, request: ChatRequest | CompletionRequest, pending: PendingRequest) -> None:
         self._request, self._pending = request, pending
         self._chat = isinstance(request, ChatRequest)
-        self._parser = ToolCallParser(request.offered_tools if isinstance(request, ChatRequest) else [])
+        if isinstance(request, ChatRequest):
+            tools, offset, self._has_logprobs = request.offered_tools, 0, request.logprobs
+        else:
+            tools, offset, self._has_logprobs = [], len(request.prompt), request.logprobs is not None
+        self._choices = [_Choice(index, ToolCallParser(tools), offset) for index in range(request.n)]
         identity = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         kind = f"chat.completion{'.chunk' if request.stream else ''}" if self._chat else "text_completion"
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": request.model}
-        self._calls: list[Json] = []  # these three are known once the text has ended
-        self._reason = ""
         self._usage: Json = {}
 
     async def begin(self) -> None:
@@ -108,45 +123,82 @@ class ResponseBuilder:
             self._head["system_fingerprint"] = first.device
 
     async def whole(self) -> Json:
-        text = "".join([piece async for piece in self._text()])
-        said = {"content": text or None, "tool_calls": self._calls} if self._calls else {"content": text}
-        part = {"message": {"role": "assistant"} | said} if self._chat else {"text": text}
-        return self._with_choice(part, self._reason) | {"usage": self._usage}
+        pieces: list[list[TextDelta]] = [[] for _ in self._choices]
+        async for delta in self._deltas():
+            pieces[delta.choice].append(delta)
+        choices = []
+        for choice, deltas in zip(self._choices, pieces, strict=True):
+            text = "".join(delta.text for delta in deltas)
+            said = {"content": text or None, "tool_calls": choice.calls} if choice.calls else {"content": text}
+            part = {"message": {"role": "assistant"} | said} if self._chat else {"text": text}
+            tokens = [delta.logprob for delta in deltas if delta.logprob]
+            choices.append(_choice(choice.index, part, self._logprobs(choice, tokens), choice.reason))
+        return self._head | {"choices": choices, "usage": self._usage}
 
     async def events(self) -> AsyncIterator[str]:
         try:
-            async for chunk in self._chunks():
-                padded = _padded(chunk) if self._request.stream_options.include_obfuscation else chunk
-                yield f"data: {json.dumps(padded)}\n\n"
+            async for choice in self._streamed_choices():
+                yield self._event({"choices": [choice]})
+            if self._request.stream_options.include_usage:
+                yield self._event({"choices": [], "usage": self._usage})
             yield "data: [DONE]\n\n"
         except openai_schemas.GenerationError as error:
             yield f"event: error\ndata: {json.dumps(openai_schemas.error_body(error))}\n\n"
 
-    async def _chunks(self) -> AsyncIterator[Json]:
-        if self._chat:
-            yield self._with_choice({"delta": {"role": "assistant", "content": ""}})
-        async for text in self._text():
-            if text:
-                yield self._with_choice({"delta": {"content": text}} if self._chat else {"text": text})
-        for index, call in enumerate(self._calls):
-            yield self._with_choice({"delta": {"tool_calls": [{"index": index} | call]}})
-        yield self._with_choice({"delta": {}} if self._chat else {"text": ""}, self._reason)
-        if self._request.stream_options.include_usage:
-            yield self._head | {"choices": [], "usage": self._usage}
+    def _event(self, fields: Json) -> str:
+        chunk = self._head | fields
+        return f"data: {json.dumps(_padded(chunk) if self._request.stream_options.include_obfuscation else chunk)}\n\n"
 
-    async def _text(self) -> AsyncIterator[str]:
+    async def _streamed_choices(self) -> AsyncIterator[Json]:
+        for choice in self._choices if self._chat else ():
+            yield _choice(choice.index, {"delta": {"role": "assistant", "content": ""}})
+        async for delta in self._deltas():
+            if delta.text or delta.logprob:
+                part: Json = {"delta": {"content": delta.text}} if self._chat else {"text": delta.text}
+                logprobs = self._logprobs(self._choices[delta.choice], [delta.logprob]) if delta.logprob else None
+                yield _choice(delta.choice, part, logprobs)
+        for choice in self._choices:
+            for index, call in enumerate(choice.calls):
+                yield _choice(choice.index, {"delta": {"tool_calls": [{"index": index} | call]}})
+            yield _choice(choice.index, {"delta": {}} if self._chat else {"text": ""}, reason=choice.reason)
+
+    async def _deltas(self) -> AsyncIterator[TextDelta]:
+        """Yield the worker's text without any tool calls, and fill in what is known at the end."""
         while isinstance(message := await self._pending.next(), TextDelta):
-            yield self._parser.add(message.text)
-        text, calls = self._parser.finish()
-        # Mistral's template takes back only ids of nine letters and digits.
-        self._calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": call} for call in calls]
-        self._reason = "tool_calls" if calls and message.reason == "stop" else message.reason
+            yield message.model_copy(update={"text": self._choices[message.choice].parser.add(message.text)})
         counts = message.model_dump(include={"prompt_tokens", "completion_tokens"})
         self._usage = counts | {"total_tokens": sum(counts.values())}
-        yield text
+        for choice, reason in zip(self._choices, message.reasons, strict=True):
+            text, calls = choice.parser.finish()
+            # Mistral's template takes back only ids of nine letters and digits.
+            choice.calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": call} for call in calls]
+            choice.reason = "tool_calls" if calls and reason == "stop" else reason
+            yield TextDelta(text=text, choice=choice.index)
 
-    def _with_choice(self, part: Json, reason: str | None = None) -> Json:
-        return self._head | {"choices": [{"index": 0, **part, "logprobs": None, "finish_reason": reason}]}
+    def _logprobs(self, choice: _Choice, tokens: list[TokenLogprob]) -> Json | None:
+        """Describe a choice's next tokens. The two routes have different formats."""
+        if not self._has_logprobs:
+            return None
+        if self._chat:
+            content = [_token(one) | {"top_logprobs": list(map(_token, one.likeliest))} for one in tokens]
+            return {"content": content, "refusal": None}
+        *offsets, choice.offset = accumulate((len(one.token) for one in tokens), initial=choice.offset)
+        return {
+            "tokens": [one.token for one in tokens],
+            "token_logprobs": [one.logprob for one in tokens],
+            "top_logprobs": [{top.token: top.logprob for top in reversed([one, *one.likeliest])} for one in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _choice(index: int, part: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+    return {"index": index, **part, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _token(one: TokenLogprob) -> Json:
+    """A token that is only part of a character has no text of its own, and so its bytes are not known."""
+    known = "\ufffd" not in one.token
+    return {"token": one.token, "logprob": one.logprob, "bytes": list(one.token.encode()) if known else None}
 
 
 def _padded(chunk: Json) -> Json:

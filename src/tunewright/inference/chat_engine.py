@@ -1,0 +1,210 @@
+"""The chat worker's engine, which answers the requests for one model in one batch, and streams their text."""
+
+import json
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from tunewright.config.spec import DataSpec
+from tunewright.data.conversation import Conversation, parse_conversation, text_of
+from tunewright.data.encoder import MAX_TEXT, Encoder, Example
+from tunewright.data.files import ConfinedFolder
+from tunewright.data.packing import make_micro_batch
+from tunewright.data.supervision import Framing
+from tunewright.errors import DataError, SpecError, TunewrightError
+from tunewright.inference.chat_worker import (
+    Call,
+    Failure,
+    Finished,
+    GenerationInput,
+    ModelFiles,
+    SamplingParams,
+    TextDelta,
+    TokenLogprob,
+)
+from tunewright.inference.engine import sample_rng
+from tunewright.inference.model_cache import InsufficientMemory, ModelCache, ModelVersion, version_of
+from tunewright.inference.sampling import AnswerReader, Transcript
+from tunewright.models import lora
+from tunewright.models.generation import Completion, Request, Sampling
+from tunewright.training import hardware
+
+DEFAULT_MAX_TOKENS = 4096
+_log = logging.getLogger("tunewright")
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class ContextTooLong(DataError):
+    """The prompt and its answer would not fit."""
+
+
+class ChatEngine:
+    def __init__(self, beside_training: bool) -> None:
+        self._device = hardware.choose_device()
+        self._models = ModelCache(self._device, beside_training)
+        if beside_training:  # threads that outnumber the cores spend their time waiting for each other
+            torch.set_num_threads(max(1, torch.get_num_threads() // 4))
+
+    def answer(self, waiting: deque[Call]) -> None:
+        """Answer the first call, and those for the same model that follow it or arrive meanwhile."""
+        files = waiting[0].request.files
+        with _reporting_failure(calls := [waiting.popleft()]), hardware.using(self._device, None):
+            version = version_of(files.weights)
+            accepted = [self._accept(calls[0], version)]
+            loaded = self._models.get(version)
+
+            def poll() -> Request | None:
+                calls[:] = [call for call in calls if not call.ended]
+                while not accepted and waiting and waiting[0].request.files == files and _is_current(version):
+                    with _reporting_failure([call := waiting.popleft()]):
+                        accepted.append(self._accept(call, version))
+                        calls.append(call)
+                return accepted.pop().begin(hardware.describe(self._device)) if accepted else None
+
+            with lora.attached(loaded.model, *loaded.adapter(files.adapter)):
+                for _ in loaded.model.complete(self._models.scheduler(loaded, poll)):
+                    pass
+
+    def _accept(self, call: Call, version: ModelVersion) -> "Reply":
+        """Check a request, and load its model if need be."""
+        if call.cancelled:
+            raise DataError("it broke off")
+        question, sampling = call.request.input, call.request.input.sampling
+        encoder = _encoder(version, call.request.files.template, json.dumps(question.template_args, sort_keys=True))
+        prompt = _encode(encoder, question)
+        in_context = _max_new_tokens(prompt, sampling, encoder.context or sys.maxsize, "the model's context is")
+        fitting = self._models.max_tokens(self._models.get(version))
+        in_memory = _max_new_tokens(prompt, sampling, fitting, "the free memory holds")
+        return Reply(call, encoder, prompt, min(in_context, in_memory))
+
+
+class Reply:
+    """Turns a request's tokens into messages, as they are generated."""
+
+    def __init__(self, call: Call, encoder: Encoder, prompt: Example, max_tokens: int) -> None:
+        question, asked = call.request.input, call.request.input.sampling
+        self._call, self._encoder, self._asked = call, encoder, asked
+        is_chat, choices = question.prompt is None, range(asked.n)
+        self._texts = [Transcript(encoder.decode, asked.stop, [] if is_chat else prompt.ids.tolist()) for _ in choices]
+        self._readers = [AnswerReader(encoder.framing if is_chat else Framing()) for _ in choices]
+        self._reasons: dict[int, Literal["stop", "length"]] = {}
+        self._prompt_tokens, self._completion_tokens = len(prompt), 0
+        self._word = encoder.tokenizer.encode("a", add_special_tokens=False)
+        self._prompt, self._max_tokens = make_micro_batch([prompt], encoder.media), max_tokens
+        self._rngs = [sample_rng(asked.seed, prompt, choice) for choice in choices]
+
+    def begin(self, device: str) -> Request:
+        """Tell the server that the request is accepted, and return it in the form that a model takes."""
+        asked, stop_ids = self._asked, self._encoder.stop_ids
+        sampling = Sampling(asked.temperature, asked.top_p, asked.top_k, asked.logprobs or 0)
+        completions = [
+            Completion(self._max_tokens, stop_ids, sampling, rng, partial(self._on_token, choice))
+            for choice, rng in enumerate(self._rngs)
+        ]
+        self._call.send(TextDelta(text="", device=device))
+        return Request(self._prompt, completions)
+
+    def _on_token(self, choice: int, completion: Completion) -> None:
+        text, reader, send = self._texts[choice], self._readers[choice], self._call.send
+        self._completion_tokens += 1
+        if not completion.has_stop_token:
+            logprob = None if self._asked.logprobs is None else self._logprob_of(completion)
+            send(TextDelta(text=reader.add(text.add(completion.tokens[-1])), choice=choice, logprob=logprob))
+        completion.done |= text.stopped or self._call.cancelled
+        if not completion.done:
+            return
+        send(TextDelta(text=reader.add(text.finish()) + reader.finish(), choice=choice))
+        self._reasons[choice] = "stop" if text.stopped or completion.has_stop_token else "length"
+        if len(self._reasons) == self._asked.n:
+            reasons = [reason for _, reason in sorted(self._reasons.items())]
+            send(
+                Finished(reasons=reasons, prompt_tokens=self._prompt_tokens, completion_tokens=self._completion_tokens)
+            )
+
+    def _logprob_of(self, completion: Completion) -> TokenLogprob:
+        def spelled(token: int, logprob: float) -> TokenLogprob:
+            """Some tokenizers drop the space that a text begins with, so the token is decoded after a word."""
+            text = self._encoder.decode([*self._word, token]).removeprefix(self._encoder.decode(self._word))
+            return TokenLogprob(token=text, logprob=max(logprob, _LEAST_LOGPROB))
+
+        chosen = spelled(completion.tokens[-1], completion.logprobs[-1])
+        chosen.likeliest = [spelled(*pair) for pair in completion.likeliest]
+        return chosen
+
+
+@contextmanager
+def _reporting_failure(calls: list[Call]) -> Iterator[None]:
+    """End those calls that are still open with any error in the block. They are all for one model."""
+    files = calls[0].request.files
+    try:
+        with hardware.explaining_out_of_memory(lambda: "Shorten the prompt, or lower max_tokens."):
+            yield
+        return
+    except TunewrightError as error:
+        failure = _failure_of(error, files)
+    except Exception as error:  # a user's files may make transformers raise anything
+        _log.exception(f"{files.name} failed to answer.")
+        cause = f"{files.name} failed with {type(error).__name__}. The server's log has the cause."
+        failure = Failure(code="failure", message=cause)
+    for call in calls:
+        if not call.ended:
+            call.send(failure)
+
+
+def _is_current(version: ModelVersion) -> bool:
+    with suppress(OSError):
+        return version_of(version[0]) == version
+    return False
+
+
+@lru_cache(maxsize=4)
+def _encoder(version: ModelVersion, template: Path | None, arguments: str) -> Encoder:
+    data = DataSpec(template=str(template) if template else None, template_args=json.loads(arguments), confined=True)
+    try:
+        return Encoder(version[0], data)
+    except SpecError as error:
+        if "data.template_args" in str(error):
+            raise DataError(str(error).replace("data.template_args", "chat_template_kwargs")) from None
+        raise
+
+
+def _encode(encoder: Encoder, question: GenerationInput) -> Example:
+    if question.prompt is None:
+        asked = parse_conversation({"messages": question.messages, "tools": question.tools}, ConfinedFolder())
+    else:
+        asked = Conversation([{"role": "user", "content": question.prompt}], None, (), frozenset(), plain=True)
+    size = sum(len(str(turn | {"content": text_of(turn)})) for turn in asked.messages) + len(str(asked.tools))
+    if size > MAX_TEXT:
+        raise ContextTooLong(f"The prompt has more than the limit of {MAX_TEXT:,} characters.")
+    if not len(prompt := encoder.encode_prompt(asked)):
+        raise DataError("the prompt is empty")
+    return prompt
+
+
+def _max_new_tokens(prompt: Example, sampling: SamplingParams, limit: int, cause: str) -> int:
+    """Return how many tokens the answer may have, or raise `ContextTooLong` if the request does not fit in `limit`."""
+    if len(prompt) + (sampling.max_tokens or 1) > limit:
+        wanted = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
+        raise ContextTooLong(f"The prompt has {len(prompt):,} tokens{wanted}, but {cause} {limit:,} tokens in all.")
+    return sampling.max_tokens or min(limit - len(prompt), DEFAULT_MAX_TOKENS)
+
+
+def _failure_of(error: TunewrightError, files: ModelFiles) -> Failure:
+    """Describe an error in the request's terms, without our settings and folders."""
+    cause = str(error).removeprefix("lora.init: ").removeprefix("data.template: ").rstrip(".")
+    for folder in filter(None, (files.adapter, files.weights)):
+        cause = cause.replace(str(folder), files.name)
+    if isinstance(error, ContextTooLong):
+        return Failure(code="context_length_exceeded", message=f"{cause}.")
+    if isinstance(error, InsufficientMemory):
+        return Failure(code="no_room", message=f"{cause}.")
+    if isinstance(error, DataError):
+        return Failure(code="invalid_request", message=f"{files.name} cannot take this request: {cause}.")
+    return Failure(code="unusable_model", message=f"{files.name} cannot answer: {cause}.")

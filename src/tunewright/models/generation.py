@@ -1,0 +1,135 @@
+"""What every family's generation shares: requests, their admission to a batch, and the choice of each next token."""
+
+import random
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from tunewright.data.packing import MicroBatch
+from tunewright.errors import ModelError
+
+_ROWS_AT_ONCE = 32  # since sampling makes several float64 copies of their logits
+_LEAST_FREE = 1 / 8  # of a batch's slots. A prefill reads every expert, however few prompts it has.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen. As in transformers, the temperature acts first, then top-k, and then top-p."""
+
+    temperature: float = 0  # 0 is greedy
+    top_p: float = 1
+    top_k: int = 0  # 0 keeps every token
+    top_logprobs: int = 0  # how many of the likeliest tokens to report beside the chosen one
+
+
+@dataclass(eq=False)
+class Completion:
+    """One continuation of a prompt. It has its own random numbers, so the rest of its batch does not affect it.
+
+    Log-probabilities are the model's own, as training computes them, whatever the sampling.
+    """
+
+    max_tokens: int
+    stop_ids: Collection[int] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    rng: random.Random = field(default_factory=random.Random)
+    on_token: Callable[["Completion"], None] | None = None  # it may set `done`
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if one ended it
+    logprobs: list[float] = field(default_factory=list)
+    likeliest: list[tuple[int, float]] = field(default_factory=list)  # in the latest token's place
+    done: bool = False
+
+    @property
+    def has_stop_token(self) -> bool:
+        return self.tokens[-1] in self.stop_ids
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.done = self.has_stop_token or len(self.tokens) >= self.max_tokens
+        if self.on_token:
+            self.on_token(self)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, and the completions to generate from it."""
+
+    prompt: MicroBatch
+    completions: Sequence[Completion]
+
+    @property
+    def length(self) -> int:
+        """The most tokens that one of its sequences can reach."""
+        return self.prompt.tokens + max(one.max_tokens for one in self.completions)
+
+
+class Scheduler:
+    """Admits requests to a batch in the order of their arrival."""
+
+    def __init__(self, poll: Callable[[], Request | None], slots: Callable[[int], int], prefill_tokens: int) -> None:
+        """`poll` returns the next request, if one has arrived. `slots` says how many sequences of a length fit."""
+        self.slots, self.prefill_tokens = slots, prefill_tokens
+        self._poll = poll
+        self._next: Request | None = None
+
+    def admit(self, running: int = 0, length: int = 0) -> list[Request]:
+        """Return the requests that fit beside so many running sequences, which may reach `length` tokens."""
+        admitted: list[Request] = []
+        if running and running + int(_LEAST_FREE * self.slots(length)) > self.slots(length):
+            return admitted
+        while request := self._next or self._poll():
+            length, self._next = max(length, request.length), request
+            free = self.slots(length) - running
+            if len(request.completions) > free and running:
+                break
+            # A request that is too large even for an empty batch is taken in parts.
+            now, later = request.completions[: max(free, 1)], request.completions[max(free, 1) :]
+            self._next = replace(request, completions=later) if later else None
+            admitted.append(replace(request, completions=now))
+            running += len(now)
+        return admitted
+
+
+def choose_tokens(completions: Sequence[Completion], logits: Tensor) -> None:
+    """Add a token to each completion, from its row of the logits."""
+    starts = range(0, len(completions), _ROWS_AT_ONCE)
+    chosen = [_choose(completions[at : at + _ROWS_AT_ONCE], logits[at : at + _ROWS_AT_ONCE]) for at in starts]
+    tokens, logprobs = (torch.cat(parts) for parts in zip(*chosen, strict=True))
+    if not logprobs.isfinite().all():
+        raise ModelError("The model's logits for the next token are not finite numbers, so its weights are damaged.")
+    for completion, token, logprob in zip(completions, tokens.tolist(), logprobs.tolist(), strict=True):
+        completion.add(token, logprob)
+
+
+def _choose(completions: Sequence[Completion], logits: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, logprobs = logits.argmax(1), logits.log_softmax(1, torch.float32)
+    if sampled := [row for row, one in enumerate(completions) if one.sampling.temperature]:
+        tokens[sampled] = _sample([completions[row] for row in sampled], logits[sampled])
+    if count := max(one.sampling.top_logprobs for one in completions):
+        values, indices = (part.tolist() for part in logprobs.topk(min(count, logits.shape[1])))
+        for row, one in enumerate(completions):
+            one.likeliest = list(zip(indices[row], values[row], strict=True))[: one.sampling.top_logprobs]
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+
+def _sample(completions: Sequence[Completion], logits: Tensor) -> Tensor:
+    """Invert each row's distribution at one number from the host, so that a seed means the same on any device."""
+    vocabulary, samplings = logits.shape[1], [one.sampling for one in completions]
+
+    def column(values: Sequence[float]) -> Tensor:
+        return logits.new_tensor(values, dtype=torch.float64)[:, None]
+
+    weights = ((logits.double() - logits.amax(1, keepdim=True)) / column([one.temperature for one in samplings])).exp_()
+    if any(one.top_k or one.top_p < 1 for one in samplings):
+        order = logits.argsort(dim=1, descending=True, stable=True)
+        ranks, ordered = torch.arange(vocabulary, device=logits.device), weights.gather(1, order)
+        ordered *= ranks < column([one.top_k or vocabulary for one in samplings])
+        totals = ordered.cumsum(1)  # keep the fewest tokens whose probabilities add up to top-p
+        ordered *= ranks <= torch.searchsorted(totals, column([one.top_p for one in samplings]) * totals[:, -1:])
+        weights.scatter_(1, order, ordered)
+    totals = weights.cumsum(1)
+    points = column([one.rng.random() for one in completions]) * totals[:, -1:]
+    return torch.searchsorted(totals, points, right=True)[:, 0].clamp_(max=vocabulary - 1)  # a NaN finds no token
