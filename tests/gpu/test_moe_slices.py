@@ -13,6 +13,7 @@ import tunewright
 from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
 from tunewright.data.packing import MicroBatch
 from tunewright.inference.trained import TrainedRun
+from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
 
@@ -79,6 +80,31 @@ def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(famil
         errors = relative_error(joined(tiny.gradients(adapters)), want), relative_error(rounded, want)
         record_property(model.recompute, errors)
         assert errors[0] < 1.25 * errors[1]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", SLICES)
+def test_decoding_is_as_near_to_float32_as_transformers_own_in_bf16(family, tmp_path, record_property):
+    folder, config = write_slice(tmp_path, family)
+    model = open_model(folder, tiny.spec_for(folder, "", "model.init=random"), CUDA)
+    model.load(None, torch.bfloat16, CUDA)
+    prompts = [torch.randint(4096, (length,)) for length in LENGTHS]
+    batches = [MicroBatch(ids, torch.zeros_like(ids, dtype=torch.bool), (len(ids),), ({},)) for ids in prompts]
+    completions = [Completion(48 + 8 * number) for number in range(len(prompts))]
+    waiting = (Request(batch, [one]) for batch, one in zip(batches, completions, strict=True))
+    list(model.eval().complete(Scheduler(lambda: next(waiting, None), lambda _: 3, 2048)))
+
+    def of_stock(dtype):
+        stock, found = stock_with(model.source, config, dtype), []
+        for prompt, one in zip(prompts, completions, strict=True):
+            logits = stock(torch.cat([prompt, torch.tensor(one.tokens)])[None].to(CUDA)).logits[0, len(prompt) - 1 : -1]
+            found += logits.float().log_softmax(1)[range(len(logits)), one.tokens].tolist()
+        return torch.tensor(found)
+
+    ours, want = torch.tensor([logprob for one in completions for logprob in one.logprobs]), of_stock(torch.float32)
+    errors = [(found - want).abs().median().item() for found in (ours, of_stock(torch.bfloat16))]
+    record_property("errors", errors)
+    assert errors[0] < 1.5 * errors[1]
 
 
 @pytest.mark.parametrize("family", SLICES)

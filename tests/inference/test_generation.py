@@ -49,7 +49,7 @@ def test_logits_that_are_not_finite_give_no_token(temperature, damage):
         choose_tokens([Completion(1, (), Sampling(temperature, 0.9))], torch.tensor([[0.0, damage, 1.0]]))
 
 
-@pytest.fixture(scope="module", params=["dense", "latent", "llama"])
+@pytest.fixture(scope="module", params=["dense", "latent", "llama", "phi3"])
 def opened(request, checkpoint, text_file):
     folder = checkpoint(request.param)
     return tiny.load(folder).eval(), stock_model(folder), tiny.packer(folder, text_file)[1]

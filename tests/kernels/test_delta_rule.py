@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import torch_chunk_gated_delta_rule
 
-from tunewright.kernels.delta_rule import gated_delta_rule
+from tunewright.kernels.delta_rule import delta_rule_prefill, delta_rule_step, gated_delta_rule
 from tunewright.kernels.sequences import SequenceBoundaries
 
 from support.delta_rule_cases import delta_rule_case
@@ -67,6 +67,24 @@ def interpreted_fla(monkeypatch):
 )
 def test_fast_equals_reference(lengths, sizes, dtype, tolerance):
     assert_fast_equals_reference(*delta_rule_case(lengths, *sizes, dtype), tolerance)
+
+
+@pytest.mark.usefixtures("interpreted_fla")
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_step_continues_from_the_last_state_of_a_prefill(fast):
+    lengths = [6, 65, 2, 131]
+    function, inputs = delta_rule_case(lengths, 2, 4, 20, 12)
+    is_last = torch.cat([torch.arange(length) == length - 1 for length in lengths])
+
+    def stepped(*arguments):
+        *tensors, sequences = arguments
+        with forced(fast=fast):
+            shorter = SequenceBoundaries([length - 1 for length in lengths], sequences.device)
+            _, states = delta_rule_prefill(*(x[~is_last] for x in tensors), shorter)
+        return delta_rule_step(*(x[is_last] for x in tensors), states)
+
+    found = delta_rule_case(lengths, 2, 4, 20, 12, rule=stepped)[0](**inputs)
+    torch.testing.assert_close(found, function(**inputs)[is_last], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.usefixtures("interpreted_fla")

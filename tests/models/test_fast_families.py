@@ -1,8 +1,11 @@
 """The mixtures of experts that run packed, against transformers with PEFT."""
 
 import pytest
+import torch
 
 import tunewright
+from tunewright.models.common.context import KvCache
+from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.hf.family import FUSED
 
 from support import moe_families, tiny, vision_moe
@@ -44,6 +47,38 @@ def test_rows_with_and_without_images_are_pefts(family, image_file, tmp_path):
     vision_moe.write_tiny(tmp_path, family)
     assert [len(example.images) for example in tiny.packer(tmp_path, image_file)[0][:4]] == [1, 0, 0, 1]
     assert_equals_peft_however_packed(tmp_path, image_file, "lora.tower=true", "lora.projector=true")
+
+
+def assert_generates_as_transformers(folder, file):
+    """Three slots serve eight answers of several lengths, so prompts join while others are being decoded."""
+    model, stock, (examples, pack) = tiny.load(folder).eval(), stock_model(folder), tiny.packer(folder, file)
+    requests = [Request(pack([one]), [Completion(2 + n), Completion(9)]) for n, one in enumerate(examples[:4])]
+    waiting, caches, resize = iter(requests), [], KvCache.resize
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KvCache, "resize", lambda cache, *sizes: caches.append(cache) or resize(cache, *sizes))
+        list(model.complete(Scheduler(lambda: next(waiting, None), lambda _: 3, 1000)))
+    held = sum(x.nbytes for tensors in caches[-1].layers.values() for x in tensors) / len(caches[-1].lengths)
+    assert held <= model.cache_bytes(torch.float32, caches[-1].max_length) <= 2.1 * held
+
+    options = {"max_new_tokens": 9, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    for request in requests:
+        ids, (media,) = request.prompt.ids[None], request.prompt.media
+        made = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **media, **options)
+        logprobs, tokens = torch.cat(made.logits).log_softmax(1).max(1)
+        for one in request.completions:
+            assert one.tokens == tokens[: one.max_tokens].tolist()
+            assert one.logprobs == pytest.approx(logprobs[: one.max_tokens].tolist(), abs=2e-5)
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_continuous_batching_gives_transformers_answers(family, text_file, tmp_path):
+    moe_families.write_tiny(tmp_path, family)
+    assert_generates_as_transformers(tmp_path, text_file)
+
+
+def test_answers_about_images_are_transformers(image_file, tmp_path):
+    vision_moe.write_tiny(tmp_path, "qwen3_5_moe")
+    assert_generates_as_transformers(tmp_path, image_file)
 
 
 def test_a_micro_batch_is_one_sequence_without_padding(text_file, tmp_path):

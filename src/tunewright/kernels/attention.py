@@ -47,14 +47,23 @@ def attend(
     return torch.cat(list(map(attend_alone, *parts)), dim=2)[0].transpose(0, 1)
 
 
-def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
-    """Attend from one new token of each sequence to its KV cache.
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *,
+    scale: float | None = None, window: int | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Attend from one new token of each sequence to its KV cache. The options are `attend`'s.
 
     q: [batch, heads, width]; k, v: [batch, KV heads, capacity, width], filled up to `lengths`.
     """
-    filled = torch.arange(k.shape[2], device=k.device) < lengths[:, None, None, None]
+    positions, ends = torch.arange(k.shape[2], device=k.device), lengths[:, None, None, None]
+    seen = (positions < ends) & (positions >= ends - window) if window else positions < ends
     # The query heads that share a KV head are passed as that head's queries, so the cache is not copied.
-    return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, attn_mask=filled).flatten(1, 2)
+    q = q.unflatten(1, (k.shape[1], -1))
+    if sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=seen, scale=scale).flatten(1, 2)
+    logits = ((scale or q.shape[-1] ** -0.5) * (q @ k.mT).float()).masked_fill_(~seen, -torch.inf)
+    total = logits.logsumexp(-1, keepdim=True).logaddexp(sinks.float().view(k.shape[1], -1, 1))
+    return (logits.sub_(total).exp_().to(v.dtype) @ v).flatten(1, 2)
 
 
 class _Kernel(Protocol):

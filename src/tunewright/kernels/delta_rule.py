@@ -22,12 +22,32 @@ def gated_delta_rule(
     """
     if is_fast(v) and k.shape[2] <= _WIDEST_KEY:
         return fast.delta_rule.GatedDeltaRule.apply(q, k, v, log_decay, beta, sequences)
+    return _reference(q, k, v, log_decay, beta, sequences)[0]
+
+
+def delta_rule_prefill(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
+) -> tuple[Tensor, Tensor]:
+    """Return `gated_delta_rule`'s output and each sequence's last state, outside autograd.
+
+    The states are float32, [sequences, value heads, key width, value width].
+    """
+    if is_fast(v) and k.shape[2] <= _WIDEST_KEY:
+        return fast.delta_rule.forward(q, k, v, log_decay, beta, sequences, last_states=True)[:2]
     return _reference(q, k, v, log_decay, beta, sequences)
+
+
+def delta_rule_step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor) -> Tensor:
+    """Take one new token of each sequence, outside autograd, and update `state` in place."""
+    queries, keys = (_normalized(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1)[:, :, None] for x in (q, k))
+    state.mul_(log_decay.exp()[..., None, None])
+    state.addcmul_(keys.mT, beta[..., None, None] * (v[:, :, None] - keys @ state))
+    return (q.shape[2] ** -0.5 * queries @ state)[:, :, 0].to(v.dtype)
 
 
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Compute the chunked form in PyTorch (Yang et al., 2025, "Gated Delta Networks").
 
     Every tensor is [chunks, value heads, CHUNK, ...]. A token's update, beta (v - S' k), depends on the earlier updates
@@ -47,7 +67,7 @@ def _reference(
 
     last = decay[:, :, -1:]
     chunks = zip(*solved.split([v.shape[2], k.shape[2]], dim=-1), keys * (last - decay).exp(), last.exp(), strict=True)
-    entering, updates = [], []
+    entering, updates, last_states = [], [], []
     for count in sequences.chunk_counts:
         state = solved.new_zeros(v.shape[1], k.shape[2], v.shape[2])
         for _ in range(count):
@@ -55,9 +75,10 @@ def _reference(
             entering.append(state)
             updates.append(u - w @ state)
             state = kept * state + keys_at_end.mT @ updates[-1]
+        last_states.append(state.detach())
 
     y = (queries @ keys.mT * between) @ torch.stack(updates) + (queries * decay.exp()) @ torch.stack(entering)
-    return y.transpose(1, 2).flatten(0, 1)[sequences.chunked_idx].to(v.dtype)
+    return y.transpose(1, 2).flatten(0, 1)[sequences.chunked_idx].to(v.dtype), torch.stack(last_states)
 
 
 def _normalized(x: Tensor) -> Tensor:

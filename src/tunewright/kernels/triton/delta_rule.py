@@ -77,17 +77,10 @@ class GatedDeltaRule(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
     ) -> Tensor:
         ctx.allocators = [gradient_allocator(x) for x in (q, k, v)]
-        ctx.sequences, ctx.packing = sequences, (packing := _packing(sequences))
-        q, k, v, decay, scales = _prepared(q, k, v, log_decay, sequences)
-        beta = beta.contiguous()[None]
-        w, u, inverses = chunk_gated_delta_rule_fwd_intra(k=k, v=v, g=decay, beta=beta, **packing)
-        states, updates, _ = chunk_gated_delta_rule_fwd_h(
-            k=k, w=w, u=u, g=decay, chunk_offsets=sequences.cu_chunks, **packing
-        )
-        del w, u
-        ctx.save_for_backward(q, k, v, decay, beta, inverses, scales)
-        # Autograd forbids changes in place to a view that a function returns, so the batch axis is dropped in place.
-        return chunk_fwd_o(q=q, k=k, v=updates, h=states, g=decay, scale=k.shape[-1] ** -0.5, **packing).squeeze_(0)
+        ctx.sequences, ctx.packing = sequences, _packing(sequences)
+        y, _, saved = forward(q, k, v, log_decay, beta, sequences)
+        ctx.save_for_backward(*saved)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,6 +109,23 @@ class GatedDeltaRule(torch.autograd.Function):
             *shared, scales, dq, dq.stride(0), dk, dk.stride(0), scale, **_sizes(k, v), **_KEY_LAUNCH
         )
         return dq, dk, dv, dlog_decay, dbeta, None
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries, *,
+    last_states: bool = False,
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:  # fmt: skip
+    """Return the output, each sequence's last state if that is asked for, and what the backward pass needs."""
+    q, k, v, decay, scales = _prepared(q, k, v, log_decay, sequences)
+    beta, packing = beta.contiguous()[None], _packing(sequences)
+    w, u, inverses = chunk_gated_delta_rule_fwd_intra(k=k, v=v, g=decay, beta=beta, **packing)
+    states, updates, last = chunk_gated_delta_rule_fwd_h(
+        k=k, w=w, u=u, g=decay, output_final_state=last_states, chunk_offsets=sequences.cu_chunks, **packing
+    )
+    del w, u
+    # Autograd forbids changes in place to a view that a function returns, so the batch axis is dropped in place.
+    y = chunk_fwd_o(q=q, k=k, v=updates, h=states, g=decay, scale=k.shape[-1] ** -0.5, **packing).squeeze_(0)
+    return y, last, (q, k, v, decay, beta, inverses, scales)
 
 
 @lru_cache(maxsize=1)

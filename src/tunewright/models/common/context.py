@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tunewright.config.spec import Recompute
-from tunewright.kernels.attention import attend
-from tunewright.kernels.mamba import causal_conv, scan
+from tunewright.kernels.attention import attend, attend_to_cache
+from tunewright.kernels.mamba import causal_conv, conv_step, scan
 from tunewright.kernels.sequences import SequenceBoundaries
 
 if TYPE_CHECKING:
@@ -44,6 +44,33 @@ class KvCache:
             self.layers[layer] = tuple(x.new_zeros(len(self.lengths), *x.shape[1:]) for x in tensors)
         for whole, x in zip(self.layers[layer], tensors, strict=True):
             whole[self.prefilling] = x
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, sequences: SequenceBoundaries, **options: Any
+    ) -> Tensor:
+        """Keep a layer's new keys and values, and return its causal attention. The options are `attend`'s."""
+        if self.decoding:
+            keys, values = self.layers[layer]
+            rows, last = torch.arange(len(k), device=k.device), self.lengths - 1
+            keys[rows, :, last], values[rows, :, last] = k, v
+            return attend_to_cache(q, keys, values, self.lengths, **options)
+        keys, values = k.new_zeros(2, len(sequences), k.shape[1], self.max_length, k.shape[2])
+        keys[sequences.seq_idx, :, sequences.position_ids] = k
+        values[sequences.seq_idx, :, sequences.position_ids] = v
+        self.attention.add(layer)
+        self.store(layer, keys, values)
+        return attend(q, k, v, sequences, causal=True, **options)
+
+    def convolve(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, sequences: SequenceBoundaries
+    ) -> Tensor:
+        """Keep a layer's latest inputs, and return its causal convolution."""
+        if self.decoding:
+            return conv_step(x, weight, bias, *self.layers[layer])
+        y, state = causal_conv(x, weight, bias, sequences, x.new_zeros(len(sequences), weight.shape[1] - 1, x.shape[1]))
+        assert state is not None
+        self.store(layer, state)
+        return y
 
     def fork(self, sources: Mapping[int, int]) -> None:
         """Make each of some slots a copy of its source."""

@@ -1,22 +1,30 @@
-"""Continuous batching for a `PackedModel`: a sequence that ends gives its slot in the KV cache to the next prompt."""
-
-from __future__ import annotations
+"""Continuous batching for the families that run packed. A sequence that ends gives its slot to the next prompt."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tunewright.data.packing import join, pack_by_length
+from tunewright.data.packing import MicroBatch, join, pack_by_length
 from tunewright.models.common.context import KvCache
 from tunewright.models.generation import Completion, Request, Scheduler, choose_tokens
 
-if TYPE_CHECKING:
-    from tunewright.models.common.model import PackedModel
+
+class Decoder(Protocol):
+    device: torch.device
+
+    def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
+        """Fill the cache, and return the logits after each prompt."""
+
+    def decode(self, ids: Tensor, cache: KvCache) -> Tensor:
+        """Add one token to each sequence, and return the logits after it."""
+
+    def can_capture(self) -> bool:
+        """Whether `decode` may be captured in a CUDA graph."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +40,20 @@ class DecodingBatch:
     half of it is idle. An idle slot decodes a dummy token.
     """
 
-    def __init__(self, model: PackedModel, scheduler: Scheduler) -> None:
+    def __init__(self, model: Decoder, scheduler: Scheduler) -> None:
         self._model, self._scheduler = model, scheduler
         self._running: dict[int, _Sequence] = {}  # by slot
         self._cache = KvCache(torch.zeros(0, dtype=torch.long, device=model.device), 0)
         self._ids = torch.zeros_like(self._cache.lengths)
         self._steps: Iterator[Tensor] = iter(())
 
-    def advance(self) -> bool:
+    @torch.no_grad()
+    def run(self) -> Iterator[None]:
+        """Generate until the scheduler has no more requests, and yield after each pass."""
+        while self._advance():
+            yield
+
+    def _advance(self) -> bool:
         """Read the prompts that there is room for or else decode a token. Return false if there is nothing to do."""
         self._running = {slot: one for slot, one in self._running.items() if not one.completion.done}
         length = max((one.prompt_tokens + one.completion.max_tokens for one in self._running.values()), default=0)

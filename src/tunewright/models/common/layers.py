@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.kernels.attention import attend_to_cache
 from tunewright.kernels.elementwise import relu_squared, rms_norm, rms_norm_with_residual
 from tunewright.kernels.matmul import dropout_matmul, grouped_matmul
 from tunewright.models.common.context import ForwardContext
@@ -132,19 +131,8 @@ class Attention(nn.Module):
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in projections)
-        cache, sequences = context.cache, context.sequences
-        if cache and cache.decoding:
-            keys, values = cache.layers[self]
-            rows, last = torch.arange(len(k), device=k.device), cache.lengths - 1
-            keys[rows, :, last], values[rows, :, last] = k, v
-            return self.o_proj(attend_to_cache(q, keys, values, cache.lengths).flatten(1))
-        if cache:
-            keys, values = k.new_zeros(2, len(sequences), k.shape[1], cache.max_length, self.head_dim)
-            keys[sequences.seq_idx, :, sequences.position_ids] = k
-            values[sequences.seq_idx, :, sequences.position_ids] = v
-            cache.attention.add(self)
-            cache.store(self, keys, values)
-        return self.o_proj(context.attend(q, k, v).flatten(1))
+        y = context.cache.attend(self, q, k, v, context.sequences) if context.cache else context.attend(q, k, v)
+        return self.o_proj(y.flatten(1))
 
 
 class Mlp(nn.Module):

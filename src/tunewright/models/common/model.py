@@ -75,20 +75,15 @@ class PackedModel(Model):
 
     # Generating
 
-    @torch.no_grad()
     def complete(self, scheduler: Scheduler) -> Iterator[None]:
-        batch = DecodingBatch(self, scheduler)
-        while batch.advance():
-            yield
+        return DecodingBatch(self, scheduler).run()
 
     def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
-        """Fill the cache, and return the logits after each prompt."""
         context = ForwardContext(SequenceBoundaries(prompts.lengths, self.device), prompts.tokens, cache=cache)
         hidden = self.backbone(self.embed(prompts.ids.to(self.device), prompts, context), context)
         return self.logits(hidden[context.sequences.cu_seqlens[1:] - 1])
 
     def decode(self, ids: Tensor, cache: KvCache) -> Tensor:
-        """Add one token to each sequence, and return the logits after it."""
         context = ForwardContext(SequenceBoundaries([1] * len(ids), ids.device), len(ids), cache=cache)
         return self.logits(self.backbone(self.embeddings(ids).to(self.dtype), context))
 

@@ -1,11 +1,12 @@
 """The fast path: our kernels inside the transformers families that `family.FUSED` lists.
 
 In these families only attention and Gated DeltaNet mix tokens. With our versions of those two, a micro-batch runs
-packed, without padding. Both use the family's own submodules, and leave generation to the family's own code.
+packed, without padding. Both use the family's own submodules, and in generation they keep their state in our cache.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,11 @@ from torch.nn import functional as F
 from tunewright.data.packing import MicroBatch
 from tunewright.kernels.attention import attend
 from tunewright.kernels.backend import send
-from tunewright.kernels.delta_rule import gated_delta_rule
+from tunewright.kernels.delta_rule import delta_rule_prefill, delta_rule_step, gated_delta_rule
 from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm, rotate
 from tunewright.kernels.mamba import causal_conv, split_columns
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models.common.context import ForwardContext, KvCache
 from tunewright.models.common.layers import project
 from tunewright.models.hf.experts import CurrentPass
 
@@ -40,24 +42,84 @@ def fuse(decoder: Any, current: CurrentPass, autocast: Autocast) -> None:
         elif isinstance(getattr(module, "gate_proj", None), nn.Module):
             module.forward = partial(_mlp, module, current)
         elif leaf == "linear_attn":
-            module.forward = partial(_if_packed, partial(_delta_net, module), module.forward)
+            module.forward = partial(_delta_net, module)
         elif leaf == "self_attn":
             window = getattr(config if config.model_type in _ONE_WINDOW else module, "sliding_window", None)
-            attention = partial(_attention, module, len(decoder.rotary_emb.inv_freq), window)
-            module.forward = partial(_if_packed, attention, module.forward)
+            module.forward = partial(_attention, module, len(decoder.rotary_emb.inv_freq), window)
 
 
 def run_packed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> Tensor:
     """Return the head's input for each token."""
-    decoder, sequences = net.get_decoder(), current.context.sequences
+    return _run_decoder(net, *_embed(net, batch, current, autocast), current.context)
+
+
+@dataclass
+class FusedDecoder:
+    """A fused model as continuous batching uses it."""
+
+    net: Any
+    current: CurrentPass
+    autocast: Autocast
+    logits: Callable[[Tensor], Tensor]
+    device: torch.device
+
+    def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
+        with self._passing(prompts.lengths, cache) as context:
+            embedded, positions = _embed(self.net, prompts, self.current, self.autocast)
+            hidden = _run_decoder(self.net, embedded, positions, context)
+        # Images take fewer positions than tokens, so the answer's positions lag behind its length.
+        latest = positions.flatten(0, -2).amax(0).split(list(prompts.lengths))
+        cache.store(self.net, torch.stack([own.max() - len(own) for own in latest]))
+        return self.logits(hidden[context.sequences.cu_seqlens[1:] - 1])
+
+    def decode(self, ids: Tensor, cache: KvCache) -> Tensor:
+        embedded, (offsets,) = self.net.get_input_embeddings()(ids).to(self.current.dtype), cache.layers[self.net]
+        with self._passing([1] * len(ids), cache) as context:
+            return self.logits(_run_decoder(self.net, embedded, (cache.lengths + offsets)[None], context))
+
+    def can_capture(self) -> bool:
+        """The code between our layers is transformers', which is not known to be safe to capture."""
+        return False
+
+    @contextmanager
+    def _passing(self, lengths: Sequence[int], cache: KvCache) -> Iterator[ForwardContext]:
+        """Afterwards the model forgets the context, which would keep the cache in memory."""
+        before = self.current.context
+        self.current.context = ForwardContext(SequenceBoundaries(lengths, self.device), sum(lengths), cache=cache)
+        try:
+            yield self.current.context
+        finally:
+            self.current.context = before
+
+
+def cache_bytes(net: Any, itemsize: int, length: int) -> int:
+    """Return the size of one sequence's cache, with its largest layer twice, since resizing copies one at a time."""
+    sizes = []
+    for path, layer in net.get_decoder().named_modules():
+        if path.endswith(".self_attn"):
+            sizes.append(2 * itemsize * length * layer.config.num_key_value_heads * layer.head_dim)
+        elif path.endswith(".linear_attn"):
+            state = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
+            sizes.append(4 * state + itemsize * layer.conv1d.weight.numel())
+    return sum(sizes) + max(sizes)
+
+
+def _embed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> tuple[Tensor, Tensor]:
+    """Return the tokens' embeddings and their positions."""
+    sequences = current.context.sequences
     ids = send(batch.ids, sequences.device)
-    embedded, positions = net.get_input_embeddings()(ids).to(current.dtype), sequences.position_ids[None]
-    if any(batch.media):
-        with autocast():
-            embedded, positions = _with_images(net.model, batch, ids, embedded)
+    embedded = net.get_input_embeddings()(ids).to(current.dtype)
+    if not any(batch.media):
+        return embedded, sequences.position_ids[None]
+    with autocast():
+        return _with_images(net.model, batch, ids, embedded)
+
+
+def _run_decoder(net: Any, embedded: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
+    decoder, ours = net.get_decoder(), {"sequences": context.sequences, "kv_cache": context.cache}
     usual, decoder.config._attn_implementation = decoder.config._attn_implementation, _PACKED
     try:
-        output = decoder(inputs_embeds=embedded[None], position_ids=positions, sequences=sequences, use_cache=False)
+        output = decoder(inputs_embeds=embedded[None], position_ids=positions, use_cache=False, **ours)
     finally:
         decoder.config._attn_implementation = usual
     return output.last_hidden_state[0]
@@ -104,10 +166,6 @@ def _under(autocast: Autocast, forward: Callable[..., Any], *inputs: Tensor) -> 
         return forward(*inputs)
 
 
-def _if_packed(packed: Callable[..., Any], stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    return (packed if "sequences" in options else stock)(*inputs, **options)
-
-
 def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:
     def mlp(x: Tensor) -> Tensor:
         return layer.down_proj(gated_silu(*project(x.flatten(0, -2), layer.gate_proj, layer.up_proj))).view(x.shape)
@@ -117,7 +175,7 @@ def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:
 
 def _attention(
     layer: Any, half: int, window: int | None, hidden_states: Tensor, *,
-    position_embeddings: tuple[Tensor, Tensor], sequences: SequenceBoundaries, **_: Any,
+    position_embeddings: tuple[Tensor, Tensor], sequences: SequenceBoundaries, kv_cache: KvCache | None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """hidden_states: [1, T, width]. The rotary embedding turns `half` pairs of each head's channels."""
     x, gate, (cos, sin) = hidden_states.squeeze(0), None, (one[0, :, :half] for one in position_embeddings)
@@ -131,18 +189,31 @@ def _attention(
         return rotate(x, cos, sin, norm.scale, norm.eps) if norm else rotate(x, cos, sin)
 
     q, k = rotated(q, getattr(layer, "q_norm", None)), rotated(k, getattr(layer, "k_norm", None))
-    dropout, sinks = layer.attention_dropout * layer.training, getattr(layer, "sinks", None)
-    y = attend(q, k, v, sequences, causal=True, scale=layer.scaling, window=window, sinks=sinks, dropout=dropout)
+    options: dict[str, Any] = {"scale": layer.scaling, "window": window, "sinks": getattr(layer, "sinks", None)}
+    if kv_cache:
+        y = kv_cache.attend(layer, q, k, v, sequences, **options)
+    else:
+        y = attend(q, k, v, sequences, causal=True, dropout=layer.attention_dropout * layer.training, **options)
     return layer.o_proj((y if gate is None else y * gate.sigmoid()).flatten(1))[None], None
 
 
-def _delta_net(layer: Any, hidden_states: Tensor, *, sequences: SequenceBoundaries, **_: Any) -> Tensor:
+def _delta_net(
+    layer: Any, hidden_states: Tensor, *, sequences: SequenceBoundaries, kv_cache: KvCache | None, **_: Any
+) -> Tensor:
     projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_a, layer.in_proj_b
     qkv, gate, decay, strength = project(hidden_states.squeeze(0), *projections)
-    mixed, _state = causal_conv(qkv, layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences)
+    convolved = qkv, layer.conv1d.weight[:, 0], layer.conv1d.bias, sequences
+    mixed = kv_cache.convolve(layer.conv1d, *convolved) if kv_cache else causal_conv(*convolved)[0]
     keys, values = (layer.num_k_heads, layer.head_k_dim), (layer.num_v_heads, layer.head_v_dim)
     q, k, v = split_columns(mixed, keys, keys, values)
     log_decay = -layer.A_log.float().exp() * F.softplus(decay.float() + layer.dt_bias)
-    y = gated_delta_rule(q, k, v, log_decay, strength.sigmoid(), sequences)
+    inputs = q, k, v, log_decay, strength.sigmoid()
+    if not kv_cache:
+        y = gated_delta_rule(*inputs, sequences)
+    elif kv_cache.decoding:
+        y = delta_rule_step(*inputs, *kv_cache.layers[layer])
+    else:
+        y, states = delta_rule_prefill(*inputs, sequences)
+        kv_cache.store(layer, states)
     y = norm_then_gate(y, gate.view(y.shape), layer.norm.weight, layer.norm.variance_epsilon)
     return layer.out_proj(y.flatten(1))[None]

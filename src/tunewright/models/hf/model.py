@@ -28,6 +28,7 @@ from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
+from tunewright.models.common.decoding import DecodingBatch
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Scheduler, choose_tokens
 from tunewright.models.hf import experts, fused, parallelize, stock
@@ -206,7 +207,9 @@ class TransformersModel(Model):
         return inference_token_bytes(measured_shape(self, self._config, Spec(method="full")), dtype.itemsize)
 
     def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
-        """transformers reads all the prompts at once, so a forward pass's activations count beside the KV cache."""
+        if self._fused:
+            return fused.cache_bytes(self.net, dtype.itemsize, length)
+        # transformers reads all the prompts at once, so a forward pass's activations count beside the KV cache.
         return length * (self.token_bytes(dtype) + self.layer_count * self._text.hidden_size * dtype.itemsize)
 
     def shape(self, spec: Spec) -> ModelShape:
@@ -303,6 +306,13 @@ class TransformersModel(Model):
         return (logits / cap).tanh() * cap if cap else logits
 
     def complete(self, scheduler: Scheduler) -> Iterator[None]:
+        self._current.dtype = self.dtype
+        if not self._fused:
+            return self._complete_padded(scheduler)
+        decoder = fused.FusedDecoder(self.net, self._current, self._autocast, self.logits, self.device)
+        return DecodingBatch(decoder, scheduler).run()
+
+    def _complete_padded(self, scheduler: Scheduler) -> Iterator[None]:
         """transformers' loop cannot take new prompts, so a batch runs to its end before the next is admitted."""
         while requests := scheduler.admit():
             completions = [one for request in requests for one in request.completions]

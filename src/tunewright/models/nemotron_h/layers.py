@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
+from tunewright.kernels.mamba import scan, scan_step, split_columns
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Attention, Linear, Mlp, ResidualLayer, RMSNorm, empty_parameter
 from tunewright.models.common.moe import Moe
@@ -31,16 +31,9 @@ class CausalConv(nn.Module):
         self.bias = empty_parameter(channels) if bias else None
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        cache, weight = context.cache, self.weight[:, 0]
-        if cache is None:
-            return context.convolve(x, weight, self.bias)
-        if cache.decoding:
-            return conv_step(x, weight, self.bias, *cache.layers[self])
-        empty = x.new_zeros(len(context.sequences), weight.shape[1] - 1, x.shape[1])
-        y, state = causal_conv(x, weight, self.bias, context.sequences, empty)
-        assert state is not None
-        cache.store(self, state)
-        return y
+        if context.cache:
+            return context.cache.convolve(self, x, self.weight[:, 0], self.bias, context.sequences)
+        return context.convolve(x, self.weight[:, 0], self.bias)
 
 
 class Mamba(nn.Module):
