@@ -276,6 +276,14 @@ def test_the_benchmark_holds_a_quantized_releases_weights_in_its_format(checkpoi
     assert write_workload("llama", tmp_path, f"model.path={tmp_path}", *settings).model.weights == storage
 
 
+@pytest.mark.parametrize("name", ["vision", "llama", "phi3"])
+def test_the_decoding_benchmark_times_every_sequence_after_its_warm_up(checkpoint, name):
+    settings = f"model.path={checkpoint(name)}", "train.batch_size=3", "train.max_steps=9", "train.device=cpu"
+    result = tunewright.bench("decode", *settings, "model.weights=bf16")
+    assert [result[key] for key in ("sequences", "steps", "mean_prompt_length", "storage")] == [3, 6, 512, "bf16"]
+    assert result["tokens_per_s"] == pytest.approx(3 / result["step_s"], rel=0.02) and result["adapter_parameters"]
+
+
 def test_the_moe_workloads_have_one_mean_length_and_loss_on_half_of_each_row(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"vocab_size": 64}))
     lengths = {}

@@ -9,7 +9,8 @@ from statistics import mean
 from typing import Any
 
 from tunewright.benchmark.debug_model import shrink
-from tunewright.benchmark.workloads import WORKLOADS, config_file
+from tunewright.benchmark.decoding import time_decoding
+from tunewright.benchmark.workloads import DECODE, WORKLOADS, config_file
 from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
@@ -37,6 +38,8 @@ def bench(
         raise SpecError(f"--tiny shrinks a recipe, and {workload} is not one.")
     with tempfile.TemporaryDirectory(prefix="tunewright-bench-") as name:
         folder = Path(name)
+        if workload == DECODE:
+            return {"workload": workload} | time_decoding(write_workload(workload, folder, *settings), WARM_UP_STEPS)
         if workload in WORKLOADS:
             spec, about = write_workload(workload, folder, *settings), dict[str, Any]()
         else:
@@ -67,7 +70,8 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
         raise SpecError(
             "The benchmark makes its own rows and weights: leave out data.path, model.init and train.epochs."
         )
-    return work.write(folder, spec, _check_steps(spec) * spec.train.batch_size)
+    steps = _check_steps(spec)
+    return work.write(folder, spec, spec.train.batch_size * (1 if workload == DECODE else steps))
 
 
 def _released_weights(spec: Spec) -> dict[str, WeightFormat]:

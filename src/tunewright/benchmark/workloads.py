@@ -20,6 +20,7 @@ from tunewright.errors import SpecError
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.registry import find_family
 
+DECODE = "decode"  # the workload that generates, a token for each sequence in each step
 _CROP_WIDTH, _CROP_HEIGHTS = 1275, (432, 580)  # pixels; about 650 tokens on average
 _TEMPLATE_TOKENS = 9  # that the chat template adds to a prompt, with two more around an image
 _LONGEST = 3  # times the mean, for log-normal lengths
@@ -93,6 +94,9 @@ WORKLOADS = {
             RowKind(0.125, 408, 90),
         ),
         spread=0.5,
+    ),
+    DECODE: Workload(
+        debug_model.super_vl_config(), {"model.weights": "nvfp4", "train.max_steps": 131}, (RowKind(1, 512, 8),)
     ),
     "eighth": Workload(
         debug_model.super_vl_config("MEMEMEM*EME")["llm_config"] | {"num_nextn_predict_layers": 0},

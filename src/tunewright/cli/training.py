@@ -20,7 +20,8 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
 _WORKLOAD_HELP = (
     "A recipe's name, or finance (all of Super VL, on rows like the finance cookbook's), eighth (11 layers of Super), "
     "lightning (Lightning 30B, on rows of 4k tokens), llama (Llama-3.1-8B), moe (4 rows of 4,096 tokens, on "
-    "Qwen3-30B-A3B or the model that model.path names) or moe-ragged (the same, on rows of many lengths)."
+    "Qwen3-30B-A3B or the model that model.path names), moe-ragged (the same, on rows of many lengths) or decode "
+    "(generation with Super VL, for train.batch_size sequences)."
 )
 
 Tiny = Annotated[bool, Option("--tiny", help="Shrink the model, data and processes, to run on any machine.")]
@@ -147,7 +148,7 @@ def bench(
     tiny: Tiny = False,
     as_json: Json = False,
 ) -> None:
-    """Measure training speed and memory with random weights. No weights are downloaded."""
+    """Measure speed and memory with random weights. No weights are downloaded."""
     with output.training_progress() as show:
         result = tunewright.bench(workload, *settings or [], tiny=tiny, on_event=show)
     if not is_secondary_rank():

@@ -281,7 +281,7 @@ class Engine:
         if not self._request:
             self.choose_format(longest, decoding.n * len(prompts))
         with self.loaded(longest, tuned=tuned) as (model, plan):
-            prefill_tokens = _tokens_at_once(plan, longest)
+            prefill_tokens = tokens_at_once(plan, longest)
             fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
             slots = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
             requests, running = self._requests(prompts, max_new_tokens, decoding, slots), dict[int, Completion]()
@@ -299,14 +299,14 @@ class Engine:
         """Return the tuned model's predictions on some rows."""
         longest = max(map(len, sample))
         with self.loaded(longest, tuned=True) as (model, plan):
-            return Predictions.of(model, sample, _tokens_at_once(plan, longest))
+            return Predictions.of(model, sample, tokens_at_once(plan, longest))
 
     def compare(self, trained: Predictions, rows: str = "stored rows") -> Fidelity:
         """Measure how far the tuned model's predictions are from those of the trained model."""
         with self.loaded(trained.longest, tuned=True) as (model, plan):
             if trained.longest > plan.capacity:
                 raise RunError(f"A row of {trained.longest:,} tokens does not fit beside the model.")
-            return Fidelity.measure(model, trained, _tokens_at_once(plan, trained.longest), rows)
+            return Fidelity.measure(model, trained, tokens_at_once(plan, trained.longest), rows)
 
     def _requests(
         self, prompts: Sequence[Example], max_new_tokens: int, decoding: Decoding, slots: int
@@ -388,7 +388,7 @@ def _plan_to_answer(
     return plan_generation(spec, model, longest, free, hardware.host_bytes(device))
 
 
-def _tokens_at_once(plan: Plan, longest: int) -> int:
+def tokens_at_once(plan: Plan, longest: int) -> int:
     """Return how many tokens a forward pass takes, which leaves most of the memory for the KV cache."""
     return max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
 
