@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tunewright
-from tunewright.errors import ModelError
+from tunewright.errors import CheckError, ModelError
 from tunewright.inference.trained import TrainedRun
 
 from support import tiny
@@ -124,6 +124,13 @@ def test_a_checkpoints_own_dropout_acts_only_in_training(text_file, tmp_path):
     first, second, served = (model.train(mode)(pack(examples[:1])).hidden for mode in (True, True, False))
     assert not torch.equal(first, second)
     assert_near(model.logits(served), stock_logits(stock_model(folder), pack(examples[:1])))
+
+
+def test_a_head_that_reads_several_streams_is_refused(tmp_path):
+    sizes = {"vocab_size": 320, "hidden_size": 32, "decoder_ffn_dim": 64, "num_decoder_layers": 2}
+    transformers.ProphetNetForCausalLM(transformers.ProphetNetConfig(**sizes)).save_pretrained(tmp_path)
+    with pytest.raises(CheckError, match="several states for a token"):
+        tiny.load(tmp_path)
 
 
 def test_a_model_that_sees_later_tokens_is_not_trained(text_file, tmp_path):

@@ -421,8 +421,12 @@ class TransformersModel(Model):
         if self._fused:  # these families are known
             return
         hidden = (10 * torch.arange(width, device=self.device).sin()).to(self.dtype)[None, None]
-        with self._at_the_head(hidden), self._autocast():
+        with self._at_the_head(hidden) as seen, self._autocast():
             theirs = self.net(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.device), use_cache=False).logits
+        if seen[0].shape != hidden.shape:  # as in ProphetNet
+            raise CheckError(
+                f"{self._config.model_type} gives its head several states for a token, which is not supported."
+            )
         if (self.logits(hidden).float() - theirs).norm() > 0.02 * theirs.float().norm():
             raise CheckError(
                 f"{self._config.model_type} changes its logits after the head in a way that is not supported."
