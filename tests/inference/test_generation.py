@@ -9,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import tunewright
 from tunewright.data.encoder import Example
@@ -103,6 +104,24 @@ def test_a_slot_passes_to_the_next_prompt_at_once_and_samples_share_a_prefill(ch
     assert passes == [(5,), 3, (4,), 3, 3, 1, 1]
 
 
+def test_a_padded_batch_keeps_within_the_slots_at_its_padded_length(checkpoint, text_file):
+    model, pack = tiny.load(checkpoint("phi3")).eval(), tiny.packer(checkpoint("phi3"), text_file)[1]
+    waiting = (Request(pack([row_of([30] * size)]), [Completion(12 - size)]) for size in (10, 1, 1, 1))
+    rows = set()
+    model.embeddings.register_forward_pre_hook(lambda _, inputs: rows.add(len(inputs[0])))
+    list(model.complete(Scheduler(lambda: next(waiting, None), lambda length: 48 // length, 100)))
+    assert rows == {48 // 21}
+
+
+def test_a_withdrawn_request_no_longer_holds_up_those_behind_it(checkpoint, text_file):
+    prompt, withdrawn = tiny.packer(checkpoint("llama"), text_file)[1]([row_of([30])]), []
+    waiting = iter([Request(prompt, [Completion(1)] * 4, lambda: bool(withdrawn)), Request(prompt, [Completion(1)])])
+    scheduler = Scheduler(lambda: next(waiting, None), lambda _: 4, 100)
+    assert scheduler.admit(1, 2) == []
+    withdrawn.append(True)
+    assert [len(request.completions) for request in scheduler.admit(1, 2)] == [1]
+
+
 def test_padding_does_not_run_past_a_table_of_positions(checkpoint, text_file, tmp_path):
     config = transformers.GPT2Config(n_positions=16, n_embd=16, n_layer=1, n_head=2, vocab_size=320)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
@@ -151,6 +170,19 @@ def test_log_probabilities_are_the_merged_models_and_sum_to_the_trainers_loss(ru
         assert -np.mean(answer.logprobs) == pytest.approx(tiny.run_batch(trained, [batch]).loss, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["vision", "llava"])
+def test_one_question_about_different_images_gets_unrelated_samples(checkpoint, tmp_path, name):
+    rows = []
+    for shade in range(6):
+        Image.new("RGB", (64, 64), (shade, 0, 0)).save(file := tmp_path / f"{shade}.png")
+        parts = [{"type": "image", "image": str(file)}, {"type": "text", "text": "net"}]
+        rows.append({"messages": [{"role": "user", "content": parts}]})
+    options = {"temperature": 1, "seed": 0, "max_new_tokens": 4}
+    answers = [one.tokens for one in tunewright.generate(checkpoint(name), rows, **options)]
+    assert len(set(answers)) == 6
+    assert tunewright.generate(checkpoint(name), rows[3:4], **options)[0].tokens == answers[3]
+
+
 def test_an_answer_ends_before_its_first_stop_string(run):
     options = {"max_new_tokens": 24, "temperature": 1, "seed": 1}
     (whole,) = tunewright.generate(run, ROWS[:1], **options)
@@ -170,6 +202,8 @@ def test_an_answer_ends_before_its_first_stop_string(run):
         ({"n": 4}, "Give a temperature"),
         ({"top_k": 4}, "Give a temperature"),
         ({"stop": ""}, "cannot be empty"),
+        ({"stop": [2]}, "takes strings"),
+        ({"temperature": 1, "n": 2.0}, "whole numbers"),
     ],
 )
 def test_options_that_cannot_act_are_refused_before_a_model_is_opened(options, words):

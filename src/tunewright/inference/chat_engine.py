@@ -18,8 +18,8 @@ from tunewright.data.encoder import MAX_TEXT, Encoder, Example
 from tunewright.data.files import ConfinedFolder
 from tunewright.data.packing import make_micro_batch
 from tunewright.data.supervision import Framing
-from tunewright.errors import DataError, SpecError, TunewrightError
-from tunewright.inference.chat_worker import (
+from tunewright.errors import DataError, RunError, SpecError, TunewrightError
+from tunewright.inference.chat_messages import (
     Call,
     Failure,
     Finished,
@@ -109,7 +109,7 @@ class Reply:
             for choice, rng in enumerate(self._rngs)
         ]
         self._call.send(TextDelta(text="", device=device))
-        return Request(self._prompt, completions)
+        return Request(self._prompt, completions, self._call.close_if_cancelled)
 
     def _on_token(self, choice: int, completion: Completion) -> None:
         text, reader, send = self._texts[choice], self._readers[choice], self._call.send
@@ -149,13 +149,14 @@ def _reporting_failure(calls: list[Call]) -> Iterator[None]:
         return
     except TunewrightError as error:
         failure = _failure_of(error, files)
+        if isinstance(error, RunError) and sum(not call.ended for call in calls) > 1:  # no one request is at fault
+            failure = Failure(code="no_room", message="This request's batch ran out of memory. Ask again.")
     except Exception as error:  # a user's files may make transformers raise anything
         _log.exception(f"{files.name} failed to answer.")
         cause = f"{files.name} failed with {type(error).__name__}. The server's log has the cause."
         failure = Failure(code="failure", message=cause)
     for call in calls:
-        if not call.ended:
-            call.send(failure)
+        call.send(failure)
 
 
 def _is_current(version: ModelVersion) -> bool:

@@ -1,100 +1,18 @@
-"""The child process in which the service runs models, and the messages that the two exchange.
-
-The server imports this module for the messages, so only `main` may import torch.
-"""
+"""The child process in which the service runs models. The server imports this module, so only `main` imports torch."""
 
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from pydantic import BaseModel, TypeAdapter
-
+from tunewright.inference.chat_messages import Call, GenerateRequest, WorkerMessage
 from tunewright.runs.child import Channel, collect_less, connect_to_parent
 
 BESIDE_TRAINING = "--beside-training"
-
-
-class ModelFiles(BaseModel):
-    name: str  # what errors call the model
-    weights: Path
-    adapter: Path | None = None
-    template: Path | None = None  # in place of the one beside the weights
-
-
-class SamplingParams(BaseModel):
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    n: int = 1
-    logprobs: int | None = None  # with each token's log-probability, report so many of the likeliest tokens
-    stop: list[str] = []
-
-
-class GenerationInput(BaseModel):
-    prompt: str | None = None  # to be continued as it is; otherwise `messages` are answered
-    messages: list[dict[str, Any]] = []
-    tools: list[dict[str, Any]] | None = None
-    template_args: dict[str, Any] = {}
-    sampling: SamplingParams = SamplingParams()
-
-
-class GenerateRequest(BaseModel):
-    files: ModelFiles
-    input: GenerationInput
-
-
-class TokenLogprob(BaseModel):
-    token: str
-    logprob: float
-    likeliest: list["TokenLogprob"] = []
-
-
-class TextDelta(BaseModel):
-    """New text, possibly empty, for each token. The first has none, and says that the request is accepted."""
-
-    text: str
-    choice: int = 0  # which of the request's `n` answers it belongs to
-    logprob: TokenLogprob | None = None
-    device: str | None = None  # in the first: what the model runs on
-
-
-class Finished(BaseModel):
-    reasons: list[Literal["stop", "length"]]  # for each answer
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class Failure(BaseModel):
-    code: Literal["invalid_request", "context_length_exceeded", "unusable_model", "no_room", "failure"]
-    message: str
-
-
-WorkerMessage = TextDelta | Finished | Failure
-WORKER_MESSAGE = TypeAdapter[WorkerMessage](WorkerMessage)
-
-
-@dataclass
-class Call:
-    """A request in the worker, with the way to reply to it."""
-
-    request: GenerateRequest
-    deliver: Callable[[WorkerMessage], None]
-    cancelled: bool = False
-    ended: bool = False
-
-    def send(self, message: WorkerMessage) -> None:
-        self.ended = not isinstance(message, TextDelta)
-        self.deliver(message)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,12 +76,14 @@ class Decoding:
             raise SpecError(f"temperature must be a number from 0 up, not {sampling.temperature}.")
         if not 0 <= sampling.top_p <= 1:
             raise SpecError(f"top_p must be from 0 to 1, not {sampling.top_p}.")
+        if not all(isinstance(one, Integral) for one in (sampling.top_k, self.n, self.seed or 0)):
+            raise SpecError("top_k, n and seed must be whole numbers.")
         if sampling.top_k < 0 or self.n < 1:
             raise SpecError("top_k must be at least 0, which keeps every token, and n at least 1.")
         if not sampling.temperature and (sampling.top_p < 1 or sampling.top_k or self.n > 1):
             raise SpecError("top_p, top_k and n act only when sampling. Give a temperature above 0.")
-        if not all(self.stop):
-            raise SpecError("A stop string cannot be empty.")
+        if not all(isinstance(one, str) and one for one in self.stop):
+            raise SpecError("stop takes strings, which cannot be empty.")
 
 
 def ask(
@@ -111,14 +114,15 @@ def generate(
     top_k: int = 0,
     seed: int | None = None,
     n: int = 1,
-    stop: str | Sequence[str] = (),
+    stop: str | Sequence[str] | None = None,
 ) -> list[Answer]:
     """Return `n` answers for each row in turn. A final assistant turn is the reference, and is not in the prompt.
 
     `model` is a run, a model's folder or hub id, or a spec that names a model and how to load it. `base` is
     where a run's base model is now, or a quantized release of it. Answers are greedy unless there is a `temperature`.
     """
-    decoding = Decoding(Sampling(temperature, top_p, top_k), n, seed, [stop] if isinstance(stop, str) else list(stop))
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    decoding = Decoding(Sampling(temperature, top_p, top_k), n, seed, stops)
     engine = Engine(model, step, max_new_tokens, batch_size, base)
     columns = Columns.of(engine.spec.data)
     prompts = []
@@ -317,7 +321,7 @@ class Engine:
         inputs = threaded_map(lambda index: make_micro_batch([prompts[index]], encoder.media), order, 1, slots)
         for index, batch in zip(order, inputs, strict=True):
             prompt, completions = prompts[index], []
-            key = prompt.ids.tobytes(), prompt.images  # a row that is repeated gets further samples
+            key = prompt.ids.tobytes(), prompt.image_digest  # a row that is repeated gets further samples
             for number in range(drawn[key], drawn[key] + decoding.n):
                 on_token = partial(_end_at_stop, Transcript(encoder.decode, decoding.stop)) if decoding.stop else None
                 rng = sample_rng(decoding.seed, prompt, number)
@@ -361,7 +365,9 @@ class Engine:
 
 def sample_rng(seed: int | None, prompt: Example, number: int) -> random.Random:
     """Return the random numbers for one of a prompt's samples. Under one seed, different prompts get unrelated ones."""
-    return random.Random(None if seed is None else seed_for(int(seed), prompt.ids.tobytes(), number))
+    return random.Random(
+        None if seed is None else seed_for(int(seed), prompt.ids.tobytes(), prompt.image_digest, number)
+    )
 
 
 def _end_at_stop(text: Transcript, completion: Completion) -> None:

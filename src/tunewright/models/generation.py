@@ -59,6 +59,7 @@ class Request:
 
     prompt: MicroBatch
     completions: Sequence[Completion]
+    withdraw: Callable[[], bool] = lambda: False  # is asked while it waits for slots, and says whether to drop it
 
     @property
     def length(self) -> int:
@@ -81,6 +82,9 @@ class Scheduler:
         if running and running + int(_LEAST_FREE * self.slots(length)) > self.slots(length):
             return admitted
         while request := self._next or self._poll():
+            if request.withdraw():
+                self._next = None
+                continue
             length, self._next = max(length, request.length), request
             free = self.slots(length) - running
             if len(request.completions) > free and running:

@@ -15,7 +15,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tunewright.config.spec import LoraSpec
 from tunewright.inference.chat_engine import ChatEngine
-from tunewright.inference.chat_worker import Call, Finished, GenerateRequest, ModelFiles
+from tunewright.inference.chat_messages import Call, Finished, GenerateRequest, ModelFiles
 from tunewright.inference.model_cache import ModelCache, version_of
 from tunewright.inference.sampling import Transcript
 from tunewright.models import lora
@@ -164,6 +164,17 @@ def test_a_bad_or_cancelled_request_and_another_model_leave_a_batch_alone(host, 
     host.answer(waiting := deque([calls[0], cancelled, *calls[1:], other := call_of(checkpoint("llama"), "net")[0]]))
     assert sent[0] == sent[2] == alone and list(waiting) == [other]
     assert [message.code for message in (*sent[1], *unanswered)] == ["invalid_request"] * 2
+
+
+@pytest.mark.parametrize(("count", "code"), [(1, "unusable_model"), (2, "no_room")])
+def test_a_batch_that_runs_out_of_memory_may_be_asked_again(host, checkpoint, monkeypatch, count, code):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("tunewright.models.common.model.PackedModel.decode", fail)
+    calls, sent = zip(*(call_of(checkpoint("dense"), "net") for _ in range(count)), strict=True)
+    host.answer(deque(calls))
+    assert [messages[-1].code for messages in sent] == [code] * count
 
 
 def test_the_last_two_models_stay_loaded(checkpoint):

@@ -392,6 +392,8 @@ def test_a_request_joins_an_answer_that_is_under_way(client, endless):
     without_end = {key: endless[key] for key in ("model", "max_tokens")}
     with client.chat.completions.create(**GREEDY | without_end, stream=True) as stream:
         next(stream)
+        with pytest.raises(openai.APITimeoutError):  # another model waits, but not once its client has hung up
+            said(client, "test/tiny", timeout=0.5)
         assert client.completions.create(**endless | {"max_tokens": 2}, timeout=60).usage.completion_tokens == 2
         assert next(stream).choices[0].finish_reason is None
 
@@ -443,6 +445,14 @@ def test_n_answers_have_transformers_log_probabilities_whole_and_streamed(client
     assert found.tokens == [words.decode(token) for token in made.sequences[0, -4:]]
     assert found.text_offset[:2] == [15, 15 + len(found.tokens[0])]
     assert [top[token] for top, token in zip(found.top_logprobs, found.tokens, strict=True)] == found.token_logprobs
+
+
+def test_a_fault_after_a_request_is_accepted_ends_it(api, client, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("dense"), tmp_path / "model")
+    tensors = read_all(folder)
+    tiny.write_shards(folder, tensors | {"lm_head.weight": math.nan * tensors["lm_head.weight"]})
+    status, code, message = refusal(client, register(api, "diverged", folder), timeout=60)
+    assert (status, code) == (400, "unusable_model") and "not finite" in message
 
 
 def test_the_openapi_document_lists_the_routes_under_inference(api):

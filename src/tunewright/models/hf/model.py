@@ -317,14 +317,16 @@ class TransformersModel(Model):
         while requests := scheduler.admit():
             completions = [one for request in requests for one in request.completions]
             prompts = join([request.prompt for request in requests for _ in request.completions])
-            # An answer that has ended is padded until the others do, which must not pass a table of positions.
+            # Every row is padded to this length, which must fit in memory and in any table of positions.
             reach = max(prompts.lengths) + max(one.max_tokens for one in completions)
             table = (
                 None if hasattr(self._text, "rope_parameters") else getattr(self._text, "max_position_embeddings", 0)
             )
-            for indices in self._padded_batches(prompts.lengths, prompts.media, 1 if table and reach > table else 0):
-                self._generate(prompts, indices, [completions[index] for index in indices])
-                yield
+            slots = max(scheduler.slots(reach), 1)
+            for alike in self._padded_batches(prompts.lengths, prompts.media, 1 if table and reach > table else 0):
+                for indices in (alike[start : start + slots] for start in range(0, len(alike), slots)):
+                    self._generate(prompts, indices, [completions[index] for index in indices])
+                    yield
 
     def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:
         return self.reader.as_stored(changed)

@@ -21,8 +21,8 @@ from fastapi import HTTPException
 from pydantic import TypeAdapter, ValidationError
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import (
-    BESIDE_TRAINING,
+from tunewright.inference.chat_messages import (
+    BROKEN_OFF,
     WORKER_MESSAGE,
     Failure,
     Finished,
@@ -31,6 +31,7 @@ from tunewright.inference.chat_worker import (
     TextDelta,
     WorkerMessage,
 )
+from tunewright.inference.chat_worker import BESIDE_TRAINING
 from tunewright.runs.child import Child
 from tunewright.service.api import DEFAULT_NAMESPACE, Conflict, FullName, NotFound, Unavailable
 from tunewright.service.catalogue import storage
@@ -47,7 +48,6 @@ MAX_REQUESTS = 80  # that are being answered or are waiting
 IDLE_SECONDS = 600.0
 _WATCH_SECONDS = 0.5  # far less than another server's job takes to reach its GPU
 _TAKEN = "A training job has taken the device that this model ran on. Ask again."
-_BROKEN_OFF = Failure(code="invalid_request", message="The request broke off.")
 _STOPPING = "The server is stopping."
 _QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 KEPT_SECONDS = 3600  # longer than a model takes to load, and than an idle one stays loaded
@@ -128,7 +128,7 @@ class InferenceQueue:
     def abandon(self, pending: PendingRequest) -> None:
         """Stop the work on a request. This may wait for the worker to read its input."""
         pending.abandoned = True
-        pending.post(_BROKEN_OFF)
+        pending.post(BROKEN_OFF)
         with suppress(ValueError):  # its turn has come
             self._waiting.remove(pending)
             pending.ended = True
@@ -138,14 +138,17 @@ class InferenceQueue:
     def _serve(self) -> None:
         while pending := self._next():
             try:
-                request = pending.prepare()
-                if self._worker and self._worker.files != request.files:
-                    self._worker.wait_until_idle()
-                self._ready_worker().start(request, pending)
+                self._start(pending)
             except Exception as error:
                 pending.end(error)
         if self._worker and self._worker.can_be_closed:
             self._unload()
+
+    def _start(self, pending: PendingRequest) -> None:
+        request = pending.prepare()
+        if self._worker and self._worker.files != request.files:
+            self._worker.wait_until_idle(unless=lambda: pending.abandoned)
+        self._ready_worker().start(request, pending)
 
     def _next(self) -> PendingRequest | None:
         with suppress(IndexError):
@@ -219,7 +222,7 @@ class ChatWorker(Child):
         """Have the request answered. Its text deltas are posted to it, and then `Finished` or `Failure`."""
         body = request.model_dump(mode="json")
         with self._changed:
-            if failure := _BROKEN_OFF if pending.abandoned else self._exit:
+            if failure := BROKEN_OFF if pending.abandoned else self._exit:
                 pending.end(failure)
                 return
             self._running[pending.number], self.files = pending, request.files
@@ -228,13 +231,16 @@ class ChatWorker(Child):
             self.cancel(pending)
 
     def cancel(self, pending: PendingRequest) -> None:
+        with self._changed:
+            self._changed.notify_all()
         if pending.number in self._running:
             with suppress(ValueError):  # the channel has just been closed
                 self.send([pending.number, None])
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, unless: Callable[[], bool] = lambda: False) -> None:
+        """Wait until no request is running. `unless` is asked again whenever one is cancelled."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._running)
+            self._changed.wait_for(lambda: not self._running or unless())
 
     def _relay(self) -> None:
         """Pass each of the child's messages to its request, and end those that remain when it exits."""

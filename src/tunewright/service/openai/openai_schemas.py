@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StrictB
 from starlette.exceptions import HTTPException
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import Failure, GenerationInput, SamplingParams
+from tunewright.inference.chat_messages import Failure, GenerationInput, SamplingParams
 from tunewright.service.api import ApiModel, Invalid
 
 _COMPLETION_TOKENS = 16  # OpenAI's default

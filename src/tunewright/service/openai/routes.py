@@ -19,7 +19,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
 from tunewright.errors import ModelError
-from tunewright.inference.chat_worker import GenerateRequest, TextDelta, TokenLogprob
+from tunewright.inference.chat_messages import GenerateRequest, TextDelta, TokenLogprob
 from tunewright.service.api import (
     Conflict,
     Described,
