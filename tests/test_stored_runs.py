@@ -99,7 +99,9 @@ def test_the_command_of_a_services_job_resumes_a_run_that_adapted_no_expert(stor
 
 def test_a_new_run_starts_from_one_that_adapted_no_expert(stored_moe):
     earlier, spec, _ = stored_moe("lora-mixtral")
-    run = tunewright.train(spec.updated({"lora.init": "lora-mixtral"}, "train.max_steps=1", "train.lr=1e-9"), "new")
+    run = tunewright.train(
+        spec.updated({"lora.init": "lora-mixtral"}, "train.max_steps=1", "train.lr=1e-9", "lora.experts=shared"), "new"
+    )
     before, after = (TrainedRun.open(one).factors for one in (earlier, run))
     assert sum(bool(target.experts) for target in after) == 2
     torch.testing.assert_close([after[target] for target in before], list(before.values()))

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import tunewright
+from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.context import KvCache
 from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.hf.family import FUSED
+from tunewright.models.registry import read_shape
+from tunewright.training.identity import changed_settings
 
 from support import moe_families, tiny, vision_moe
 from support.oracle import assert_near, stock_model
@@ -79,6 +82,28 @@ def test_continuous_batching_gives_transformers_answers(family, text_file, tmp_p
 def test_answers_about_images_are_transformers(image_file, tmp_path):
     vision_moe.write_tiny(tmp_path, "qwen3_5_moe")
     assert_generates_as_transformers(tmp_path, image_file)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "experts"),
+    [
+        ("granitemoe", (), "none"),
+        ("qwen3_moe", (), "none"),
+        ("qwen3_moe", ("lora.targets=q_proj,down_proj",), "shared"),
+        ("qwen3_moe", ("lora.experts=shared",), "shared"),
+        ("nemotron_h", (), "shared"),
+    ],
+)
+def test_by_default_only_nemotrons_experts_get_adapters(family, settings, experts, checkpoint, text_file, tmp_path):
+    folder = checkpoint("moe") if family == "nemotron_h" else tmp_path
+    if family != "nemotron_h":
+        moe_families.write_tiny(folder, family)
+    spec = tunewright.Spec().updated({"model.path": folder, "data.path": text_file}, "train.max_steps=1", *settings)
+    run = tunewright.train(spec, tmp_path / "run")
+    assert run.spec.lora.experts == experts and not changed_settings(spec, run)
+    assert any(target.experts for target in TrainedRun.open(run).factors) == (experts == "shared")
+    planned = read_shape(folder / "config.json", spec, str).trained_values(spec)
+    assert planned == run.events("start")[0]["parameters_trained"]
 
 
 def test_a_micro_batch_is_one_sequence_without_padding(text_file, tmp_path):

@@ -221,9 +221,12 @@ def as_pairs(file, chosen=None):
     return write_rows(file.with_name(f"pairs {chosen}.jsonl"), rows)
 
 
+LORA = {"lora.rank": 4, "lora.alpha": 6, "lora.experts": "shared"}  # so that every family's experts are tested
+
+
 def spec_for(model, data="", *settings):
     defaults = {"train.device": "cpu", "train.batch_size": 4, "train.lr": 0.01}
-    defaults |= {"lora.rank": 4, "lora.alpha": 6} if Spec().updated(*settings).method == "lora" else {}
+    defaults |= LORA if Spec().updated(*settings).method == "lora" else {}
     return Spec().updated({"model.path": model, "data.path": data}, defaults, *settings)
 
 

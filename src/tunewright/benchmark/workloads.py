@@ -107,10 +107,12 @@ WORKLOADS = {
         debug_model.LIGHTNING, {"model.weights": "bf16", "train.batch_size": 4}, (RowKind(1, 2048, 2048),)
     ),
     "llama": Workload(debug_model.LLAMA_8B, {"model.weights": "bf16"}, (RowKind(1, 512, 512),)),
-    "moe": Workload(debug_model.QWEN3_30B, {"train.batch_size": 4}, (RowKind(1, 2048, 2048),)),
+    "moe": Workload(
+        debug_model.QWEN3_30B, {"train.batch_size": 4, "lora.experts": "shared"}, (RowKind(1, 2048, 2048),)
+    ),
     "moe-ragged": Workload(
         debug_model.QWEN3_30B,
-        {"train.batch_size": 4, "data.max_length": _LONGEST * 4096},
+        {"train.batch_size": 4, "lora.experts": "shared", "data.max_length": _LONGEST * 4096},
         (RowKind(1, 2048, 2048),),
         sigma=0.5,
     ),

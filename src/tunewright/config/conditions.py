@@ -49,7 +49,7 @@ def _needs(setting: str, keys: str, advice: str = "", *, harmful: bool = False, 
 # The user is told of the first that fails.
 CONDITIONS = (
     _needs("method=lora", "lora.init", "Export those adapters --to merged, and give that as --model.", harmful=True),
-    _needs("method=lora", "lora.*"),
+    _needs("method=lora", "lora.*", exempt="shared"),  # every spec that release 0.1.0 wrote has lora.experts=shared
     _needs("method=full", "full.*"),
     *(_needs(f"objective={name}", f"{name}.*", harmful=True) for name in OBJECTIVES if name in Spec.model_fields),
     Condition("model.revision", lambda spec, _: is_on_hub(spec.model.path), "a model on the hub, not a folder"),

@@ -132,8 +132,9 @@ class LoraSpec(_Section):
     """Dropout on each adapter's input."""
     targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
     """Comma-separated names of the modules to adapt. Unset adapts the language model's linear layers."""
-    experts: Literal["shared", "per_expert", "none"] = "shared"
-    """Whether a layer's routed experts get one `shared` adapter, one `per_expert`, or `none`."""
+    experts: Literal["auto", "shared", "per_expert", "none"] = "auto"
+    """Whether a layer's routed experts get one `shared` adapter, one `per_expert`, or `none`. `auto` means `shared` for
+    Nemotron-H and for experts that `lora.targets` names, and otherwise `none`."""
     projector: bool = False
     """Also adapt the vision projector."""
     tower: bool = False

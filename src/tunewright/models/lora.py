@@ -32,7 +32,8 @@ def select(targets: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
             given = pattern.removeprefix(MEGATRON)
             raise SpecError(f"lora.targets: {given!r} matches nothing in this model. Valid targets: {valid}.")
     if lora.targets is None:
-        chosen = [target for target in language if target.default]
+        is_auto = lora.experts == "auto"
+        chosen = [target for target in language if target.default and not (is_auto and target.is_transformers_stack)]
     else:
         chosen = [target for target in language if any(_matches(target, pattern) for pattern in lora.targets)]
     check_reach(lora, {target.part for target in targets}, experts=any(target.experts for target in chosen))

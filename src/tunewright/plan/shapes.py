@@ -427,7 +427,7 @@ def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
         if block.role != "layer":
             return may_learn(block.role, spec)
         if spec.lora.targets is None:
-            return matrix.adapter == "default"
+            return matrix.adapter == "default" or (bool(matrix.experts) and spec.lora.experts != "auto")
         return any(matches(f"{path}.{matrix.name}", target) for path in paths for target in spec.lora.targets)
 
     matrices = tuple(replace(matrix, adapted=is_adapted(matrix)) for matrix in block.matrices)

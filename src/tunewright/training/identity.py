@@ -34,7 +34,7 @@ _FREE |= {f"train.{key}" for key in ("device", "memory_gib", "pack_tokens", "rec
 _FREE |= {"recipe.name", "recipe.differences"}
 _FREE |= {f"parallel.{key}" for key in ParallelSpec.model_fields}
 _FREE |= {"distill.teacher", "distill.revision"}
-_RESOLVED = {"model.weights": "auto", "train.dtype": "auto", "train.mtp_weight": None}
+_RESOLVED = {"model.weights": "auto", "lora.experts": "auto", "train.dtype": "auto", "train.mtp_weight": None}
 _FOR_A_LAYOUT = {"train.recompute": "auto", "train.pack_tokens": None}
 _NAMES = {
     "config": "the model's config.json",

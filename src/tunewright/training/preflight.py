@@ -110,6 +110,9 @@ def prepare(
     check_acting(spec, Facts(has_mtp=model.has_mtp), run.spec if run else None)
     if run and from_checkpoint:
         spec = _with_saved_targets(_with_saved_experts(spec, model, run, note), model, run)
+    if spec.method == "lora" and spec.lora.experts == "auto":
+        adapts_experts = any(target.experts for target in lora.select(model.lora_targets(), spec.lora))
+        spec = spec.updated({"lora.experts": "shared" if adapts_experts else "none"})
     if initial:
         _check_same_base(initial, folder, model, data)
     check_features(spec, model.shape(spec))
@@ -179,7 +182,7 @@ def _with_saved_experts(spec: Spec, model: Model, run: Run, note: Callable[[str]
         return spec
     note(
         f"{run.path} began before this family's experts could take adapters, so it continues with lora.experts=none. "
-        "To adapt them too, start a new run from it with lora.init."
+        "To adapt them too, start a new run from it with lora.init and lora.experts=shared."
     )
     return spec.updated("lora.experts=none")
 

@@ -289,7 +289,9 @@ def _decoder_layer(sizes: _Decoder, head_dim: int, number: int = 0) -> Block:
             "block_sparse_moe" if sizes.model_type == "granitemoe" else "mlp",
         )
         shapes = {f"{parent}.experts.gate_up_proj": (2 * inner, width), f"{parent}.experts.down_proj": (width, inner)}
-        stack = partial(MatrixShape, experts=sizes.experts, top_k=sizes.num_experts_per_tok, quantizable=True)
+        stack = partial(
+            MatrixShape, experts=sizes.experts, top_k=sizes.num_experts_per_tok, quantizable=True, adapter="if_named"
+        )
         matrices += [stack(name, outputs, inputs) for name, (outputs, inputs) in shapes.items()]
         matrices += [MatrixShape(f"{parent}.gate", sizes.experts, width, adapter="never")]
         if sizes.shared_expert_intermediate_size:
