@@ -87,7 +87,8 @@ def test_a_super_vl_recipe_is_nvidias(name, cells):
     assert (train.recompute, train.schedule, train.weight_decay, train.mtp_weight) == (recompute, "cosine", 0.1, 0.3)
     parts = [part for part in ("language", "tower", "projector") if getattr(spec.full, part)]
     assert ("".join(part[0].upper() for part in parts) if spec.method == "full" else "-") == learning
-    assert (spec.lora.rank, spec.lora.alpha, spec.lora.experts, spec.lora.tower) == (32, 32, "shared", False)
+    experts = "shared" if spec.method == "lora" else "auto"
+    assert (spec.lora.rank, spec.lora.alpha, spec.lora.experts, spec.lora.tower) == (32, 32, experts, False)
     assert spec.moe.capacity == (None if capacity == "-" else float(capacity)) and not spec.moe.force_balance
     assert (spec.moe.balance_weight, spec.moe.bias_rate) == (1e-4, 1e-3 if spec.method == "full" else 0)
     assert (spec.parallel.reduce_dtype, spec.parallel.overlap, train.offload) == ("float32", False, False)

@@ -14,7 +14,7 @@ from support.outside import ROOT
 
 def test_defaults_are_the_cookbooks():
     lora, train = Spec().lora, Spec().train
-    assert (lora.rank, lora.alpha, lora.experts, Spec().data.max_length) == (32, 32, "shared", 4096)
+    assert (lora.rank, lora.alpha, lora.experts, Spec().data.max_length) == (32, 32, "auto", 4096)
     assert (train.lr, train.warmup, train.schedule, train.batch_size) == (1e-4, 0.1, "cosine", 16)
     assert (train.beta2, train.weight_decay) == (0.95, 0.1)
 
