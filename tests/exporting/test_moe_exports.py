@@ -217,8 +217,9 @@ def test_the_usual_targets_reach_the_fused_experts_in_training_and_in_plan(base,
 def test_plan_counts_a_shared_adapter_once_for_each_expert(rows, tmp_path):
     write_debug_model(tmp_path, QWEN3_30B, tiny.tokenizer())
     command = ["plan", "--gpus", "1xH200", "--model", str(tmp_path), "--data", str(rows)]
-    assert "Adapter   2.57 GB" in CliRunner().invoke(app, command).output
-    for setting, size in (("lora.experts=per_expert", 2.57), ("lora.experts=none", 0.053), ("method=full", None)):
+    assert "Adapter   2.57 GB" in CliRunner().invoke(app, [*command, "lora.experts=shared"]).output
+    sizes = {"lora.experts=per_expert": 2.57, "lora.experts=none": 0.053, "method=lora": 0.053, "method=full": None}
+    for setting, size in sizes.items():
         assert json.loads(CliRunner().invoke(app, [*command, setting, "--json"]).stdout)["adapter_gb"] == size
 
 
