@@ -219,7 +219,7 @@ def _extra_activations(sizes: _Decoder, layer: int, fused: bool) -> tuple[int, i
     if not fused:  # transformers has no fused attention with sinks
         return 0, sizes.heads * (sizes.model_type == "gpt_oss")
     head_dim = sizes.head_dim or sizes.width // sizes.heads
-    has_norms = sizes.use_qk_norm or sizes.model_type.startswith("qwen3")  # which keep their inputs
+    has_norms = sizes.has_head_norms  # which keep their inputs
     gate = 3 * sizes.heads * bool(sizes.linear_num_value_heads)  # its input, its sigmoid and the gated output
     return head_dim * (gate + has_norms * (sizes.heads + (sizes.num_key_value_heads or sizes.heads))), 0
 
@@ -259,6 +259,11 @@ class _Decoder(_Sizes):
     linear_key_head_dim: int = 0
     linear_num_value_heads: int = 0
     linear_value_head_dim: int = 0
+    linear_conv_kernel_dim: int = 4
+
+    @property
+    def has_head_norms(self) -> bool:
+        return self.use_qk_norm or self.model_type.startswith("qwen3")
 
     def is_linear(self, layer: int) -> bool:
         """Whether Qwen3.5's gated delta rule takes the place of its attention."""
@@ -275,8 +280,11 @@ def _decoder_layer(sizes: _Decoder, head_dim: int, number: int = 0) -> Block:
     kv_heads = sizes.num_key_value_heads or sizes.heads
     queries, keys = sizes.heads * head_dim, kv_heads * head_dim
     matrices = attention_matrices(width, sizes.heads, kv_heads, head_dim, "self_attn.")
+    small = 2 * width + 2 * head_dim * sizes.has_head_norms  # values outside the matrices, such as the norms'
     if sizes.is_linear(number):
         matrices = _linear_attention(sizes)
+        convolution = matrices[0].outputs * sizes.linear_conv_kernel_dim
+        small = 2 * width + convolution + 2 * sizes.linear_num_value_heads + sizes.linear_value_head_dim
     elif sizes.linear_num_value_heads:  # beside the queries it makes a gate for the output
         matrices[0] = replace(matrices[0], outputs=2 * queries)
     if sizes.model_type == "phi3":
@@ -296,13 +304,14 @@ def _decoder_layer(sizes: _Decoder, head_dim: int, number: int = 0) -> Block:
         matrices += [MatrixShape(f"{parent}.gate", sizes.experts, width, adapter="never")]
         if sizes.shared_expert_intermediate_size:
             matrices += mlp("mlp.shared_expert", sizes.shared_expert_intermediate_size)
+            small += width  # its gate
         elif sizes.n_shared_experts:
             matrices += mlp("mlp.shared_experts", sizes.n_shared_experts * inner)
         biases = sizes.experts * (2 * inner + width) * (sizes.model_type == "gpt_oss")
-        return Block("layer", tuple(matrices), 2 * width + biases)
+        return Block("layer", tuple(matrices), small + biases)
     else:
         matrices += [replace(matrix, quantizable=not sizes.experts) for matrix in mlp("mlp", inner)]
-    return Block("layer", tuple(matrices), 2 * width)
+    return Block("layer", tuple(matrices), small)
 
 
 def _linear_attention(sizes: _Decoder) -> list[MatrixShape]:
