@@ -269,13 +269,6 @@ def test_the_other_workloads_rows_have_one_length(checkpoint, workload, name, le
     assert tunewright.bench(workload, *settings)["mean_row_length"] == length
 
 
-@pytest.mark.parametrize(("settings", "storage"), [((), "fp8"), (("model.weights=bf16",), "bf16")])
-def test_the_benchmark_holds_a_quantized_releases_weights_in_its_format(checkpoint, tmp_path, settings, storage):
-    config = json.loads((checkpoint("llama") / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    assert write_workload("llama", tmp_path, f"model.path={tmp_path}", *settings).model.weights == storage
-
-
 @pytest.mark.parametrize("name", ["vision", "llama", "phi3"])
 def test_the_decoding_benchmark_times_every_sequence_after_its_warm_up(checkpoint, name):
     settings = f"model.path={checkpoint(name)}", "train.batch_size=3", "train.max_steps=9", "train.device=cpu"
@@ -319,5 +312,5 @@ def test_a_quantized_release_is_benchmarked_in_its_own_format(tmp_path, quantiza
         assert write_workload("moe", tmp_path, *settings).model.weights == weights
         assert json.loads((tmp_path / "model/config.json").read_text()) == config
     else:
-        with pytest.raises(SpecError, match="Choose a format with"):
+        with pytest.raises(ModelError, match=r"quantized with awq.*model\.weights=nvfp4"):
             write_workload("moe", tmp_path, *settings)
