@@ -3,7 +3,7 @@
 FLA solves each chunk's triangular system, carries the states and their gradients, and computes the output. It reads
 dense tensors and decays in base 2, which `_prepare` makes. Our last two kernels compute the gradients of the inputs.
 
-FLA's `chunk_bwd_dqkwg` refuses Hopper with Triton 3.4 to 3.7.0, which miscompile it (FLA's issue 640), and the fused
+FLA's `chunk_bwd_dqkwg` refuses Hopper with Triton 3.4 to 3.7.0, which miscompile it, and the fused
 kernel that replaces it has the same constructs. Ours avoid them. They transpose only tiles that come from memory, never
 the result of a `tl.dot`; their loops are not pipelined; and no side of a matmul is under 64.
 
