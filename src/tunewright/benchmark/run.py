@@ -86,8 +86,8 @@ def measure(run: Run) -> dict[str, Any]:
     if len(all_steps) < start["steps"]:
         raise RunError(f"The benchmark was stopped after {len(all_steps)} of {start['steps']} steps.")
     steps = all_steps[WARM_UP_STEPS : -1 if spec.train.trace else None]  # the profiler slows the last
-    seconds, tokens, rows, images = (
-        sum(step[key] for step in steps) for key in ("seconds", "tokens", "rows", "images")
+    seconds, tokens, computed, rows, images = (
+        sum(step[key] for step in steps) for key in ("seconds", "tokens", "computed_tokens", "rows", "images")
     )
 
     def average(key: str) -> float | None:
@@ -100,10 +100,11 @@ def measure(run: Run) -> dict[str, Any]:
     return {
         "device": start["device"],
         "tokens_per_s": round(tokens / seconds, 1),
+        "computed_tokens_per_s": round(computed / seconds, 1),
         "processes": start["world_size"],
         "step_s": round(seconds / len(steps), 4),
         "tokens_per_s_per_gpu": round(per_gpu, 1),
-        "tflops_per_gpu": flops and float(f"{per_gpu * flops / 1e12:.4g}"),
+        "tflops_per_gpu": flops and float(f"{per_gpu * computed / tokens * flops / 1e12:.4g}"),
         "rows_per_s": round(rows / seconds, 2),
         "peak_gib": steps[-1].get("peak_gib"),
         "layers": start["layers"],

@@ -47,6 +47,13 @@ class TrainingData:
     def vision(self) -> Vision | None:
         return self.encoder.vision if self.encoder else None
 
+    @property
+    def image_token(self) -> int | None:
+        encoder = self.encoder
+        return (
+            encoder.tokenizer.convert_tokens_to_ids(encoder.vision.placeholder) if encoder and encoder.vision else None
+        )
+
     def media(self, row: Example) -> Media:
         return self.encoder.media(row) if self.encoder else {}
 

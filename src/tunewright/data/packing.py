@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, repeat
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tunewright.data.encoder import Example
 from tunewright.data.files import Item, Result, threaded_map
+from tunewright.data.prefixes import Prefix, Prefixes, PrefixTree
 from tunewright.data.vision import Media
 from tunewright.errors import DataError
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Examples laid end to end, on the CPU. Any padding is a last sequence of its own, with no loss."""
+    """Examples laid end to end, on the CPU. Any padding is a last sequence of its own, with no loss.
+
+    It holds every example whole. A model computes only the tokens of `tree`, in which a shared prefix appears once.
+    """
 
     ids: Tensor  # [T]
     loss_mask: Tensor  # [T]: true where the token is a target
@@ -23,17 +30,40 @@ class MicroBatch:
     media: tuple[Media, ...]  # for each sequence; empty without images
     padding: int = 0
     rows: tuple[Example, ...] = ()  # the example behind each sequence, if that is known
+    prefixes: tuple[Prefixes, ...] = ()  # those of each example, if the step shares any
 
     @property
     def tokens(self) -> int:
         return len(self.ids) - self.padding
 
-    def targets(self, ahead: int = 1, among: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """Return the positions in `among` with a target `ahead` tokens later in their sequence, and those targets."""
+    @cached_property
+    def tree(self) -> PrefixTree:
+        return PrefixTree.of(self.lengths, self.prefixes, padded=self.padding > 0)
+
+    @property
+    def computed_tokens(self) -> int:
+        return len(self.tree.sources) - self.padding
+
+    def computed_ids(self, ahead: int = 0) -> Tensor:
+        """Return the tree's tokens or else those that come `ahead` tokens after them, with 0 past a sequence's end."""
         # NumPy is used because the GPU waits for this, and PyTorch would first wake its thread pool.
-        owner = np.repeat(np.arange(len(self.lengths)), self.lengths)
-        positions = np.flatnonzero((self.loss_mask.numpy()[ahead:] & (owner[ahead:] == owner[:-ahead]))[among])
-        return torch.from_numpy(positions), torch.from_numpy(self.ids.numpy()[ahead:][among][positions])
+        ids = np.roll(self.ids.numpy(), -ahead) * self._continues(ahead) if ahead else self.ids.numpy()
+        return torch.from_numpy(ids[self.tree.sources])
+
+    def targets(self, ahead: int = 1, among: slice | None = None) -> tuple[Tensor, Tensor]:
+        """Return the positions with a target `ahead` tokens later in their sequence, and those targets.
+
+        With `among`, only the positions that those of the tree's tokens stand for are returned.
+        """
+        positions = np.flatnonzero(self.loss_mask.numpy()[ahead:] & self._continues(ahead)[:-ahead])
+        if among:
+            places = self.tree.places[positions]
+            positions = positions[(among.start <= places) & (places < among.stop)]
+        return torch.from_numpy(positions), torch.from_numpy(self.ids.numpy()[positions + ahead])
+
+    def _continues(self, ahead: int) -> NDArray[np.bool_]:
+        """Return whether each position's sequence has at least `ahead` more tokens."""
+        return np.arange(ahead, len(self.ids) + ahead) < np.repeat(np.cumsum(self.lengths), self.lengths)
 
     def select(self, sequences: Sequence[int]) -> "MicroBatch":
         """Return a micro-batch of only these sequences, none of which may be the padding."""
@@ -44,10 +74,13 @@ class MicroBatch:
             lengths=tuple(self.lengths[index] for index in sequences),
             media=tuple(self.media[index] for index in sequences),
             rows=tuple(self.rows[index] for index in sequences if self.rows),
+            prefixes=tuple(self.prefixes[index] for index in sequences if self.prefixes),
         )
 
 
-def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Media], padding: int = 0) -> MicroBatch:
+def make_micro_batch(
+    examples: Sequence[Example], media: Callable[[Example], Media], padding: int = 0, prefixes: Sequence[Prefixes] = ()
+) -> MicroBatch:
     """Join examples and `padding` more tokens into a micro-batch. `media` reads an example's images."""
     rows = list(examples)
     if padding:
@@ -56,9 +89,10 @@ def make_micro_batch(examples: Sequence[Example], media: Callable[[Example], Med
         ids=torch.from_numpy(np.concatenate([row.ids for row in rows])).long(),
         loss_mask=torch.from_numpy(np.concatenate([row.loss_mask for row in rows])),
         lengths=tuple(map(len, rows)),
-        media=tuple(_media_of(row, media) for row in rows),
+        media=tuple(_read_media(rows, prefixes, media)),
         padding=padding,
         rows=tuple(rows),
+        prefixes=tuple(prefixes),
     )
 
 
@@ -99,6 +133,17 @@ def split_evenly(indices: Iterable[int], lengths: Sequence[int], count: int) -> 
 def prefetched(make: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, but a thread makes the next result while the caller uses the current one."""
     return threaded_map(make, items, workers=1, ahead=1)
+
+
+def _read_media(
+    rows: Sequence[Example], prefixes: Sequence[Prefixes], media: Callable[[Example], Media]
+) -> Iterator[Media]:
+    """Yield each row's media. Rows whose images all lie in a shared prefix get those of the first such row."""
+    read: dict[Prefix | Example, Media] = {}
+    for row, own in zip(rows, chain(prefixes, repeat(())), strict=False):
+        if (key := next((prefix for prefix in own if prefix.has_all_images), row)) not in read:
+            read[key] = _media_of(row, media)
+        yield read[key]
 
 
 def _media_of(row: Example, media: Callable[[Example], Media]) -> Media:

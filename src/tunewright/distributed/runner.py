@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch, make_micro_batch, pack_by_length, split_evenly
+from tunewright.data.prefixes import Groups, Prefixes, PrefixTree, group_by_prefix, is_worthwhile
 from tunewright.data.vision import Media
 from tunewright.distributed import pp
 from tunewright.distributed.fsdp import FsdpRoot, ModelSplit
@@ -18,6 +19,8 @@ from tunewright.distributed.mesh import Meshes, local_slice
 from tunewright.distributed.world import ALONE, World
 from tunewright.models.base import Model
 from tunewright.models.common.model import PackedModel
+from tunewright.plan.job import BatchStats
+from tunewright.plan.layout import Layout
 
 Result = TypeVar("Result")
 
@@ -26,6 +29,7 @@ class ModelRunner:
     """The runner for one process. It takes the whole batch, and has nothing to exchange."""
 
     is_last_stage = True
+    layout = Layout()
 
     def __init__(self, model: Model, world: World = ALONE) -> None:
         self.model, self.world = model, world
@@ -33,14 +37,46 @@ class ModelRunner:
         self.models = [model]  # all that its micro-batches must suit, such as a teacher too
         self.saving_activations: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def pack(self, examples: Sequence[Example], limit: int, media: Callable[[Example], Media]) -> list[MicroBatch]:
-        """Return this process's micro-batches of a step. Each has at most `limit` tokens, or one example."""
-        groups = pack_by_length([len(example) for example in examples], limit)
-        return [make_micro_batch([examples[index] for index in indices], media) for indices in groups]
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.layout.cp == 1 and all(model.shares_prefixes for model in self.models)
+
+    def pack(
+        self,
+        examples: Sequence[Example],
+        limit: int,
+        media: Callable[[Example], Media],
+        prefixes: Sequence[Prefixes] = (),
+    ) -> list[MicroBatch]:
+        """Return this process's micro-batches of a step. Each computes at most `limit` tokens, or one example.
+
+        The examples' `prefixes` are shared if that saves enough.
+        """
+        lengths, ranks, stages = [len(example) for example in examples], self.layout.dp, self.layout.pp
+        groups = self._split(lengths, limit)
+        if any(prefixes):
+            # The planner found room for the largest micro-batch that it expected, which can be less than the limit.
+            room = BatchStats([lengths], [lengths], max(lengths), 1).largest_micro_batch(ranks, limit, stages)
+            shared, sizes = group_by_prefix(lengths, prefixes, min(limit, room), self._split, ranks, stages)
+            if is_worthwhile(sizes, [sum(lengths[index] for index in indices) for indices in groups], ranks):
+                return self._micro_batches(examples, shared, media, prefixes)
+        return self._micro_batches(examples, groups, media, [()] * len(examples))
+
+    def _split(self, sizes: Sequence[int], limit: int) -> Groups:
+        return pack_by_length(sizes, limit)
+
+    def _micro_batches(
+        self,
+        examples: Sequence[Example],
+        groups: Groups,
+        media: Callable[[Example], Media],
+        prefixes: Sequence[Prefixes],
+    ) -> list[MicroBatch]:
+        return [make_micro_batch(_at(examples, group), media, 0, _at(prefixes, group)) for group in groups]
 
     def scored(self, batch: MicroBatch) -> slice:
-        """Return the positions whose loss this process computes."""
-        return slice(0, len(batch.ids))
+        """Return those of the tree's tokens whose loss this process computes."""
+        return slice(0, len(batch.tree.sources))
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Call a function that runs the model and its head, with the weights outside the layers gathered."""
@@ -60,6 +96,10 @@ class ModelRunner:
             return counts
         return self.all_reduce_sum(torch.tensor(counts, device=self.model.device)).tolist()
 
+    def count_computed(self, batches: Sequence[MicroBatch]) -> int:
+        """Return how many tokens the whole job computes in a step, given this process's micro-batches."""
+        return self.sum_counts([sum(len(range(one.computed_tokens)[self.scored(one)]) for one in batches)])[0]
+
     def all_reduce_in_stage(self, x: Tensor) -> Tensor:
         """Sum over the processes that hold the same layers."""
         return x
@@ -77,18 +117,29 @@ class DistributedRunner(ModelRunner):
     def __init__(self, model: Model, world: World, meshes: Meshes, split: ModelSplit) -> None:
         super().__init__(model, world)
         self.meshes, self.split = meshes, split
-        self.is_last_stage = meshes.is_last
+        self.is_last_stage, self.layout = meshes.is_last, meshes.layout
 
-    def pack(self, examples: Sequence[Example], limit: int, media: Callable[[Example], Media]) -> list[MicroBatch]:
-        layout = self.meshes.layout
-        groups = even_groups([len(example) for example in examples], limit, layout.dp, least=layout.pp)
-        batches = [[examples[index] for index in indices] for indices in groups if indices]
+    def _split(self, sizes: Sequence[int], limit: int) -> Groups:
+        return [group for group in even_groups(sizes, limit, self.layout.dp, least=self.layout.pp) if group]
+
+    def _micro_batches(
+        self,
+        examples: Sequence[Example],
+        groups: Groups,
+        media: Callable[[Example], Media],
+        prefixes: Sequence[Prefixes],
+    ) -> list[MicroBatch]:
+        def size(group: list[int]) -> int:
+            return len(PrefixTree.of([len(examples[index]) for index in group], _at(prefixes, group)).sources)
+
         for model in self.models:
-            batches = [[one[index] for index in indices] for one in batches for indices in model.sub_batches(one)]
-        assigned = assign_to_ranks([sum(map(len, one)) for one in batches], layout.dp, least=layout.pp)
-        own = [[] if index is None else batches[index] for index in assigned[self.meshes.dp.get_local_rank()]]
+            groups = [_at(group, some) for group in groups for some in model.sub_batches(_at(examples, group))]
+        assigned = assign_to_ranks(list(map(size, groups)), self.layout.dp, least=self.layout.pp)
+        own = [[] if index is None else groups[index] for index in assigned[self.meshes.dp.get_local_rank()]]
         media = media if self.meshes.is_first else lambda example: {}
-        return [make_micro_batch(one, media, self._padding(sum(map(len, one)))) for one in own]
+        return [
+            make_micro_batch(_at(examples, one), media, self._padding(size(one)), _at(prefixes, one)) for one in own
+        ]
 
     def scored(self, batch: MicroBatch) -> slice:
         return self._local(batch) if self.is_last_stage else slice(0, 0)
@@ -96,7 +147,7 @@ class DistributedRunner(ModelRunner):
     def run_pipeline(self, batches: Sequence[MicroBatch], forward: pp.StageForward) -> None:
         model = self.model
         assert isinstance(model, PackedModel)
-        tokens = [len(batch.ids[self._local(batch)]) for batch in batches]
+        tokens = [len(batch.tree.sources[self._local(batch)]) for batch in batches]
         pp.run_pipeline(self.meshes, forward, tokens, torch.empty(model.width, dtype=model.dtype, device=model.device))
 
     def finish_batch(self, expert_loads: Sequence[Tensor]) -> Tensor | None:
@@ -121,13 +172,17 @@ class DistributedRunner(ModelRunner):
         return int(largest)
 
     def _local(self, batch: MicroBatch) -> slice:
-        return local_slice(slice(0, len(batch.ids)), self.meshes.cp, self.meshes.tp)
+        return local_slice(super().scored(batch), self.meshes.cp, self.meshes.tp)
 
     def _padding(self, tokens: int) -> int:
         """Return the padding that gives each process the same number of tokens, and as many as the models need."""
-        parts = self.meshes.layout.tp * self.meshes.layout.cp
+        parts = self.layout.tp * self.layout.cp
         least = max(model.least_tokens_per_rank for model in self.models)
         return parts * max(least, -(-tokens // parts)) - tokens
+
+
+def _at(items: Sequence[Result], indices: Sequence[int]) -> list[Result]:
+    return [items[index] for index in indices]
 
 
 def even_groups(lengths: Sequence[int], limit: int, ranks: int, least: int) -> list[list[int]]:

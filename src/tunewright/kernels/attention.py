@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import SequenceBoundaries
@@ -21,30 +22,42 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, sequences: SequenceBoundaries, *, causal: bool, scale: float | None = None,
     window: int | None = None, sinks: Tensor | None = None, dropout: float = 0,
 ) -> Tensor:  # fmt: skip
-    """Attend within each sequence. q: [T, heads, width]; k, v: [T, KV heads, width].
+    """Attend within each sequence, and to any prefix that it continues.
 
-    With a sliding `window`, a token sees so many tokens, itself included. `sinks`, [heads], is one more logit in each
-    softmax, which takes a share of the attention and has no value.
+    q: [T, heads, width]; k, v: [T, KV heads, width]. With a sliding `window`, a token sees so many tokens, itself
+    included. `sinks`, [heads], is one more logit in each softmax, which takes some of the attention and has no value.
     """
     scale = scale or q.shape[-1] ** -0.5
-    window = window if window and window < max(sequences.lengths) else None
+    window = window if window and window < max(sequences.path_lengths) else None
     if is_fast(q) and q.is_cuda and q.shape[-1] % 8 == 0 and not dropout:
-        return _FusedAttention.apply(q, k, v, sinks, _choose_kernel(q, k, sequences, causal, scale, window))
+        kernel = _choose_kernel(q, k, sequences, causal, scale, window)
+        return _FusedAttention.apply(q, k, v, sinks, _Forked(kernel, sequences) if sequences.forks else kernel)
     if (group_size := q.shape[1] // k.shape[1]) > 1:
         k, v = (m[:, :, None].expand(-1, -1, group_size, -1).flatten(1, 2) for m in (k, v))
 
     def attend_alone(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if window is None and sinks is None:
+        before = k.shape[2] - q.shape[2]
+        if window is None and sinks is None and not before:
             return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale)
-        seen = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
-        seen = (seen.tril() if causal else seen).triu(1 - (window or len(seen)))
+        seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+        seen = (seen.tril(before) if causal else seen).triu(before + 1 - (window or k.shape[2]))
+        if window is None and sinks is None:
+            return F.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scale)
         logits = (scale * q.float() @ k.float().mT).masked_fill(~seen, -torch.inf)
         total = logits.logsumexp(-1, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
         return F.dropout((logits - total).exp(), dropout).to(v.dtype) @ v
 
-    parts = (m.transpose(0, 1)[None].split(sequences.lengths, dim=2) for m in (q, k, v))
-    return torch.cat(list(map(attend_alone, *parts)), dim=2)[0].transpose(0, 1)
+    def attend_to_path(q: Tensor, k: Tensor, v: Tensor, path: Tensor) -> Tensor:
+        return attend_alone(q, k.index_select(2, path), v.index_select(2, path))
+
+    q, k, v = (m.transpose(0, 1)[None] for m in (q, k, v))
+    if sequences.forks:  # the backward pass gathers the keys again, so that no copies of a prefix are kept
+        pairs = zip(q.split(sequences.lengths, dim=2), sequences.path_idx.split(sequences.path_lengths), strict=True)
+        parts = [checkpoint(attend_to_path, own, k, v, path, use_reentrant=False) for own, path in pairs]
+    else:
+        parts = list(map(attend_alone, *(m.split(sequences.lengths, dim=2) for m in (q, k, v))))
+    return torch.cat(parts, dim=2)[0].transpose(0, 1)
 
 
 def attend_to_cache(
@@ -67,7 +80,10 @@ def attend_to_cache(
 
 
 class _Kernel(Protocol):
-    """A fused attention, outside autograd. `total` is each softmax's log-sum-exp, [heads, T]."""
+    """A fused attention, outside autograd. `total` is each softmax's log-sum-exp, [heads, T].
+
+    The keys and values are those of each sequence's path, whose last tokens are the queries.
+    """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
 
@@ -83,7 +99,7 @@ def _choose_kernel(
     suits = causal and q.dtype == torch.bfloat16 and q.shape[2] in _CUDNN_WIDTHS
     if (
         suits
-        and max(sequences.lengths) >= _CUDNN_LEAST_LENGTH
+        and max(sequences.path_lengths) >= _CUDNN_LEAST_LENGTH
         and _HAS_CUDNN
         and torch.cuda.get_device_capability(q.device)[0] == 9
     ):
@@ -97,8 +113,8 @@ class _Flash:
     """PyTorch's FlashAttention-2."""
 
     def __init__(self, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None) -> None:
-        longest = max(sequences.lengths)
-        self._layout = sequences.cu_seqlens, sequences.cu_seqlens, longest, longest, 0.0, causal
+        longest = max(sequences.lengths), max(sequences.path_lengths)
+        self._layout = sequences.cu_seqlens, sequences.cu_paths, *longest, 0.0, causal
         self._options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,6 +123,21 @@ class _Flash:
 
     def backward(self, dout: Tensor, *saved: Tensor) -> Sequence[Tensor]:
         return _aten._flash_attention_backward(dout, *saved, *self._layout, *self._random, **self._options)
+
+
+class _Forked:
+    """Gathers each path's keys and values for a kernel. It does so again in the backward pass, so no copy is kept."""
+
+    def __init__(self, kernel: _Kernel, sequences: SequenceBoundaries) -> None:
+        self._kernel, self._paths = kernel, sequences.path_idx
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernel.forward(q, k[self._paths], v[self._paths])
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, total: Tensor) -> Sequence[Tensor]:
+        dq, *gathered = self._kernel.backward(dout, q, k[self._paths], v[self._paths], out, total)
+        sums = (total.new_zeros(k.shape).index_add_(0, self._paths, gradient.float()) for gradient in gathered)
+        return dq, *(one.to(k.dtype) for one in sums)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -19,15 +19,17 @@ _LEAST_SEQUENCES, _LEAST_TOKENS = 16, 2048  # that a graph is built for
 
 
 class _Sizes(NamedTuple):
-    """Everything that a graph depends on. The first two are upper bounds."""
+    """Everything that a graph depends on. The first three are upper bounds."""
 
     sequences: int
     tokens: int
+    keys: int
     heads: int
     kv_heads: int
     width: int
     scale: float
     window: int | None
+    forks: bool
     device: torch.device
 
 
@@ -36,8 +38,8 @@ class CudnnAttention:
 
     def __init__(self, q: Tensor, k: Tensor, sequences: SequenceBoundaries, scale: float, window: int | None) -> None:
         count = _bound(len(sequences), _LEAST_SEQUENCES)
-        bounds = count, _bound(len(q), _LEAST_TOKENS)
-        self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], scale, window, q.device)
+        bounds = count, _bound(len(q), _LEAST_TOKENS), _bound(sum(sequences.path_lengths), _LEAST_TOKENS)
+        self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], scale, window, sequences.forks, q.device)
         self._layout = _layout(sequences, count, q.shape[1], k.shape[1], q.shape[2])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,13 +59,13 @@ def _bound(size: int, least: int) -> int:
 
 @lru_cache(maxsize=4)
 def _layout(sequences: SequenceBoundaries, count: int, heads: int, kv_heads: int, width: int) -> list[Tensor]:
-    """Return `count` lengths, and where each sequence starts among the queries, the keys and the log-sum-exp."""
-    lengths = sequences.lengths + [0] * (count - len(sequences))
-    starts = torch.tensor([0, *accumulate(lengths)])
+    """Return `count` sequences' numbers of queries and of keys, and where those and their log-sum-exp start."""
+    lengths = [some + [0] * (count - len(some)) for some in (sequences.lengths, sequences.path_lengths)]
+    starts, key_starts = (torch.tensor([0, *accumulate(some)]) for some in lengths)
     on_host = (
-        torch.tensor(lengths, dtype=torch.int32),
+        *(torch.tensor(some, dtype=torch.int32) for some in lengths),
         starts * heads * width,
-        starts * kv_heads * width,
+        key_starts * kv_heads * width,
         starts * heads,
     )
     return [send(x, sequences.device) for x in on_host]
@@ -84,22 +86,23 @@ class _Graph:
             compute_data_type=exact,
             handle=self._handle,
         )
-        lengths = graph.tensor([sizes.sequences, 1, 1, 1], [1] * 4, torch.int32)
+        lengths = [graph.tensor([sizes.sequences, 1, 1, 1], [1] * 4, torch.int32) for _ in range(2)]
         starts = [graph.tensor([sizes.sequences + 1, 1, 1, 1], [1] * 4, torch.int64) for _ in range(3)]
         queries = sizes.heads, sizes.width, starts[0], torch.bfloat16
         keys = sizes.kv_heads, sizes.width, starts[1], torch.bfloat16
         totals = sizes.heads, 1, starts[2], torch.float32
         options = {"attn_scale": sizes.scale, "diagonal_band_left_bound": sizes.window, "diagonal_band_right_bound": 0}
-        options |= {"use_padding_mask": True, "seq_len_q": lengths, "seq_len_kv": lengths}
+        options |= {"use_padding_mask": True, "seq_len_q": lengths[0], "seq_len_kv": lengths[1]}
+        options |= {"diagonal_alignment": cudnn.diagonal_alignment.BOTTOM_RIGHT} if sizes.forks else {}
         if backward:
             kinds = queries, keys, keys, queries, totals, queries
             q, k, v, out, total, dout = inputs = [self._input(*kind) for kind in kinds]
-            options |= {"max_total_seq_len_q": sizes.tokens, "max_total_seq_len_kv": sizes.tokens}
+            options |= {"max_total_seq_len_q": sizes.tokens, "max_total_seq_len_kv": sizes.keys}
             outputs = zip(graph.sdpa_backward(q, k, v, out, dout, total, **options), (queries, keys, keys), strict=True)
         else:
             inputs = [self._input(*kind) for kind in (queries, keys, keys)]
             outputs = zip(graph.sdpa(*inputs, generate_stats=True, **options), (queries, totals), strict=True)
-        self._tensors = [lengths, *starts, *inputs, *(self._output(tensor, *kind) for tensor, kind in outputs)]
+        self._tensors = [*lengths, *starts, *inputs, *(self._output(tensor, *kind) for tensor, kind in outputs)]
         graph.build([cudnn.heur_mode.A])
         self._workspace_bytes = graph.get_workspace_size()
 
@@ -111,7 +114,10 @@ class _Graph:
         self._graph.execute(buffers, workspace, handle=self._handle)
 
     def _shape_and_strides(self, heads: int, width: int) -> tuple[list[int], list[int]]:
-        sequences, longest = self._sizes[:2]  # a tighter bound on the longest would be no faster
+        sequences, longest = (
+            self._sizes.sequences,
+            self._sizes.keys,
+        )  # a tighter bound on the longest would be no faster
         return [sequences, heads, longest, width], [longest * heads * width, width, heads * width, 1]
 
     def _input(self, heads: int, width: int, starts: Any, dtype: torch.dtype) -> Any:

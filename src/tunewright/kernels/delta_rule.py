@@ -1,4 +1,9 @@
-"""The gated delta rule, which is the recurrence of a Gated DeltaNet layer. It restarts at each sequence."""
+"""The gated delta rule, which is the recurrence of a Gated DeltaNet layer.
+
+It restarts at each sequence, unless that continues a shared prefix.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,9 +25,18 @@ def gated_delta_rule(
     float32. Each key head serves consecutive value heads. q and k are first normalized to unit length, and q is then
     divided by the square root of its width. Returns y, which is shaped like v.
     """
-    if is_fast(v) and k.shape[2] <= _WIDEST_KEY:
-        return fast.delta_rule.GatedDeltaRule.apply(q, k, v, log_decay, beta, sequences)
-    return _reference(q, k, v, log_decay, beta, sequences)[0]
+    is_kernel = is_fast(v) and k.shape[2] <= _WIDEST_KEY
+    rule: Callable[..., tuple[Tensor, Tensor]] = fast.delta_rule.GatedDeltaRule.apply if is_kernel else _reference
+    if not sequences.forks:
+        return rule(q, k, v, log_decay, beta, sequences, None)[0]
+    # Each level of the tree starts from its parents' last states, which follow the empty state of the roots.
+    ys, states = [], log_decay.new_zeros(1, v.shape[1], k.shape[2], v.shape[2])
+    inputs = (x.split([sum(own.lengths) for own in sequences.by_level]) for x in (q, k, v, log_decay, beta))
+    for level, own, *tensors in zip(sequences.levels, sequences.by_level, *inputs, strict=True):
+        y, last = rule(*tensors, own, states.index_select(0, sequences.parent_idx[level]))
+        ys.append(y)
+        states = states if level is sequences.levels[-1] else torch.cat([states, last])
+    return torch.cat(ys)
 
 
 def delta_rule_prefill(
@@ -46,8 +60,9 @@ def delta_rule_step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
 
 
 def _reference(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries,
+    first: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Compute the chunked form in PyTorch (Yang et al., 2025, "Gated Delta Networks").
 
     Every tensor is [chunks, value heads, CHUNK, ...]. A token's update, beta (v - S' k), depends on the earlier updates
@@ -68,14 +83,14 @@ def _reference(
     last = decay[:, :, -1:]
     chunks = zip(*solved.split([v.shape[2], k.shape[2]], dim=-1), keys * (last - decay).exp(), last.exp(), strict=True)
     entering, updates, last_states = [], [], []
-    for count in sequences.chunk_counts:
-        state = solved.new_zeros(v.shape[1], k.shape[2], v.shape[2])
+    for sequence, count in enumerate(sequences.chunk_counts):
+        state = solved.new_zeros(v.shape[1], k.shape[2], v.shape[2]) if first is None else first[sequence]
         for _ in range(count):
             u, w, keys_at_end, kept = next(chunks)
             entering.append(state)
             updates.append(u - w @ state)
             state = kept * state + keys_at_end.mT @ updates[-1]
-        last_states.append(state.detach())
+        last_states.append(state)
 
     y = (queries @ keys.mT * between) @ torch.stack(updates) + (queries * decay.exp()) @ torch.stack(entering)
     return y.transpose(1, 2).flatten(0, 1)[sequences.chunked_idx].to(v.dtype), torch.stack(last_states)

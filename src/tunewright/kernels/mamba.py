@@ -1,7 +1,8 @@
 """The operations of a Mamba-2 layer: splitting its input projection, the causal convolution, and the scan.
 
-The convolution and the scan restart at each sequence. They read slices of the projection's output in place, and write
-their gradients side by side into one tensor, so that the backward pass has nothing to concatenate.
+The convolution and the scan restart at each sequence, unless it continues a shared prefix. They read slices of the
+projection's output in place, and write their gradients side by side into one tensor, so that the backward pass has
+nothing to concatenate.
 """
 
 import math
@@ -28,6 +29,10 @@ def causal_conv(
     `state`, [sequences, taps - 1, channels], holds the inputs that precede each sequence. Returns the output and, if
     `state` was given, the final state.
     """
+    if sequences.forks:  # the first few tokens after each fork are convolved again, with those before it
+        windows, tokens, own = sequences.around_forks(weight.shape[1] - 1)
+        y, again = _convolve(x, weight, bias, sequences), _convolve(x[tokens], weight, bias, windows)
+        return y.index_copy_(0, tokens[own], again.index_select(0, own)), None
     if state is None:
         return _convolve(x, weight, bias, sequences), None
     history = state.shape[1]
@@ -79,10 +84,10 @@ def scan(
     the final state.
     """
     dt = sequences.chunked(dt).transpose(1, 2).contiguous()
-    decay = (dt * a[:, None]).cumsum(-1)  # the log of the decay since the start of the chunk
+    steps = dt * a[:, None]  # the log of each token's decay
     if is_fast(x):
-        return fast.mamba.Scan.apply(x, dt, decay, b, c, d, state, sequences)
-    return _scan_reference(x, dt, decay, b, c, d, state, sequences)
+        return fast.mamba.Scan.apply(x, dt, steps.cumsum(-1), b, c, d, state, sequences)
+    return _scan_reference(x, dt, steps, b, c, d, state, sequences)
 
 
 def scan_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor) -> Tensor:
@@ -97,7 +102,7 @@ def scan_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor,
 def _scan_reference(
     x: Tensor,
     dt: Tensor,
-    decay: Tensor,
+    steps: Tensor,
     b: Tensor,
     c: Tensor,
     d: Tensor,
@@ -107,22 +112,24 @@ def _scan_reference(
     """Compute the chunked scan in PyTorch.
 
     The axes are k for the chunk, i and j for its tokens, h for the head, p for its width and n for the state size. `dt`
-    and `decay` are [k, h, i].
+    and `steps` are [k, h, i].
     """
     heads_per_group = x.shape[1] // b.shape[1]
     b, c = (sequences.chunked(m.float()).repeat_interleave(heads_per_group, dim=2) for m in (b, c))
     inputs = sequences.chunked(x.float()) * dt.mT[..., None]
 
-    future = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=x.device).triu(1)
-    between = (decay[..., :, None] - decay[..., None, :]).masked_fill(future, -torch.inf).exp()
+    # The decay from token j to token i is summed directly. A difference of two sums would lose digits of its gradient.
+    causal = steps.new_ones(CHUNK, CHUNK).tril()
+    decay, between = steps.cumsum(-1), ((causal * steps[..., None, :]) @ causal.tril(-1)).exp() * causal
     within = torch.einsum("khij,kjhp->kihp", torch.einsum("kihn,kjhn->khij", c, b) * between, inputs)
 
-    to_end = (decay[..., -1:] - decay).exp().mT[..., None]
+    to_end = between[..., -1, :].mT[..., None]
     added = torch.einsum("kjhp,kjhn->khpn", inputs * to_end, b)
     chunks = zip(decay[..., -1, None, None].exp(), added, strict=True)
-    entering, leaving = [], []
-    for sequence, count in enumerate(sequences.chunk_counts):
+    entering, leaving = [], list[Tensor]()
+    for sequence, (count, parent) in enumerate(zip(sequences.chunk_counts, sequences.parents, strict=True)):
         current = added.new_zeros(added.shape[1:]) if state is None else state[sequence]
+        current = current if parent < 0 else leaving[parent]
         for _ in range(count):
             entering.append(current)
             kept, new = next(chunks)

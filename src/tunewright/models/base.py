@@ -68,7 +68,7 @@ class LoraTarget:
 
 @dataclass(frozen=True)
 class ModelOutput:
-    hidden: Tensor  # [T, width], ready for the head
+    hidden: Tensor  # [T, width] for the tokens of the micro-batch's tree, ready for the head
     lookahead: tuple[Tensor, ...] = ()  # the same for each depth of multi-token prediction (MTP)
     expert_loads: Tensor | None = None  # [MoE layers, experts]: the tokens routed to each, without padding
 
@@ -83,6 +83,7 @@ class Model(nn.Module, ABC):
     causal = True  # whether a token sees only those before it
     quantizable = True  # whether `model.weights` can quantize its experts or MLPs
     casts_weights = True  # whether its layers take a weight in any dtype
+    shares_prefixes = False  # whether it takes a micro-batch whose examples have shared prefixes
     least_tokens_per_rank = 1  # under context parallelism
 
     # Loading and training set these.

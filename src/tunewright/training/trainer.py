@@ -17,6 +17,7 @@ from tunewright.config.spec import MoeSpec, Spec
 from tunewright.data.encoder import Example, flatten_examples
 from tunewright.data.loader import TrainingData, total_steps
 from tunewright.data.packing import MicroBatch, pack_by_length, prefetched
+from tunewright.data.prefixes import Prefixes, find_prefixes
 from tunewright.data.report import TooManySkipped
 from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
@@ -160,15 +161,21 @@ class _Targets:
     def __init__(self, runner: ModelRunner, micro_batches: Sequence[MicroBatch], ahead: int) -> None:
         self._runner, self._batches = runner, micro_batches
         self._on_host = [batch.targets(ahead, runner.scored(batch)) for batch in micro_batches]
-        self._on_device = [[send(x, runner.model.device) for x in pair] for pair in self._on_host]
+        self._on_device = [
+            [send(x, runner.model.device) for x in (self._places(batch, positions), targets)]
+            for batch, (positions, targets) in zip(micro_batches, self._on_host, strict=True)
+        ]
         self.count = sum(len(targets) for _, targets in self._on_host)
 
     def select(self, index: int, hidden: Tensor, batch_targets: int) -> LossInput:
         """Pick out the hidden states that have a target."""
         batch, (indices, targets) = self._batches[index], self._on_device[index]
-        positions = self._on_host[index][0] + self._runner.scored(batch).start
-        selected = hidden.index_select(0, indices)
+        selected, positions = hidden.index_select(0, indices), self._on_host[index][0]
         return LossInput(index, batch, selected, targets, positions, batch_targets, self._runner.model.logits)
+
+    def _places(self, batch: MicroBatch, positions: Tensor) -> Tensor:
+        """Return where these positions are in this process's hidden states."""
+        return torch.from_numpy(batch.tree.places[positions.numpy()] - self._runner.scored(batch).start)
 
 
 class Trainer:
@@ -217,6 +224,7 @@ class Trainer:
             "rows": len(batch.rows),
             "images": sum(len(example.images) for example in batch.examples),
             "tokens": sum(map(len, batch.examples)),
+            "computed_tokens": self.runner.count_computed(batch.micro_batches),
             "supervised_tokens": loss.supervised_tokens,
             "packs": len(batch.micro_batches),
         }
@@ -295,7 +303,7 @@ class Trainer:
         """Pack a step's rows into this process's micro-batches, and read their images."""
         examples = list(flatten_examples(rows))
         limit = self.micro_batch_tokens or sum(map(len, examples))
-        return PackedBatch(rows, self.runner.pack(examples, limit, self._pinned_media))
+        return PackedBatch(rows, self.runner.pack(examples, limit, self._pinned_media, self._find_prefixes(examples)))
 
     @torch.no_grad()
     def evaluate_batches(
@@ -411,7 +419,9 @@ class Trainer:
             try:
                 return work(batch), batch
             except torch.OutOfMemoryError:
-                splittable = max((one.tokens for one in batch.micro_batches if len(one.lengths) > 1), default=0)
+                splittable = max(
+                    (one.computed_tokens for one in batch.micro_batches if len(one.lengths) > 1), default=0
+                )
                 if self.world.size > 1 or (not splittable and self.model.spare_bytes is None):
                     raise
             gc.collect()  # the failed pass's activations
@@ -465,6 +475,13 @@ class Trainer:
         finally:
             self.model.train()
         return table.tensors(self.runner.all_reduce_sum)
+
+    def _find_prefixes(self, examples: Sequence[Example]) -> list[Prefixes]:
+        """Dropout treats each example differently, and so does any load balancing other than by the routers' biases."""
+        spec = self.spec
+        if spec.drops or spec.moe != MoeSpec(bias_rate=spec.moe.bias_rate) or not self.runner.shares_prefixes:
+            return []
+        return find_prefixes(examples, self.data.image_token, spec.train.mtp_depth if spec.train.mtp_weight else 0)
 
     def _pinned_media(self, example: Example) -> dict[str, Tensor]:
         media = self.data.media(example)

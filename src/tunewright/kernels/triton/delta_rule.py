@@ -74,27 +74,31 @@ class GatedDeltaRule(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries
-    ) -> Tensor:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries,
+        first: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        """Given each sequence's `first` state, return its last one too."""
         ctx.allocators = [gradient_allocator(x) for x in (q, k, v)]
         ctx.sequences, ctx.packing = sequences, _packing(sequences)
-        y, _, saved = forward(q, k, v, log_decay, beta, sequences)
-        ctx.save_for_backward(*saved)
-        return y
+        y, last, saved = forward(q, k, v, log_decay, beta, sequences, first, last_states=first is not None)
+        ctx.save_for_backward(*saved, first)
+        return y, last
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, decay, beta, inverses, scales), sequences, packing = ctx.saved_tensors, ctx.sequences, ctx.packing
+    def backward(ctx: Any, dy: Tensor, dlast: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, decay, beta, inverses, scales, first = ctx.saved_tensors
+        sequences, packing = ctx.sequences, ctx.packing
         dy, scale = dy.contiguous()[None], k.shape[-1] ** -0.5
         w, u = chunk_gated_delta_rule_fwd_wy(k=k, v=v, beta=beta, A=inverses, g=decay, **packing)
         states, updates, _ = chunk_gated_delta_rule_fwd_h(
-            k=k, w=w, u=u, g=decay, chunk_offsets=sequences.cu_chunks, **packing
+            k=k, w=w, u=u, g=decay, initial_state=first, chunk_offsets=sequences.cu_chunks, **packing
         )
         del u
         dupdates = chunk_bwd_dv_local(q=q, k=k, do=dy, g=decay, scale=scale, **packing)
-        dstates, _, dupdates = chunk_gated_delta_rule_bwd_dhu(
-            q=q, k=k, w=w, do=dy, dv=dupdates, g=decay, scale=scale, chunk_offsets=sequences.cu_chunks, **packing
-        )
+        dstates, dfirst, dupdates = chunk_gated_delta_rule_bwd_dhu(
+            q=q, k=k, w=w, do=dy, dv=dupdates, g=decay, h0=first, dht=None if dlast is None else dlast.contiguous(),
+            scale=scale, chunk_offsets=sequences.cu_chunks, **packing,
+        )  # fmt: skip
         del w
 
         dq, dk, dv = (allocate() for allocate in ctx.allocators)
@@ -108,27 +112,28 @@ class GatedDeltaRule(torch.autograd.Function):
         _key_gradients[(chunks * k.shape[-2],)](
             *shared, scales, dq, dq.stride(0), dk, dk.stride(0), scale, **_sizes(k, v), **_KEY_LAUNCH
         )
-        return dq, dk, dv, dlog_decay, dbeta, None
+        return dq, dk, dv, dlog_decay, dbeta, None, dfirst
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries, *,
-    last_states: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, sequences: SequenceBoundaries,
+    first: Tensor | None = None, *, last_states: bool = False,
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:  # fmt: skip
     """Return the output, each sequence's last state if that is asked for, and what the backward pass needs."""
     q, k, v, decay, scales = _prepared(q, k, v, log_decay, sequences)
     beta, packing = beta.contiguous()[None], _packing(sequences)
     w, u, inverses = chunk_gated_delta_rule_fwd_intra(k=k, v=v, g=decay, beta=beta, **packing)
     states, updates, last = chunk_gated_delta_rule_fwd_h(
-        k=k, w=w, u=u, g=decay, output_final_state=last_states, chunk_offsets=sequences.cu_chunks, **packing
-    )
+        k=k, w=w, u=u, g=decay, initial_state=first, output_final_state=last_states,
+        chunk_offsets=sequences.cu_chunks, **packing,
+    )  # fmt: skip
     del w, u
     # Autograd forbids changes in place to a view that a function returns, so the batch axis is dropped in place.
     y = chunk_fwd_o(q=q, k=k, v=updates, h=states, g=decay, scale=k.shape[-1] ** -0.5, **packing).squeeze_(0)
     return y, last, (q, k, v, decay, beta, inverses, scales)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def _packing(sequences: SequenceBoundaries) -> dict[str, Tensor]:
     """Return FLA's arguments for packed sequences. Without `chunk_indices`, it would wait for the GPU to make them."""
     starts = sequences.chunk_starts[:-1]

@@ -138,9 +138,12 @@ class ForwardContext:
         return attend(q, k, v, self.sequences, causal=True)
 
     def count_routed(self, chosen: Tensor, experts: int) -> Tensor:
-        """Return how many local tokens chose each expert, without the padding."""
-        counted = chosen[: self.unpadded].flatten()
-        return chosen.new_zeros(experts).scatter_add_(0, counted, torch.ones_like(counted))
+        """Return how many local tokens chose each expert, without the padding. A shared one counts for each example."""
+        counted = chosen[: self.unpadded]
+        counts = torch.ones_like(counted)
+        if self.sequences.forks:
+            counts *= self.sequences.leaves[self.local][: len(counted), None]
+        return chosen.new_zeros(experts).scatter_add_(0, counted.flatten(), counts.flatten())
 
     def reserve(self, token_bytes: int) -> bool:
         """Take this much of the spare memory for each token of the span, and return whether it was there."""

@@ -45,20 +45,20 @@ class PackedModel(Model):
     # Running it
 
     def forward(self, batch: MicroBatch, mtp_depth: int = 0, hidden: Tensor | None = None) -> ModelOutput:
-        spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
+        ids = send(batch.computed_ids(), self.device)
+        spare_bytes = self.spare_bytes(len(ids)) if self.spare_bytes else 0
         context = self.new_context(
-            SequenceBoundaries(batch.lengths, self.device),
-            batch.tokens,
+            SequenceBoundaries(batch.tree.lengths, self.device, batch.tree.parents),
+            batch.computed_tokens,
             self.recompute,
             spare_bytes,
             balancer=self.balancer,
             has_dropout=self.has_dropout,
         )
-        ids = send(batch.ids, self.device)
         with self._offloading_pass(len(ids)):
             hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
             loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
-            lookahead = self.predict_ahead(ids, hidden, context, mtp_depth)
+            lookahead = self.predict_ahead(batch, hidden, context, mtp_depth)
         context.finished = True
         return ModelOutput(hidden, lookahead, loads)
 
@@ -66,7 +66,9 @@ class PackedModel(Model):
         """Return the embeddings of this process's tokens."""
         return self.embeddings(ids[context.local]).to(self.dtype)
 
-    def predict_ahead(self, ids: Tensor, hidden: Tensor, context: ForwardContext, depth: int) -> tuple[Tensor, ...]:
+    def predict_ahead(
+        self, batch: MicroBatch, hidden: Tensor, context: ForwardContext, depth: int
+    ) -> tuple[Tensor, ...]:
         """Return the head's input for each depth of multi-token prediction, in a family that has it."""
         return ()
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +30,7 @@ _RESIDUAL_OUTPUTS = ("out_proj.weight", "o_proj.weight", "down_proj.weight", "at
 
 class NemotronH(PackedModel):
     split = parallelize.split
+    shares_prefixes = True
 
     def __init__(self, family: NemotronHFamily) -> None:
         config, vision = family.architecture.language, family.architecture.vision
@@ -42,23 +44,26 @@ class NemotronH(PackedModel):
 
     def embed(self, ids: Tensor, batch: MicroBatch, context: ForwardContext) -> Tensor:
         """Return the embeddings of this process's tokens, with the images' features in place of their tokens."""
-        x, local = super().embed(ids, batch, context), context.local
-        images = [one for one in images_of(batch) if one.positions[0] < local.stop and one.positions[-1] >= local.start]
-        if not images:
+        x = super().embed(ids, batch, context)
+        if not any(batch.media):
+            return x
+        places = batch.tree.first_places(context.local)
+        if not (images := [one for one in images_of(batch) if places[one.positions.numpy()].max() >= 0]):
             return x
         assert self.vision_encoder and self.projector
         patches = torch.cat([image.patches.to(self.device, non_blocking=True).to(self.dtype) for image in images])
-        positions = torch.cat([image.positions for image in images]) - local.start
-        inside = slice(*torch.searchsorted(positions, torch.tensor([0, len(x)])).tolist())
-        positions = send(positions[inside], self.device)
+        places = places[np.concatenate([image.positions.numpy() for image in images])]
+        inside, positions = send(torch.from_numpy(np.stack([np.arange(len(places)), places])[:, places >= 0]), x.device)
         features = self.projector(self.vision_encoder(patches, [image.grid for image in images], context))
-        return x.index_copy(0, positions, features[inside])
+        return x.index_copy(0, positions, features if len(inside) == len(features) else features[inside])
 
-    def predict_ahead(self, ids: Tensor, hidden: Tensor, context: ForwardContext, depth: int) -> tuple[Tensor, ...]:
+    def predict_ahead(
+        self, batch: MicroBatch, hidden: Tensor, context: ForwardContext, depth: int
+    ) -> tuple[Tensor, ...]:
         outputs = []
         for ahead in range(1, depth + 1):
             assert self.mtp
-            embedded = self.embeddings(context.sequences.ahead(ids, ahead)[context.local]).to(self.dtype)
+            embedded = self.embeddings(send(batch.computed_ids(ahead)[context.local], self.device)).to(self.dtype)
             hidden = self.mtp(embedded, hidden, context)
             outputs.append(hidden)
         return tuple(outputs)
