@@ -168,13 +168,29 @@ def _carry_states(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the state at the edge of each chunk and, if `first` is given, each sequence's last state."""
     states = values.new_empty(len(dt), *values.shape[1:], keys.shape[-1])
-    first = None if first is None else first.contiguous()
-    last = None if first is None else torch.empty_like(first)
-    _carry[(len(sequences) * values.shape[1],)](
-        values, keys, dt, decay, first, states, last, sequences.cu_seqlens, sequences.cu_chunks,
-        values.stride(0), keys.stride(0), backward, **_sizes(values, keys), num_stages=2,
-    )  # fmt: skip
-    return states, last
+
+    def launch(some: slice, first: Tensor | None, last: Tensor | None, sources: Tensor | None = None) -> None:
+        _carry[((some.stop - some.start) * values.shape[1],)](
+            values, keys, dt, decay, first, states, last, sources, sequences.cu_seqlens, sequences.cu_chunks,
+            some.start, values.stride(0), keys.stride(0), backward, **_sizes(values, keys), num_stages=2,
+        )  # fmt: skip
+
+    if not sequences.forks:
+        first = None if first is None else first.contiguous()
+        launch(slice(0, len(sequences)), first, last := None if first is None else torch.empty_like(first))
+        return states, last
+    ends = dt.new_empty(len(sequences) + 1, *states.shape[1:])  # the roots' empty state, then each sequence's last
+    if backward:  # these are then gradients
+        ends, starts = ends.zero_(), torch.empty_like(ends)
+        for level in reversed(sequences.levels):
+            launch(level, ends[1:], starts)
+            if level.start:
+                ends.index_add_(0, sequences.parent_idx[level], starts[level])
+    else:
+        ends[0].zero_()
+        for level in sequences.levels:
+            launch(level, ends, ends[1:], sequences.parent_idx)
+    return states, None
 
 
 def _operands(saved: tuple[Tensor, ...], sequences: SequenceBoundaries) -> tuple[Tensor | int, ...]:
@@ -188,22 +204,26 @@ def _sizes(x: Tensor, b: Tensor) -> dict[str, int]:
     return {"H": heads, "G": groups, "P": width, "N": size, "Q": CHUNK, "BP": block(width), "BN": block(size)}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["skipped"])
 def _carry(
     values: tensor, keys: tensor, dts: tensor, decays: tensor, first: tensor, states: tensor, last: tensor,
-    cu_seqlens: tensor, cu_chunks: tensor, value_stride: tensor, key_stride: tensor, BACKWARD: tl.constexpr,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    sources: tensor, cu_seqlens: tensor, cu_chunks: tensor, skipped: tensor, value_stride: tensor, key_stride: tensor,
+    BACKWARD: tl.constexpr, H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the state that enters each chunk or, going backward, the gradient of the state that leaves it."""
-    sequence, head = tl.program_id(0).to(tl.int64) // H, tl.program_id(0) % H
+    """Store the state that enters each chunk or, going backward, the gradient of the state that leaves it.
+
+    The first `skipped` sequences are left out. `sources` may say which state of `first` each sequence starts from.
+    """
+    sequence, head = skipped + tl.program_id(0).to(tl.int64) // H, tl.program_id(0) % H
     start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1)
     first_chunk = tl.load(cu_chunks + sequence)
     count = tl.load(cu_chunks + sequence + 1) - first_chunk
     width = tl.arange(0, BP)
     state = tl.zeros((BP, BN), tl.float32)
     if first is not None:
-        state = _load_state(first, sequence * H + head, P, N, BP, BN)
+        source = sequence if sources is None else tl.load(sources + sequence).to(tl.int64)
+        state = _load_state(first, source * H + head, P, N, BP, BN)
     for turn in range(count):
         step = count - 1 - turn if BACKWARD else turn
         index = (first_chunk + step).to(tl.int64) * H + head
