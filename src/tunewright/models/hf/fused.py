@@ -107,10 +107,10 @@ def cache_bytes(net: Any, itemsize: int, length: int) -> int:
 def _embed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> tuple[Tensor, Tensor]:
     """Return the tokens' embeddings and their positions."""
     sequences = current.context.sequences
-    ids = send(batch.ids, sequences.device)
+    ids = send(batch.computed_ids(), sequences.device)
     embedded = net.get_input_embeddings()(ids).to(current.dtype)
     if not any(batch.media):
-        return embedded, sequences.position_ids[None]
+        return embedded, sequences.path_positions[None]
     with autocast():
         return _with_images(net.model, batch, ids, embedded)
 
@@ -127,24 +127,27 @@ def _run_decoder(net: Any, embedded: Tensor, positions: Tensor, context: Forward
 
 def _with_images(model: Any, batch: MicroBatch, ids: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
     """Return Qwen3.5's embeddings with the images' in their places, and each token's three rotary positions."""
-    positions = []
-    for example, media in zip(batch.ids.split(list(batch.lengths)), batch.media, strict=True):
-        layout = {name: media[name] for name in ("mm_token_type_ids", "image_grid_thw") if media}
-        positions.append(
-            model.get_rope_index(example[None], **layout)[0] if media else torch.arange(len(example)).expand(3, 1, -1)
-        )
+    positions, shown, places = [], [], []
+    ids_and_places = (x.split(list(batch.lengths)) for x in (batch.ids, torch.from_numpy(batch.tree.first_places())))
+    for example, own_places, media in zip(*ids_and_places, batch.media, strict=True):
+        if not media:
+            positions.append(torch.arange(len(example)).expand(3, 1, -1))
+            continue
+        # An answer may spell out the image token, so the processor's marks say where the images are. After a shared
+        # prefix, they may be those of an example of another length.
+        marks, grids = media["mm_token_type_ids"], media["image_grid_thw"]
+        marks = F.pad(marks, (0, len(example) - marks.shape[1]))
+        positions.append(model.get_rope_index(example[None], mm_token_type_ids=marks, image_grid_thw=grids)[0])
+        if (image_places := own_places[marks[0] == 1]).max() >= 0:
+            shown.append(media)
+            places.append(image_places)
     pixels, grids = (
-        torch.cat([media[name].to(ids.device) for media in batch.media if media])
-        for name in ("pixel_values", "image_grid_thw")
+        torch.cat([one[name].to(ids.device) for one in shown]) for name in ("pixel_values", "image_grid_thw")
     )
     features = torch.cat(model.get_image_features(pixels, grids, return_dict=True).pooler_output).to(embedded.dtype)
-    # An answer may spell out the image token, so the processor's marks say where the images are.
-    marks = [
-        media["mm_token_type_ids"][0] == 1 if media else torch.zeros(length, dtype=torch.bool)
-        for length, media in zip(batch.lengths, batch.media, strict=True)
-    ]
-    places = torch.cat(marks).nonzero()[:, 0].to(ids.device)
-    return embedded.index_copy(0, places, features), torch.cat(positions, dim=2).to(ids.device)
+    joined = torch.cat(places).to(ids.device)
+    embedded = embedded.index_copy(0, joined[joined >= 0], features[joined >= 0])
+    return embedded, torch.cat(positions, dim=2)[..., batch.tree.sources].to(ids.device)
 
 
 class _Norm(nn.Module):

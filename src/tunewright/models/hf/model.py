@@ -83,7 +83,7 @@ class TransformersModel(Model):
         self.source = checkpoint or self.random_weights(spec.train.seed, device, spec.model.init_std)
         self.causal = getattr(self._text, "use_bidirectional_attention", None) not in (True, "all")
         self._pads = not depends_on_longest(self._text.to_dict())
-        self._fused = is_fused(self._config.to_dict())
+        self._fused = self.shares_prefixes = is_fused(self._config.to_dict())
         self._build(torch.bfloat16, holds_mlps=True)
         self.quantizable = any(weight.quantizable for weight in self.weight_specs())
 
@@ -276,11 +276,14 @@ class TransformersModel(Model):
         recompute = "full" if self.recompute == "selective" and not self._fused else self.recompute
         if recompute == "full" and not self.net.is_activation_checkpointing:
             self.net.activation_checkpointing_enable()
-        spare_bytes = self.spare_bytes(len(batch.ids)) if self.spare_bytes else 0
-        sequences = SequenceBoundaries(batch.lengths, self.device)
-        context = ForwardContext(sequences, batch.tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
+        sequences, tokens = (
+            SequenceBoundaries(batch.tree.lengths, self.device, batch.tree.parents),
+            batch.computed_tokens,
+        )
+        spare_bytes = self.spare_bytes(tokens + batch.padding) if self.spare_bytes else 0
+        context = ForwardContext(sequences, tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
         self._current.dtype, self._current.context = self.dtype, context
-        with self._offloading_pass(len(batch.ids)):
+        with self._offloading_pass(tokens + batch.padding):
             if not self._fused:
                 return ModelOutput(self._run_padded(batch))
             hidden = fused.run_packed(self.net, batch, self._current, self._autocast)
