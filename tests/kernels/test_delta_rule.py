@@ -14,7 +14,7 @@ from tunewright.kernels.delta_rule import delta_rule_prefill, delta_rule_step, g
 from tunewright.kernels.sequences import SequenceBoundaries
 
 from support.delta_rule_cases import delta_rule_case
-from support.kernel_cases import assert_fast_equals_reference, forced, outputs_and_gradients
+from support.kernel_cases import TREE_LENGTHS, TREE_PARENTS, assert_fast_equals_reference, forced, outputs_and_gradients
 from support.oracle import assert_near
 
 LENGTHS = [5, 64, 1, 131, 63]
@@ -67,6 +67,11 @@ def interpreted_fla(monkeypatch):
 )
 def test_fast_equals_reference(lengths, sizes, dtype, tolerance):
     assert_fast_equals_reference(*delta_rule_case(lengths, *sizes, dtype), tolerance)
+
+
+@pytest.mark.usefixtures("interpreted_fla")
+def test_fast_equals_reference_on_a_prefix_tree():
+    assert_fast_equals_reference(*delta_rule_case(TREE_LENGTHS, 1, 2, 20, 12, parents=TREE_PARENTS), 1e-5)
 
 
 @pytest.mark.usefixtures("interpreted_fla")

@@ -40,6 +40,7 @@ cases, many_rows = Cases([3, 5], torch.bfloat16, "cpu"), Cases([64], torch.bfloa
 every = [
     cases.scan(128, 64, 8, 128, False),
     cases.scan(256, 64, 8, 256, True),
+    Cases([3, 5], torch.bfloat16, "cpu", parents=[-1, 0]).scan(128, 64, 8, 128, False),
     cases.decoding(128, 64, 8, 128),
     cases.relu_squared(5376),
     cases.gated_silu(14336),

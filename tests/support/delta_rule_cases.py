@@ -8,10 +8,11 @@ from tunewright.kernels.sequences import SequenceBoundaries
 
 
 def delta_rule_case(
-    lengths, key_heads, value_heads, key_width, value_width, dtype=torch.float32, device="cpu", rule=gated_delta_rule
-):
+    lengths, key_heads, value_heads, key_width, value_width, dtype=torch.float32, device="cpu", rule=gated_delta_rule,
+    parents=(),
+):  # fmt: skip
     """Return a function and its inputs. Some heads forget within a few tokens, and others remember many chunks."""
-    sequences, tokens = SequenceBoundaries(lengths, torch.device(device)), sum(lengths)
+    sequences, tokens = SequenceBoundaries(lengths, torch.device(device), parents), sum(lengths)
     shapes = {"q": (key_heads, key_width), "k": (key_heads, key_width), "v": (value_heads, value_width)}
 
     def function(q, k, v, log_decay, beta):  # q, k and v are slices of one tensor, as in the model

@@ -30,6 +30,9 @@ needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
 )
 
+# A prefix tree, whose forks fall inside chunks and within a convolution's reach of each other, and then padding
+TREE_LENGTHS, TREE_PARENTS = [70, 5, 64, 2, 131, 1, 9, 66, 1, 3], [-1, -1, -1, 0, 0, 2, 2, 3, 3, -1]
+
 
 def forced(*, fast):
     """Make every operation take its fast version, or its reference, whatever the device and dtype."""
@@ -39,8 +42,8 @@ def forced(*, fast):
 class Cases:
     """Each method returns a function and its inputs."""
 
-    def __init__(self, lengths, dtype, device):
-        self.sequences, self.tokens = SequenceBoundaries(lengths, torch.device(device)), sum(lengths)
+    def __init__(self, lengths, dtype, device, parents=()):
+        self.sequences, self.tokens = SequenceBoundaries(lengths, torch.device(device), parents), sum(lengths)
         self.dtype, self.device = dtype, device
 
     def random(self, *shape, exact=False):

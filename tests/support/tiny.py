@@ -214,10 +214,10 @@ def as_pairs(file, chosen=None):
     """Beside the file, so that its images are found."""
     rng, rows = random.Random(1), []
     for row in map(json.loads, file.read_text().splitlines()):
-        question, answer = row["messages"]
+        *prompt, answer = row["messages"]
         rejected = " ".join(rng.choices(WORDS, k=rng.randint(6, 12)))
         thought = "<think>\nnet</think>" if "<think>" in str(chosen or answer) else ""  # TRL gives a pair one prompt
-        rows.append({"prompt": [question], "chosen": chosen or [answer], "rejected": thought + rejected})
+        rows.append({"prompt": prompt, "chosen": chosen or [answer], "rejected": thought + rejected})
     return write_rows(file.with_name(f"pairs {chosen}.jsonl"), rows)
 
 
