@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tunewright.kernels.elementwise import relu_squared, rms_norm, rms_norm_with_residual
+from tunewright.kernels.experts import Routing
 from tunewright.kernels.matmul import dropout_matmul, grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.weights.matrix import DenseMatrix, Matrix, multiply_adapted
@@ -30,10 +31,16 @@ class Adapter(nn.Module):
         super().__init__()
         self.a, self.b, self.scale = nn.Parameter(a), nn.Parameter(b), scale
         self.dropout = 0.0  # of its input
+        self.mask: Tensor | None = None  # [T], in the model's dtype: 1 for the tokens that it applies to, and else 0
 
     @property
     def drops(self) -> bool:
         return self.dropout > 0 and self.training
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it treats all tokens alike, as `multiply_adapted` does."""
+        return not self.drops and self.mask is None
 
     @property
     def per_expert(self) -> bool:
@@ -46,12 +53,13 @@ class Adapter(nn.Module):
     def scaled_b(self, dtype: torch.dtype) -> Tensor:
         return (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        a, b = self.factors(x.dtype)
-        if ends is None:
-            return F.linear(dropout_matmul(x, a, self.dropout) if self.drops else F.linear(x, a), b)
-        x = F.dropout(x, self.dropout) if self.drops else x
-        return grouped_matmul(grouped_matmul(x, a.mT, ends), b.mT, ends)
+    def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+        (a, b), mask = self.factors(x.dtype), self.mask
+        if routing is None:
+            low = dropout_matmul(x, a, self.dropout) if self.drops else F.linear(x, a)
+            return F.linear(low if mask is None else low * mask[:, None], b)
+        low = grouped_matmul(F.dropout(x, self.dropout) if self.drops else x, a.mT, routing.ends)
+        return grouped_matmul(low if mask is None else low * mask[routing.tokens, None], b.mT, routing.ends)
 
 
 class Linear(nn.Module):
@@ -70,24 +78,24 @@ class Linear(nn.Module):
         self.quantizable = quantizable  # whether `model.weights` may quantize it
         self.adapter: Adapter | None = None
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         """Return x @ W.T, plus the adapter's update and the bias.
 
-        For a stack, x is sorted by expert, and `ends` says where each expert's tokens end. An adapter that the experts
-        share is left to the caller.
+        For a stack, x holds the routed tokens of `routing`. An adapter that the experts share is left to the caller.
         """
         if x.dim() != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        ends = routing.ends if routing else None
         if self.adapter is None or (ends is not None and not self.adapter.per_expert):
             if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
                 # In a frozen vision encoder, the matmul can add the bias itself.
                 return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
             y = self.weight.multiply(x, ends, transposed=self.transposed)
-        elif ends is None and self.weight.frozen and not self.adapter.drops:  # the usual case under LoRA
+        elif ends is None and self.weight.frozen and self.adapter.is_plain:  # the usual case under LoRA
             a, b = self.adapter.factors(x.dtype)
             (y,) = multiply_adapted(x, [self.weight], a, [b])
         else:
-            y = self.adapter(x, ends) + self.weight.multiply(x, ends)
+            y = self.adapter(x, routing) + self.weight.multiply(x, ends)
         return self.add_bias(y)
 
     def add_bias(self, y: Tensor) -> Tensor:
@@ -96,7 +104,7 @@ class Linear(nn.Module):
 
 def project(x: Tensor, *layers: Linear) -> list[Tensor]:
     """Apply several linear layers to one input, [T, in]. Under LoRA that is quicker than calling each."""
-    adapters = [adapter for layer in layers if (adapter := layer.adapter) and not adapter.drops]
+    adapters = [adapter for layer in layers if (adapter := layer.adapter) and adapter.is_plain]
     if len(adapters) < len(layers):
         return [layer(x) for layer in layers]
     a, bs = torch.cat([adapter.a for adapter in adapters]).to(x.dtype), [one.scaled_b(x.dtype) for one in adapters]

@@ -120,10 +120,10 @@ class Experts(nn.Module):
         that matmul again.
         """
         # A shared adapter's up term is added to each expert's hidden values, and its down term acts on their sum.
-        up_lora, hidden = shared_adapter(self.up_proj, x), self.up_proj(dispatch(x, routing), routing.ends)
+        up_lora, hidden = shared_adapter(self.up_proj, x), self.up_proj(dispatch(x, routing), routing)
         hidden, summed_hidden = activate(hidden, weights, up_lora, routing, activation)
         down_lora = shared_adapter(self.down_proj, summed_hidden)
-        return _plus(combine(self.down_proj(hidden, routing.ends), routing), down_lora)
+        return _plus(combine(self.down_proj(hidden, routing), routing), down_lora)
 
     def _in_chunks(
         self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation

@@ -110,7 +110,7 @@ def _with_post_norm(module: Any, x: Tensor, weights: Tensor, routing: Routing) -
     """A norm of each expert's output comes before the routing weights, so nothing can be summed until after it."""
 
     def project(stack: Linear, name: str, routed: Tensor) -> Tensor:
-        y = stack(routed, routing.ends)
+        y = stack(routed, routing)
         y = y if (shared := shared_adapter(stack, routed)) is None else y + shared
         return y + getattr(module, f"{name}_bias")[routing.experts].to(y.dtype) if module.has_bias else y
 
