@@ -10,6 +10,7 @@ import io
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -30,6 +31,7 @@ _ROUTE = "/chat/completions"
 _TIMEOUT_SECONDS = 1800  # a busy server queues requests
 _RETRIES = 3
 _RUN_AGAIN = "The answers so far are kept; run the command again."
+Asked = tuple[str, Question]  # a role, and a question for it
 
 
 def cache_key(*parts: object) -> str:
@@ -61,11 +63,14 @@ class LocalBackend:
     def identity(self, role: str) -> object:
         return self._engine.base_identity, self.weight_format
 
-    def answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
-        for limit in sorted({self.limits[question] for question in questions}, reverse=True):
-            group = [question for question in questions if self.limits[question] == limit]
-            prompts = [self._prompts[question] for question in group]
-            for index, answer in self._engine.answer(prompts, limit, tuned=role == "model"):
+    def answer(self, asked: Sequence[Asked]) -> Iterator[tuple[Asked, Answer]]:
+        groups = defaultdict(list)
+        for role, question in asked:
+            is_later = role == "model" and not self._engine.shares_weights  # its weights replace the base's
+            groups[is_later, self.limits[question]].append((role, question))
+        for (_, limit), group in sorted(groups.items(), key=lambda item: (item[0][0], -item[0][1])):
+            prompts, tuned = [self._prompts[question] for _, question in group], [role == "model" for role, _ in group]
+            for index, answer in self._engine.answer(prompts, limit, tuned=tuned):
                 yield group[index], answer
 
 
@@ -91,12 +96,12 @@ class ServerBackend:
     def identity(self, role: str) -> object:
         return self._client.url, self._names[role]
 
-    def answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+    def answer(self, asked: Sequence[Asked]) -> Iterator[tuple[Asked, Answer]]:
         pool, requests = ThreadPoolExecutor(self._engine.batch_size), {}
         try:
-            for question in questions:
+            for role, question in asked:
                 arguments = self._names[role], question.prompt, self._template_args(question), self.limits[question]
-                requests[pool.submit(self._client.complete, *arguments)] = question
+                requests[pool.submit(self._client.complete, *arguments)] = role, question
             for request in as_completed(requests):
                 yield requests[request], request.result()
         finally:

@@ -249,14 +249,11 @@ def _answer_all(
     backend: _Backend, keys: _Keys, cache: _Cache, on_progress: Callable[[int, int], None] | None
 ) -> dict[Question, dict[str, Answer]]:
     """Return each question's answer from each model, generating and caching those that the file lacks."""
-    missing = {role: {key: q for q, key in own.items() if key not in cache.answers} for role, own in keys.items()}
-    done, total = 0, sum(map(len, missing.values()))
-    for role in backend.roles:
-        for question, answer in backend.answer(role, list(missing[role].values())):
-            cache.add_answer(keys[role][question], answer)
-            done += 1
-            if on_progress:
-                on_progress(done, total)
+    missing = {key: (role, q) for role, own in keys.items() for q, key in own.items() if key not in cache.answers}
+    for done, ((role, question), answer) in enumerate(backend.answer(list(missing.values())), start=1):
+        cache.add_answer(keys[role][question], answer)
+        if on_progress:
+            on_progress(done, len(missing))
     return {question: {role: cache.answers[keys[role][question]] for role in keys} for question in keys["model"]}
 
 

@@ -1,4 +1,4 @@
-"""The chat worker's engine, which answers the requests for one model in one batch, and streams their text."""
+"""The chat worker's engine, which answers the requests for a model and its adapter in one batch, and streams them."""
 
 import json
 import logging
@@ -6,9 +6,8 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -18,7 +17,7 @@ from tunewright.data.encoder import MAX_TEXT, Encoder, Example
 from tunewright.data.files import ConfinedFolder
 from tunewright.data.packing import make_micro_batch
 from tunewright.data.supervision import Framing
-from tunewright.errors import DataError, RunError, SpecError, TunewrightError
+from tunewright.errors import DataError, ModelError, RunError, SpecError, TunewrightError
 from tunewright.inference.chat_messages import (
     Call,
     Failure,
@@ -31,14 +30,14 @@ from tunewright.inference.chat_messages import (
 )
 from tunewright.inference.engine import sample_rng
 from tunewright.inference.model_cache import InsufficientMemory, ModelCache, ModelVersion, version_of
-from tunewright.inference.sampling import AnswerReader, Transcript
-from tunewright.models import lora
+from tunewright.inference.sampling import AnswerText, Transcript
 from tunewright.models.generation import Completion, Request, Sampling
 from tunewright.training import hardware
 
 DEFAULT_MAX_TOKENS = 4096
 _log = logging.getLogger("tunewright")
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_BATCH_TOO_LARGE = Failure(code="no_room", message="This request's batch ran out of memory. Ask again.")
 
 
 class ContextTooLong(DataError):
@@ -53,35 +52,40 @@ class ChatEngine:
             torch.set_num_threads(max(1, torch.get_num_threads() // 4))
 
     def answer(self, waiting: deque[Call]) -> None:
-        """Answer the first call, and those for the same model that follow it or arrive meanwhile."""
-        files = waiting[0].request.files
-        with _reporting_failure(calls := [waiting.popleft()]), hardware.using(self._device, None):
-            version = version_of(files.weights)
-            accepted = [self._accept(calls[0], version)]
+        """Answer the first call, and those that follow it or arrive meanwhile, for as long as they can join it."""
+        if (first := waiting.popleft()).close_if_cancelled():
+            return
+        with _reporting_failure(calls := [first]), hardware.using(self._device, None):
+            version = version_of(first.request.files.weights)
+            accepted = [self._accept(first, version)]
             loaded = self._models.get(version)
+
+            def can_join(files: ModelFiles) -> bool:
+                is_alike = files.weights == version[0] and all(files.can_join(call.request.files) for call in calls)
+                return is_alike and _is_current(version)
 
             def poll() -> Request | None:
                 calls[:] = [call for call in calls if not call.ended]
-                while not accepted and waiting and waiting[0].request.files == files and _is_current(version):
-                    with _reporting_failure([call := waiting.popleft()]):
-                        accepted.append(self._accept(call, version))
-                        calls.append(call)
+                while not accepted and waiting and can_join(waiting[0].request.files):
+                    if not (call := waiting.popleft()).close_if_cancelled():
+                        with _reporting_failure([call]):
+                            accepted.append(self._accept(call, version))
+                            calls.append(call)
                 return accepted.pop().begin(hardware.describe(self._device)) if accepted else None
 
-            with lora.attached(loaded.model, *loaded.adapter(files.adapter)):
-                for _ in loaded.model.complete(self._models.scheduler(loaded, poll)):
-                    pass
+            for _ in loaded.model.complete(self._models.scheduler(loaded, poll)):
+                pass
 
     def _accept(self, call: Call, version: ModelVersion) -> "Reply":
-        """Check a request, and load its model if need be."""
-        if call.cancelled:
-            raise DataError("it broke off")
+        """Check a request, and load its model and adapter if need be."""
         question, sampling = call.request.input, call.request.input.sampling
         encoder = _encoder(version, call.request.files.template, json.dumps(question.template_args, sort_keys=True))
         prompt = _encode(encoder, question)
         in_context = _max_new_tokens(prompt, sampling, encoder.context or sys.maxsize, "the model's context is")
-        fitting = self._models.max_tokens(self._models.get(version))
+        fitting = self._models.max_tokens(loaded := self._models.get(version))
         in_memory = _max_new_tokens(prompt, sampling, fitting, "the free memory holds")
+        if adapter := call.request.files.adapter:
+            loaded.attach(adapter)
         return Reply(call, encoder, prompt, min(in_context, in_memory))
 
 
@@ -91,42 +95,44 @@ class Reply:
     def __init__(self, call: Call, encoder: Encoder, prompt: Example, max_tokens: int) -> None:
         question, asked = call.request.input, call.request.input.sampling
         self._call, self._encoder, self._asked = call, encoder, asked
-        is_chat, choices = question.prompt is None, range(asked.n)
-        self._texts = [Transcript(encoder.decode, asked.stop, [] if is_chat else prompt.ids.tolist()) for _ in choices]
-        self._readers = [AnswerReader(encoder.framing if is_chat else Framing()) for _ in choices]
-        self._reasons: dict[int, Literal["stop", "length"]] = {}
-        self._prompt_tokens, self._completion_tokens = len(prompt), 0
-        self._word = encoder.tokenizer.encode("a", add_special_tokens=False)
+        before, framing = ([], encoder.framing) if question.prompt is None else (prompt.ids.tolist(), Framing())
+        self._texts = [AnswerText(Transcript(encoder.decode, asked.stop, before), framing) for _ in range(asked.n)]
+        self._unfinished, self._prompt_tokens, self._completion_tokens = asked.n, len(prompt), 0
         self._prompt, self._max_tokens = make_micro_batch([prompt], encoder.media), max_tokens
-        self._rngs = [sample_rng(asked.seed, prompt, choice) for choice in choices]
+        self._rngs = [sample_rng(asked.seed, prompt, choice) for choice in range(asked.n)]
 
     def begin(self, device: str) -> Request:
         """Tell the server that the request is accepted, and return it in the form that a model takes."""
-        asked, stop_ids = self._asked, self._encoder.stop_ids
+        call, asked, stop_ids = self._call, self._asked, self._encoder.stop_ids
         sampling = Sampling(asked.temperature, asked.top_p, asked.top_k, asked.logprobs or 0)
         completions = [
-            Completion(self._max_tokens, stop_ids, sampling, rng, partial(self._on_token, choice))
+            Completion(self._max_tokens, stop_ids, sampling, rng, partial(self._on_token, choice), self._on_error)
             for choice, rng in enumerate(self._rngs)
         ]
-        self._call.send(TextDelta(text="", device=device))
-        return Request(self._prompt, completions, self._call.close_if_cancelled)
+        call.send(TextDelta(text="", device=device))
+        return Request(self._prompt, completions, call.request.files.adapter is not None, call.close_if_cancelled)
 
     def _on_token(self, choice: int, completion: Completion) -> None:
-        text, reader, send = self._texts[choice], self._readers[choice], self._call.send
-        self._completion_tokens += 1
-        if not completion.has_stop_token:
-            logprob = None if self._asked.logprobs is None else self._logprob_of(completion)
-            send(TextDelta(text=reader.add(text.add(completion.tokens[-1])), choice=choice, logprob=logprob))
-        completion.done |= text.stopped or self._call.cancelled
-        if not completion.done:
+        call = self._call
+        if call.close_if_cancelled() or call.ended:
+            completion.done = True
             return
-        send(TextDelta(text=reader.add(text.finish()) + reader.finish(), choice=choice))
-        self._reasons[choice] = "stop" if text.stopped or completion.has_stop_token else "length"
-        if len(self._reasons) == self._asked.n:
-            reasons = [reason for _, reason in sorted(self._reasons.items())]
-            send(
-                Finished(reasons=reasons, prompt_tokens=self._prompt_tokens, completion_tokens=self._completion_tokens)
-            )
+        has_logprob = self._asked.logprobs is not None and not completion.has_stop_token
+        logprob = self._logprob_of(completion) if has_logprob else None
+        call.send(TextDelta(text=self._texts[choice].read(completion), choice=choice, logprob=logprob))
+        self._completion_tokens += 1
+        self._unfinished -= completion.done
+        if not self._unfinished:
+            reasons = ["stop" if text.finished else "length" for text in self._texts]
+            counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
+            call.send(Finished(reasons=reasons, **counts))
+
+    def _on_error(self, error: ModelError) -> None:
+        self._call.send(_failure_of(error, self._call.request.files))
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self._encoder.tokenizer.encode("a", add_special_tokens=False)
 
     def _logprob_of(self, completion: Completion) -> TokenLogprob:
         def spelled(token: int, logprob: float) -> TokenLogprob:
@@ -141,22 +147,18 @@ class Reply:
 
 @contextmanager
 def _reporting_failure(calls: list[Call]) -> Iterator[None]:
-    """End those calls that are still open with any error in the block. They are all for one model."""
-    files = calls[0].request.files
+    """End those calls that are still open with any error in the block."""
+    name = calls[0].request.files.name
     try:
         with hardware.explaining_out_of_memory(lambda: "Shorten the prompt, or lower max_tokens."):
             yield
-        return
-    except TunewrightError as error:
-        failure = _failure_of(error, files)
-        if isinstance(error, RunError) and sum(not call.ended for call in calls) > 1:  # no one request is at fault
-            failure = Failure(code="no_room", message="This request's batch ran out of memory. Ask again.")
     except Exception as error:  # a user's files may make transformers raise anything
-        _log.exception(f"{files.name} failed to answer.")
-        cause = f"{files.name} failed with {type(error).__name__}. The server's log has the cause."
-        failure = Failure(code="failure", message=cause)
-    for call in calls:
-        call.send(failure)
+        if not isinstance(error, TunewrightError):
+            _log.exception(f"{name} failed to answer.")
+        still_open = [call for call in calls if not call.ended]
+        is_shared = isinstance(error, RunError) and len(still_open) > 1  # no one request is at fault
+        for call in still_open:
+            call.send(_BATCH_TOO_LARGE if is_shared else _failure_of(error, call.request.files))
 
 
 def _is_current(version: ModelVersion) -> bool:
@@ -197,8 +199,11 @@ def _max_new_tokens(prompt: Example, sampling: SamplingParams, limit: int, cause
     return sampling.max_tokens or min(limit - len(prompt), DEFAULT_MAX_TOKENS)
 
 
-def _failure_of(error: TunewrightError, files: ModelFiles) -> Failure:
+def _failure_of(error: Exception, files: ModelFiles) -> Failure:
     """Describe an error in the request's terms, without our settings and folders."""
+    if not isinstance(error, TunewrightError):
+        cause = f"{files.name} failed with {type(error).__name__}. The server's log has the cause."
+        return Failure(code="failure", message=cause)
     cause = str(error).removeprefix("lora.init: ").removeprefix("data.template: ").rstrip(".")
     for folder in filter(None, (files.adapter, files.weights)):
         cause = cause.replace(str(folder), files.name)

@@ -14,6 +14,10 @@ class ModelFiles(BaseModel):
     adapter: Path | None = None
     template: Path | None = None  # in place of the one beside the weights
 
+    def can_join(self, other: "ModelFiles") -> bool:
+        """Whether one batch can answer for both. It holds one model's weights, and at most one adapter."""
+        return self.weights == other.weights and len({self.adapter, other.adapter} - {None}) <= 1
+
 
 class SamplingParams(BaseModel):
     max_tokens: int | None = None

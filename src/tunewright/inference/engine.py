@@ -4,10 +4,10 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -21,14 +21,14 @@ from tunewright.data.conversation import Conversation
 from tunewright.data.dataset import arguments_for
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.files import threaded_map
-from tunewright.data.packing import make_micro_batch
+from tunewright.data.packing import MicroBatch, make_micro_batch
 from tunewright.data.schemas import ParsedRow, parse_row
 from tunewright.data.supervision import AnswerStyle, styles_of
 from tunewright.errors import DataError, RunError, SpecError
-from tunewright.inference.sampling import AnswerReader, Transcript
+from tunewright.inference.sampling import AnswerText, Transcript
 from tunewright.inference.trained import TrainedRun, is_merged, read_row_settings
 from tunewright.models.base import Model
-from tunewright.models.generation import Completion, Request, Sampling, Scheduler
+from tunewright.models.generation import Completion, Request, Sampling, Scheduler, cache_length
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
@@ -42,7 +42,8 @@ RunOrModel = Run | Spec | str | Path  # a run, a model's folder or hub id, or a 
 
 _DEFAULT_BATCH_SIZE = 16  # on a CPU or a server
 _MOST_ROWS = 512  # in a batch on a GPU, which by default takes as many as fit
-_WORKABLE_ROWS = 32  # with fewer in a batch, a large model answers over three times slower than it could
+_WORKABLE_ROWS = 64  # with fewer in a batch, a large model answers several times slower than it could
+_IMAGE_THREADS = 4
 _log = logging.getLogger("tunewright")
 
 
@@ -124,14 +125,17 @@ def generate(
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     decoding = Decoding(Sampling(temperature, top_p, top_k), n, seed, stops)
     engine = Engine(model, step, max_new_tokens, batch_size, base)
-    columns = Columns.of(engine.spec.data)
-    prompts = []
-    for number, row in enumerate(rows, start=1):
+    columns, _ = Columns.of(engine.spec.data), engine.encoder  # which is opened before the threads need it
+
+    def encode(numbered: tuple[int, Mapping[str, Any]]) -> Example:
+        number, row = numbered
         try:
             parsed = parse_row(dict(row) if isinstance(row, Mapping) else row, Path.cwd(), columns)
-            prompts.append(engine.encode(prompt_of(parsed), style_of(parsed)))
+            return engine.encode(prompt_of(parsed), style_of(parsed))
         except DataError as error:
             raise DataError(f"Row {number}: {error}.") from None
+
+    prompts = list(threaded_map(encode, enumerate(rows, start=1)))
     answers = dict(engine.answer(prompts, max_new_tokens, tuned=True, decoding=decoding))
     return [answers[index] for index in range(n * len(prompts))]
 
@@ -139,8 +143,8 @@ def generate(
 class Engine:
     """Runs a run's checkpoint or a model, which is loaded when it is first needed.
 
-    One load serves both a base and its adapters, provided that the base is asked first. A run takes the most exact
-    format that fits here, whatever it was trained in. A spec or an opened checkpoint keeps its `model.weights`.
+    One load serves both a base and its adapters. A run takes the most exact format that fits here, whatever it was
+    trained in. A spec or an opened checkpoint keeps its `model.weights`.
     """
 
     def __init__(
@@ -215,6 +219,11 @@ class Engine:
         """Whether the base model's files hold quantized weights."""
         return Checkpoint(self._opened[0]).quantized if self.spec.model.init == "checkpoint" else False
 
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the tuned model is the base with adapters, so that one batch can answer for both."""
+        return not (self.trained and self.trained.weights)
+
     def template_args(self, style: AnswerStyle | None) -> dict[str, Any]:
         """Return the chat template arguments that ask for this style, if the model was trained on several."""
         return arguments_for(style, self.styles, self.encoder) if len(self.styles) > 1 else {}
@@ -276,28 +285,45 @@ class Engine:
             yield self._opened[1], self._plan
 
     def answer(
-        self, prompts: Sequence[Example], max_new_tokens: int, *, tuned: bool, decoding: Decoding | None = None
-    ) -> Iterator[tuple[int, Answer]]:
-        """Yield the tuned model's answers, or the base's, as they end. They are numbered prompt by prompt."""
+        self, prompts: Sequence[Example], max_new_tokens: int, *,
+        tuned: bool | Sequence[bool], decoding: Decoding | None = None,
+    ) -> Iterator[tuple[int, Answer]]:  # fmt: skip
+        """Yield the tuned model's answers, or the base's, as they end. They are numbered prompt by prompt.
+
+        If the two share their weights, `tuned` may differ from prompt to prompt.
+        """
         if not prompts:
             return
         longest, decoding = max(map(len, prompts)) + max_new_tokens, decoding or Decoding()
+        tuned = [tuned] * len(prompts) if isinstance(tuned, bool) else tuned
+        assert self.shares_weights or len(set(tuned)) == 1
         if not self._request:
             self.choose_format(longest, decoding.n * len(prompts))
-        with self.loaded(longest, tuned=tuned) as (model, plan):
-            prefill_tokens = tokens_at_once(plan, longest)
-            fitting = plan.spare_bytes(prefill_tokens) // model.cache_bytes(self._dtype, longest)
-            slots = min(max(fitting, 1), _MOST_ROWS) if self._fills_memory else self.batch_size
-            requests, running = self._requests(prompts, max_new_tokens, decoding, slots), dict[int, Completion]()
+        with self.loaded(longest, tuned=self.shares_weights or tuned[0]) as (model, plan):
+            running: dict[int, tuple[Completion, AnswerText]] = {}
+            # The base's prompts come first, and the longest of each, so that few steps pay for a mask or for padding.
+            order = sorted(range(len(prompts)), key=lambda index: (tuned[index], -len(prompts[index])))
 
-            def poll() -> Request | None:
-                index, request = next(requests, (0, None))
-                running.update(enumerate(request.completions if request else (), start=decoding.n * index))
-                return request
+            def requests() -> Iterator[Request]:
+                drawn, ahead = Counter[object](), -(-scheduler.slots(longest) // _IMAGE_THREADS)  # by a batch in all
+                batches = threaded_map(lambda index: self._with_images(prompts[index]), order, _IMAGE_THREADS, ahead)
+                for index, batch in zip(order, batches, strict=True):
+                    prompt = prompts[index]
+                    key = prompt.ids.tobytes(), prompt.image_digest, tuned[index]  # a repeated row gets further samples
+                    own = [self._begin(prompt, max_new_tokens, decoding, drawn[key] + n) for n in range(decoding.n)]
+                    drawn[key] += decoding.n
+                    running.update(enumerate(own, start=decoding.n * index))
+                    yield Request(batch, [completion for completion, _ in own], tuned[index])
 
-            for _ in model.eval().complete(Scheduler(poll, lambda _: slots, prefill_tokens)):
-                for number in [number for number, one in running.items() if one.done]:
-                    yield number, self._as_answer(running.pop(number), decoding.stop)
+            poll = partial(next, requests(), None)
+            scheduler = fitting_scheduler(model, poll, _MOST_ROWS, plan.spare_bytes(0), plan.token_bytes)
+            if not self._fills_memory:
+                scheduler.slots = lambda _: self.batch_size
+            for _ in model.eval().complete(scheduler):
+                for number in [number for number, (one, _) in running.items() if one.done]:
+                    completion, text = running.pop(number)
+                    text.read(completion)
+                    yield number, Answer(text.text, text.finished, tuple(completion.tokens), tuple(completion.logprobs))
 
     def predict(self, sample: Sample) -> Predictions:
         """Return the tuned model's predictions on some rows."""
@@ -312,29 +338,14 @@ class Engine:
                 raise RunError(f"A row of {trained.longest:,} tokens does not fit beside the model.")
             return Fidelity.measure(model, trained, tokens_at_once(plan, trained.longest), rows)
 
-    def _requests(
-        self, prompts: Sequence[Example], max_new_tokens: int, decoding: Decoding, slots: int
-    ) -> Iterator[tuple[int, Request]]:
-        """Yield each prompt's index and request, the longest first. A thread reads the next batch's images."""
-        encoder, drawn = self.encoder, Counter[object]()
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        inputs = threaded_map(lambda index: make_micro_batch([prompts[index]], encoder.media), order, 1, slots)
-        for index, batch in zip(order, inputs, strict=True):
-            prompt, completions = prompts[index], []
-            key = prompt.ids.tobytes(), prompt.image_digest  # a row that is repeated gets further samples
-            for number in range(drawn[key], drawn[key] + decoding.n):
-                on_token = partial(_end_at_stop, Transcript(encoder.decode, decoding.stop)) if decoding.stop else None
-                rng = sample_rng(decoding.seed, prompt, number)
-                completions.append(Completion(max_new_tokens, encoder.stop_ids, decoding.sampling, rng, on_token))
-            drawn[key] += decoding.n
-            yield index, Request(batch, completions)
+    def _with_images(self, prompt: Example) -> MicroBatch:
+        return make_micro_batch([prompt], self.encoder.media)
 
-    def _as_answer(self, completion: Completion, stops: Sequence[str]) -> Answer:
-        tokens, reader = completion.tokens, AnswerReader(self.encoder.framing)
-        text = self.encoder.decode(tokens[:-1] if completion.has_stop_token else tokens)
-        end = min((text.index(stop) for stop in stops if stop in text), default=None)
-        finished = completion.has_stop_token or end is not None
-        return Answer(reader.add(text[:end]) + reader.finish(), finished, tuple(tokens), tuple(completion.logprobs))
+    def _begin(self, prompt: Example, limit: int, decoding: Decoding, sample: int) -> tuple[Completion, AnswerText]:
+        """Without stop strings, an answer's text is read only once it has ended."""
+        encoder, rng = self.encoder, sample_rng(decoding.seed, prompt, sample)
+        text = AnswerText(Transcript(encoder.decode, decoding.stop), encoder.framing)
+        return Completion(limit, encoder.stop_ids, decoding.sampling, rng, text.read if decoding.stop else None), text
 
     @cached_property
     def _opened(self) -> tuple[Path, Model]:
@@ -370,11 +381,6 @@ def sample_rng(seed: int | None, prompt: Example, number: int) -> random.Random:
     )
 
 
-def _end_at_stop(text: Transcript, completion: Completion) -> None:
-    text.add(completion.tokens[-1])
-    completion.done |= text.stopped
-
-
 def load_to_answer(model: Model, spec: Spec, device: torch.device, dtype: torch.dtype, free: int, longest: int) -> Plan:
     """Load the model as exactly as `free` bytes allow, with room for a sequence of `longest` tokens."""
     hardware.check_toolchain(device, dtype)
@@ -395,8 +401,27 @@ def _plan_to_answer(
 
 
 def tokens_at_once(plan: Plan, longest: int) -> int:
-    """Return how many tokens a forward pass takes, which leaves most of the memory for the KV cache."""
+    """Return how many tokens a forward pass takes, which leaves most of the memory for logits or a KV cache."""
     return max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
+
+
+def fitting_scheduler(
+    model: Model, poll: Callable[[], Request | None], most_slots: int, spare: int, token_bytes: int
+) -> Scheduler:
+    """Return a scheduler that keeps the KV cache and a prefill within `spare` bytes.
+
+    `token_bytes` is a plan's. That counts each layer's input, which only training keeps.
+    """
+    kept = model.layer_count * next(model.embeddings.parameters()).shape[-1] * model.dtype.itemsize
+    token_bytes = max(token_bytes - kept, 1)
+    prefill_tokens = max(1, min(spare // 4 // token_bytes, AMPLE_MICRO_BATCH_TOKENS))
+
+    @cache
+    def slots(length: int) -> int:
+        room = spare - token_bytes * max(prefill_tokens, length)
+        return min(max(room // model.cache_bytes(model.dtype, length), 1), most_slots)
+
+    return Scheduler(poll, lambda length: slots(cache_length(length)), prefill_tokens)
 
 
 def prompt_of(row: ParsedRow) -> Conversation:

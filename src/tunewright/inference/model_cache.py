@@ -1,22 +1,21 @@
 """The chat worker's loaded models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from tunewright.config.spec import Spec
 from tunewright.errors import RunError, SpecError
-from tunewright.inference.engine import load_to_answer
+from tunewright.inference.engine import fitting_scheduler, load_to_answer
 from tunewright.inference.trained import is_merged
+from tunewright.models import lora
 from tunewright.models.base import Model
 from tunewright.models.generation import Request, Scheduler
-from tunewright.models.lora import Factors
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
-from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS
+from tunewright.plan.search import CPU_MICRO_BATCH_TOKENS
 from tunewright.training import hardware
 from tunewright.training.warm_start import read_adapter
 
@@ -41,12 +40,16 @@ class LoadedModel:
     model: Model
     weight_bytes: int
     token_bytes: int
-    _adapters: dict[Path, tuple[Factors, float]] = field(default_factory=dict)  # the latest only
+    _adapter: Path | None = None  # the folder of the one that is attached
 
-    def adapter(self, folder: Path | None) -> tuple[Factors, float]:
-        if folder and folder not in self._adapters:
-            self._adapters = {folder: read_adapter(folder, self.model.lora_targets())}
-        return self._adapters[folder] if folder else ({}, 1.0)
+    def attach(self, folder: Path) -> None:
+        """Attach an adapter in place of any other. It stays, since a request for the base can do without it."""
+        if folder != self._adapter:
+            factors, scale = read_adapter(folder, self.model.lora_targets())
+            self._adapter = None
+            lora.detach(self.model)
+            lora.attach(self.model, factors, scale)
+            self._adapter = folder
 
 
 class ModelCache:
@@ -69,15 +72,7 @@ class ModelCache:
         return self._spare_bytes // loaded.token_bytes
 
     def scheduler(self, loaded: LoadedModel, poll: Callable[[], Request | None]) -> Scheduler:
-        """Return a scheduler that keeps the KV cache and the reading of prompts within the remaining memory."""
-        prefill_tokens = max(1, min(self.max_tokens(loaded) // 4, AMPLE_MICRO_BATCH_TOKENS))
-
-        @lru_cache
-        def slots(length: int) -> int:
-            room = self._spare_bytes - loaded.token_bytes * max(prefill_tokens, length)
-            return min(max(room // loaded.model.cache_bytes(self._dtype, length), 1), _MOST_SEQUENCES)
-
-        return Scheduler(poll, slots, prefill_tokens)
+        return fitting_scheduler(loaded.model, poll, _MOST_SEQUENCES, self._spare_bytes, loaded.token_bytes)
 
     def _load(self, folder: Path) -> LoadedModel:
         model = open_model(folder, self._spec, self._device)

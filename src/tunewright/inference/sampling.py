@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.supervision import Framing
+from tunewright.models.generation import Completion
 
 _PARTIAL_CHARACTER = "\ufffd"  # what the first bytes of a character decode to
 
@@ -22,9 +23,9 @@ class Transcript:
         self._held = ""
         self.stopped = False
 
-    def add(self, token: int) -> str:
-        """Add a token, and return the text that can now be shown."""
-        self._unread.append(token)
+    def add(self, *tokens: int) -> str:
+        """Add tokens, and return the text that can now be shown."""
+        self._unread += tokens
         text = self._pending()
         if text and not text.endswith(_PARTIAL_CHARACTER):
             self._read, self._unread = self._unread, []
@@ -80,6 +81,27 @@ class AnswerReader:
 
     def finish(self) -> str:
         return self._held.removesuffix(self._framing.after_answer)
+
+
+class AnswerText:
+    """A completion's text as it is shown, which is without markup and ends before any stop string."""
+
+    def __init__(self, transcript: Transcript, framing: Framing) -> None:
+        self._transcript, self._reader, self._tokens_read = transcript, AnswerReader(framing), 0
+        self.text = ""
+        self.finished = False  # by a stop token or a stop string, and not by the limit
+
+    def read(self, completion: Completion) -> str:
+        """Read any new tokens, and return the text that they add. A stop string ends the completion."""
+        if len(completion.tokens) == self._tokens_read:
+            return ""
+        transcript, reader, has_stop_token = self._transcript, self._reader, completion.has_stop_token
+        piece = reader.add(transcript.add(*completion.tokens[self._tokens_read : -1 if has_stop_token else None]))
+        completion.done |= transcript.stopped
+        piece += reader.add(transcript.finish()) + reader.finish() if completion.done else ""
+        self._tokens_read, self.finished = len(completion.tokens), has_stop_token or transcript.stopped
+        self.text += piece
+        return piece
 
 
 def _partial_match(text: str, markers: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """What every family's generation shares: requests, their admission to a batch, and the choice of each next token."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,13 @@ from torch import Tensor
 
 from tunewright.data.packing import MicroBatch
 from tunewright.errors import ModelError
+from tunewright.kernels.backend import send
 
 _ROWS_AT_ONCE = 32  # since sampling makes several float64 copies of their logits
-_LEAST_FREE = 1 / 8  # of a batch's slots. A prefill reads every expert, however few prompts it has.
+# A prefill reads every expert however few prompts it has, and so takes as long as several decoding steps. In a large
+# batch some answer ends at every step. New prompts therefore wait for this share of the slots, or for so many steps.
+_LEAST_FREE, _MOST_STEPS = 1 / 8, 32
+_LENGTH_BLOCK = 256  # tokens
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,11 @@ class Sampling:
     top_p: float = 1
     top_k: int = 0  # 0 keeps every token
     top_logprobs: int = 0  # how many of the likeliest tokens to report beside the chosen one
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the likeliest token is all that it needs."""
+        return not (self.temperature or self.top_logprobs)
 
 
 @dataclass(eq=False)
@@ -35,7 +45,8 @@ class Completion:
     stop_ids: Collection[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
     rng: random.Random = field(default_factory=random.Random)
-    on_token: Callable[["Completion"], None] | None = None  # it may set `done`
+    on_token: Callable[["Completion"], object] | None = None  # it may set `done`
+    on_error: Callable[[ModelError], None] | None = None  # without it, an error stops the whole batch
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one ended it
     logprobs: list[float] = field(default_factory=list)
     likeliest: list[tuple[int, float]] = field(default_factory=list)  # in the latest token's place
@@ -46,6 +57,13 @@ class Completion:
         return self.tokens[-1] in self.stop_ids
 
     def add(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            error = ModelError("The model's logits are not finite numbers, so its weights are damaged.")
+            if not self.on_error:
+                raise error
+            self.done = True
+            self.on_error(error)
+            return
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.done = self.has_stop_token or len(self.tokens) >= self.max_tokens
@@ -59,6 +77,7 @@ class Request:
 
     prompt: MicroBatch
     completions: Sequence[Completion]
+    tuned: bool = True  # if not, the base model answers, without any adapters that are attached
     withdraw: Callable[[], bool] = lambda: False  # is asked while it waits for slots, and says whether to drop it
 
     @property
@@ -75,11 +94,13 @@ class Scheduler:
         self.slots, self.prefill_tokens = slots, prefill_tokens
         self._poll = poll
         self._next: Request | None = None
+        self._steps = 0  # since the last admission
 
     def admit(self, running: int = 0, length: int = 0) -> list[Request]:
         """Return the requests that fit beside so many running sequences, which may reach `length` tokens."""
         admitted: list[Request] = []
-        if running and running + int(_LEAST_FREE * self.slots(length)) > self.slots(length):
+        self._steps += 1
+        if running and self._steps < _MOST_STEPS and (slots := self.slots(length)) - running < int(_LEAST_FREE * slots):
             return admitted
         while request := self._next or self._poll():
             if request.withdraw():
@@ -93,47 +114,65 @@ class Scheduler:
             now, later = request.completions[: max(free, 1)], request.completions[max(free, 1) :]
             self._next = replace(request, completions=later) if later else None
             admitted.append(replace(request, completions=now))
-            running += len(now)
+            running, self._steps = running + len(now), 0
         return admitted
+
+
+def by_tuning(requests: Sequence[Request]) -> list[list[Request]]:
+    """Separate the base model's requests from the tuned one's."""
+    return [alike for tuned in (False, True) if (alike := [one for one in requests if one.tuned == tuned])]
+
+
+def cache_length(length: int) -> int:
+    """Round a length up, so that the KV cache need not be resized for every prompt that is a little longer."""
+    return -(-length // _LENGTH_BLOCK) * _LENGTH_BLOCK
+
+
+def likeliest_tokens(logits: Tensor) -> Tensor:
+    """Return each row's likeliest token and its log-probability, [rows, 2], without waiting for the GPU."""
+    parts = logits.split(_ROWS_AT_ONCE)
+    return torch.cat([_with_logprobs(some.argmax(1), some.log_softmax(1, torch.float32)) for some in parts])
 
 
 def choose_tokens(completions: Sequence[Completion], logits: Tensor) -> None:
     """Add a token to each completion, from its row of the logits."""
     starts = range(0, len(completions), _ROWS_AT_ONCE)
     chosen = [_choose(completions[at : at + _ROWS_AT_ONCE], logits[at : at + _ROWS_AT_ONCE]) for at in starts]
-    tokens, logprobs = (torch.cat(parts) for parts in zip(*chosen, strict=True))
-    if not logprobs.isfinite().all():
-        raise ModelError("The model's logits for the next token are not finite numbers, so its weights are damaged.")
-    for completion, token, logprob in zip(completions, tokens.tolist(), logprobs.tolist(), strict=True):
-        completion.add(token, logprob)
+    for completion, (token, logprob) in zip(completions, torch.cat(chosen).tolist(), strict=True):
+        completion.add(int(token), logprob)
 
 
-def _choose(completions: Sequence[Completion], logits: Tensor) -> tuple[Tensor, Tensor]:
+def _with_logprobs(tokens: Tensor, logprobs: Tensor) -> Tensor:
+    """One tensor takes one copy to the host. Float32 holds a token's id exactly."""
+    return torch.cat([tokens[:, None], logprobs.gather(1, tokens[:, None])], dim=1)
+
+
+def _choose(completions: Sequence[Completion], logits: Tensor) -> Tensor:
     tokens, logprobs = logits.argmax(1), logits.log_softmax(1, torch.float32)
     if sampled := [row for row, one in enumerate(completions) if one.sampling.temperature]:
-        tokens[sampled] = _sample([completions[row] for row in sampled], logits[sampled])
+        rows = send(torch.tensor(sampled), logits.device)
+        tokens[rows] = _sample([completions[row] for row in sampled], logits[rows])
     if count := max(one.sampling.top_logprobs for one in completions):
         values, indices = (part.tolist() for part in logprobs.topk(min(count, logits.shape[1])))
         for row, one in enumerate(completions):
             one.likeliest = list(zip(indices[row], values[row], strict=True))[: one.sampling.top_logprobs]
-    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+    return _with_logprobs(tokens, logprobs)
 
 
 def _sample(completions: Sequence[Completion], logits: Tensor) -> Tensor:
     """Invert each row's distribution at one number from the host, so that a seed means the same on any device."""
     vocabulary, samplings = logits.shape[1], [one.sampling for one in completions]
-
-    def column(values: Sequence[float]) -> Tensor:
-        return logits.new_tensor(values, dtype=torch.float64)[:, None]
-
-    weights = ((logits.double() - logits.amax(1, keepdim=True)) / column([one.temperature for one in samplings])).exp_()
+    settings = [(one.temperature, one.top_k or vocabulary, one.top_p) for one in samplings]
+    numbers = [(*own, one.rng.random()) for own, one in zip(settings, completions, strict=True)]
+    temperature, top_k, top_p, drawn = send(torch.tensor(numbers, dtype=torch.float64), logits.device).split(1, dim=1)
+    weights = ((logits.double() - logits.amax(1, keepdim=True)) / temperature).exp_()
     if any(one.top_k or one.top_p < 1 for one in samplings):
         order = logits.argsort(dim=1, descending=True, stable=True)
         ranks, ordered = torch.arange(vocabulary, device=logits.device), weights.gather(1, order)
-        ordered *= ranks < column([one.top_k or vocabulary for one in samplings])
+        ordered *= ranks < top_k
         totals = ordered.cumsum(1)  # keep the fewest tokens whose probabilities add up to top-p
-        ordered *= ranks <= torch.searchsorted(totals, column([one.top_p for one in samplings]) * totals[:, -1:])
+        ordered *= ranks <= torch.searchsorted(totals, top_p * totals[:, -1:])
         weights.scatter_(1, order, ordered)
     totals = weights.cumsum(1)
-    points = column([one.rng.random() for one in completions]) * totals[:, -1:]
-    return torch.searchsorted(totals, points, right=True)[:, 0].clamp_(max=vocabulary - 1)  # a NaN finds no token
+    tokens = torch.searchsorted(totals, drawn * totals[:, -1:], right=True)[:, 0]
+    return tokens.clamp_(max=vocabulary - 1)  # a NaN finds no token

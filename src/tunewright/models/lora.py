@@ -99,16 +99,31 @@ def attach(model: Model, factors: Factors, scale: float) -> Adapters:
     return adapters
 
 
+def detach(model: Model) -> None:
+    """Remove the adapters, after which the model is the base again."""
+    for layer in adapters_of(model.modules()):
+        layer.register_module("adapter", None)
+
+
+def adapters_of(layers: Iterable[nn.Module]) -> dict[nn.Module, Adapter]:
+    """Return the adapter of each layer that has one."""
+    return {layer: adapter for layer in layers if isinstance(adapter := getattr(layer, "adapter", None), Adapter)}
+
+
 @contextmanager
-def attached(model: Model, factors: Factors, scale: float) -> Iterator[None]:
-    """Attach adapters for the length of the block, after which the model is the base again."""
+def applied(layers: Iterable[nn.Module], where: bool | Tensor) -> Iterator[None]:
+    """For the length of the block, apply the layers' adapters to every token, to none, or to those in a mask."""
+    adapters = {} if where is True else adapters_of(layers)
     try:
-        attach(model, factors, scale)
+        for layer, adapter in adapters.items():
+            if isinstance(where, Tensor):
+                adapter.mask = where
+            else:
+                layer.register_module("adapter", None)
         yield
     finally:
-        for layer in model.lora_targets().values():
-            if getattr(layer, "adapter", None):
-                layer.register_module("adapter", None)
+        for layer, adapter in adapters.items():
+            layer.adapter, adapter.mask = adapter, None
 
 
 def _add_adapter_output(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

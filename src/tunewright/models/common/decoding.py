@@ -1,21 +1,39 @@
 """Continuous batching for the families that run packed. A sequence that ends gives its slot to the next prompt."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunewright.data.packing import MicroBatch, join, pack_by_length
+from tunewright.kernels.backend import is_fast, send
+from tunewright.kernels.matmul import has_fast_matmul
+from tunewright.models import lora
 from tunewright.models.common.context import KvCache
-from tunewright.models.generation import Completion, Request, Scheduler, choose_tokens
+from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.generation import (
+    Completion,
+    Request,
+    Scheduler,
+    by_tuning,
+    cache_length,
+    choose_tokens,
+    likeliest_tokens,
+)
+
+_STEPS_BEFORE_SHRINKING = 16  # which take about as long as capturing a CUDA graph
+_Step = tuple[Tensor, Tensor]  # each slot's logits, and `likeliest_tokens` of them
 
 
 class Decoder(Protocol):
     device: torch.device
+    dtype: torch.dtype
+
+    def modules(self) -> Iterator[nn.Module]: ...
 
     def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
         """Fill the cache, and return the logits after each prompt."""
@@ -27,25 +45,39 @@ class Decoder(Protocol):
         """Whether `decode` may be captured in a CUDA graph."""
 
 
+def never_wait(modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether some layers run on a GPU without waiting for it, as the reference matmul of a stack of experts does."""
+    layers = [layer for layer in modules if isinstance(layer, Linear)]
+    stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
+    stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
+    return device.type == "cuda" and is_fast(torch.empty(0, device=device), dtype) and all(map(has_fast_matmul, stacks))
+
+
 @dataclass(frozen=True)
 class _Sequence:
     completion: Completion
     prompt_tokens: int
+    tuned: bool
 
 
 class DecodingBatch:
     """The sequences that are being generated, and their KV cache.
 
     Resizing copies the cache and captures a new CUDA graph. So the cache grows by half again, and shrinks only once
-    half of it is idle. An idle slot decodes a dummy token.
+    half of it has been idle for a while. An idle slot decodes a dummy token.
+
+    The base model and the tuned one share a decoding step through the adapters' mask. Their prompts take separate
+    prefills. The adapters may be replaced whenever no tuned sequence is running.
     """
 
     def __init__(self, model: Decoder, scheduler: Scheduler) -> None:
         self._model, self._scheduler = model, scheduler
         self._running: dict[int, _Sequence] = {}  # by slot
         self._cache = KvCache(torch.zeros(0, dtype=torch.long, device=model.device), 0)
-        self._ids = torch.zeros_like(self._cache.lengths)
-        self._steps: Iterator[Tensor] = iter(())
+        self._adapters: dict[nn.Module, Adapter] = {}  # that the graphs were captured with
+        self._steps: dict[frozenset[bool], Iterator[_Step]] = {}  # for a batch that is tuned, is not, or is mixed
+        self._captures, self._idle_steps = False, 0
+        self._resize(0, 0)
 
     @torch.no_grad()
     def run(self) -> Iterator[None]:
@@ -53,61 +85,95 @@ class DecodingBatch:
         while self._advance():
             yield
 
+    @property
+    def _slots(self) -> int:
+        return len(self._cache.lengths)
+
     def _advance(self) -> bool:
         """Read the prompts that there is room for or else decode a token. Return false if there is nothing to do."""
         self._running = {slot: one for slot, one in self._running.items() if not one.completion.done}
         length = max((one.prompt_tokens + one.completion.max_tokens for one in self._running.values()), default=0)
         if requests := self._scheduler.admit(len(self._running), length):
+            self._find_adapters()
             self._make_room(requests, length)
-            for some in pack_by_length([one.prompt.tokens for one in requests], self._scheduler.prefill_tokens):
-                self._prefill([requests[index] for index in some])
+            for alike in by_tuning(requests):
+                for some in pack_by_length([one.prompt.tokens for one in alike], self._scheduler.prefill_tokens):
+                    self._prefill([alike[index] for index in some])
         elif self._running:
-            if 2 * len(self._running) <= len(self._ids):
-                self._resize(len(self._running), length)
-            elif 2 * length <= self._cache.max_length:
-                self._resize(len(self._ids), length)
+            self._shrink(length)
             self._decode()
         return bool(self._running)
+
+    def _find_adapters(self) -> None:
+        if (adapters := lora.adapters_of(self._model.modules())) != self._adapters:
+            self._adapters, self._steps = adapters, {}
 
     def _make_room(self, requests: Sequence[Request], length: int) -> None:
         needed = len(self._running) + sum(len(one.completions) for one in requests)
         length = max(length, *(one.length for one in requests))
-        if needed > len(self._ids) or length > self._cache.max_length:
+        if needed > self._slots or length > self._cache.max_length:
             spare = min(needed // 2, self._scheduler.slots(length) - needed) if self._running else 0
             self._resize(needed + spare, length)
 
+    def _shrink(self, length: int) -> None:
+        is_sparse, is_short = 2 * len(self._running) <= self._slots, 2 * cache_length(length) <= self._cache.max_length
+        self._idle_steps = self._idle_steps + 1 if is_sparse or is_short else 0
+        if self._idle_steps > _STEPS_BEFORE_SHRINKING * self._captures:
+            self._resize(len(self._running) if is_sparse else self._slots, length)
+
     def _resize(self, slots: int, length: int) -> None:
-        self._steps = iter(())  # which frees the graph
-        self._cache.resize(list(self._running), slots, length)
-        self._running, self._ids = dict(enumerate(self._running.values())), torch.zeros_like(self._cache.lengths)
-        step = partial(self._model.decode, self._ids, self._cache)
-        self._steps = _replayed(step) if self._model.can_capture() else (step() for _ in count())
+        self._steps, self._idle_steps = {}, 0  # this frees the graphs
+        self._cache.resize(list(self._running), slots, cache_length(length))
+        self._running, device = dict(enumerate(self._running.values())), self._model.device
+        # Each slot's latest token, its length and whether it is tuned, which reach the GPU in one copy
+        self._on_host = torch.zeros(3, slots, dtype=torch.long, device="cpu", pin_memory=device.type == "cuda")
+        self._inputs = self._on_host.to(device, copy=True)
+        self._cache.lengths = self._inputs[1]
 
     def _prefill(self, requests: Sequence[Request]) -> None:
         """Read each prompt once, into its first completion's slot, and copy that to the other completions' slots."""
-        free, cache = (slot for slot in range(len(self._ids)) if slot not in self._running), self._cache
+        free, cache = (slot for slot in range(self._slots) if slot not in self._running), self._cache
         slots = [[next(free) for _ in request.completions] for request in requests]
         cache.prefilling = cache.lengths.new_tensor([own[0] for own in slots])
-        logits = self._model.prefill(join([request.prompt for request in requests]), cache)
+        with lora.applied(self._model.modules(), requests[0].tuned):
+            logits = self._model.prefill(join([request.prompt for request in requests]), cache)
         cache.prefilling = None
         cache.fork({slot: own[0] for own in slots for slot in own[1:]})
         for request, own in zip(requests, slots, strict=True):
             for slot, completion in zip(own, request.completions, strict=True):
-                self._running[slot] = _Sequence(completion, request.prompt.tokens)
+                self._running[slot] = _Sequence(completion, request.prompt.tokens, request.tuned)
         rows = [row for row, own in enumerate(slots) for _ in own]
         choose_tokens([one for request in requests for one in request.completions], logits[rows])
 
     def _decode(self) -> None:
-        ids, lengths = [0] * len(self._ids), [1] * len(self._ids)
+        rows = [(0, 1, False)] * self._slots
         for slot, one in self._running.items():
-            ids[slot], lengths[slot] = one.completion.tokens[-1], one.prompt_tokens + len(one.completion.tokens)
-        self._ids.copy_(torch.tensor(ids))
-        self._cache.lengths.copy_(torch.tensor(lengths))
-        rows = self._ids.new_tensor(list(self._running))
-        choose_tokens([one.completion for one in self._running.values()], next(self._steps)[rows])
+            rows[slot] = one.completion.tokens[-1], one.prompt_tokens + len(one.completion.tokens), one.tuned
+        self._on_host.numpy().T[:] = rows
+        self._inputs.copy_(self._on_host, non_blocking=True)
+        if (kinds := frozenset(one.tuned for one in self._running.values())) not in self._steps:
+            step = partial(_step, self._model, self._cache, self._inputs, kinds)
+            self._captures = self._model.can_capture()
+            self._steps[kinds] = _replayed(step) if self._captures else (step() for _ in count())
+        logits, likeliest = next(self._steps[kinds])
+
+        completions = [one.completion for one in self._running.values()]
+        if all(one.sampling.is_plain for one in completions):
+            chosen = likeliest.tolist()
+            for slot, completion in zip(self._running, completions, strict=True):
+                completion.add(int(chosen[slot][0]), chosen[slot][1])
+        else:
+            choose_tokens(completions, logits[send(torch.tensor(list(self._running)), logits.device)])
 
 
-def _replayed(step: Callable[[], Tensor]) -> Iterator[Tensor]:
+def _step(model: Decoder, cache: KvCache, inputs: Tensor, kinds: frozenset[bool]) -> _Step:
+    ids, _, tuned = inputs
+    with lora.applied(model.modules(), tuned.to(model.dtype) if len(kinds) > 1 else True in kinds):
+        logits = model.decode(ids, cache)
+    return logits, likeliest_tokens(logits)
+
+
+def _replayed(step: Callable[[], _Step]) -> Iterator[_Step]:
     """Take a decoding step each time that the iterator is advanced.
 
     Launching a step's thousands of kernels takes longer than running them. So once a first step has compiled them, they
@@ -115,7 +181,7 @@ def _replayed(step: Callable[[], Tensor]) -> Iterator[Tensor]:
     """
     yield step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        logits = step()
+        outputs = step()
     while True:
         graph.replay()
-        yield logits
+        yield outputs

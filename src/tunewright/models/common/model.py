@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import Spec
 from tunewright.data.packing import MicroBatch
-from tunewright.kernels.backend import is_fast, send
-from tunewright.kernels.matmul import has_fast_matmul
+from tunewright.kernels.backend import send
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.context import ForwardContext, KvCache
-from tunewright.models.common.decoding import DecodingBatch
+from tunewright.models.common.decoding import DecodingBatch, never_wait
 from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
 from tunewright.models.generation import Scheduler
@@ -88,12 +87,7 @@ class PackedModel(Model):
         return self.logits(self.backbone(self.embeddings(ids).to(self.dtype), context))
 
     def can_capture(self) -> bool:
-        """Whether a decoding step never waits for the GPU, as offloading and the experts' reference matmul both do."""
-        layers = [layer for layer in self.backbone.modules() if isinstance(layer, Linear)]
-        stacks: list[Sequence[int]] = [layer.weight.shape for layer in layers if len(layer.weight.shape) == 3]
-        stacks += [layer.adapter.a.shape for layer in layers if layer.adapter and layer.adapter.per_expert]
-        fast = self.device.type == "cuda" and is_fast(self.backbone.embeddings.weight, self.dtype)
-        return fast and all(map(has_fast_matmul, stacks)) and not self._offloader
+        return never_wait(self.backbone.modules(), self.device, self.dtype) and not self._offloader
 
     # Its parts
 

@@ -22,6 +22,7 @@ from tunewright.kernels.elementwise import gated_silu, norm_then_gate, rms_norm,
 from tunewright.kernels.mamba import causal_conv, split_columns
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.context import ForwardContext, KvCache
+from tunewright.models.common.decoding import never_wait
 from tunewright.models.common.layers import project
 from tunewright.models.hf.experts import CurrentPass
 
@@ -62,6 +63,11 @@ class FusedDecoder:
     autocast: Autocast
     logits: Callable[[Tensor], Tensor]
     device: torch.device
+    dtype: torch.dtype
+    offloads: bool
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self.net.modules()
 
     def prefill(self, prompts: MicroBatch, cache: KvCache) -> Tensor:
         with self._passing(prompts.lengths, cache) as context:
@@ -78,8 +84,8 @@ class FusedDecoder:
             return self.logits(_run_decoder(self.net, embedded, (cache.lengths + offsets)[None], context))
 
     def can_capture(self) -> bool:
-        """The code between our layers is transformers', which is not known to be safe to capture."""
-        return False
+        """Between our layers, these families' own code neither waits for the GPU nor copies from the host."""
+        return never_wait(self.modules(), self.device, self.dtype) and not self.offloads
 
     @contextmanager
     def _passing(self, lengths: Sequence[int], cache: KvCache) -> Iterator[ForwardContext]:

@@ -26,11 +26,12 @@ from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch, join
 from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.decoding import DecodingBatch
 from tunewright.models.common.layers import Adapter, Linear
-from tunewright.models.generation import Completion, Scheduler, choose_tokens
+from tunewright.models.generation import Completion, Scheduler, by_tuning, choose_tokens
 from tunewright.models.hf import experts, fused, parallelize, stock
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
 from tunewright.models.hf.loading import ConvertedWeights
@@ -309,12 +310,17 @@ class TransformersModel(Model):
         self._current.dtype = self.dtype
         if not self._fused:
             return self._complete_padded(scheduler)
-        decoder = fused.FusedDecoder(self.net, self._current, self._autocast, self.logits, self.device)
+        where = self.device, self.dtype, bool(self._offloader)
+        decoder = fused.FusedDecoder(self.net, self._current, self._autocast, self.logits, *where)
         return DecodingBatch(decoder, scheduler).run()
 
     def _complete_padded(self, scheduler: Scheduler) -> Iterator[None]:
-        """transformers' loop cannot take new prompts, so a batch runs to its end before the next is admitted."""
-        while requests := scheduler.admit():
+        """transformers' loop cannot take new prompts, so a batch runs to its end before the next is admitted.
+
+        Its layers may arrange tokens in any way, so no mask would be safe, and the base and the tuned model take turns.
+        """
+        admitted = iter(scheduler.admit, [])
+        for requests in (alike for some in admitted for alike in by_tuning(some)):
             completions = [one for request in requests for one in request.completions]
             prompts = join([request.prompt for request in requests for _ in request.completions])
             # Every row is padded to this length, which must fit in memory and in any table of positions.
@@ -325,7 +331,8 @@ class TransformersModel(Model):
             slots = max(scheduler.slots(reach), 1)
             for alike in self._padded_batches(prompts.lengths, prompts.media, 1 if table and reach > table else 0):
                 for indices in (alike[start : start + slots] for start in range(0, len(alike), slots)):
-                    self._generate(prompts, indices, [completions[index] for index in indices])
+                    with lora.applied(self.modules(), requests[0].tuned):
+                        self._generate(prompts, indices, [completions[index] for index in indices])
                     yield
 
     def as_stored(self, changed: Mapping[str, Reader]) -> dict[str, Callable[[], Tensor]]:

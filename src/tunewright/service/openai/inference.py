@@ -85,7 +85,7 @@ class PendingRequest:
 class InferenceQueue:
     """Hands requests to a chat worker, on a device that no job has claimed.
 
-    They keep their order. Those for one model are answered together, and one for another model waits until they end.
+    They keep their order. Those for a model and one adapter of it are answered together, and any other waits.
     """
 
     def __init__(self, database: Database, devices: Devices) -> None:
@@ -146,8 +146,8 @@ class InferenceQueue:
 
     def _start(self, pending: PendingRequest) -> None:
         request = pending.prepare()
-        if self._worker and self._worker.files != request.files:
-            self._worker.wait_until_idle(unless=lambda: pending.abandoned)
+        if worker := self._worker:
+            worker.wait_until_idle(unless=lambda: pending.abandoned or worker.can_take(request.files))
         self._ready_worker().start(request, pending)
 
     def _next(self) -> PendingRequest | None:
@@ -198,8 +198,7 @@ class ChatWorker(Child):
         flags = [BESIDE_TRAINING] if self.beside_training else []
         variables = inheritable_variables() | _QUIET_AND_OFFLINE | confined_to([self.device])
         super().__init__("tunewright.inference.chat_worker", *flags, variables=variables)
-        self.files: ModelFiles | None = None  # of the latest request
-        self._running: dict[int, PendingRequest] = {}
+        self._running: dict[int, tuple[PendingRequest, ModelFiles]] = {}
         self._changed, self._last_used = threading.Condition(), time.monotonic()
         self._has_failed = False  # if so, a GPU's context may be corrupt
         self._exit: Failure | None = None
@@ -218,6 +217,11 @@ class ChatWorker(Child):
         """Return whether its device is still free or, if it runs beside training, jobs still hold every device."""
         return not free if self.beside_training else self.device in free
 
+    def can_take(self, files: ModelFiles) -> bool:
+        """Return whether a request for these files could join those that are running."""
+        with self._changed:
+            return all(files.can_join(other) for _, other in self._running.values())
+
     def start(self, request: GenerateRequest, pending: PendingRequest) -> None:
         """Have the request answered. Its text deltas are posted to it, and then `Finished` or `Failure`."""
         body = request.model_dump(mode="json")
@@ -225,7 +229,7 @@ class ChatWorker(Child):
             if failure := BROKEN_OFF if pending.abandoned else self._exit:
                 pending.end(failure)
                 return
-            self._running[pending.number], self.files = pending, request.files
+            self._running[pending.number] = pending, request.files
         self.send([pending.number, body])
         if pending.abandoned:  # its cancellation may have overtaken it
             self.cancel(pending)
@@ -238,7 +242,7 @@ class ChatWorker(Child):
                 self.send([pending.number, None])
 
     def wait_until_idle(self, unless: Callable[[], bool] = lambda: False) -> None:
-        """Wait until no request is running. `unless` is asked again whenever one is cancelled."""
+        """Wait until no request is running. `unless` is asked again whenever one ends or is cancelled."""
         with self._changed:
             self._changed.wait_for(lambda: not self._running or unless())
 
@@ -248,7 +252,7 @@ class ChatWorker(Child):
             for number, received in self:
                 message: WorkerMessage = WORKER_MESSAGE.validate_python(received)
                 if isinstance(message, TextDelta):
-                    self._running[number].post(message)
+                    self._running[number][0].post(message)
                 else:
                     self._end([number], message)
         except Exception:
@@ -264,7 +268,7 @@ class ChatWorker(Child):
             self._has_failed |= isinstance(message, Failure) and message.code == "failure"
             self._last_used = time.monotonic()
             for number in numbers:
-                self._running.pop(number).end(message)
+                self._running.pop(number)[0].end(message)
             self._changed.notify_all()
 
     def _explain(self, status: int) -> Failure:
