@@ -6,7 +6,15 @@ import torch
 from tunewright.kernels import quantization
 from tunewright.weights.matrix import CompressedMatrix
 
-from support.kernel_cases import FP8_TRUE_WIDTHS, TRUE_WIDTHS, Cases, assert_fast_equals_reference, forced, needs_fp8
+from support.kernel_cases import (
+    DECODING_TRUE_WIDTHS,
+    FP8_TRUE_WIDTHS,
+    TRUE_WIDTHS,
+    Cases,
+    assert_fast_equals_reference,
+    forced,
+    needs_fp8,
+)
 from support.weight_cases import KINDS, assert_round_trips, same_bits
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +39,13 @@ def test_fast_equals_reference(case, lengths, record_property):
             like = next(iter(given.values())).dtype
             return whole(**given, **{name: x if name == "a" else x.to(like) for name, x in fixed.items()})
 
+    record_property("error", assert_fast_equals_reference(function, inputs, tolerance=0.015))
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 128])
+@pytest.mark.parametrize("case", DECODING_TRUE_WIDTHS, ids=str)
+def test_the_kernels_for_few_tokens_equal_the_layers_of_training(case, tokens, record_property):
+    function, inputs = getattr(Cases([tokens], torch.bfloat16, "cuda"), case[0])(*case[1:])
     record_property("error", assert_fast_equals_reference(function, inputs, tolerance=0.015))
 
 

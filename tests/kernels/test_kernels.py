@@ -151,6 +151,26 @@ def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
 
 @needs_triton
 @interpreted
+@pytest.mark.parametrize("tokens", [1, 35])
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("decoding_attention", 6, 2, 12),
+        ("decoding_attention", 2, 1, 16, 70, True),
+        ("decoding_linear", 1030, 21, 40),
+        ("decoding_linear", 24, 70, 0),
+        ("decoding_moe", "nvfp4", 9, 3, 24, 48, 272, 4),
+        ("decoding_moe", "fp8", 9, 3, 24, 0, 40, 0),
+        ("decoding_moe", "bf16", 9, 3, 24, 16, 40, 4),
+    ],
+    ids=str,
+)
+def test_the_kernels_for_few_tokens_equal_the_layers_of_training(case, tokens):
+    assert_fast_equals_reference(*getattr(Cases([tokens], torch.float32, "cpu"), case[0])(*case[1:]), tolerance=2e-5)
+
+
+@needs_triton
+@interpreted
 def test_a_program_of_the_scan_may_take_several_heads(monkeypatch):
     monkeypatch.setattr("tunewright.kernels.triton.mamba.architecture", lambda: 90)
     assert_fast_equals_reference(*Cases([5, 70], torch.float32, "cpu").scan(6, 5, 2, 19, True), tolerance=2e-5)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tunewright.kernels import backend, experts, fp8
-from tunewright.kernels.attention import attend
+from tunewright.kernels.attention import attend, attend_to_cache
 from tunewright.kernels.elementwise import (
     gated_silu,
     norm_then_gate,
@@ -22,6 +22,10 @@ from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models.common.context import ForwardContext, KvCache
+from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.common.moe import Moe
+from tunewright.plan.shapes import MoeConfig
 from tunewright.weights.matrix import FORMATS, multiply_adapted
 
 from support.oracle import assert_near
@@ -235,15 +239,51 @@ class Cases:
         """Outside autograd: one token for each sequence."""
         rows, channels = len(self.sequences), heads * width + 2 * groups * size
 
-        def function(xbc, weight, conv_state, dt, a, d, state):
+        def function(xbc, weight, bias, conv_state, dt, a, d, state):
             conv_state, state = conv_state.clone(), state.clone()
-            x, b, c = conv_step(xbc, weight, None, conv_state).split([heads * width, *[groups * size] * 2], dim=1)
+            x, b, c = conv_step(xbc, weight, bias, conv_state).split([heads * width, *[groups * size] * 2], dim=1)
             x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))
-            return scan_step(x, dt, a, b, c, d, state), conv_state, state
+            return scan_step(x, dt.log(), d, (0.001, 0.5), (-a).log(), b, c, d, state), conv_state, state
 
         inputs = Cases([1] * rows, self.dtype, self.device).scan(heads, width, groups, size, state=True)[1]
-        inputs |= {"weight": self.random(channels, 4), "conv_state": self.random(rows, 3, channels)}
+        inputs |= {"weight": self.random(channels, 4), "bias": self.random(channels)}
+        return torch.no_grad()(function), inputs | {"conv_state": self.random(rows, 3, channels)}
+
+    def decoding_attention(self, heads, key_heads, width, window=None, sinks=False):
+        lengths = torch.randint(1, 301, (self.tokens,), device=self.device)
+
+        def function(q, k, v, keys, values, sinks=None):
+            cache = keys.clone(), values.clone()
+            return attend_to_cache(q, k, v, *cache, lengths, window=window, sinks=sinks), *cache
+
+        inputs = self.attention(heads, key_heads, width, True, window, sinks)[1]
+        inputs |= {name: self.random(self.tokens, key_heads, 300, width) for name in ("keys", "values")}
         return torch.no_grad()(function), inputs
+
+    def _filled(self, module, weight_format, rank, masked):
+        """Give a module's linear layers weights and, with a rank, adapters."""
+        mask = (torch.arange(self.tokens, device=self.device) % 3 != 1).to(self.dtype) if masked else None
+        for layer in [one for one in module.modules() if isinstance(one, Linear)]:
+            dense = self.random(*layer.weight.shape) * layer.inputs**-0.5
+            layer.weight = FORMATS[weight_format if layer.quantizable else "bf16"].of(dense)
+            if rank:
+                a, b = self.random(rank, layer.inputs, exact=True), self.random(layer.outputs, rank, exact=True)
+                layer.adapter = Adapter(a * layer.inputs**-0.5, b * rank**-0.5, 0.5)
+                layer.adapter.mask = mask
+        return module
+
+    def decoding_linear(self, inputs, outputs, rank):
+        layer = self._filled(Linear(inputs, outputs), "bf16", rank, masked=False)
+        return torch.no_grad()(lambda x: layer(x)), {"x": self.random(self.tokens, inputs)}
+
+    def decoding_moe(self, weight_format, count, k, width, latent, inner, rank):
+        """A whole layer, in a batch where some sequences use the adapters and others do not."""
+        config = MoeConfig(width, count, k, inner, 2 * inner, latent, normalize_top_k=True, routing_scale=2.5)
+        moe = self._filled(Moe(config), weight_format, rank, masked=True)
+        moe.gate.weight = torch.nn.Parameter(self.random(count, width) * width**-0.5, requires_grad=False)
+        moe.gate.e_score_correction_bias = torch.nn.Parameter(self.random(count, exact=True) / 9, requires_grad=False)
+        context = ForwardContext(self.sequences, self.tokens, cache=KvCache(self.sequences.cu_seqlens.diff(), 0))
+        return torch.no_grad()(lambda x: moe(x, context)), {"x": self.random(self.tokens, width)}
 
 
 def use_exact_casts(monkeypatch):
@@ -327,6 +367,15 @@ TRUE_WIDTHS = [
     ("two_micro_batches", "bf16", 16, 1024, 2688),
     ("two_micro_batches", "bf16", 16, 1856, 2688),
     ("decoding", 128, 64, 8, 128),
+]
+DECODING_TRUE_WIDTHS = [
+    ("decoding_attention", 32, 2, 128),
+    ("decoding_attention", 16, 2, 256),
+    ("decoding_attention", 64, 8, 64, 128, True),
+    ("decoding_linear", 4096, 18560, 32),
+    ("decoding_linear", 2688, 131072, 0),
+    ("decoding_moe", "nvfp4", 160, 22, 4096, 1024, 2688, 32),
+    ("decoding_moe", "fp8", 128, 6, 2688, 0, 1856, 8),
 ]
 FP8_TRUE_WIDTHS = [
     ("frozen", "bf16", 0, 4096, 18560, True),

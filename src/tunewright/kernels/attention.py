@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import SequenceBoundaries
 
@@ -48,13 +49,18 @@ def attend(
 
 
 def attend_to_cache(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, *,
     scale: float | None = None, window: int | None = None, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """Attend from one new token of each sequence to its KV cache. The options are `attend`'s.
+    """Add one new token of each sequence to its KV cache, and attend from it. The rest is as in `attend`.
 
-    q: [batch, heads, width]; k, v: [batch, KV heads, capacity, width], filled up to `lengths`.
+    keys, values: [batch, KV heads, capacity, width]. `lengths` count the new token.
     """
+    if is_fast(q) and q.shape[-1] <= 256:
+        return fast.decoding.attend(q, k, v, keys, values, lengths, scale or q.shape[-1] ** -0.5, window, sinks)
+    rows = torch.arange(len(k), device=k.device)
+    keys[rows, :, lengths - 1], values[rows, :, lengths - 1] = k, v
+    k, v = keys, values
     positions, ends = torch.arange(k.shape[2], device=k.device), lengths[:, None, None, None]
     seen = (positions < ends) & (positions >= ends - window) if window else positions < ends
     # The query heads that share a KV head are passed as that head's queries, so the cache is not copied.

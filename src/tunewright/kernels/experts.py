@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
+from tunewright.kernels.decoding import has_few_tokens
 from tunewright.kernels.matmul import has_fast_matmul, looped_matmul
 
 
@@ -82,6 +83,8 @@ def best_experts(scores: Tensor, k: int, dtype: torch.dtype) -> Tensor:
 
 def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
     """Build the routing from `chosen`, the [T, k] experts of each token."""
+    if has_few_tokens(chosen, torch.bfloat16):
+        return fast.decoding.sort_by_expert(chosen, experts)
     ordered, choices = chosen.flatten().int().sort(stable=True)
     positions = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=chosen.device))
     numbers = torch.arange(experts, dtype=torch.int32, device=chosen.device)

@@ -43,6 +43,8 @@ def causal_conv(
 
 def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
     """Convolve one new token of each sequence, outside autograd, and update `state` in place."""
+    if is_fast(x):
+        return fast.decoding.conv_step(x, weight, bias, state)
     window = torch.cat([state, x[:, None]], dim=1)
     state.copy_(window[:, 1:])
     total = (window * weight.T.float()).sum(1)
@@ -85,10 +87,23 @@ def scan(
     return _scan_reference(x, dt, decay, b, c, d, state, sequences)
 
 
-def scan_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor) -> Tensor:
-    """Scan one new token of each sequence, outside autograd, and update `state` in place."""
+def step_sizes(dt: Tensor, bias: Tensor, limits: tuple[float, float]) -> Tensor:
+    """Turn the projection's `dt`, [T, heads], into the scan's."""
+    dt = F.softplus(dt.float() + bias)
+    return dt if limits == (0, math.inf) else dt.clamp(*(min(limit, torch.finfo().max) for limit in limits))
+
+
+def scan_step(
+    x: Tensor, dt: Tensor, dt_bias: Tensor, limits: tuple[float, float], a_log: Tensor,
+    b: Tensor, c: Tensor, d: Tensor, state: Tensor,
+) -> Tensor:  # fmt: skip
+    """Scan one new token of each sequence, outside autograd, and update `state` in place.
+
+    Unlike `scan`, it takes `dt` as projected, and the layer's parameters as they are stored.
+    """
     if is_fast(x):
-        return fast.mamba.decode_step(x, dt, a, b, c, d, state)
+        return fast.decoding.scan_step(x, dt, dt_bias, limits, a_log, b, c, d, state)
+    dt, a, d = step_sizes(dt, dt_bias, limits), -a_log.float().exp(), d.float()
     b, c = (m.float().repeat_interleave(x.shape[1] // m.shape[1], dim=1) for m in (b, c))
     state.mul_((dt * a).exp()[..., None, None]).addcmul_((dt[..., None] * x)[..., None], b[:, :, None])
     return ((state @ c[..., None])[..., 0] + d[:, None] * x).to(x.dtype)

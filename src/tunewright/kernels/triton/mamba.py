@@ -150,13 +150,6 @@ class Scan(torch.autograd.Function):
         return dx, ddt, ddecay, db, dc, None if dd is None else dd.sum((0, 2)), dfirst, None
 
 
-def decode_step(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor) -> Tensor:
-    (x, b, c), y = map(with_dense_rows, (x, b, c)), x.new_empty(x.shape)
-    strides = x.stride(0), b.stride(0), c.stride(0)
-    _step[(dt.numel(),)](x, dt.contiguous(), a, b, c, d, state, *strides, y, **_sizes(x, b), num_warps=8)
-    return y
-
-
 def _carry_states(
     values: Tensor,
     keys: Tensor,
@@ -309,25 +302,6 @@ def _group_gradients(
     store_tile(dcs + group * N, rows, dc_stride, valid, tl.dot(dscores.to(b.dtype), b, dc), N, BN)
     c = load_tile(cs + group * N, rows, c_stride, valid, N, BN)
     store_tile(dbs + group * N, rows, db_stride, valid, tl.dot(tl.trans(dscores.to(c.dtype)), c, db), N, BN)
-
-
-@triton.jit
-def _step(
-    xs: tensor, dts: tensor, rates: tensor, bs: tensor, cs: tensor, ds: tensor, states: tensor,
-    x_stride: tensor, b_stride: tensor, c_stride: tensor, ys: tensor,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
-    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
-    """Advance one head's state by one token, for generation."""
-    index, width, size = tl.program_id(0).to(tl.int64), tl.arange(0, BP), tl.arange(0, BN)
-    row, head, dt = index // H, index % H, tl.load(dts + index)
-    x = tl.load(xs + row * x_stride + head * P + width, mask=width < P, other=0.0).to(tl.float32)
-    b = tl.load(bs + row * b_stride + head // (H // G) * N + size, mask=size < N, other=0.0).to(tl.float32)
-    c = tl.load(cs + row * c_stride + head // (H // G) * N + size, mask=size < N, other=0.0).to(tl.float32)
-    state = _load_state(states, index, P, N, BP, BN) * tl.exp(dt * tl.load(rates + head))
-    state += (dt * x)[:, None] * b[None, :]
-    store_tile(states + index * (P * N), width, N, width < P, state, N, BN)
-    tl.store(ys + index * P + width, tl.sum(state * c[None, :], 1) + tl.load(ds + head) * x, mask=width < P)
 
 
 @triton.jit

@@ -51,9 +51,7 @@ class KvCache:
         """Keep a layer's new keys and values, and return its causal attention. The options are `attend`'s."""
         if self.decoding:
             keys, values = self.layers[layer]
-            rows, last = torch.arange(len(k), device=k.device), self.lengths - 1
-            keys[rows, :, last], values[rows, :, last] = k, v
-            return attend_to_cache(q, keys, values, self.lengths, **options)
+            return attend_to_cache(q, k, v, keys, values, self.lengths, **options)
         keys, values = k.new_zeros(2, len(sequences), k.shape[1], self.max_length, k.shape[2])
         keys[sequences.seq_idx, :, sequences.position_ids] = k
         values[sequences.seq_idx, :, sequences.position_ids] = v

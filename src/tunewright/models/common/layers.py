@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tunewright.kernels import triton as fast
+from tunewright.kernels.decoding import Lora, concurrently, has_few_tokens
 from tunewright.kernels.elementwise import relu_squared, rms_norm, rms_norm_with_residual
 from tunewright.kernels.experts import Routing
 from tunewright.kernels.matmul import dropout_matmul, grouped_matmul
@@ -46,6 +48,10 @@ class Adapter(nn.Module):
     def per_expert(self) -> bool:
         return self.a.dim() == 3
 
+    @property
+    def lora(self) -> Lora:
+        return Lora(self.a, self.b, self.scale, self.mask)
+
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return A and the scaled B."""
         return self.a.to(dtype), self.scaled_b(dtype)
@@ -54,6 +60,8 @@ class Adapter(nn.Module):
         return (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+        if routing is None and not self.drops and x.dim() == 2 and has_few_tokens(x):
+            return fast.decoding.linear(x, None, self.lora, None, squared=False)
         (a, b), mask = self.factors(x.dtype), self.mask
         if routing is None:
             low = dropout_matmul(x, a, self.dropout) if self.drops else F.linear(x, a)
@@ -85,6 +93,8 @@ class Linear(nn.Module):
         """
         if x.dim() != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        if routing is None and self.takes_few_tokens(x):
+            return self.add_bias(self.for_few_tokens(x))
         ends = routing.ends if routing else None
         if self.adapter is None or (ends is not None and not self.adapter.per_expert):
             if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
@@ -98,6 +108,15 @@ class Linear(nn.Module):
             y = self.adapter(x, routing) + self.weight.multiply(x, ends)
         return self.add_bias(y)
 
+    def takes_few_tokens(self, x: Tensor) -> bool:
+        is_exact = self.weight.matmul == "bf16" and not self.weight.fp8_matmuls
+        return has_few_tokens(x) and is_exact and not (self.adapter and self.adapter.drops)
+
+    def for_few_tokens(self, x: Tensor, *, squared: bool = False) -> Tensor:
+        """Apply the weight and the adapter, but not the bias, and then relu^2 if `squared`."""
+        lora = self.adapter.lora if self.adapter else None
+        return fast.decoding.linear(x, self.weight.dense(x.dtype), lora, None, squared)
+
     def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
@@ -105,7 +124,7 @@ class Linear(nn.Module):
 def project(x: Tensor, *layers: Linear) -> list[Tensor]:
     """Apply several linear layers to one input, [T, in]. Under LoRA that is quicker than calling each."""
     adapters = [adapter for layer in layers if (adapter := layer.adapter) and adapter.is_plain]
-    if len(adapters) < len(layers):
+    if len(adapters) < len(layers) or has_few_tokens(x):
         return [layer(x) for layer in layers]
     a, bs = torch.cat([adapter.a for adapter in adapters]).to(x.dtype), [one.scaled_b(x.dtype) for one in adapters]
     ys = multiply_adapted(x, [layer.weight for layer in layers], a, bs)
@@ -137,8 +156,10 @@ class Attention(nn.Module):
         self.o_proj = Linear(heads * head_dim, width)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        projections = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = (layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in projections)
+        q, (k, v) = concurrently(
+            "keys", lambda: self.q_proj(hidden), lambda: (self.k_proj(hidden), self.v_proj(hidden))
+        )
+        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in (q, k, v))
         y = context.cache.attend(self, q, k, v, context.sequences) if context.cache else context.attend(q, k, v)
         return self.o_proj(y.flatten(1))
 
@@ -152,6 +173,8 @@ class Mlp(nn.Module):
         self.down_proj = Linear(inner, width, quantizable=quantizable)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        if context.cache and self.up_proj.takes_few_tokens(hidden):
+            return self.down_proj(self.up_proj.for_few_tokens(hidden, squared=True))
         return self.down_proj(relu_squared(self.up_proj(hidden)))
 
 

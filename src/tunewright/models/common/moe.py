@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
+from tunewright.kernels import triton as fast
+from tunewright.kernels.decoding import concurrently, has_few_tokens
 from tunewright.kernels.experts import (
     RELU_SQUARED,
     Activation,
@@ -24,7 +26,7 @@ from tunewright.kernels.matmul import grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, Mlp, empty_parameter
 from tunewright.plan.shapes import EXPERT_CHUNK_TOKENS, MoeConfig
-from tunewright.weights.matrix import DenseMatrix, Matrix
+from tunewright.weights.matrix import DenseMatrix, Matrix, QuantizedMatrix
 
 ROUTER_BIAS = "e_score_correction_bias"
 
@@ -42,12 +44,27 @@ class Moe(nn.Module):
         self.shared_experts = Mlp(config.width, config.shared_inner)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        chosen, weights = self.gate(hidden, context)
-        if context.cache is None:
-            context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
-        routing = sort_by_expert(chosen, self.config.experts)
-        routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, context)
-        return self.fc2_latent_proj(routed) + self.shared_experts(hidden, context)
+        routed, shared = concurrently(
+            "shared expert", lambda: self._routed(hidden, context), lambda: self.shared_experts(hidden, context)
+        )
+        return routed + shared
+
+    def _routed(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        def route() -> tuple[Tensor, Routing]:
+            chosen, weights = self.gate(hidden, context)
+            if context.cache is None:
+                context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
+            return weights, sort_by_expert(chosen, self.config.experts)
+
+        def project() -> tuple[Tensor, Tensor | None]:
+            x = self.fc1_latent_proj(hidden)
+            return x, shared_adapter(self.experts.up_proj, x) if decodes else None
+
+        decodes = context.cache is not None and self.experts.takes_few_tokens(hidden, self.config.top_k)
+        (weights, routing), (x, shift) = concurrently("latent", route, project)
+        if decodes:
+            return self.fc2_latent_proj(self.experts.for_few_tokens(x, weights, shift, routing))
+        return self.fc2_latent_proj(self.experts(x, weights, routing, context))
 
 
 class Router(nn.Module):
@@ -61,7 +78,11 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their float32 weights."""
-        scores = router_logits(hidden, self.weight).sigmoid()
+        logits, config = router_logits(hidden, self.weight), self.config
+        if context.cache and has_few_tokens(hidden):
+            settings = config.top_k, config.normalize_top_k, config.routing_scale
+            return fast.decoding.route(logits, self.e_score_correction_bias, *settings)
+        scores = logits.sigmoid()
         chosen = self.choose(scores.detach(), hidden.dtype)
         if (balancer := context.balancer) and balancer.settings.force_balance:
             turns = torch.arange(chosen.numel(), device=chosen.device) + context.local.start * self.config.top_k
@@ -124,6 +145,24 @@ class Experts(nn.Module):
         hidden, summed_hidden = activate(hidden, weights, up_lora, routing, activation)
         down_lora = shared_adapter(self.down_proj, summed_hidden)
         return _plus(combine(self.down_proj(hidden, routing), routing), down_lora)
+
+    def takes_few_tokens(self, x: Tensor, top_k: int) -> bool:
+        stacks = self.up_proj, self.down_proj
+        suits = all(isinstance(one.weight, QuantizedMatrix) and not _learns_per_expert(one) for one in stacks)
+        return suits and has_few_tokens(x) and len(x) * top_k <= 20 * self.up_proj.weight.shape[0]
+
+    def for_few_tokens(self, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> Tensor:
+        """Compute the same as `routed` with relu^2, given the up projection's shared adapter's output, `shift`."""
+        up, down = self.up_proj.weight, self.down_proj
+        assert isinstance(up, QuantizedMatrix)
+        parts = up.parts[0], up.block_scales, up.scale
+        active = fast.decoding.quantized_matmul(x, *parts, routing.ends, routing.choices, weights, shift)
+        y, update = concurrently(
+            "latent",
+            lambda: combine(down(active, routing), routing),
+            lambda: down.adapter(combine(active, routing)) if down.adapter else None,
+        )
+        return _plus(y, update)
 
     def _in_chunks(
         self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation

@@ -1,12 +1,9 @@
 """Nemotron-H's own language layers: Mamba-2 and the multi-token prediction block. Attributes have the hub's names."""
 
-import math
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from tunewright.kernels.mamba import scan, scan_step, split_columns
+from tunewright.kernels.mamba import scan, scan_step, split_columns, step_sizes
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Attention, Linear, Mlp, ResidualLayer, RMSNorm, empty_parameter
 from tunewright.models.common.moe import Moe
@@ -57,14 +54,14 @@ class Mamba(nn.Module):
         gate, xbc, dt = split_columns(projected, (config.mamba_width,), (config.conv_width,), (heads,))
         xbc = self.conv1d(xbc, context)
         x, b, c = split_columns(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
-        dt = F.softplus(dt.float() + self.dt_bias)
-        if config.time_step_limit != (0.0, math.inf):
-            dt = dt.clamp(*(min(limit, torch.finfo().max) for limit in config.time_step_limit))
+        if context.cache and context.cache.decoding:
+            parameters = self.dt_bias, config.time_step_limit, self.A_log
+            y = scan_step(x, dt, *parameters, b, c, self.D, *context.cache.layers[self])
+            return self.out_proj(self.norm(y.flatten(1), gate))
+        dt = step_sizes(dt, self.dt_bias, config.time_step_limit)
         inputs = x, dt, -self.A_log.float().exp(), b, c, self.D.float()
         if context.cache is None:
             y = context.scan(*inputs)
-        elif context.cache.decoding:
-            y = scan_step(*inputs, *context.cache.layers[self])
         else:
             empty = dt.new_zeros(len(context.sequences), heads, config.mamba_head_dim, config.ssm_state_size)
             y, state = scan(*inputs, context.sequences, empty)

@@ -1,0 +1,45 @@
+"""What makes a decoding step quick: kernels for few tokens, and branches of a CUDA graph that run side by side."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tunewright.kernels.backend import is_fast
+
+First, Second = TypeVar("First"), TypeVar("Second")
+_FEW_TOKENS = 512
+BRANCHES = True
+
+
+class Lora(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+    mask: Tensor | None
+
+
+def has_few_tokens(x: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Return whether the kernels for few tokens should take `x`, [T, ...]. They have no backward pass."""
+    return not torch.is_grad_enabled() and 0 < len(x) <= _FEW_TOKENS and is_fast(x, dtype)
+
+
+def concurrently(name: str, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+    """Call two independent functions. In a CUDA graph, the second runs beside the first, on a stream of this name."""
+    if not (BRANCHES and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return first(), second()
+    main = torch.cuda.current_stream()
+    side = _stream(name, main.device)
+    side.wait_stream(main)
+    one = first()
+    with torch.cuda.stream(side):
+        other = second()
+    main.wait_stream(side)
+    return one, other
+
+
+@cache
+def _stream(name: str, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
