@@ -12,7 +12,7 @@ from tunewright.data.columns import Columns
 from tunewright.data.packing import make_micro_batch
 from tunewright.data.schemas import parse_row
 from tunewright.inference.engine import Engine, prompt_of, tokens_at_once
-from tunewright.models.generation import Completion, Request, Scheduler
+from tunewright.models.generation import Completion
 from tunewright.models.lora import add_adapters
 from tunewright.plan.memory import GIB
 from tunewright.training import hardware
@@ -24,22 +24,18 @@ def time_decoding(spec: Spec, warm_up_steps: int) -> dict[str, Any]:
     engine = Engine(spec, max_new_tokens=steps + 1, batch_size=spec.train.batch_size)
     rows = (parse_row(json.loads(line), file.parent, Columns.of(spec.data)) for line in file.read_bytes().splitlines())
     prompts = [engine.encode(prompt_of(row)) for row in rows]
-    longest, times = max(map(len, prompts)) + steps + 1, list[float]()
+    longest, times = max(map(len, prompts)) + steps + 1, dict[int, float]()
 
-    # A sequence's first token comes from its prefill. Choosing a token waits for the GPU, so the clock is right.
-    completions = [Completion(steps + 1) for _ in prompts]
-    completions[-1].on_token = lambda _: times.append(time.perf_counter())
-    requests = (
-        Request(make_micro_batch([prompt], engine.encoder.media), [one])
-        for prompt, one in zip(prompts, completions, strict=True)
-    )
+    def on_token(completion: Completion) -> None:
+        """A sequence's first token comes from its prefill. Choosing one waits for the GPU, so the clock is right."""
+        times[len(completion.tokens) - 1] = time.perf_counter()
+
+    batch = make_micro_batch(prompts, engine.encoder.media)
     engine.choose_format(longest, len(prompts))
     with engine.loaded(longest, tuned=False) as (model, plan):
         adapters = add_adapters(model, spec.lora, spec.train.seed) if spec.method == "lora" else {}
-        scheduler = Scheduler(lambda: next(requests, None), lambda _: len(prompts), tokens_at_once(plan, longest))
-        for _ in model.eval().complete(scheduler):
-            pass
-    seconds = (times[-1] - times[warm_up_steps]) / (steps - warm_up_steps)
+        model.eval().generate(batch, steps + 1, (), tokens_at_once(plan, longest), on_token)
+    seconds = (times[steps] - times[warm_up_steps]) / (steps - warm_up_steps)
     return {
         "device": hardware.describe(model.device),
         "tokens_per_s": round(len(prompts) / seconds, 1),

@@ -113,13 +113,14 @@ class Model(nn.Module, ABC):
         """Generate for the scheduler's requests until it has no more. It yields whenever some may have ended."""
 
     def generate(
-        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int], prefill_tokens: int | None = None
-    ) -> list[list[int]]:
+        self, prompts: MicroBatch, max_new_tokens: int, stop: Collection[int],
+        prefill_tokens: int | None = None, on_token: Callable[[Completion], object] | None = None,
+    ) -> list[list[int]]:  # fmt: skip
         """Return each prompt's greedy continuation, up to and including its stop token.
 
         A family that can will read the prompts `prefill_tokens` at a time.
         """
-        completions = [Completion(max_new_tokens, stop) for _ in prompts.lengths]
+        completions = [Completion(max_new_tokens, stop, on_token=on_token) for _ in prompts.lengths]
         requests = (Request(prompts.select([index]), [one]) for index, one in enumerate(completions))
         scheduler = Scheduler(
             lambda: next(requests, None), lambda _: len(completions), prefill_tokens or prompts.tokens
