@@ -14,6 +14,7 @@ from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
 from tunewright.data.packing import MicroBatch
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.generation import Completion, Request, Scheduler
+from tunewright.models.hf.fused import FusedDecoder
 from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
 
@@ -32,11 +33,12 @@ SLICES = {  # the sizes in which a release differs from transformers' defaults
     "granitemoe": {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
     | {"num_local_experts": 32, "num_experts_per_tok": 8, "residual_multiplier": 0.22, "embedding_multiplier": 12.0},
 }
+DECODED = dict.fromkeys(SLICES, "shared") | {"granitemoe": "per_expert", "llama": "none"}  # and each's lora.experts
 
 
 def write_slice(folder, family):
     free_bytes(CUDA)
-    sizes = SLICES[family] | {"vocab_size": 4096, "num_hidden_layers": 1 if family == "mixtral" else 2}
+    sizes = SLICES.get(family, {}) | {"vocab_size": 4096, "num_hidden_layers": 1 if family == "mixtral" else 2}
     config = transformers.AutoConfig.for_model(family, **sizes)
     return write_debug_model(folder, config.to_dict(), tiny.tokenizer()), config
 
@@ -82,17 +84,38 @@ def test_the_gradients_are_as_near_to_float32s_as_transformers_own_in_bf16(famil
         assert errors[0] < 1.25 * errors[1]
 
 
+def complete(model, prompts, tuned):
+    """Three slots serve all the prompts, so some join while the graph is being replayed."""
+    batches = [MicroBatch(ids, torch.zeros_like(ids, dtype=torch.bool), (len(ids),), ({},)) for ids in prompts]
+    completions = [Completion(48 + 8 * number) for number in range(len(prompts))]
+    waiting = map(Request, batches, ([one] for one in completions), tuned)
+    list(model.eval().complete(Scheduler(lambda: next(waiting, None), lambda _: 3, 2048)))
+    return completions
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("family", SLICES)
-def test_decoding_is_as_near_to_float32_as_transformers_own_in_bf16(family, tmp_path, record_property):
+@pytest.mark.parametrize("family", DECODED)
+def test_replayed_decoding_is_as_near_to_float32_as_transformers_own_in_bf16(
+    family, tmp_path, record_property, monkeypatch
+):
     folder, config = write_slice(tmp_path, family)
     model = open_model(folder, tiny.spec_for(folder, "", "model.init=random"), CUDA)
     model.load(None, torch.bfloat16, CUDA)
-    prompts = [torch.randint(4096, (length,)) for length in LENGTHS]
-    batches = [MicroBatch(ids, torch.zeros_like(ids, dtype=torch.bool), (len(ids),), ({},)) for ids in prompts]
-    completions = [Completion(48 + 8 * number) for number in range(len(prompts))]
-    waiting = (Request(batch, [one]) for batch, one in zip(batches, completions, strict=True))
-    list(model.eval().complete(Scheduler(lambda: next(waiting, None), lambda _: 3, 2048)))
+    monkeypatch.setattr("tunewright.models.common.decoding._STEPS_BEFORE_SHRINKING", 0)  # as it is without a graph
+    prompts, replays, replay = [torch.randint(4096, (length,)) for length in LENGTHS], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    completions = complete(model, prompts, [True] * 4)
+    assert len(replays) > 100
+
+    # The base then answers beside a tuned model. The graphs give exactly what launching the kernels does.
+    tiny.adapt(model, "lora.rank=16", f"lora.experts={DECODED[family]}")
+    replays.clear()
+    mixed = complete(model, prompts, tuned := [False, True, False, True])
+    assert len(replays) > 100
+    monkeypatch.setattr(FusedDecoder, "can_capture", lambda _: False)
+    assert [one.logprobs for one in complete(model, prompts, tuned)] == [one.logprobs for one in mixed]
+    assert mixed[1].tokens != completions[1].tokens
+    prompts, completions = prompts + prompts[::2], completions + mixed[::2]
 
     def of_stock(dtype):
         stock, found = stock_with(model.source, config, dtype), []
@@ -102,9 +125,11 @@ def test_decoding_is_as_near_to_float32_as_transformers_own_in_bf16(family, tmp_
         return torch.tensor(found)
 
     ours, want = torch.tensor([logprob for one in completions for logprob in one.logprobs]), of_stock(torch.float32)
-    errors = [(found - want).abs().median().item() for found in (ours, of_stock(torch.bfloat16))]
+    ours, theirs = ((found - want).abs() for found in (ours, of_stock(torch.bfloat16)))
+    beside = sum(len(one.tokens) for one in mixed[::2])
+    errors = [one.median().item() for one in (ours[:-beside], ours[-beside:], theirs)]
     record_property("errors", errors)
-    assert errors[0] < 1.5 * errors[1]
+    assert max(errors[:2]) < 1.5 * errors[2]
 
 
 @pytest.mark.parametrize("family", SLICES)

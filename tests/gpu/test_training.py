@@ -1,5 +1,7 @@
 """Tiny models on the card: the paths that the true-width slice does not take."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tunewright.data.encoder import Example
 from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.layers import Attention
+from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.registry import open_model
 from tunewright.training.predictions import Predictions
 
@@ -102,9 +105,16 @@ def test_replayed_generation_equals_launched(checkpoint, text_file, storage, ran
     tiny.adapt(model, "lora.experts=per_expert", f"lora.rank={rank}")
     assert model.can_capture() == (rank == 8)
     stop = {answer[4] for answer in model.generate(pack(examples), 5, stop=())[:7]}  # most rows leave early
-    replayed = model.generate(pack(examples), 16, stop)
+
+    def answers():
+        requests = [Request(pack([one]), [Completion(16, stop)], n % 3 > 0) for n, one in enumerate(examples)]
+        list(model.complete(Scheduler(partial(next, iter(requests), None), lambda _: 5, 1000)))
+        return [request.completions[0].tokens for request in requests]
+
+    monkeypatch.setattr("tunewright.models.common.decoding._STEPS_BEFORE_SHRINKING", 0)  # as it is without a graph
+    replayed = answers()
     monkeypatch.setattr(model, "can_capture", lambda: False)
-    assert replayed == model.generate(pack(examples), 16, stop) and max(map(len, replayed)) > 8
+    assert replayed == answers() and max(map(len, replayed)) > 8
 
 
 def test_an_offloaded_run_saves_its_predictions_and_is_scored_on_the_gpu(text_file, tmp_path, record_property):

@@ -2,6 +2,8 @@
 
 import random
 from collections import deque
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from tunewright.data.encoder import Example
 from tunewright.errors import ModelError, SpecError
 from tunewright.models.generation import Completion, Request, Sampling, Scheduler, choose_tokens
 
-from support import tiny
+from support import tiny, vision_moe
 from support.oracle import stock_logits, stock_model
 
 QUESTIONS = ["net", "net cash rose by 7.5 percent", "revenue fell", "what was the total in 2019", "cash"]
@@ -76,8 +78,9 @@ def test_an_answer_is_transformers_whatever_shares_its_batch(opened, asked, room
         arrivals += [None] * delay + [Request(pack([row_of(prompt)]), ours)]
         expected += [(prompt, one, seed) for one, seed in zip(ours, seeds, strict=True)]
     scheduler = Scheduler(lambda: arrivals.popleft() if arrivals else None, lambda size: room // size, prefill_tokens)
-    while arrivals:
-        list(model.complete(scheduler))
+    with mock.patch("tunewright.models.generation._LENGTH_BLOCK", 2):  # so that the cache grows and shrinks
+        while arrivals:
+            list(model.complete(scheduler))
 
     for prompt, ours, seed in expected:
         with torch.no_grad():
@@ -104,6 +107,43 @@ def test_a_slot_passes_to_the_next_prompt_at_once_and_samples_share_a_prefill(ch
     assert passes == [(5,), 3, (4,), 3, 3, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [("vision", "shared"), ("vision", "per_expert"), ("qwen3_5_moe", "per_expert"), ("llava", "none")],
+)
+def test_the_base_and_the_tuned_model_answer_together_as_each_does_alone(
+    checkpoint, image_file, tmp_path, name, experts
+):
+    folder = tmp_path if name == "qwen3_5_moe" else checkpoint(name)
+    if folder == tmp_path:
+        vision_moe.write_tiny(folder, name)
+    model, (examples, pack) = tiny.load(folder, "train.mtp_weight=0").eval(), tiny.packer(folder, image_file)
+    prompts, rows = [pack([example]) for example in examples[:4]], []
+
+    def answers(asked, slots):
+        requests = [Request(prompts[n], [Completion(3 + 2 * n)], tuned) for n, tuned in asked]
+        list(model.complete(Scheduler(partial(next, iter(requests), None), lambda _: slots, 1000)))
+        return [one for request in requests for one in request.completions]
+
+    base = answers([(n, True) for n in range(4)], 1)
+    tiny.adapt(model, f"lora.experts={experts}", "lora.tower=true", "lora.projector=true")
+    tuned = answers([(n, True) for n in range(4)], 1)
+    assert all(one.logprobs != pytest.approx(other.logprobs, abs=1e-3) for one, other in zip(base, tuned, strict=True))
+    model.embeddings.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    asked = [(0, False), (1, True), (3, True), (2, False), (0, True), (3, False), (1, False), (2, True)]
+    for (n, is_tuned), found in zip(asked, answers(asked, 3), strict=True):
+        alone = (tuned if is_tuned else base)[n]
+        assert found.tokens == alone.tokens and found.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert name == "llava" or rows.count(3) > 8  # transformers' own loop takes the two in turn
+
+
+def test_a_free_slot_in_a_large_batch_waits_for_others_but_not_for_long(checkpoint, text_file):
+    request = Request(tiny.packer(checkpoint("llama"), text_file)[1]([row_of([30])]), [Completion(1)])
+    scheduler = Scheduler(lambda: request, lambda _: 64, 100)
+    assert [len(scheduler.admit(running, 2)) for running in (0, 57, 56)] == [64, 0, 8]
+    assert [len(scheduler.admit(63, 2)) for _ in range(32)] == [0] * 31 + [1]
+
+
 def test_a_padded_batch_keeps_within_the_slots_at_its_padded_length(checkpoint, text_file):
     model, pack = tiny.load(checkpoint("phi3")).eval(), tiny.packer(checkpoint("phi3"), text_file)[1]
     waiting = (Request(pack([row_of([30] * size)]), [Completion(12 - size)]) for size in (10, 1, 1, 1))
@@ -115,7 +155,7 @@ def test_a_padded_batch_keeps_within_the_slots_at_its_padded_length(checkpoint, 
 
 def test_a_withdrawn_request_no_longer_holds_up_those_behind_it(checkpoint, text_file):
     prompt, withdrawn = tiny.packer(checkpoint("llama"), text_file)[1]([row_of([30])]), []
-    waiting = iter([Request(prompt, [Completion(1)] * 4, lambda: bool(withdrawn)), Request(prompt, [Completion(1)])])
+    waiting = iter([Request(prompt, [Completion(1)] * 4, True, lambda: withdrawn), Request(prompt, [Completion(1)])])
     scheduler = Scheduler(lambda: next(waiting, None), lambda _: 4, 100)
     assert scheduler.admit(1, 2) == []
     withdrawn.append(True)

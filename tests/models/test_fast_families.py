@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunewright
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.context import KvCache
 from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.hf.family import FUSED
+from tunewright.models.hf.fused import FusedDecoder
 from tunewright.models.registry import read_shape
 from tunewright.training.identity import changed_settings
 
@@ -52,6 +54,22 @@ def test_rows_with_and_without_images_are_pefts(family, image_file, tmp_path):
     assert_equals_peft_however_packed(tmp_path, image_file, "lora.tower=true", "lora.projector=true")
 
 
+class NeverWaiting(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: reading a value, a shape that depends on values, and data from Python."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name, indices = operation.overloadpacket.__name__, args[1] if "index" in operation.name() else None
+        has_mask = isinstance(indices, list | tuple) and any(x is not None and x.dtype == torch.bool for x in indices)
+        depends = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        assert not (has_mask or name == "lift_fresh" or (depends and name != "index")), operation
+        return operation(*args, **kwargs or {})
+
+
+def decode_without_waiting(*arguments, decode=FusedDecoder.decode):
+    with NeverWaiting():
+        return decode(*arguments)
+
+
 def assert_generates_as_transformers(folder, file):
     """Three slots serve eight answers of several lengths, so prompts join while others are being decoded."""
     model, stock, (examples, pack) = tiny.load(folder).eval(), stock_model(folder), tiny.packer(folder, file)
@@ -59,6 +77,7 @@ def assert_generates_as_transformers(folder, file):
     waiting, caches, resize = iter(requests), [], KvCache.resize
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(KvCache, "resize", lambda cache, *sizes: caches.append(cache) or resize(cache, *sizes))
+        patch.setattr(FusedDecoder, "decode", decode_without_waiting)
         list(model.complete(Scheduler(lambda: next(waiting, None), lambda _: 3, 1000)))
     held = sum(x.nbytes for tensors in caches[-1].layers.values() for x in tensors) / len(caches[-1].lengths)
     assert held <= model.cache_bytes(torch.float32, caches[-1].max_length) <= 2.1 * held

@@ -44,6 +44,7 @@ class LocalBackend:
 
     def __init__(self, engine: Engine, max_new_tokens: int | None, default_limit: int) -> None:
         self._engine, self._max_new_tokens, self._default_limit = engine, max_new_tokens, default_limit
+        self._encoder = engine.encoder  # which is opened before several threads prepare questions
         self.weight_format: WeightFormat | None = None  # set before any answer is looked up
         self._prompts: dict[Question, Example] = {}
         self.limits: dict[Question, int] = {}
@@ -51,8 +52,8 @@ class LocalBackend:
 
     def prepare(self, question: Question) -> str:
         prompt = self._prompts[question] = self._engine.encode(question.prompt, question.style)
-        encoder = self._engine.encoder
-        self.limits[question] = token_limit(question, self._max_new_tokens, encoder, len(prompt), self._default_limit)
+        limit = token_limit(question, self._max_new_tokens, self._encoder, len(prompt), self._default_limit)
+        self.limits[question] = limit
         return cache_key(prompt.ids.tolist(), prompt.image_digest)
 
     @property

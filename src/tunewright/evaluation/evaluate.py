@@ -14,7 +14,7 @@ import numpy as np
 from tunewright.config.spec import WeightFormat
 from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
-from tunewright.data.files import RawRow
+from tunewright.data.files import RawRow, threaded_map
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
 from tunewright.data.sources import find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
@@ -141,12 +141,15 @@ def evaluate(
 
 def _prepare(backend: _Backend, questions: list[Question], skipped: list[SkippedRow]) -> dict[Question, str]:
     """Return the prompt's cache key for each question that the backend can answer. Add the others to `skipped`."""
-    keys = {}
-    for question in questions:
+
+    def prepare(question: Question) -> str | None:
         try:
-            keys[question] = backend.prepare(question)
+            return backend.prepare(question)
         except DataError as error:
             skipped.append(SkippedRow(question.line, RawRow(question.line, file=question.file).explain(error)))
+            return None
+
+    keys = {question: key for question, key in zip(questions, threaded_map(prepare, questions), strict=True) if key}
     skipped.sort(key=lambda row: row.line)
 
     # Rows with the same prompt share one answer, so they all get the highest of their limits.

@@ -112,8 +112,9 @@ def test_an_adapter_leaves_no_trace(checkpoint, text_file, name):
 
     base, tuned = model.generate(pack(examples[:1]), 5, ()), []
     for _ in range(2):
-        with lora.attached(model, factors, 0.1):
-            tuned.append(model.generate(pack(examples[:1]), 5, ()))
+        lora.attach(model, factors, 0.1)
+        tuned.append(model.generate(pack(examples[:1]), 5, ()))
+        lora.detach(model)
         assert model.generate(pack(examples[:1]), 5, ()) == base
     assert tuned[0] == tuned[1] != base
 

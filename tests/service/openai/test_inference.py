@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import openai
@@ -396,6 +397,29 @@ def test_a_request_joins_an_answer_that_is_under_way(client, endless):
             said(client, "test/tiny", timeout=0.5)
         assert client.completions.create(**endless | {"max_tokens": 2}, timeout=60).usage.completion_tokens == 2
         assert next(stream).choices[0].finish_reason is None
+
+
+def test_adapters_come_and_go_while_their_base_answers(api, client, checkpoint, adapter, tmp_path):
+    def scaled(name, factor):
+        tensors = load_file(file := shutil.copytree(adapter, tmp_path / name) / "adapter_model.safetensors")
+        save_file({key: factor * x if "lora_B" in key else x for key, x in tensors.items()}, file)
+        return file.parent
+
+    base, folders = checkpoint("llama"), {"first": adapter, "second": scaled("second", -1)}
+    wanted = {
+        register(api, name, folder): expected(PeftModel.from_pretrained(stock_model(base), folder), base)
+        for name, folder in folders.items()
+    }
+    broken = register(api, "overflowing", scaled("overflowing", 1e38))
+    asked = GREEDY | {"model": "test/tiny", "max_tokens": None, "logprobs": True}
+    with client.chat.completions.create(**asked, stream=True) as stream:
+        running = api.services.inference._open[-1]
+        assert {name: said(client, name) for name in wanted} == wanted
+        assert refusal(client, broken)[:2] == (400, "unusable_model")
+        assert not running.ended
+        found = [one.choices[0].logprobs.content[0].logprob for one in islice(stream, 1, 101)]
+    alone = client.chat.completions.create(**asked | {"max_tokens": 100}).choices[0].logprobs.content
+    assert found == pytest.approx([one.logprob for one in alone], abs=1e-4)
 
 
 @pytest.mark.parametrize("model", ["test/tiny", "test/tiny-vl"])

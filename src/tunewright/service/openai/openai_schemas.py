@@ -56,7 +56,9 @@ def _as_list(value: Any) -> Any:
 
 
 def _unwrap_single(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, list) and not (len(value) == 1 and isinstance(value[0], str)):
+        raise ValueError("several prompts, and token ids, are not supported. Send one text in each request")
+    return value[0] if isinstance(value, list) else value
 
 
 def _check_not_reserved(name: str) -> str:
