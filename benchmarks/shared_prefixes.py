@@ -20,7 +20,7 @@ from tunewright.training.trainer import Trainer
 
 SETTINGS = "objective=dpo", "model.init=random", "model.weights=nvfp4", "train.max_steps=8", "train.save=false"
 WARM_UP_STEPS = 2
-SHOWN = "step", "loss", "tokens", "computed_tokens", "packs", "seconds", "peak_gib"
+SHOWN = "step", "loss", "grad_norm", "tokens", "computed_tokens", "packs", "seconds", "peak_gib"
 
 
 def write_pairs(folder: Path, spec: tunewright.Spec) -> tunewright.Spec:

@@ -52,10 +52,10 @@ class PackedBatch:
         """Every example of the rows. A preference pair has two, and a conversation may have several."""
         return list(flatten_examples(self.rows))
 
-    def positions_of(self, micro_batch: MicroBatch) -> list[int]:
+    def positions_of(self, micro_batch: MicroBatch, device: torch.device) -> Tensor:
         """Return where each of a micro-batch's sequences is in `examples`, with -1 for the padding."""
         positions = {example: position for position, example in enumerate(self.examples)}
-        return [positions.get(example, -1) for example in micro_batch.rows]
+        return send(torch.tensor([positions.get(example, -1) for example in micro_batch.rows]), device)
 
 
 @dataclass(frozen=True)
@@ -293,7 +293,7 @@ class Trainer:
         totals = torch.zeros(len(batch.examples) + 1, device=device)  # the last is for padding
 
         def add(inputs: LossInput) -> None:
-            totals[batch.positions_of(inputs.batch)] += inputs.sequence_log_probs()
+            totals[batch.positions_of(inputs.batch, device)] += inputs.sequence_log_probs()
 
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             self.forward_only(batch.micro_batches, add)

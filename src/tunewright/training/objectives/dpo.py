@@ -64,12 +64,15 @@ class Dpo(Objective):
         The first finds the loss, and its slope in each answer's log-probability. The second backpropagates the
         log-probabilities, weighted by those slopes, which gives the same gradient.
         """
+        import torch
+
+        from tunewright.kernels.backend import send
         from tunewright.training.trainer import StepLoss
 
-        log_probs = trainer.log_probs(batch).view(-1, 2)
-        reference = log_probs.new_tensor([self._reference[_key(row)] for row in batch.rows])
+        log_probs, device = trainer.log_probs(batch).view(-1, 2), trainer.model.device
+        reference = send(torch.tensor([self._reference[_key(row)] for row in batch.rows]), device)
         counts = [int(answer.loss_mask.sum()) for answer in batch.examples]
-        lengths = log_probs.new_tensor(counts).view(-1, 2)
+        lengths = send(torch.tensor(counts), device).view(-1, 2)
         loss, slopes, metrics = dpo_loss(log_probs, reference, lengths, trainer.spec.dpo)
         result = StepLoss(loss[None], sum(counts), metrics=metrics, pairs=len(batch.rows))
         if not trainer.model.training:
@@ -79,7 +82,7 @@ class Dpo(Objective):
         weights[:-1] = slopes.flatten()
 
         def weighted_log_probs(inputs: LossInput) -> Tensor:
-            return (inputs.sequence_log_probs() * weights[batch.positions_of(inputs.batch)]).sum()
+            return (inputs.sequence_log_probs() * weights[batch.positions_of(inputs.batch, device)]).sum()
 
         chosen_only = [_masked_to(micro_batch, set(batch.rows)) for micro_batch in batch.micro_batches]
         learned = trainer.forward_backward(batch.micro_batches, weighted_log_probs, mtp_batches=chosen_only)
