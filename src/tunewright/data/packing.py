@@ -53,7 +53,7 @@ class MicroBatch:
     def targets(self, ahead: int = 1, among: slice | None = None) -> tuple[Tensor, Tensor]:
         """Return the positions with a target `ahead` tokens later in their sequence, and those targets.
 
-        With `among`, only the positions that those of the tree's tokens stand for are returned.
+        `among` is a slice of the tree's tokens, and leaves out the positions that are computed elsewhere.
         """
         positions = np.flatnonzero(self.loss_mask.numpy()[ahead:] & self._continues(ahead)[:-ahead])
         if among:
@@ -116,7 +116,7 @@ def pack_by_length(lengths: Sequence[int], limit: int) -> list[list[int]]:
         groups = split_evenly(rest, lengths, count)
         if all(sum(lengths[index] for index in indices) <= limit for indices in groups):
             return sorted(alone + groups)
-        count += 1 + count // 16
+        count = min(count + 1 + count // 16, len(rest))
 
 
 def split_evenly(indices: Iterable[int], lengths: Sequence[int], count: int) -> list[list[int]]:
