@@ -49,10 +49,9 @@ class TrainingData:
 
     @property
     def image_token(self) -> int | None:
-        encoder = self.encoder
-        return (
-            encoder.tokenizer.convert_tokens_to_ids(encoder.vision.placeholder) if encoder and encoder.vision else None
-        )
+        if not (self.encoder and self.vision):
+            return None
+        return self.encoder.tokenizer.convert_tokens_to_ids(self.vision.placeholder)
 
     def media(self, row: Example) -> Media:
         return self.encoder.media(row) if self.encoder else {}

@@ -22,6 +22,7 @@ from tunewright.models.common.model import PackedModel
 from tunewright.plan.job import BatchStats
 from tunewright.plan.layout import Layout
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -181,7 +182,7 @@ class DistributedRunner(ModelRunner):
         return parts * max(least, -(-tokens // parts)) - tokens
 
 
-def _at(items: Sequence[Result], indices: Sequence[int]) -> list[Result]:
+def _at(items: Sequence[Item], indices: Sequence[int]) -> list[Item]:
     return [items[index] for index in indices]
 
 

@@ -277,14 +277,12 @@ class TransformersModel(Model):
         recompute = "full" if self.recompute == "selective" and not self._fused else self.recompute
         if recompute == "full" and not self.net.is_activation_checkpointing:
             self.net.activation_checkpointing_enable()
-        sequences, tokens = (
-            SequenceBoundaries(batch.tree.lengths, self.device, batch.tree.parents),
-            batch.computed_tokens,
-        )
-        spare_bytes = self.spare_bytes(tokens + batch.padding) if self.spare_bytes else 0
-        context = ForwardContext(sequences, tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
+        tree = batch.tree
+        spare_bytes = self.spare_bytes(len(tree.sources)) if self.spare_bytes else 0
+        sequences = SequenceBoundaries(tree.lengths, self.device, tree.parents)
+        context = ForwardContext(sequences, batch.computed_tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
         self._current.dtype, self._current.context = self.dtype, context
-        with self._offloading_pass(tokens + batch.padding):
+        with self._offloading_pass(len(tree.sources)):
             if not self._fused:
                 return ModelOutput(self._run_padded(batch))
             hidden = fused.run_packed(self.net, batch, self._current, self._autocast)

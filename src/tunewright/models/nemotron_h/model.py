@@ -53,9 +53,10 @@ class NemotronH(PackedModel):
         assert self.vision_encoder and self.projector
         patches = torch.cat([image.patches.to(self.device, non_blocking=True).to(self.dtype) for image in images])
         places = places[np.concatenate([image.positions.numpy() for image in images])]
-        inside, positions = send(torch.from_numpy(np.stack([np.arange(len(places)), places])[:, places >= 0]), x.device)
+        inside = np.flatnonzero(places >= 0)  # the rest of an image may be in another process or a shared prefix
+        rows, positions = (send(torch.from_numpy(index), self.device) for index in (inside, places[inside]))
         features = self.projector(self.vision_encoder(patches, [image.grid for image in images], context))
-        return x.index_copy(0, positions, features if len(inside) == len(features) else features[inside])
+        return x.index_copy(0, positions, features if len(rows) == len(features) else features[rows])
 
     def predict_ahead(
         self, batch: MicroBatch, hidden: Tensor, context: ForwardContext, depth: int
