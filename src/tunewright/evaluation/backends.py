@@ -98,9 +98,14 @@ class ServerBackend:
         return self._client.url, self._names[role]
 
     def answer(self, asked: Sequence[Asked]) -> Iterator[tuple[Asked, Answer]]:
+        """A server may hold one model at a time, so the roles take turns."""
+        for role in self.roles:
+            yield from self._answer(role, [question for own, question in asked if own == role])
+
+    def _answer(self, role: str, questions: Sequence[Question]) -> Iterator[tuple[Asked, Answer]]:
         pool, requests = ThreadPoolExecutor(self._engine.batch_size), {}
         try:
-            for role, question in asked:
+            for question in questions:
                 arguments = self._names[role], question.prompt, self._template_args(question), self.limits[question]
                 requests[pool.submit(self._client.complete, *arguments)] = role, question
             for request in as_completed(requests):

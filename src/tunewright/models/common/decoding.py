@@ -118,7 +118,7 @@ class DecodingBatch:
     def _shrink(self, length: int) -> None:
         is_sparse, is_short = 2 * len(self._running) <= self._slots, 2 * cache_length(length) <= self._cache.max_length
         self._idle_steps = self._idle_steps + 1 if is_sparse or is_short else 0
-        if self._idle_steps > _STEPS_BEFORE_SHRINKING * self._captures:
+        if self._idle_steps > (_STEPS_BEFORE_SHRINKING if self._captures else 0):
             self._resize(len(self._running) if is_sparse else self._slots, length)
 
     def _resize(self, slots: int, length: int) -> None:
