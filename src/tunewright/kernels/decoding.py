@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tunewright.kernels.backend import is_fast
 
-First, Second = TypeVar("First"), TypeVar("Second")
+First = TypeVar("First")
+Second = TypeVar("Second")
 _FEW_TOKENS = 512
 BRANCHES = True
 
