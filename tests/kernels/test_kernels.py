@@ -136,7 +136,7 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
     ids=str,
 )
 def test_triton_equals_the_reference(case):
-    cases = Cases(LENGTHS if case[0] in ("scan", "conv") else [19], torch.float32, "cpu")
+    cases = Cases(LENGTHS if case[0] in ("scan", "conv", "decoding") else [19], torch.float32, "cpu")
     assert_fast_equals_reference(*getattr(cases, case[0])(*case[1:]), tolerance=2e-5)
 
 
@@ -158,7 +158,7 @@ def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
         ("decoding_attention", 6, 2, 12),
         ("decoding_attention", 2, 1, 16, 70, True),
         ("decoding_linear", 1030, 21, 40),
-        ("decoding_linear", 24, 70, 0),
+        ("decoding_linear", 24, 70, 4),
         ("decoding_moe", "nvfp4", 9, 3, 24, 48, 272, 4),
         ("decoding_moe", "fp8", 9, 3, 24, 0, 40, 0),
         ("decoding_moe", "bf16", 9, 3, 24, 16, 40, 4),

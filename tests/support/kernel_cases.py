@@ -19,7 +19,7 @@ from tunewright.kernels.elementwise import (
 )
 from tunewright.kernels.experts import Activation, activate, combine, dispatch, router_logits, sort_by_expert
 from tunewright.kernels.loss import summed_cross_entropy
-from tunewright.kernels.mamba import causal_conv, conv_step, scan, scan_step, split_columns
+from tunewright.kernels.mamba import causal_conv, conv_step, no_recent_tokens, scan, scan_step, split_columns
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.context import ForwardContext, KvCache
@@ -239,16 +239,20 @@ class Cases:
         return torch.no_grad()(function), inputs
 
     def decoding(self, heads, width, groups, size):
-        """Outside autograd: one token for each sequence."""
+        """Outside autograd: nine steps of each sequence, from lengths at which the state is and is not written."""
         rows, channels = len(self.sequences), heads * width + 2 * groups * size
 
         def function(xbc, weight, bias, conv_state, dt, a, d, state):
-            conv_state, state = conv_state.clone(), state.clone()
-            x, b, c = conv_step(xbc, weight, bias, conv_state).split([heads * width, *[groups * size] * 2], dim=1)
-            x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))
-            return scan_step(x, dt.log(), d, (0.001, 0.5), (-a).log(), b, c, d, state), conv_state, state
+            conv_state, state, recent, ys = conv_state.clone(), state.clone(), None, []
+            for step, (xbc_, dt_) in enumerate(zip(xbc.chunk(9), dt.log().chunk(9), strict=True)):
+                x, b, c = conv_step(xbc_, weight, bias, conv_state).split([heads * width, *[groups * size] * 2], dim=1)
+                x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))
+                recent = no_recent_tokens(x, b, rows, 3) if recent is None else recent
+                lengths = torch.tensor(self.sequences.lengths, device=self.device) + step
+                ys.append(scan_step(x, dt_, d, (0.001, 0.5), (-a).log(), b, c, d, lengths, state, recent))
+            return *ys, conv_state
 
-        inputs = Cases([1] * rows, self.dtype, self.device).scan(heads, width, groups, size, state=True)[1]
+        inputs = Cases([9] * rows, self.dtype, self.device).scan(heads, width, groups, size, state=True)[1]
         inputs |= {"weight": self.random(channels, 4), "bias": self.random(channels)}
         return torch.no_grad()(function), inputs | {"conv_state": self.random(rows, 3, channels)}
 
@@ -376,7 +380,8 @@ DECODING_TRUE_WIDTHS = [
     ("decoding_attention", 16, 2, 256),
     ("decoding_attention", 64, 8, 64, 128, True),
     ("decoding_linear", 4096, 18560, 32),
-    ("decoding_linear", 2688, 131072, 0),
+    ("decoding_linear", 5376, 4096, 8),
+    ("decoding_moe", "bf16", 128, 6, 2688, 0, 1856, 32),
     ("decoding_moe", "nvfp4", 160, 22, 4096, 1024, 2688, 32),
     ("decoding_moe", "fp8", 128, 6, 2688, 0, 1856, 8),
 ]

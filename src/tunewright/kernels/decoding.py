@@ -13,6 +13,7 @@ First = TypeVar("First")
 Second = TypeVar("Second")
 _FEW_TOKENS = 512
 BRANCHES = True
+PRIORITY = 0
 
 
 class Lora(NamedTuple):
@@ -43,4 +44,4 @@ def concurrently(name: str, first: Callable[[], First], second: Callable[[], Sec
 
 @cache
 def _stream(name: str, device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=PRIORITY)

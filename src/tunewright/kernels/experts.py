@@ -84,7 +84,7 @@ def best_experts(scores: Tensor, k: int, dtype: torch.dtype) -> Tensor:
 def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
     """Build the routing from `chosen`, the [T, k] experts of each token."""
     if has_few_tokens(chosen, torch.bfloat16):
-        return fast.decoding.sort_by_expert(chosen, experts)
+        return Routing(chosen.contiguous(), *fast.decoding_experts.sort_by_expert(chosen.long(), experts))
     ordered, choices = chosen.flatten().int().sort(stable=True)
     positions = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=chosen.device))
     numbers = torch.arange(experts, dtype=torch.int32, device=chosen.device)

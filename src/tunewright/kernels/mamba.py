@@ -98,16 +98,23 @@ def step_sizes(dt: Tensor, bias: Tensor, limits: tuple[float, float]) -> Tensor:
     return dt if limits == (0, math.inf) else dt.clamp(*(min(limit, torch.finfo().max) for limit in limits))
 
 
+def no_recent_tokens(x: Tensor, b: Tensor, sequences: int, room: int) -> Tensor:
+    """Return `scan_step`'s `recent` for sequences whose states are up to date. x and b are `scan`'s."""
+    return x.new_zeros(sequences, room, x[0].numel() + b[0].numel() + x.shape[1], dtype=torch.float32)
+
+
 def scan_step(
     x: Tensor, dt: Tensor, dt_bias: Tensor, limits: tuple[float, float], a_log: Tensor,
-    b: Tensor, c: Tensor, d: Tensor, state: Tensor,
+    b: Tensor, c: Tensor, d: Tensor, lengths: Tensor, state: Tensor, recent: Tensor,
 ) -> Tensor:  # fmt: skip
-    """Scan one new token of each sequence, outside autograd, and update `state` in place.
+    """Scan one new token of each sequence, outside autograd, and update `state` and `recent` in place.
 
-    Unlike `scan`, it takes `dt` as projected, and the layer's parameters as they are stored.
+    Unlike `scan`, it takes `dt` as projected, and the layer's parameters as they are stored. Moving the state is most
+    of the cost. So the fast version writes it only every few tokens, by the sequences' `lengths`. In between, it keeps
+    the inputs in `recent`, and applies them again at each step.
     """
     if is_fast(x):
-        return fast.decoding.scan_step(x, dt, dt_bias, limits, a_log, b, c, d, state)
+        return fast.decoding.scan_step(x, dt, dt_bias, limits, a_log, b, c, d, lengths, state, recent)
     dt, a, d = step_sizes(dt, dt_bias, limits), -a_log.float().exp(), d.float()
     b, c = (m.float().repeat_interleave(x.shape[1] // m.shape[1], dim=1) for m in (b, c))
     state.mul_((dt * a).exp()[..., None, None]).addcmul_((dt[..., None] * x)[..., None], b[:, :, None])

@@ -44,7 +44,7 @@ def quantized_matmul(
     expert first would cost more than the matmul.
     """
     if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
-        return fast.decoding.quantized_matmul(routed, values, block_scales, scale, ends)
+        return fast.decoding_experts.matmul(routed, values, block_scales, scale, ends)
     return grouped_matmul(routed, dequantize(values, block_scales, scale, routed.dtype).mT, ends)
 
 

@@ -20,6 +20,7 @@ Storage = Literal[WeightFormat, "compressed"]  # to the user, BF16 that is compr
 # The size of a compressed value was measured on Granite's experts.
 BITS: dict[Storage, float] = {"bf16": 16, "compressed": 11.43, "fp8": 8, "nvfp4": 4.5, "mxfp4": 4.25}
 EXPERT_CHUNK_TOKENS = 32768  # with recomputation, trained experts take a longer micro-batch in chunks of this size
+RECENT_TOKENS = 3  # that decoding keeps beside a recurrent state, so as to write the state less often
 PATCHES_PER_TOKEN = 4
 _QUANTIZED_TO: tuple[WeightFormat, ...] = ("fp8", "nvfp4")  # MXFP4 is less exact than NVFP4, and hardly smaller
 

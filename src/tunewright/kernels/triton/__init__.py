@@ -5,16 +5,17 @@ nothing is recompiled when the number of tokens changes. In a kernel, a plural n
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tunewright.kernels.triton import decoding, delta_rule, elementwise, experts, heads, mamba, matmul, quantization
-
-__all__ = ["decoding", "delta_rule", "elementwise", "experts", "heads", "mamba", "matmul", "quantization"]
+    from tunewright.kernels.triton import (  # noqa: F401
+        decoding, decoding_experts, delta_rule, elementwise, experts, heads, mamba, matmul, quantization,
+    )  # fmt: skip
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
+    if not find_spec(module := f"{__name__}.{name}"):
         raise AttributeError(name)
-    return import_module(f"{__name__}.{name}")
+    return import_module(module)

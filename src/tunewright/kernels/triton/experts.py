@@ -140,14 +140,21 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 @triton.jit
 def _choose(scores: tensor, chosen: tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Find one token's top K. Scores are compared as integers, so that even NaNs give K different experts."""
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    bits = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS).to(tl.int32, bitcast=True)
-    ranks = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
+    ranks = rank_top_k(tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS), K, EXPERTS)
+    tl.store(chosen + token * K + ranks, experts, mask=ranks < K)
+
+
+@triton.jit
+def rank_top_k(scores: tensor, K: tl.constexpr, EXPERTS: tl.constexpr) -> tensor:
+    """Return each expert's place among the top K, or else K. Scores are compared as integers, so NaNs rank too."""
+    experts, bits = tl.arange(0, scores.shape[0]), scores.to(tl.int32, bitcast=True)
+    keys = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
+    ranks = tl.full(scores.shape, K, tl.int32)
     for choice in range(K):
-        best = tl.min(tl.where(ranks == tl.max(ranks, 0), experts, BLOCK), 0)
-        tl.store(chosen + token * K + choice, best)
-        ranks = tl.where(experts == best, _TAKEN, ranks)
+        best = experts == tl.min(tl.where(keys == tl.max(keys, 0), experts, EXPERTS), 0)
+        keys, ranks = tl.where(best, _TAKEN, keys), tl.where(best, choice, ranks)
+    return ranks
 
 
 @triton.jit

@@ -61,7 +61,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         if routing is None and not self.drops and x.dim() == 2 and has_few_tokens(x):
-            return fast.decoding.linear(x, None, self.lora, None, squared=False)
+            return fast.decoding.linear(x, None, self.lora)
         (a, b), mask = self.factors(x.dtype), self.mask
         if routing is None:
             low = dropout_matmul(x, a, self.dropout) if self.drops else F.linear(x, a)
@@ -109,13 +109,14 @@ class Linear(nn.Module):
         return self.add_bias(y)
 
     def takes_few_tokens(self, x: Tensor) -> bool:
+        """Whether `for_few_tokens` suits this input. Without an adapter it would save nothing."""
         is_exact = self.weight.matmul == "bf16" and not self.weight.fp8_matmuls
-        return has_few_tokens(x) and is_exact and not (self.adapter and self.adapter.drops)
+        return self.adapter is not None and not self.adapter.drops and is_exact and has_few_tokens(x)
 
     def for_few_tokens(self, x: Tensor, *, squared: bool = False) -> Tensor:
         """Apply the weight and the adapter, but not the bias, and then relu^2 if `squared`."""
-        lora = self.adapter.lora if self.adapter else None
-        return fast.decoding.linear(x, self.weight.dense(x.dtype), lora, None, squared)
+        assert self.adapter
+        return fast.decoding.linear(x, self.weight.dense(x.dtype), self.adapter.lora, squared)
 
     def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)

@@ -44,27 +44,52 @@ class Moe(nn.Module):
         self.shared_experts = Mlp(config.width, config.shared_inner)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        routed, shared = concurrently(
-            "shared expert", lambda: self._routed(hidden, context), lambda: self.shared_experts(hidden, context)
-        )
-        return routed + shared
+        if context.cache and self._takes_few_tokens(hidden):
+            return self._for_few_tokens(hidden, context)
+        chosen, weights = self.gate(hidden, context)
+        if context.cache is None:
+            context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
+        routing = sort_by_expert(chosen, self.config.experts)
+        routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, context)
+        return self.fc2_latent_proj(routed) + self.shared_experts(hidden, context)
 
-    def _routed(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        def route() -> tuple[Tensor, Routing]:
-            chosen, weights = self.gate(hidden, context)
-            if context.cache is None:
-                context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
-            return weights, sort_by_expert(chosen, self.config.experts)
+    def _takes_few_tokens(self, x: Tensor) -> bool:
+        stacks, config = (self.experts.up_proj, self.experts.down_proj), self.config
+        suit = all(
+            isinstance(one.weight, DenseMatrix | QuantizedMatrix) and not _learns_per_expert(one) for one in stacks
+        )
+        are_few = has_few_tokens(x) and len(x) * config.top_k <= 20 * config.experts
+        return suit and are_few and self.gate.weight.dtype == x.dtype
+
+    def _for_few_tokens(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        """Compute the same with fewer kernels. In a CUDA graph, whatever does not feed the experts runs beside them."""
+        kernels, config, gate = fast.decoding_experts, self.config, self.gate
+        up, down = self.experts.up_proj, self.experts.down_proj
+        settings = gate.weight, gate.e_score_correction_bias, config.top_k, config.normalize_top_k, config.routing_scale
 
         def project() -> tuple[Tensor, Tensor | None]:
             x = self.fc1_latent_proj(hidden)
-            return x, shared_adapter(self.experts.up_proj, x) if decodes else None
+            return x, shared_adapter(up, x)
 
-        decodes = context.cache is not None and self.experts.takes_few_tokens(hidden, self.config.top_k)
-        (weights, routing), (x, shift) = concurrently("latent", route, project)
-        if decodes:
-            return self.fc2_latent_proj(self.experts.for_few_tokens(x, weights, shift, routing))
-        return self.fc2_latent_proj(self.experts(x, weights, routing, context))
+        def routed() -> Tensor:
+            routes, (x, shift) = concurrently("adapters", lambda: kernels.route(hidden, *settings), project)
+            active = kernels.matmul(x, *_stored(up.weight), routes.ends, routes, up=True, shift=shift)
+            outputs, update = concurrently(
+                "adapters",
+                lambda: kernels.matmul(active, *_stored(down.weight), routes.ends, routes),
+                lambda: down.adapter(kernels.combine(active, routes)) if down.adapter else None,
+            )
+            return kernels.combine(outputs, routes, update)
+
+        y, shared = concurrently("shared expert", routed, lambda: self.shared_experts(hidden, context))
+        return self.fc2_latent_proj(y) + shared
+
+
+def _stored(stack: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the values, and then the two kinds of scale that a quantized format may have."""
+    if isinstance(stack, QuantizedMatrix):
+        return stack.parts[0], stack.block_scales, stack.scale
+    return stack.parts[0], None, None
 
 
 class Router(nn.Module):
@@ -78,11 +103,7 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their float32 weights."""
-        logits, config = router_logits(hidden, self.weight), self.config
-        if context.cache and has_few_tokens(hidden):
-            settings = config.top_k, config.normalize_top_k, config.routing_scale
-            return fast.decoding.route(logits, self.e_score_correction_bias, *settings)
-        scores = logits.sigmoid()
+        scores = router_logits(hidden, self.weight).sigmoid()
         chosen = self.choose(scores.detach(), hidden.dtype)
         if (balancer := context.balancer) and balancer.settings.force_balance:
             turns = torch.arange(chosen.numel(), device=chosen.device) + context.local.start * self.config.top_k
@@ -145,24 +166,6 @@ class Experts(nn.Module):
         hidden, summed_hidden = activate(hidden, weights, up_lora, routing, activation)
         down_lora = shared_adapter(self.down_proj, summed_hidden)
         return _plus(combine(self.down_proj(hidden, routing), routing), down_lora)
-
-    def takes_few_tokens(self, x: Tensor, top_k: int) -> bool:
-        stacks = self.up_proj, self.down_proj
-        suits = all(isinstance(one.weight, QuantizedMatrix) and not _learns_per_expert(one) for one in stacks)
-        return suits and has_few_tokens(x) and len(x) * top_k <= 20 * self.up_proj.weight.shape[0]
-
-    def for_few_tokens(self, x: Tensor, weights: Tensor, shift: Tensor | None, routing: Routing) -> Tensor:
-        """Compute the same as `routed` with relu^2, given the up projection's shared adapter's output, `shift`."""
-        up, down = self.up_proj.weight, self.down_proj
-        assert isinstance(up, QuantizedMatrix)
-        parts = up.parts[0], up.block_scales, up.scale
-        active = fast.decoding.quantized_matmul(x, *parts, routing.ends, routing.choices, weights, shift)
-        y, update = concurrently(
-            "latent",
-            lambda: combine(down(active, routing), routing),
-            lambda: down.adapter(combine(active, routing)) if down.adapter else None,
-        )
-        return _plus(y, update)
 
     def _in_chunks(
         self, x: Tensor, weights: Tensor, routing: Routing, context: ForwardContext, activation: Activation

@@ -12,6 +12,7 @@ from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind, Nemot
 from tunewright.models.registry import Family
 from tunewright.plan.layout import Layout, ShardingRules
 from tunewright.plan.shapes import (
+    RECENT_TOKENS,
     Activations,
     AttentionBlock,
     Block,
@@ -136,7 +137,8 @@ class MambaBlock(TensorParallelBlock):
         return self.config.mamba_width * self.config.ssm_state_size
 
     def cache_bytes(self, itemsize: int, length: int) -> int:
-        return 4 * self.state_values() + itemsize * self.config.conv_kernel * self.config.conv_width
+        recent = RECENT_TOKENS * self.config.conv_width  # which is a little more than `scan_step` keeps
+        return 4 * (self.state_values() + recent) + itemsize * self.config.conv_kernel * self.config.conv_width
 
 
 class MtpInputBlock(Block):

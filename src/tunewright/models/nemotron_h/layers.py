@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from tunewright.kernels.mamba import scan, scan_step, split_columns, step_sizes
+from tunewright.kernels.mamba import no_recent_tokens, scan, scan_step, split_columns, step_sizes
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Attention, Linear, Mlp, ResidualLayer, RMSNorm, empty_parameter
 from tunewright.models.common.moe import Moe
 from tunewright.models.nemotron_h.config import LanguageConfig, LayerKind
+from tunewright.plan.shapes import RECENT_TOKENS
 
 
 def build_layer(config: LanguageConfig, kind: LayerKind) -> ResidualLayer:
@@ -56,7 +57,7 @@ class Mamba(nn.Module):
         x, b, c = split_columns(xbc, (heads, config.mamba_head_dim), *[(groups, config.ssm_state_size)] * 2)
         if context.cache and context.cache.decoding:
             parameters = self.dt_bias, config.time_step_limit, self.A_log
-            y = scan_step(x, dt, *parameters, b, c, self.D, *context.cache.layers[self])
+            y = scan_step(x, dt, *parameters, b, c, self.D, context.cache.lengths, *context.cache.layers[self])
             return self.out_proj(self.norm(y.flatten(1), gate))
         dt = step_sizes(dt, self.dt_bias, config.time_step_limit)
         inputs = x, dt, -self.A_log.float().exp(), b, c, self.D.float()
@@ -66,7 +67,7 @@ class Mamba(nn.Module):
             empty = dt.new_zeros(len(context.sequences), heads, config.mamba_head_dim, config.ssm_state_size)
             y, state = scan(*inputs, context.sequences, empty)
             assert state is not None
-            context.cache.store(self, state)
+            context.cache.store(self, state, no_recent_tokens(x, b, len(state), RECENT_TOKENS))
         return self.out_proj(self.norm(y.flatten(1), gate))
 
 
