@@ -12,7 +12,7 @@ from tunewright.kernels.backend import is_fast
 from tunewright.kernels.sequences import SequenceBoundaries
 
 _aten = torch.ops.aten
-_CUDNN_WIDTHS = (64, 128, 256)
+_CUDNN_WIDTHS = (64, 80, 128, 256)
 _CUDNN_LEAST_LENGTH = 256  # below this, building a graph would take longer than cuDNN saves
 _HAS_CUDNN = importlib.util.find_spec("cudnn") is not None
 
@@ -80,7 +80,7 @@ def _choose_kernel(
     q: Tensor, k: Tensor, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None
 ) -> _Kernel:
     """cuDNN is used only where it has been checked and timed, which is on Hopper."""
-    suits = causal and q.dtype == torch.bfloat16 and q.shape[2] in _CUDNN_WIDTHS
+    suits = (causal or not window) and q.dtype == torch.bfloat16 and q.shape[2] in _CUDNN_WIDTHS
     if (
         suits
         and max(sequences.lengths) >= _CUDNN_LEAST_LENGTH
@@ -89,7 +89,7 @@ def _choose_kernel(
     ):
         from tunewright.kernels.cudnn_attention import CudnnAttention
 
-        return CudnnAttention(q, k, sequences, scale, window)
+        return CudnnAttention(q, k, sequences, causal, scale, window)
     return _Flash(sequences, causal, scale, window)
 
 

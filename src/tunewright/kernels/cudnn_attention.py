@@ -1,4 +1,4 @@
-"""cuDNN's causal attention over packed BF16 sequences, outside autograd. On Hopper it outruns FlashAttention-2.
+"""cuDNN's attention over packed BF16 sequences, outside autograd. On Hopper it outruns FlashAttention-2.
 
 PyTorch gives cuDNN only batches of equal lengths, so this goes through cuDNN's own Python interface. A graph is built
 for upper bounds on the sizes, and reads the true lengths on the GPU, so a few graphs serve a whole run.
@@ -26,6 +26,7 @@ class _Sizes(NamedTuple):
     heads: int
     kv_heads: int
     width: int
+    causal: bool
     scale: float
     window: int | None
     device: torch.device
@@ -34,10 +35,12 @@ class _Sizes(NamedTuple):
 class CudnnAttention:
     """One layer's attention in one micro-batch. Its log-sum-exp is [heads, T]."""
 
-    def __init__(self, q: Tensor, k: Tensor, sequences: SequenceBoundaries, scale: float, window: int | None) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, sequences: SequenceBoundaries, causal: bool, scale: float, window: int | None
+    ) -> None:
         count = _bound(len(sequences), _LEAST_SEQUENCES)
         bounds = count, _bound(len(q), _LEAST_TOKENS)
-        self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], scale, window, q.device)
+        self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], causal, scale, window, q.device)
         self._layout = _layout(sequences, count, q.shape[1], k.shape[1], q.shape[2])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +92,8 @@ class _Graph:
         queries = sizes.heads, sizes.width, starts[0], torch.bfloat16
         keys = sizes.kv_heads, sizes.width, starts[1], torch.bfloat16
         totals = sizes.heads, 1, starts[2], torch.float32
-        options = {"attn_scale": sizes.scale, "diagonal_band_left_bound": sizes.window, "diagonal_band_right_bound": 0}
+        options = {"attn_scale": sizes.scale, "diagonal_band_left_bound": sizes.window}
+        options |= {"diagonal_band_right_bound": 0} if sizes.causal else {}
         options |= {"use_padding_mask": True, "seq_len_q": lengths, "seq_len_kv": lengths}
         if backward:
             kinds = queries, keys, keys, queries, totals, queries
