@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tunewright.kernels import quantization
-from tunewright.weights.matrix import CompressedMatrix
+from tunewright.weights.matrix import CompressedMatrix, Nvfp4Matrix
 
 from support.kernel_cases import (
     DECODING_TRUE_WIDTHS,
@@ -72,6 +72,27 @@ def test_dequantizing_is_bit_exact(name):
         want = dequantize(*parts, torch.bfloat16)
     with forced(fast=True):
         assert torch.equal(dequantize(*parts, torch.bfloat16), want)
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("in_fp8", [False, pytest.param(True, marks=needs_fp8)], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("shape", [(2688, 1024), (1024, 2688), (128, 128)], ids=str)
+def test_a_matmul_reads_every_nvfp4_weight_exactly(shape, in_fp8, backward):
+    """Each token picks out one weight for each output. There is every code and scale, and every size of a last tile."""
+    sizes = torch.tensor([0, 1, 63, 64, 65, 0, 128, 129, 192, 256, 257, 384, 385, 3000, 0], device="cuda")
+    count, (height, width), ends = len(sizes), shape, sizes.cumsum(0).int()
+    codes = torch.randint(256, (count, height, width // 2), dtype=torch.uint8, device="cuda")
+    block_scales = torch.randint(127, (count, height, width // 16), dtype=torch.uint8, device="cuda")
+    stack = Nvfp4Matrix(codes, block_scales.view(torch.float8_e4m3fn), 2.0 ** -torch.arange(count, device="cuda"))
+    inputs = height if backward else width
+    picked = torch.arange(int(ends[-1]), device="cuda") % inputs
+    x = torch.eye(inputs, dtype=torch.bfloat16, device="cuda")[picked]
+    with forced(fast=False):
+        values, scales, _ = stack.operand(False)
+        weights = values.float() * scales[:, None, None] if in_fp8 else stack.dense(torch.float32)
+    want = (weights if backward else weights.mT)[torch.repeat_interleave(sizes), picked]
+    operand = quantization.Fp8Tensor(x.to(torch.float8_e4m3fn), torch.ones(len(x), device="cuda"), x.dtype)
+    assert torch.equal(stack.raw_matmul(operand if in_fp8 else x, ends, backward=backward).float(), want)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -55,6 +55,7 @@ every = [
     cases.gated_norm(32, 128),
     cases.bare_steps(26, 22, 1024, 2688),
     cases.frozen("nvfp4", 7, 1024, 2688),
+    many_rows.frozen("nvfp4", 7, 1024, 2688),
     many_rows.frozen("fp8", 7, 1024, 2688),
     cases.frozen("fp8", 7, 1024, 2688),
     *[cases.frozen(weight_format, 7, 256, 384) for weight_format in ("mxfp4", "fp8 tiles", "nvfp4 tiles")],

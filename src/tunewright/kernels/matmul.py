@@ -22,7 +22,7 @@ from tunewright.kernels.backend import is_fast
 from tunewright.kernels.quantization import dequantize
 
 Quantizer = Callable[[Tensor], Tensor]
-_FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
+FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
 
 
 def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -43,9 +43,15 @@ def quantized_matmul(
     The matrices are in any format that `dequantize` takes. With few tokens, as in generation, dequantizing every
     expert first would cost more than the matmul.
     """
-    if is_fast(routed) and len(routed) <= _FEW_TOKENS * len(ends):
+    if is_fast(routed) and len(routed) <= FEW_TOKENS * len(ends):
         return fast.decoding.quantized_matmul(routed, values, block_scales, scale, ends)
     return grouped_matmul(routed, dequantize(values, block_scales, scale, routed.dtype).mT, ends)
+
+
+def has_mixed_input_matmul(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether a stack of NVFP4 matrices can be dequantized within a matmul of many tokens."""
+    suits = scale.dim() == 1 and dtype == torch.bfloat16 and not (codes.shape[1] % 128 or codes.shape[2] % 64)
+    return suits and is_fast(codes) and fast.matmul.architecture() == 90
 
 
 def has_fast_matmul(stack: Sequence[int]) -> bool:

@@ -18,8 +18,16 @@ from torch import Tensor, nn
 from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
+from tunewright.kernels import triton as fast
 from tunewright.kernels.compression import Compressed, compress, decompress
-from tunewright.kernels.matmul import grouped_matmul, low_precision_matmuls, quantized_matmul, weight_gradient
+from tunewright.kernels.matmul import (
+    FEW_TOKENS,
+    grouped_matmul,
+    has_mixed_input_matmul,
+    low_precision_matmuls,
+    quantized_matmul,
+    weight_gradient,
+)
 from tunewright.kernels.quantization import Fp8Tensor
 from tunewright.plan.shapes import Storage
 
@@ -130,6 +138,10 @@ class Matrix(nn.Module, ABC):
     def _experts_forward(self, routed: Tensor, ends: Tensor) -> Tensor:
         """Multiply by a stack. In generation most experts get no token, so a format need not decode them all."""
         return grouped_matmul(routed, self.dense(routed.dtype).mT, ends)
+
+    def dequantizes_in_matmul(self, dtype: torch.dtype) -> bool:
+        """Whether `raw_matmul` needs no dequantized copy of a stack, however many tokens it has."""
+        return False
 
     def raw_matmul_plus(self, x: Tensor, low: Tensor, factor: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
         """Write `raw_matmul(x) + low @ factor` to `out`."""
@@ -308,6 +320,19 @@ class Nvfp4Matrix(QuantizedMatrix):
     @classmethod
     def of(cls, dense: Tensor) -> Self:
         return cls(*quantization.quantize_nvfp4(dense))
+
+    def dequantizes_in_matmul(self, dtype: torch.dtype) -> bool:
+        return has_mixed_input_matmul(self.parts[0], self.parts[2], dtype)
+
+    def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
+        if ends is None or not self.dequantizes_in_matmul(x.dtype):
+            return super().raw_matmul(x, ends, backward=backward)
+        if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
+            x = x if isinstance(x, Fp8Tensor) else fp8.scale_rows(x)
+            return fast.mixed_input.grouped(x.values, x.scales, *self.parts, ends, backward)
+        if len(x) <= FEW_TOKENS * len(ends) and not backward:
+            return self._experts_forward(x, ends)
+        return fast.mixed_input.grouped(x, None, *self.parts, ends, backward)
 
 
 class Mxfp4Matrix(QuantizedMatrix):

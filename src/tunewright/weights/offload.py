@@ -191,6 +191,9 @@ class OffloadedMatrix(Matrix):
         matrix.fp8_matmuls = self.fp8_matmuls
         return matrix.raw_matmul(x, ends, backward=backward)
 
+    def dequantizes_in_matmul(self, dtype: torch.dtype) -> bool:
+        return self._on_device().dequantizes_in_matmul(dtype)
+
     def _on_device(self) -> StoredMatrix:
         return self._offloader.fetch(self._layer)[self._index]
 

@@ -9,9 +9,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tunewright.kernels.triton import decoding, delta_rule, elementwise, experts, heads, mamba, matmul, quantization
+    from tunewright.kernels.triton import (
+        decoding,
+        delta_rule,
+        elementwise,
+        experts,
+        heads,
+        mamba,
+        matmul,
+        mixed_input,
+        quantization,
+    )
 
-__all__ = ["decoding", "delta_rule", "elementwise", "experts", "heads", "mamba", "matmul", "quantization"]
+__all__ = [
+    "decoding", "delta_rule", "elementwise", "experts", "heads", "mamba", "matmul", "mixed_input", "quantization",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> ModuleType:

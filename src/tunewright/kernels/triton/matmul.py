@@ -80,13 +80,16 @@ def _launch_persistent(kernel: Any, routed: Tensor, matrices: Tensor, ends: Tens
     )  # fmt: skip
 
 
-def _expert_tiles(ends: Tensor, tokens: int, height: int) -> tuple[Tensor, Tensor]:
-    """List the tiles in a buffer of the largest possible size, and return it with their count, on the device."""
+def _expert_tiles(ends: Tensor, tokens: int, height: int, short: int = 0) -> tuple[Tensor, Tensor]:
+    """List the tiles in a buffer of the largest possible size, and return it with their count, on the device.
+
+    Tiles of up to `short` tokens come last, so that programs which take turns get equal shares of the slower ones.
+    """
     listed = _LISTED.setdefault(ends, {})
-    if height not in listed:
-        listed[height] = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
-        _list_tiles[(len(ends),)](ends, *listed[height], height, block(len(ends)))
-    return listed[height]
+    if (key := (height, short)) not in listed:
+        listed[key] = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
+        _list_tiles[(len(ends),)](ends, *listed[key], height, short, block(len(ends)))
+    return listed[key]
 
 
 @cache
@@ -100,19 +103,24 @@ def _launch_sizes(device: torch.device) -> tuple[int, int, int]:
 
 
 @triton.jit
-def _list_tiles(ends: tensor, tiles: tensor, count: tensor, BM: tl.constexpr, EXPERTS: tl.constexpr) -> None:
+def _list_tiles(
+    ends: tensor, tiles: tensor, count: tensor, BM: tl.constexpr, SHORT: tl.constexpr, EXPERTS: tl.constexpr
+) -> None:
     """Write each of one expert's tiles as three numbers: the expert, its first row, and the expert's last row + 1."""
     expert, others = tl.program_id(0), tl.arange(0, EXPERTS)
-    before = others < expert
-    sizes = tl.load(ends + others, mask=before, other=0) - tl.load(ends + others - 1, before & (others > 0), other=0)
-    first, start, end = tl.sum(tl.cdiv(sizes, BM), 0), tl.sum(sizes, 0), tl.load(ends + expert)
-    own = tl.cdiv(end - start, BM)
-    for tile in range(own):
-        tl.store(tiles + 3 * (first + tile), expert)
-        tl.store(tiles + 3 * (first + tile) + 1, start + tile * BM)
-        tl.store(tiles + 3 * (first + tile) + 2, end)
-    if expert == tl.num_programs(0) - 1:
-        tl.store(count, first + own)
+    exist, before = others < tl.num_programs(0), others < expert
+    sizes = tl.load(ends + others, mask=exist, other=0) - tl.load(ends + others - 1, exist & (others > 0), other=0)
+    longs = tl.cdiv(sizes - SHORT, BM)
+    shorts = tl.cdiv(sizes, BM) - longs
+    start, end = _span(ends, expert, 0)
+    first, last = tl.sum(longs * before, 0), tl.sum(longs + shorts * before, 0)
+    for tile in range(tl.cdiv(end - start, BM)):
+        place = tiles + 3 * tl.where(end - start - tile * BM > SHORT, first + tile, last)
+        tl.store(place, expert)
+        tl.store(place + 1, start + tile * BM)
+        tl.store(place + 2, end)
+    if expert == 0:
+        tl.store(count, tl.sum(longs + shorts, 0))
 
 
 @triton.jit

@@ -199,7 +199,7 @@ class _ExpertsWithSharedAdapters(torch.autograd.Function):
         (x, weights, shift), (routing, activation, up, down) = ctx.saved_tensors, ctx.others
         steps = fp8 if up.fp8_matmuls else experts
         dactive = down.raw_matmul(steps.dispatch(dy, routing), routing.ends, backward=True)
-        up = up if up.fp8_matmuls else DenseMatrix(up.dense(x.dtype))
+        up = up if up.fp8_matmuls or up.dequantizes_in_matmul(x.dtype) else DenseMatrix(up.dense(x.dtype))
         hidden = up.raw_matmul(steps.dispatch(x, routing), routing.ends)
         dhidden, *others = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing, activation)
         del hidden, dactive
