@@ -51,7 +51,7 @@ def quantized_matmul(
 def has_mixed_input_matmul(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> bool:
     """Return whether a stack of NVFP4 matrices can be dequantized within a matmul of many tokens."""
     suits = scale.dim() == 1 and dtype == torch.bfloat16 and not (codes.shape[1] % 128 or codes.shape[2] % 64)
-    return suits and is_fast(codes) and fast.matmul.architecture() == 90
+    return suits and is_fast(codes) and fast.tiles.architecture() == 90
 
 
 def has_fast_matmul(stack: Sequence[int]) -> bool:

@@ -327,12 +327,13 @@ class Nvfp4Matrix(QuantizedMatrix):
     def raw_matmul(self, x: Tensor | Fp8Tensor, ends: Tensor | None = None, *, backward: bool = False) -> Tensor:
         if ends is None or not self.dequantizes_in_matmul(x.dtype):
             return super().raw_matmul(x, ends, backward=backward)
+        codes, block_scales, scale = self.parts
         if isinstance(x, Fp8Tensor) or self.fp8_matmuls:
             x = x if isinstance(x, Fp8Tensor) else fp8.scale_rows(x)
-            return fast.mixed_input.grouped(x.values, x.scales, *self.parts, ends, backward)
+            return fast.mixed_input.grouped(x.values, x.scales, codes, block_scales, scale, ends, backward)
         if len(x) <= FEW_TOKENS * len(ends) and not backward:
             return self._experts_forward(x, ends)
-        return fast.mixed_input.grouped(x, None, *self.parts, ends, backward)
+        return fast.mixed_input.grouped(x, None, codes, block_scales, scale, ends, backward)
 
 
 class Mxfp4Matrix(QuantizedMatrix):

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
         matmul,
         mixed_input,
         quantization,
+        tiles,
     )
 
 __all__ = [
     "decoding", "delta_rule", "elementwise", "experts", "heads", "mamba", "matmul", "mixed_input", "quantization",
+    "tiles",
 ]  # fmt: skip
 
 
