@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tunewright.kernels import loss
+from tunewright.kernels import fp8, loss
 from tunewright.kernels.experts import best_experts
 from tunewright.kernels.mamba import causal_conv, gradient_allocator, scan, split_columns
+from tunewright.kernels.quantization import Fp8Tensor, quantize_fp8
 from tunewright.kernels.sequences import SequenceBoundaries
 
 from support.kernel_cases import Cases, assert_fast_equals_reference, forced, outputs_and_gradients, use_exact_casts
@@ -226,9 +227,19 @@ def test_tritons_fp8_equals_the_reference(case, monkeypatch):
 
 
 @needs_triton
+@interpreted
+def test_an_fp8_matmul_adds_an_adapter_in_a_whole_band_of_tiles_and_a_partial_one():
+    x, matrix = fp8.scale_rows(torch.randn(1160, 144)), Fp8Tensor(*quantize_fp8(torch.randn(176, 144)))
+    low, factor = torch.randn(1160, 32), torch.randn(32, 176)
+    want = (x.values.float() * x.scales[:, None]) @ (matrix.values.float() * matrix.scales).T + low @ factor
+    with forced(fast=True):
+        assert_near(fp8.scaled_matmul_plus(x, matrix, low, factor, torch.full_like(want, torch.nan)), want, 1e-5)
+
+
+@needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (26, 163), "89": (31, 99), "90": (32, 227), "100": (31, 227), "120": (31, 99)}
+    gpus = {"80": (26, 163), "89": (31, 99), "90": (33, 227), "100": (31, 227), "120": (31, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

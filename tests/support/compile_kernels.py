@@ -63,7 +63,7 @@ every = [
     cases.trained("bf16", 7, 1024, 2688),
 ]
 with_fp8 = [cases.frozen(weight_format, 7, 1024, 2688, True) for weight_format in ("bf16", "fp8", "nvfp4")]
-with_fp8 += [cases.frozen("mxfp4", 7, 256, 384, True)]
+with_fp8 += [cases.frozen("mxfp4", 7, 256, 384, True), cases.frozen("bf16", 0, 1024, 384, True)]
 with_fp8 += [cases.fp8_steps(26, 22, 2688), cases.trained("fp8", 7, 1024, 2688)]
 
 for architecture in sys.argv[1:]:  # each in a copy of this process, since the inputs take long to make

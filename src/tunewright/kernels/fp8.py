@@ -38,6 +38,14 @@ def scaled_matmul(x: Fp8Tensor, matrix: Fp8Tensor, ends: Tensor | None = None, o
     return result.to(x.dtype) if out is None else out.copy_(result)
 
 
+def scaled_matmul_plus(x: Fp8Tensor, matrix: Fp8Tensor, low: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    """Write x @ matrix' + low @ factor to `out`. The second term is an adapter's, and is not in FP8."""
+    suits = len(factor) <= 32 and not any(size % 16 for size in (len(factor), *matrix.values.shape))
+    if suits and is_fast(out) and fast.tiles.architecture() in (0, 90):  # the interpreter, and Hopper
+        return fast.matmul.scaled_plus(x, matrix, low, factor, out)
+    return scaled_matmul(x, matrix, out=out).addmm_(low, factor)
+
+
 def dispatch(x: Tensor, routing: Routing) -> Fp8Tensor:
     values, scales, dtype = scale_rows(x)
     routed = experts.dispatch(values.view(torch.uint8), routing).view(values.dtype)

@@ -146,7 +146,7 @@ class Matrix(nn.Module, ABC):
     def raw_matmul_plus(self, x: Tensor, low: Tensor, factor: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:
         """Write `raw_matmul(x) + low @ factor` to `out`."""
         if self.fp8_matmuls:
-            return fp8.scaled_matmul(fp8.scale_rows(x), self.operand(backward), out=out).addmm_(low, factor)
+            return fp8.scaled_matmul_plus(fp8.scale_rows(x), self.operand(backward), low, factor, out)
         return self.add_raw_matmul(x, torch.mm(low, factor, out=out), backward=backward)
 
     def add_raw_matmul(self, x: Tensor, out: Tensor, *, backward: bool = False) -> Tensor:

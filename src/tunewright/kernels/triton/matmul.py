@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from triton.language import tensor
 
 from tunewright.kernels.matmul import accumulate_gradient
-from tunewright.kernels.quantization import FLOAT32_MAX
+from tunewright.kernels.quantization import FLOAT32_MAX, Fp8Tensor
 from tunewright.kernels.triton.quantization import UNIT, as_integers, load_dequantized, load_fp8, load_nvfp4, scale_grid
 from tunewright.kernels.triton.tiles import architecture, block, in_tiles, load_rows, store_rows
 
@@ -209,6 +209,37 @@ def _multiply(
 @triton.jit
 def _load_tile_bounds(tiles: tensor, number: tensor) -> tensor:
     return tl.load(tiles + 3 * number), tl.load(tiles + 3 * number + 1), tl.load(tiles + 3 * number + 2)
+
+
+def scaled_plus(x: Fp8Tensor, matrix: Fp8Tensor, low: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    (programs, bn, stages), bm, bk, rank = _launch_sizes(out.device), _HEIGHT, 128, len(factor)
+    _scaled_plus[(programs,)](
+        in_tiles(x.values, bm, bk), in_tiles(matrix.values, bn, bk), x.scales, matrix.scales,
+        in_tiles(low, bm, block(rank)), in_tiles(factor.T, bn, block(rank)), in_tiles(out, bm, bn // 2),
+        len(out), *matrix.values.shape, rank, bm, bn, bk, block(rank), num_warps=8, num_stages=stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _scaled_plus(
+    lefts: tensor, rights: tensor, row_scales: tensor, scale: tensor, lows: tensor, factors: tensor, outs: tensor,
+    tokens: tensor, N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
+) -> None:  # fmt: skip
+    """A persistent FP8 matmul that adds an adapter's update. Tiles go in bands of eight, to share the cache."""
+    across: tl.constexpr = (N + BN - 1) // BN
+    for turn in tl.range(tl.program_id(0), tl.cdiv(tokens, BM) * across, tl.num_programs(0), flatten=True):
+        top, within = turn // (8 * across) * 8, turn % (8 * across)
+        band = tl.minimum(tl.cdiv(tokens, BM) - top, 8)
+        start, column = (top + within % band) * BM, within // band * BN
+        total = _multiply(lefts, rights, 0, start, tokens, column, N, K, True, BM, BN, BK)
+        total *= (tl.load(row_scales + tl.minimum(start + tl.arange(0, BM), tokens - 1)) * tl.load(scale))[:, None]
+        factor = load_rows(factors, column, N, 0, RANK, BN, BR)
+        total = tl.dot(load_rows(lows, start, tokens, 0, RANK, BM, BR), factor.T, total)
+        first, second = total.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
+        store_rows(outs, start, tokens, column, first, N)
+        store_rows(outs, start, tokens, column + BN // 2, second, N)
 
 
 def grouped_weight_gradient(dy: Tensor, routed: Tensor, ends: Tensor, out: Tensor, add: bool) -> Tensor:
