@@ -184,7 +184,7 @@ def _multiply(
     for k in range(1, K // BK):
         total = _add_stage(ring, total, first + k, half, MMA, BACKWARD, False)
     total = hopper.warpgroup_mma_wait(0, deps=[total])
-    mbarrier.arrive(ring[4].index((first + K // BK - 1) & (_STAGES - 1)))
+    _release(ring[4], first + K // BK - 1)
     if BK == 64:
         total *= scale * 256
     else:
@@ -220,7 +220,7 @@ def _add_stage(
         total = hopper.warpgroup_mma(weights, x.permute([1, 0]), total, use_acc=not FIRST or part > 0, is_async=True)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[total]))
         if part == 0 and not FIRST:
-            mbarrier.arrive(empty.index((step - 1) & (_STAGES - 1)))
+            _release(empty, step - 1)
     return total
 
 
@@ -321,6 +321,13 @@ def _wait(barriers: tensor, step: tensor) -> tensor:
     stage = step & (_STAGES - 1)
     mbarrier.wait(barriers.index(stage), (step.to(gl.uint32) // _STAGES & 1).to(gl.int32))
     return stage
+
+
+@gluon.jit
+def _release(empty: tensor, step: tensor) -> None:
+    """One thread arrives for the whole warp group, so it must wait for the other warps."""
+    _barrier()
+    mbarrier.arrive(empty.index(step & (_STAGES - 1)))
 
 
 @gluon.jit
