@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tunewright.kernels.triton import (  # noqa: F401
-        decoding, decoding_experts, delta_rule, elementwise, experts, heads, mamba, matmul, quantization,
+        decoding,
+        decoding_experts,
+        delta_rule,
+        elementwise,
+        experts,
+        heads,
+        mamba,
+        matmul,
+        mixed_input,
+        quantization,
+        tiles,
     )  # fmt: skip
 
 

@@ -22,7 +22,7 @@ from tunewright.kernels.experts import (
     router_logits,
     sort_by_expert,
 )
-from tunewright.kernels.matmul import grouped_matmul
+from tunewright.kernels.matmul import FEW_TOKENS, grouped_matmul
 from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.layers import Linear, Mlp, empty_parameter
 from tunewright.plan.shapes import EXPERT_CHUNK_TOKENS, MoeConfig
@@ -58,7 +58,7 @@ class Moe(nn.Module):
         suit = all(
             isinstance(one.weight, DenseMatrix | QuantizedMatrix) and not _learns_per_expert(one) for one in stacks
         )
-        are_few = has_few_tokens(x) and len(x) * config.top_k <= 20 * config.experts
+        are_few = has_few_tokens(x) and len(x) * config.top_k <= FEW_TOKENS * config.experts
         return suit and are_few and self.gate.weight.dtype == x.dtype
 
     def _for_few_tokens(self, hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -202,7 +202,7 @@ class _ExpertsWithSharedAdapters(torch.autograd.Function):
         (x, weights, shift), (routing, activation, up, down) = ctx.saved_tensors, ctx.others
         steps = fp8 if up.fp8_matmuls else experts
         dactive = down.raw_matmul(steps.dispatch(dy, routing), routing.ends, backward=True)
-        up = up if up.fp8_matmuls else DenseMatrix(up.dense(x.dtype))
+        up = up if up.fp8_matmuls or up.dequantizes_in_matmul(x.dtype) else DenseMatrix(up.dense(x.dtype))
         hidden = up.raw_matmul(steps.dispatch(x, routing), routing.ends)
         dhidden, *others = steps.activate_gradients(hidden, weights, shift, dactive, dtotal, routing, activation)
         del hidden, dactive
