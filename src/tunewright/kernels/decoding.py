@@ -12,8 +12,6 @@ from tunewright.kernels.backend import is_fast
 First = TypeVar("First")
 Second = TypeVar("Second")
 _FEW_TOKENS = 512
-BRANCHES = True
-PRIORITY = 0
 
 
 class Lora(NamedTuple):
@@ -30,7 +28,7 @@ def has_few_tokens(x: Tensor, dtype: torch.dtype | None = None) -> bool:
 
 def concurrently(name: str, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
     """Call two independent functions. In a CUDA graph, the second runs beside the first, on a stream of this name."""
-    if not (BRANCHES and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return first(), second()
     main = torch.cuda.current_stream()
     side = _stream(name, main.device)
@@ -44,4 +42,4 @@ def concurrently(name: str, first: Callable[[], First], second: Callable[[], Sec
 
 @cache
 def _stream(name: str, device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=PRIORITY)
+    return torch.cuda.Stream(device)

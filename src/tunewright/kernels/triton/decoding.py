@@ -17,8 +17,8 @@ from tunewright.kernels.triton.tiles import architecture, block, load_tile, stor
 _OWN_MATMUL = 8  # tokens; with more, cuBLAS multiplies by the weight
 _ATTENTION_PROGRAMS, _MOST_SPLITS, _KEYS = 512, 32, 64  # _KEYS are read at a time
 EARLY = True
-LINEAR = 16, 128, 1, 8
-SCAN = 32, 2
+LINEAR = 16, 128, 1, 5
+SCAN = 8, 1
 
 
 def linear(x: Tensor, weight: Tensor | None, lora: Lora, squared: bool = False) -> Tensor:
@@ -213,7 +213,8 @@ def attend(
         lengths, parts, totals, capacity, scale, window, heads // kv_heads, block(heads // kv_heads), width,
         block(width), _KEYS, num_stages=2,
     )  # fmt: skip
-    _join_parts[heads, tokens](parts, totals, sinks, out, splits, _MOST_SPLITS, width, block(width))
+    most = 4 if splits <= 4 else _MOST_SPLITS
+    _join_parts[heads, tokens](parts, totals, sinks, out, splits, most, width, block(width), num_warps=1 + most // 32)
     return out
 
 

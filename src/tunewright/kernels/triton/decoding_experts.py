@@ -18,7 +18,7 @@ from tunewright.kernels.triton.quantization import load_dequantized, scale_grid
 from tunewright.kernels.triton.tiles import block
 
 _UNSORTED_TOKENS = 2  # so few seldom share an expert, so each of their choices is a tile of its own
-NVFP4 = {"one": (1, 64, 2, 2), "many": (8, 64, 2, 2)}
+NVFP4 = {"one": (1, 32, 2, 3, 4, 1, 1), "many": (16, 128, 2, 2, 4, 1, 1)}
 
 
 class Routes(NamedTuple):
@@ -43,20 +43,20 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, k: int, normalize: bool, scal
     return Routes(chosen, weights, *sort_by_expert(chosen, experts))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["k"])  # an unrolled loop would take longer to fetch than to run
 def _route(
     logits: tensor, biases: tensor, chosen: tensor, weights: tensor, scale: tensor, NORMALIZE: tl.constexpr,
-    K: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+    k: tensor, PARTS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, experts, total = tl.program_id(0), tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(logits + (part * tl.num_programs(0) + token) * EXPERTS + experts, mask=experts < EXPERTS)
     scores = tl.sigmoid(total)
-    ranks = rank_top_k(scores + tl.load(biases + experts, mask=experts < EXPERTS), K, EXPERTS)
+    ranks = rank_top_k(scores + tl.load(biases + experts, mask=experts < EXPERTS), k, EXPERTS)
     if NORMALIZE:
-        scores /= tl.sum(tl.where(ranks < K, scores, 0.0), 0) + 1e-20
-    tl.store(chosen + token * K + ranks, experts, mask=ranks < K)
-    tl.store(weights + token * K + ranks, scores * scale, mask=ranks < K)
+        scores /= tl.sum(tl.where(ranks < k, scores, 0.0), 0) + 1e-20
+    tl.store(chosen + token * k + ranks, experts, mask=ranks < k)
+    tl.store(weights + token * k + ranks, scores * scale, mask=ranks < k)
 
 
 def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,9 +99,12 @@ def matmul(
     """
     count, width = routes.chosen.numel() if routes else len(x), values.shape[1]
     if block_scales is not None and scale is not None:
-        (bm, bn, warps, stages), bk, words = NVFP4["one" if ends is None else "many"], 256, torch.int64
+        config = NVFP4["one" if ends is None else "many"]
+        config = config if len(config) == 7 else config[not up]
+        (bm, bn, warps, stages, span, gather, repeat), bk, words = config, 256, torch.int64
     else:
         bm, bn, bk, warps, stages, words = 16, 128, 64, 4, 3, torch.uint8 if block_scales is None else torch.int32
+        span, gather, repeat = 0, 0, 1
     if ends is None:
         assert routes
         tiles, tile_count = routes.chosen.flatten(), None
@@ -109,10 +112,11 @@ def matmul(
         tiles, tile_count = _expert_tiles(ends, count, bm)
     choices, weights = (routes.choices, routes.weights) if routes and up else (None, None)
     out, is_quantized = x.new_empty(count, width), block_scales is not None or scale is not None
-    _matmul[triton.cdiv(width, bn), min(len(tiles), count)](
+    _matmul[triton.cdiv(width, bn * repeat), min(len(tiles), count)](
         x.contiguous(), values.view(words) if is_quantized else values.contiguous(),
         None if block_scales is None else block_scales.view(torch.uint8), scale, out, tiles, tile_count,
         choices, weights, shift, count // len(x), width, x.shape[1], *scale_grid(values, scale), bm, bn, bk,
+        span, gather, repeat,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
@@ -123,7 +127,7 @@ def _matmul(
     xs: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor, tiles: tensor, count: tensor,
     choices: tensor, weights: tensor, shifts: tensor, TOP_K: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, S: tl.constexpr, G: tl.constexpr, REPEAT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply one tile. The weights are the left operand, which tensor cores can read from registers."""
     if count is None:
@@ -132,77 +136,148 @@ def _matmul(
         expert, start, end = _load_tile_bounds(tiles, tl.program_id(1))
         if tl.program_id(1) >= tl.load(count):
             return
+    if BM == 16 and S != 0:
+        if end - start <= 8:
+            _multiply(
+                xs,
+                values,
+                block_scales,
+                scales,
+                outs,
+                choices,
+                weights,
+                shifts,
+                expert,
+                start,
+                end,
+                TOP_K,
+                N,
+                K,
+                DOWN,
+                ACROSS,
+                8,
+                BN,
+                BK,
+                S,
+                G,
+                REPEAT,
+            )
+            return
+    _multiply(
+        xs,
+        values,
+        block_scales,
+        scales,
+        outs,
+        choices,
+        weights,
+        shifts,
+        expert,
+        start,
+        end,
+        TOP_K,
+        N,
+        K,
+        DOWN,
+        ACROSS,
+        BM,
+        BN,
+        BK,
+        S,
+        G,
+        REPEAT,
+    )
+
+
+@triton.jit
+def _multiply(
+    xs: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor,
+    choices: tensor, weights: tensor, shifts: tensor, expert: tensor, start: tensor, end: tensor, TOP_K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, S: tl.constexpr, G: tl.constexpr, REPEAT: tl.constexpr,
+) -> None:  # fmt: skip
     IS_NVFP4: tl.constexpr = block_scales is not None and scales is not None
-    rows, columns = start + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    rows, steps = start + tl.arange(0, BM), tl.arange(0, BK)
     choice = rows if choices is None else tl.load(choices + rows, mask=rows < end, other=0)
-    tokens, matrix, total = choice // TOP_K, expert.to(tl.int64), tl.zeros((BN, BM), tl.float32)
-    lines, steps = matrix * N + tl.minimum(columns, N - 1), tl.arange(0, BK)
-    if IS_NVFP4:  # x is read so that four neighbouring threads find their values side by side in shared memory
-        steps = tl.max_contiguous(tl.multiple_of(steps // 8 % 4 * 64 + steps // 32 * 8 + steps % 8, 8), 8)
-    for k in range(0, K, BK):
-        inner = (k + steps)[None, :]
-        x = tl.load(xs + tokens[:, None] * K + inner, mask=(rows < end)[:, None] & (inner < K), other=0.0)
-        if IS_NVFP4:
-            tile = _load_nvfp4(values, block_scales, lines, k, K, BK, x.dtype)
-            x = x.reshape(BM, 4, 2, 4, 2, 4).permute(0, 2, 5, 3, 1, 4).reshape(BM, BK)  # to the tile's order
-        elif block_scales is None and scales is None:
-            tile = tl.load(values + lines[:, None] * K + inner, mask=inner < K, other=0.0)
-        else:
-            tile = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
-        total = tl.dot(tile.to(x.dtype), x.T, total)
-    if IS_NVFP4:
-        total *= 256 * tl.load(scales + matrix * DOWN + tl.minimum(columns, N - 1) // (N // DOWN))[:, None]
-    inside = (rows < end)[None, :] & (columns < N)[:, None]
-    if shifts is not None:
-        total += tl.load(shifts + tokens[None, :] * N + columns[:, None], mask=inside, other=0.0)
-    if weights is not None:
-        total = tl.where(total < 0, 0.0, total * total) * tl.load(weights + choice, mask=rows < end)[None, :]
-    tl.store(outs + rows[None, :] * N + columns[:, None], total, mask=inside)
+    tokens, matrix = choice // TOP_K, expert.to(tl.int64)
+    if G:  # x is read so that four neighbouring threads find their values side by side in shared memory
+        steps = steps // (64 * S) * (64 * S) + steps // 8 % 4 * (16 * S) + steps // 32 % (2 * S) * 8 + steps % 8
+        steps = tl.max_contiguous(tl.multiple_of(steps, 8), 8)
+    for turn in tl.range(REPEAT, flatten=REPEAT > 1):
+        columns, total = (tl.program_id(0) * REPEAT + turn) * BN + tl.arange(0, BN), tl.zeros((BN, BM), tl.float32)
+        own = columns if N % (BN * REPEAT) == 0 else tl.minimum(columns, N - 1)
+        for k in range(0, K, BK):
+            inner = (k + steps)[None, :]
+            x = tl.load(xs + tokens[:, None] * K + inner, mask=(rows < end)[:, None] & (inner < K), other=0.0)
+            if IS_NVFP4:
+                words, bytes_ = values + matrix * (N * K // 16), block_scales + matrix * (N * K // 16)
+                tile = _load_nvfp4(words, bytes_, own, k, K, BK, x.dtype, S)
+                if G:
+                    x = x.reshape(BM, 4 // S, S, 2, 4, 2, 4).permute(0, 3, 6, 4, 1, 2, 5).reshape(BM, BK)
+                else:
+                    x = x.reshape(BM, 4 // S, 4, S, 2, 2, 4).permute(0, 4, 6, 2, 1, 3, 5).reshape(BM, BK)
+            elif block_scales is None and scales is None:
+                tile = tl.load(values + (matrix * N + own)[:, None] * K + inner, mask=inner < K, other=0.0)
+            else:
+                tile = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
+            total = tl.dot(tile.to(x.dtype), x.T, total)
+        if IS_NVFP4 and DOWN == 1:
+            total *= 256 * tl.load(scales + matrix)
+        elif IS_NVFP4:
+            total *= 256 * tl.load(scales + matrix * DOWN + own // (N // DOWN))[:, None]
+        inside = (rows < end)[None, :] & (columns < N)[:, None]
+        if shifts is not None:
+            total += tl.load(shifts + tokens[None, :] * N + columns[:, None], mask=inside, other=0.0)
+        if weights is not None:
+            total = tl.where(total < 0, 0.0, total * total) * tl.load(weights + choice, mask=rows < end)[None, :]
+        tl.store(outs + rows[None, :] * N + columns[:, None], total, mask=inside)
 
 
 @triton.jit
 def _load_nvfp4(
-    values: tensor, block_scales: tensor, lines: tensor, column: tensor,
-    K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr,
+    values: tensor, block_scales: tensor, rows: tensor, column: tensor,
+    K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr,
 ) -> tensor:  # fmt: skip
     """Return each code times its block's scale, divided by 256, which is exact in BF16.
 
     The columns are ordered so that a thread holds whole blocks, and no value has to change thread: by the half of the
-    block, the place among four, the block, and then which four of that half. This takes 3 instructions a weight.
+    block, the place among four, the block, and then which four of that half.
     """
     blocks = (column // 16 + tl.arange(0, BK // 16))[None, :]
-    places, inside = lines[:, None] * (K // 16) + blocks, blocks < K // 16
-    codes, byte = (
-        tl.load(values + places, inside, other=0),
-        tl.load(block_scales + places, inside, other=0).to(tl.int32),
-    )
+    places, inside = rows[:, None] * (K // 16) + blocks, blocks < K // 16
+    codes, step = tl.load(values + places, inside, other=0), tl.load(block_scales + places, inside, other=0)
     # E4M3's bits, moved into a BF16, are its value * 2^-120. Two multiplications by 2^119 make it * 2^118.
-    step = tl.where(byte < 127, byte * 0x100010, 0x7FC07FC0)  # a negative scale is as broken as a NaN
     large = tl.full(step.shape, 0x7B007B00, tl.int32)
-    step = _times(_times(step, large, DTYPE), large, DTYPE)
-    pairs = tl.join(
-        _decode_word(codes.to(tl.int32), step, DTYPE), _decode_word((codes >> 32).to(tl.int32), step, DTYPE)
-    )
-    pairs = pairs.permute(0, 4, 3, 2, 1).reshape(lines.shape[0], BK // 2)
+    step = _times(_times(step.to(tl.int32) * 0x100010, large, DTYPE), large, DTYPE)
+    low, high = _decode_word(codes.to(tl.int32), step, DTYPE), _decode_word((codes >> 32).to(tl.int32), step, DTYPE)
+    pairs = tl.join(low, high).reshape(rows.shape[0], 4 // S, 4, S, 2, 2, 2).permute(0, 6, 5, 4, 2, 1, 3)
+    pairs = pairs.reshape(rows.shape[0], BK // 2)
     if tl.bfloat16 == DTYPE:
         tile = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
     else:
         tile = tl.join(pairs << 16, pairs & -65536).to(tl.float32, bitcast=True)
-    return tile.reshape(lines.shape[0], BK)
+    return tile.reshape(rows.shape[0], BK)
 
 
 @triton.jit
 def _decode_word(word: tensor, step: tensor, DTYPE: tl.constexpr) -> tensor:
     """Decode eight codes into four pairs of BF16 values. A pair's codes are four places apart."""
-    first, second = _decode_pair(word, 0, step, DTYPE), _decode_pair(word, 4, step, DTYPE)
-    third, fourth = _decode_pair(word >> 8, 0, step, DTYPE), _decode_pair(word >> 8, 4, step, DTYPE)
-    return tl.join(tl.join(first, second), tl.join(third, fourth))
+    return tl.join(_decode_bytes(word << 2, word << 8, step, DTYPE), _decode_bytes(word >> 6, word, step, DTYPE))
 
 
 @triton.jit
-def _decode_pair(word: tensor, SHIFT: tl.constexpr, step: tensor, DTYPE: tl.constexpr) -> tensor:
-    """One multiplication moves a code's sign and its other bits to their places in a BF16 of its value * 2^-126."""
-    return _times((word & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT) & (0x81C081C0 - 2**32), step, DTYPE)
+def _decode_bytes(sizes: tensor, signs: tensor, step: tensor, DTYPE: tl.constexpr) -> tensor:
+    """Decode a byte in each half of a word, which is at bits 2 to 9 of `sizes` and at bits 8 to 15 of `signs`.
+
+    With its sign in bit 15 and the rest in bits 6 to 8, a code is a BF16 of its value * 2^-126.
+    """
+    if tl.bfloat16 == DTYPE:  # the compiler would make three instructions of this
+        text: tl.constexpr = "lop3.b32 $0, $1, $2, 0x01DC01DC, 0xE4;"
+        both = tl.inline_asm_elementwise(text, "=r,r,r", [sizes, signs], tl.int32, is_pure=True, pack=1)
+    else:
+        both = sizes & 0x01DC01DC | signs & ~0x01DC01DC
+    CODE: tl.constexpr = 0x81C081C0 - 2**32
+    return tl.join(_times(both << 4 & CODE, step, DTYPE), _times(both & CODE, step, DTYPE))
 
 
 @triton.jit

@@ -146,11 +146,11 @@ def _choose(scores: tensor, chosen: tensor, K: tl.constexpr, EXPERTS: tl.constex
 
 
 @triton.jit
-def rank_top_k(scores: tensor, K: tl.constexpr, EXPERTS: tl.constexpr) -> tensor:
+def rank_top_k(scores: tensor, K: tensor, EXPERTS: tl.constexpr) -> tensor:
     """Return each expert's place among the top K, or else K. Scores are compared as integers, so NaNs rank too."""
     experts, bits = tl.arange(0, scores.shape[0]), scores.to(tl.int32, bitcast=True)
     keys = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
-    ranks = tl.full(scores.shape, K, tl.int32)
+    ranks = tl.zeros_like(experts) + K
     for choice in range(K):
         best = experts == tl.min(tl.where(keys == tl.max(keys, 0), experts, EXPERTS), 0)
         keys, ranks = tl.where(best, _TAKEN, keys), tl.where(best, choice, ranks)

@@ -60,6 +60,21 @@ class _Sequence:
     tuned: bool
 
 
+class _StartedStep:
+    """A decoding step that the GPU may still be running. The next step overwrites its `logits` and `likeliest`."""
+
+    def __init__(self, running: dict[int, _Sequence], inputs: Tensor, logits: Tensor, likeliest: Tensor) -> None:
+        self.running, self.inputs, self.logits, self.likeliest = running, inputs, logits, likeliest
+        self._copy = likeliest.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+
+    def on_host(self) -> list[list[float]]:
+        """Return `likeliest`, without waiting for any later step."""
+        if self._copied:
+            self._copied.synchronize()
+        return self._copy.tolist()
+
+
 class DecodingBatch:
     """The sequences that are being generated, and their KV cache.
 
@@ -77,6 +92,7 @@ class DecodingBatch:
         self._adapters: dict[nn.Module, Adapter] = {}  # that the graphs were captured with
         self._steps: dict[frozenset[bool], Iterator[_Step]] = {}  # for a batch that is tuned, is not, or is mixed
         self._captures, self._idle_steps = False, 0
+        self._ahead: _StartedStep | None = None
         self._resize(0, 0)
 
     @torch.no_grad()
@@ -146,24 +162,35 @@ class DecodingBatch:
         choose_tokens([one for request in requests for one in request.completions], logits[rows])
 
     def _decode(self) -> None:
+        """Add a token to each sequence. If the GPU can choose them, it starts the next step before they are read."""
+        step, self._ahead = self._ahead or self._start_step(self._send_inputs()), None
+        completions = [one.completion for one in step.running.values()]
+        if not all(one.sampling.is_plain for one in completions):
+            choose_tokens(completions, step.logits[send(torch.tensor(list(step.running)), step.logits.device)])
+            return
+        is_unchanged = step.inputs is self._inputs and step.running == self._running
+        if self._captures and is_unchanged and all(len(one.tokens) + 1 < one.max_tokens for one in completions):
+            self._inputs[0] = step.likeliest[:, 0]
+            self._inputs[1] += 1
+            self._ahead = self._start_step(self._inputs)
+        chosen = step.on_host()
+        for slot, completion in zip(step.running, completions, strict=True):
+            if not completion.done:
+                completion.add(int(chosen[slot][0]), chosen[slot][1])
+
+    def _send_inputs(self) -> Tensor:
         rows = [(0, 1, False)] * self._slots
         for slot, one in self._running.items():
             rows[slot] = one.completion.tokens[-1], one.prompt_tokens + len(one.completion.tokens), one.tuned
         self._on_host.numpy().T[:] = rows
-        self._inputs.copy_(self._on_host, non_blocking=True)
+        return self._inputs.copy_(self._on_host, non_blocking=True)
+
+    def _start_step(self, inputs: Tensor) -> _StartedStep:
         if (kinds := frozenset(one.tuned for one in self._running.values())) not in self._steps:
-            step = partial(_step, self._model, self._cache, self._inputs, kinds)
+            step = partial(_step, self._model, self._cache, inputs, kinds)
             self._captures = self._model.can_capture()
             self._steps[kinds] = _replayed(step) if self._captures else (step() for _ in count())
-        logits, likeliest = next(self._steps[kinds])
-
-        completions = [one.completion for one in self._running.values()]
-        if all(one.sampling.is_plain for one in completions):
-            chosen = likeliest.tolist()
-            for slot, completion in zip(self._running, completions, strict=True):
-                completion.add(int(chosen[slot][0]), chosen[slot][1])
-        else:
-            choose_tokens(completions, logits[send(torch.tensor(list(self._running)), logits.device)])
+        return _StartedStep(dict(self._running), inputs, *next(self._steps[kinds]))
 
 
 def _step(model: Decoder, cache: KvCache, inputs: Tensor, kinds: frozenset[bool]) -> _Step:
