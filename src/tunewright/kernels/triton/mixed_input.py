@@ -49,9 +49,12 @@ def grouped(
     """Return routed @ matrices' or, with `backward`, routed @ matrices, in BF16. FP8 tokens have `row_scales`."""
     out = routed.new_empty(len(routed), 2 * codes.shape[2] if backward else codes.shape[1], dtype=torch.bfloat16)
     codes = codes.view(torch.int16 if backward or row_scales is not None else torch.uint8)
+    box = [128 // routed.itemsize, 16] if backward else [64, 32]
+    layout = gl.NVMMASharedLayout(box[1] * codes.itemsize, 8 * codes.itemsize, rank=2)
     _mixed_input[(_launch_sizes(routed.device)[0],)](
-        _in_tiles(routed), _in_tiles(out), codes, block_scales.view(torch.int32 if backward else torch.uint8),
-        scale, row_scales, *_expert_tiles(ends, len(routed), 256, short=128), out.shape[1], routed.shape[1], backward,
+        _in_tiles(routed), _in_tiles(out), TensorDescriptor.from_tensor(codes.flatten(0, 1), box, layout),
+        block_scales.view(torch.int32 if backward else torch.uint8), scale, row_scales,
+        *_expert_tiles(ends, len(routed), 256, short=128), out.shape[1], routed.shape[1], backward,
     )  # fmt: skip
     return out
 
@@ -69,20 +72,17 @@ def _mixed_input(
 ) -> None:  # fmt: skip
     """Allocate shared memory, and give the warps their roles. A stage has a tile of weights for each warp group."""
     BK: gl.constexpr = xs.block_shape[3]
-    ROWS: gl.constexpr = BK if BACKWARD else 64
-    COLUMNS: gl.constexpr = 64 if BACKWARD else BK
-    BITS: gl.constexpr = codes.dtype.element_ty.primitive_bitwidth
-    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(128 // BITS, 256 // COLUMNS, COLUMNS // 32, [1, 0])
+    ROWS: gl.constexpr = codes.block_shape[0]
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1] if BACKWARD else [1, 0])
     SCALES: gl.constexpr = 1 if BACKWARD else BK // 16  # in a row, where the backward pass has four in one word
     full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), count=1 + 2 * 32)  # TMA, and each thread that loads weights
+        mbarrier.init(full.index(stage), count=3 + 2 * 32)  # three users of TMA, and each thread that loads scales
         mbarrier.init(empty.index(stage), count=2)
     ring = (
         gl.allocate_shared_memory(xs.dtype, [_STAGES, 1, 1, 256, BK], xs.layout),
-        gl.allocate_shared_memory(codes.dtype.element_ty, [2 * _STAGES, ROWS, 4 * COLUMNS // BITS], SWIZZLED),
+        gl.allocate_shared_memory(codes.dtype, [2 * _STAGES, ROWS, codes.block_shape[1]], codes.layout),
         gl.allocate_shared_memory(block_scales.dtype.element_ty, [2 * _STAGES, ROWS, SCALES], PLAIN),
         full, empty,
     )  # fmt: skip
@@ -120,7 +120,7 @@ def _load_weights(
     ring: tensor, tiles: tensor, count: tensor, codes: tensor, block_scales: tensor, half: tensor,
     N: gl.constexpr, K: gl.constexpr, BACKWARD: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Load one warp group's weights. TMA cannot, since the rows of scales need not be multiples of 16 bytes."""
+    """Load one warp group's weights. TMA cannot load the scales, whose rows need not be multiples of 16 bytes."""
     tokens, code_tiles, scale_tiles, full, empty = ring
     BK: gl.constexpr = tokens.shape[4]
     ACROSS: gl.constexpr = N // 64 if BACKWARD else K // BK  # tiles in a matrix's width
@@ -128,9 +128,14 @@ def _load_weights(
     for turn in range(gl.program_id(0), gl.load(count) * (N // 128), gl.num_programs(0)):
         expert, column = _load_tile_bounds(tiles, turn // (N // 128))[0].to(gl.int64), turn % (N // 128) * 2 + half
         first = expert * K * ACROSS + column if BACKWARD else (expert * N + column * 64) * ACROSS
-        for _k in range(K // BK):
+        for k in range(K // BK):
             stage = _wait(empty, step + _STAGES)
-            _copy(code_tiles.index(2 * stage + half), codes, first, ACROSS)
+            mbarrier.expect(full.index(stage), 64 * BK // 2)
+            if BACKWARD:
+                place = expert.to(gl.int32) * K + k * BK, column * 16
+            else:
+                place = expert.to(gl.int32) * N + column * 64, k * 32
+            tma.async_copy_global_to_shared(codes, place, full.index(stage), code_tiles.index(2 * stage + half))
             _copy(scale_tiles.index(2 * stage + half), block_scales, first, ACROSS)
             async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             first += BK * ACROSS if BACKWARD else 1
@@ -139,11 +144,9 @@ def _load_weights(
 
 @gluon.jit
 def _copy(tile: tensor, source: tensor, first: tensor, ACROSS: gl.constexpr) -> None:
-    """Start to copy a tile, 16 or 4 bytes at a time. `first` and ACROSS count in rows of the tile."""
+    """Start to copy a tile, a row for each thread at a time. `first` and ACROSS count in rows of the tile."""
     SPAN: gl.constexpr = tile.shape[1]
-    BITS: gl.constexpr = tile.dtype.primitive_bitwidth
-    EACH: gl.constexpr = (128 if SPAN * BITS >= 128 else 32) // BITS
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, EACH], [32 * EACH // SPAN, SPAN // EACH], [1, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, SPAN], [32, 1], [1, 1], [1, 0])
     rows, columns = (
         gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT)),
         gl.arange(0, SPAN, gl.SliceLayout(0, LAYOUT)),
@@ -207,13 +210,14 @@ def _add_stage(
     WORDS: gl.constexpr = gl.DotOperandLayout(0, MMA, 1)
     stage = _wait(full, step)
     code_tile, scale_tile = code_tiles.index(2 * stage + half), scale_tiles.index(2 * stage + half)
+    parts: tensor = ()  # both are read at once, so that the second does not wait for shared memory
     for part in gl.static_range(2):
         if BACKWARD:
-            codes, scales = _read_columns(
-                code_tile.slice(part * SPAN, SPAN), scale_tile.slice(part * SPAN, SPAN), WORDS
-            )
+            parts += (_read_columns(code_tile.slice(part * SPAN, SPAN), scale_tile.slice(part * SPAN, SPAN), WORDS),)
         else:
-            codes, scales = _read_rows(code_tile, scale_tile, part, WORDS)
+            parts += (_read_rows(code_tile, scale_tile, part, WORDS),)
+    for part in gl.static_range(2):
+        codes, scales = parts[part]
         weights = _to_bf16(codes, scales) if SPAN == 32 else _to_e4m3(codes, scales)
         weights = gl.convert_layout(weights, gl.DotOperandLayout(0, MMA, SPAN // 16), assert_trivial=True)
         x = tokens.index(stage).reshape([256, 2 * SPAN]).slice(0, MMA.instr_shape[1]).slice(part * SPAN, SPAN, 1)
