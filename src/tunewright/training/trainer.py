@@ -333,7 +333,7 @@ class Trainer:
         if self.step == 0:
             self.objective.before_first_step(self)
         self.model.train()
-        with stop_requests() as signals, self.checkpointer.finishing(), self.step_log:
+        with stop_requests() as signals, self.checkpointer.finishing(), self.step_log, _gc_frozen(self.model.device):
             if self.step == 0:
                 self.validate()
             self.step_log.start_clock()
@@ -513,6 +513,20 @@ def _routing_metrics(loads: Tensor | None) -> dict[str, Tensor]:
         return {}
     idle, skew = (loads == 0).float().mean(), (loads.amax(1) / loads.float().mean(1)).mean()
     return {"idle_experts": idle, "max_over_mean_expert_load": skew}
+
+
+@contextmanager
+def _gc_frozen(device: torch.device) -> Iterator[None]:
+    """Hide existing objects from the garbage collector, whose full passes over them would leave a GPU idle."""
+    if device.type != "cuda":
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager
