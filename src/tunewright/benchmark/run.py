@@ -1,9 +1,7 @@
 """`bench`: run ordinary training on a workload or a recipe, and measure its speed from the run's events."""
 
-import gc
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -44,16 +42,8 @@ def bench(
             spec, about = write_workload(workload, folder, *settings), dict[str, Any]()
         else:
             spec, about = _from_recipe(workload, folder if tiny else None, settings)
-        run = train_untracked(spec, folder / "run", on_event=partial(_after_event, on_event))
+        run = train_untracked(spec, folder / "run", on_event=on_event)
         return {"workload": workload} | measure(run) | about if run.exists() else {}
-
-
-def _after_event(on_event: Callable[[Event], None] | None, event: Event) -> None:
-    """Loading and compiling leave garbage, whose one collection would otherwise fall in one of the few timed steps."""
-    if event["event"] == "step" and event["step"] == 1:
-        gc.collect()
-    if on_event:
-        on_event(event)
 
 
 def write_workload(workload: str, folder: Path, *settings: str) -> Spec:

@@ -71,6 +71,8 @@ class QuantizedWeight:
         scale = scale.reshape(stack if scale.numel() > 1 else ()).expand(stack).contiguous()
         if self.weight_format == "fp8":
             return Fp8Matrix(values, scale)
+        if not block_scales[0].is_meta and block_scales[0].view(torch.uint8).max() >= 0x7F:  # the kernels assume not
+            raise ModelError(f"{self.names[1]} has a scale that is negative or not a number. Download the model again.")
         return Nvfp4Matrix(values, *block_scales, 1 / scale if self.names[-1].endswith("global_scale") else scale)
 
 

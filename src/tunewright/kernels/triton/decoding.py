@@ -16,9 +16,7 @@ from tunewright.kernels.triton.tiles import architecture, block, load_tile, stor
 
 _OWN_MATMUL = 8  # tokens; with more, cuBLAS multiplies by the weight
 _ATTENTION_PROGRAMS, _MOST_SPLITS, _KEYS = 512, 32, 64  # _KEYS are read at a time
-EARLY = True
-LINEAR = 16, 128, 1, 5
-SCAN = 8, 1
+_STATE_ROWS = 8  # of a head, for each program of the scan
 
 
 def linear(x: Tensor, weight: Tensor | None, lora: Lora, squared: bool = False) -> Tensor:
@@ -26,8 +24,8 @@ def linear(x: Tensor, weight: Tensor | None, lora: Lora, squared: bool = False) 
     x, (tokens, inputs), few, product = x.contiguous(), x.shape, len(x) <= _OWN_MATMUL, None
     if weight is not None and not (few and weight.is_contiguous()):
         product, weight = x @ weight.T, None
-    bm, (bn, bk, warps, stages) = 8 if few else 32, (64, 0, 4, 1) if weight is None else LINEAR
-    (outputs, rank), early = lora.b.shape, architecture() >= 90 and EARLY and weight is not None
+    bm, (outputs, rank), early = 8 if few else 32, lora.b.shape, weight is not None and architecture() >= 90
+    bn, bk, warps, stages = (16, 128, 1, 5) if weight is not None else (256 if outputs > 8192 else 64, 0, 4, 1)
     out, b = x.new_empty(tokens, outputs), lora.b.contiguous()
     lows = matmul_in_parts(x, lora.a, lora.mask, early)
     _linear[triton.cdiv(outputs, bn), triton.cdiv(tokens, bm)](
@@ -110,30 +108,31 @@ def _multiply(
 
 def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
     (tokens, channels), x, y = x.shape, with_dense_rows(x), x.new_empty(x.shape)
-    _conv_step[triton.cdiv(channels, 512), tokens](
-        x, weight.contiguous(), bias, state, y, x.stride(0), channels, weight.shape[1], 512
+    _conv_step[triton.cdiv(channels, 512), triton.cdiv(tokens, 4)](
+        x, weight.contiguous(), bias, state, y, tokens, x.stride(0), channels, weight.shape[1], 4, 512
     )
     return y
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _conv_step(
-    xs: tensor, weights: tensor, biases: tensor, states: tensor, ys: tensor, stride: tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    xs: tensor, weights: tensor, biases: tensor, states: tensor, ys: tensor, tokens: tensor, stride: tensor,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < CHANNELS, tl.zeros((BLOCK,), tl.float32)
-    states += row * (TAPS - 1) * CHANNELS + columns
+    rows = (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside, total = (rows < tokens) & (columns < CHANNELS), tl.zeros((ROWS, COLUMNS), tl.float32)
+    states += rows * ((TAPS - 1) * CHANNELS) + columns
     window: tensor = ()
     for tap in tl.static_range(TAPS):
-        window += (tl.load(states + tap * CHANNELS if tap < TAPS - 1 else xs + row * stride + columns, mask=inside),)
-        total += window[tap].to(tl.float32) * tl.load(weights + columns * TAPS + tap, mask=inside)
+        window += (tl.load(states + tap * CHANNELS if tap < TAPS - 1 else xs + rows * stride + columns, mask=inside),)
+        total += window[tap].to(tl.float32) * tl.load(weights + columns * TAPS + tap, mask=columns < CHANNELS)
     if biases is not None:
-        total += tl.load(biases + columns, mask=inside)
+        total += tl.load(biases + columns, mask=columns < CHANNELS)
     tl.debug_barrier()
     for tap in tl.static_range(1, TAPS):
         tl.store(states + (tap - 1) * CHANNELS, window[tap], mask=inside)
-    tl.store(ys + row * CHANNELS + columns, total * tl.sigmoid(total), mask=inside)
+    tl.store(ys + rows * CHANNELS + columns, total * tl.sigmoid(total), mask=inside)
 
 
 def scan_step(
@@ -142,10 +141,10 @@ def scan_step(
 ) -> Tensor:  # fmt: skip
     (x, dt, b, c), y = map(with_dense_rows, (x, dt, b, c)), x.new_empty(x.shape)
     (tokens, heads, width), (_, groups, size) = x.shape, b.shape
-    strides, rows = (m.stride(0) for m in (x, dt, b, c)), min(block(width), SCAN[0])
+    strides, rows = (m.stride(0) for m in (x, dt, b, c)), _STATE_ROWS
     _scan_step[triton.cdiv(width, rows), heads, tokens](
         x, dt, dt_bias, a_log, b, c, d, lengths, state, recent, y, *strides, *limits,
-        recent.shape[1], heads, groups, width, size, rows, block(size), num_warps=SCAN[1],
+        recent.shape[1], heads, groups, width, size, rows, block(size), num_warps=1,
     )  # fmt: skip
     return y
 
@@ -178,7 +177,8 @@ def _scan_step(
     decay = -dt * tl.exp(tl.load(a_logs + head).to(tl.float32))
 
     # The new state is the stored one times `kept`, plus an outer product for each token since, from the newest back.
-    terms, kept = ((dt * x, b),), tl.exp(decay)
+    terms: tensor = ((dt * x, b),)
+    kept = tl.exp(decay)
     for token in tl.static_range(RECENT - 1, -1, -1):
         left = kept * tl.load(inputs + token * EACH, mask=(width < P) & (token < unwritten), other=0.0)
         terms += ((left, tl.load(keys + token * EACH, mask=(size < N) & (token < unwritten), other=0.0)),)

@@ -13,12 +13,12 @@ from triton.language import tensor
 
 from tunewright.kernels.triton.decoding import matmul_in_parts
 from tunewright.kernels.triton.experts import rank_top_k
-from tunewright.kernels.triton.matmul import _expert_tiles, _load_tile_bounds
+from tunewright.kernels.triton.matmul import expert_tiles, load_tile_bounds
 from tunewright.kernels.triton.quantization import load_dequantized, scale_grid
 from tunewright.kernels.triton.tiles import block
 
 _UNSORTED_TOKENS = 2  # so few seldom share an expert, so each of their choices is a tile of its own
-NVFP4 = {"one": (1, 32, 2, 3, 4, 1, 1), "many": (16, 128, 2, 2, 4, 1, 1)}
+_NVFP4_TILE = 128, 4, 3  # outputs, warps and stages
 
 
 class Routes(NamedTuple):
@@ -97,27 +97,32 @@ def matmul(
     For the `up` projection, x holds the tokens themselves. The kernel then also does the work of `dispatch` before the
     matmul, and of `activate` with relu^2 after it. Without `ends`, the routed tokens are in the order of `routes`.
     """
-    count, width = routes.chosen.numel() if routes else len(x), values.shape[1]
-    if block_scales is not None and scale is not None:
-        config = NVFP4["one" if ends is None else "many"]
-        config = config if len(config) == 7 else config[not up]
-        (bm, bn, warps, stages, span, gather, repeat), bk, words = config, 256, torch.int64
+    count, (width, inputs) = routes.chosen.numel() if routes else len(x), (values.shape[1], x.shape[1])
+    if block_scales is None or scale is None:
+        bm, bn, bk, warps, stages = 16, 128, 64, 4, 3
+    elif ends is None:  # small tiles, or too few of the GPU's multiprocessors would have one
+        bm, bn, bk, warps, stages = 1, 32, 256, 2, 2 if inputs <= 1024 else 3
     else:
-        bm, bn, bk, warps, stages, words = 16, 128, 64, 4, 3, torch.uint8 if block_scales is None else torch.int32
-        span, gather, repeat = 0, 0, 1
+        bm, bk, (bn, warps, stages) = 8, 256, _NVFP4_TILE
+    if block_scales is not None:
+        values, block_scales = (
+            values.view(torch.int32 if scale is None else torch.int64),
+            block_scales.view(torch.uint8),
+        )
+    elif scale is not None:
+        values = values.view(torch.uint8)
     if ends is None:
         assert routes
         tiles, tile_count = routes.chosen.flatten(), None
     else:
-        tiles, tile_count = _expert_tiles(ends, count, bm)
-    choices, weights = (routes.choices, routes.weights) if routes and up else (None, None)
-    out, is_quantized = x.new_empty(count, width), block_scales is not None or scale is not None
-    _matmul[triton.cdiv(width, bn * repeat), min(len(tiles), count)](
-        x.contiguous(), values.view(words) if is_quantized else values.contiguous(),
-        None if block_scales is None else block_scales.view(torch.uint8), scale, out, tiles, tile_count,
-        choices, weights, shift, count // len(x), width, x.shape[1], *scale_grid(values, scale), bm, bn, bk,
-        span, gather, repeat,
-        num_warps=warps, num_stages=stages,
+        tiles, tile_count = expert_tiles(ends, count, bm)
+    out, (choices, weights) = (
+        x.new_empty(count, width),
+        (routes.choices, routes.weights) if routes and up else (None, None),
+    )
+    _matmul[triton.cdiv(width, bn), min(len(tiles), count)](
+        x.contiguous(), values.contiguous(), block_scales, scale, out, tiles, tile_count, choices, weights, shift,
+        count // len(x), width, inputs, *scale_grid(values, scale), bm, bn, bk, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
@@ -127,136 +132,66 @@ def _matmul(
     xs: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor, tiles: tensor, count: tensor,
     choices: tensor, weights: tensor, shifts: tensor, TOP_K: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, S: tl.constexpr, G: tl.constexpr, REPEAT: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply one tile. The weights are the left operand, which tensor cores can read from registers."""
     if count is None:
         expert, start, end = tl.load(tiles + tl.program_id(1)), tl.program_id(1), tl.program_id(1) + 1
     else:
-        expert, start, end = _load_tile_bounds(tiles, tl.program_id(1))
+        expert, start, end = load_tile_bounds(tiles, tl.program_id(1))
         if tl.program_id(1) >= tl.load(count):
             return
-    if BM == 16 and S != 0:
-        if end - start <= 8:
-            _multiply(
-                xs,
-                values,
-                block_scales,
-                scales,
-                outs,
-                choices,
-                weights,
-                shifts,
-                expert,
-                start,
-                end,
-                TOP_K,
-                N,
-                K,
-                DOWN,
-                ACROSS,
-                8,
-                BN,
-                BK,
-                S,
-                G,
-                REPEAT,
-            )
-            return
-    _multiply(
-        xs,
-        values,
-        block_scales,
-        scales,
-        outs,
-        choices,
-        weights,
-        shifts,
-        expert,
-        start,
-        end,
-        TOP_K,
-        N,
-        K,
-        DOWN,
-        ACROSS,
-        BM,
-        BN,
-        BK,
-        S,
-        G,
-        REPEAT,
-    )
-
-
-@triton.jit
-def _multiply(
-    xs: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor,
-    choices: tensor, weights: tensor, shifts: tensor, expert: tensor, start: tensor, end: tensor, TOP_K: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, S: tl.constexpr, G: tl.constexpr, REPEAT: tl.constexpr,
-) -> None:  # fmt: skip
     IS_NVFP4: tl.constexpr = block_scales is not None and scales is not None
-    rows, steps = start + tl.arange(0, BM), tl.arange(0, BK)
+    rows, columns = start + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
     choice = rows if choices is None else tl.load(choices + rows, mask=rows < end, other=0)
-    tokens, matrix = choice // TOP_K, expert.to(tl.int64)
-    if G:  # x is read so that four neighbouring threads find their values side by side in shared memory
-        steps = steps // (64 * S) * (64 * S) + steps // 8 % 4 * (16 * S) + steps // 32 % (2 * S) * 8 + steps % 8
-        steps = tl.max_contiguous(tl.multiple_of(steps, 8), 8)
-    for turn in tl.range(REPEAT, flatten=REPEAT > 1):
-        columns, total = (tl.program_id(0) * REPEAT + turn) * BN + tl.arange(0, BN), tl.zeros((BN, BM), tl.float32)
-        own = columns if N % (BN * REPEAT) == 0 else tl.minimum(columns, N - 1)
-        for k in range(0, K, BK):
-            inner = (k + steps)[None, :]
-            x = tl.load(xs + tokens[:, None] * K + inner, mask=(rows < end)[:, None] & (inner < K), other=0.0)
-            if IS_NVFP4:
-                words, bytes_ = values + matrix * (N * K // 16), block_scales + matrix * (N * K // 16)
-                tile = _load_nvfp4(words, bytes_, own, k, K, BK, x.dtype, S)
-                if G:
-                    x = x.reshape(BM, 4 // S, S, 2, 4, 2, 4).permute(0, 3, 6, 4, 1, 2, 5).reshape(BM, BK)
-                else:
-                    x = x.reshape(BM, 4 // S, 4, S, 2, 2, 4).permute(0, 4, 6, 2, 1, 3, 5).reshape(BM, BK)
-            elif block_scales is None and scales is None:
-                tile = tl.load(values + (matrix * N + own)[:, None] * K + inner, mask=inner < K, other=0.0)
-            else:
-                tile = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
-            total = tl.dot(tile.to(x.dtype), x.T, total)
-        if IS_NVFP4 and DOWN == 1:
-            total *= 256 * tl.load(scales + matrix)
-        elif IS_NVFP4:
-            total *= 256 * tl.load(scales + matrix * DOWN + own // (N // DOWN))[:, None]
-        inside = (rows < end)[None, :] & (columns < N)[:, None]
-        if shifts is not None:
-            total += tl.load(shifts + tokens[None, :] * N + columns[:, None], mask=inside, other=0.0)
-        if weights is not None:
-            total = tl.where(total < 0, 0.0, total * total) * tl.load(weights + choice, mask=rows < end)[None, :]
-        tl.store(outs + rows[None, :] * N + columns[:, None], total, mask=inside)
+    tokens, matrix, total = choice // TOP_K, expert.to(tl.int64), tl.zeros((BN, BM), tl.float32)
+    lines = columns if N % BN == 0 else tl.minimum(columns, N - 1)
+    for k in range(0, K, BK):
+        inner = (k + tl.arange(0, BK))[None, :]
+        x = tl.load(xs + tokens[:, None] * K + inner, (rows < end)[:, None] & ((inner < K) | (K % BK == 0)), other=0.0)
+        if IS_NVFP4:
+            first = matrix * (N * K // 16)
+            tile = _load_nvfp4(values + first, block_scales + first, lines, k, K, x.dtype)
+            x = x.reshape(BM, 4, 4, 2, 2, 4).permute(0, 3, 5, 2, 1, 4).reshape(BM, BK)  # to the tile's order
+        elif block_scales is None and scales is None:
+            tile = tl.load(values + (matrix * N + lines)[:, None] * K + inner, mask=inner < K, other=0.0)
+        else:
+            tile = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
+        total = tl.dot(tile.to(x.dtype), x.T, total)
+    if IS_NVFP4:
+        total *= 256 * tl.load(scales + (matrix if DOWN == 1 else matrix * DOWN + lines[:, None] // (N // DOWN)))
+    inside = (rows < end)[None, :] & (columns < N)[:, None]
+    if shifts is not None:
+        total += tl.load(shifts + tokens[None, :] * N + columns[:, None], mask=inside, other=0.0)
+    if weights is not None:
+        total = tl.where(total < 0, 0.0, total * total) * tl.load(weights + choice, mask=rows < end)[None, :]
+    tl.store(outs + rows[None, :] * N + columns[:, None], total, mask=inside)
 
 
 @triton.jit
 def _load_nvfp4(
-    values: tensor, block_scales: tensor, rows: tensor, column: tensor,
-    K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr,
-) -> tensor:  # fmt: skip
-    """Return each code times its block's scale, divided by 256, which is exact in BF16.
+    values: tensor, block_scales: tensor, rows: tensor, column: tensor, K: tl.constexpr, DTYPE: tl.constexpr
+) -> tensor:
+    """Return 256 columns of codes, times their blocks' scales, divided by 256. That is exact in BF16.
 
-    The columns are ordered so that a thread holds whole blocks, and no value has to change thread: by the half of the
-    block, the place among four, the block, and then which four of that half.
+    The order of a sum is free, so the columns are ordered as the tensor cores want them from the threads that decode
+    them. Of four neighbouring threads, each decodes every fourth block whole, and no value has to change thread.
     """
-    blocks = (column // 16 + tl.arange(0, BK // 16))[None, :]
-    places, inside = rows[:, None] * (K // 16) + blocks, blocks < K // 16
+    blocks = (column // 16 + tl.arange(0, 16))[None, :]
+    places, inside = rows[:, None] * (K // 16) + blocks, (blocks < K // 16) | (K % 256 == 0)
     codes, step = tl.load(values + places, inside, other=0), tl.load(block_scales + places, inside, other=0)
     # E4M3's bits, moved into a BF16, are its value * 2^-120. Two multiplications by 2^119 make it * 2^118.
     large = tl.full(step.shape, 0x7B007B00, tl.int32)
     step = _times(_times(step.to(tl.int32) * 0x100010, large, DTYPE), large, DTYPE)
     low, high = _decode_word(codes.to(tl.int32), step, DTYPE), _decode_word((codes >> 32).to(tl.int32), step, DTYPE)
-    pairs = tl.join(low, high).reshape(rows.shape[0], 4 // S, 4, S, 2, 2, 2).permute(0, 6, 5, 4, 2, 1, 3)
-    pairs = pairs.reshape(rows.shape[0], BK // 2)
+    pairs = (
+        tl.join(low, high).reshape(rows.shape[0], 4, 4, 2, 2, 2).permute(0, 5, 4, 3, 2, 1).reshape(rows.shape[0], 128)
+    )
     if tl.bfloat16 == DTYPE:
         tile = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
     else:
         tile = tl.join(pairs << 16, pairs & -65536).to(tl.float32, bitcast=True)
-    return tile.reshape(rows.shape[0], BK)
+    return tile.reshape(rows.shape[0], 256)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def grouped(
     routed: [tokens, in]; matrices: [experts, in, out], in either order in memory. Sizes are multiples of 16 bytes.
     """
     out = routed.new_empty(len(routed), matrices.shape[2], dtype=dtype)
-    halves = in_tiles(out, _HEIGHT, _launch_sizes(routed.device)[1] // 2)
+    halves = in_tiles(out, _HEIGHT, launch_sizes(routed.device)[1] // 2)
     _launch_persistent(_grouped, routed, matrices, ends, halves, row_scales, scales, squared)
     return out
 
@@ -45,7 +45,7 @@ def grouped(
 def grouped_relu_squared_gradients(
     drouted: Tensor, matrices: Tensor, ends: Tensor, squares: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (_, bn, _), dhidden = _launch_sizes(drouted.device), torch.empty_like(squares)
+    (_, bn, _), dhidden = launch_sizes(drouted.device), torch.empty_like(squares)
     dweights = drouted.new_empty(len(drouted), triton.cdiv(squares.shape[1], bn), dtype=torch.float32)
     _launch_persistent(
         _relu_squared_gradients, drouted, matrices, ends, in_tiles(squares, _HEIGHT, bn), dhidden, dweights
@@ -55,15 +55,15 @@ def grouped_relu_squared_gradients(
 
 def _launch_persistent(kernel: Any, routed: Tensor, matrices: Tensor, ends: Tensor, *others: object) -> None:
     (_, inner, width), by_rows = matrices.shape, matrices.mT.is_contiguous()
-    (programs, bn, stages), bm, bk = _launch_sizes(routed.device), _HEIGHT, 128 // routed.itemsize
+    (programs, bn, stages), bm, bk = launch_sizes(routed.device), _HEIGHT, 128 // routed.itemsize
     rights = in_tiles(matrices.mT.flatten(0, 1), bn, bk) if by_rows else in_tiles(matrices.flatten(0, 1), bk, bn)
     kernel[(programs,)](
-        in_tiles(routed, bm, bk), rights, *_expert_tiles(ends, len(routed), bm), *others,
+        in_tiles(routed, bm, bk), rights, *expert_tiles(ends, len(routed), bm), *others,
         width, inner, by_rows, bm, bn, bk, num_warps=8, num_stages=stages,
     )  # fmt: skip
 
 
-def _expert_tiles(ends: Tensor, tokens: int, height: int, short: int = 0) -> tuple[Tensor, Tensor]:
+def expert_tiles(ends: Tensor, tokens: int, height: int, short: int = 0) -> tuple[Tensor, Tensor]:
     """List the tiles in a buffer of the largest possible size, and return it with their count, on the device.
 
     Tiles of up to `short` tokens come last, so that programs which take turns get equal shares of the slower ones.
@@ -76,7 +76,7 @@ def _expert_tiles(ends: Tensor, tokens: int, height: int, short: int = 0) -> tup
 
 
 @cache
-def _launch_sizes(device: torch.device) -> tuple[int, int, int]:
+def launch_sizes(device: torch.device) -> tuple[int, int, int]:
     """Return the number of programs, a tile's width, and the number of tiles in flight.
 
     RTX GPUs have less than half of Hopper's shared memory.
@@ -115,7 +115,7 @@ def _grouped(
     """A persistent matmul: each program stays on its multiprocessor, and loads a tile while it stores the last."""
     across: tl.constexpr = (N + BN - 1) // BN
     for turn in tl.range(tl.program_id(0), tl.load(count) * across, tl.num_programs(0), flatten=True):
-        expert, start, end = _load_tile_bounds(tiles, turn // across)
+        expert, start, end = load_tile_bounds(tiles, turn // across)
         column = turn % across * BN
         total = _multiply(lefts, rights, expert, start, end, column, N, K, BY_ROWS, BM, BN, BK)
         if scales is not None:
@@ -136,7 +136,7 @@ def _relu_squared_gradients(
     """A persistent matmul whose result, the gradient of the squares, is used without being stored."""
     across: tl.constexpr = (N + BN - 1) // BN
     for turn in tl.range(tl.program_id(0), tl.load(count) * across, tl.num_programs(0), flatten=True):
-        expert, start, end = _load_tile_bounds(tiles, turn // across)
+        expert, start, end = load_tile_bounds(tiles, turn // across)
         column = turn % across * BN
         total = _multiply(lefts, rights, expert, start, end, column, N, K, BY_ROWS, BM, BN, BK)
         rows, columns = start + tl.arange(0, BM), column + tl.arange(0, BN)
@@ -162,12 +162,12 @@ def _multiply(
 
 
 @triton.jit
-def _load_tile_bounds(tiles: tensor, number: tensor) -> tensor:
+def load_tile_bounds(tiles: tensor, number: tensor) -> tensor:
     return tl.load(tiles + 3 * number), tl.load(tiles + 3 * number + 1), tl.load(tiles + 3 * number + 2)
 
 
 def scaled_plus(x: Fp8Tensor, matrix: Fp8Tensor, low: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-    (programs, bn, stages), bm, bk, rank = _launch_sizes(out.device), _HEIGHT, 128, len(factor)
+    (programs, bn, stages), bm, bk, rank = launch_sizes(out.device), _HEIGHT, 128, len(factor)
     _scaled_plus[(programs,)](
         in_tiles(x.values, bm, bk), in_tiles(matrix.values, bn, bk), x.scales, matrix.scales,
         in_tiles(low, bm, block(rank)), in_tiles(factor.T, bn, block(rank)), in_tiles(out, bm, bn // 2),

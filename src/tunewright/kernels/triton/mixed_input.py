@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
-from tunewright.kernels.triton.matmul import _expert_tiles, _launch_sizes, _load_tile_bounds
+from tunewright.kernels.triton.matmul import expert_tiles, launch_sizes, load_tile_bounds
 from tunewright.kernels.triton.quantization import UNIT
 
 _STAGES = gl.constexpr(4)
@@ -51,10 +51,10 @@ def grouped(
     codes = codes.view(torch.int16 if backward or row_scales is not None else torch.uint8)
     box = [128 // routed.itemsize, 16] if backward else [64, 32]
     layout = gl.NVMMASharedLayout(box[1] * codes.itemsize, 8 * codes.itemsize, rank=2)
-    _mixed_input[(_launch_sizes(routed.device)[0],)](
+    _mixed_input[(launch_sizes(routed.device)[0],)](
         _in_tiles(routed), _in_tiles(out), TensorDescriptor.from_tensor(codes.flatten(0, 1), box, layout),
         block_scales.view(torch.int32 if backward else torch.uint8), scale, row_scales,
-        *_expert_tiles(ends, len(routed), 256, short=128), out.shape[1], routed.shape[1], backward,
+        *expert_tiles(ends, len(routed), 256, short=128), out.shape[1], routed.shape[1], backward,
     )  # fmt: skip
     return out
 
@@ -103,7 +103,7 @@ def _load_tokens(ring: tensor, tiles: tensor, count: tensor, xs: tensor, N: gl.c
     BK: gl.constexpr = tokens.shape[4]
     step = 0
     for turn in range(gl.program_id(0), gl.load(count) * (N // 128), gl.num_programs(0)):
-        start, end = _load_tile_bounds(tiles, turn // (N // 128))[1:]
+        start, end = load_tile_bounds(tiles, turn // (N // 128))[1:]
         parts = gl.minimum((end - start + 63) // 64, 4)
         for k in range(0, K, BK):
             stage = _wait(empty, step + _STAGES)
@@ -126,7 +126,7 @@ def _load_weights(
     ACROSS: gl.constexpr = N // 64 if BACKWARD else K // BK  # tiles in a matrix's width
     step = 0
     for turn in range(gl.program_id(0), gl.load(count) * (N // 128), gl.num_programs(0)):
-        expert, column = _load_tile_bounds(tiles, turn // (N // 128))[0].to(gl.int64), turn % (N // 128) * 2 + half
+        expert, column = load_tile_bounds(tiles, turn // (N // 128))[0].to(gl.int64), turn % (N // 128) * 2 + half
         first = expert * K * ACROSS + column if BACKWARD else (expert * N + column * 64) * ACROSS
         for k in range(K // BK):
             stage = _wait(empty, step + _STAGES)
@@ -162,7 +162,7 @@ def _multiply_tiles(
 ) -> None:  # fmt: skip
     step = 0
     for turn in range(gl.program_id(0), gl.load(count) * (N // 128), gl.num_programs(0)):
-        expert, start, end = _load_tile_bounds(tiles, turn // (N // 128))
+        expert, start, end = load_tile_bounds(tiles, turn // (N // 128))
         scale, target = gl.load(scales + expert), (outs, results.index(half), turn % (N // 128) * 128 + 64 * half)
         if end - start > 128:
             _multiply(ring, step, half, scale, row_scales, target, start, end, 256, K, BACKWARD)
