@@ -366,6 +366,11 @@ class Spec(_Section):
         in_adapters = self.method == "lora" and self.lora.dropout
         return bool(in_adapters or self.train.hidden_dropout or self.train.attention_dropout)
 
+    @property
+    def treats_examples_alike(self) -> bool:
+        """Whether examples get the same values for a common prefix, which dropout and most load balancing prevent."""
+        return not self.drops and self.moe == MoeSpec(bias_rate=self.moe.bias_rate)
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
