@@ -25,8 +25,10 @@ def lengths_of(examples, mtp_depth=0):
     return [[prefix.length for prefix in own] for own in find_prefixes(examples, IMAGE, mtp_depth)]
 
 
-def pack(examples, limit):
-    return ModelRunner(SimpleNamespace()).pack(examples, limit, None, find_prefixes(examples, IMAGE, 0))
+def pack(examples, limit, capacity=0):
+    runner = ModelRunner(SimpleNamespace())
+    runner.capacity = capacity
+    return runner.pack(examples, limit, None, find_prefixes(examples, IMAGE, 0))
 
 
 runs = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 64, 70, 200])), min_size=1, max_size=4)
@@ -104,7 +106,7 @@ def test_a_step_that_would_save_little_shares_nothing():
     assert batch.computed_tokens == batch.tokens
 
 
-def test_a_micro_batch_is_no_larger_than_the_planner_expects():
-    """With examples of one length, it counts on two of them in a micro-batch, and not on the limit."""
-    batches = pack([example((1, 900), (10 + number, 100)) for number in range(20)], 2999)
+def test_a_micro_batch_is_no_larger_than_the_planner_found_room_for():
+    """Whole examples would stop at 2,000 tokens, so the planner accepts this limit."""
+    batches = pack([example((1, 900), (10 + number, 100)) for number in range(20)], 2999, capacity=2000)
     assert 1000 < max(batch.computed_tokens for batch in batches) <= 2000 and len(batches) < 10

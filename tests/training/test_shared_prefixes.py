@@ -1,12 +1,25 @@
 """A step that shares prefixes, against the same step without sharing."""
 
+import json
+from dataclasses import replace
+from datetime import date
+
 import pytest
 import torch
 
 import tunewright
+from tunewright.benchmark.debug_model import super_vl_config
+from tunewright.data.loader import read_data
 from tunewright.kernels.attention import attend
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models.registry import read_shape
+from tunewright.plan.gpus import GPUS
+from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.memory import GIB
+from tunewright.plan.search import plan_single_process
 from tunewright.training import trainer as training
+from tunewright.training.objectives import objective_of
+from tunewright.training.planning import describe_batches
 from tunewright.training.trainer import Trainer
 
 from support import moe_families, ranks, tiny, vision_moe
@@ -126,6 +139,34 @@ def test_every_layout_gives_the_unshared_result(job, tmp_path, layout):
     run = ranks.train(spec.updated(*(f"parallel.{part}" for part in layout.split())), tmp_path / "run")
     ranks.assert_same(run, alone)
     assert computed_share(alone) == 1 and (computed_share(run) == 1 if "cp" in layout else computed_share(run) < 0.7)
+
+
+def test_the_planner_offloads_less_for_pairs_that_share(tmp_path):
+    """It would otherwise make room for tokens that are never computed, and the step would wait for the copies."""
+    shared = BatchStats([[1100] * 32], [[1100] * 32], 1100, 100, packed_share=0.625)
+    (tmp_path / "config.json").write_text(json.dumps(super_vl_config()))
+    spec = tunewright.Spec().updated(
+        {"model.path": tmp_path}, "objective=dpo", "model.weights=nvfp4", "train.mtp_weight=0"
+    )
+    job = JobProfile(
+        spec,
+        read_shape(tmp_path / "config.json", spec, str),
+        shared,
+        GPUS["H200"],
+        139 * GIB,
+        120 * GIB,
+        objective_of(spec),
+    )
+    plan, whole = map(plan_single_process, (job, replace(job, batches=replace(shared, packed_share=1))))
+    assert plan.micro_batch_tokens == 22_000 <= plan.capacity and len(plan.offloaded) < len(whole.offloaded)
+
+
+def test_the_planner_is_told_what_sharing_leaves(checkpoint, text_pages, text_file):
+    def packed_share(file):
+        spec = spec_for(checkpoint("moe"), file)
+        return describe_batches(spec, read_data(spec, checkpoint("moe"), date.today())[0]).packed_share
+
+    assert packed_share(text_pages) < 0.8 and packed_share(text_file) == 1
 
 
 def test_a_step_that_runs_out_of_memory_is_split(job, tmp_path, monkeypatch):

@@ -105,6 +105,15 @@ def group_by_prefix(
     return members, [sum(sizes[run] for run in group) for group in groups]
 
 
+def packed_share(examples: Sequence[Example], image_token: int | None, mtp_depth: int) -> float:
+    """Return the share of their tokens that a step's examples take up in one micro-batch."""
+    lengths, prefixes = list(map(len, examples)), find_prefixes(examples, image_token, mtp_depth)
+    if not any(prefixes):
+        return 1
+    _, sizes = group_by_prefix(lengths, prefixes, sum(lengths), lambda runs, _: [list(range(len(runs)))], 1, 1)
+    return sum(sizes) / sum(lengths) if is_worthwhile(sizes, [sum(lengths)], 1) else 1
+
+
 def _saving(first: Prefixes, second: Prefixes) -> int:
     """Return how many tokens an example saves beside another, less what its fork costs."""
     shared = max((prefix.length for prefix in first if prefix in second), default=0)

@@ -81,6 +81,7 @@ def parallelize(
         model.prepare_for_sharding(plan.weight_format, widest, device)
         model.dtype = dtype
         parallel = _on_meshes(model, spec, plan, parts, world)
+    parallel.runner.capacity = plan.capacity
     if spec.train.offload:
         parallel.runner.saving_activations = partial(saved_tensors_hooks, _to_host, _to_device)
     for bias in parallel.router_biases.values():

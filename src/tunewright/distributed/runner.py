@@ -19,7 +19,6 @@ from tunewright.distributed.mesh import Meshes, local_slice
 from tunewright.distributed.world import ALONE, World
 from tunewright.models.base import Model
 from tunewright.models.common.model import PackedModel
-from tunewright.plan.job import BatchStats
 from tunewright.plan.layout import Layout
 
 Item = TypeVar("Item")
@@ -31,6 +30,7 @@ class ModelRunner:
 
     is_last_stage = True
     layout = Layout()
+    capacity = 0  # the most tokens in a micro-batch that the planner found memory for, if it is known
 
     def __init__(self, model: Model, world: World = ALONE) -> None:
         self.model, self.world = model, world
@@ -56,9 +56,8 @@ class ModelRunner:
         lengths, ranks, stages = [len(example) for example in examples], self.layout.dp, self.layout.pp
         groups = self._split(lengths, limit)
         if any(prefixes):
-            # The planner found room for the largest micro-batch that it expected, which can be less than the limit.
-            room = BatchStats([lengths], [lengths], max(lengths), 1).largest_micro_batch(ranks, limit, stages)
-            shared, sizes = group_by_prefix(lengths, prefixes, min(limit, room), self._split, ranks, stages)
+            room = min(limit, self.capacity or limit)  # whole examples may be known never to fill the limit
+            shared, sizes = group_by_prefix(lengths, prefixes, room, self._split, ranks, stages)
             if is_worthwhile(sizes, [sum(lengths[index] for index in indices) for indices in groups], ranks):
                 return self._micro_batches(examples, shared, media, prefixes)
         return self._micro_batches(examples, groups, media, [()] * len(examples))

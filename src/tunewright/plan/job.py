@@ -16,7 +16,7 @@ from tunewright.training.objectives import Objective
 
 _USABLE_SHARE = 0.95  # the rest is for the allocator's fragments and libraries' workspaces
 _USABLE_SHARE_AMONG_SEVERAL = 0.9  # NCCL has buffers of its own, and a step that runs out of memory cannot be retried
-_SAMPLED_STEPS = 16
+SAMPLED_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class BatchStats:
     steps: int
     supervised_share: float = 1.0  # of the tokens
     image_share: float = 0.0
+    packed_share: float = 1.0  # the most that is left of one of the first steps if its prefixes are shared
     _shares: dict[int, tuple[list[tuple[int, int]], int]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -39,8 +40,8 @@ class BatchStats:
     @classmethod
     def sampled(cls, batches: Iterator[Sequence[int]], longest: int, steps: int, **shares: float) -> Self:
         """Describe real batches, each given as its examples' lengths."""
-        first = list(islice(batches, _SAMPLED_STEPS))
-        return cls(first, heapq.nlargest(_SAMPLED_STEPS, chain(first, batches), key=sum), longest, steps, **shares)
+        first = list(islice(batches, SAMPLED_STEPS))
+        return cls(first, heapq.nlargest(SAMPLED_STEPS, chain(first, batches), key=sum), longest, steps, **shares)
 
     @cached_property
     def step_tokens(self) -> float:
@@ -73,7 +74,7 @@ class BatchStats:
 
     @cached_property
     def _is_uniform(self) -> bool:
-        return min(map(min, chain(self.typical, self.heaviest))) == self.longest
+        return self.packed_share == 1 and min(map(min, chain(self.typical, self.heaviest))) == self.longest
 
     def _busiest_groups(self, dp: int) -> tuple[list[tuple[int, int]], int]:
         if dp not in self._shares:
@@ -112,6 +113,12 @@ class JobProfile:
     def is_single_process_lora(self) -> bool:
         """Whether this is the kind of job that may offload its frozen layers."""
         return self.spec.method == "lora" and self.spec.parallel.processes == 1
+
+    @property
+    def packed_share(self) -> float:
+        """What shared prefixes leave of a step. Only a job that may offload counts on it, so as to offload less."""
+        shares = self.shape.fused and self.spec.data.packing and self.spec.treats_examples_alike
+        return self.batches.packed_share if shares and self.is_single_process_lora else 1
 
     @property
     def offloads_activations(self) -> bool:

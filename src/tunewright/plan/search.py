@@ -224,7 +224,8 @@ def _fastest(job: JobProfile, options: list[Option]) -> Option:
 def _wanted_tokens(job: JobProfile) -> int:
     """Return the size of a micro-batch on one process, if there is room for it."""
     spec, longest, step_tokens = job.spec, job.batches.longest, job.batches.most_tokens(1)
-    wanted = spec.train.pack_tokens or (CPU_MICRO_BATCH_TOKENS if spec.train.device == "cpu" else step_tokens)
+    packed = math.ceil(step_tokens * job.packed_share)
+    wanted = spec.train.pack_tokens or (CPU_MICRO_BATCH_TOKENS if spec.train.device == "cpu" else packed)
     return max(longest, min(wanted, step_tokens)) if spec.data.packing else longest
 
 

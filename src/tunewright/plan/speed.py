@@ -1,5 +1,6 @@
 """How long a step takes. `docs/performance.md` says which measurements the estimate has been checked against."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,8 +66,8 @@ def stage_times(job: JobProfile, layout: Layout, times: Mapping[Block, StageTime
 
 def typical_micro_batches(job: JobProfile, layout: Layout, micro_batch_tokens: int) -> tuple[float, float]:
     """Return how many micro-batches an average step has, and the tokens of each."""
-    count, tokens = job.batches.micro_batches(layout.dp, micro_batch_tokens)
-    count = max(count, layout.pp)
+    count, tokens = job.batches.micro_batches(layout.dp, math.ceil(micro_batch_tokens / job.packed_share))
+    count, tokens = max(count, layout.pp), tokens * job.packed_share
     return count, max(tokens / count, job.batches.step_tokens / job.spec.train.batch_size if layout.pp > 1 else 0)
 
 

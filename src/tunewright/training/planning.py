@@ -20,7 +20,7 @@ from tunewright.models.registry import read_family
 from tunewright.plan import forecast, search
 from tunewright.plan.forecast import Forecast
 from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import SAMPLED_STEPS, BatchStats, JobProfile
 from tunewright.plan.layout import Layout, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import Plan
@@ -178,6 +178,7 @@ def as_data_allows(spec: Spec, data: TrainingData) -> Spec:
 def describe_batches(spec: Spec, data: TrainingData) -> BatchStats:
     from tunewright.data import loader
     from tunewright.data.encoder import flatten_examples
+    from tunewright.data.prefixes import packed_share
 
     image_token = data.vision.token_id if data.vision else None
     lengths, supervised, in_images = list[list[int]](), 0, 0
@@ -192,7 +193,10 @@ def describe_batches(spec: Spec, data: TrainingData) -> BatchStats:
         size, longest = spec.train.batch_size, spec.data.max_length
         typical = [length for sample in islice(cycle(data.loader.first_lengths), size) for length in sample]
         return BatchStats([typical], [[longest] * size], longest, spec.train.max_steps or 0, **shares)
-    planned = islice(loader.batch_indices(len(data.training), spec.train), _STEPS_PLANNED)
+    planned = list(islice(loader.batch_indices(len(data.training), spec.train), _STEPS_PLANNED))
+    first = (list(flatten_examples(data.training[row] for row in batch)) for batch in planned[:SAMPLED_STEPS])
+    depth = 0 if spec.train.mtp_weight == 0 else spec.train.mtp_depth
+    shares["packed_share"] = max(packed_share(examples, data.image_token, depth) for examples in first)
     return BatchStats.sampled(
         ([length for row in batch for length in lengths[row]] for batch in planned),
         longest=max(chain(map(max, lengths), map(len, flatten_examples(data.validation)))),

@@ -477,9 +477,8 @@ class Trainer:
         return table.tensors(self.runner.all_reduce_sum)
 
     def _find_prefixes(self, examples: Sequence[Example]) -> list[Prefixes]:
-        """Dropout treats each example differently, and so does any load balancing other than by the routers' biases."""
         spec = self.spec
-        if spec.drops or spec.moe != MoeSpec(bias_rate=spec.moe.bias_rate) or not self.runner.shares_prefixes:
+        if not (spec.treats_examples_alike and self.runner.shares_prefixes):
             return []
         return find_prefixes(examples, self.data.image_token, spec.train.mtp_depth if spec.train.mtp_weight else 0)
 
