@@ -42,9 +42,9 @@ class CudnnAttention:
     ) -> None:
         count = _bound(len(sequences), _LEAST_SEQUENCES)
         bounds = count, _bound(len(q), _LEAST_TOKENS), _bound(sum(sequences.path_lengths), _LEAST_TOKENS)
-        options = causal, scale, window, sequences.forks
-        self._sizes = _Sizes(*bounds, q.shape[1], k.shape[1], q.shape[2], *options, q.device)
-        self._layout = _layout(sequences, count, q.shape[1], k.shape[1], q.shape[2])
+        heads = q.shape[1], k.shape[1], q.shape[2]
+        self._sizes = _Sizes(*bounds + heads, causal, scale, window, sequences.forks, q.device)
+        self._layout = _layout(sequences, count, *heads)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, total = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
