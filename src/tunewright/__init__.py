@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tunewright.data.inspection import show_data as show_data
     from tunewright.errors import TunewrightError as TunewrightError
     from tunewright.evaluation.evaluate import evaluate as evaluate
-    from tunewright.evaluation.metrics import score as score
+    from tunewright.evaluation.scores import score as score
     from tunewright.exporting.export import export as export
     from tunewright.inference.engine import ask as ask
     from tunewright.inference.engine import generate as generate
@@ -52,7 +52,7 @@ _HOMES = {
     "recipe": "config.recipes",
     "recipes": "config.recipes",
     "run_cookbook": "cookbook.steps",
-    "score": "evaluation.metrics",
+    "score": "evaluation.scores",
     "serve": "service.server",
     "show_data": "data.inspection",
     "shrink": "benchmark.debug_model",

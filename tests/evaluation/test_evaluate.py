@@ -14,6 +14,7 @@ from tunewright.data.columns import Columns
 from tunewright.data.encoder import Encoder
 from tunewright.data.files import RawRow
 from tunewright.errors import DataError, RunError
+from tunewright.evaluation.metrics import scored_part
 from tunewright.evaluation.questions import parse_question, token_limit
 from tunewright.inference.engine import Engine
 from tunewright.training.samples import PROMPTS
@@ -173,6 +174,58 @@ def test_each_row_is_scored_by_its_own_reference(root):
         ("exact", 0),
         ("number", 0),
     ]
+
+
+def test_classes_and_fields_are_scored_for_both_models_under_the_runs_system_prompt(checkpoint, tmp_path):
+    taught = {"cost": "cash", "net": "rose", "by": '{"a":1,"b":2}'}
+    file = write_rows(tmp_path / "train.jsonl", [chat_row(*pair) for pair in taught.items()])
+    spec = tiny.spec_for(checkpoint("llama"), file, "train.max_steps=60", "data.system=the percent")
+    run = tunewright.train(spec, tmp_path / "run")
+    labels = [("cost", "cash"), ("cost", "cash"), ("net", "rose"), ("cost", "rose"), ("net", MARKUP), ("by", MARKUP)]
+    rows = [chat_row(*pair) | {"task": "teams"} for pair in labels]
+    rows += [{"messages": chat_row("by", "")["messages"][:1], "answer": {"b": b, "a": 1}} for b in (2, 3)]
+    result = tunewright.evaluate(run, write_rows(tmp_path / "test.jsonl", rows), max_new_tokens=60)
+    assert [row["metric"] for row in result["rows"]] == ["label"] * 6 + ["json"] * 2
+    tuned, base = result["all"]["model"], result["all"]["base"]
+    cash = {"rows": 2, "precision": 2 / 3, "recall": 1, "f1": 0.8, "answers": {"cash": 2}, "other": 0}
+    assert tuned["label"]["classes"]["cash"] == cash and base["label"]["macro_f1"] == 0
+    assert [field["accuracy"] for field in tuned["json"]["fields"].values()] == [0.5, 1]
+    assert (base["json"]["valid"], tuned["json"]["valid"]) == (0, 1)
+    page = Page(run.path / "report.html")
+    matrix = page.text.partition("Confusion matrix: tuned")[2]
+    assert f"{MARKUP}0011 cash0200 rose0110" in " ".join(matrix.split()) and "Valid JSON0.0100.0" in page.text
+    assert "script" not in dict(page.tags)
+
+    def base_answer(*system):
+        bare = run.spec.updated({"data.system": None})
+        return tunewright.generate(bare, [[*system, *rows[0]["messages"]]], max_new_tokens=60)[0].text
+
+    prompted = base_answer({"role": "system", "content": "the percent"})
+    assert result["rows"][0]["base"]["answer"] == scored_part(prompted) != scored_part(base_answer())
+
+
+def test_trls_own_reward_is_a_metric(root):
+    from trl.rewards import get_soft_overlong_punishment
+
+    result = evaluate(root, metric=get_soft_overlong_punishment(max_completion_len=12, soft_punish_cache=2))
+    assert [(row["base"]["reward"], row["model"]["reward"]) for row in result["rows"]] == [(-1, 0)] * 5
+    page = Page(root / "run/report.html").text
+    assert "Rows improved: 5" in page and "+1 +1 to +1" in page
+
+
+def test_a_function_gets_text_or_messages_as_the_row_has_them_and_may_skip_rows(root):
+    def ends_well(prompts, completions, reference, ending, **_):
+        calls.append((prompts, completions, reference))
+        texts = [one if isinstance(one, str) else one[0]["content"] for one in completions]
+        return [end and 5 * text.endswith(end) for text, end in zip(texts, ending, strict=True)]
+
+    calls, asked = [], [{"role": "user", "content": "cost"}]
+    rows = [{"prompt": "cost", "answer": "7", "ending": "cash"}, {"messages": asked, "ending": "cash"}, asked]
+    write_rows(root / "test.jsonl", rows)
+    result, text = evaluate(root, metric=ends_well), "net</think>cash"
+    completions = [text, *[[{"role": "assistant", "content": text}]] * 2]
+    assert calls[1] == (["cost", asked, asked], completions, ["7", None, None])
+    assert result["all"]["gain"]["reward"]["mean"] == 5 and "None for 1 of the rows" in result["notes"][-1]
 
 
 def test_the_limit_allows_for_a_long_reference(checkpoint, tmp_path, caplog):

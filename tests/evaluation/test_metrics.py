@@ -187,7 +187,7 @@ def test_only_bizbench_and_those_who_ask_have_a_tolerance(tmp_path):
     st.lists(st.sampled_from([*"-.,()%$e 9|\n", "9" * 5000, "*", "/", "inf", "nan", "million", "²", "٣"])),
 )
 def test_any_answer_gets_a_score(metric, parts):
-    score = score_text(metric, "5 million", "".join(parts))
+    score = score_text(metric, "[5]" if metric == "json" else "5 million", "".join(parts))
     assert score.em in (0, 1) and score.em <= score.f1 <= 1
 
 

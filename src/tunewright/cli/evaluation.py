@@ -23,7 +23,9 @@ BaseOrRelease = Annotated[
     Option("--model", help="The hub id or folder of the run's base if it has moved, or of a quantized release."),
 ]
 Base = Annotated[str | None, Option("--model", help="The hub id or folder of the run's base model, if it has moved.")]
-Metric = Annotated[str, Option(help="The metric: exact, number or tatqa, or auto to choose one for each row.")]
+Metric = Annotated[
+    str, Option(help="exact, number, json, label, tatqa, your own FILE.py:FUNCTION, or auto to go by the references.")
+]
 Tolerance = Annotated[float | None, Option(help="Accept a number within this relative error, such as 0.01.")]
 
 
@@ -110,7 +112,11 @@ def score(
     """Score a file of predictions that were made elsewhere."""
     scores = tunewright.score(file, metric, tolerance=tolerance)
     text = f"Scored {len(scores.rows):,} rows: exact match {scores.em:.2%}, F1 {scores.f1:.2%}."
+    if "reward" in scores.details:
+        text += f" The mean of {metric} is {scores.details['reward']['mean']:.4g}."
     print_result(asdict(scores), as_json, text)
+    if not as_json:
+        output.print_details({"": scores.details})
 
 
 def export(

@@ -6,7 +6,7 @@ Results go to standard output. Notes, progress and errors go to standard error.
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import median
@@ -23,6 +23,7 @@ from tunewright.runs.folder import Event
 stdout = Console(soft_wrap=True, highlight=False)
 stderr = Console(soft_wrap=True, highlight=False, stderr=True)
 
+_MOST_DETAILS = 30  # fields or classes
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -124,24 +125,64 @@ def print_scores(result: dict[str, Any]) -> None:
     for sentence in filter(None, (result["verdict"] and result["verdict"]["text"], result["conclusion"])):
         say(sentence)
     unseen = [("not in training", result["unseen"])] if result["unseen"] else []
-    scores = (Column(name, no_wrap=True) for name in ("rows", "", "exact match, %", "F1, %", "cut off"))
-    table = Table(Column("task (metric)", overflow="fold"), *scores, box=None, padding=(0, 1, 0, 0))
+    measures = {"reward": "reward"} if "reward" in result["all"]["model"] else {"em": "exact match, %", "f1": "F1, %"}
+    rows = []
     for task, summary in [*result["tasks"].items(), ("all", result["all"]), *unseen]:
-        heading = [plain(f"{task} ({', '.join(summary['metrics'])})"), plain(str(summary["rows"]))]
+        heading = [f"{task} ({', '.join(summary['metrics'])})", str(summary["rows"])]
         for role in (role for role in ("base", "model", "gain") if role in summary):
             cut_off = f"{summary[role]['cut_off']:.0%}" if role != "gain" else ""
-            table.add_row(*heading, role, _interval(summary[role]["em"]), _interval(summary[role]["f1"]), cut_off)
-            heading = [plain(""), plain("")]
-    stdout.print(table)
+            rows.append([*heading, role, *(_interval(summary[role], key) for key in measures), cut_off])
+            heading = ["", ""]
+    print_table(["task (metric)", "rows", "", *measures.values(), "cut off"], rows)
+    print_details({role: result["all"][role] for role in ("base", "model") if role in result["all"]})
     if result["overlap"]:
         say(f"Rows that overlap with training: {result['overlap']:,} of {result['all']['rows']:,}.", "yellow")
     if cut_off_share := max(result["all"][role]["cut_off"] for role in ("base", "model") if role in result["all"]):
         limit = f"{'up to ' if result['longer_rows'] else ''}{result['max_new_tokens']} new tokens"
-        say(f"Up to {cut_off_share:.0%} of the answers reached the limit of {limit}, and count as wrong.", "yellow")
+        cost = "" if "reward" in measures else ", and count as wrong"
+        say(f"Up to {cut_off_share:.0%} of the answers reached the limit of {limit}{cost}.", "yellow")
     for note in result["notes"]:
         say(note)
     say(f"The brackets show 95% confidence intervals. The report is {result['report']}.")
 
 
-def _interval(score: dict[str, Any]) -> str:
-    return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * score[key] for key in ("mean", "low", "high")))
+def print_details(roles: dict[str, dict[str, Any]]) -> None:
+    """Print the scores of each JSON field and each class, with a column for each role."""
+    if details := [own["json"] for own in roles.values() if "json" in own]:
+        rows = [["(valid JSON)", "", *(f"{100 * own['valid']:.1f}" for own in details)]]
+        for name, field in details[0]["fields"].items():
+            rows.append(
+                [name, str(field["rows"]), *(f"{100 * own['fields'][name]['accuracy']:.1f}" for own in details)]
+            )
+        _print_first(["field", "rows", *(f"{role} accuracy, %".strip() for role in roles)], rows)
+    if details := [own["label"] for own in roles.values() if "label" in own]:
+        keys = ("precision", "recall")
+        rows = [
+            [name, str(one["rows"]), *(f"{100 * own['classes'][name][key]:.1f}" for key in keys for own in details)]
+            for name, one in details[0]["classes"].items()
+        ]
+        _print_first(["class", "rows", *(f"{role}\n{key}, %".strip() for key in keys for role in roles)], rows)
+        say("Macro F1: " + ", ".join(f"{role} {own['label']['macro_f1']:.1%}".strip() for role, own in roles.items()))
+
+
+def print_table(headings: list[str], rows: Iterable[list[str]], wrap: bool = False) -> None:
+    """Print a table of plain text. Only its first column is folded to fit, unless all may `wrap`."""
+    columns = (Column(plain(name), overflow="fold", no_wrap=at > 0 and not wrap) for at, name in enumerate(headings))
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*map(plain, row))
+    stdout.print(table, soft_wrap=False)
+
+
+def _print_first(headings: list[str], rows: list[list[str]]) -> None:
+    say("")
+    print_table(headings, rows[:_MOST_DETAILS])
+    if len(rows) > _MOST_DETAILS:
+        say(f"--json gives the other {len(rows) - _MOST_DETAILS:,}.")
+
+
+def _interval(scores: dict[str, Any], key: str) -> str:
+    if key not in scores:
+        return ""
+    values = (scores[key][end] for end in ("mean", "low", "high"))
+    return "{} ({} to {})".format(*(f"{value:.4g}" if key == "reward" else f"{100 * value:.1f}" for value in values))

@@ -19,14 +19,16 @@ from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, 
 from tunewright.data.sources import find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
-from tunewright.evaluation.metrics import Score, check_metric, score_text, scored_part, suitable_metric
+from tunewright.evaluation.metrics import Score, score_text, scored_part, suitable_metrics
 from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, read_questions
+from tunewright.evaluation.scores import details_of, open_metric
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.predictions import Fidelity, Predictions
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
+from tunewright.training.rewards import Reward, RewardFunction
 from tunewright.training.samples import trained_on
 
 _Backend = LocalBackend | ServerBackend
@@ -46,7 +48,7 @@ def evaluate(
     step: Step = None,
     base: str | Path | None = None,
     columns: ColumnMapping | None = None,
-    metric: str = "auto",
+    metric: str | RewardFunction = "auto",
     tolerance: float | None = None,
     max_skipped: float | None = None,
     max_new_tokens: int | None = None,
@@ -63,7 +65,7 @@ def evaluate(
     `max_skipped` overrides the run's `data.max_skipped`. Without `max_new_tokens`, each row's limit starts from
     `default_max_new_tokens`.
     """
-    check_metric(metric, tolerance)
+    metric, reward = open_metric(metric, tolerance)
     held_out = find_source(data, "test")
     usual_limit = default_max_new_tokens if max_new_tokens is None else max_new_tokens
     least_limit = min(usual_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
@@ -78,7 +80,7 @@ def evaluate(
     backend = ServerBackend(engine, *limits, url, served, served_base) if url else LocalBackend(engine, *limits)
     spec = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped})
 
-    questions, skipped = read_questions(held_out, Columns.of(spec.data, columns), metric)
+    questions, skipped = read_questions(held_out, Columns.of(spec.data, columns), metric, needs_reference=not reward)
     if not (run or url or engine.styles or spec.data.template_args):
         # Only the rows can say how this model should be prompted.
         engine.styles = {question.style for question in questions if question.style}
@@ -103,6 +105,8 @@ def evaluate(
     _create_folder(folder)
     with locked(folder):
         cache = _Cache(folder / _ANSWERS)
+        if reward and not url:  # an earlier release kept no tokens
+            cache.answers = {key: answer for key, answer in cache.answers.items() if answer.tokens}
         tuning = engine.trained.fingerprint() if engine.trained else None
         keys = partial(_answer_keys, backend, tuning, prompt_keys)
         weight_format = _choose_format(backend, engine, keys, cache) if isinstance(backend, LocalBackend) else None
@@ -111,10 +115,13 @@ def evaluate(
         if engine.trained and weight_format:
             fidelity, note = _compare_with_training(engine, cache_key(backend.identity("model"), tuning), cache)
             notes.append(note)
+        metrics = suitable_metrics(metric, [q.reference for q in prompt_keys], [q.task for q in prompt_keys])
         rows = [
-            _score_row(question, answers[question], metric, tolerance) | {"trained_on": seen[index] if seen else None}
-            for index, question in enumerate(prompt_keys)
+            _score_row(question, answers[question], own, tolerance) | {"trained_on": seen[index] if seen else None}
+            for index, (question, own) in enumerate(zip(prompt_keys, metrics, strict=True))
         ]
+        if reward:
+            notes += _add_rewards(reward, rows, answers)
         checkpoint = engine.trained.step if engine.trained and not url else None
         verdict = Verdict.of(run, checkpoint) if run and checkpoint else None
         results = {
@@ -181,11 +188,11 @@ class _Cache:
                 if "fidelity" in entry:
                     self.fidelities[entry["key"]] = Fidelity(**entry["fidelity"])
                 else:
-                    self.answers[entry["key"]] = Answer(entry["text"], entry["finished"])
+                    self.answers[entry["key"]] = Answer(entry["text"], entry["finished"], entry.get("tokens", ()))
 
     def add_answer(self, key: str, answer: Answer) -> None:
         self.answers[key] = answer
-        self._append({"key": key} | answer.summary())
+        self._append({"key": key, "tokens": answer.tokens} | answer.summary())
 
     def add_fidelity(self, key: str, fidelity: Fidelity) -> None:
         self.fidelities[key] = fidelity
@@ -264,7 +271,6 @@ def _score_row(
     question: Question, answers: Mapping[str, Answer], metric: str, tolerance: float | None
 ) -> dict[str, Any]:
     """Score each model's answer to one question. An answer that was cut off is wrong."""
-    metric = suitable_metric(metric, question.reference, question.task)
     row: dict[str, Any] = {
         "line": question.line,
         **({"file": question.file} if question.file else {}),
@@ -276,10 +282,24 @@ def _score_row(
     }
     for role, answer in answers.items():
         text, score = scored_part(answer.text), Score(0, 0)
-        if answer.finished:
+        if answer.finished and question.reference:
             score = score_text(metric, question.reference, text, tolerance, question.task)
         row[role] = {"answer": text, "cut_off": not answer.finished, **asdict(score)}
     return row
+
+
+def _add_rewards(reward: Reward, rows: list[dict[str, Any]], answers: dict[Question, dict[str, Answer]]) -> list[str]:
+    """Give each answer its reward. Return a note on the rows that have none."""
+    roles = list(next(iter(answers.values())))
+    for role in roles:
+        own = [one[role] for one in answers.values()]
+        values = reward([q.for_reward for q in answers], [one.text for one in own], [one.tokens or None for one in own])
+        for row, value in zip(rows, values, strict=True):
+            row["metric"], row[role]["reward"] = reward.name, value
+    unscored = sum(any(row[role]["reward"] is None for role in roles) for row in rows)
+    if unscored == len(rows):
+        raise SpecError(f"{reward.name} returned None for every row, so there is no score.")
+    return [f"{reward.name} returned None for {unscored:,} of the rows, which its mean leaves out."] if unscored else []
 
 
 def _aggregate(rows: list[dict[str, Any]], overlap: int | None) -> dict[str, Any]:
@@ -297,15 +317,19 @@ def _aggregate(rows: list[dict[str, Any]], overlap: int | None) -> dict[str, Any
 
 def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     summary: dict[str, Any] = {"rows": len(rows), "metrics": sorted({row["metric"] for row in rows})}
-    for role in ("base", "model"):
-        if role in rows[0]:
-            summary[role] = {key: interval([row[role][key] for row in rows]) for key in ("em", "f1")}
-            summary[role]["cut_off"] = sum(row[role]["cut_off"] for row in rows) / len(rows)
+    roles = [role for role in ("base", "model") if role in rows[0]]
+    rewarded = [row for row in rows if all(row[role].get("reward") is not None for role in roles)]
+    measured = {"em": rows, "f1": rows} | ({"reward": rewarded} if rewarded else {})
+    for role in roles:
+        summary[role] = {key: interval([row[role][key] for row in own]) for key, own in measured.items()}
+        summary[role]["cut_off"] = sum(row[role]["cut_off"] for row in rows) / len(rows)
+        answers = ("" if row[role]["cut_off"] else row[role]["answer"] for row in rows)
+        summary[role] |= details_of([(r["metric"], r["reference"], a) for r, a in zip(rows, answers, strict=True)])
     if "base" in summary:
-        gains = {key: [row["model"][key] - row["base"][key] for row in rows] for key in ("em", "f1")}
+        gains = {key: [row["model"][key] - row["base"][key] for row in own] for key, own in measured.items()}
         summary["gain"] = {key: interval(values) for key, values in gains.items()}
-        summary["fixed"] = sum(gain > 0 for gain in gains["em"])
-        summary["broken"] = sum(gain < 0 for gain in gains["em"])
+        summary["fixed"] = sum(gain > 0 for gain in gains.get("reward", gains["em"]))
+        summary["broken"] = sum(gain < 0 for gain in gains.get("reward", gains["em"]))
     return summary
 
 
@@ -323,13 +347,16 @@ def _conclusion(scores: Mapping[str, Any]) -> str | None:
     summary = scores["unseen"] if scores["overlap"] else scores["all"]
     if not summary:
         return "These scores do not show whether tuning helped, since the run was trained on every row."
-    if "gain" not in summary:
+    key = "reward" if "reward" in scores["all"]["model"] else "em"
+    if key not in summary.get("gain", ()):
         return None
-    before, after = (summary[role]["em"]["mean"] for role in ("base", "model"))
+    before, after = (summary[role][key]["mean"] for role in ("base", "model"))
     change = f"exact match went from {before:.1%} to {after:.1%}"
+    if key == "reward":
+        change = f"{summary['metrics'][0]} went from {before:.4g} to {after:.4g}"
     scope = f" This counts only the {summary['rows']:,} rows that were not in training." if scores["overlap"] else ""
-    if summary["gain"]["em"]["low"] > 0:
+    if summary["gain"][key]["low"] > 0:
         return f"Tuning helped: {change}.{scope}"
-    if summary["gain"]["em"]["high"] < 0:
+    if summary["gain"][key]["high"] < 0:
         return f"Tuning did not help: {change}, so this model is worse than the base.{scope}"
     return f"Tuning made no clear difference: {change}, which chance could explain.{scope}"

@@ -1,28 +1,27 @@
-"""The metrics (`exact`, `number` and `tatqa`), and the public `score` for predictions that were made elsewhere.
+"""The metrics, each of which scores one answer, and how `auto` chooses among them.
 
 `docs/evaluation.md` defines each metric. Code in an answer is never run.
 """
 
+import json
 import math
 import re
 import string
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
-from statistics import fmean
 from typing import Any, Self
 
 from tunewright.data.chat_template import END_THINK, THINK
-from tunewright.data.files import column_name
-from tunewright.data.readers import read_file
-from tunewright.errors import DataError, SpecError
+from tunewright.errors import DataError
 
-METRICS = ("exact", "number", "tatqa")
+METRICS = ("exact", "number", "json", "label", "tatqa")
 
+_MOST_LABEL_WORDS = 5
+_CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _PUBLISHED_TOLERANCES = {"CodeFinQA": 0.01, "CodeTAT-QA": 0.01}  # BizBench's tasks
 _MAX_ROUNDING_ERROR = Fraction(1, 100)  # of the reference
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d{1,3}(?!\d))?"
@@ -91,43 +90,7 @@ class Score:
     f1: float
 
 
-@dataclass(frozen=True)
-class Scores:
-    em: float
-    f1: float
-    rows: tuple[Score, ...]
-
-
-def score(file: str | Path, metric: str = "auto", *, tolerance: float | None = None) -> Scores:
-    """Score a file of `gold` and `pred` fields. A bad line is an error, since skipping it would change the mean."""
-    check_metric(metric, tolerance)
-    rows = []
-    for record in read_file(Path(file).expanduser(), ("gold", "pred", "pred_scale")):
-        try:
-            rows.append(_score_prediction(record.row(), metric, tolerance))
-        except DataError as error:
-            raise DataError(f"{file}, line {record.line}: {record.explain(error)}.") from None
-    if not rows:
-        raise DataError(f"{file} has no predictions. It is empty.")
-    return Scores(fmean(row.em for row in rows), fmean(row.f1 for row in rows), tuple(rows))
-
-
-def _score_prediction(row: Any, metric: str, tolerance: float | None) -> Score:
-    row = {column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}
-    if row.get("gold") is None or "pred" not in row:
-        raise DataError('a row must be an object with "gold" and "pred"')
-    gold, pred = row["gold"], row["pred"]
-    if metric == "tatqa" or (metric == "auto" and isinstance(gold, dict)):
-        return _score_tatqa_prediction(gold, pred, row.get("pred_scale"))
-    if not (isinstance(gold, _Scalar) and isinstance(pred, _Scalar | None)):
-        raise DataError('"gold" and "pred" must be text or numbers; for TAT-QA questions, use --metric tatqa')
-    if not (reference := final_answer(str(gold))):
-        raise DataError('"gold" is empty')
-    answer = "" if pred is None else scored_part(str(pred))
-    return score_text(metric, reference, answer, tolerance, str(row.get("task") or ""))
-
-
-def _score_tatqa_prediction(gold: Any, pred: Any, pred_scale: Any) -> Score:
+def score_tatqa_prediction(gold: Any, pred: Any, pred_scale: Any) -> Score:
     if not isinstance(gold, dict) or gold.get("answer_type") not in _TATQA_TYPES or not _is_answer(gold.get("answer")):
         raise DataError(f'"gold" needs an "answer", a "scale" and an "answer_type" ({", ".join(_TATQA_TYPES)})')
     scales = [str(scale or "").strip().lower() for scale in (gold.get("scale"), pred_scale)]
@@ -143,13 +106,20 @@ def _is_answer(value: Any) -> bool:
     return all(isinstance(item, _Scalar) for item in (value if isinstance(value, list) else [value]))
 
 
-def check_metric(metric: str, tolerance: float | None) -> None:
-    if metric not in ("auto", *METRICS):
-        raise SpecError(f"There is no metric {metric!r}. Choose auto, {', '.join(METRICS)}.")
-    if tolerance is not None and not 0 <= tolerance < 1:
-        raise SpecError(f"The tolerance is a share of the reference, such as 0.01, and cannot be {tolerance}.")
-    if tolerance is not None and metric in ("exact", "tatqa"):
-        raise SpecError(f"The tolerance is for numbers, and would have no effect on the metric {metric}.")
+def suitable_metrics(metric: str, references: Sequence[str], tasks: Sequence[str]) -> list[str]:
+    """Resolve `auto` for each row. A task's rows get `label` if their references are a few short texts that repeat."""
+    chosen = [suitable_metric(metric, reference, task) for reference, task in zip(references, tasks, strict=True)]
+    labels = defaultdict[str, Counter[tuple[str, ...]]](Counter)
+    for own, reference, task in zip(chosen, references, tasks, strict=True):
+        labels[task][label_of(reference) if own == "exact" else ()] += 1
+    classified = {
+        task
+        for task, counts in labels.items()
+        if 2 <= len(counts) <= counts.total() / 2 and all(0 < len(label) <= _MOST_LABEL_WORDS for label in counts)
+    }
+    return [
+        "label" if metric == "auto" and task in classified else own for own, task in zip(chosen, tasks, strict=True)
+    ]
 
 
 def suitable_metric(metric: str, reference: str, task: str = "") -> str:
@@ -158,6 +128,8 @@ def suitable_metric(metric: str, reference: str, task: str = "") -> str:
         return metric
     if task.startswith(("TAT-DQA/", "TAT-QA/")):
         return "tatqa"
+    if reference.startswith(("{", "[", "```")) and json_fields(reference) is not None:
+        return "json"
     text = _normalize(reference).removesuffix(".")
     return "number" if _NUMBER.fullmatch(text) and not _CODE.fullmatch(text) else "exact"
 
@@ -173,11 +145,50 @@ def score_text(metric: str, reference: str, answer: str, tolerance: float | None
         tolerance = _PUBLISHED_TOLERANCES.get(task) if tolerance is None else tolerance
         right = float(_is_same_number(reference, answer, tolerance))
         return Score(right, right)
+    if metric == "label":
+        right = float(label_of(reference) == label_of(answer))
+        return Score(right, right)
+    if metric == "json":
+        if (fields := json_fields(reference)) is None:
+            raise DataError(f"the reference {reference[:60]!r} is not valid JSON; use another metric")
+        return _overlap(sorted(fields.items()), sorted((json_fields(answer) or {}).items()))
     wanted, found = _words(reference), _words(answer)
     if not wanted:  # the reference is all punctuation, which then counts
         wanted, found = _normalize(reference).split(), _normalize(answer).split()
+    return _overlap(wanted, found)
+
+
+def _overlap(wanted: Sequence[object], found: Sequence[object]) -> Score:
     shared = sum((Counter(wanted) & Counter(found)).values())
     return Score(float(found == wanted), 2 * shared / (len(wanted) + len(found)) if wanted or found else 1.0)
+
+
+def label_of(text: str) -> tuple[str, ...]:
+    """Return the words that tell one class from another. They are those that `exact` compares."""
+    return tuple(_words(text) or _normalize(text).split())
+
+
+def json_fields(text: str) -> dict[tuple[str, ...], object] | None:
+    """Return the value at each path of keys, or None unless the text is valid JSON, perhaps in one code fence."""
+    fenced = _CODE_FENCE.fullmatch(text.strip())
+    try:  # `int` refuses NaN and Infinity
+        value = json.loads(fenced[1] if fenced else text, parse_int=Decimal, parse_float=Decimal, parse_constant=int)
+        return _fields_of(value, ())
+    except (ValueError, ArithmeticError, RecursionError):
+        return None
+
+
+def _fields_of(value: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], object]:
+    if not (isinstance(value, dict) and value):
+        return {path: _comparable(value)}
+    return {at: field for key, inner in value.items() for at, field in _fields_of(inner, (*path, key)).items()}
+
+
+def _comparable(value: Any) -> object:
+    """Pair a JSON value with its type, since Python takes true for 1."""
+    if isinstance(value, dict):
+        return dict, frozenset((key, _comparable(inner)) for key, inner in value.items())
+    return type(value), tuple(map(_comparable, value)) if isinstance(value, list) else value
 
 
 def final_answer(text: str) -> str:

@@ -1,5 +1,6 @@
 """Held-out rows as questions: a prompt, its reference answer, and how many new tokens an answer may take."""
 
+import json
 from dataclasses import dataclass, replace
 
 from tunewright.data.chat_template import END_THINK, THINK
@@ -14,6 +15,7 @@ from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError
 from tunewright.evaluation.metrics import final_answer, score_text
 from tunewright.inference.engine import prompt_of, style_of
+from tunewright.training.rewards import RewardRow
 
 DEFAULT_MAX_NEW_TOKENS = 512
 _HEADROOM = 1.5  # a right answer may be longer than its reference
@@ -24,7 +26,8 @@ class Question:
     line: int
     task: str
     prompt: Conversation
-    reference: str
+    reference: str  # empty if the row has none, which only a reward can score
+    for_reward: RewardRow
     file: str = ""  # the file that `line` is in, if the data has several
     style: AnswerStyle | None = None  # the style of the reference, if the row shows it
     reasoning: str = ""  # what the row has before its reference
@@ -36,11 +39,13 @@ class Question:
         return replace(self.prompt, messages=messages, trained=frozenset([len(messages) - 1]))
 
 
-def read_questions(held_out: DataSource, columns: Columns, metric: str) -> tuple[list[Question], list[SkippedRow]]:
+def read_questions(
+    held_out: DataSource, columns: Columns, metric: str, needs_reference: bool = True
+) -> tuple[list[Question], list[SkippedRow]]:
     questions, skipped = [], []
     for record in held_out.rows(columns.known):
         try:
-            question = parse_question(record, columns)
+            question = parse_question(record, columns, needs_reference)
             score_text(metric, question.reference, "")  # skip an unreadable reference before generating for it
             questions.append(question)
         except DataError as error:
@@ -48,22 +53,27 @@ def read_questions(held_out: DataSource, columns: Columns, metric: str) -> tuple
     return questions, skipped
 
 
-def parse_question(record: RawRow, columns: Columns) -> Question:
+def parse_question(record: RawRow, columns: Columns, needs_reference: bool = True) -> Question:
     """Parse a held-out row. The reference is its "answer" field or, without one, its final assistant turn."""
-    row = parse_row(record.row(), record.folder, columns)
+    row = parse_row(given := record.row(), record.folder, columns)
     prompt, values = prompt_of(row), row.fields.values
     assert isinstance(row.content, Conversation)
     last = row.content.messages[-1]
     reference = values.get("answer") if "messages" in row.fields.read else None
     if reference is None and last["role"] == "assistant" and "tool_calls" not in last:
         reference = text_of(last)
-    if not isinstance(reference, str | int | float) or not final_answer(text := str(reference)):
+    if isinstance(reference, dict):
+        reference = json.dumps(reference, ensure_ascii=False, default=str)
+    text = str(reference) if isinstance(reference, str | int | float) else ""
+    if not (reference := final_answer(text)) and needs_reference:
         raise DataError('no reference: give an "answer", or end with an assistant turn that is text')
     style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
     turn = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
     reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
+    own = given if isinstance(given, dict) else values
+    for_reward = RewardRow.of(row, prompt, {"reference": reference or None} | own)
     return Question(
-        record.line, str(values.get("task") or ""), prompt, final_answer(text), record.file, style, reasoning
+        record.line, str(values.get("task") or ""), prompt, reference, for_reward, record.file, style, reasoning
     )
 
 
