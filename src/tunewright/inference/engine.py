@@ -70,6 +70,7 @@ class Decoding:
     n: int = 1
     seed: int | None = None
     stop: Sequence[str] = ()
+    on_text: Callable[[str], object] | None = None  # gets each piece of an answer as it is generated
 
     def __post_init__(self) -> None:
         sampling = self.sampling
@@ -96,9 +97,8 @@ def ask(
     base: str | Path | None = None,
     max_new_tokens: int = 512,
 ) -> Answer:
-    """Answer one question greedily. Any images come before the question, as in the finance cookbook."""
-    parts = [*({"type": "image", "image": str(image)} for image in images), {"type": "text", "text": question}]
-    row = {"messages": [{"role": "user", "content": parts}]}
+    """Answer one question greedily."""
+    row = {"messages": [question_of(question, images)]}
     return generate(model, [row], step=step, base=base, max_new_tokens=max_new_tokens)[0]
 
 
@@ -342,10 +342,16 @@ class Engine:
         return make_micro_batch([prompt], self.encoder.media)
 
     def _begin(self, prompt: Example, limit: int, decoding: Decoding, sample: int) -> tuple[Completion, AnswerText]:
-        """Without stop strings, an answer's text is read only once it has ended."""
+        """Without stop strings or streaming, an answer's text is read only once it has ended."""
         encoder, rng = self.encoder, sample_rng(decoding.seed, prompt, sample)
         text = AnswerText(Transcript(encoder.decode, decoding.stop), encoder.framing)
-        return Completion(limit, encoder.stop_ids, decoding.sampling, rng, text.read if decoding.stop else None), text
+
+        def read(completion: Completion) -> None:
+            if (piece := text.read(completion)) and decoding.on_text:
+                decoding.on_text(piece)
+
+        on_token = read if decoding.stop or decoding.on_text else None
+        return Completion(limit, encoder.stop_ids, decoding.sampling, rng, on_token), text
 
     @cached_property
     def _opened(self) -> tuple[Path, Model]:
@@ -422,6 +428,12 @@ def fitting_scheduler(
         return min(max(room // model.cache_bytes(model.dtype, length), 1), most_slots)
 
     return Scheduler(poll, lambda length: slots(cache_length(length)), prefill_tokens)
+
+
+def question_of(text: str, images: Sequence[str | Path]) -> dict[str, Any]:
+    """Return a user's turn. Any images come before the text, as in the finance cookbook."""
+    parts = [*({"type": "image", "image": str(image)} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts}
 
 
 def prompt_of(row: ParsedRow) -> Conversation:
