@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import tunewright
 from tunewright import Run
+from tunewright.cookbook.rows import write_rows
 from tunewright.errors import CheckError, RunError
 from tunewright.runs import atomic
 from tunewright.training.trainer import Trainer
@@ -180,6 +181,60 @@ def test_a_resume_as_something_else_is_refused(paused, tmp_path, change, message
     with pytest.raises(RunError, match=message):
         tunewright.train(paused.spec.updated(setting or {}), paused.path, resume=True)
     assert paused.events() == before and paused.last_step == 2
+
+
+def test_a_finished_run_trains_for_longer_as_an_unbroken_one_would_at_a_constant_rate(checkpoint, text_file, tmp_path):
+    flat = ("train.schedule=constant", "train.warmup=0", "train.batch_size=5", "train.max_steps=null")
+    spec = tiny.spec_for(checkpoint("llama"), text_file, *flat)
+    short = tunewright.train(spec, tmp_path / "short")
+    longer = tunewright.train(spec.updated("train.epochs=2"), short.path, resume=True)
+    unbroken = tunewright.train(spec.updated("train.epochs=2"), tmp_path / "unbroken")
+    (events, files), (want_events, want_files) = outcome(longer), outcome(unbroken)
+    assert events == want_events and files["adapter.safetensors"] == want_files["adapter.safetensors"]
+    for change, message in {
+        "train.epochs=1": "has taken 6 steps, and these settings make only 3",
+        "train.max_steps=9": "lower of the two",
+        "train.epochs=3 train.lr=0.5": "train.lr was",
+    }.items():
+        with pytest.raises(RunError, match=message):
+            tunewright.train(longer.spec.updated(*change.split()), longer.path, resume=True)
+
+
+def test_the_added_steps_have_their_own_schedule_which_survives_a_stop(checkpoint, text_file, tmp_path):
+    spec = tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=6", "train.warmup=0.34")
+    run = tunewright.train(spec, tmp_path / "run")
+    before = (run.path / "spec.yaml").read_text()
+
+    def stop(event):
+        if event["event"] == "step" and event["step"] == 9:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    tunewright.train(spec.updated("train.max_steps=12"), run.path, resume=True, on_event=stop)
+    assert "reaches 0.01 at step 8, and then decays (cosine) to 0." in run.events("resume")[0]["notes"][-1]
+    with pytest.raises(RunError, match="Once it has finished"):
+        tunewright.train(spec.updated("train.max_steps=20"), run.path, resume=True)
+    (run.path / "spec.yaml").write_text(before)  # as if it was killed before it wrote the new one
+    tunewright.train(spec.updated("train.max_steps=12"), run.path, resume=True)
+    rates = [event["lr"] for event in run.events("step")]
+    assert rates[6:] == rates[:6] and rates[:2] == [0.005, 0.01] and run.spec.train.max_steps == 12
+
+
+def test_a_run_that_stopped_early_gets_new_patience_when_it_is_trained_for_longer(checkpoint, text_file, tmp_path):
+    impatient = ("data.validation=0.25", "train.validate_every=1", "train.patience=2", "train.min_gain=99")
+    run = tunewright.train(tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=9", *impatient), tmp_path)
+    tunewright.train(run.spec.updated("train.max_steps=20"), tmp_path, resume=True)
+    assert [(event["step"], event["early"]) for event in run.events("end")] == [(3, True), (5, True)]
+
+
+def test_dpo_trains_for_longer_only_if_its_reference_scored_every_pair(checkpoint, tmp_path):
+    pairs = [{"prompt": prompt, "chosen": "cash", "rejected": "rose"} for prompt in ("cost", "net")]
+    spec = tiny.spec_for(checkpoint("llama"), write_rows(tmp_path / "pairs.jsonl", pairs), "objective=dpo")
+    spec = spec.updated("train.batch_size=1", "train.max_steps=3")
+    for steps in (1, 2):
+        tunewright.train(spec.updated({"train.max_steps": steps}), tmp_path / str(steps))
+    assert tunewright.train(spec, tmp_path / "2", resume=True).last_step == 3
+    with pytest.raises(RunError, match="only its part of an epoch"):
+        tunewright.train(spec, tmp_path / "1", resume=True)
 
 
 def test_the_run_its_model_and_its_data_may_move(paused, spec, unbroken, tmp_path):

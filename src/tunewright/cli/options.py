@@ -25,7 +25,9 @@ Model = Annotated[str | None, Option(help=MODEL_HELP)]
 Data = Annotated[str | None, Option(help=DATA_HELP)]
 Config = Annotated[Path | None, Option(help="A YAML file of settings.")]
 Recipe = Annotated[str | None, Option(help="Start from this recipe's settings. `tunewright recipes` lists them.")]
-Resume = Annotated[bool, Option("--resume", help="Resume the run in --out from its latest checkpoint.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Resume the run in --out. Raise train.epochs to train a finished run for longer.")
+]
 ConfigEnv = Annotated[
     Path, Argument(metavar="CONFIG.env", help="The cookbook's settings. NVIDIA's file works as it is.")
 ]

@@ -69,6 +69,8 @@ def train(
         if run.best_step not in (None, run.last_step):
             say(f"export, eval and ask will use step {run.best_step}, which has the lowest validation loss.")
         say(f"Finished {last['step']} steps with a loss of {loss:.4f}. The run is in {out}.")
+        if resume and run.events()[-2]["event"] == "resume":
+            say("It had already finished. To train it for longer, add a higher train.epochs or train.max_steps.")
     elif run.last_step != last["step"]:
         say(f"Stopped after step {last['step']}, without saving a checkpoint (train.save=false).")
     else:

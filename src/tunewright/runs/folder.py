@@ -31,6 +31,8 @@ STYLES = "styles"  # in INPUTS: how the rows' answers are asked for. Runs from r
 IDENTITY = "run"  # in INPUTS and STATE: a digest of the inputs with which the run began
 SETTINGS = "settings"  # in INPUTS: those that decide the result
 FROM_SHARED = "from_shared_experts"  # in INPUTS: the run said lora.experts=shared, adapted none, and now says none
+RESTARTS = "restarts"  # in INPUTS: the steps at which the run had finished, and was then trained for longer
+LENGTH = ("train.epochs", "train.max_steps")
 _CHECKSUM = "checksum"  # the key in a JSON object that holds a digest of the rest
 _LOCK = ".lock"
 _DIGITS = 4  # of a loss in a verdict; a smaller change counts as none
@@ -159,6 +161,8 @@ def stored_spec(run: Run) -> Spec:
     inputs = read_inputs(run)
     if inputs.get(FROM_SHARED) and spec.lora.experts == "shared":  # a resume was killed between writing the two files
         spec = spec.updated("lora.experts=none")
+    if inputs.get(RESTARTS):  # as above, for a resume that raised these
+        spec = spec.updated({key: inputs[SETTINGS][key] for key in LENGTH})
     now = settings(spec, "json")
     for key, then in inputs.get(SETTINGS, {}).items():
         if now.get(key, then) != then:

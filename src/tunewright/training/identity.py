@@ -11,10 +11,13 @@ from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Spec, settings
 from tunewright.data.dataset import may_be_chosen
 from tunewright.data.encoder import Encoder
+from tunewright.data.loader import total_steps
 from tunewright.errors import Conflict
 from tunewright.models.base import Model
 from tunewright.runs.folder import (
     FROM_SHARED,
+    LENGTH,
+    RESTARTS,
     SETTINGS,
     Run,
     digest_of,
@@ -60,11 +63,34 @@ _CORRECTED = (
 
 
 def resumed_spec(spec: Spec, run: Run) -> Spec:
-    """Return `spec` with what the run resolved for itself. Any other difference from the run's is refused."""
-    if changes := changed_settings(spec, run):
+    """Return `spec` with what the run resolved for itself. Only a finished run's length may differ from its own."""
+    changes, remedy = changed_settings(spec, run), "Start a new run instead."
+    if changes and changes.keys() <= {*LENGTH}:
+        if run.last_step and run.last_step in [event["step"] for event in run.events("end")]:
+            return _resolved(spec, run)
+        remedy = "Resume it with its own settings. Once it has finished, it can be trained for longer."
+    if changes:
         told = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
-        raise Conflict(f"Cannot resume {run.path} with changed settings: {told}.", "Start a new run instead.")
+        raise Conflict(f"Cannot resume {run.path} with changed settings: {told}.", remedy)
     return _resolved(spec, run)
+
+
+def restarts_of(spec: Spec, run: Run, rows: int) -> list[int]:
+    """Return the steps at which the run had finished and was trained for longer, counting this time if it is one."""
+    restarts, done, train = read_inputs(run).get(RESTARTS, []), run.last_step, spec.train
+    if not changed_settings(spec, run).keys() & LENGTH:
+        return restarts
+    if (steps := total_steps(rows, train)) <= done:
+        remedy = "To train it for longer, give train.epochs or train.max_steps as a new, higher total."
+        if train.epochs and train.max_steps:
+            remedy += " The lower of the two applies, so raise both or set one to null."
+        raise Conflict(f"{run.path} has taken {done:,} steps, and these settings make only {steps:,}.", remedy)
+    if spec.objective == "dpo" and total_steps(rows, run.spec.train) * train.batch_size < rows:
+        raise Conflict(
+            f"{run.path} cannot be trained for longer, since DPO's reference scored only its part of an epoch.",
+            "Start a new run instead.",
+        )
+    return [*(step for step in restarts if step < done), done]
 
 
 def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:

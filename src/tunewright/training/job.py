@@ -22,7 +22,7 @@ from tunewright.distributed.world import World
 from tunewright.errors import RunError, TunewrightError
 from tunewright.models import lora
 from tunewright.plan.memory import GIB
-from tunewright.runs.folder import STYLES, Event, Run, check_available, checkpoint_folder, claim, read_inputs
+from tunewright.runs.folder import RESTARTS, STYLES, Event, Run, check_available, checkpoint_folder, claim, read_inputs
 from tunewright.training import checkpoint, hardware, identity, planning
 from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.preflight import PreparedJob, prepare
@@ -79,11 +79,12 @@ def _load_and_train(job: PreparedJob, checkpointer: Checkpointer, today: date) -
     if job.initial_adapters:
         filled = start_from(job.initial_adapters, parallel, spec.lora)
         _log.info(f"{filled} of {len(parallel.trainable.targets)} adapters start from {job.initial_adapters.path}.")
-    trainer = Trainer(spec, parallel, data, job.objective, checkpointer)
+    trainer = Trainer(spec, parallel, data, job.objective, checkpointer, job.restarts)
     fields = _start_fields(job, parallel, world)
 
     if checkpointer.writer:
-        inputs = {"date": today.isoformat(), STYLES: [*job.reports[0].answers]}
+        inputs: dict[str, Any] = {"date": today.isoformat(), STYLES: [*job.reports[0].answers]}
+        inputs |= {RESTARTS: job.restarts} if job.restarts else {}
         checkpointer.writer.begin(spec, job.fingerprints | inputs | identity.inputs_of(spec, job.model, data.encoder))
         probe = min(data.training, key=lambda row: (not row.learns_from_images, len(row)))
         save_probe(run.path, make_micro_batch([probe], data.media))

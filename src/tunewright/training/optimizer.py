@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,12 +23,15 @@ def build_optimizer(parallel: ParallelModel, train: TrainSpec) -> torch.optim.Op
     return kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
 
 
-def learning_rate(step: int, steps: int, train: TrainSpec) -> float:
+def learning_rate(step: int, steps: int, train: TrainSpec, restarts: Sequence[int] = ()) -> float:
     """Return a step's learning rate.
 
     It reaches `lr` at the last warm-up step. It would reach `min_lr` one step after the last, so no step is wasted.
+    After each of the `restarts`, the steps that were added follow the whole schedule again.
     """
-    warmup = max(1, math.floor(round(steps * train.warmup, 6)) if train.warmup_steps is None else train.warmup_steps)
+    start = max((one for one in restarts if one < step), default=0)
+    step, steps = step - start, min((one for one in restarts if one >= step), default=steps) - start
+    warmup = warmup_steps(steps, train)
     if step <= warmup:
         return train.lr * step / warmup
     progress = (step - warmup) / (steps - warmup + 1)
@@ -41,6 +45,10 @@ def learning_rate(step: int, steps: int, train: TrainSpec) -> float:
     return train.min_lr + (train.lr - train.min_lr) * shares[train.schedule]
 
 
+def warmup_steps(steps: int, train: TrainSpec) -> int:
+    return max(1, math.floor(round(steps * train.warmup, 6)) if train.warmup_steps is None else train.warmup_steps)
+
+
 @dataclass
 class Validations:
     """A run's validation losses. They decide when it has a new best checkpoint, and when it stops early."""
@@ -48,10 +56,11 @@ class Validations:
     train: TrainSpec
     epoch_steps: int
     losses: dict[int, float]  # by step
+    restart: int = 0  # the step from which the run was trained for longer, where its patience begins again
 
     @classmethod
-    def of(cls, train: TrainSpec, rows: int, losses: dict[int, float]) -> Self:
-        return cls(train, math.ceil(rows / train.batch_size), losses)
+    def of(cls, train: TrainSpec, rows: int, losses: dict[int, float], restart: int = 0) -> Self:
+        return cls(train, math.ceil(rows / train.batch_size), losses, restart)
 
     def is_due(self, step: int) -> bool:
         """Whether the step completes another `train.validate_every` steps, or another `train.validate_epochs`."""
@@ -70,7 +79,7 @@ class Validations:
     @property
     def out_of_patience(self) -> bool:
         """Whether to stop early. An improvement is measured from the last one that counted, so small ones add up."""
-        train, losses, best = self.train, self._trained, 0
+        train, losses, best = self.train, [one for one in self._trained if one[0] >= self.restart], 0
         if not losses:
             return False
         for number, (_, loss) in enumerate(losses):

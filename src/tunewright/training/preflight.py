@@ -32,6 +32,7 @@ from tunewright.plan.validate import check_acting, check_features, validated
 from tunewright.runs.folder import Run, checkpoint_folder, lacks_expert_adapters, read_inputs, read_state
 from tunewright.training import hardware, identity, planning
 from tunewright.training.objectives import Objective, objective_of
+from tunewright.training.optimizer import warmup_steps
 from tunewright.training.warm_start import InitialAdapters, read_initial_adapters
 
 _MTP_WEIGHT = 0.3
@@ -55,6 +56,7 @@ class PreparedJob:
     notes: list[str]
     reports: list[report.DataReport]
     initial_adapters: InitialAdapters | None
+    restarts: list[int]  # the steps after which the learning rate's schedule begins again
 
 
 def prepare(
@@ -94,7 +96,12 @@ def prepare(
     spec = spec.updated({"data.template_args": spec.data.template_args | reports[0].template_args})
     for text in loader.data_notes(spec, data, reports):
         note(text)
-    if (warmup := spec.train.warmup_steps or 0) > (steps := total_steps(data.loader.count(spec.train), spec.train)):
+    rows = data.loader.count(spec.train)
+    restarts = identity.restarts_of(spec, run, rows) if run and from_checkpoint else []
+    steps = total_steps(rows, spec.train) - max(restarts, default=0)
+    if run and restarts and restarts[-1] == run.last_step:
+        note(_describe_restart(spec, restarts[-1], steps))
+    if (warmup := spec.train.warmup_steps or 0) > steps:
         note(f"The warm-up of {warmup:,} steps outlasts the run's {steps:,}, so the rate never reaches its peak.")
     spec = objective.check_data(spec, folder, data, world, note)
 
@@ -142,7 +149,17 @@ def prepare(
         fingerprints |= identity.base_fingerprints(folder, model.source)
         fingerprints |= identity.tokenizer_fingerprints(folder, data.encoder) | objective.fingerprints()
     return PreparedJob(
-        spec, objective, model, device, data, parts, layout, plan, profile, fingerprints, notes, reports, initial
+        spec, objective, model, device, data, parts, layout, plan, profile, fingerprints, notes, reports, initial,
+        restarts,
+    )  # fmt: skip
+
+
+def _describe_restart(spec: Spec, done: int, added: int) -> str:
+    train = spec.train
+    decay = "stays there" if train.schedule == "constant" else f"then decays ({train.schedule}) to {train.min_lr:g}"
+    return (
+        f"The run had finished at step {done:,}, and now goes on to step {done + added:,}. The learning rate warms up "
+        f"again, reaches {train.lr:g} at step {done + warmup_steps(added, train):,}, and {decay}."
     )
 
 

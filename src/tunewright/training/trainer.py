@@ -175,9 +175,11 @@ class Trainer:
     """Takes a run's steps, validates and saves. Every process has one, and they all make the same decisions."""
 
     def __init__(
-        self, spec: Spec, parallel: ParallelModel, data: TrainingData, objective: Objective, checkpointer: Checkpointer
-    ) -> None:
-        """Continue from the run's latest checkpoint, if it has one."""
+        self, spec: Spec, parallel: ParallelModel, data: TrainingData, objective: Objective, checkpointer: Checkpointer,
+        restarts: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        """Continue from the run's latest checkpoint, if it has one. The schedule begins again after each restart."""
+        self.restarts = restarts
         self.spec, self.parallel, self.data, self.objective = spec, parallel, data, objective
         self.model, self.runner = parallel.model, parallel.runner
         self.checkpointer, self.log = checkpointer, checkpointer.log
@@ -187,7 +189,7 @@ class Trainer:
         self.steps = total_steps(data.loader.count(spec.train), spec.train)
         self.step = self.saved_step = self.run.last_step
         losses = {step: loss for step, loss in validation_losses(self.run).items() if self.step and step <= self.step}
-        self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses)
+        self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses, max(restarts, default=0))
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
         self.step_log = StepLog(self._log_step, self.model.device, spec.data.path)
@@ -204,7 +206,7 @@ class Trainer:
         grad_norm = self._reduce_and_clip_gradients()
         checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
 
-        lr = learning_rate(self.step, self.steps, self.spec.train)
+        lr = learning_rate(self.step, self.steps, self.spec.train, self.restarts)
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr
         self.optimizer.step()
