@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from tunewright.data.inspection import check_data as check_data
     from tunewright.data.inspection import show_data as show_data
     from tunewright.errors import TunewrightError as TunewrightError
+    from tunewright.evaluation.compare import compare as compare
     from tunewright.evaluation.evaluate import evaluate as evaluate
     from tunewright.evaluation.scores import score as score
     from tunewright.exporting.export import export as export
+    from tunewright.inference.chat import Chat as Chat
     from tunewright.inference.engine import ask as ask
     from tunewright.inference.engine import generate as generate
     from tunewright.launch.slurm import Jobs as Jobs
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from tunewright.training.planning import plan_training as plan_training
 
 _HOMES = {
+    "Chat": "inference.chat",
     "Jobs": "launch.slurm",
     "Run": "runs.folder",
     "Slurm": "launch.slurm",
@@ -43,6 +46,7 @@ _HOMES = {
     "ask": "inference.engine",
     "bench": "benchmark.run",
     "check_data": "data.inspection",
+    "compare": "evaluation.compare",
     "demo": "cookbook.demo",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",

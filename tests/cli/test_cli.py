@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import tomllib
 
 import pytest
 import typer
@@ -14,7 +15,7 @@ from tunewright.cli import app
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.service.server import Settings
 
-from support.outside import COMMAND, command
+from support.outside import COMMAND, ROOT, command
 
 
 def test_every_command_and_option_has_help():
@@ -23,6 +24,12 @@ def test_every_command_and_option_has_help():
         commands += getattr(one, "commands", {}).values()
         assert one.help and not [param.name for param in one.params if not param.help], one.name
     assert len(commands) > 20
+
+
+def test_the_version_is_the_projects_and_help_leads_with_train():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"tunewright {project['version']}\n"
+    assert CliRunner().invoke(app, ["--help"]).stdout.partition("Commands")[2].splitlines()[1].split()[1] == "train"
 
 
 def test_options_that_are_left_out_have_the_defaults_that_python_has(monkeypatch):

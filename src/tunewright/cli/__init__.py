@@ -5,33 +5,36 @@ import os
 import sys
 import time
 from contextlib import suppress
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from tunewright.cli import data, deployment, evaluation, training
+from tunewright.cli.chat import chat
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
 from tunewright.launch.dist_env import is_secondary_rank
 from tunewright.runs.child import collect_less
 
-app = typer.Typer(
-    help="Fine-tune Nemotron-H and Hugging Face models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(training.demo)
-app.command()(training.run)
+_HELP = """Fine-tune Nemotron-H, other mixtures of experts and Hugging Face models. Begin with:
+
+tunewright train --model MODEL --data rows.jsonl --out RUN
+"""
+
+app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(training.train)
 app.add_typer(data.app, name="data")
 app.command()(training.plan)
-app.command()(training.train)
+app.command("eval")(evaluation.evaluate)
+app.command()(chat)
+app.command()(evaluation.ask)
+app.command()(evaluation.compare)
+app.command()(evaluation.score)
+app.command()(evaluation.export)
 app.command()(training.track)
 app.command()(training.recipes)
-app.command()(evaluation.export)
-app.command("eval")(evaluation.evaluate)
-app.command()(evaluation.ask)
-app.command()(evaluation.score)
+app.command()(training.demo)
+app.command()(training.run)
 app.command()(training.bench)
 app.command()(deployment.serve)
 app.command()(deployment.operator)
@@ -40,6 +43,22 @@ app.command(hidden=True)(deployment.export_job)
 app.add_typer(deployment.pod_app, name="pod", hidden=True)
 deployment.slurm_app.command()(deployment.serve)
 app.add_typer(deployment.slurm_app, name="slurm")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"tunewright {version('tunewright')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+
+
+@app.callback()
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    """Take the options that come before a command."""
 
 
 def main() -> None:

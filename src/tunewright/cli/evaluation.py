@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `eval`, `ask`, `score` and `export`."""
+"""The commands that use a trained model: `eval`, `compare`, `ask`, `score` and `export`."""
 
 from dataclasses import asdict
 from functools import partial
@@ -26,6 +26,7 @@ Base = Annotated[str | None, Option("--model", help="The hub id or folder of the
 Metric = Annotated[
     str, Option(help="exact, number, json, label, tatqa, your own FILE.py:FUNCTION, or auto to go by the references.")
 ]
+MaxNewTokens = Annotated[int, Option(help="The most tokens to generate, reasoning included.")]
 Tolerance = Annotated[float | None, Option(help="Accept a number within this relative error, such as 0.01.")]
 
 
@@ -87,19 +88,34 @@ def evaluate(
         output.print_scores(result)
 
 
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The runs' folders.")], as_json: Json = False
+) -> None:
+    """Show runs side by side: their losses, their scores and the settings that differ."""
+    result = tunewright.compare(*runs)
+    if as_json:
+        print_json(result)
+    else:
+        output.print_comparison(result)
+
+
 def ask(
     model: ModelArgument,
     question: Annotated[str, Argument(help="The text of the user's message.")],
     image: Annotated[list[Path] | None, Option(help="An image to ask about. Repeatable.")] = None,
     step: StepOption = None,
     base: BaseOrRelease = None,
-    max_new_tokens: Annotated[int, Option(help="The most tokens to generate, reasoning included.")] = 512,
+    max_new_tokens: MaxNewTokens = 512,
     as_json: Json = False,
 ) -> None:
     """Generate one answer with a run or a model, without starting a server."""
     answer = tunewright.ask(model, question, images=image or (), step=step, base=base, max_new_tokens=max_new_tokens)
     print_result(answer.summary(), as_json, answer.text.strip())
-    if not (answer.finished or as_json):
+    warn_if_cut_off(answer.finished or as_json, max_new_tokens)
+
+
+def warn_if_cut_off(finished: bool, max_new_tokens: int) -> None:
+    if not finished:
         say(f"The answer was cut off at {max_new_tokens} tokens. Raise --max-new-tokens.", "yellow", aside=True)
 
 

@@ -38,7 +38,7 @@ def say(text: str, style: str = "", aside: bool = False) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value))
+    print(json.dumps(value), flush=True)
 
 
 def print_result(value: Any, as_json: bool, *lines: str) -> None:
@@ -125,8 +125,7 @@ def print_scores(result: dict[str, Any]) -> None:
     for sentence in filter(None, (result["verdict"] and result["verdict"]["text"], result["conclusion"])):
         say(sentence)
     unseen = [("not in training", result["unseen"])] if result["unseen"] else []
-    measures = {"reward": "reward"} if "reward" in result["all"]["model"] else {"em": "exact match, %", "f1": "F1, %"}
-    rows = []
+    measures, rows = _measures(result["all"]), []
     for task, summary in [*result["tasks"].items(), ("all", result["all"]), *unseen]:
         heading = [f"{task} ({', '.join(summary['metrics'])})", str(summary["rows"])]
         for role in (role for role in ("base", "model", "gain") if role in summary):
@@ -163,6 +162,51 @@ def print_details(roles: dict[str, dict[str, Any]]) -> None:
         ]
         _print_first(["class", "rows", *(f"{role}\n{key}, %".strip() for key in keys for role in roles)], rows)
         say("Macro F1: " + ", ".join(f"{role} {own['label']['macro_f1']:.1%}".strip() for role, own in roles.items()))
+
+
+def print_comparison(result: dict[str, Any]) -> None:
+    """Print a column for each run, with its results and then the settings that differ."""
+    columns = list(map(_results_of, result["runs"]))
+    names = dict.fromkeys(name for column in sorted(columns, key=len, reverse=True) for name in column)
+    rows = [[name, *(column.get(name, "-") for column in columns)] for name in names]
+    settings = [[key, *map(_setting, values)] for key, values in result["settings"].items()]
+    print_table(["", *(run["run"] for run in result["runs"])], [*rows, [""], *settings], wrap=True)
+    if not settings and len(columns) > 1:
+        say("The settings are the same.")
+    for note in result["notes"]:
+        say(note, "yellow")
+
+
+def _results_of(run: dict[str, Any]) -> dict[str, str]:
+    shown = {
+        "status": run["status"],
+        "steps": f"{run['step']:,} of {run['steps'] or 0:,}",
+        "tokens": f"{run['tokens']:,}",
+        "time in steps": str(timedelta(seconds=round(run["seconds"]))),
+    }
+    if run["loss"] is not None:
+        shown["last loss"] = f"{run['loss']:.4f}"
+    if run["best_step"]:
+        shown["best validation loss"] = f"{run['validation_loss']:.4f} at step {run['best_step']:,}"
+    if scores := run["evaluation"]:
+        overlap = f", {scores['overlap']:,} trained on" if scores["overlap"] else ""
+        shown["test rows"] = f"{scores['rows']:,} ({', '.join(scores['metrics'])}){overlap}"
+        for key, title in _measures(scores).items():
+            shown[title] = _interval(scores["model"], key)
+            shown |= {f"base's {title}": _interval(scores["base"], key)} if "base" in scores else {}
+        for metric, key, title in (("label", "macro_f1", "macro F1, %"), ("json", "valid", "valid JSON, %")):
+            shown |= {title: f"{100 * scores['model'][metric][key]:.1f}"} if metric in scores["model"] else {}
+    return shown
+
+
+def _setting(value: Any) -> str:
+    """Show a value as it would be typed. A long one, such as a chat template, keeps its two ends."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}"
+
+
+def _measures(summary: dict[str, Any]) -> dict[str, str]:
+    return {"reward": "reward"} if "reward" in summary["model"] else {"em": "exact match, %", "f1": "F1, %"}
 
 
 def print_table(headings: list[str], rows: Iterable[list[str]], wrap: bool = False) -> None:

@@ -1,0 +1,72 @@
+"""The public `compare`: the results of several runs side by side, with the settings in which they differ."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tunewright.config.spec import settings
+from tunewright.errors import RunError
+from tunewright.runs.folder import Run, digest_of, is_training, read_inputs, validation_losses
+from tunewright.training.report import EVALUATION, RESULTS
+
+_ENDINGS = {"end": "finished", "error": "failed"}
+
+
+def compare(*runs: Run | str | Path) -> dict[str, Any]:
+    """Return each run's results, the settings that differ, and notes on what cannot be compared. Nothing is run."""
+    opened = [run if isinstance(run, Run) else Run(run) for run in runs]
+    specs, evaluations = [settings(run.spec, "json") for run in opened], list(map(_read_results, opened))
+    values = {key: [spec.get(key) for spec in specs] for spec in specs for key in spec}
+    inputs = list(map(read_inputs, opened))
+    notes = [
+        f"{run.path} has no scores. Get them with: tunewright eval {run.path} --data TEST"
+        for run, results in zip(opened, evaluations, strict=True)
+        if not results
+    ]
+    if len({digest_of(_asked(results)) for results in evaluations if results}) > 1:
+        notes.append("The scores are not comparable, since the runs were evaluated on different rows or metrics.")
+    validated = [(own, run.spec.objective) for own, run in zip(inputs, opened, strict=True) if validation_losses(run)]
+    if len({(own.get("validation"), objective) for own, objective in validated}) > 1:
+        notes.append("The validation losses are not comparable, since their rows, tokens or objectives differ.")
+    if len({own.get("data") for own in inputs}) > 1 and len({spec["data.path"] for spec in specs}) == 1:
+        notes.append("The runs name the same data, but their training rows or tokens differ.")
+    summaries = [_summarize(run, results) for run, results in zip(opened, evaluations, strict=True)]
+    for own in summaries:
+        if own["evaluation"] and own["evaluation"]["step"] not in (None, step := own["best_step"] or own["step"]):
+            notes.append(f"The scores of {own['run']} are for step {own['evaluation']['step']}, and not step {step}.")
+    differing = {key: own for key, own in values.items() if any(value != own[0] for value in own)}
+    return {"runs": summaries, "settings": differing, "notes": notes}
+
+
+def _summarize(run: Run, results: dict[str, Any] | None) -> dict[str, Any]:
+    events, losses, best = run.events(), validation_losses(run), run.best_step
+    steps = [event for event in events if event["event"] == "step"]
+    ending = _ENDINGS.get(events[-1]["event"] if events else "", "stopped")
+    return {
+        "run": str(run.path),
+        "status": "training" if is_training(run) else ending,
+        "step": steps[-1]["step"] if steps else 0,
+        "steps": next((event["steps"] for event in reversed(events) if "steps" in event), None),
+        "loss": steps[-1]["loss"] if steps else None,
+        "best_step": best,
+        "validation_loss": losses[best] if best else None,
+        "tokens": sum(step.get("tokens", 0) for step in steps),
+        "seconds": sum(step.get("seconds", 0) for step in steps),
+        "evaluation": results and {key: results.get(key) for key in ("step", "data", "overlap")} | results["all"],
+    }
+
+
+def _read_results(run: Run) -> dict[str, Any] | None:
+    file = run.path / EVALUATION / RESULTS
+    try:
+        results = json.loads(file.read_bytes())
+        return results if _asked(results) and results["all"]["model"] else None
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise RunError(f"{file} is damaged. Evaluate the run again.") from None
+
+
+def _asked(results: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return each row's reference and metric. Questions are left out, since runs may word them differently."""
+    return sorted((row["reference"], row["metric"]) for row in results["rows"])
