@@ -220,12 +220,13 @@ def test_a_function_gets_text_or_messages_as_the_row_has_them_and_may_skip_rows(
         return [end and 5 * text.endswith(end) for text, end in zip(texts, ending, strict=True)]
 
     calls, asked = [], [{"role": "user", "content": "cost"}]
-    rows = [{"prompt": "cost", "answer": "7", "ending": "cash"}, {"messages": asked, "ending": "cash"}, asked]
+    rows = [{"prompt": "cost", "answer": "7", "ending": "cash"}, {"prompt": asked, "ending": "cash"}, asked]
     write_rows(root / "test.jsonl", rows)
     result, text = evaluate(root, metric=ends_well), "net</think>cash"
     completions = [text, *[[{"role": "assistant", "content": text}]] * 2]
     assert calls[1] == (["cost", asked, asked], completions, ["7", None, None])
     assert result["all"]["gain"]["reward"]["mean"] == 5 and "None for 1 of the rows" in result["notes"][-1]
+    assert ["em" in row["model"] for row in result["rows"]] == [True, False, False]
 
 
 def test_the_limit_allows_for_a_long_reference(checkpoint, tmp_path, caplog):

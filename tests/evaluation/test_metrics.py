@@ -222,4 +222,7 @@ def test_the_interval_is_the_bootstrap_over_rows():
     values = rng.choice([-1, 0, 0.33, 1], 300, p=[0.1, 0.5, 0.1, 0.3])
     low, high = np.quantile(rng.choice(values, (20_000, 300)).mean(1), [0.025, 0.975])
     assert interval(values) == pytest.approx({"mean": values.mean(), "low": low, "high": high}, abs=0.004)
+    assert interval(values * 1e-9) == pytest.approx(
+        {key: 1e-9 * end for key, end in interval(values).items()}, rel=0.01, abs=0
+    )
     assert interval([0.0] * 9) == {"mean": 0, "low": 0, "high": 0}

@@ -43,6 +43,7 @@ def chat(
         temperature=temperature, top_p=top_p, seed=seed,
     )  # fmt: skip
     conversation.tuned = not from_base
+    conversation.load()
     session = _Session(conversation, [*(image or ())], max_new_tokens, as_json)
     if sys.stdin.isatty():
         say(_HELP, "dim", aside=True)
@@ -104,21 +105,33 @@ def _show(piece: str) -> None:
 
 
 def _turns(conversation: "tunewright.Chat") -> Iterator[str]:
-    """Yield each line that is not blank, or all the lines between triple quotes, until the user leaves."""
+    """Yield each turn or command, until the user leaves."""
     if prompts := sys.stdin.isatty() and sys.stdout.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` a history and line editing)
     with suppress(EOFError):
         while True:
-            text = input(prompts * (">>> " if conversation.tuned else "base >>> ")).removeprefix("\ufeff")
-            while text.lstrip().startswith(_QUOTES) and not text.strip()[len(_QUOTES) :].endswith(_QUOTES):
-                try:
-                    text += "\n" + input(prompts * "... ").removesuffix("\r")
-                except EOFError:
-                    raise DataError(f"The input ended inside a turn. Close it with {_QUOTES}.") from None
+            try:
+                text = _read_turn(">>> " if conversation.tuned else "base >>> ", prompts)
+            except KeyboardInterrupt:  # it may be meant for an answer that has just ended, and loading again is slow
+                if not sys.stdin.isatty():
+                    raise
+                say("\nTo leave, type /exit or press Ctrl-D.", aside=True)
+                continue
             if text.strip() in ("/exit", "/quit", "/bye"):
                 return
             if text.strip():
                 yield text
     if prompts:
         print()
+
+
+def _read_turn(prompt: str, prompts: bool) -> str:
+    """Read one line, or all the lines between triple quotes."""
+    text = input(prompt if prompts else "").removeprefix("\ufeff")
+    while text.lstrip().startswith(_QUOTES) and not text.strip()[len(_QUOTES) :].endswith(_QUOTES):
+        try:
+            text = text.removesuffix("\r") + "\n" + input("... " if prompts else "")
+        except EOFError:
+            raise DataError(f"The input ended inside a turn. Close it with {_QUOTES}.") from None
+    return text

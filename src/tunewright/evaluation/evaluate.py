@@ -36,7 +36,7 @@ _Keys = dict[str, dict[Question, str]]  # in the cache, of each role's answer to
 
 _ANSWERS = "answers.jsonl"
 _FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)  # the most exact first
-_RESAMPLES = 10_000
+_RESAMPLES, _PARTS = 10_000, 20  # they are drawn in parts, to bound the memory
 _log = logging.getLogger("tunewright")
 
 
@@ -284,7 +284,7 @@ def _score_row(
         text, score = scored_part(answer.text), Score(0, 0)
         if answer.finished and question.reference:
             score = score_text(metric, question.reference, text, tolerance, question.task)
-        row[role] = {"answer": text, "cut_off": not answer.finished, **asdict(score)}
+        row[role] = {"answer": text, "cut_off": not answer.finished, **(asdict(score) if question.reference else {})}
     return row
 
 
@@ -318,8 +318,11 @@ def _aggregate(rows: list[dict[str, Any]], overlap: int | None) -> dict[str, Any
 def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     summary: dict[str, Any] = {"rows": len(rows), "metrics": sorted({row["metric"] for row in rows})}
     roles = [role for role in ("base", "model") if role in rows[0]]
-    rewarded = [row for row in rows if all(row[role].get("reward") is not None for role in roles)]
-    measured = {"em": rows, "f1": rows} | ({"reward": rewarded} if rewarded else {})
+    measured = {
+        key: own
+        for key in ("em", "f1", "reward")
+        if (own := [row for row in rows if all(row[role].get(key) is not None for role in roles)])
+    }
     for role in roles:
         summary[role] = {key: interval([row[role][key] for row in own]) for key, own in measured.items()}
         summary[role]["cut_off"] = sum(row[role]["cut_off"] for row in rows) / len(rows)
@@ -328,16 +331,18 @@ def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if "base" in summary:
         gains = {key: [row["model"][key] - row["base"][key] for row in own] for key, own in measured.items()}
         summary["gain"] = {key: interval(values) for key, values in gains.items()}
-        summary["fixed"] = sum(gain > 0 for gain in gains.get("reward", gains["em"]))
-        summary["broken"] = sum(gain < 0 for gain in gains.get("reward", gains["em"]))
+        deciding = gains.get("reward", gains.get("em", []))
+        summary["fixed"], summary["broken"] = sum(gain > 0 for gain in deciding), sum(gain < 0 for gain in deciding)
     return summary
 
 
 def interval(values: Sequence[float]) -> dict[str, float]:
     """Return the mean and its 95% percentile bootstrap interval. On per-row differences, this is a paired bootstrap."""
-    distinct, counts = np.unique(np.asarray(values, float).round(4), return_counts=True)
+    scale = 10 ** np.ceil(np.log10(np.abs(values).max() or 1))  # a user's own scores may be of any size
+    distinct, counts = np.unique((np.asarray(values, float) / scale).round(4), return_counts=True)
     # Drawing how often each distinct value occurs is the same as drawing rows, and does not grow with their number.
-    means = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)
+    draw = partial(np.random.default_rng(0).multinomial, len(values), counts / len(values), _RESAMPLES // _PARTS)
+    means = np.concatenate([draw() @ distinct for _ in range(_PARTS)]) * scale / len(values)
     low, high = np.quantile(means, [0.025, 0.975])
     return {"mean": float(np.mean(values)), "low": float(low), "high": float(high)}
 

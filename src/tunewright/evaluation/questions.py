@@ -7,7 +7,7 @@ from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder
-from tunewright.data.files import RawRow
+from tunewright.data.files import RawRow, column_name
 from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import parse_row
 from tunewright.data.sources import DataSource
@@ -55,7 +55,10 @@ def read_questions(
 
 def parse_question(record: RawRow, columns: Columns, needs_reference: bool = True) -> Question:
     """Parse a held-out row. The reference is its "answer" field or, without one, its final assistant turn."""
-    row = parse_row(given := record.row(), record.folder, columns)
+    readable = given = record.row()
+    if not needs_reference and isinstance(given, dict) and not {"completion", "messages"} & {*map(column_name, given)}:
+        readable = given | {"completion": None}  # so that its other columns are not taken for an unmapped answer
+    row = parse_row(readable, record.folder, columns)
     prompt, values = prompt_of(row), row.fields.values
     assert isinstance(row.content, Conversation)
     last = row.content.messages[-1]

@@ -37,7 +37,6 @@ class Chat:
         self._decoding, self._max_new_tokens = Decoding(Sampling(temperature, top_p), seed=seed), max_new_tokens
         self._open = partial(Engine, model, step, max_new_tokens, 1, base)
         self._engine, self._tuned = self._open(), True
-        self._encoder = self._engine.encoder  # so that a mistake in the model's name shows before the first turn
 
     @property
     def tuned(self) -> bool:
@@ -52,6 +51,13 @@ class Chat:
             self._engine = self._open()
         self._tuned = tuned
 
+    def load(self) -> None:
+        """Load the model now, which the first turn otherwise does."""
+        engine = self._engine
+        longest = min(engine.encoder.context or _PLANNED_TOKENS, _PLANNED_TOKENS)
+        with engine.loaded(longest, tuned=engine.shares_weights or self._tuned):
+            pass
+
     def send(
         self, text: str, *, images: Sequence[str | Path] = (), on_text: Callable[[str], object] | None = None
     ) -> Answer:
@@ -62,8 +68,7 @@ class Chat:
             prompt = engine.encode(prompt_of(parse_row(row, Path.cwd(), Columns.of(engine.spec.data))))
         except DataError as error:
             raise DataError(f"The conversation cannot take this turn: {error}.") from None
-        planned = min(self._encoder.context or _PLANNED_TOKENS, _PLANNED_TOKENS)
-        engine.choose_format(max(planned, len(prompt) + self._max_new_tokens))
+        self.load()
         decoding = replace(self._decoding, on_text=on_text)
         ((_, answer),) = engine.answer([prompt], self._max_new_tokens, tuned=self._tuned, decoding=decoding)
         if said := answer.text.rpartition(END_THINK)[2].strip():  # as a server's clients do, it drops the reasoning
