@@ -40,6 +40,7 @@ cases, many_rows = Cases([3, 5], torch.bfloat16, "cpu"), Cases([64], torch.bfloa
 every = [
     cases.scan(128, 64, 8, 128, False),
     cases.scan(256, 64, 8, 256, True),
+    Cases([3, 5], torch.bfloat16, "cpu", parents=[-1, 0]).scan(128, 64, 8, 128, False),
     cases.decoding(128, 64, 8, 128),
     cases.relu_squared(5376),
     cases.gated_silu(14336),
@@ -55,6 +56,7 @@ every = [
     cases.gated_norm(32, 128),
     cases.bare_steps(26, 22, 1024, 2688),
     cases.frozen("nvfp4", 7, 1024, 2688),
+    many_rows.frozen("nvfp4", 7, 1024, 2688),
     many_rows.frozen("fp8", 7, 1024, 2688),
     cases.frozen("fp8", 7, 1024, 2688),
     *[cases.frozen(weight_format, 7, 256, 384) for weight_format in ("mxfp4", "fp8 tiles", "nvfp4 tiles")],
@@ -62,7 +64,7 @@ every = [
     cases.trained("bf16", 7, 1024, 2688),
 ]
 with_fp8 = [cases.frozen(weight_format, 7, 1024, 2688, True) for weight_format in ("bf16", "fp8", "nvfp4")]
-with_fp8 += [cases.frozen("mxfp4", 7, 256, 384, True)]
+with_fp8 += [cases.frozen("mxfp4", 7, 256, 384, True), cases.frozen("bf16", 0, 1024, 384, True)]
 with_fp8 += [cases.fp8_steps(26, 22, 2688), cases.trained("fp8", 7, 1024, 2688)]
 
 for architecture in sys.argv[1:]:  # each in a copy of this process, since the inputs take long to make

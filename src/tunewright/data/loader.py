@@ -47,6 +47,12 @@ class TrainingData:
     def vision(self) -> Vision | None:
         return self.encoder.vision if self.encoder else None
 
+    @property
+    def image_token(self) -> int | None:
+        if not (self.encoder and self.vision):
+            return None
+        return self.encoder.tokenizer.convert_tokens_to_ids(self.vision.placeholder)
+
     def media(self, row: Example) -> Media:
         return self.encoder.media(row) if self.encoder else {}
 
