@@ -19,7 +19,7 @@ from tunewright.errors import ModelError, SpecError, TunewrightError
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "*.md", "LICENSE*", "NOTICE*")
 WEIGHT_FILES = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_AGAIN = "Finished files are kept, so the next try continues the download."
+AGAIN = "Finished files are kept, so the next try continues the download."
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EFBIG, errno.ENOTDIR, errno.EEXIST, errno.EIO)
 _SLOWER_LISTING = 3  # times the wait for a file's next bytes
@@ -123,17 +123,17 @@ def network_fault(error: BaseException) -> str:
         if status in (401, 403):
             return f"it refused access (HTTP {status}). Check that HF_TOKEN may read this repository."
         if status == 429:
-            return f"it is limiting requests (HTTP 429). Wait a few minutes. {_AGAIN}"
-        return f"it answered with HTTP {status}. Try again later. {_AGAIN}"
+            return f"it is limiting requests (HTTP 429). Wait a few minutes. {AGAIN}"
+        return f"it answered with HTTP {status}. Try again later. {AGAIN}"
     if any_is(httpx2.TimeoutException, TimeoutError) or "timed out" in messages:
-        return f"it timed out. On a slow network, raise HF_HUB_DOWNLOAD_TIMEOUT and HF_HUB_ETAG_TIMEOUT. {_AGAIN}"
+        return f"it timed out. On a slow network, raise HF_HUB_DOWNLOAD_TIMEOUT and HF_HUB_ETAG_TIMEOUT. {AGAIN}"
     if any_is(ssl.SSLCertVerificationError):
         return "its certificate is not trusted. Name your organisation's certificates in SSL_CERT_FILE."
     if any_is(httpx2.ConnectError, httpx2.ProxyError):
-        return f"it could not be reached. Check the network, and any HTTPS_PROXY or HF_ENDPOINT. {_AGAIN}"
+        return f"it could not be reached. Check the network, and any HTTPS_PROXY or HF_ENDPOINT. {AGAIN}"
     if any_is(httpx2.TransportError) or "consistency check failed" in messages:
-        return f"the connection broke. {_AGAIN}"
-    return f"its client raised {type(error).__name__}. Check the network, and any HF_ENDPOINT. {_AGAIN}"
+        return f"the connection broke. {AGAIN}"
+    return f"its client raised {type(error).__name__}. Check the network, and any HF_ENDPOINT. {AGAIN}"
 
 
 def _refusal(name: str, error: BaseException) -> str | None:
@@ -160,7 +160,7 @@ def _disk_fault(name: str, error: BaseException, folder: Path | None) -> str | N
         if getattr(error, "errno", None) == number or f"(os error {number})" in str(error):
             cause = "the disk is full" if number == errno.ENOSPC else os.strerror(number).lower()
             remedy = "Free some space" if number in _FULL else "Make it writable"
-            return f"Cannot download {name} to {place}: {cause}. {remedy}{other}. {_AGAIN}"
+            return f"Cannot download {name} to {place}: {cause}. {remedy}{other}. {AGAIN}"
     return None
 
 
