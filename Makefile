@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo check test test-layouts test-vllm lint
+.PHONY: demo check test test-install test-layouts test-vllm lint
 
 demo: .venv/runnable
 	$(BIN)/tunewright demo
@@ -21,6 +21,9 @@ check: lint
 # Many tests wait for a server, so three workers keep two cores busy. Each takes a whole file at a time.
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+test-install: .venv/installed .venv/llama/installed
+	$(BIN)/pytest -m install tests/test_tutorial.py
 
 test-layouts: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/distributed/test_layouts.py tests/training/test_objectives.py
@@ -48,6 +51,10 @@ $(BIN)/pip:
 .venv/vllm/installed: tests/support/install-vllm tests/support/vllm.txt .venv/installed
 	$< .venv .venv/vllm && touch $@
 
-test: .venv/judges
+test: .venv/judges .venv/llama/installed
 .venv/judges: tests/support/install-judges tests/support/mlflow.txt | $(BIN)/pip
 	$< .venv && touch $@
+
+# Without micromamba, the tests of GGUF files skip, or fail in CI.
+.venv/llama/installed: tests/support/install-llama | $(BIN)/pip
+	if command -v micromamba > /dev/null; then $< $(BIN)/pip $(@D) && touch $@; fi
