@@ -1,5 +1,6 @@
 """The commands that use a trained model: `eval`, `ask`, `score` and `export`."""
 
+import shlex
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -116,7 +117,8 @@ def score(
 def export(
     run: RunFolder,
     to: Annotated[
-        Literal["merged", "peft", "vllm"], Option(help="Write a merged model, or an adapter for PEFT or vLLM.")
+        Literal["merged", "peft", "vllm", "gguf"],
+        Option(help="Write a merged model, an adapter for PEFT or vLLM, or a GGUF file for llama.cpp and Ollama."),
     ],
     out: Annotated[Path, Option(help="The folder to write, which must be new or empty.")],
     step: StepOption = None,
@@ -127,12 +129,32 @@ def export(
     no_compare: Annotated[
         bool, Option("--no-compare", help="Write an adapter without loading its base to check its predictions.")
     ] = False,
+    quantize: Annotated[Literal["q8_0", "q4_k_m"] | None, Option(help="Quantize the GGUF file.")] = None,
+    llama_cpp: Annotated[
+        Path | None, Option(help="The checkout of llama.cpp whose converter to use. The default is $LLAMA_CPP.")
+    ] = None,
+    push: Annotated[
+        str | None, Option(metavar="REPO", help="Also upload the export to this private repository on the hub.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Push to a public repository instead.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Export a run's checkpoint as a merged model, or as an adapter for PEFT or vLLM."""
-    if no_compare and to == "merged":
+    """Export a run's checkpoint as a merged model, an adapter or a GGUF file, and optionally upload it."""
+    if no_compare and to in ("merged", "gguf"):
         raise SpecError("--no-compare is for --to peft and vllm. A merge is always checked.")
-    report = tunewright.export(run, out, to=to, step=step, base=base, float32=float32, compare=not no_compare)
+    report = tunewright.export(
+        run,
+        out,
+        to=to,
+        step=step,
+        base=base,
+        float32=float32,
+        compare=not no_compare,
+        quantize=quantize,
+        llama_cpp=llama_cpp,
+        push=push,
+        public=public,
+    )
     if as_json:
         print_json(asdict(report))
         return
@@ -148,3 +170,7 @@ def export(
         say(note, "yellow")
     if report.serve:
         say(f"To serve it, run:\n  {report.serve}")
+    if to == "gguf":
+        say(f"To add it to Ollama, run:\n  ollama create tuned --file {shlex.quote(f'{report.path}/Modelfile')}")
+    if report.url:
+        say(f"Uploaded it to the {'public' if public else 'private'} repository {report.url}.")

@@ -4,14 +4,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, get_args
 
 from tunewright.config import hub
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.exporting.adapters import applied_by, write_peft, write_vllm
+from tunewright.exporting.gguf import LlamaCpp, Quantization
 from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, with_fidelity, write_merged
 from tunewright.exporting.model_card import write_model_card
-from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving, write_stop_tokens
+from tunewright.exporting.modelfile import MODELFILE, plan_modelfile
+from tunewright.exporting.push import open_repository, upload
+from tunewright.exporting.serving import TEMPLATE, ExportDraft, Format, plan_serving, write_stop_tokens
 from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.runs import atomic
@@ -26,39 +29,52 @@ def export(
     run: Run | str | Path,
     out: str | Path,
     *,
-    to: Literal["merged", "peft", "vllm"],
+    to: Format,
     step: Step = None,
     base: str | Path | None = None,
     float32: bool = False,
     compare: bool = True,
+    quantize: Quantization | None = None,
+    llama_cpp: str | Path | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> ExportReport:
     """Write one of the run's checkpoints to the new folder `out`.
 
     `base` is where the run's base model is now, and `float32` writes a merged model without rounding it.
     Unless `compare` is false, an adapter is run on its base, and compared with the trained model as a merge always is.
+    `llama_cpp` is the checkout whose converter writes a GGUF file, and `push` names a repository to upload `out` to.
     """
-    if to not in ("merged", "peft", "vllm"):
-        raise SpecError(f"Cannot export to {to!r}. Choose merged, peft or vllm.")
-    if float32 and to != "merged":
-        raise SpecError("--float32 is for --to merged.")
+    merges = to in ("merged", "gguf")
+    if to not in get_args(Format):
+        raise SpecError(f"Cannot export to {to!r}. Choose merged, peft, vllm or gguf.")
+    if float32 and not merges:
+        raise SpecError("--float32 is for --to merged and gguf.")
+    if (quantize or llama_cpp) and to != "gguf":
+        raise SpecError("--quantize and --llama-cpp are for --to gguf.")
+    if public and push is None:
+        raise SpecError("--public is for --push.")
+    converter = LlamaCpp.find(llama_cpp, quantize) if to == "gguf" else None
     trained = TrainedRun.open(run if isinstance(run, Run) else Run(run), step, base)
-    if trained.weights and to != "merged":
+    if trained.weights and not merges:
         raise SpecError(f"{trained.run.path} was fully fine-tuned, so it has no adapter. Export --to merged.")
     folder = Path(out).expanduser().resolve()
-    source = trained.locate(weights=False) if to == "merged" else trained.check_base()
+    source = trained.locate(weights=False) if merges else trained.check_base()
     config = hub.read_json(source / "config.json")
     # A run on pretokenized data needs no tokenizer. If the run used one, it is an error that it is missing now.
     has_tokenizer = any(source.glob("tokenizer*")) or "vocabulary" in read_inputs(trained.run)
-    encoder = trained.encoder if has_tokenizer else None
+    encoder = trained.encoder if has_tokenizer or converter else None
     vision = encoder.vision if encoder else None
     spec = trained.spec
     if base is not None:
         spec = spec.updated({"model": hub.pin(spec.model, source).model_dump()})
     if vision:
         spec = spec.updated({"data.image_processor": vision.options})
+    modelfile, limits = _plan_gguf(trained, config, quantize) if converter else ("", [])
 
     with atomic.only_new_folder(folder) as draft:
-        if to == "merged":
+        repository = None if push is None else open_repository(push, public)  # so that a bad token wastes no merge
+        if merges:
             report = write_merged(draft, trained, vision, float32)
         elif to == "peft":
             report = ExportReport(str(draft), trained.step, tuple(write_peft(draft, trained.factors, spec, config)))
@@ -70,21 +86,43 @@ def export(
             atomic.remove(draft / OTHER_TEMPLATES)
         if encoder:
             write_stop_tokens(source, draft, encoder.stop_ids)
+        if converter:
+            converter.convert(draft, trained.encoder, folder.name)
+            (draft / MODELFILE).write_text(modelfile, encoding="utf-8")
+            if quantize:  # what was measured is not true of this file
+                report = replace(report, fidelity=None, distance_to_trained=None, distance_to_base=None)
+            report = replace(report, notes=(*report.notes, *limits))
         exported = ExportDraft(to, draft, trained.run, trained.step, spec, trained.factors, source, config, encoder)
-        write_model_card(exported, report.notes)
+        write_model_card(exported, limits if converter else report.notes, for_hub=bool(repository))
         serving = plan_serving(exported, folder)
-        if compare and to != "merged":
+        if compare and not merges:
             report = with_fidelity(report, trained, partial(_open_adapter, draft, trained, to, source))
 
     notes = [*report.notes, *serving.notes]
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
+    if repository and Path(spec.model.path).is_dir():
+        notes.append(f"The upload names its base by a local path, {spec.model.path}. --model can give its hub id.")
     report = replace(report, path=str(folder), notes=tuple(notes), serve=serving.command)
     with suppress(RunError):  # the export has succeeded, even if the run's folder is read-only
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)
         upload_report(trained.run)
-    return report
+    return replace(report, url=upload(folder, repository, trained.step)) if repository else report
+
+
+def _plan_gguf(trained: TrainedRun, config: dict[str, Any], quantize: Quantization | None) -> tuple[str, list[str]]:
+    """Return the Modelfile, and notes on how the GGUF file may differ from the trained model."""
+    if any(data.get("images") for start in trained.run.events("start") for data in start.get("data", ())):
+        raise SpecError("The run was trained on images, and a GGUF export takes only text. Export --to merged.")
+    modelfile, notes = plan_modelfile(trained.encoder, config.get("model_type", ""))
+    if trained.encoder.vision:
+        notes.append("The GGUF file holds only the language model, so it takes no images.")
+    if quantize:
+        notes.append(
+            f"Quantizing to {quantize.upper()} may change answers. Score the server with `tunewright eval --url`."
+        )
+    return modelfile, notes
 
 
 def _open_adapter(folder: Path, trained: TrainedRun, reader: str, source: Path, longest: int) -> Engine:

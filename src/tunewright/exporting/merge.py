@@ -75,8 +75,9 @@ class ExportReport:
     update_kept: float | None = None  # the share of the weight update that survived rounding
     distance_to_trained: float | None = None  # both distances are root mean squares over logits
     distance_to_base: float | None = None
-    serve: str | None = None  # the vLLM command, if vLLM can serve it
+    serve: str | None = None  # the command for vLLM or llama.cpp, if it can serve the export
     fidelity: Fidelity | None = None  # without it, a note says why
+    url: str | None = None  # of the repository that it was pushed to
 
 
 def write_merged(folder: Path, trained: TrainedRun, vision: Vision | None, float32: bool) -> ExportReport:

@@ -27,36 +27,41 @@ _DEQUANTIZERS = {"compressed-tensors": "CompressedTensorsConfig", "fp8": "FineGr
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 
-def write_model_card(export: ExportDraft, notes: Sequence[str]) -> None:
-    """Write the card, and copy the base's licence files beside it. An adapter's card repeats the export's `notes`."""
+def write_model_card(export: ExportDraft, notes: Sequence[str], for_hub: bool) -> None:
+    """Write the card, and copy the base's licence files beside it. Only a merge's card leaves out the `notes`."""
     terms = sorted(file for file in export.source.iterdir() if file.is_file() and _LICENCE_FILE.match(file.name))
     for file in terms:
         shutil.copyfile(file, export.draft / file.name)
     licence, model = _licence(export.source), export.spec.model
+    metadata = _metadata(export, for_hub)
+    has_code = export.to == "merged" or (export.to == "peft" and model.init != "random")
     text = _render(
         "card.md.jinja",
         export=export,
         spec=export.spec,
-        front_matter=yaml.safe_dump(_metadata(export) | licence, sort_keys=False, allow_unicode=True, width=math.inf),
+        front_matter=yaml.safe_dump(metadata | licence, sort_keys=False, allow_unicode=True, width=math.inf),
         verdict=Verdict.of(export.run, export.step),
         objective=objective_of(export.spec).description,
         licence=licence.get("license_name") or licence.get("license"),
         terms=[file.name for file in terms],
         layers=sorted({target.name.rpartition(".")[2] for target in export.factors if target.part == "language"}),
-        notes=[note for note in notes if export.is_adapter and CARD not in note],
-        code=None if export.to == "vllm" or (export.is_adapter and model.init == "random") else _loading_code(export),
+        notes=[note for note in notes if export.to != "merged" and CARD not in note],
+        code=_loading_code(export) if has_code else None,
         needs_compressed_tensors=_quantization_method(export) == "compressed-tensors",
         serving=plan_serving(export, Path()),
     )
     (export.draft / CARD).write_text(text, encoding="utf-8")
 
 
-def _metadata(export: ExportDraft) -> dict[str, Any]:
+def _metadata(export: ExportDraft, for_hub: bool) -> dict[str, Any]:
+    is_refused = for_hub and Path(export.spec.model.path).is_dir()  # the hub takes only an id as `base_model`
     relation = "adapter" if export.is_adapter else "finetune"
     base = {"base_model": export.spec.model.path, "base_model_relation": relation}
-    return (base if export.spec.model.init == "checkpoint" else {}) | {
+    return (base if export.spec.model.init == "checkpoint" and not is_refused else {}) | {
         "library_name": "transformers" if export.to == "merged" else export.to,
-        "pipeline_tag": "image-text-to-text" if "vision_config" in export.config else "text-generation",
+        "pipeline_tag": "image-text-to-text"
+        if "vision_config" in export.config and export.to != "gguf"
+        else "text-generation",
         "tags": ["tunewright"],
     }
 

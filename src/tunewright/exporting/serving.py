@@ -1,4 +1,4 @@
-"""What a server needs to serve an export: its stop tokens, and the `vllm serve` command that fits it.
+"""What a server needs to serve an export: its stop tokens, and the `vllm serve` or `llama-server` command for it.
 
 `make test-vllm` gives these commands to vLLM's own code.
 """
@@ -28,8 +28,11 @@ from tunewright.plan.memory import GIB
 from tunewright.runs.folder import Run
 from tunewright.weights.io import INDEX_FILE, Checkpoint, write_json
 
+Format = Literal["merged", "peft", "vllm", "gguf"]
+
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 TEMPLATE = "chat_template.jinja"
+GGUF = "model.gguf"
 _GENERATION = "generation_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _MIN_GPU_BYTES = 80e9
@@ -69,7 +72,7 @@ _TOOL_PARSERS = {
 class ExportDraft:
     """An export whose weights, template and stop tokens have been written to `draft`."""
 
-    to: Literal["merged", "peft", "vllm"]
+    to: Format
     draft: Path
     run: Run
     step: int
@@ -81,7 +84,7 @@ class ExportDraft:
 
     @property
     def is_adapter(self) -> bool:
-        return self.to != "merged"
+        return self.to in ("peft", "vllm")
 
     @property
     def start(self) -> dict[str, Any]:
@@ -97,6 +100,8 @@ class ServingPlan:
 
 def plan_serving(export: ExportDraft, folder: Path) -> ServingPlan:
     """Build the command that serves the export once it is in `folder`, or say why vLLM cannot serve it."""
+    if export.to == "gguf":
+        return ServingPlan(shlex.join(["llama-server", "--model", str(folder / GGUF), *_llama_flags(export)]), ())
     if obstacle := _obstacle(export):
         return ServingPlan(None, (obstacle,))
     notes: list[str] = []
@@ -245,6 +250,15 @@ def _chat_flags(export: ExportDraft, encoder: Encoder, notes: list[str]) -> list
             words += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
         else:
             notes.append("For requests with tools, add --enable-auto-tool-choice and this model's --tool-call-parser.")
+    return words
+
+
+def _llama_flags(export: ExportDraft) -> list[str]:
+    """llama-server would sample, take memory for the model's whole context, and turn reasoning on."""
+    length = _max_model_length(_language_config(export), export.spec.data.max_length)
+    words = ["--jinja", "--temp", "0", "--ctx-size", str(length)]
+    if export.encoder and (switch := export.encoder.format.switch) and switch.name == "enable_thinking":
+        words += ["--reasoning", "on" if switch.is_on else "off"]
     return words
 
 
