@@ -86,13 +86,8 @@ class LlamaCpp:
 
 def leading_bos(encoder: Encoder) -> str:
     """Return the BOS token if prompts begin with it. llama.cpp and Ollama add it themselves."""
-    bos = encoder.tokenizer.bos_token or ""
-    is_turn_header = bos in encoder.template.after_question(add_generation_prompt=True)
-    return (
-        bos
-        if encoder.template.serving_prompt([PROBE_QUESTION], None, {}).startswith(bos) and not is_turn_header
-        else ""
-    )
+    bos, prompt = encoder.tokenizer.bos_token or "", encoder.template.serving_prompt([PROBE_QUESTION], None, {})
+    return bos if prompt.startswith(bos) and prompt.count(bos) == 1 else ""  # some open every turn with it
 
 
 def _remove_code(folder: Path) -> None:
