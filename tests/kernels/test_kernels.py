@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tunewright.kernels import loss
+from tunewright.kernels import fp8, loss
 from tunewright.kernels.experts import best_experts
 from tunewright.kernels.mamba import causal_conv, gradient_allocator, scan, split_columns
+from tunewright.kernels.quantization import Fp8Tensor, quantize_fp8
 from tunewright.kernels.sequences import SequenceBoundaries
 
 from support.kernel_cases import Cases, assert_fast_equals_reference, forced, outputs_and_gradients, use_exact_casts
@@ -136,7 +137,7 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
     ids=str,
 )
 def test_triton_equals_the_reference(case):
-    cases = Cases(LENGTHS if case[0] in ("scan", "conv") else [19], torch.float32, "cpu")
+    cases = Cases(LENGTHS if case[0] in ("scan", "conv", "decoding") else [19], torch.float32, "cpu")
     assert_fast_equals_reference(*getattr(cases, case[0])(*case[1:]), tolerance=2e-5)
 
 
@@ -158,7 +159,7 @@ def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
         ("decoding_attention", 6, 2, 12),
         ("decoding_attention", 2, 1, 16, 70, True),
         ("decoding_linear", 1030, 21, 40),
-        ("decoding_linear", 24, 70, 0),
+        ("decoding_linear", 24, 70, 4),
         ("decoding_moe", "nvfp4", 9, 3, 24, 48, 272, 4),
         ("decoding_moe", "fp8", 9, 3, 24, 0, 40, 0),
         ("decoding_moe", "bf16", 9, 3, 24, 16, 40, 4),
@@ -226,9 +227,19 @@ def test_tritons_fp8_equals_the_reference(case, monkeypatch):
 
 
 @needs_triton
+@interpreted
+def test_an_fp8_matmul_adds_an_adapter_in_a_whole_band_of_tiles_and_a_partial_one():
+    x, matrix = fp8.scale_rows(torch.randn(1160, 144)), Fp8Tensor(*quantize_fp8(torch.randn(176, 144)))
+    low, factor = torch.randn(1160, 32), torch.randn(32, 176)
+    want = (x.values.float() * x.scales[:, None]) @ (matrix.values.float() * matrix.scales).T + low @ factor
+    with forced(fast=True):
+        assert_near(fp8.scaled_matmul_plus(x, matrix, low, factor, torch.full_like(want, torch.nan)), want, 1e-5)
+
+
+@needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (26, 163), "89": (31, 99), "90": (31, 227), "100": (31, 227), "120": (31, 99)}
+    gpus = {"80": (27, 163), "89": (32, 99), "90": (34, 227), "100": (32, 227), "120": (32, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

@@ -16,8 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from triton.language import tensor
 
 from tunewright.kernels.matmul import accumulate_gradient
-from tunewright.kernels.quantization import FLOAT32_MAX
-from tunewright.kernels.triton.quantization import UNIT, as_integers, load_dequantized, load_fp8, load_nvfp4, scale_grid
+from tunewright.kernels.quantization import FLOAT32_MAX, Fp8Tensor
 from tunewright.kernels.triton.tiles import architecture, block, in_tiles, load_rows, store_rows
 
 _HEIGHT = 128  # tokens in a tile of a grouped matmul
@@ -54,22 +53,6 @@ def grouped_relu_squared_gradients(
     return dhidden, dweights.sum(1)
 
 
-def grouped_quantized(
-    routed: Tensor, values: Tensor, block_scales: Tensor | None, scale: Tensor | None, ends: Tensor
-) -> Tensor:
-    """Return routed @ matrices', dequantizing the matrices within the matmul.
-
-    Every 16 tokens dequantize their matrix again, so this is only for few tokens.
-    """
-    bm, bn, bk, width = 16, 128, 64, values.shape[1]
-    out, (tiles, count) = routed.new_empty(len(routed), width), _expert_tiles(ends, len(routed), bm)
-    _grouped_quantized[triton.cdiv(width, bn), len(tiles)](
-        routed.contiguous(), *as_integers(values, block_scales), scale, out, tiles, count,
-        width, routed.shape[1], *scale_grid(values, scale), bm, bn, bk,
-    )  # fmt: skip
-    return out
-
-
 def _launch_persistent(kernel: Any, routed: Tensor, matrices: Tensor, ends: Tensor, *others: object) -> None:
     (_, inner, width), by_rows = matrices.shape, matrices.mT.is_contiguous()
     (programs, bn, stages), bm, bk = _launch_sizes(routed.device), _HEIGHT, 128 // routed.itemsize
@@ -80,13 +63,16 @@ def _launch_persistent(kernel: Any, routed: Tensor, matrices: Tensor, ends: Tens
     )  # fmt: skip
 
 
-def _expert_tiles(ends: Tensor, tokens: int, height: int) -> tuple[Tensor, Tensor]:
-    """List the tiles in a buffer of the largest possible size, and return it with their count, on the device."""
+def _expert_tiles(ends: Tensor, tokens: int, height: int, short: int = 0) -> tuple[Tensor, Tensor]:
+    """List the tiles in a buffer of the largest possible size, and return it with their count, on the device.
+
+    Tiles of up to `short` tokens come last, so that programs which take turns get equal shares of the slower ones.
+    """
     listed = _LISTED.setdefault(ends, {})
-    if height not in listed:
-        listed[height] = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
-        _list_tiles[(len(ends),)](ends, *listed[height], height, block(len(ends)))
-    return listed[height]
+    if (key := (height, short)) not in listed:
+        listed[key] = ends.new_empty(tokens // height + min(tokens, len(ends)), 3), ends.new_empty(1)
+        _list_tiles[(len(ends),)](ends, *listed[key], height, short, block(len(ends)))
+    return listed[key]
 
 
 @cache
@@ -100,19 +86,24 @@ def _launch_sizes(device: torch.device) -> tuple[int, int, int]:
 
 
 @triton.jit
-def _list_tiles(ends: tensor, tiles: tensor, count: tensor, BM: tl.constexpr, EXPERTS: tl.constexpr) -> None:
+def _list_tiles(
+    ends: tensor, tiles: tensor, count: tensor, BM: tl.constexpr, SHORT: tl.constexpr, EXPERTS: tl.constexpr
+) -> None:
     """Write each of one expert's tiles as three numbers: the expert, its first row, and the expert's last row + 1."""
     expert, others = tl.program_id(0), tl.arange(0, EXPERTS)
-    before = others < expert
-    sizes = tl.load(ends + others, mask=before, other=0) - tl.load(ends + others - 1, before & (others > 0), other=0)
-    first, start, end = tl.sum(tl.cdiv(sizes, BM), 0), tl.sum(sizes, 0), tl.load(ends + expert)
-    own = tl.cdiv(end - start, BM)
-    for tile in range(own):
-        tl.store(tiles + 3 * (first + tile), expert)
-        tl.store(tiles + 3 * (first + tile) + 1, start + tile * BM)
-        tl.store(tiles + 3 * (first + tile) + 2, end)
-    if expert == tl.num_programs(0) - 1:
-        tl.store(count, first + own)
+    exist, before = others < tl.num_programs(0), others < expert
+    sizes = tl.load(ends + others, mask=exist, other=0) - tl.load(ends + others - 1, exist & (others > 0), other=0)
+    longs = tl.cdiv(sizes - SHORT, BM)
+    shorts = tl.cdiv(sizes, BM) - longs
+    start, end = _span(ends, expert, 0)
+    first, last = tl.sum(longs * before, 0), tl.sum(longs + shorts * before, 0)
+    for tile in range(tl.cdiv(end - start, BM)):
+        place = tiles + 3 * tl.where(end - start - tile * BM > SHORT, first + tile, last)
+        tl.store(place, expert)
+        tl.store(place + 1, start + tile * BM)
+        tl.store(place + 2, end)
+    if expert == 0:
+        tl.store(count, tl.sum(longs + shorts, 0))
 
 
 @triton.jit
@@ -156,34 +147,6 @@ def _relu_squared_gradients(
 
 
 @triton.jit
-def _grouped_quantized(
-    lefts: tensor, values: tensor, block_scales: tensor, scales: tensor, outs: tensor, tiles: tensor, count: tensor,
-    N: tl.constexpr, K: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Multiply one tile. The weights are the left operand, which tensor cores can read from registers."""
-    ONE_SCALE: tl.constexpr = scales is not None and DOWN * ACROSS == 1  # which can wait until the sum is complete
-    if tl.program_id(1) < tl.load(count):
-        expert, start, end = _load_tile_bounds(tiles, tl.program_id(1))
-        rows, columns = start + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
-        total = tl.zeros((BN, BM), tl.float32)
-        for k in range(0, K, BK):
-            inner = (k + tl.arange(0, BK))[None, :]
-            left = tl.load(lefts + rows[:, None] * K + inner, mask=(rows < end)[:, None] & (inner < K), other=0.0)
-            if not ONE_SCALE:
-                matrix = expert.to(tl.int64)
-                weights = load_dequantized(values, block_scales, scales, matrix, columns, k, N, K, DOWN, ACROSS, BK)
-            elif block_scales is None:
-                weights = load_fp8(values, expert.to(tl.int64) * N + columns, columns < N, k, K, BK)
-            else:
-                weights = load_nvfp4(values, block_scales, expert.to(tl.int64) * N + columns, columns < N, k, K, BK)
-            total = tl.dot(weights.to(left.dtype), left.T, total)
-        if ONE_SCALE:
-            total *= tl.load(scales + expert) * (1.0 if block_scales is None else UNIT)
-        tl.store(outs + rows[None, :] * N + columns[:, None], total, (rows < end)[None, :] & (columns < N)[:, None])
-
-
-@triton.jit
 def _multiply(
     lefts: tensor, rights: tensor, expert: tensor, start: tensor, end: tensor, column: tensor,
     N: tl.constexpr, K: tl.constexpr, BY_ROWS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -201,6 +164,37 @@ def _multiply(
 @triton.jit
 def _load_tile_bounds(tiles: tensor, number: tensor) -> tensor:
     return tl.load(tiles + 3 * number), tl.load(tiles + 3 * number + 1), tl.load(tiles + 3 * number + 2)
+
+
+def scaled_plus(x: Fp8Tensor, matrix: Fp8Tensor, low: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    (programs, bn, stages), bm, bk, rank = _launch_sizes(out.device), _HEIGHT, 128, len(factor)
+    _scaled_plus[(programs,)](
+        in_tiles(x.values, bm, bk), in_tiles(matrix.values, bn, bk), x.scales, matrix.scales,
+        in_tiles(low, bm, block(rank)), in_tiles(factor.T, bn, block(rank)), in_tiles(out, bm, bn // 2),
+        len(out), *matrix.values.shape, rank, bm, bn, bk, block(rank), num_warps=8, num_stages=stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _scaled_plus(
+    lefts: tensor, rights: tensor, row_scales: tensor, scale: tensor, lows: tensor, factors: tensor, outs: tensor,
+    tokens: tensor, N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
+) -> None:  # fmt: skip
+    """A persistent FP8 matmul that adds an adapter's update. Tiles go in bands of eight, to share the cache."""
+    across: tl.constexpr = (N + BN - 1) // BN
+    for turn in tl.range(tl.program_id(0), tl.cdiv(tokens, BM) * across, tl.num_programs(0), flatten=True):
+        top, within = turn // (8 * across) * 8, turn % (8 * across)
+        band = tl.minimum(tl.cdiv(tokens, BM) - top, 8)
+        start, column = (top + within % band) * BM, within // band * BN
+        total = _multiply(lefts, rights, 0, start, tokens, column, N, K, True, BM, BN, BK)
+        total *= (tl.load(row_scales + tl.minimum(start + tl.arange(0, BM), tokens - 1)) * tl.load(scale))[:, None]
+        factor = load_rows(factors, column, N, 0, RANK, BN, BR)
+        total = tl.dot(load_rows(lows, start, tokens, 0, RANK, BM, BR), factor.T, total)
+        first, second = total.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
+        store_rows(outs, start, tokens, column, first, N)
+        store_rows(outs, start, tokens, column + BN // 2, second, N)
 
 
 def grouped_weight_gradient(dy: Tensor, routed: Tensor, ends: Tensor, out: Tensor, add: bool) -> Tensor:
