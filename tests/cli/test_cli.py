@@ -73,7 +73,7 @@ def test_train_stops_on_sigterm_then_resumes_and_exports(checkpoint, text_file, 
     [
         (["train", "--out", "run", "--model", ".", "--data", "rows", "lora.rnak=1"], "Did you mean lora.rank"),
         (["data", "check", "absent.jsonl", "--model", "."], "absent.jsonl does not exist"),
-        (["export", ".", "--to", "gguf", "--out", "out"], "merged"),
+        (["export", ".", "--to", "onnx", "--out", "out"], "merged"),
         (["train", "--out", "typo", "--resume"], "typo is not a run"),
         (["bench", "chess"], "Choose from finance"),
     ],
