@@ -25,6 +25,14 @@ _MARKDOWN_RULE = re.compile(r"[-:| ]++\n?")
 _THOUSANDS = re.compile(r"\d,\d{3}\b")
 
 
+class UnknownColumns(DataError):
+    """A table has no header with a known name. `names` are those of its likely header."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 @dataclass(frozen=True)
 class TableRow:
     """One row of a table, which may span several lines of a text file."""
@@ -242,7 +250,7 @@ def no_header_error(path: Path, opening: Sequence[TableRow], known: Collection[s
         remedy += f" If the header is line {naming.line}, name every column there, or quote the cells under it."
     elif first.names[0].startswith(('{"', "[")):
         remedy += " If the file is JSON, end its name in .jsonl or .json."
-    return DataError(f"{cause} {remedy}")
+    return UnknownColumns(f"{cause} {remedy}", first.names)
 
 
 def likely_header(opening: Sequence[TableRow]) -> TableRow:
