@@ -359,7 +359,7 @@ def _is_preliminary(path: Path) -> bool:
 def locked(folder: Path) -> AbstractContextManager[object]:
     """Hold the folder's lock. The kernel drops it when the process ends, so a killed run never blocks the folder."""
     refusal = f"{folder} is in use by another run. Stop that one, or choose another --out."
-    return atomic.holding_lock(folder / _LOCK, refusal)
+    return atomic.holding_lock(folder / _LOCK, refusal, 0.2)  # `is_training` holds it for a moment
 
 
 def is_claimed(run: Run) -> bool:
