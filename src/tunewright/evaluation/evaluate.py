@@ -16,7 +16,7 @@ from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
-from tunewright.data.sources import find_source
+from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
 from tunewright.evaluation.metrics import Score, check_metric, score_text, scored_part, suitable_metric
@@ -40,7 +40,7 @@ _log = logging.getLogger("tunewright")
 
 def evaluate(
     model: RunOrModel,
-    data: str | Path,
+    data: str | Path | DataSource,
     *,
     out: str | Path | None = None,
     step: Step = None,
@@ -64,7 +64,7 @@ def evaluate(
     `default_max_new_tokens`.
     """
     check_metric(metric, tolerance)
-    held_out = find_source(data, "test")
+    held_out = data if isinstance(data, DataSource) else find_source(data, "test")
     usual_limit = default_max_new_tokens if max_new_tokens is None else max_new_tokens
     least_limit = min(usual_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
     engine = Engine(model, step, least_limit, batch_size, base)
