@@ -55,6 +55,9 @@ def serve(
         float,
         Option(min=0, max=36_500, help="Remove a job's folder this long after it ends. Unpublished work is kept."),
     ] = Settings.keep_days,
+    llama_cpp: Annotated[
+        Path | None, Option(help="A checkout of llama.cpp, with which the console can export GGUF files.")
+    ] = None,
 ) -> None:
     """Serve NeMo Customizer's API, its data and entity stores, and inference on one port."""
     tunewright.serve(
@@ -75,6 +78,7 @@ def serve(
         kubernetes=kubernetes,
         timeout_hours=timeout_hours,
         keep_days=keep_days,
+        llama_cpp=llama_cpp,
     )
 
 
@@ -225,6 +229,19 @@ def export_job(
     from tunewright.service import child_tasks
 
     child_tasks.export_job(run, out, to)
+
+
+def score_job(
+    run: options.RunFolder,
+    data: Annotated[Path, Argument(help="A dataset's folder.")],
+    out: Annotated[Path, Argument(help="The folder to which progress and scores are written.")],
+    split: Annotated[str, Option(help="The dataset's rows to score.")],
+    metric: Annotated[str, Option(help="A built-in metric.")],
+) -> None:
+    """Internal: score a service job against its base."""
+    from tunewright.service import child_tasks
+
+    child_tasks.score_job(tunewright.Run(run), data, split, metric, out)
 
 
 @pod_app.command("fetch")
