@@ -20,6 +20,7 @@ from tunewright.service.external_stores import ExternalDataStore, ExternalEntity
 from tunewright.service.job_metrics import JobMetrics
 from tunewright.service.jobs.commands import Commands
 from tunewright.service.jobs.db import JobStore, needs_target
+from tunewright.service.jobs.job_tasks import JobTasks
 from tunewright.service.jobs.outputs import Retention, remove_old_workspaces
 from tunewright.service.jobs.queue import JobQueue, Uploader
 from tunewright.service.openai.inference import InferenceQueue, ModelResolver
@@ -54,6 +55,7 @@ class Services:
         self.commands = Commands(settings, self.catalogue, self.devices, self.inference, self.kubernetes)
         self.queue = JobQueue(self.jobs, self.commands, self.data_store, self.entity_store, settings)
         self.retention = Retention(self.jobs, self.data_store, settings)
+        self.job_tasks = JobTasks(self.jobs, self.data_store, self.devices, self.inference, settings)
         self.data_checks = DataChecks(settings.home, self.data_store)
 
         self.job_metrics = JobMetrics(self.database)
@@ -92,6 +94,7 @@ class Services:
         yield self.inference
         yield PeriodicTask("Cleaning the inference cache", self.model_resolver.sweep, 60)
         yield from self.queue.lanes
+        yield self.job_tasks
         yield PeriodicTask("Backfilling verdicts", self.queue.backfill_verdicts, 24 * 3600)
         yield PeriodicTask("Removing old jobs' files", self.retention.remove_old, 60)
         if self.kubernetes:

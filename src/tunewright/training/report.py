@@ -100,8 +100,9 @@ def _describe(run: Run) -> dict[str, Any]:
     for key, title in _CHARTS.items():
         if training := _series(steps, key):
             charts[title] = _chart({"training": training, "validation": _series(validations, key)})
+    folder = run.path.resolve()
     return {
-        "name": run.path.resolve().name,
+        "name": f"{folder.parent.name}/run" if folder.name == "run" else folder.name,
         "spec": run.spec,
         "start": next((event for event in reversed(events) if event["event"] in ("start", "resume")), {}),
         "last": events[-1] if events else {},

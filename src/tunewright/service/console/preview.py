@@ -3,6 +3,8 @@
 import json
 import logging
 import math
+import os
+import re
 import shlex
 import threading
 import time
@@ -17,7 +19,11 @@ import yaml
 from fastapi import HTTPException
 
 from tunewright.config.spec import Spec, settings
-from tunewright.errors import SpecError
+from tunewright.data.columns import Columns
+from tunewright.data.conversation import Conversation, text_of
+from tunewright.data.files import Cell, ConfinedFolder, column_name
+from tunewright.data.schemas import PlainText, parse_row
+from tunewright.errors import DataError, SpecError
 from tunewright.launch.dist_env import free_memory
 from tunewright.plan.forecast import Forecast, forecast_from_config
 from tunewright.plan.gpus import Gpu, find_gpu
@@ -34,9 +40,10 @@ from tunewright.training.objectives import objective_of
 MAX_WAITING, MAX_SECONDS = 8, 600
 UNWANTED_SECONDS = 3.0  # a page that waits asks twice a second
 _RESULTS_KEPT = 32
-_MESSAGE_KEYS = ("problem", "reason", "path", "notes")
+_MESSAGE_KEYS = ("problem", "reason", "path", "notes", "obstacle")
 _log = logging.getLogger("tunewright")
-CheckResult = dict[str, Any]  # what `child_tasks.check_dataset` returns
+CheckResult = dict[str, Any]  # what `child_tasks.inspect_dataset` returns
+_NOT_ON_A_HUB = re.compile(r"--|\.\.|[@+]|\.git$|[.-](/|$)|[^/]{97}")  # the Data Store takes more names than `hf` does
 _FLAGS = {"model.path": "--model", "data.path": "--data"}
 
 
@@ -153,6 +160,26 @@ def _reworded(value: Any, folders: dict[str, str], is_message: bool = False) -> 
     return in_api_terms(value, folders) if is_message and isinstance(value, str) else value
 
 
+def read_row(cells: dict[str, str], changes: dict[str, Any], pairs: bool) -> dict[str, Any]:
+    """Return a row's messages under these settings, and the field that each of its columns was read as."""
+    columns = Columns.of(Spec().updated(changes).data, pairs=pairs)
+    try:
+        row = parse_row({name: Cell(cell) for name, cell in cells.items()}, ConfinedFolder(Path(os.devnull)), columns)
+        row.require_answer()
+    except DataError as error:
+        return {"problem": in_api_terms(str(error), {})}
+    read = {name: field for field, names in row.fields.read.items() for name in names}
+    rejected = [["rejected", *_turns(row.rejected)[-1][1:]]] if row.rejected else []
+    return {"turns": _turns(row.content) + rejected, "read": {name: read.get(column_name(name)) for name in cells}}
+
+
+def _turns(content: Conversation | PlainText) -> list[list[Any]]:
+    """List each message's role and text, and whether it carries loss."""
+    if isinstance(content, PlainText):
+        return [["text", text, has_loss] for text, has_loss in content.pieces]
+    return [[turn["role"], text_of(turn), index in content.trained] for index, turn in enumerate(content.messages)]
+
+
 def estimate(spec: Spec, statistics: dict[str, Any], gpu: Gpu) -> Forecast:
     """Return the planner's forecast for a job, from the statistics of its data check."""
 
@@ -197,7 +224,10 @@ def shell_commands(spec: Spec, export: str, files_url: str, url: str | None, gua
     flags = [shlex.join([flag, changed.pop(key)]) for key, flag in _FLAGS.items()]
     train = ["tunewright train --out run", *flags, *(shlex.quote(_setting(*change)) for change in changed.items())]
     lines = (download, train, [f"tunewright export run --to {export} --step best --out tuned"])
-    return "\n\n".join(" \\\n  ".join(_wrap(words)) for words in lines)
+    refused = "# `hf` refuses this dataset's name. Upload its files under another.\n" * bool(
+        _NOT_ON_A_HUB.search(repository.id)
+    )
+    return refused + "\n\n".join(" \\\n  ".join(_wrap(words)) for words in lines)
 
 
 def sdk_code(request: dict[str, Any], url: str, guarded: bool) -> str:

@@ -2,23 +2,21 @@
 
 import hashlib
 import html
-import io
 import json
 import os
 import re
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from string import Template
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.responses import HTMLResponse
+from markupsafe import escape
 from pydantic import Field
 
 from tunewright.config.hub import read_json
@@ -28,16 +26,15 @@ from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.runs.folder import REPORT, SPEC
 from tunewright.service.api import ApiModel, Invalid, NotFound, describe_error
 from tunewright.service.catalogue.schemas import Target
-from tunewright.service.console.preview import estimate, local_gpu, sdk_code, shell_commands
+from tunewright.service.console.preview import estimate, local_gpu, read_row, sdk_code, shell_commands
 from tunewright.service.console.runs import find_runs, run_folder, run_history, summarize_run
-from tunewright.service.container import ServicesDep
-from tunewright.service.datastore.base import DataStore
+from tunewright.service.container import Services, ServicesDep
 from tunewright.service.devices import CPU
 from tunewright.service.jobs import outputs
+from tunewright.service.jobs.commands import JobFolder
 from tunewright.service.jobs.schemas import JobRequest
-from tunewright.service.jobs.submissions import draft
+from tunewright.service.jobs.submissions import dataset_settings, draft
 from tunewright.service.server import Settings
-from tunewright.service.tasks import scratch
 
 PRIVATE = "/_console"
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -52,7 +49,6 @@ router = APIRouter(include_in_schema=False)
 private_router = APIRouter(prefix=PRIVATE, include_in_schema=False)
 # The report quotes rows and answers. Sandboxed, it has an origin of its own even when it is opened in a tab.
 _SANDBOX = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'self'"
-_PIECE = 2**20
 _REFUSALS = (TunewrightError, Invalid, NotFound)  # a job's, which a check or a preview reports under `problem`
 _DOWNLOADING = {"waiting": "Downloading the model"}  # the page asks again while an answer has `waiting`
 _CHECKING: dict[str, Any] = {"waiting": "Checking the rows"}
@@ -115,7 +111,7 @@ def run(key: str, services: ServicesDep) -> Response:
         | {
             "name": _run_name(folder, services.settings),
             "report": report.stat().st_mtime if report.is_file() else None,
-            "spec": spec.read_text("utf-8", "replace") if spec.is_file() else None,
+            "spec": _without_paths(spec.read_text("utf-8", "replace"), key, services) if spec.is_file() else None,
         }
     )
 
@@ -124,14 +120,30 @@ def run(key: str, services: ServicesDep) -> Response:
 def report(key: str, services: ServicesDep) -> Response:
     if not (file := run_folder(key, services.settings) / REPORT).is_file():
         raise NotFound("This run has no report yet.")
-    return FileResponse(file, headers=HEADERS | {"content-security-policy": _SANDBOX}, media_type="text/html")
+    page = _without_paths(file.read_text("utf-8", "replace"), key, services, lambda text: str(escape(text)))
+    if key.startswith("job/"):
+        job = services.jobs.get(key.removeprefix("job/")).accepted
+        title = str(escape(job.name or job.output_model))
+        page = re.sub(r"<(title|h1)>[^<]*", lambda found: f"<{found[1]}>{title}", page, count=2)
+    return HTMLResponse(page, headers=HEADERS | {"content-security-policy": _SANDBOX})
+
+
+def _without_paths(text: str, key: str, services: Services, spelled: Callable[[str], str] = str) -> str:
+    """Replace the server's folders in a job's file with the names that its owner knows."""
+    if key.startswith("job/"):
+        job = services.jobs.get(key.removeprefix("job/"))
+        for path, name in outputs.public_names(job, JobFolder(services.settings.home, job.id)).items():
+            text = text.replace(spelled(path), spelled(name))
+    return text
 
 
 def _list_entry(folder: Path, settings: Settings) -> dict[str, Any]:
     """Summarize a run for the list. A damaged one is marked as such, so that it does not hide the others."""
     entry = {"name": _run_name(folder, settings)}
     with suppress(TunewrightError, LookupError, TypeError):
-        entry["model"] = str(read_settings(folder / SPEC)["model"]["path"])
+        stored = read_settings(folder / SPEC)
+        entry |= {"model": str(stored["model"]["path"]), "data": str(stored["data"]["path"])}
+        entry["lr"] = str(stored["train"]["lr"])
     try:
         return entry | summarize_run(folder)
     except RunError as error:
@@ -147,6 +159,21 @@ class PreviewRequest(ApiModel):
     job: JobRequest
     url: Annotated[str, Field(max_length=2000)]
     gpu: Annotated[str, Field(max_length=100)] | None = None
+
+
+class RowRequest(ApiModel):
+    cells: dict[str, str]
+    custom_fields: dict[str, str]  # the dataset's, as they would be saved
+    pairs: bool = False
+
+
+@private_router.post("/row")
+def row(request: RowRequest) -> Response:
+    """Read one row as a job would. This needs no tokenizer, so it is quick enough to follow the user's typing."""
+    try:
+        return json_reply(read_row(request.cells, dataset_settings(request.custom_fields), request.pairs))
+    except _REFUSALS as error:
+        return json_reply({"problem": describe_error(error), "invalid": True})
 
 
 @private_router.post("/check")
@@ -173,7 +200,9 @@ def preview(request: PreviewRequest, services: ServicesDep) -> Response:
         url, guarded = request.url.rstrip("/"), bool(services.settings.token)
         portable = spec.updated(_hub_names(services.catalogue.target(job.inputs.target)))
         store = None if services.settings.data_store else url
-        answer = {key: found[key] for key in ("waiting", "problem", "passing", "report") if key in found} | {
+        answer = {
+            key: found[key] for key in ("waiting", "problem", "passing", "report", "obstacle") if key in found
+        } | {
             "command": shell_commands(portable, job.inputs.export, job.inputs.files_url, store, guarded),
             "sdk": sdk_code(request.job.model_dump(mode="json", exclude_unset=True), url, guarded),
             "warnings": [warning.message for warning in job.warnings],
@@ -210,44 +239,3 @@ def abilities(target: str, services: ServicesDep) -> dict[str, bool]:
         return {"images": bool(folder and "vision_config" in read_json(folder / "config.json"))}
     except ModelError:
         return {"images": False}
-
-
-@private_router.get("/download")
-def download(job: str, services: ServicesDep, layout: Literal["vllm"] | None = None) -> Response:
-    """Stream a model's files as one ZIP, for which the Data Store has no route."""
-    if (found := services.jobs.get(job)).status != "completed":
-        raise NotFound("This job has published no model.")
-    url = outputs.vllm_output_url(found) if layout else outputs.output_url(found)
-    name = re.sub(r"[^\w.-]", "-", url.rpartition("/")[2], flags=re.ASCII)
-    pieces = _archive(services.data_store, services.data_store.pin(url), name, services.settings.home)
-    first = next(pieces)  # while a failure can still be the reply
-    headers = HEADERS | {"content-disposition": f'attachment; filename="{name}.zip"'}
-    return StreamingResponse(chain([first], pieces), headers=headers, media_type="application/zip")
-
-
-def _archive(files: DataStore, pinned_url: str, name: str, home: Path) -> Iterator[bytes]:
-    with scratch(home) as folder:
-        files.fetch(pinned_url, folder / name)
-        with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
-            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-                entry = zipfile.ZipInfo.from_file(file, file.relative_to(folder), strict_timestamps=False)
-                entry.external_attr = 0o100644 << 16  # stored files are read-only
-                with file.open("rb") as source, archive.open(entry, "w") as sink:
-                    while piece := source.read(_PIECE):
-                        sink.write(piece)
-                        yield pipe.drain()
-        yield pipe.drain()
-
-
-class _Pipe(io.RawIOBase):
-    """A buffer that cannot seek, so that zipfile never goes back to bytes that have been sent."""
-
-    _held = b""
-
-    def write(self, content: Any) -> int:
-        self._held += content
-        return len(content)
-
-    def drain(self) -> bytes:
-        held, self._held = self._held, b""
-        return held

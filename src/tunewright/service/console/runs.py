@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from tunewright.errors import RunError, TunewrightError
-from tunewright.runs.folder import EVENTS, REPORT, SPEC, Event, EventTail, Run, Verdict
+from tunewright.runs.folder import EVENTS, REPORT, SPEC, Event, EventTail, Run, Verdict, is_claimed, is_training
 from tunewright.service.api import NotFound
 from tunewright.service.server import Settings
 
@@ -173,13 +173,14 @@ class RunProgress:
 
     def describe(self) -> dict[str, Any]:
         steps, pace, state = self._start.get("steps"), self._seconds_per_step(), self._state()
-        busy = sum(event["seconds"] for event in self._recent)
+        busy = state not in ("killed", "silent") and sum(event["seconds"] for event in self._recent)
         return self._verdict() | {
             "state": state,
             "step": self._step,
             "steps": steps,
             "loss": self._loss,
             "tokens_per_s": sum(event["tokens"] for event in self._recent) / busy if busy else None,
+            "resumed_from": self._start.get("step") if self._start.get("event") == "resume" else None,
             "seconds_left": (steps - self._step) * pace if state == "running" and steps and pace else None,
             "began": self._began,
             "updated": self._last.get("time"),
@@ -202,14 +203,15 @@ class RunProgress:
         return (self._recent[-1]["time"] - self._recent[0]["time"]) / (len(self._recent) - 1)
 
     def _state(self) -> str:
-        """Infer the state from the last event, since trying the run's lock could keep a resume from starting.
-
-        A killed run falls silent.
-        """
+        """Infer the state from the last event and the run's lock. A copy has no lock, and can only fall silent."""
         if not self._last:
             return "starting"
+        if ending := _ENDINGS.get(self._last["event"]):
+            return ending
+        if is_claimed(self._run) and not is_training(self._run):
+            return "killed"
         silent = time.time() - self._last["time"] > max(_SILENT_SECONDS, _SILENT_STEPS * self._seconds_per_step())
-        return _ENDINGS.get(self._last["event"], "silent" if silent else "running")
+        return "silent" if silent else "running"
 
 
 class Curves:

@@ -44,6 +44,7 @@ _COLUMN_ADVICE = re.compile(r"(?:, or |\. )(?:(?!, or )[^.;:\n])*data\.columns\.
 _VALIDATION_ERROR = re.compile(r"data\.validation=[\d.]+( [^.\n]*\.).*")
 _API_NAMES = {
     "objective=dpo": "training_type dpo",
+    "objective=sft": "training_type sft",
     "train.lr": "learning_rate",
     "train.batch_size": "batch_size",
     "train.attention_dropout": "sft.attention_dropout",
@@ -226,10 +227,10 @@ class JobFolder:
         """Yield whether this thread now has the job to itself, among all servers, until the block ends."""
         return try_lock(self.path / ".turn")
 
-    def log_file(self, stage: CommandStage) -> Path:
+    def log_file(self, stage: str) -> Path:
         return self.path / stage / f"{stage}.log"
 
-    def log(self, stage: CommandStage, job: JobRecord, start: int = 0) -> str:
+    def log(self, stage: str, job: JobRecord, start: int = 0) -> str:
         """Return the end of the stage's output, from no earlier than the byte `start`."""
         try:
             with self.log_file(stage).open("rb") as stream:
@@ -245,11 +246,18 @@ class JobFolder:
 
 def job_variables(job: JobRecord, folder: JobFolder) -> dict[str, str]:
     """Return the current stage's environment. Only training and the final upload get the trackers' variables."""
-    inherited = {name: value for name, value in inheritable_variables().items() if name not in _NOT_INHERITED}
-    inherited["TUNEWRIGHT_CACHE"] = str(folder.path / "cache")  # so that its encoded rows go when the job does
     if job.stage in ("check", "export"):
-        return {name: value for name, value in inherited.items() if not name.startswith(TRACKER_PREFIXES)}
-    return inherited | _mlflow(job) | _wandb(job, folder.wandb_key) | _tensorboard(job) | _otel(job)
+        return untracked_variables(folder)
+    return _inherited(folder) | _mlflow(job) | _wandb(job, folder.wandb_key) | _tensorboard(job) | _otel(job)
+
+
+def untracked_variables(folder: JobFolder) -> dict[str, str]:
+    return {name: value for name, value in _inherited(folder).items() if not name.startswith(TRACKER_PREFIXES)}
+
+
+def _inherited(folder: JobFolder) -> dict[str, str]:
+    inherited = {name: value for name, value in inheritable_variables().items() if name not in _NOT_INHERITED}
+    return inherited | {"TUNEWRIGHT_CACHE": str(folder.path / "cache")}  # so that its encoded rows go when the job does
 
 
 def tracker_warnings(job: JobRecord, wandb_key: str | None) -> Iterator[JobWarning]:

@@ -128,7 +128,7 @@ def publish(job: JobRecord, folder: JobFolder, files: DataStore) -> tuple[dict[s
         fields["vllm_files_url"] = vllm_output_url(job)
         exports[fields["vllm_files_url"]] = for_vllm
     for address, export in exports.items():
-        _hide_paths(job, folder, export)
+        hide_paths(job, folder, export)
         notes += _preserve_user_files(export, address, files, folder.home)
         files.publish(export, address)
     if digest := weights_digest(files.digests(files.pin(url))):
@@ -136,14 +136,14 @@ def publish(job: JobRecord, folder: JobFolder, files: DataStore) -> tuple[dict[s
     return fields, notes
 
 
-def _hide_paths(job: JobRecord, folder: JobFolder, export: Path) -> None:
+def hide_paths(job: JobRecord, folder: JobFolder, export: Path) -> None:
     """Replace the server's and the pods' folders in the export's config and model card with public names."""
     if (config := export / "adapter_config.json").exists():
         base = dict(zip(("base_model_name_or_path", "revision"), job.inputs.origin, strict=True))
         atomic.write_text(config, json.dumps(json.loads(config.read_bytes()) | base, indent=2) + "\n")
     if (card := export / _README).exists():
         text = card.read_text("utf-8")
-        for path, name in sorted(_public_names(job, folder).items(), key=lambda entry: -len(entry[0])):
+        for path, name in public_names(job, folder).items():
             for spelled in (shlex.quote, lambda plain: plain.replace("'", "''"), str):  # for a shell, YAML and prose
                 text = text.replace(spelled(path), spelled(name))
         model, revision = job.inputs.origin
@@ -153,7 +153,8 @@ def _hide_paths(job: JobRecord, folder: JobFolder, export: Path) -> None:
         atomic.write_text(card, text)
 
 
-def _public_names(job: JobRecord, folder: JobFolder) -> dict[str, str]:
+def public_names(job: JobRecord, folder: JobFolder) -> dict[str, str]:
+    """Return the name to show for each of the server's paths, the longest paths first."""
     names = {**job.model_folders, str(folder.data): job.accepted.dataset, str(folder.run.path): job.id}
     names |= dict.fromkeys((str(folder.output), str(folder.output / VLLM_FOLDER)), ".")
     names |= {path: job.inputs.origin[0] for path, target in job.model_folders.items() if target == job.inputs.target}
@@ -161,7 +162,8 @@ def _public_names(job: JobRecord, folder: JobFolder) -> dict[str, str]:
         spec = folder.run.spec
         names |= {spec.distill.teacher or "": job.inputs.teacher or "", spec.data.path: job.accepted.dataset}
         names |= {spec.model.path: job.inputs.origin[0], **{one["path"]: "." for one in read_exports(folder.run)}}
-    return {path: name for path, name in names.items() if path} | {f"{folder.home}/": ""}
+    names[f"{folder.home}/"] = ""
+    return {path: names[path] for path in sorted(names, key=len, reverse=True) if path}
 
 
 def _preserve_user_files(export: Path, url: str, files: DataStore, home: Path) -> list[str]:

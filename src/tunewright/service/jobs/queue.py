@@ -294,7 +294,7 @@ class CommandRunner:
 
         The launcher's failure code decides. The command's message is only shown to the user.
         """
-        cause = _error_in(folder.log(stage, job, job.attempt.log_start)) or f"The {stage} stage ended: {state.reason}."
+        cause = error_in(folder.log(stage, job, job.attempt.log_start)) or f"The {stage} stage ended: {state.reason}."
         saved, free = folder.run.last_step, shutil.disk_usage(folder.path).free
         disk_full = free < _MIN_FREE_BYTES or state.failure == "disk_full"
         retryable = disk_full or state.phase == "interrupted" or state.failure == "killed"
@@ -330,6 +330,9 @@ class CommandRunner:
             if is_transient(error):
                 raise
             _log.warning(f"The {stage} stage of {job.id} may still be running: {error}")
+        if stage == "train":
+            with suppress(TunewrightError):  # damaged events must not keep it from ending
+                self._read_progress(job, folder)  # of the steps that it took while it stopped
         with self._jobs.editing(job.id) as (job, connection):
             self._commands.release(job, connection)
             job.skip_to_publish()
@@ -353,7 +356,7 @@ def _warn(job: JobRecord, folder: JobFolder, notes: list[str]) -> None:
         job.warn(folder.for_users(note, job))
 
 
-def _error_in(log: str) -> str | None:
+def error_in(log: str) -> str | None:
     """Return the command's own error message, or else the last line of a traceback."""
     found = re.findall(r"(?ms)^Error: (.*?)(?=^srun: |\Z)", log) or re.findall(r"(?m)^[\w.]+Error: .*", log)
     return found[-1].strip()[:4000] if found else None

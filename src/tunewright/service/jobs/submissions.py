@@ -5,14 +5,15 @@ by name. The queue later adds `model.path`, `distill.teacher`, `parallel.*` and 
 folder. Training finds its files there, and holds out a validation share only if there are no validation files.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.config.matrix_names import as_megatron_means
-from tunewright.data.columns import PromptTemplate
+from tunewright.data.columns import Columns, PromptTemplate
 from tunewright.errors import SpecError
 from tunewright.plan.validate import check_settings
 from tunewright.runs import atomic
@@ -38,6 +39,9 @@ from tunewright.service.jobs.schemas import (
 SpecKeys = dict[str, Any]
 _OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill"}
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
+_OURS = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
+_DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
+_JOB_SETTINGS = re.compile(r"train\.(patience_epochs|recompute|pack_tokens|offload)|model\.weights")
 _PRECISIONS: dict[str, SpecKeys] = {
     "bf16": {},
     "bf16-mixed": {},
@@ -55,7 +59,10 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
     except SpecError as error:
         raise Invalid(str(error), "body", "hyperparameters") from None
     option = _training_option(config, given)
-    dataset, files_url = _dataset(services, request.dataset)
+    dataset = find_dataset(services, request.dataset)
+    settings |= dataset.settings | _settings_in(request.custom_fields, _JOB_SETTINGS)
+    if any(not key.startswith("data.columns.") for key in dataset.settings):  # these make a chat
+        settings.pop("data.prompt_template", None)
     namespace, base_model = request.namespace or DEFAULT_NAMESPACE, target.base_model or target.full_name
     output = request.output_model or f"{namespace}/{base_model.rpartition('/')[2].partition('@')[0]}"
     decided = {
@@ -66,9 +73,9 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
             precision=config.training_precision or "bf16",
             max_seq_length=config.max_seq_length,
             training_option=option,
-            prompt_template=config.prompt_template,
+            prompt_template=settings.get("data.prompt_template"),
         ),
-        "dataset": dataset,
+        "dataset": dataset.name,
         "hyperparameters": given,
         "namespace": namespace,
         "output_model": output if "@" in output else f"{output}@{job_id}",
@@ -76,7 +83,7 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
     inputs = JobInputs(
         settings=settings,
         export=given.export,
-        files_url=files_url,
+        files_url=dataset.files_url,
         target=target.full_name,
         teacher=services.catalogue.target(given.distillation.teacher).full_name if given.distillation else None,
         parameters=target.num_parameters,
@@ -89,6 +96,7 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
         job.warn("The config's dataset_schemas are not applied.", "Each row is checked by encoding it.")
     try:
         check_settings(spec_of(job).updated({"distill.teacher": job.inputs.teacher}))
+        Columns.of(spec_of(job).data)
     except SpecError as error:
         raise Invalid(in_api_terms(str(error), {}), "body", "hyperparameters") from None
     return job
@@ -114,8 +122,13 @@ def submit(services: Services, request: JobRequest, wandb_key: str | None, warni
     return job.id
 
 
-def _dataset(services: Services, given: str | DatasetReference) -> tuple[str, str]:
-    """Return the dataset's name, and the URL of its files pinned to their current commit."""
+class FoundDataset(NamedTuple):
+    name: str
+    files_url: str  # pinned to its current commit
+    settings: SpecKeys  # how its columns are read
+
+
+def find_dataset(services: Services, given: str | DatasetReference) -> FoundDataset:
     if isinstance(given, str):
         name, dataset = given, services.entity_store.dataset(given)
     elif given.name or given.files_url:
@@ -132,7 +145,19 @@ def _dataset(services: Services, given: str | DatasetReference) -> tuple[str, st
         pinned = services.data_store.pin(dataset["files_url"])
     except NotFound as error:
         raise NotFound(f"{error.detail} A dataset's files must be in the Data Store. Upload them.") from None
-    return name or Location.parse(pinned).repository.id, pinned
+    settings = dataset_settings(dataset.get("custom_fields"))
+    return FoundDataset(name or Location.parse(pinned).repository.id, pinned, settings)
+
+
+def dataset_settings(custom_fields: Mapping[str, Any] | None) -> SpecKeys:
+    return _settings_in(custom_fields, _DATASET_SETTINGS)
+
+
+def _settings_in(custom_fields: Mapping[str, Any] | None, allowed: re.Pattern[str]) -> SpecKeys:
+    found = {name.removeprefix(_OURS): value for name, value in (custom_fields or {}).items() if name.startswith(_OURS)}
+    if key := next((key for key in found if not allowed.fullmatch(key)), None):
+        raise Invalid(f"The custom field {_OURS}{key[:100]} is not a setting that can be given there. Remove it.")
+    return found
 
 
 def _training_option(config: Config, given: Hyperparameters) -> TrainingOption:

@@ -17,7 +17,7 @@ export class Refusal extends Error {
   }
 
   get passing() {
-    return [0, 502, 503, 504].includes(this.status);
+    return [0, 408, 429, 500, 502, 503, 504].includes(this.status);
   }
 }
 
@@ -35,7 +35,7 @@ export async function request(url, options = {}) {
   const response = await fetch(url, options).catch((error) => {
     throw options.signal?.aborted ? error : new Refusal(0);
   });
-  if (!response.ok) throw new Refusal(response.status, await response.text());
+  if (!response.ok) throw new Refusal(response.status, await response.text().catch(() => ""));
   return response;
 }
 
@@ -46,8 +46,17 @@ export const posting = (body, signal) => ({
   signal,
 });
 
-export const get = async (path, query, signal) => (await request(address(path, query), { signal })).json();
-export const post = async (path, body, signal) => (await request(address(path), posting(body, signal))).json();
+/** A reply that is cut part-way counts as none. */
+async function json(url, options) {
+  return (await request(url, options)).json().catch((error) => {
+    throw options.signal?.aborted ? error : new Refusal(0);
+  });
+}
+
+export const get = (path, query, signal) => json(address(path, query), { signal });
+export const post = (path, body, signal) => json(address(path), posting(body, signal));
+export const patch = (path, body) => json(address(path), { ...posting(body), method: "PATCH" });
+export const remove = (path, body) => json(address(path), { ...posting(body), method: "DELETE" });
 
 /** Every page of one of the API's lists. */
 export async function everything(path, query, signal) {

@@ -10,32 +10,36 @@ import { empty, failure, field } from "./widgets.js";
 export function askPanel(signal) {
   const element = h("div.stack");
 
-  async function show(job) {
+  let shown = null;
+
+  async function show({ job, results }) {
+    if (shown === job.status) return; // a question may be half typed
     if (job.status === "completed") {
       const { images } = await get("_console/abilities", { target: job.config_snapshot.base_model }, signal);
-      element.replaceChildren(...comparison(job, images, signal));
+      element.replaceChildren(...comparison(job, results, images, signal));
     } else if (hasEnded(job)) {
       fill(element, empty("Nothing to compare", "This job did not finish, so it published no model."));
     } else {
       fill(element, empty("Not yet", "When the job has finished, you can ask the base model and the tuned one side by side."));
     }
+    shown = job.status;
   }
 
   return { element, show };
 }
 
-function comparison(job, takesImages, leaving) {
+function comparison(job, prompting, takesImages, leaving) {
   const base = job.config_snapshot.base_model;
   const sides = [side("Base", base, shortName(base)), side("Tuned", job.output_model, jobName(job))];
   const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
-  const question = h("textarea", { rows: 3, required: true, onkeydown });
-  const system = h("textarea", { rows: 2 });
+  const question = h("textarea", { rows: 3, required: true, onkeydown }, prompting.user_template);
+  const system = h("textarea", { rows: 2 }, prompting.system);
   const longest = h("input", { type: "number", min: 1, value: 256, required: true });
   const image = takesImages && imageChoice();
   const button = h("button.primary", "Ask both");
   const stop = h("button", { type: "button", hidden: true, onclick: () => asking.abort() }, "Stop");
   const more = h("details", h("summary", "More"), h("div.pair", field("System prompt", system), field("Longest answer, in tokens", longest)));
-  const form = h("form.card", { onsubmit }, field("Question", question), image && image.element, more, h("div.row", button, stop));
+  const form = h("form.card", { onsubmit }, field("Question", question, prompting.user_template && "It was trained on questions of this form. Put your text in place of the braces."), image && image.element, more, h("div.row", button, stop));
   let asking = null;
 
   async function onsubmit(event) {

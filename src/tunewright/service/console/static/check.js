@@ -1,13 +1,16 @@
 // What a check has found: counts, bad rows, lengths, and rows with the tokens that carry loss.
+import { advice, isWorthSaying } from "./advice.js";
 import { grid, linear, plot } from "./axes.js";
 import { fill, h, svg } from "./dom.js";
 import { count, figure, plural } from "./format.js";
 import { card, failure, notes, stats, table } from "./widgets.js";
 
-export function checkOf({ report, held_out, histogram, samples }) {
+export function checkOf({ report, obstacle, held_out, histogram, samples }, form, choseColumns) {
   const { rows, validation } = report;
-  const remarks = [...report.notes, ...(validation?.notes ?? []).map((note) => `Validation: ${note}`)];
+  const said = (part) => (part?.notes ?? []).filter((note) => isWorthSaying(note, choseColumns));
+  const remarks = [...said(report), ...said(validation).map((note) => `Validation: ${note}`)];
   if (held_out) remarks.unshift(`With no validation file, a job holds out ${plural(held_out, "row")} to validate on.`);
+  const aside = h("div", h("h2", "Good to know"), h("small", remarks.length ? "None of this is an error." : "Nothing stands out."));
   const counts = stats(
     [report.preference_pairs === rows && rows ? "Usable pairs" : "Usable rows", count(rows)],
     ["Bad rows", count(report.skipped_count + (validation?.skipped_count ?? 0))],
@@ -17,20 +20,20 @@ export function checkOf({ report, held_out, histogram, samples }) {
     ["Images", count(report.images)],
   );
   return [
-    !rows && failure("Nothing to learn from", report.skipped_count ? "Every row is bad. The reasons are below." : "The training files have no rows."),
+    obstacle && failure(rows ? "A job would refuse these rows" : "Nothing to learn from yet", advice(obstacle, form)),
     card(null, counts),
-    badRows("Bad rows", report),
-    validation && badRows("Bad validation rows", validation),
-    rows > 0 && h("div.pair", lengths(report.lengths, histogram), card("Notes", notes(remarks) || h("p.muted", "Nothing stands out."))),
+    badRows("Bad rows", report, form),
+    validation && badRows("Bad validation rows", validation, form),
+    rows > 0 && h("div.pair", lengths(report.lengths, histogram), card(null, aside, notes(remarks.map((note) => advice(note, form))))),
     rows > 0 && viewer(samples),
   ].filter(Boolean);
 }
 
-function badRows(title, { skipped, skipped_count }) {
-  const list = table({ Line: "least number", Reason: null }).show(skipped.map(({ line, reason }) => [count(line), reason]));
+function badRows(title, { skipped, skipped_count }, form) {
+  const list = table({ Line: "least number", Reason: null }).show(skipped.map(({ line, reason }) => [count(line), advice(reason, form)]));
   const some = skipped.length < skipped_count ? ` These are the first ${count(skipped.length)} of ${count(skipped_count)}.` : "";
   list.tabIndex = 0;
-  return skipped_count > 0 && card(null, h("div", h("h2", title), h("small", `A job skips them, and is refused if they are more than 5% unless you allow that under More.${some}`)), list);
+  return skipped_count > 0 && card(null, h("div", h("h2", title), h("small", `A job skips them. To correct them, replace the files.${some}`)), list);
 }
 
 function lengths({ shortest, median, p99, longest }, { width, counts }) {

@@ -3,7 +3,7 @@ import { everything } from "./api.js";
 import { h } from "./dom.js";
 import { shortName } from "./format.js";
 import { isOffered } from "./jobs.js";
-import { empty, options } from "./widgets.js";
+import { empty, link, options } from "./widgets.js";
 
 export const fullName = ({ namespace, name }) => `${namespace}/${name}`;
 export const datasets = (signal) => everything("v1/datasets", { sort: "-created_at" }, signal);
@@ -17,7 +17,11 @@ export async function configs(signal) {
     .filter((config) => config.training_options.length);
 }
 
-export const chooser = (objects, chosen) =>
-  h("select", { required: true }, options(objects.map(fullName).map((name) => [name, shortName(name)]), chosen));
+/** If `chosen` has gone, nothing is chosen in its place. */
+export function chooser(objects, chosen) {
+  const names = objects.map(fullName);
+  const gone = Boolean(chosen) && !names.includes(chosen) && h("option", { value: "", selected: true }, `${shortName(chosen)} is no longer here. Choose another.`);
+  return h("select", { required: true }, gone, options(names.map((name) => [name, shortName(name)]), chosen));
+}
 
-export const noModels = () => empty("No model is enabled", "Start the server with --models, or enable a target through the API.");
+export const noModels = () => empty("No model is enabled", "A job needs a base model.", h("a.button.primary", { href: link("models") }, "Enable one"));

@@ -20,7 +20,7 @@ export function curves() {
   const element = h("div.stack", { hidden: true }, first, h("div.charts", others));
 
   function show(runs) {
-    const steps = Math.max(0, ...runs.map((run) => (run.state === "running" ? (run.steps ?? 0) : run.step)));
+    const steps = Math.max(0, ...runs.map((run) => run.step ?? 0));
     for (const one of charts) {
       const series = runs.flatMap((run, index) => seriesOf(run, one.figure, runs.length > 1 ? index : null));
       one.element.hidden = !series.length;

@@ -1,7 +1,7 @@
 // Chosen files, and the role of each in a dataset. They keep their names and folders, since rows name images by
 // relative paths. The roles are uploaded beside them, and a job reads exactly what they say.
 
-export const ROLES = [["train", "Training"], ["validation", "Validation"], ["test", "Not used"]];
+export const ROLES = [["train", "Training"], ["validation", "Validation"], ["test", "Test, or not used"]];
 const ROLES_FILE = ".roles.json";
 const LITTER = /(^|\/)(\.|~\$|__MACOSX\/)/;
 const ROWS = /\.((jsonl|ndjson|json|csv|tsv)(\.gz)?|xlsx|parquet)$/i;
@@ -41,7 +41,7 @@ export function arrange(chosen) {
   const ofFolder = inFolder && /^[a-z]+$/i.test(folder) && marked(folder);
   for (const one of rows) one.role = one.source.picked ?? marked(one.path) ?? (isNote(one) ? "test" : ofFolder || "train");
   const name = inFolder ? folder : ((rows.find(({ role }) => role === "train") ?? rows[0])?.path.replace(ROWS, "") ?? "");
-  return { files, name: name.replace(/[^\w.-]+/g, "-").replace(/[.-]{2,}/g, "-").slice(0, 90).replace(/^\W+|\W+$/g, "") };
+  return { files, name: name.replace(/[^\w.-]+/g, "-").replace(/[.-]{2,}/g, "-").slice(0, 90).replace(/^\W+|(\W|\.git)+$/g, "") };
 }
 
 /** Of several marks, the one that keeps the rows furthest from training counts. */

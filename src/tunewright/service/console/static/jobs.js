@@ -5,11 +5,18 @@ export const JOBS = "v1/customization/jobs";
 
 export const jobKey = (job) => `job/${job.id}`;
 export const jobPath = (key) => (key.startsWith("job/") ? `${JOBS}/${encodeURIComponent(key.slice(4))}` : null);
+export const resultsPath = (job) => `_console/jobs/${job.id}`;
 export const jobName = (job) => job.name || shortName(job.output_model.replace(`@${job.id}`, ` ${job.id.slice(-4)}`));
 export const hasEnded = (job) => ["completed", "failed", "cancelled"].includes(job.status);
 
 /** The last entry of its status's log: what it waits for, or why it failed. */
 export const latestWord = (job) => job.status_details.status_logs.at(-1);
+
+/** The API calls a job running while it waits to start its command again. */
+export function jobState({ status, status_details: { status_logs } }) {
+  const last = status_logs.findLast(({ message }) => !/^Waiting$|Created$/.test(message));
+  return status === "running" && last?.message === "Restarting" ? "restarting" : status;
+}
 
 const TRAINING = { sft: "Supervised", dpo: "DPO", distillation: "Distillation" };
 const WEIGHTS = { lora: "LoRA", lora_merged: "LoRA, merged", all_weights: "all weights" };

@@ -6,14 +6,15 @@ import { jobPath } from "./jobs.js";
 import { card, failure, table } from "./widgets.js";
 
 export function logsPanel(signal) {
-  const [outputs, history, blocks] = [h("div.stack"), table({ Time: "least", Event: null }), new Map()];
-  const element = h("div.stack", outputs, card("History", history.element));
+  const [refusal, outputs, history, blocks] = [h("div.stack"), h("div.stack"), table({ Time: "least", Event: null }), new Map()];
+  const element = h("div.stack", refusal, outputs, card("History", history.element));
   let latest = null;
 
   /** The output is fetched only while it can be seen. */
   async function refresh() {
     if (!latest || !element.offsetParent) return;
     const { entries } = await get(`${jobPath(latest.key)}/container-logs`, {}, signal);
+    fill(refusal);
     for (const [name, text] of Object.values(entries).flatMap(({ logs }) => Object.entries(logs))) {
       if (!text) continue;
       if (!blocks.has(name)) {
@@ -24,13 +25,13 @@ export function logsPanel(signal) {
     }
   }
 
-  const trouble = (error) => signal.aborted || error.passing || outputs.prepend(failure("The logs cannot be read", error.message));
+  const trouble = (error) => signal.aborted || fill(refusal, failure("The logs cannot be read", error.message));
   new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && refresh().catch(trouble)).observe(element);
 
   function show(run) {
     latest = run;
     history.show(run.job.status_details.status_logs.toReversed().map(cells));
-    return refresh();
+    return refresh().catch(trouble);
   }
 
   return { element, show };

@@ -1,6 +1,7 @@
 // Shows the page that the address names after its #. A page gets its element, its query, and a signal that it was left.
 import { datasetPage } from "./page-dataset.js";
 import { datasetsPage } from "./page-datasets.js";
+import { modelsPage } from "./page-models.js";
 import { newJobPage } from "./page-new-job.js";
 import { overlayPage } from "./page-overlay.js";
 import { runPage } from "./page-run.js";
@@ -15,6 +16,7 @@ const PAGES = new Map([
   ["overlay", [overlayPage, "runs"]],
   ["datasets", [datasetsPage, "datasets"]],
   ["dataset", [datasetPage, "datasets"]],
+  ["models", [modelsPage, "models"]],
   ["new", [newJobPage, "new"]],
 ]);
 const main = document.querySelector("main");
@@ -37,7 +39,7 @@ async function open() {
     await page(element, new URLSearchParams(query), signal);
   } catch (error) {
     if (signal.aborted) return;
-    const back = h("a.button", { href: "#/" }, "Go to the runs");
+    const back = h("div.row", h("button", { onclick: open }, "Try again"), h("a.button", { href: "#/" }, "Go to the runs"));
     element.replaceChildren(heading("This page cannot be shown"), empty("What went wrong", error.message, back));
     if (error.passing) pause(2).then(() => signal.aborted || open());
     else if (error.status === undefined) throw error;

@@ -5,7 +5,10 @@ import { datasets, fullName } from "./choices.js";
 import { uploadForm } from "./upload-form.js";
 import { heading, link, table } from "./widgets.js";
 
-export async function datasetsPage(page, _, signal) {
+export async function datasetsPage(page, query, signal) {
+  const replaced = query.get("replace");
+  const below = "The new files take the place of all the old ones. The choice of columns stays, and jobs keep their own copy.";
+  if (replaced) return page.append(heading(`Replace the files of ${shortName(replaced)}`, { below }), ...uploadForm(signal, replaced));
   page.append(heading("Datasets"), ...uploadForm(signal));
   const found = await datasets(signal);
   const list = table({ Dataset: null, Files: "optional", Added: "number" });

@@ -1,4 +1,5 @@
 // The form for a job. Beside it are the plan, and the same job as commands and as code.
+import { advice } from "./advice.js";
 import { address, post } from "./api.js";
 import * as choices from "./choices.js";
 import { fill, h } from "./dom.js";
@@ -31,22 +32,23 @@ export async function newJobPage(page, query, signal) {
 
   async function preview(delay) {
     previewing?.abort();
+    history.replaceState(null, "", link("new", fields.values()));
     const current = AbortSignal.any([signal, (previewing = new AbortController()).signal]);
     plan.ariaBusy = true;
     start.disabled = false;
     await pause(delay);
     if (current.aborted) return;
-    const [invalid, job] = [form.querySelector(":invalid"), fields.request()];
-    if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${invalid.validationMessage}` }, job);
-    const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: gpu.value || null }, current), job);
-    await poll(current, 0.5, ask).catch((error) => current.aborted || show({ problem: error.message, passing: true }, job));
+    const [job, invalid] = [fields.request(), form.querySelector(":invalid")];
+    if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${invalid.selectedOptions?.[0].text ?? invalid.validationMessage}` });
+    const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: gpu.value || null }, current));
+    await poll(current, 0.5, ask).catch((error) => current.aborted || show({ problem: error.message, passing: true }));
   }
 
-  function show(found, job) {
-    fill(plan, planOf(found, job));
+  function show(found) {
+    fill(plan, planOf(found, fields.values()));
     fill(refusal);
     plan.ariaBusy = false;
-    start.disabled = Boolean(obstacle(found, job));
+    start.disabled = Boolean(obstacle(found));
     if (found.gpus && !gpu.value) fill(gpu, options(found.gpus.map((name) => [name, name === found.own_gpu ? `${name} (this server's)` : name]), found.gpu));
     gpuField.hidden = !gpu.value;
     elsewhere.hidden = !found.command;
@@ -62,7 +64,7 @@ export async function newJobPage(page, query, signal) {
     try {
       location.hash = link("run", { key: jobKey(await post(JOBS, fields.request())) });
     } catch (error) {
-      fill(refusal, failure("The job was not started", error.message));
+      fill(refusal, failure("The job was not started", advice(error.message, fields.values())));
       start.disabled = plan.ariaBusy = false;
       start.focus();
     }

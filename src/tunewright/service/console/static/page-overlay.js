@@ -23,11 +23,17 @@ export async function overlayPage(page, query, signal) {
   list.element.classList.add("card");
   page.append(heading("Overlay", { below: "Solid lines are training, and dashed lines validation." }), list.element, charts.element);
   await poll(signal, 2, async () => {
-    const runs = await Promise.all(query.getAll("key").map((key) => loadRun(key, signal)));
+    const runs = await Promise.all(query.getAll("key").map((key) => loadRun(key, signal).catch((error) => unreadable(key, error))));
     list.show(runs.map(cells));
     charts.show(runs);
     return runs.some(mayChange);
   });
+}
+
+/** A run that has gone keeps its row, and hides no other. */
+function unreadable(key, error) {
+  if (!error.status || error.passing) throw error;
+  return { key, name: key.replace(/^\w+\//, ""), state: error.status === 404 ? "Deleted" : "damaged", curves: {} };
 }
 
 const cells = (run, index) => [

@@ -1,70 +1,86 @@
-// One run: where it stands, and tabs for its curves, logs, answers, report and settings.
-import { address, post, request } from "./api.js";
+// One run: where it stands, and tabs for its curves, logs, answers, scores, exports, report and settings.
+import { advice, isWorthSaying } from "./advice.js";
+import { address, get, post, remove } from "./api.js";
 import { askPanel } from "./ask.js";
 import { curves } from "./curves.js";
 import { fill, h } from "./dom.js";
+import { downloading, exportPanel } from "./exports.js";
 import { compact, count, duration, loss, moment, shortName } from "./format.js";
-import { hasEnded, jobPath, latestWord, methodName } from "./jobs.js";
+import { formOf } from "./job-form.js";
+import { hasEnded, jobPath, latestWord, methodName, resultsPath } from "./jobs.js";
 import { logsPanel } from "./logs.js";
 import { poll } from "./polling.js";
 import { loadRun, mayChange } from "./run.js";
+import { conclusionOf, scorePanel } from "./scores.js";
 import { tabs } from "./tabs.js";
-import { bar, card, code, confirmed, empty, facts, failure, heading, link, notes, notice, state, stats, toneOf, waiting } from "./widgets.js";
+import { attempt, bar, card, code, confirmed, empty, facts, failure, heading, link, notes, notice, remember, state, stats, toneOf, waiting } from "./widgets.js";
 
 const REMOVED = "The job's folder, with its events, logs and report, is no longer kept.";
 
 export async function runPage(page, query, signal) {
   const key = query.get("key") ?? "";
   const [top, trouble, noCurves, report, settings] = Array.from({ length: 5 }, () => h("div.stack"));
-  const [charts, logs, ask] = [curves(), logsPanel(signal), askPanel(signal)];
-  const panels = { Curves: [noCurves, charts.element], ...(jobPath(key) && { Logs: logs.element, Compare: ask.element }) };
-  const remember = (tab) => history.replaceState(null, "", link("run", { key, tab }));
-  page.append(top, trouble, tabs({ ...panels, Report: report, Settings: settings }, query.get("tab"), remember));
+  const tasks = {
+    start: (name, body = {}) => act("That was not started", () => post(`${resultsPath(job)}/${name}`, body)),
+    discard: (name) => act("That was not done", () => remove(`${resultsPath(job)}/${name}`)),
+  };
+  const [charts, ofJob] = [curves(), { Logs: logsPanel(signal), Compare: askPanel(signal), Score: scorePanel(tasks, signal), Export: exportPanel(tasks) }];
+  const panels = Object.fromEntries(jobPath(key) ? Object.entries(ofJob).map(([label, { element }]) => [label, element]) : []);
+  page.append(top, trouble, tabs({ Curves: [noCurves, charts.element], ...panels, Report: report, Settings: settings }, query.get("tab"), (tab) => remember({ tab })));
   fill(top, waiting("Loading the run"));
+  let [job, watching] = [null, null];
+
+  /** Whatever came of it, the page then shows how things stand. */
+  async function act(title, work) {
+    await attempt(trouble, title, work);
+    await watch().catch((error) => fill(trouble, failure("This page is out of date", error.message)));
+  }
 
   async function cancel() {
     if (!(await confirmed("Cancel this job?", "It stops at once, and publishes no model.", "Cancel the job", "Let it run"))) return;
-    await post(`${jobPath(key)}/cancel`, {}).catch((error) => fill(trouble, failure("The job was not cancelled", error.message)));
+    await act("The job was not cancelled", () => post(`${jobPath(key)}/cancel`, {}));
   }
 
   async function discard() {
-    const consequence = "Its checkpoints and logs are deleted for good. A model that it published stays.";
+    const consequence = "Its checkpoints, logs, scores and the exports made here are deleted for good. A model that it published stays.";
     if (!(await confirmed("Delete this job's files?", consequence, "Delete the files", "Keep them"))) return;
-    try {
-      await request(address(`${jobPath(key)}/files`), { method: "DELETE" });
-      fill(trouble);
-      await refresh();
-    } catch (error) {
-      fill(trouble, failure("The files were not deleted", error.message));
-    }
+    await act("The files were not deleted", () => remove(`${jobPath(key)}/files`));
   }
 
-  async function refresh() {
-    const run = await loadRun(key, signal);
-    fill(top, title(run, cancel, discard), verdictOf(run), news(run), (run.began || run.removed) && summary(run));
+  function watch() {
+    watching?.abort();
+    const current = AbortSignal.any([signal, (watching = new AbortController()).signal]);
+    return poll(current, 1, () => refresh(current));
+  }
+
+  async function refresh(current) {
+    const results = jobPath(key) && (await get(resultsPath({ id: key.slice(4) }), {}, current)); // first, since a task rewrites the report
+    const run = { ...(await loadRun(key, current)), results };
+    if (run.job?.status === "cancelled" && job?.status !== "cancelled") fill(trouble); // a cancel whose reply was lost has worked
+    job = run.job;
+    fill(top, title(run, cancel, discard), conclusionOf(results?.score), verdictOf(run), news(run), restart(run), (run.began || run.removed) && summary(run));
     charts.show([run]);
     fill(noCurves, charts.element.hidden && withoutCurves(run));
     fill(report, reportOf(run));
     fill(settings, settingsOf(run));
-    if (run.job) await Promise.all([logs.show(run), ask.show(run.job)]);
-    return mayChange(run);
+    if (job) await Promise.all(Object.values(ofJob).map(({ show }) => show(run)));
+    return mayChange(run) || results.busy;
   }
 
-  await poll(signal, 1, refresh);
+  await watch();
 }
 
 function title(run, cancel, discard) {
-  const { name, state: now, job, began } = run;
+  const { name, job, began, results } = run;
   const parts = job
     ? [shortName(job.config_snapshot.base_model), methodName(job.hyperparameters), shortName(job.dataset)]
     : ["From the command line", began && `started ${moment(began)}`];
-  const kind = job?.hyperparameters.finetuning_type === "lora" ? "adapter" : "model";
-  const download = (query) => ({ href: address("_console/download", query), download: "" });
+  const [format, kind] = job?.hyperparameters.finetuning_type === "lora" ? ["peft", "adapter"] : ["merged", "model"];
   const actions = job && [
     !hasEnded(job) && h("button.bad", { id: "cancel", onclick: cancel }, "Cancel job"),
     hasEnded(job) && began && h("button", { id: "discard", onclick: discard }, "Delete files"),
-    job.status_details.vllm_files_url && h("a.button", download({ job: job.id, layout: "vllm" }), "Download for vLLM"),
-    now === "completed" && h("a.button.primary", download({ job: job.id }), `Download ${kind}`),
+    hasEnded(job) && h("a.button", { href: link("new", formOf(job)) }, "Edit and run again"),
+    results.exports[format]?.state === "published" && h("a.button.primary", downloading(job, format), `Download ${kind}`),
   ];
   return heading(name, { beside: state(run), below: parts.filter(Boolean).join(" · "), actions });
 }
@@ -77,15 +93,26 @@ function verdictOf({ state: now, verdict }) {
   return notice(isFinal || !verdict.helped ? toneOf(verdict) : "busy", title, verdict.text);
 }
 
-function news({ state: now, error, job, updated, step, steps }) {
-  if (now === "completed" && job?.status_details.best_step < step) {
-    const early = step < steps ? "Training stopped early. " : "";
-    const text = `${early}The validation loss was lower there than at any later step.`;
-    return notice("warning", `Step ${count(job.status_details.best_step)} was published`, text);
+function news({ state: now, error, job, updated, step, steps, trained }) {
+  const best = job?.status_details.best_step;
+  if (now === "completed" && (step < steps || best < step)) {
+    const early = step < steps ? `Training stopped early, at step ${count(step)} of ${count(steps)}, since the validation loss no longer fell. ` : "";
+    const published = best < step ? `The validation loss was lower at step ${count(best)} than at any later one.` : "";
+    return notice("warning", best < step ? `Step ${count(best)} was published` : "It stopped early", early + published);
   }
-  if (now === "failed") return failure("The run failed", error);
+  if (now === "failed" && !job) return failure("The run failed", error);
+  if (now === "failed") return failure("The run failed", [advice(error, formOf(job)), "\n", h("a", { href: link("dataset", { name: job.dataset, config: job.config }) }, "Open the dataset")]);
+  if (now === "killed") return failure("Its process has gone", `The last event was on ${moment(updated)}. The command that started it continues it, given --resume.`);
   if (now === "silent") return notice("warning", "No news", `The last event was on ${moment(updated)}. If the run was killed, it can be resumed.`);
-  return now === "running" && job && step === steps && notice("busy", "Training is done", latestWord(job).detail ?? "The result is being saved.");
+  return now === "running" && job && trained && notice("busy", "Training is done", latestWord(job).detail ?? "The result is being saved.");
+}
+
+/** Why the step has gone back, or is about to. */
+function restart({ state: now, job, resumed_from }) {
+  const cause = job?.status_details.status_logs.findLast(({ message }) => message === "Restarting")?.detail;
+  if (now === "restarting") return notice("warning", "Its worker stopped, and is being restarted", cause);
+  const text = cause ?? (Number.isFinite(resumed_from) && `It went on from its checkpoint at step ${count(resumed_from)}, and repeats any later steps.`);
+  return now === "running" && text && notice("warning", "It was restarted", text);
 }
 
 function summary(run) {
@@ -131,5 +158,5 @@ function settingsOf({ job, facts: known, spec }) {
     "Trained parameters": known.parameters_trained && compact(known.parameters_trained),
     "All parameters": known.parameters && compact(known.parameters),
   });
-  return h("div.pair.top-aligned", card("About", about, notes(warnings ?? known.notes)), spec && card("spec.yaml", code(spec)));
+  return h("div.pair.top-aligned", card("About", about, notes(warnings?.filter((note) => isWorthSaying(note)).map((note) => advice(note, formOf(job))) ?? known.notes)), spec && card("spec.yaml", code(spec)));
 }

@@ -1,20 +1,15 @@
 // What the planner expects of a job that has not been started.
+import { advice } from "./advice.js";
 import { h } from "./dom.js";
 import { compact, count, duration, figure, plural } from "./format.js";
-import { bar, failure, notes, notice, stats, waiting } from "./widgets.js";
+import { bar, failure, link, notes, notice, stats, waiting } from "./widgets.js";
 
 /** Why the job is sure to fail, if it is. */
-export function obstacle({ problem, passing, report }, { hyperparameters }) {
-  if (!report) return passing ? null : problem;
-  const wantsPairs = hyperparameters.training_type === "dpo";
-  if (!report.rows) return "The dataset has no usable row. Its check gives the reasons.";
-  if (wantsPairs && report.preference_pairs < report.rows) return "DPO needs a chosen and a rejected answer in every row.";
-  return !wantsPairs && report.preference_pairs ? "These rows are preference pairs. Choose a DPO method." : null;
-}
+export const obstacle = ({ problem, passing, obstacle }) => obstacle ?? (passing ? null : problem);
 
-export function planOf(found, request) {
-  const cause = obstacle(found, request);
-  if (cause) return failure("This job cannot run", cause);
+export function planOf(found, form) {
+  const cause = obstacle(found);
+  if (cause) return [failure("This job cannot run", advice(cause, form)), found.command && h("p", h("a", { href: link("dataset", { name: form.dataset, config: form.config }) }, "Open the dataset"))];
   if (found.waiting) return waiting(found.waiting);
   if (found.problem) return notice("warning", "No estimate", found.problem);
   const { plan, report } = found;
@@ -26,7 +21,7 @@ export function planOf(found, request) {
       ["Steps", count(plan.steps)],
     ),
     bar("Memory", plan.peak_gib, plan.usable_gib, !plan.fits && "bad"),
-    !plan.fits && notice("bad", `It does not fit on ${plan.gpus}`, plan.reason),
+    !plan.fits && notice("bad", `It does not fit on ${plan.gpus}`, [advice(plan.reason, form), " A smaller model, a LoRA method or shorter rows need less."]),
     found.on_cpu && notice("warning", "This server has no GPU", `The job will run on its CPU, far slower than on the ${found.gpu}.`),
     h("small", `It trains ${compact(plan.parameters_trained)} of ${compact(plan.parameters)} parameters on ${plan.gpus}. `, trust(plan)),
     notes([skipped, ...found.warnings, ...plan.notes].filter(Boolean)),

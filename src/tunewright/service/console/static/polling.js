@@ -10,6 +10,7 @@ export async function poll(signal, seconds, refresh) {
       offline.hidden = true;
       if (more === false) return;
     } catch (error) {
+      if (signal.aborted) return;
       if (!error.passing) throw error;
       offline.textContent = `${error.message} Trying again…`;
       offline.hidden = false;

@@ -1,6 +1,6 @@
 // One run as the pages see it: what its events say and, if it is a job, what the queue says.
 import { get } from "./api.js";
-import { hasEnded, jobName, jobPath, latestWord } from "./jobs.js";
+import { hasEnded, jobName, jobPath, jobState, latestWord } from "./jobs.js";
 
 export async function loadRun(key, signal) {
   const path = jobPath(key);
@@ -8,14 +8,17 @@ export async function loadRun(key, signal) {
   const run = { ...(await get("_console/run", { key }, signal)), key, job };
   if (!job) return run;
   const removed = hasEnded(job) && !run.began && job.status_details.steps_completed > 0;
+  const state = job.status === "running" && run.state === "killed" ? "restarting" : jobState(job);
   return {
     ...run,
     ...(removed && remembered(job)),
     removed,
     name: jobName(job),
-    state: job.status,
+    state,
+    trained: run.state === "completed",
     error: job.status === "failed" ? (latestWord(job).detail ?? run.error ?? latestWord(job).message) : null,
-    seconds_left: job.status === "running" ? run.seconds_left : null,
+    seconds_left: state === "running" ? run.seconds_left : null,
+    ...(state === "restarting" && { tokens_per_s: null }),
   };
 }
 

@@ -3,12 +3,14 @@ import { ROLES, add, arrange, holdsRows, rolesFile } from "./file-roles.js";
 import { h } from "./dom.js";
 import { dropped, picked } from "./files.js";
 import { bytes, plural } from "./format.js";
-import { createDataset } from "./upload.js";
+import { uploadDataset } from "./upload.js";
 import { bar, failure, field, link, notice, options } from "./widgets.js";
 
 const MOST_UNFOLDED = 20;
+const NAME = String.raw`(?!.*(--|\.\.|\.git$))\w([\w.\-]*\w)?`; // what the hub's client accepts
 
-export function uploadForm(signal) {
+/** The files become a new dataset, or those of the one that is `replaced`. */
+export function uploadForm(signal, replaced) {
   const [remarks, staged] = [h("div.stack"), h("div.stack")];
   const draft = { chosen: [], name: null, uploading: false };
   const clear = () => {
@@ -19,7 +21,7 @@ export function uploadForm(signal) {
     const said = draft.uploading ? ["An upload is under way, so these files were not added."] : add(draft.chosen, more);
     remarks.replaceChildren(...(said.length ? [notice("warning", "Nothing was replaced", said.join("\n"))] : []));
     if (draft.uploading) return;
-    staged.replaceChildren(review(draft, clear, signal));
+    staged.replaceChildren(review(draft, clear, signal, replaced));
     staged.querySelector("input")?.select();
   };
   const zone = h(
@@ -52,7 +54,7 @@ function chooser(label, attributes, stage) {
   return [h("button", { onclick: () => input.click() }, label), input];
 }
 
-function review(draft, clear, signal) {
+function review(draft, clear, signal, replaced) {
   const { files, name: suggested } = arrange(draft.chosen);
   const [rows, others] = [files.filter(holdsRows), files.filter((one) => !holdsRows(one))];
   const [button, again] = [h("button.primary", "Upload and check"), h("button", { type: "button", onclick: clear }, "Start again")];
@@ -61,7 +63,7 @@ function review(draft, clear, signal) {
     return h("div.stack", nothing, othersOf(others), h("div", again));
   }
   const oninput = ({ target }) => (draft.name = target.value);
-  const name = h("input", { value: draft.name ?? suggested, required: true, maxlength: 90, pattern: "\\w([\\w.\\-]*\\w)?", spellcheck: "false", oninput });
+  const name = h("input", { value: draft.name ?? suggested, required: true, maxlength: 90, pattern: NAME, spellcheck: "false", oninput });
   const status = h("div.stack");
   const size = bytes(files.reduce((sum, { file }) => sum + file.size, 0));
 
@@ -76,16 +78,18 @@ function review(draft, clear, signal) {
     setBusy(true);
     try {
       if (!rows.some(({ role }) => role === "train")) throw new Error("No file is for training. Add one, or change a file's role.");
-      const id = await createDataset(name.value, [...files, rolesFile(rows)], (share) => (progress.value = share), signal);
-      if (!signal.aborted) location.hash = link("dataset", { name: id });
+      const [id, onprogress] = [replaced ?? `default/${name.value}`, (share) => (progress.value = share)];
+      const isDone = await uploadDataset(id, [...files, rolesFile(rows)], { isReplacing: Boolean(replaced), onprogress, signal });
+      if (isDone && !signal.aborted) location.hash = link("dataset", { name: id });
+      status.replaceChildren();
     } catch (error) {
-      status.replaceChildren(failure("The dataset was not added", error.message));
-      setBusy(false);
-      name.focus();
+      status.replaceChildren(failure("The files were not uploaded", error.message));
     }
+    setBusy(false);
+    name.focus();
   }
 
-  const fields = [field("Dataset name", name, "Letters, digits, dots, dashes and underscores."), rows.map(roleField)];
+  const fields = [!replaced && field("Dataset name", name, "Letters, digits, underscores, and single dots or dashes. It cannot end in .git."), rows.map(roleField)];
   const title = h("h2", `${plural(files.length, "file")}, ${size}`);
   const form = h("form.card", { onsubmit }, title, h("div.pair", fields), othersOf(others), status, h("div.row", button, again));
   return form;
@@ -97,7 +101,7 @@ function roleField(one) {
 }
 
 function othersOf(files) {
-  const summary = h("summary", `Not read as rows: ${plural(files.length, "file")}. Rows may name those that are images.`);
+  const summary = h("summary", `Not read as rows: ${plural(files.length, "file")}. Rows may name those that are images. Save any other table as .xlsx or CSV, and unpack archives.`);
   const paths = h("pre.text", { tabindex: 0 }, files.map(({ path }) => path).join("\n"));
   return files.length > 0 && h("details", { open: files.length <= MOST_UNFOLDED }, summary, paths);
 }

@@ -3,6 +3,30 @@ import { fill, h, newId } from "./dom.js";
 
 export const link = (page, query = {}) => `#/${page}?${new URLSearchParams(query)}`.replace(/\?$/, "");
 
+/** Change the page's query in place, so that Back and a reload restore it. An empty value removes its key. */
+export function remember(changes) {
+  const [page, before] = location.hash.slice(2).split("?");
+  const query = new URLSearchParams(before);
+  for (const [key, values] of Object.entries(changes)) {
+    query.delete(key);
+    for (const value of [values].flat()) if (value) query.append(key, value);
+  }
+  const hash = link(page, query);
+  if (hash !== location.hash) history.replaceState(null, "", hash);
+}
+
+/** Do something that may be refused. `place` shows the refusal until the next attempt. Returns whether it was done. */
+export async function attempt(place, title, work) {
+  fill(place);
+  try {
+    await work();
+    return true;
+  } catch (error) {
+    fill(place, failure(title, error.message));
+    return false;
+  }
+}
+
 export function heading(title, { beside, below, actions } = {}) {
   document.title = `${title} · Tunewright`;
   return h("div.row.heading", h("div", h("div.row", h("h1", title), beside), below && h("p", below)), h("div.row", actions));
@@ -20,16 +44,27 @@ const STATES = {
   cancelled: ["Cancelled"],
   stopped: ["Stopped"],
   silent: ["No news", "warning"],
+  killed: ["Killed", "bad"],
+  restarting: ["Restarting", "warning"],
+  waiting: ["Queued"],
+  stopping: ["Stopping", "warning"],
+  done: ["Ready", "good"],
+  published: ["Published", "good"],
+  ready: ["Ready", "good"],
+  downloading: ["Downloading", "busy"],
+  disabled: ["Disabled"],
 };
 
 export const toneOf = ({ helped, before, after }) => (helped ? "good" : after > before ? "bad" : "warning");
 
 /** A run that has completed is a success only if its verdict does not say otherwise. */
-export function state({ state: name, verdict }) {
+function labelled({ state: name, verdict }) {
   const isInVain = name === "completed" && verdict?.helped === false;
-  const [label, tone] = isInVain ? ["Did not help", toneOf(verdict)] : (STATES[name] ?? [name]);
-  return h("span.state", { class: tone }, label);
+  return isInVain ? ["Did not help", toneOf(verdict)] : (STATES[name] ?? [name]);
 }
+
+export const stateName = (run) => labelled(run)[0];
+export const state = (run) => h("span.state", { class: labelled(run)[1] }, stateName(run));
 
 export const card = (title, ...content) => h("section.card", title && h("h2", title), content);
 export const notice = (tone, title, text) => h("div.notice", { class: tone, role: "status" }, h("strong", title), text);
@@ -47,10 +82,10 @@ export const facts = (entries) =>
   h("dl.facts", Object.entries(entries).map(([label, value]) => (value ? [h("dt", label), h("dd", value)] : null)));
 
 /** `columns` maps each heading to its cells' classes. `show` takes the rows, each a list of cells. */
-export function table(columns) {
+export function table(columns, titled = (title) => title) {
   const classes = Object.values(columns);
   const body = h("tbody");
-  const head = h("tr", Object.keys(columns).map((name, index) => h("th", { scope: "col", class: classes[index] }, name)));
+  const head = h("tr", Object.keys(columns).map((name, index) => h("th", { scope: "col", class: classes[index] }, titled(name))));
   const element = h("div.table", h("table", h("thead", head), body));
   const show = (rows) => {
     fill(body, rows.map((cells) => h("tr", cells.map((cell, index) => h("td", { class: classes[index] }, cell)))));
