@@ -7,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.outside import absent
 
+PREFIX, TOKEN = "/team/tuning", "s3cret"
 _PATIENCE = 180_000  # milliseconds, for a busy machine
 
 
@@ -57,3 +58,37 @@ def press(page, target, key="Enter"):
 def type_into(page, target, text):
     press(page, target, "Control+a")
     page.keyboard.insert_text(text)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def figure(page, label):
+    return page.locator(".stats div").filter(has=page.get_by_text(label, exact=True)).locator("dd")
+
+
+def open_tab(page, name):
+    tab_to(page, page.get_by_role("tab", selected=True))
+    for _ in range(7):
+        if page.get_by_role("tab", selected=True).inner_text() != name:
+            page.keyboard.press("ArrowRight")
+    return page.get_by_role("tabpanel", name=name)
+
+
+def choose(page, opener, files, key="Enter"):
+    with page.expect_file_chooser() as choice:
+        press(page, opener, key)
+    choice.value.set_files(files)
+
+
+def drop(page, files):
+    transfer = page.evaluate_handle("new DataTransfer()")
+    for name, text in files.items():
+        transfer.evaluate("(transfer, [name, text]) => transfer.items.add(new File([text], name))", [name, text])
+    page.locator(".drop").dispatch_event("drop", {"dataTransfer": transfer})
+
+
+def expect_errors(page, text):
+    """Take from the page's errors those that the test caused."""
+    page.errors[:] = [error for error in page.errors if text not in error]

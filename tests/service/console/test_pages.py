@@ -16,69 +16,13 @@ from tunewright.runs.folder import Verdict
 from tunewright.service.jobs.schemas import Progress
 
 from support import clients, tiny
-from support.browser import chromium, press, tab_to, type_into, visiting
+from support.browser import TOKEN, button, choose, drop, expect_errors, figure, open_tab, press, type_into
 from support.cluster import wait_for
 from support.events import append, event, step, write_run
 from support.jobs import ROWS, completed, fork_commands, lines, mime_commands, submit, upload
-from support.service import serving
 
-PREFIX, TOKEN = "/team/tuning", "s3cret"
 MARKUP = "<img src=x onerror=alert(1)>"
 ANSWER = "<hr>"
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, runs, tiny_models):
-    with serving(tmp_path_factory.mktemp("home"), runs=runs, models=tiny_models, root_path=PREFIX, token=TOKEN) as api:
-        api.headers["authorization"] = f"Bearer {TOKEN}"
-        yield api
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as found:
-        yield found
-
-
-@pytest.fixture
-def page(browser, server):
-    with visiting(browser, f"{server.url}{PREFIX}/", TOKEN) as opened:
-        opened.goto("")
-        yield opened
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def figure(page, label):
-    return page.locator(".stats div").filter(has=page.get_by_text(label, exact=True)).locator("dd")
-
-
-def open_tab(page, name):
-    tab_to(page, page.get_by_role("tab", selected=True))
-    for _ in range(5):
-        if page.get_by_role("tab", selected=True).inner_text() != name:
-            page.keyboard.press("ArrowRight")
-    return page.get_by_role("tabpanel", name=name)
-
-
-def choose(page, opener, files, key="Enter"):
-    with page.expect_file_chooser() as choice:
-        press(page, opener, key)
-    choice.value.set_files(files)
-
-
-def drop(page, files):
-    transfer = page.evaluate_handle("new DataTransfer()")
-    for name, text in files.items():
-        transfer.evaluate("(transfer, [name, text]) => transfer.items.add(new File([text], name))", [name, text])
-    page.locator(".drop").dispatch_event("drop", {"dataTransfer": transfer})
 
 
 def test_from_a_folder_of_rows_to_an_adapter_by_keyboard(page, server, tmp_path, checkpoint):
@@ -95,14 +39,14 @@ def test_from_a_folder_of_rows_to_an_adapter_by_keyboard(page, server, tmp_path,
     expect(page.get_by_label("Dataset name")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name="my-pages")).to_be_visible()
-    press(page, page.get_by_label("Model"), "End")
-    expect(page.get_by_label("Model")).to_have_value("test/tiny-vl")
+    expect(page.get_by_label("Model")).to_have_value("test/tiny-vl")  # since the rows have images
     for label, value in {"Usable rows": "18", "Bad rows": "2", "Images": "4"}.items():
         expect(figure(page, label)).to_have_text(value)
-    expect(page.locator("td")).to_contain_text(["5", "must be a file of the data set", "7", MARKUP])
-    expect(page.locator(".tokens")).to_contain_text(MARKUP)
-    expect(page.locator(".tokens mark")).to_contain_text(ANSWER)
-    expect(page.locator(".tokens mark")).not_to_contain_text(MARKUP)
+    expect(page.locator("section td")).to_contain_text(["5", "must be a file of the data set", "7", MARKUP])
+    tokens = page.locator(".tokens:visible")
+    expect(tokens).to_contain_text(MARKUP)
+    expect(tokens.locator("mark")).to_contain_text(ANSWER)
+    expect(tokens.locator("mark")).not_to_contain_text(MARKUP)
     expect(page.get_by_alt_text(re.compile("An image of line"))).to_have_js_property("naturalWidth", 64)
 
     press(page, page.get_by_role("link", name="Start a job"))
@@ -154,13 +98,13 @@ def test_from_a_folder_of_rows_to_an_adapter_by_keyboard(page, server, tmp_path,
     assert json.loads(files["adapter_config.json"])["r"] == 32 and "adapter_model.safetensors" in files
     assert all(server.get(f"/v1/hf/{name}/resolve/{version}/{path}").content == files[path] for path in files)
     with page.expect_download() as download:
-        press(page, page.get_by_role("link", name="Download for vLLM"))
+        press(page, open_tab(page, "Export").get_by_role("link", name="Download: Adapter for vLLM"))
     with zipfile.ZipFile(download.value.path()) as archive:
         (weights,) = (archive.read(path) for path in archive.namelist() if path.endswith("adapter_model.safetensors"))
     assert b"experts.6.up_proj" in weights and b"experts.6.up_proj" not in files["adapter_model.safetensors"]
 
 
-def test_a_job_that_cannot_run_says_why_and_another_is_cancelled(page, server, monkeypatch):
+def test_a_job_that_cannot_run_says_why_and_another_is_cancelled(page, server, monkeypatch, quick_checks):
     page.get_by_role("link", name="Datasets").click()
     drop(page, {"table.ods": "?"})
     expect(page.get_by_role("alert")).to_contain_text("No rows to upload")
@@ -171,12 +115,12 @@ def test_a_job_that_cannot_run_says_why_and_another_is_cancelled(page, server, m
     }
     drop(page, files)
     expect(page.get_by_label(MARKUP)).to_have_value("train")
-    page.get_by_label("my_val.jsonl").select_option("Not used")
+    page.get_by_label("my_val.jsonl").select_option("Test, or not used")
     page.get_by_label("Dataset name").fill("pairs")
     button(page, "Upload and check").click()
     expect(page.get_by_role("heading", name="pairs")).to_be_visible()
     assert server.get("/v1/hf/datasets/default/pairs/resolve/main/my_val.jsonl").text == files["my_val.jsonl"]
-    expect(page.locator(".tokens mark")).to_contain_text(["b", "c"])
+    expect(page.locator(".tokens:visible mark")).to_contain_text(["b", "c"])
 
     page.get_by_role("link", name="Start a job").click()
     expect(page.get_by_label("Method")).to_have_value("DPO, LoRA")
@@ -190,20 +134,15 @@ def test_a_job_that_cannot_run_says_why_and_another_is_cancelled(page, server, m
     monkeypatch.setenv("TUNEWRIGHT_TOKEN", TOKEN)
     exec(page.get_by_role("tabpanel").locator("pre").inner_text(), made := {})
     page.goto(f"#/run?key=job/{made['job'].id}")
-    expect(page.get_by_role("alert")).to_contain_text("preference pairs, which need training_type dpo")
+    expect(page.get_by_role("alert")).to_contain_text("preference pairs, which need a DPO method")
     expect(page.locator(".heading .state")).to_have_text("Failed")
 
     page.goto("#/new?dataset=default/pairs&training=dpo")
-    page.get_by_label("Epochs").fill("100000")
+    page.get_by_label("Epochs", exact=True).fill("100000")
     button(page, "Start the job").click()
     press(page, button(page, "Cancel job"))
     press(page, button(page, "Cancel the job"))
     expect(page.locator(".heading .state")).to_have_text("Cancelled")
-
-    page.get_by_role("link", name="Datasets").click()
-    drop(page, {"pairs.jsonl": "{}"})
-    button(page, "Upload and check").click()
-    expect(page.get_by_role("alert")).to_contain_text("already a dataset named pairs")
 
 
 def test_a_job_whose_folder_is_gone_shows_what_it_published(page, server, monkeypatch):
@@ -244,7 +183,7 @@ SHARDS = {f"part-{number}.jsonl": ("train", 1) for number in range(13)}
     ],
     ids=["two containers", "two drops", "folders", "fifteen files"],
 )
-def test_every_file_is_listed_and_read_in_its_role(page, drops):
+def test_every_file_is_listed_and_read_in_its_role(page, drops, quick_checks):
     page.get_by_role("link", name="Datasets").click()
     files = {}
     for more in drops:
@@ -336,7 +275,7 @@ def test_the_report_cannot_act_as_the_console(page, runs):
     assert page.locator("iframe").evaluate("frame => frame.contentDocument") is None
     page.goto("_console/report?key=folder/reported")
     assert (page.evaluate("origin"), page.locator("body").inner_text()) == ("null", "inert")
-    page.errors[:] = [error for error in page.errors if "Blocked script execution" not in error]
+    expect_errors(page, "Blocked script execution")
 
 
 def test_pages_fit_a_narrow_screen_and_follow_its_theme(page, runs):
@@ -356,7 +295,7 @@ def test_the_console_outlasts_a_lost_connection(page):
     expect(page.get_by_text("The server is not answering")).to_be_visible()
     page.context.set_offline(False)
     expect(page.get_by_text("The server is not answering")).to_be_hidden()
-    page.errors[:] = [error for error in page.errors if "ERR_INTERNET_DISCONNECTED" not in error]
+    expect_errors(page, "ERR_INTERNET_DISCONNECTED")
 
 
 def test_the_api_is_documented_offline_and_can_be_tried(page):

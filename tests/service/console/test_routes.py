@@ -226,4 +226,4 @@ def test_a_job_that_would_be_refused_is_explained(server):
     job = {"config": "absent", "dataset": "rows", "hyperparameters": {"finetuning_type": "lora"}}
     for route, body in {"check": job, "preview": {"job": job, "url": server.url}}.items():
         assert "no config default/absent" in server.post(f"/_console/{route}", json=body).json()["problem"]
-    assert server.get("/_console/download", params={"job": "absent"}).status_code == 404
+    assert server.get("/_console/jobs/absent/peft").status_code == 404
