@@ -234,14 +234,16 @@ def export_job(
 def score_job(
     run: options.RunFolder,
     data: Annotated[Path, Argument(help="A dataset's folder.")],
+    name: Annotated[str, Argument(help="The dataset's name, for the report.")],
+    split: Annotated[str, Argument(help="The dataset's rows to score.")],
+    metric: Annotated[str, Argument(help="A built-in metric.")],
+    longest: Annotated[int, Argument(help="The most tokens to generate, unless a reference needs more.")],
     out: Annotated[Path, Argument(help="The folder to which progress and scores are written.")],
-    split: Annotated[str, Option(help="The dataset's rows to score.")],
-    metric: Annotated[str, Option(help="A built-in metric.")],
 ) -> None:
     """Internal: score a service job against its base."""
     from tunewright.service import child_tasks
 
-    child_tasks.score_job(tunewright.Run(run), data, split, metric, out)
+    child_tasks.score_job(tunewright.Run(run), data, name, split, metric, longest, out)
 
 
 @pod_app.command("fetch")

@@ -82,13 +82,14 @@ def export_job(run: Path, out: Path, to: Literal["peft", "merged"]) -> None:
         _log.warning(note)
 
 
-def score_job(run: Run, data: Path, split: str, metric: str, out: Path) -> None:
+def score_job(run: Run, data: Path, name: str, split: str, metric: str, longest: int, out: Path) -> None:
     """Score the run and its base on a split of a dataset, and write a summary with some of the wrong answers."""
 
     def on_progress(done: int, total: int) -> None:
         atomic.write_text(out / PROGRESS, json.dumps([done, total]))
 
-    results = evaluate(run, _held_out(run, data, split), metric=metric, max_skipped=1, on_progress=on_progress)
+    rows = replace(_held_out(run, data, split), name=name)
+    results = evaluate(run, rows, metric=metric, max_skipped=1, default_max_new_tokens=longest, on_progress=on_progress)
     wrong = [row | {"images": []} for row in results["rows"] if not row["model"]["em"]][:_EXAMPLES]
     summary = {
         key: value for key, value in results.items() if key not in ("rows", "skipped", "model", "data", "report")

@@ -54,8 +54,8 @@ class Settings:
         if self.runs and not self.runs.is_dir():
             raise SpecError(f"--runs should be a folder that holds runs, and {self.runs} is not a folder.")
         object.__setattr__(self, "llama_cpp", self.llama_cpp and Path(self.llama_cpp).expanduser().resolve())
-        if self.llama_cpp and not self.llama_cpp.is_dir():
-            raise SpecError(f"--llama-cpp should be a checkout of llama.cpp, and {self.llama_cpp} is not a folder.")
+        if self.llama_cpp and not (self.llama_cpp / "convert_hf_to_gguf.py").is_file():
+            raise SpecError(f"--llama-cpp should be a checkout of llama.cpp, and {self.llama_cpp} has no converter.")
         if self.slurm and self.kubernetes:
             raise SpecError("A server trains on Slurm or on Kubernetes, and not on both. Leave one out.")
         if not (self.on_loopback or self.token or self.no_auth):

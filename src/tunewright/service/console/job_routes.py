@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from tunewright.service.api import ApiModel, FullName, Invalid, NotFound
 from tunewright.service.console.routes import HEADERS, PRIVATE, json_reply
@@ -27,6 +28,7 @@ _PIECE = 2**20
 
 class ScoreRequest(ApiModel):
     metric: Literal["auto", "exact", "number", "json", "label", "tatqa"] = "auto"  # never a user's own function
+    longest: Annotated[int, Field(ge=1, le=2**17)] = 512  # new tokens, which a long reference raises
     split: Literal["validation", "test"] = "validation"
     dataset: FullName | None = None  # to score on in place of the job's own
 
@@ -51,7 +53,8 @@ def results(job_id: str, services: ServicesDep) -> Response:
 @router.post("/score")
 def score(job_id: str, request: ScoreRequest, services: ServicesDep) -> None:
     files_url = find_dataset(services, request.dataset).files_url if request.dataset else None
-    services.job_tasks.score(services.jobs.get(job_id), request.metric, request.dataset or request.split, files_url)
+    rows = request.dataset or request.split
+    services.job_tasks.score(services.jobs.get(job_id), request.metric, request.longest, rows, files_url)
 
 
 @router.post("/{name}")

@@ -33,6 +33,7 @@ from tunewright.service.tasks import PeriodicTask
 
 SCORE = "score"
 _GGUF = {"gguf": (), "gguf-q8_0": ("--quantize", "q8_0"), "gguf-q4_k_m": ("--quantize", "q4_k_m")}
+_QUANTIZER = "llama-quantize"
 _RECORD, _UNWANTED = "task.json", "unwanted"
 _LOCK_SECONDS = 30
 
@@ -71,17 +72,21 @@ class JobTasks(PeriodicTask):
 
     def formats(self, job: JobRecord) -> list[str]:
         adapters = ["peft", "vllm"] if job.accepted.hyperparameters.uses_lora else []
-        return [*adapters, "merged", *(_GGUF if self._settings.llama_cpp else ())]
+        if not (checkout := self._settings.llama_cpp):
+            return [*adapters, "merged"]
+        can_quantize = shutil.which(checkout / "build/bin" / _QUANTIZER) or shutil.which(_QUANTIZER)
+        return [*adapters, "merged", *(_GGUF if can_quantize else ["gguf"])]
 
     def output(self, job: JobRecord, name: str) -> Path:
         return self._folder(job).path / name / "tuned"
 
-    def score(self, job: JobRecord, metric: str, rows: str, files_url: str | None) -> None:
+    def score(self, job: JobRecord, metric: str, longest: int, rows: str, files_url: str | None) -> None:
         """Score the job against its base. `rows` is "validation" or "test", or names the dataset at `files_url`."""
         folder = self._folder(job)
         data, split = (folder.path / SCORE / "data", "train") if files_url else (folder.data, rows)
-        arguments = "score-job", folder.run.path, data, folder.path / SCORE, f"--split={split}", f"--metric={metric}"
-        self._add(job, SCORE, arguments, {"metric": metric, "rows": rows}, files_url)
+        name = rows if files_url else job.accepted.dataset
+        arguments = "score-job", folder.run.path, data, name, split, metric, longest, folder.path / SCORE
+        self._add(job, SCORE, arguments, {"metric": metric, "longest": str(longest), "rows": rows}, files_url)
 
     def export(self, job: JobRecord, name: str) -> None:
         if name not in self.formats(job):

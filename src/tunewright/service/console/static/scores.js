@@ -12,7 +12,7 @@ const METRICS = {
   number: "Numbers",
   tatqa: "TAT-QA",
 };
-const SPLITS = { validation: "This job's validation rows", test: "The test files of this job's dataset" };
+const SPLITS = { validation: "This job's validation rows", test: "The files that were uploaded as Test" };
 const percent = (share) => (Number.isFinite(share) ? `${(100 * share).toFixed(1)}%` : "–");
 const points = (share) => `${share > 0 ? "+" : ""}${(100 * share).toFixed(1)}`;
 
@@ -26,11 +26,13 @@ export function conclusionOf(score) {
 export function scorePanel(tasks, signal) {
   const [rows, metric] = [h("select", options(Object.entries(SPLITS))), h("select", options(Object.entries(METRICS)))];
   const [start, stop] = [h("button.primary", "Score against the base"), h("button", { type: "button", onclick: () => tasks.discard("score") }, "Stop")];
+  const longest = h("input", { type: "number", min: 1, value: 512, required: true });
   const onsubmit = (event) => {
     event.preventDefault();
-    tasks.start("score", { metric: metric.value, [rows.value in SPLITS ? "split" : "dataset"]: rows.value });
+    tasks.start("score", { metric: metric.value, longest: longest.valueAsNumber, [rows.value in SPLITS ? "split" : "dataset"]: rows.value });
   };
-  const fields = h("div.pair", field("Rows to score", rows, "Another dataset needs the same columns."), field("Metric", metric));
+  const limit = field("Most new tokens", longest, "A long reference gets more. Fewer are quicker.");
+  const fields = h("div.fields", field("Rows to score", rows, "Another dataset needs the same columns."), field("Metric", metric), limit);
   const [form, result] = [h("form.card", { hidden: true, onsubmit }, fields, h("div.row", start, stop)), h("div.stack")];
   let isFilled = false;
 
@@ -39,7 +41,7 @@ export function scorePanel(tasks, signal) {
     if (!isFilled && !obstacle) {
       const others = (await datasets(signal)).map(fullName).filter((name) => name !== job.dataset);
       fill(rows, options([...Object.entries(SPLITS), ...others.map((name) => [name, `The dataset ${shortName(name)}`])], score?.rows));
-      [metric.value, isFilled] = [score?.metric ?? "auto", true];
+      [metric.value, longest.value, isFilled] = [score?.metric ?? "auto", score?.longest ?? longest.value, true];
     }
     [form.hidden, start.disabled, stop.hidden] = [Boolean(obstacle), isBusy, !isBusy];
     if (isBusy) fill(result, card(null, progressOf(score)));
