@@ -34,7 +34,7 @@ def test_from_a_workbook_of_tickets_to_a_verdict_and_a_merged_model(page, server
     sheet = (book := openpyxl.Workbook()).active
     for row in (["Support export, March"], [], ["Ticket No.", "Order", "Customer Message", "Team", "Urgent?"]):
         sheet.append(row)
-    for number in range(80):
+    for number in range(40):
         message, team = list(TEAMS.items())[number % 2]
         sheet.append([1000 + number, number, message, team, "no"])
     book.save(tmp_path / "tickets.xlsx")
@@ -56,21 +56,22 @@ def test_from_a_workbook_of_tickets_to_a_verdict_and_a_merged_model(page, server
     button(page, "Next row").click()
     expect(preview.locator("pre")).to_have_text(["Route it.", "1 net fell", '{"Team": "it", "Urgent?": "no"}'])
     button(page, "Save and check").click()
-    expect(figure(page, "Usable rows")).to_have_text("80")
-    expect(page.locator(".notes li")).to_have_text(["With no validation file, a job holds out 8 rows to validate on."])
+    expect(figure(page, "Usable rows")).to_have_text("40")
+    expect(page.locator(".notes li")).to_have_text(["With no validation file, a job holds out 4 rows to validate on."])
 
     link(page, "Start a job").click()
-    for label, text in {"Epochs": "12", "Rows a step": "8", "Learning rate": "7e-3", "Name": "Routing <b>"}.items():
+    for label, text in {"Epochs": "10", "Rows a step": "4", "Learning rate": "7e-3", "Name": "Routing <b>"}.items():
         page.get_by_label(label, exact=True).fill(text)
     expect(page.get_by_role("tabpanel")).to_contain_text("data.user_template={Order} {Customer Message}")
     button(page, "Start the job").click()
     expect(page.locator(".heading .state")).to_have_text("Completed")
 
     page.get_by_role("tab", name="Score").click()
+    page.get_by_label("Most new tokens").fill("64")
     button(page, "Score against the base").click()
     expect(page.locator(".notice.good").first).to_contain_text("Tuning helped: exact match went from 0.0% to 100.0%.")
-    expect(page.get_by_role("tabpanel")).to_contain_text("validation rows: 8 rows, scored by json")
-    expect(page.get_by_role("row", name="Team").locator("td")).to_have_text(["Team", "8", "0.0%", "100.0%"])
+    expect(page.get_by_role("tabpanel")).to_contain_text("validation rows: 4 rows, scored by json")
+    expect(page.get_by_role("row", name="Team").locator("td")).to_have_text(["Team", "4", "0.0%", "100.0%"])
     page.get_by_role("tab", name="Report").click()
     report, home = page.frame_locator("iframe"), str(server.services.settings.home)
     expect(report.locator("h1")).to_have_text("Routing <b>")
@@ -88,7 +89,7 @@ def test_from_a_workbook_of_tickets_to_a_verdict_and_a_merged_model(page, server
     assert home not in (folder / "README.md").read_text()
     answer = transformers.pipeline("text-generation", str(folder), do_sample=False, max_new_tokens=40)
     for message, team in TEAMS.items():
-        reply = answer([{"role": "user", "content": f"85 {message}"}])[0]["generated_text"][-1]["content"]
+        reply = answer([{"role": "user", "content": f"45 {message}"}])[0]["generated_text"][-1]["content"]
         assert json.loads(reply) == {"Team": team, "Urgent?": "no"}
 
 

@@ -13,7 +13,8 @@ from support.service import serving
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_models):
-    with serving(tmp_path_factory.mktemp("home"), models=tiny_models) as api:
+    ((checkout := tmp_path_factory.mktemp("llama.cpp")) / "convert_hf_to_gguf.py").write_text("exit('Unknown model.')")
+    with serving(tmp_path_factory.mktemp("home"), models=tiny_models, llama_cpp=checkout) as api:
         yield api
 
 
@@ -35,7 +36,7 @@ def settled(server, job):
 
 def test_test_rows_are_scored_and_cannot_name_a_file_outside_the_dataset(server, job, monkeypatch):
     fork_commands(monkeypatch)
-    server.post(f"{job}/score", json={"split": "test", "metric": "exact"}).raise_for_status()
+    server.post(f"{job}/score", json={"split": "test", "metric": "exact", "longest": 8}).raise_for_status()
     results = settled(server, job)["score"]["results"]
     assert (results["all"]["rows"], results["all"]["metrics"], results["overlap"]) == (1, ["exact"], 0)
     assert "must be a file of the data set" in results["skipped_reasons"][0]["reason"]
@@ -50,9 +51,16 @@ def test_a_failure_names_its_cause_and_frees_the_device(server, job, monkeypatch
         assert server.services.devices.free(connection)
 
 
+def test_gguf_is_made_by_the_servers_own_converter(server, job, monkeypatch):
+    fork_commands(monkeypatch)
+    server.post(f"{job}/gguf").raise_for_status()
+    assert "Unknown model." in settled(server, job)["exports"]["gguf"]["error"]
+    assert server.get(f"{job}/gguf").status_code == 404
+
+
 def test_only_built_in_metrics_and_offered_formats_are_taken(server, job):
     assert server.post(f"{job}/score", json={"metric": "mine.py:reward"}).status_code == 422
-    for name in ("gguf", "run", "data"):
+    for name in ("gguf-q2", "run", "data"):
         assert server.post(f"{job}/{name}").status_code == server.get(f"{job}/{name}").status_code == 404
         server.delete(f"{job}/{name}")
     assert settled(server, job)["obstacle"] is None

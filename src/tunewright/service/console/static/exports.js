@@ -10,8 +10,8 @@ const FORMATS = {
   vllm: ["Adapter for vLLM", "Is served beside the base model."],
   merged: ["Merged model", "The whole model, for any server."],
   gguf: ["GGUF", "For llama.cpp, with a Modelfile for Ollama."],
-  "gguf-q8_0": ["GGUF, Q8_0", "Quantized to about half of that size."],
-  "gguf-q4_k_m": ["GGUF, Q4_K_M", "Quantized to about a third, which may change answers."],
+  "gguf-q8_0": ["GGUF, Q8_0", "The same, quantized to 8 bits."],
+  "gguf-q4_k_m": ["GGUF, Q4_K_M", "The same, quantized to about 4 bits."],
 };
 
 export const downloading = (job, name) => ({ href: address(`${resultsPath(job)}/${name}`), download: "" });
