@@ -138,7 +138,7 @@ def test_a_model_card_names_the_base_as_its_users_know_it(api, home, base, job, 
     )
     (tmp_path / "README.md").write_text(f"{front}From `{base}` on {folder.data}.\n{command}\n")
     for _ in range(2):
-        outputs._hide_paths(stored, folder, tmp_path)
+        outputs.hide_paths(stored, folder, tmp_path)
     assert (tmp_path / "README.md").read_text().splitlines() == [
         "base_model: org/model",
         f"From `org/model` on {job['dataset']}.",

@@ -29,7 +29,7 @@ _FIRST_BYTES, _LAST_BYTES, _READ_BYTES = 2**20, 2**15, 2**18
 _ENDINGS = {"end": "completed", "stop": "stopped", "error": "failed"}
 _FACTS = ("device", "storage", "world_size", "rows", "parameters", "parameters_trained", "notes")
 _RECENT_STEPS = 50
-_SILENT_SECONDS, _SILENT_STEPS = 600, 10
+_SILENT_SECONDS, _SILENT_STEPS, _LATE_STEPS = 600, 10, 3
 MAX_POINTS = 500
 _METRICS = ("loss", "grad_norm", "lr", "peak_gib", "mtp_loss", "reward_margin", "reward_accuracy", "kl")
 _PREFIXES = {"step": "", "validation": "validation_"}  # of a curve's name, by the kind of event
@@ -208,10 +208,11 @@ class RunProgress:
             return "starting"
         if ending := _ENDINGS.get(self._last["event"]):
             return ending
-        if is_claimed(self._run) and not is_training(self._run):
+        quiet, pace = time.time() - self._last["time"], self._seconds_per_step()
+        # Some file systems hide another host's locks, so a run that keeps its pace is never taken for killed.
+        if quiet > _LATE_STEPS * pace and is_claimed(self._run) and not is_training(self._run):
             return "killed"
-        silent = time.time() - self._last["time"] > max(_SILENT_SECONDS, _SILENT_STEPS * self._seconds_per_step())
-        return "silent" if silent else "running"
+        return "silent" if quiet > max(_SILENT_SECONDS, _SILENT_STEPS * pace) else "running"
 
 
 class Curves:

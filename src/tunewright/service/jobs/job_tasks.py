@@ -123,7 +123,7 @@ class JobTasks(PeriodicTask):
         folder, output = self._folder(job), self.output(job, name)
         if name == SCORE:
             return json.loads((folder.path / SCORE / SCORES).read_bytes())
-        made = next((one for one in reversed(read_exports(folder.run)) if one["path"] == str(output)), {})
+        made = {one["path"]: one for one in read_exports(folder.run)}.get(str(output), {})
         notes = [*filter(None, [(made.get("fidelity") or {}).get("text")]), *made.get("notes", ())]
         size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
         return {"bytes": size, "notes": [folder.for_users(note, job) for note in notes]}
