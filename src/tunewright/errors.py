@@ -71,6 +71,10 @@ class RoundedAway(CheckError):
     """A merge's rounding undid the training."""
 
 
+class StopTraining(Exception):
+    """Raise this in `on_event` to stop a run. It finishes its step and saves, and `train` returns."""
+
+
 @contextmanager
 def needs_extra(feature: str, extra: str) -> Iterator[None]:
     """Turn the failed import of an optional package into advice on how to install it."""

@@ -27,7 +27,15 @@ from typing import Any
 
 import psutil
 
-from tunewright.errors import ERROR_STATUS, RankKilled, RunError, TunewrightError, class_name, from_class_name
+from tunewright.errors import (
+    ERROR_STATUS,
+    RankKilled,
+    RunError,
+    StopTraining,
+    TunewrightError,
+    class_name,
+    from_class_name,
+)
 from tunewright.launch.dist_env import KILLED_MESSAGE, LOOPBACK, is_secondary_rank, node_name
 from tunewright.runs.child import (
     Channel,
@@ -88,8 +96,11 @@ class _Workers(Child):
                 _log.handle(logging.makeLogRecord(content[0]))
             elif kind == "event":
                 self._main_pid, event = content
-                on_event(event)
-                self.send("continue")
+                try:
+                    on_event(event)
+                    self.send("continue")
+                except StopTraining:
+                    self.send("stop")
             elif kind == "error":
                 failure = from_class_name(*content)
                 if not isinstance(failure, RankKilled):  # for that, wait: only the launcher knows the signal
@@ -215,7 +226,8 @@ class Caller(logging.Handler):
         """Send an event and wait for the caller's listener, as training does in a single process."""
         with self._awaiting_reply:
             self.channel.send(["event", os.getpid(), event])
-            self.channel.receive()
+            if self.channel.receive() == "stop":
+                raise StopTraining
 
     def on_error(self, error: TunewrightError) -> None:
         self.channel.send(["error", class_name(error), str(error)])

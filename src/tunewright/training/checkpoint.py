@@ -17,7 +17,7 @@ from tunewright.distributed.fsdp import to_local
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.rendezvous import poll
 from tunewright.distributed.world import ALONE, World
-from tunewright.errors import CheckError, ModelError, RunError, TunewrightError
+from tunewright.errors import CheckError, ModelError, RunError, StopTraining, TunewrightError
 from tunewright.models.base import LoraTarget
 from tunewright.models.lora import Factors, factor_names
 from tunewright.runs import atomic
@@ -166,6 +166,7 @@ class Checkpointer:
     world: World
     on_event: Callable[[Event], None]
     keep_checkpoints: int | None
+    stop_requested: bool = False  # by the listener
     _pending: Future[int] | None = None
     _is_small: bool = False
 
@@ -177,7 +178,10 @@ class Checkpointer:
 
     def log(self, kind: str, **fields: Any) -> None:
         if self.writer:
-            self.on_event(self.writer.log(kind, **fields))
+            try:
+                self.on_event(self.writer.log(kind, **fields))
+            except StopTraining:
+                self.stop_requested = True
 
     def save(self, snapshot: Snapshot) -> None:
         """Start writing. Return once the tensors may change: when they are copied or, failing that, written."""

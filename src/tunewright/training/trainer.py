@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from signal import Signals
+from signal import NSIG, Signals
 from typing import Any, TypeVar
 
 import torch
@@ -316,7 +316,7 @@ class Trainer:
     # The loop around the steps
 
     def train(self) -> None:
-        """Take the run's remaining steps, until the last, early stopping or a signal."""
+        """Take the run's remaining steps, until the last, early stopping, a signal or the listener's request."""
         settings = self.spec.train
         if settings.save:
             self.sample = predictions.choose_sample(self.data.validation or self.data.training, self.data.media)
@@ -340,7 +340,9 @@ class Trainer:
 
                 is_best = (is_last or self.validations.is_due(self.step)) and self.validate()
                 ending = is_last or self.validations.out_of_patience
-                stop_signal = self.runner.all_reduce_max(signals[0] if signals else 0)
+                stop_signal = self.runner.all_reduce_max(
+                    signals[0] if signals else NSIG * self.checkpointer.stop_requested
+                )
                 is_due = settings.save_every and self.step % settings.save_every == 0
                 if settings.save and (is_best or ending or stop_signal or is_due):
                     self._save()
@@ -349,7 +351,7 @@ class Trainer:
                 if stop_signal:
                     self.step_log.flush()
                     self.checkpointer.announce(wait=True)
-                    self.log("stop", step=self.step, signal=Signals(stop_signal).name)
+                    self.log("stop", step=self.step, signal=Signals(stop_signal).name if stop_signal < NSIG else None)
                     return
                 self.step_log.start_clock()
         self.checkpointer.prune()  # a process that was killed after its last save may have left some
