@@ -27,6 +27,7 @@ STATE = "state.json"  # in a checkpoint's folder
 EXPORTS = "exports.jsonl"
 REPORT = "report.html"
 TRACKING = "tracking"
+GIVEN_ROWS = "given_rows"  # a folder, for data that was given in Python
 STYLES = "styles"  # in INPUTS: how the rows' answers are asked for. Runs from release 0.1.0 lack it
 IDENTITY = "run"  # in INPUTS and STATE: a digest of the inputs with which the run began
 SETTINGS = "settings"  # in INPUTS: those that decide the result
@@ -353,7 +354,7 @@ def _is_preliminary(path: Path) -> bool:
     """Return whether a process killed before it wrote its spec could have left this."""
     if path.name == INPUTS:
         return path.with_name(_LOCK).exists()
-    return path.name in (_LOCK, f".{INPUTS}{atomic.PARTIAL}", f".{SPEC}{atomic.PARTIAL}")
+    return path.name in (_LOCK, GIVEN_ROWS, f".{INPUTS}{atomic.PARTIAL}", f".{SPEC}{atomic.PARTIAL}")
 
 
 def locked(folder: Path) -> AbstractContextManager[object]:
