@@ -11,6 +11,9 @@ from tunewright.config.spec import LoraSpec, Matmul, Spec, TrainSpec
 from tunewright.errors import SpecError
 
 MEGATRON = "megatron:"  # before a target, so that its last part is matched against Megatron's names alone
+ALL_LINEAR = "all-linear"  # as in PEFT
+# Routers, and a layer that Mamba never calls
+ONLY_IF_NAMED = (".gate", ".router", ".router.classifier", ".shared_expert_gate", ".dt_proj")
 
 _ATTENTION = dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj"), "linear_qkv") | {"o_proj": "linear_proj"}
 _MLP = dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj"), "linear_fc1") | {"down_proj": "linear_fc2"}
@@ -19,6 +22,8 @@ _IN_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.+)")
 
 def matches(name: str, target: str) -> bool:
     """Whether a LoRA target matches the last parts of a matrix's name."""
+    if target == ALL_LINEAR:
+        return not f".{name}".endswith(ONLY_IF_NAMED)
     names = [megatron_name(name)] + ([] if target.startswith(MEGATRON) else [name, *_fused_halves(name)])
     if "*" not in (target := target.removeprefix(MEGATRON)):
         return any(f".{one}".endswith(f".{target}") for one in names)

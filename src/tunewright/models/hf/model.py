@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tunewright.config.hub import check_inert
+from tunewright.config.matrix_names import ONLY_IF_NAMED
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch, join
@@ -49,8 +50,6 @@ if TYPE_CHECKING:
     from tunewright.distributed.mesh import Meshes
 
 warnings.filterwarnings("ignore", "Triton is not supported", module=r"fla\.")  # transformers imports it on a CPU too
-# Routers, and a layer that Mamba never calls
-_ONLY_IF_NAMED = (".gate", ".router", ".router.classifier", ".shared_expert_gate", ".dt_proj")
 _LEAST_FILL = 0.85  # of a padded batch's longest example
 _CLOSE = 1e-3  # what a config leaves out, such as biases and small norms, is less than this share
 
@@ -124,7 +123,7 @@ class TransformersModel(Model):
                 kind = "attention" if "att" in path else "mlp" if "mlp" in path or "feed" in path else "other"
                 weight = self.reader.ties.get(f"{path}.weight", f"{path}.weight")
                 name = (self.reader.plain_name(weight) or weight).removesuffix(".weight")
-                shape, default = tuple(layer.weight.shape), not path.endswith(_ONLY_IF_NAMED)
+                shape, default = tuple(layer.weight.shape), not path.endswith(ONLY_IF_NAMED)
                 targets[weight] = LoraTarget(name, (path,), parts[layer], kind, shape, default), layer
         return dict(targets.values())
 
