@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tunewright.benchmark.debug_model import shrink as shrink
     from tunewright.benchmark.run import bench as bench
+    from tunewright.config.other_tools.importing import import_config as import_config
     from tunewright.config.recipes import recipe as recipe
     from tunewright.config.recipes import recipes as recipes
     from tunewright.config.spec import Spec as Spec
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tunewright.cookbook.steps import submit_cookbook as submit_cookbook
     from tunewright.data.inspection import check_data as check_data
     from tunewright.data.inspection import show_data as show_data
+    from tunewright.errors import StopTraining as StopTraining
     from tunewright.errors import TunewrightError as TunewrightError
     from tunewright.evaluation.evaluate import evaluate as evaluate
     from tunewright.evaluation.metrics import score as score
@@ -39,6 +41,7 @@ _HOMES = {
     "Run": "runs.folder",
     "Slurm": "launch.slurm",
     "Spec": "config.spec",
+    "StopTraining": "errors",
     "TunewrightError": "errors",
     "ask": "inference.engine",
     "bench": "benchmark.run",
@@ -47,6 +50,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "generate": "inference.engine",
+    "import_config": "config.other_tools.importing",
     "operate": "operator",
     "plan_training": "training.planning",
     "recipe": "config.recipes",

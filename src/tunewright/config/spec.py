@@ -3,7 +3,6 @@
 The docstring under each field is its entry in `docs/reference.md`. After changing one, run `scripts/reference.py`.
 """
 
-import difflib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,10 +11,12 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from tunewright.config.other_tools.names import suggest
 from tunewright.errors import SpecError
 from tunewright.training.objectives import OBJECTIVES
 
 FORMAT_VERSION = 1
+JOINER = " + "  # between the names of data sets that are read as one
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
@@ -71,7 +72,7 @@ class DataSpec(_Section):
     """The training data, and how it becomes tokens."""
 
     path: str = ""
-    """File, folder or hub dataset to train on (`--data`)."""
+    """File, folder or hub dataset to train on (`--data`). Join several as in `a.jsonl + b.csv`."""
     format: Literal["auto", "rows", "text", "megatron", "webdataset", "mock", "customizer"] = "auto"
     """The kind of data: `rows`, `text`, `megatron`, `webdataset`, `mock` or `customizer`. `auto` goes by file names."""
     blend: dict[str, Annotated[float, Field(gt=0)]] = {}
@@ -131,7 +132,8 @@ class LoraSpec(_Section):
     dropout: Fraction = 0.0
     """Dropout on each adapter's input."""
     targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
-    """Comma-separated names of the modules to adapt. Unset adapts the language model's linear layers."""
+    """Comma-separated names of the modules to adapt. Unset adapts the language model's usual linear layers, and
+    `all-linear` all of them and the routed experts, but not the head or the routers."""
     experts: Literal["auto", "shared", "per_expert", "none"] = "auto"
     """Whether a layer's routed experts get one `shared` adapter, one `per_expert`, or `none`. `auto` means `shared` for
     Nemotron-H and for experts that `lora.targets` names, and otherwise `none`."""
@@ -343,9 +345,12 @@ class Spec(_Section):
     def updated(self, *changes: str | Mapping[str, Any]) -> Self:
         """Apply `"KEY=VALUE"` strings and mappings (dotted or nested) in order, so that a later one wins."""
         tree = self.model_dump()
-        for change in changes:
-            for key, value in _flatten(_parse(change) if isinstance(change, str) else change):
-                _assign(tree, key, str(value) if isinstance(value, Path) else value)
+        pairs = [pair for change in changes for pair in _flatten(_parse(change) if isinstance(change, str) else change)]
+        # A YAML heading with nothing under it sets nothing.
+        pairs = [(key, value) for key, value in pairs if key in _KEYS or value is not None or key not in tree]
+        _refuse_unknown([key for key, _ in pairs])
+        for key, value in pairs:
+            _assign(tree, key, str(value) if isinstance(value, Path) else value)
         try:
             return self.model_validate(tree)
         except ValidationError as error:
@@ -429,16 +434,22 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 _KEYS = tuple(settings(Spec()))
+_SEE_REFERENCE = "docs/reference.md lists the settings."
+
+
+def _refuse_unknown(keys: list[str]) -> None:
+    """Name every key that is not a setting, each with ours if it is another tool's or is close to one."""
+    within = tuple(f"{name}." for name in _MAPPING_KEYS)
+    unknown = dict.fromkeys(key for key in keys if key not in _KEYS and not key.startswith(within))
+    lines = [f"Unknown setting {key!r}. {suggest(key, _KEYS) or _SEE_REFERENCE}" for key in unknown]
+    if len(lines) > 1 and unknown.keys() & {"base_model", "model_name_or_path"}:
+        lines.append("To convert a config of Axolotl or LLaMA-Factory, run `tunewright import FILE`.")
+    if lines:
+        raise SpecError("\n".join(lines))
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key in the nested settings. An unknown key is an error that suggests the nearest one."""
-    if key not in _KEYS and not key.startswith(tuple(f"{name}." for name in _MAPPING_KEYS)):
-        if value is None and key in tree:  # a YAML heading with nothing under it
-            return
-        nearest = [name for name in _KEYS if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-        nearest = nearest or difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
-        raise SpecError(f"Unknown setting {key!r}. Did you mean {nearest[0]}?")
+    """Set a dotted key in the nested settings."""
     *parents, leaf = key.split(".")
     for parent in parents:
         if not isinstance(tree.get(parent), dict):

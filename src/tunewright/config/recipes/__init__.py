@@ -53,8 +53,8 @@ def find(name: str) -> Recipe:
     known = _all() | {one.alias: one for one in _all().values()}
     if found := known.get(name) or known.get(f"{name}_config"):
         return found
-    (nearest,) = difflib.get_close_matches(name[:200], known, n=1, cutoff=0)
-    raise SpecError(f"There is no recipe {name[:200]!r}. Did you mean {nearest}? `tunewright recipes` lists them.")
+    hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name[:200], known, n=1))
+    raise SpecError(f"There is no recipe {name[:200]!r}.{hint} `tunewright recipes` lists them.")
 
 
 @cache

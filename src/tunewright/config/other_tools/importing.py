@@ -1,0 +1,280 @@
+"""`import_config`, and the conversion of keys whose meaning differs from ours. The rest are in `names.yaml`."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from tunewright.config.matrix_names import ALL_LINEAR
+from tunewright.config.other_tools.conversion import Conversion, ImportedConfig
+from tunewright.config.other_tools.datasets import convert_axolotl_datasets, convert_llama_factory_datasets
+from tunewright.config.spec import read_settings
+from tunewright.errors import SpecError
+
+_SHARED_DEFAULTS = {"gradient_accumulation_steps": 1, "weight_decay": 0.0, "adam_beta2": 0.999, "seed": 42}
+AXOLOTL_DEFAULTS = _SHARED_DEFAULTS | {
+    "adapter": "",
+    "sequence_len": 512,
+    "micro_batch_size": 1,
+    "num_epochs": 1,
+    "lr_scheduler": "cosine",
+    "warmup_ratio": 0.03,
+}
+LLAMA_FACTORY_DEFAULTS = _SHARED_DEFAULTS | {
+    "stage": "sft",
+    "finetuning_type": "lora",
+    "cutoff_len": 2048,
+    "lora_rank": 8,
+    "lora_target": "all",
+    "freeze_multi_modal_projector": True,
+    "per_device_train_batch_size": 8,
+    "num_train_epochs": 3,
+    "learning_rate": 5e-5,
+    "lr_scheduler_type": "linear",
+    "warmup_steps": 0,
+}
+_EPOCHS = "num_epochs num_train_epochs"
+_EXPERTS = "Routed experts share one adapter in each layer; see lora.experts."
+_OFF = "It is turned off."
+_SCHEDULES = {name: name for name in ("cosine", "linear", "constant")}
+_SCHEDULES |= {"cosine_with_min_lr": "cosine", "constant_with_warmup": "constant"}
+_KERNEL_PLUGINS = r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels)\.\w+"
+
+
+def import_config(path: str | Path, *, gpus: int = 1) -> ImportedConfig:
+    """Convert an Axolotl or LLaMA-Factory config. `gpus` is how many it ran on, which multiplies its batch size."""
+    file = Path(path).expanduser()
+    given = read_settings(file)
+    if gpus < 1:
+        raise SpecError(f"--gpus is {gpus}. Give the number of GPUs that the config ran on, which is at least 1.")
+    if "base_model" in given:
+        config = Conversion("Axolotl", given, AXOLOTL_DEFAULTS)
+        _convert_axolotl(config, gpus)
+    elif "model_name_or_path" in given and given.keys() & {"stage", "finetuning_type", "template", "dataset"}:
+        config = Conversion("LLaMA-Factory", given, LLAMA_FACTORY_DEFAULTS)
+        _convert_llama_factory(config, gpus, file)
+    else:
+        raise SpecError(
+            f"{path} is not a config of Axolotl, which has base_model, or of LLaMA-Factory, which has "
+            "model_name_or_path and stage. Give a file of Tunewright's own settings as --config."
+        )
+    for convert in (_convert_length, _convert_schedule, _convert_intervals, _convert_precision):
+        convert(config)
+    return config.finish()
+
+
+def _convert_axolotl(config: Conversion, gpus: int) -> None:
+    _choose(config, "adapter", "method", {"": "full", "lora": "lora", "qlora": "lora"})
+    if config["pretraining_dataset"]:
+        config.settings["objective"] = "pretrain"
+    _choose(config, "rl", "objective", {"dpo": "dpo"})
+    if config["reward_model"] or config["process_reward_model"]:
+        config.settings["objective"] = "reward_model"
+        config.refuse("reward_model process_reward_model", "Reward models are not trained, so the spec cannot run.")
+    convert_axolotl_datasets(config)
+    config.expand("special_tokens")
+    for key in config.expand("plugins"):
+        if re.fullmatch(_KERNEL_PLUGINS, str(config[key])):
+            config.skip(key, "This plugin only brings faster kernels, and those are chosen automatically.")
+    for key in ("base_model_config", "tokenizer_config"):
+        if config[key] == config["base_model"]:
+            config.skip(key, "It is the same as base_model.")
+    long_rows: dict[str, dict[str, Any]] = {
+        "drop": {"data.truncate": False},
+        "truncate": {"data.truncate": True},
+        "raise": {"data.max_skipped": 0},
+    }
+    if ours := long_rows.get(str(config["excess_length_strategy"])):
+        config.carry("excess_length_strategy", ours)
+
+    if config["lora_target_linear"]:
+        config.carry("lora_target_linear lora_target_modules", {"lora.targets": ALL_LINEAR}, _EXPERTS)
+    config.skip("lora_target_linear", _OFF)
+    _convert_lora(config, "lora_target_modules", config.number("lora_r"), config.number("lora_alpha"))
+
+    sharing = config.number("context_parallel_size") or config.number("sequence_parallel_degree") or 1
+    replicas = max(1, int(gpus // (sharing * (config.number("tensor_parallel_size") or 1))))
+    if config["batch_size"]:  # for each GPU, in spite of its name
+        config.skip("micro_batch_size gradient_accumulation_steps", "batch_size gives the rows in a step.")
+    _convert_batch(
+        config, "batch_size" if config["batch_size"] else "micro_batch_size gradient_accumulation_steps", replicas
+    )
+
+
+def _convert_llama_factory(config: Conversion, gpus: int, file: Path) -> None:
+    _choose(config, "finetuning_type", "method", {"full": "full", "lora": "lora"})
+    _choose(config, "stage", "objective", {"sft": "sft", "pt": "pretrain", "dpo": "dpo"})
+    if config["stage"] == "dpo" and config["pref_loss"] not in (None, "sigmoid"):
+        config.settings["objective"] = str(config["pref_loss"])
+        config.refuse("stage pref_loss", "Only DPO's sigmoid loss is supported. To use that, set objective=dpo.")
+    convert_llama_factory_datasets(config, file)
+    note = "A long row loses only its end, and one that would lose its whole answer is skipped."
+    config.carry("cutoff_len", {"data.max_length": config["cutoff_len"], "data.truncate": True}, note)
+    if weight := config.number("pref_ftx"):
+        config.carry("pref_ftx", {"dpo.sft_weight": weight, "dpo.average_sft": True})
+    config.skip("pref_ftx", _OFF)
+    if "," in str(config["adapter_name_or_path"]) or config["create_new_adapter"]:
+        config.refuse("adapter_name_or_path", "Export the earlier adapters --to merged, and give that as the model.")
+    if config["stage"] == "dpo":
+        note = "DPO's reference includes this adapter, whereas LLaMA-Factory's is the base without it."
+        config.carry("adapter_name_or_path", {"lora.init": config["adapter_name_or_path"]}, note)
+
+    is_full = config["finetuning_type"] == "full"
+    for key, part in (
+        ("vision_tower", "tower"),
+        ("multi_modal_projector", "projector"),
+        ("language_model", "language"),
+    ):
+        if is_full or part == "tower":
+            config.carry(f"freeze_{key}", {f"{'full' if is_full else 'lora'}.{part}": not config[f"freeze_{key}"]})
+        elif bool(config[f"freeze_{key}"]) == (part == "projector"):
+            config.skip(f"freeze_{key}", "Tunewright does the same without it.")
+    config.carry("freeze_multi_modal_projector", {"lora.projector": True})
+
+    if config["lora_target"] == "all":
+        config.carry("lora_target", {"lora.targets": ALL_LINEAR}, _EXPERTS)
+    rank = config.number("lora_rank")
+    _convert_lora(config, "lora_target", rank, config.number("lora_alpha") or 2 * rank)
+    _convert_batch(config, "per_device_train_batch_size gradient_accumulation_steps", gpus)
+
+
+def _choose(config: Conversion, key: str, setting: str, ours: dict[str, str]) -> None:
+    """Convert the method or the objective. One that we lack is kept, so that the spec cannot train something else."""
+    if (value := config[key]) in (None, False):
+        return
+    if str(value) in ours:
+        config.carry(key, {setting: ours[value]})
+    else:
+        config.settings[setting] = str(value)
+        config.refuse(key, f"The spec keeps {setting}={value}, so it cannot run until you choose another {setting}.")
+
+
+def _convert_lora(config: Conversion, targets_key: str, rank: float, alpha: float) -> None:
+    targets = config[targets_key]
+    if re.search(r"[\\()|^$+]|\.\*", str(targets)):
+        config.refuse(targets_key, "lora.targets takes names, with * as a wildcard, and not a regular expression.")
+    config.carry(targets_key, {"lora.targets": targets})
+    if (config["peft_use_rslora"] or config["use_rslora"]) and rank > 0:
+        note = "rsLoRA divides alpha by the root of the rank, so alpha is multiplied by that root for the same scale."
+        config.carry("lora_alpha peft_use_rslora use_rslora", {"lora.alpha": alpha * math.sqrt(rank)}, note)
+    elif alpha and config["lora_alpha"] is None:
+        config.carry("lora_rank", {"lora.rank": rank, "lora.alpha": alpha}, "Its alpha is twice the rank by default.")
+    config.skip("peft_use_rslora use_rslora", _OFF)
+
+
+def _convert_batch(config: Conversion, keys: str, replicas: int) -> None:
+    """Convert the batch size. The other tools count it for one GPU, and in packed sequences if they pack."""
+    factors = [*map(config.number, keys.split()), replicas]
+    note = f"That is {' x '.join(map(str, factors))}, where the last is the data-parallel GPUs (see --gpus)."
+    config.carry(keys, {"train.batch_size": math.prod(factors)}, note)
+
+    packing = "sample_packing packing neat_packing"
+    if config.settings.get("objective") == "pretrain":
+        config.skip(packing, "Pretraining always joins documents into samples of data.max_length tokens.")
+    config.skip(" ".join(key for key in packing.split() if not config[key]), "Packing does not change the result here.")
+    if config.number("max_steps") > 0 and config.settings.get("objective", "sft") == "sft":
+        config.carry(packing, {"data.fill": True}, "train.batch_size then counts packed samples, as it did.")
+    note = (
+        "The batch size counted packed sequences, but train.batch_size counts rows. For steps of the same size, "
+        "multiply it by the rows that fit in data.max_length; `tunewright data check` gives their lengths."
+    )
+    config.carry(packing, {"data.packing": True}, note)
+
+
+def _convert_length(config: Conversion) -> None:
+    if config.number("max_steps") > 0:
+        config.skip(_EPOCHS, "max_steps overrides it.")
+        return
+    config.skip("max_steps", _OFF)
+    if config.settings.get("objective") == "pretrain":
+        config.refuse(_EPOCHS, "Pretraining streams its data, so it has no epochs. Set train.max_steps.")
+    for key in _EPOCHS.split():
+        if (epochs := config.number(key)) % 1:
+            config.settings["train.epochs"] = math.ceil(epochs)
+            config.refuse(
+                key, f"Epochs are whole, so the spec has {math.ceil(epochs)}. train.max_steps ends it sooner."
+            )
+
+
+def _convert_schedule(config: Conversion) -> None:
+    keys, schedule = "lr_scheduler lr_scheduler_type", str(config["lr_scheduler"] or config["lr_scheduler_type"])
+    if schedule in _SCHEDULES:
+        config.carry(keys, {"train.schedule": _SCHEDULES[schedule]})
+    config.refuse(keys, "The spec has a cosine schedule. train.schedule may also be linear, constant or wsd.")
+    config.expand("lr_scheduler_kwargs")
+    config.carry("lr_scheduler_kwargs.min_lr", {"train.min_lr": config.number("lr_scheduler_kwargs.min_lr")})
+    for key in ("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate"):
+        config.carry(key, {"train.min_lr": float(f"{config.number(key) * config.number('learning_rate'):.12g}")})
+
+    steps = config.number("warmup_steps")
+    if schedule == "constant":
+        note = "transformers' constant schedule has no warm-up."
+        config.carry("warmup_steps warmup_ratio", {"train.warmup_steps": 0}, note)
+    elif steps or config["warmup_ratio"] is None or (config.tool == "Axolotl" and config["warmup_steps"] == 0):
+        config.carry("warmup_steps", {"train.warmup" if 0 < steps < 1 else "train.warmup_steps": steps})
+        config.skip("warmup_ratio", "warmup_steps overrides it.")
+    config.skip("warmup_steps", _OFF)
+
+    for key in ("optimizer", "optim"):
+        if re.fullmatch(r"(paged_)?adamw(_(torch|hf|apex|bnb|\d+bit).*)?", name := str(config[key])):
+            config.carry(
+                key, {"train.optimizer": "adamw"}, "Its state is in float32." * bool(re.search("[48]bit", name))
+            )
+        config.refuse(key, "The spec uses AdamW.")
+
+
+def _convert_intervals(config: Conversion) -> None:
+    """Convert the intervals between validations and checkpoints. One below 1 is a share of the whole run."""
+    steps, epochs = config.number("max_steps"), max(map(config.number, _EPOCHS.split()))
+    strategies = "eval_strategy evaluation_strategy"
+    strategy = next((str(config[key]) for key in strategies.split() if config[key] is not None), None)
+
+    def by_epoch(interval: float) -> dict[str, Any]:
+        return {"train.validate_epochs": round(interval, 9), "train.validate_every": 0}
+
+    if not (config["val_set_size"] or config["val_size"] or "data.validation" in config.settings):
+        config.skip(f"evals_per_epoch eval_steps {strategies}", "There is no validation data.")
+    elif count := config.number("evals_per_epoch"):
+        config.carry("evals_per_epoch", by_epoch(1 / count))
+        config.skip(f"eval_steps {strategies}", "evals_per_epoch overrides it.")
+    elif strategy and strategy != "steps":
+        config.carry(strategies, by_epoch(1) if strategy == "epoch" else {"train.validate_every": 0})
+        config.skip("eval_steps", "The strategy overrides it.")
+    elif 0 < (share := config.number("eval_steps")) < 1 and steps <= 0:
+        config.carry("eval_steps", by_epoch(share * epochs))
+    if config["save_strategy"] in ("no", False):  # YAML reads a bare no as false
+        config.carry("save_strategy save_steps", {"train.save_every": 0}, "The last and the best step are still saved.")
+    for key, setting in (("eval_steps", "train.validate_every"), ("save_steps", "train.save_every")):
+        interval = config.number(key)
+        if not 0 < interval < 1 or steps > 0:
+            config.carry(key, {setting: math.ceil(round(interval * steps, 6)) if 0 < interval < 1 else interval})
+    config.skip(strategies, "Validation is by steps, every train.validate_every.")
+    if config["save_strategy"] in ("steps", "best"):
+        config.skip("save_strategy", "Checkpoints are saved every train.save_every steps, and at each best step.")
+    reason = "Checkpoints are saved by steps, every train.save_every. This does not change the result."
+    config.refuse("save_strategy save_steps saves_per_epoch", reason)
+
+
+def _convert_precision(config: Conversion) -> None:
+    bits = 4 if config["load_in_4bit"] else 8 if config["load_in_8bit"] else config.number("quantization_bit")
+    if bits in (4, 8):
+        ours = "nvfp4" if bits == 4 else "fp8"
+        note = f"The experts or MLPs are quantized, to {ours.upper()} and not to a format of bitsandbytes."
+        config.carry(f"load_in_{bits:.0f}bit quantization_bit", {"model.weights": ours}, note)
+    config.refuse("quantization_bit", "model.weights has formats of 4 and 8 bits.")
+
+    switches = {
+        "float32": {"train.dtype": "float32"},
+        "fp8": {"train.matmul": "fp8"},
+        "use_cpu": {"train.device": "cpu"},
+    }
+    switches |= {key: {"model.init": "random"} for key in ("reinit_weights", "train_from_scratch")}
+    for key, setting in switches.items():
+        if config[key]:
+            config.carry(key, setting)
+    config.skip(" ".join(["load_in_4bit load_in_8bit", *switches]), _OFF)
+    if config["bf16"] is False and not any(config[key] for key in ("fp16", "float16", "bfloat16", "pure_bf16")):
+        config.carry("bf16", {"train.dtype": "float32"})
+    config.skip(
+        "bf16 bfloat16 fp16 float16", "Training computes in BF16 on GPUs that have it, and otherwise in float32."
+    )
