@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from tunewright.cli import data, deployment, evaluation, training
+from tunewright.cli import data, deployment, evaluation, importing, training
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
 from tunewright.launch.dist_env import is_secondary_rank
@@ -28,6 +28,7 @@ app.command()(training.plan)
 app.command()(training.train)
 app.command()(training.track)
 app.command()(training.recipes)
+app.command("import")(importing.import_config)
 app.command()(evaluation.export)
 app.command("eval")(evaluation.evaluate)
 app.command()(evaluation.ask)
