@@ -199,13 +199,16 @@ class Columns:
         }
         if field := min(mapped.keys() - _NAMES.keys(), default=None):
             meant = [name for name, names in _NAMES.items() if field in names]
-            nearest = (meant or difflib.get_close_matches(field, _NAMES, n=1, cutoff=0))[0]
-            raise SpecError(f"data.columns.{field} is unknown. Did you mean {nearest}? There are {', '.join(_NAMES)}.")
+            hint = "".join(
+                f" Did you mean {name}?" for name in meant or difflib.get_close_matches(field, _NAMES, 1, 0.75)
+            )
+            raise SpecError(f"data.columns.{field} is unknown.{hint} There are {', '.join(_NAMES)}.")
         self.mapped = {
             field: [column_name(name) for name in (names.split(",") if isinstance(names, str) else names) if name]
             for field, names in mapped.items()
         }
         self._refuse_conflicts()
+        self.images = self.mapped.get("images", _NAMES["images"])  # the columns that may hold them
         self.templated = {name for template in self.turn_templates.values() for name in template.columns}
         self.known = self.templated.union(
             *self.mapped.values(), *_NAMES.values(), self.template.columns if self.template else ()

@@ -30,7 +30,7 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
     b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
-    b"\xff\xff\xff\xff": "an Arrow file. Save the data set with to_parquet",
+    b"\xff\xff\xff\xff": "an Arrow file. End its name in .arrow",
     b"PAR1\x15": "Parquet. End its name in .parquet, and unzip it if it is gzipped",
     _GZIP: "gzipped, and what it holds cannot be read from inside gzip. Unzip it",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
@@ -87,7 +87,7 @@ ImageRoot = Path | ConfinedFolder  # where a row's relative image paths start
 class RawRow:
     """A row as its file holds it, and where it came from."""
 
-    line: int  # where it begins; in Parquet, its row number
+    line: int  # where it begins; in Parquet and Arrow, its row number
     value: Any = None
     problem: str | None = None  # why it could not be read, in which case it has no value
     folder: Path = Path()  # where its relative paths start

@@ -24,7 +24,7 @@ from tunewright.errors import DataError
 MAX_PIXELS, MAX_ROW_PIXELS, MAX_BYTES = 64_000_000, 128_000_000, 2**29
 IMAGE_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jpe|jfif|webp|gif|bmp|tiff?|pdf)$")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_BASE64 = re.compile(r"(?:iVBOR|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A|JVBER)[A-Za-z0-9+/\r\n]{60,}=*\s*")
+BASE64_IMAGE = re.compile(r"(?:iVBOR|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A|JVBER)[A-Za-z0-9+/\r\n]{60,}=*\s*")
 _PAGE = re.compile(r"#page=(\d{1,9})$")
 DPI = 150
 _PDFIUM = threading.Lock()  # PDFium allows one call at a time, even for different files
@@ -58,7 +58,7 @@ def _locate(name: str, folder: ImageRoot) -> str:
         return name
     if name.lower().startswith(("http://", "https://")):
         raise DataError("images are not fetched from the web; download them and give their paths")
-    if _BASE64.fullmatch(name):
+    if BASE64_IMAGE.fullmatch(name):
         return f"data:;base64,{name}"
     if isinstance(folder, ConfinedFolder):
         return folder.locate(path_spellings(name))

@@ -12,6 +12,7 @@ from tunewright.data import dataset, loader
 from tunewright.data.corpus.preview import CHECK_BUDGET, CorpusOpener, check_preview, report_on
 from tunewright.data.dataset import check_given_args, with_template_args
 from tunewright.data.encoder import Encoder, Example
+from tunewright.data.in_memory import Data, with_temporary_data
 from tunewright.data.report import DataReport
 from tunewright.data.rows import RowCounts, RowKind, encode_source
 from tunewright.data.sources import find_rows, is_streaming
@@ -32,8 +33,11 @@ class ShownRow:
     earlier: "tuple[ShownRow, ...]" = ()  # the examples of turns that the template rewrites once they are history
 
 
-def check_data(spec: Spec) -> DataReport:
-    """Count what `spec.data.path` holds for `spec.model`, and name every row that training would skip."""
+def check_data(spec: Spec, data: Data | None = None) -> DataReport:
+    """Count what `data` or `spec.data.path` holds for `spec.model`, and name every row that training would skip."""
+    if data is not None:
+        with with_temporary_data(spec, data) as spec:
+            return check_data(spec)
     pinned, folder = loader.pin_data(spec), hub.locate(spec.model, weights=False)
     if is_streaming(spec):
         return _check_streamed(pinned, folder)
@@ -44,8 +48,12 @@ def check_data(spec: Spec) -> DataReport:
     return replace(report, notes=(*report.notes, *filter(None, causes)))
 
 
-def show_data(spec: Spec) -> Iterator[ShownRow]:
+def show_data(spec: Spec, data: Data | None = None) -> Iterator[ShownRow]:
     """Yield every row's tokens and loss mask, in file order. Streamed documents come in training order."""
+    if data is not None:
+        with with_temporary_data(spec, data) as spec:
+            yield from show_data(spec)
+        return
     loader.pin_data(spec)
     folder = hub.locate(spec.model, weights=False)
     encoder = Encoder(folder, spec.data)

@@ -14,7 +14,8 @@ from tunewright.data.tables import is_tab_separated, read_delimited
 from tunewright.errors import DataError
 
 JSON, CSV, TSV, EXCEL, PARQUET, TEXT = (".jsonl", ".json", ".ndjson"), ".csv", ".tsv", ".xlsx", ".parquet", ".txt"
-ROWS = (*JSON, CSV, TSV, EXCEL, PARQUET)
+ARROW = ".arrow"
+ROWS = (*JSON, CSV, TSV, EXCEL, PARQUET, ARROW)
 _START = 2**20  # a table's header, or the layout of JSON, must show within this many characters
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*+")  # what may lie between rows, comments and code fences included
 _ARRAY = re.compile(r'\[|\{\s*"(?:data|rows|records|examples)"\s*:\s*\[(?=\s*\{)')
@@ -30,6 +31,8 @@ def read_file(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
     with ExitStack() as stack:
         if suffix == PARQUET:
             rows = read_parquet(path)
+        elif suffix == ARROW:
+            rows = _read_arrow(path)
         elif suffix == EXCEL:
             from tunewright.data.excel import read_workbook  # openpyxl is slow to import
 
@@ -62,7 +65,7 @@ def _read_text_file(stream: TextIO, path: Path, suffix: str, columns: Collection
 
 
 def _check_signature(path: Path, signature: bytes) -> None:
-    """Refuse a Parquet or Excel file that does not begin as one, and name its real format if that shows."""
+    """Refuse a Parquet, Arrow or Excel file that does not begin as one, and name its real format if that shows."""
     start = files.first_bytes(path)
     if not start.startswith(signature):
         files.refuse_other_format(start, path)
@@ -182,7 +185,7 @@ class _JsonDocument:
         self._line, self._at = self._line + self._text.count("\n", self._at, end), end
 
 
-# Parquet
+# Parquet and Arrow
 
 
 def read_parquet(path: Path, group: int | None = None) -> Iterator[RawRow]:
@@ -193,11 +196,10 @@ def read_parquet(path: Path, group: int | None = None) -> Iterator[RawRow]:
         # A group stores a repeated value once, so each of its rows may be as large as the whole group.
         batch_size = min(max(_BATCH_BYTES // max([1, *sizes]), 1), _BATCH_ROWS)
         batches = file.iter_batches(batch_size, None if group is None else [group], use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        types = {field.name: field.type for field in file.schema_arrow}
+        rows = (row for batch in batches for row in arrow_rows(batch))
         for number, row in enumerate(rows, start=1 + sum(one.num_rows for one in groups[: group or 0])):
             files.check_row_size(_value_size(row), path, number)
-            yield RawRow(number, {name: _from_arrow(value, types[name]) for name, value in row.items()})
+            yield RawRow(number, row)
 
 
 @contextmanager
@@ -210,6 +212,31 @@ def open_parquet(path: Path) -> Iterator[Any]:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         raise DataError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _read_arrow(path: Path) -> Iterator[RawRow]:
+    """Read an Arrow stream, as `save_to_disk` writes it, or an Arrow file."""
+    import pyarrow
+
+    is_stream, number, size = not files.first_bytes(path).startswith(b"ARROW1"), 0, 0
+    _check_signature(path, b"\xff\xff\xff\xff" if is_stream else b"ARROW1")
+    try:
+        with pyarrow.memory_map(str(path)) as mapped:
+            file = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(mapped)
+            for batch in file if is_stream else map(file.get_batch, range(file.num_record_batches)):
+                batch.validate(full=True)  # Arrow trusts a file's offsets
+                files.check_unzipped_size(size := size + batch.nbytes, mapped.size(), path)
+                for start in range(0, batch.num_rows, _BATCH_ROWS):
+                    for row in arrow_rows(batch.slice(start, _BATCH_ROWS)):
+                        files.check_row_size(_value_size(row), path, number := number + 1)
+                        yield RawRow(number, row)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
+        raise DataError(f"{path} cannot be read as Arrow: {error}. Save or fetch it again.") from None
+
+
+def arrow_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    types = {field.name: field.type for field in batch.schema}
+    return ({name: _from_arrow(value, types[name]) for name, value in row.items()} for row in batch.to_pylist())
 
 
 def _from_arrow(value: Any, kind: Any) -> Any:

@@ -5,6 +5,7 @@ A folder or a hub data set may hold several splits, and its test rows must never
 
 import glob
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,11 +17,12 @@ from typing import Any, Literal, Self
 import yaml
 
 from tunewright.config.hub import downloading
-from tunewright.config.spec import DataSpec, Spec
+from tunewright.config.spec import JOINER, DataSpec, Spec
 from tunewright.data import readers
 from tunewright.data.conversation import ensure_list
-from tunewright.data.files import RawRow
+from tunewright.data.files import RawRow, TypedNumber
 from tunewright.data.images import IMAGE_SUFFIX
+from tunewright.data.in_memory import Data, plain_rows
 from tunewright.errors import DataError, SpecError
 from tunewright.training.objectives import objective_of
 
@@ -34,6 +36,7 @@ _SPLITS = {
 }
 _NOT_ROWS = re.compile(  # hidden files, the lock file of an open workbook, and what describes a data set
     r"(?i)(?:^|/)(?:\.|~\$|__MACOSX/|(?:dataset_infos?|dataset_dict|state)\.json$|(?:readme|licen[cs]e)\.)"
+    r"|(?:^|/)cache-\w+\.arrow$"  # and what `Dataset.map` leaves beside one
 )
 ROLES = ".roles.json"  # the console's record of the split that its user gave each file
 _CUSTOMIZER_FOLDERS = {
@@ -66,12 +69,38 @@ class DataSource:
                 yield replace(row, file=name if len(self.files) > 1 else "", root=self.root)
 
 
-def find_source(
-    name: str | Path, split: str = "train", cache: Path | None = None, token: str | None = None
-) -> DataSource:
+@dataclass(frozen=True)
+class _Joined(DataSource):
+    """Several data sets, one after another."""
+
+    parts: tuple[DataSource, ...] = ()
+
+    def rows(self, columns: Collection[str]) -> Iterator[RawRow]:
+        return (replace(row, file=row.file or part.name) for part in self.parts for row in part.rows(columns))
+
+
+@dataclass(frozen=True)
+class _InMemory(DataSource):
+    """Rows that were given in Python."""
+
+    lines: tuple[str, ...] = ()  # as JSON
+
+    def rows(self, columns: Collection[str]) -> Iterator[RawRow]:
+        for number, line in enumerate(self.lines, start=1):
+            yield RawRow(number, json.loads(line, parse_float=TypedNumber), folder=self.root)
+
+
+def find_source(data: Data, split: str = "train", cache: Path | None = None, token: str | None = None) -> DataSource:
     """Find a file, or a split of a folder or hub data set. A final :SPLIT or :SUBSET/SPLIT overrides `split`."""
-    if not (name := str(name)):
+    if not isinstance(data, str | os.PathLike):
+        lines = tuple(map(json.dumps, plain_rows(data, split)))
+        return _InMemory(f"the given {type(data).__name__}", {}, Path.cwd(), lines=lines)
+    if not (name := os.fspath(data)):
         raise SpecError("No data is named. Give --data, or data.path: a file, a folder or a hub data set.")
+    if JOINER in name and not _path_and_split(name)[0].exists():
+        parts = tuple(find_source(one, split, cache, token) for one in name.split(JOINER))
+        joined = {f"{n}/{key}": file for n, part in enumerate(parts, start=1) for key, file in part.files.items()}
+        return _Joined(JOINER.join(part.name for part in parts), joined, parts[0].root, parts=parts)
     with_split = None if local_path(name).exists() else _WITH_SPLIT.fullmatch(name)
     location, part = with_split.groups() if with_split else (name, "")
     path = local_path(location)
@@ -82,7 +111,7 @@ def find_source(
     def choose(names: Collection[str], folder: Path | None) -> list[str]:
         if not (files := data_files(names)):
             remedy = "".join(f" Save {name} as one." for name in unreadable_files(names)[:1])
-            raise DataError(f"{location} holds no JSONL, JSON, CSV, TSV, Excel, Parquet or text file.{remedy}")
+            raise DataError(f"{location} holds no JSONL, JSON, CSV, TSV, Excel, Parquet, Arrow or text file.{remedy}")
         readme = (folder / _README).read_text("utf-8-sig", errors="replace") if folder else ""
         return choose_split(location, files, readme, subset, wanted, named=bool(part))
 
@@ -142,10 +171,10 @@ def local_path(name: str) -> Path:
 
 
 def data_files(names: Collection[str]) -> list[str]:
-    """Return the names that hold rows. A .txt file counts only if nothing else does, since it may be a note."""
+    """Return the names that hold rows. Arrow files may be caches and .txt files notes, so they count only alone."""
     suffixes = {name: readers.suffix_of(name) for name in sorted(names) if not _NOT_ROWS.search(name)}
-    rows = [name for name, suffix in suffixes.items() if suffix in readers.ROWS]
-    return rows or [name for name, suffix in suffixes.items() if suffix == readers.TEXT]
+    kinds = {*readers.ROWS} - {readers.ARROW}, {readers.ARROW}, {readers.TEXT}
+    return next(filter(None, ([name for name in suffixes if suffixes[name] in kind] for kind in kinds)), [])
 
 
 def unreadable_files(names: Collection[str]) -> list[str]:
@@ -155,8 +184,21 @@ def unreadable_files(names: Collection[str]) -> list[str]:
 
 def _names_in(folder: Path) -> list[str]:
     """List a folder's files at any depth. A linked folder is not entered, and is listed with a final slash."""
-    entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
-    return [entry.relative_to(folder).as_posix() + "/" * entry.is_dir() for entry in entries]
+    found = [entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir()]
+    for state in [entry for entry in found if entry.name == "state.json"]:
+        if shards := _saved_shards(state):  # `save_to_disk` leaves behind the shards of an earlier save
+            found = [one for one in found if one in shards or (one.parent, one.suffix) != (state.parent, readers.ARROW)]
+            if missing := shards - {*found}:
+                raise DataError(f"{state} lists {min(missing).name}, which is missing. Copy the whole folder.")
+    return [entry.relative_to(folder).as_posix() + "/" * entry.is_dir() for entry in found]
+
+
+def _saved_shards(state: Path) -> set[Path]:
+    """Return the files that a `state.json` lists, if `save_to_disk` wrote it."""
+    try:
+        return {state.with_name(shard["filename"]) for shard in json.loads(state.read_bytes())["_data_files"]}
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return set()
 
 
 class HubRepository:

@@ -18,9 +18,10 @@ from tunewright.config import hub
 from tunewright.config.spec import UNSET_LAYOUT, Spec, settings
 from tunewright.data import loader
 from tunewright.data.chat_template import template_text
+from tunewright.data.in_memory import Data, with_data
 from tunewright.distributed.watchdog import AbortHandler
 from tunewright.distributed.world import ALONE, joined, launched_size, print_error, validating_together
-from tunewright.errors import SpecError, TunewrightError
+from tunewright.errors import SpecError, StopTraining, TunewrightError
 from tunewright.launch.dist_env import is_secondary_rank
 from tunewright.launch.launcher import Task
 from tunewright.launch.slurm import Jobs, Slurm, folder_beside, submit
@@ -30,6 +31,7 @@ from tunewright.runs.folder import SPEC, Event, Run, RunWriter, check_available,
 from tunewright.tracking.uploader import uploading
 from tunewright.training import hardware, identity, planning
 from tunewright.training.job import run_job
+from tunewright.training.notebook import showing_progress
 from tunewright.training.objectives import objective_of
 from tunewright.training.report import write_run_report
 
@@ -38,14 +40,28 @@ _CPU_WORKERS = 16  # allowed however few cores there are, for trying layouts out
 _log = logging.getLogger("tunewright")
 
 
-def train(spec: Spec, out: str | Path, *, resume: bool = False, on_event: Listener | None = None) -> Run:
+def train(
+    spec: Spec,
+    out: str | Path,
+    *,
+    data: Data | None = None,
+    validation: Data | float | None = None,
+    resume: bool = False,
+    on_event: Listener | None = None,
+) -> Run:
     """Train into the run folder `out`, calling `on_event` with each event as it is written.
 
-    With `resume`, a run that is there continues from its latest checkpoint. Ctrl-C and SIGTERM save and return, and
-    the run's last event is then "stop", not "end". Under a launcher every process calls this, and rank 0 gets the
-    events; without one, it starts `parallel.processes` workers. Trackers that the environment names get the run.
+    `data` and `validation` replace `data.path` and `data.validation`. Each may be a list of dicts, a `datasets.Dataset`
+    or a DataFrame, whose rows the run then keeps. With `resume`, a run that is there continues from its latest
+    checkpoint. Ctrl-C, SIGTERM and raising `StopTraining` in `on_event` all save and return, and the run's last event
+    is then "stop", not "end".
+
+    Under a launcher every process calls this, and rank 0 gets the events; without one, it starts `parallel.processes`
+    workers. Trackers that the environment names get the run, and a notebook shows its progress.
     """
-    with uploading(Run(out), on_event or (lambda event: None)) as listener:
+    run = Run(out)
+    on_event = showing_progress(run, on_event or (lambda event: None))
+    with with_data(spec, run, data, validation) as spec, uploading(run, on_event) as listener:
         return train_untracked(spec, out, resume=resume, on_event=listener)
 
 
@@ -132,7 +148,8 @@ def _recording_failure(run: Run, on_event: Listener) -> Iterator[AbortHandler]:
         yield on_abort
     except TunewrightError as error:
         if event := _log_error(run, since, error, holds_lock=False):
-            on_event(event)
+            with suppress(StopTraining):
+                on_event(event)
         raise
 
 

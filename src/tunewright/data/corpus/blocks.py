@@ -61,7 +61,7 @@ def row_blocks(path: Path, columns: Collection[str]) -> Blocks:
         with readers.open_parquet(path) as file:
             groups = file.num_row_groups
         return Blocks(groups, lambda group: (replace(row, folder=folder) for row in readers.read_parquet(path, group)))
-    is_plain = suffix != readers.EXCEL and files.is_plain_utf8(path)
+    is_plain = suffix not in (readers.EXCEL, readers.ARROW) and files.is_plain_utf8(path)
     is_lines = is_plain and suffix in (".jsonl", ".ndjson") and files.first_bytes(path).startswith(_JSON_LINE_STARTS)
     if not is_lines or _count_blocks(path) == 1:
         return Blocks(1, lambda _: readers.read_file(path, columns))
