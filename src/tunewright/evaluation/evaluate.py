@@ -15,6 +15,7 @@ from tunewright.config.spec import WeightFormat
 from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
+from tunewright.data.in_memory import Data
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
 from tunewright.data.sources import find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
@@ -25,6 +26,7 @@ from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
+from tunewright.training.notebook import answer_progress
 from tunewright.training.predictions import Fidelity, Predictions
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
 from tunewright.training.samples import trained_on
@@ -40,7 +42,7 @@ _log = logging.getLogger("tunewright")
 
 def evaluate(
     model: RunOrModel,
-    data: str | Path,
+    data: Data,
     *,
     out: str | Path | None = None,
     step: Step = None,
@@ -106,7 +108,7 @@ def evaluate(
         tuning = engine.trained.fingerprint() if engine.trained else None
         keys = partial(_answer_keys, backend, tuning, prompt_keys)
         weight_format = _choose_format(backend, engine, keys, cache) if isinstance(backend, LocalBackend) else None
-        answers = _answer_all(backend, keys(), cache, on_progress)
+        answers = _answer_all(backend, keys(), cache, on_progress or answer_progress())
         fidelity, notes = None, [_describe_format(weight_format, engine)] if weight_format else []
         if engine.trained and weight_format:
             fidelity, note = _compare_with_training(engine, cache_key(backend.identity("model"), tuning), cache)
