@@ -242,7 +242,11 @@ def test_titles_and_repeats_of_the_header_are_passed_over_and_data_is_not(tmp_pa
         ("a.csv", "prompt,completion\nQ,A\nprompt;completion\nR;1,5\n", "line 3: a second header"),
         ("a.csv", "id,text\n1,T\ntext,id\nU,2\n", "line 3: a second header"),
         ("a.csv", "Summary,Spring\nprompt,completion\nQ,A\n", "line 2: a second header"),
-        ("a.dat", "prompt,completion\nQ,A\n", "End its name in .jsonl, .json, .ndjson, .csv, .tsv, .xlsx, .parquet or"),
+        (
+            "a.dat",
+            "prompt,completion\nQ,A\n",
+            "End its name in .jsonl, .json, .ndjson, .csv, .tsv, .xlsx, .parquet, .arrow or",
+        ),
     ],
 )
 def test_a_table_without_one_plain_header_is_refused(tmp_path, name, text, message):
