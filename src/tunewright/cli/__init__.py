@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tunewright.cli import data, deployment, evaluation, training
+from tunewright.cli import data, deployment, evaluation, importing, training
 from tunewright.cli.chat import chat
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
@@ -33,6 +33,7 @@ app.command()(evaluation.score)
 app.command()(evaluation.export)
 app.command()(training.track)
 app.command()(training.recipes)
+app.command("import")(importing.import_config)
 app.command()(training.demo)
 app.command()(training.run)
 app.command()(training.bench)
