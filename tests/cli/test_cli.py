@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -89,3 +90,8 @@ def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, arguments, message):
     result = command(*arguments, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_hubs_client_is_imported_only_after_its_telemetry_is_turned_off():
+    code = "import sys, tunewright.cli; sys.exit('huggingface_hub.constants' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,5 +1,6 @@
 """Generation: the distribution of samples, continuous batching, log-probabilities and stop strings."""
 
+import itertools
 import random
 from collections import deque
 from functools import partial
@@ -16,7 +17,9 @@ from PIL import Image
 import tunewright
 from tunewright.data.encoder import Example
 from tunewright.errors import ModelError, SpecError
+from tunewright.models.common import decoding
 from tunewright.models.generation import Completion, Request, Sampling, Scheduler, choose_tokens
+from tunewright.models.hf.fused import FusedDecoder
 
 from support import tiny, vision_moe
 from support.oracle import stock_logits, stock_model
@@ -90,6 +93,37 @@ def test_an_answer_is_transformers_whatever_shares_its_batch(opened, asked, room
             choose_tokens([alone], row[None])
         assert ours.tokens == alone.tokens and len(ours.tokens) == ours.max_tokens
         assert ours.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["latent", "llama"])
+def test_starting_each_step_early_changes_no_answer(checkpoint, text_file, name, monkeypatch):
+    """Only a GPU does that. Sequences stop, arrive and make the cache change size while a step is under way."""
+    model, pack = tiny.load(checkpoint(name)).eval(), tiny.packer(checkpoint(name), text_file)[1]
+    prompts = [pack([row_of(list(range(30 + number, 32 + 3 * number)))]) for number in range(6)]
+    stops = [model.generate(prompt, 4 + number, ())[0][-1:] for number, prompt in enumerate(prompts)]
+
+    def answers(slots, delay):
+        ours = [Completion(24, stop if number % 3 else ()) for number, stop in enumerate(stops)]
+        ours[4].sampling, ours[4].rng = Sampling(1), random.Random(0)
+        arrivals = deque(one for pair in zip(prompts, ours, strict=True) for one in [pair, *[None] * delay])
+
+        def poll():
+            pair = arrivals.popleft() if arrivals else None
+            return pair and Request(pair[0], [pair[1]])
+
+        scheduler = Scheduler(poll, lambda _: slots, 99)
+        while arrivals:
+            list(model.complete(scheduler))
+        return [one.tokens for one in ours]
+
+    want, early = answers(1, 0), []
+    monkeypatch.setattr(FusedDecoder if name == "llama" else type(model), "can_capture", lambda _: True)
+    monkeypatch.setattr(decoding, "_replayed", lambda step: (step() for _ in itertools.count()))
+    monkeypatch.setattr(decoding, "_STEPS_BEFORE_SHRINKING", 1)
+    decode = decoding.DecodingBatch._decode
+    monkeypatch.setattr(decoding.DecodingBatch, "_decode", lambda batch: decode(batch) or early.append(batch._ahead))
+    assert [answers(*sizes) for sizes in ((1, 0), (2, 0), (6, 0), (3, 2), (6, 5))] == [want] * 5
+    assert any(early) and not all(early)
 
 
 def test_a_slot_passes_to_the_next_prompt_at_once_and_samples_share_a_prefill(checkpoint, text_file, monkeypatch):

@@ -345,3 +345,12 @@ def test_tensors_that_would_be_misread_are_refused_without_a_config(tmp_path, te
     write(tmp_path, {f"m.{name}": torch.ones(shape).to(dtype) for name, (dtype, *shape) in tensors.items()})
     with pytest.raises(ModelError, match=cause):
         Checkpoint(tmp_path).dequantized_tensors()
+
+
+@pytest.mark.parametrize("damage", [torch.nan, -1.0])
+def test_an_nvfp4_scale_that_the_kernels_would_misread_is_refused(tmp_path, damage):
+    scales = torch.tensor([[448.0, 0.0], [1.0, damage]]).to(E4M3)
+    tensors = {"m.weight": torch.ones(2, 16, dtype=U8), "m.weight_scale": scales, "m.weight_scale_2": torch.ones(())}
+    write(tmp_path, tensors)
+    with pytest.raises(ModelError, match=r"m\.weight_scale has a scale that is negative or not a number"):
+        Checkpoint(tmp_path).matrix("m.weight", CPU)

@@ -14,8 +14,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from tunewright.errors import EXIT_CODES_VARIABLE, RunError, SpecError, Unanswered
 from tunewright.launch.launcher import State, Task, state_after_exit
 from tunewright.runs import atomic
@@ -421,6 +419,8 @@ def _in_container(slurm: Slurm, used: list[Path], home: Path) -> list[str]:
     image = _for_pyxis(str(slurm.image))
     listed = ",".join(f"{path}:{path}" for path in mounts)
     options = [f"--container-image={image}", f"--container-mounts={listed}", f"--container-workdir={home}"]
+    from huggingface_hub import constants  # which reads the environment, so the command line must set that first
+
     return [*options, "env", f"HF_HUB_CACHE={constants.HF_HUB_CACHE}", "python3"]  # an image may set its own
 
 

@@ -29,8 +29,8 @@ def linear(x: Tensor, weight: Tensor | None, lora: Lora, squared: bool = False) 
     out, b = x.new_empty(tokens, outputs), lora.b.contiguous()
     lows = matmul_in_parts(x, lora.a, lora.mask, early)
     _linear[triton.cdiv(outputs, bn), triton.cdiv(tokens, bm)](
-        x, weight, lows, b, lora.scale, product, out, tokens, squared, outputs, inputs, rank, len(lows), bm, bn, bk, early,
-        launch_pdl=early, num_warps=warps, num_stages=stages,
+        x, weight, lows, b, lora.scale, product, out, tokens, squared, outputs, inputs, rank, len(lows),
+        bm, bn, bk, early, launch_pdl=early, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 

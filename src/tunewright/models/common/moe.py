@@ -65,15 +65,17 @@ class Moe(nn.Module):
         """Compute the same with fewer kernels. In a CUDA graph, whatever does not feed the experts runs beside them."""
         kernels, config, gate = fast.decoding_experts, self.config, self.gate
         up, down = self.experts.up_proj, self.experts.down_proj
-        options = config.top_k, config.normalize_top_k, config.routing_scale
-        router = gate.weight, gate.e_score_correction_bias
+
+        def route() -> "fast.decoding_experts.Routes":
+            bias = gate.e_score_correction_bias
+            return kernels.route(hidden, gate.weight, bias, config.top_k, config.normalize_top_k, config.routing_scale)
 
         def project() -> tuple[Tensor, Tensor | None]:
             x = self.fc1_latent_proj(hidden)
             return x, shared_adapter(up, x)
 
         def routed() -> Tensor:
-            routes, (x, shift) = concurrently("adapters", lambda: kernels.route(hidden, *router, *options), project)
+            routes, (x, shift) = concurrently("adapters", route, project)
             active = kernels.matmul(x, *_stored(up.weight), routes.ends, routes, up=True, shift=shift)
             outputs, update = concurrently(
                 "adapters",
