@@ -75,7 +75,8 @@ class Moe(nn.Module):
             return x, shared_adapter(up, x)
 
         def routed() -> Tensor:
-            routes, (x, shift) = concurrently("adapters", route, project)
+            routes, projected = concurrently("adapters", route, project)
+            x, shift = projected
             active = kernels.matmul(x, *_stored(up.weight), routes.ends, routes, up=True, shift=shift)
             outputs, update = concurrently(
                 "adapters",
