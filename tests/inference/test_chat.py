@@ -72,3 +72,19 @@ def test_the_command_takes_turns_images_and_its_own_commands(run, image_file):
     for mistake, message in {"/imgae": "no command /imgae", "/image absent.png": "no file absent.png"}.items():
         result = chat(f"{mistake}\nnet\n")
         assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
+
+
+def test_a_turn_is_worded_as_in_training(checkpoint, tmp_path, caplog):
+    rows = [{"Body": "cost", "Team": "cash"}, {"Body": "net", "Team": "rose"}]
+    spec = tiny.spec_for(checkpoint("llama"), "", "train.max_steps=40", "data.columns.completion=Team")
+    run = tunewright.train(spec.updated({"data.user_template": "revenue [in] {Body} by"}), tmp_path, data=rows)
+    for row, trained in zip(rows, tunewright.generate(run, rows, max_new_tokens=4), strict=True):
+        for typed in (row["Body"], f"revenue [in] {row['Body']} by"):
+            for answer in (tunewright.ask(run, typed, max_new_tokens=4), tunewright.Chat(run).send(typed)):
+                assert answer.text == row["Team"] and answer.logprobs == pytest.approx(trained.logprobs, abs=1e-5)
+
+    several = spec.updated({"data.user_template": "cost {Subject}\nnet {Body}\n"})
+    tunewright.ask(several, "cost rose\nnet fell", max_new_tokens=1)
+    assert "of the form" not in caplog.text
+    tunewright.ask(several, "rose", max_new_tokens=1)
+    assert "of the form 'cost {Subject}" in caplog.text

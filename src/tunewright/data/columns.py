@@ -4,11 +4,13 @@ A field's column is found by the names that other tools use, by `data.columns`, 
 """
 
 import difflib
+import glob
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import accumulate
 from string import Formatter
 from typing import Any, Literal, Self
@@ -123,6 +125,10 @@ class TurnTemplate:
         """Build the text from `values`, which must have each of the template's columns."""
         said = (self._written(name, values[name], at) for name, at in zip(self.columns, self.contexts, strict=True))
         return "".join(text + value for text, value in zip(self.texts, [*said, ""], strict=True))
+
+    def could_build(self, text: str) -> bool:
+        """Return whether some values of the columns give this text, apart from any whitespace around it."""
+        return fnmatchcase(text.strip(), "*".join(map(glob.escape, self.texts)).strip())
 
     def _written(self, name: str, value: Any, context: _Context) -> str:
         text = "" if value is None or (isinstance(value, float) and math.isnan(value)) else as_text([value])

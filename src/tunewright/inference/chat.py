@@ -10,7 +10,7 @@ from tunewright.data.chat_template import END_THINK
 from tunewright.data.columns import Columns
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
-from tunewright.inference.engine import Answer, Decoding, Engine, RunOrModel, prompt_of, question_of
+from tunewright.inference.engine import Answer, Decoding, Engine, RunOrModel, prompt_of
 from tunewright.models.generation import Sampling
 from tunewright.runs.folder import Step
 
@@ -62,7 +62,7 @@ class Chat:
         self, text: str, *, images: Sequence[str | Path] = (), on_text: Callable[[str], object] | None = None
     ) -> Answer:
         """Answer the user's next turn, giving `on_text` each piece as it comes. A turn that fails is forgotten."""
-        engine, question = self._engine, question_of(text, images)
+        engine, question = self._engine, self._engine.user_turn(text, images)
         try:
             row = {"messages": [*self._system, *self.messages, question]}
             prompt = engine.encode(prompt_of(parse_row(row, Path.cwd(), Columns.of(engine.spec.data))))

@@ -97,9 +97,9 @@ def ask(
     base: str | Path | None = None,
     max_new_tokens: int = 512,
 ) -> Answer:
-    """Answer one question greedily."""
-    row = {"messages": [question_of(question, images)]}
-    return generate(model, [row], step=step, base=base, max_new_tokens=max_new_tokens)[0]
+    """Answer one question greedily. It is put into `data.user_template`, unless it already has that form."""
+    engine = Engine(model, step, max_new_tokens, base=base)
+    return _answer_rows(engine, [{"messages": [engine.user_turn(question, images)]}], max_new_tokens, Decoding())[0]
 
 
 def generate(
@@ -124,7 +124,12 @@ def generate(
     """
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     decoding = Decoding(Sampling(temperature, top_p, top_k), n, seed, stops)
-    engine = Engine(model, step, max_new_tokens, batch_size, base)
+    return _answer_rows(Engine(model, step, max_new_tokens, batch_size, base), rows, max_new_tokens, decoding)
+
+
+def _answer_rows(
+    engine: "Engine", rows: Iterable[Mapping[str, Any]], max_new_tokens: int, decoding: Decoding
+) -> list[Answer]:
     columns, _ = Columns.of(engine.spec.data), engine.encoder  # which is opened before the threads need it
 
     def encode(numbered: tuple[int, Mapping[str, Any]]) -> Example:
@@ -137,7 +142,7 @@ def generate(
 
     prompts = list(threaded_map(encode, enumerate(rows, start=1)))
     answers = dict(engine.answer(prompts, max_new_tokens, tuned=True, decoding=decoding))
-    return [answers[index] for index in range(n * len(prompts))]
+    return [answers[index] for index in range(decoding.n * len(prompts))]
 
 
 class Engine:
@@ -227,6 +232,20 @@ class Engine:
     def template_args(self, style: AnswerStyle | None) -> dict[str, Any]:
         """Return the chat template arguments that ask for this style, if the model was trained on several."""
         return arguments_for(style, self.styles, self.encoder) if len(self.styles) > 1 else {}
+
+    def user_turn(self, text: str, images: Sequence[str | Path]) -> dict[str, Any]:
+        """Return a turn that is worded as in training. Any images come before the text, as in the finance cookbook."""
+        template = Columns.of(self.spec.data).turn_templates.get("prompt")
+        if template and not template.could_build(text):
+            if len({*template.columns}) == 1:
+                text = template.fill({template.columns[0]: text})
+            else:
+                _log.warning(
+                    f"The model was trained on questions of the form {self.spec.data.user_template!r}. This one is "
+                    "sent as it is, so write it in that form to get the trained answer."
+                )
+        parts = [*({"type": "image", "image": str(image)} for image in images), {"type": "text", "text": text}]
+        return {"role": "user", "content": parts}
 
     def encode(self, prompt: Conversation, style: AnswerStyle | None = None) -> Example:
         """Tokenize a prompt, and check that the model's context has room for an answer."""
@@ -428,12 +447,6 @@ def fitting_scheduler(
         return min(max(room // model.cache_bytes(model.dtype, length), 1), most_slots)
 
     return Scheduler(poll, lambda length: slots(cache_length(length)), prefill_tokens)
-
-
-def question_of(text: str, images: Sequence[str | Path]) -> dict[str, Any]:
-    """Return a user's turn. Any images come before the text, as in the finance cookbook."""
-    parts = [*({"type": "image", "image": str(image)} for image in images), {"type": "text", "text": text}]
-    return {"role": "user", "content": parts}
 
 
 def prompt_of(row: ParsedRow) -> Conversation:
