@@ -19,7 +19,7 @@ TOKEN = "hf_secret_of_the_test"
 @pytest.fixture(scope="module")
 def run(checkpoint, text_file, tmp_path_factory):
     spec = tiny.spec_for(checkpoint("moe"), text_file, "train.max_steps=2", "data.system=net cash")
-    return tunewright.train(spec, tmp_path_factory.mktemp("run"))
+    return tunewright.train(spec.updated("data.user_template=in {Body}"), tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tunewright.config.spec import WeightFormat
+from tunewright.config.spec import Spec, WeightFormat
 from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
@@ -71,6 +71,8 @@ def evaluate(
     held_out = data if isinstance(data, DataSource) else find_source(data, "test")
     usual_limit = default_max_new_tokens if max_new_tokens is None else max_new_tokens
     least_limit = min(usual_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+    if url and isinstance(model, str | Path) and not Path(model).expanduser().is_dir():
+        model = Spec().updated({"model.path": model})  # a server's name for its model, which is not looked up
     engine = Engine(model, step, least_limit, batch_size, base)
     run = engine.trained.run if engine.trained else None
     if not url and (served_model or served_base):

@@ -205,7 +205,7 @@ def is_merged(folder: Path, model: Model) -> bool:
 def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:
     """Return a spec for a model and its answer styles, with anything that `write_row_settings` saved."""
     spec = Spec().updated({"model.path": model})
-    stored = hub.read_json(file) if (file := Path(model).expanduser() / _ROW_SETTINGS).exists() else {}
+    stored = hub.read_json(file) if (file := hub.locate(spec.model, weights=False) / _ROW_SETTINGS).exists() else {}
     data = {key: value for key, value in stored.get("data", {}).items() if key in (*_TURN_SETTINGS, "tools")}
     return spec.updated({"data": data}), stored.get(STYLES, [])
 
