@@ -131,3 +131,11 @@ def test_no_licence_or_verdict_is_made_up(checkpoint, train, tmp_path, card):
     front, text = read_card(tmp_path / "out")
     assert "license" not in front and "base's licence" not in text and "not known whether tuning helped" in text
     assert [file.name for file in (tmp_path / "out").glob("*.md")] == ["README.md"]
+
+
+def test_an_export_says_how_its_questions_were_worded(checkpoint, tmp_path):
+    form = "<b>Ticket:\n``` {Body}"
+    spec = tiny.spec_for(checkpoint("llama"), "", "train.max_steps=1", {"data.user_template": form})
+    run = tunewright.train(spec, tmp_path / "run", data=[{"Body": "cost", "completion": "cash"}])
+    report = tunewright.export(run, tmp_path / "out", to="peft", compare=False)
+    assert blocks(tmp_path / "out", "text") == [f"{form}\n"] and repr(form) in report.notes[-1]

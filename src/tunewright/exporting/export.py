@@ -99,6 +99,8 @@ def export(
             report = with_fidelity(report, trained, partial(_open_adapter, draft, trained, to, source))
 
     notes = [*report.notes, *serving.notes]
+    if form := spec.data.user_template:
+        notes.append(f"It was trained on questions of the form {form!r}. A server's clients must send that form.")
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
     if repository and Path(spec.model.path).is_dir():
