@@ -139,3 +139,10 @@ def test_an_export_says_how_its_questions_were_worded(checkpoint, tmp_path):
     run = tunewright.train(spec, tmp_path / "run", data=[{"Body": "cost", "completion": "cash"}])
     report = tunewright.export(run, tmp_path / "out", to="peft", compare=False)
     assert blocks(tmp_path / "out", "text") == [f"{form}\n"] and repr(form) in report.notes[-1]
+
+
+def test_a_run_that_was_trained_for_longer_has_its_new_length(train, tmp_path):
+    run = train("llama")
+    tunewright.train(run.spec.updated("train.max_steps=3"), run.path, resume=True)
+    tunewright.export(run, tmp_path / "out", to="peft", compare=False)
+    assert "step 3 of 3" in read_card(tmp_path / "out")[1]

@@ -88,8 +88,9 @@ class ExportDraft:
 
     @property
     def start(self) -> dict[str, Any]:
-        """The run's first event."""
-        return next(iter(self.run.events("start")), {})
+        """The run's first event, with the steps that the run has now, since it may have been trained for longer."""
+        totals = [{"steps": event["steps"]} for event in self.run.events("resume") if "steps" in event]
+        return next(iter(self.run.events("start")), {}) | next(reversed(totals), {})
 
 
 @dataclass(frozen=True)
