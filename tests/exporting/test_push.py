@@ -89,6 +89,6 @@ def test_a_bad_name_or_token_is_refused_before_any_work(run, hub, tmp_path):
 
 def test_a_failed_upload_keeps_the_export(run, hub, tmp_path):
     hub.failing.add("team/tuned")
-    with pytest.raises(RunError, match=f"The export is complete.*hf upload team/tuned {tmp_path}/out"):
+    with pytest.raises(RunError, match=f"The export is complete.*hf upload team/tuned {tmp_path}/out --private"):
         tunewright.export(run, tmp_path / "out", to="peft", push="team/tuned")
     assert "adapter_model.safetensors" in contents(tmp_path / "out")

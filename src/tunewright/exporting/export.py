@@ -110,7 +110,7 @@ def export(
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)
         upload_report(trained.run)
-    return replace(report, url=upload(folder, repository, trained.step)) if repository else report
+    return replace(report, url=upload(folder, repository, trained.step, public)) if repository else report
 
 
 def _plan_gguf(trained: TrainedRun, config: dict[str, Any], quantize: Quantization | None) -> tuple[str, list[str]]:

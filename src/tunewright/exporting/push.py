@@ -31,9 +31,10 @@ def open_repository(name: str, public: bool) -> str:
     return name
 
 
-def upload(folder: Path, name: str, step: int) -> str:
+def upload(folder: Path, name: str, step: int, public: bool) -> str:
     """Upload the folder to the repository, and return its address."""
-    retry = f" The export is complete. To upload it, run: {shlex.join(['hf', 'upload', name, str(folder)])}"
+    command = ["hf", "upload", name, str(folder), *([] if public else ["--private"])]  # it may create a repository
+    retry = f" The export is complete. To upload it, run: {shlex.join(command)}"
     with _explained(name, retry):
         api = HfApi()
         others = [file for file in api.list_repo_files(name) if "/" not in file and not (folder / file).exists()]
