@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
@@ -115,6 +116,17 @@ def test_an_interrupted_evaluation_continues_and_never_reuses_stale_answers(root
     shutil.rmtree(root / "run")
     tunewright.train(spec.updated("train.max_steps=1"), root / "run")
     assert totals(out=root / "kept")[1] == 2  # the base's answers still hold
+
+
+def test_the_same_pixels_in_another_shape_get_their_own_answer(checkpoint, tmp_path):
+    pixels = bytes([255] * 192 + [0] * 192) * 64  # stripes, which lie across one shape and down the other
+    rows = [
+        {"prompt": "net", "image": Image.frombytes("RGB", size, pixels), "completion": answer}
+        for size, answer in {(64, 128): "cash", (128, 64): "rose"}.items()
+    ]
+    run = tunewright.train(tiny.spec_for(checkpoint("vision"), "", "train.max_steps=80"), tmp_path, data=rows)
+    results = tunewright.evaluate(run, rows, max_new_tokens=4)
+    assert [row["model"]["answer"] for row in results["rows"]] == ["cash", "rose"]
 
 
 def test_new_stop_tokens_make_answers_stale(checkpoint, root):

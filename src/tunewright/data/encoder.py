@@ -22,7 +22,7 @@ from tunewright.data.chat_template import ESCAPE, PLAIN_TEMPLATE, ChatTemplate, 
 from tunewright.data.columns import PromptTemplate
 from tunewright.data.conversation import Conversation
 from tunewright.data.files import describe_line
-from tunewright.data.images import open_images, pixel_digest
+from tunewright.data.images import open_images, pixel_digest, sized_digest
 from tunewright.data.report import TooLong
 from tunewright.data.sandbox import Sandbox
 from tunewright.data.schemas import PlainText
@@ -173,7 +173,7 @@ class Encoder:
         conversation = self._prepared(conversation)
         text = self.template.serving_prompt(conversation.messages, conversation.tools, arguments or {})
         images = open_images(conversation.images)
-        ids, digest = self._expanded(text, self._ids(text), images), pixel_digest(images) if images else ""
+        ids, digest = self._expanded(text, self._ids(text), images), sized_digest(images) if images else ""
         return Example(ids, np.zeros(len(ids), bool), images=conversation.images, image_digest=digest, text=text)
 
     def check_length(self, tokens: int, has_images: bool = False) -> None:

@@ -10,7 +10,7 @@ import re
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -138,10 +138,16 @@ def open_image(location: str) -> Image.Image:
 
 
 def pixel_digest(images: Iterable[Image.Image]) -> str:
+    """Hash the pixels without the images' sizes, as the fingerprints that runs have stored do."""
     digest = hashlib.sha256()
     for image in images:
         digest.update(image.tobytes())
     return digest.hexdigest()
+
+
+def sized_digest(images: Sequence[Image.Image]) -> str:
+    """Hash the images for a prompt, in which the same pixels in another shape may get another answer."""
+    return pixel_digest(images) + "".join(f" {image.width}x{image.height}" for image in images)
 
 
 def _describe(location: str) -> str:

@@ -21,7 +21,7 @@ from typing import Any
 from tunewright.config.spec import WeightFormat
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder, Example
-from tunewright.data.images import open_image, open_images, pixel_digest
+from tunewright.data.images import open_image, open_images, sized_digest
 from tunewright.errors import DataError, ModelError, RunError, SpecError
 from tunewright.evaluation.questions import Question, token_limit
 from tunewright.inference.engine import Answer, Engine
@@ -91,7 +91,7 @@ class ServerBackend:
         if (prompt := question.prompt).plain:
             raise DataError("data.prompt_template joins it as plain text, and a server is only asked in chat")
         self.limits[question] = token_limit(question, self._max_new_tokens, self._encoder, default=self._default_limit)
-        pixels = pixel_digest(open_images(prompt.images))
+        pixels = sized_digest(open_images(prompt.images))
         return cache_key(prompt.messages, prompt.tools, pixels, self._template_args(question))
 
     def identity(self, role: str) -> object:
