@@ -38,6 +38,16 @@ def test_runs_are_shown_with_their_results_and_only_the_settings_that_differ(che
         tunewright.compare(long, "absent")
 
 
+def test_rows_from_python_differ_only_if_their_content_does(checkpoint, tmp_path):
+    spec = tiny.spec_for(checkpoint("llama"), "", "train.max_steps=1", "train.pack_tokens=200")
+    first, same, other = (
+        tunewright.train(spec, tmp_path / name, data=[chat_row("cost", answer)], validation=[chat_row("net", "by")])
+        for name, answer in {"first": "cash", "same": "cash", "other": "rose"}.items()
+    )
+    assert tunewright.compare(first, same)["settings"] == {}
+    assert list(tunewright.compare(first, other)["settings"]) == ["data.path"]
+
+
 def test_the_runs_of_earlier_releases_are_compared():
     names = ("format-1/run", "workspace-1-released/trained/finance-lora")
     result = CliRunner().invoke(app, ["compare", *(str(ROOT / "tests/stored_runs" / name) for name in names)])

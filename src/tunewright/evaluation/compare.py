@@ -6,7 +6,7 @@ from typing import Any
 
 from tunewright.config.spec import settings
 from tunewright.errors import RunError
-from tunewright.runs.folder import Run, digest_of, is_training, read_inputs, validation_losses
+from tunewright.runs.folder import GIVEN_ROWS, Run, digest_of, is_training, read_inputs, validation_losses
 from tunewright.training.report import EVALUATION, RESULTS
 
 _ENDINGS = {"end": "finished", "error": "failed"}
@@ -15,7 +15,7 @@ _ENDINGS = {"end": "finished", "error": "failed"}
 def compare(*runs: Run | str | Path) -> dict[str, Any]:
     """Return each run's results, the settings that differ, and notes on what cannot be compared. Nothing is run."""
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
-    specs, evaluations = [settings(run.spec, "json") for run in opened], list(map(_read_results, opened))
+    specs, evaluations = list(map(_settings_of, opened)), list(map(_read_results, opened))
     values = {key: [spec.get(key) for spec in specs] for spec in specs for key in spec}
     inputs = list(map(read_inputs, opened))
     notes = [
@@ -36,6 +36,13 @@ def compare(*runs: Run | str | Path) -> dict[str, Any]:
             notes.append(f"The scores of {own['run']} are for step {own['evaluation']['step']}, and not step {step}.")
     differing = {key: own for key, own in values.items() if any(value != own[0] for value in own)}
     return {"runs": summaries, "settings": differing, "notes": notes}
+
+
+def _settings_of(run: Run) -> dict[str, Any]:
+    """Each run keeps its own copy of rows that were given in Python, in a file that is named by their hash."""
+    own = settings(run.spec, "json")
+    files = {key: Path(str(own[key])) for key in ("data.path", "data.validation")}
+    return own | {key: f"{GIVEN_ROWS}/{file.name}" for key, file in files.items() if file.parent.name == GIVEN_ROWS}
 
 
 def _summarize(run: Run, results: dict[str, Any] | None) -> dict[str, Any]:
