@@ -7,6 +7,7 @@ import string
 import uuid
 import zipfile
 
+import datasets
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -195,6 +196,19 @@ def test_every_file_is_listed_and_read_in_its_role(page, drops, quick_checks):
     button(page, "Upload and check").click()
     for label, wanted in {"Usable rows": "train", "Validation rows": "validation"}.items():
         expect(figure(page, label)).to_have_text(str(sum(count for role, count in files.values() if role == wanted)))
+
+
+def test_a_folder_from_save_to_disk_is_read_without_its_notes_and_caches(page, tmp_path, quick_checks):
+    splits = {name: datasets.Dataset.from_list(ROWS[:count]) for name, count in {"train": 5, "validation": 2}.items()}
+    datasets.DatasetDict(splits).save_to_disk(folder := tmp_path / "saved")
+    datasets.load_from_disk(folder).map(lambda row: {"id": 1})
+    assert any(folder.glob("train/cache-*.arrow"))
+    page.get_by_role("link", name="Datasets").click()
+    choose(page, button(page, "Choose a folder"), folder)
+    expect(page.locator("form select")).to_have_count(2)
+    button(page, "Upload and check").click()
+    expect(figure(page, "Usable rows")).to_have_text("5")
+    expect(figure(page, "Validation rows")).to_have_text("2")
 
 
 def test_a_later_drop_replaces_no_file_and_no_choice(page):

@@ -4,14 +4,15 @@
 export const ROLES = [["train", "Training"], ["validation", "Validation"], ["test", "Test, or not used"]];
 const ROLES_FILE = ".roles.json";
 const LITTER = /(^|\/)(\.|~\$|__MACOSX\/)/;
-const ROWS = /\.((jsonl|ndjson|json|csv|tsv)(\.gz)?|xlsx|parquet)$/i;
+const ROWS = /\.((jsonl|ndjson|json|csv|tsv)(\.gz)?|xlsx|parquet|arrow)$/i;
+const BESIDE_ROWS = /(^|\/)((dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow)$/i; // in a folder from save_to_disk
 const MARKS = [
   ["test", /^(test|testing|tests|eval|evaluation|holdout|heldout)(set|data|split)?$/],
   ["validation", /^(val|valid|validation|dev)(set|data|split)?$/],
   ["train", /^(train|training)(set|data|split)?$/],
 ];
 
-export const holdsRows = ({ path }) => ROWS.test(path);
+export const holdsRows = ({ path }) => ROWS.test(path) && !BESIDE_ROWS.test(path);
 
 /** Adds to `chosen`, and replaces nothing. Returns what there is to say of files whose paths were taken. */
 export function add(chosen, more) {

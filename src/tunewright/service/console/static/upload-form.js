@@ -27,7 +27,7 @@ export function uploadForm(signal, replaced) {
   const zone = h(
     "div.card.drop",
     h("h2", "Drop a dataset here"),
-    h("p.muted", "JSONL, JSON, CSV, Excel or Parquet files of chats, prompts and completions, or preference pairs. If rows name images, drop their folder. Each drop adds to the last."),
+    h("p.muted", "JSONL, JSON, CSV, Excel, Parquet or Arrow files of chats, prompts and completions, or preference pairs. If rows name images, drop their folder. Each drop adds to the last."),
     h("div.row", chooser("Choose files", { multiple: true }, stage), chooser("Choose a folder", { webkitdirectory: true }, stage)),
   );
 
@@ -59,7 +59,7 @@ function review(draft, clear, signal, replaced) {
   const [rows, others] = [files.filter(holdsRows), files.filter((one) => !holdsRows(one))];
   const [button, again] = [h("button.primary", "Upload and check"), h("button", { type: "button", onclick: clear }, "Start again")];
   if (!rows.length) {
-    const nothing = failure("No rows to upload", "A job reads JSONL, JSON, CSV, TSV, Excel (.xlsx) or Parquet files. None was chosen.");
+    const nothing = failure("No rows to upload", "A job reads JSONL, JSON, CSV, TSV, Excel (.xlsx), Parquet or Arrow files. None was chosen.");
     return h("div.stack", nothing, othersOf(others), h("div", again));
   }
   const oninput = ({ target }) => (draft.name = target.value);
