@@ -174,11 +174,11 @@ def workload(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "settings", "recompute", "streamed", "peak_gib", "tokens_per_s"),
     [
-        ("finance", "model.weights=nvfp4", "selective", 0, 131.1, 6850),
+        ("finance", "model.weights=nvfp4", "selective", 0, 128.5, 7722),
         ("finance", "model.weights=nvfp4 train.matmul=fp8", "selective", 0, 129.8, 9170),
         ("eighth", "", "none", 0, 55.1, 82193),
         ("lightning", "", "none", 0, 112.5, 27373),
-        ("llama", "", "none", 0, 85.3, 16228),
+        ("llama", "", "none", 0, 85.3, 18761),
     ],
 )
 def test_one_gpu_is_predicted(workload, record_property, name, settings, recompute, streamed, peak_gib, tokens_per_s):

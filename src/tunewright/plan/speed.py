@@ -17,6 +17,7 @@ from tunewright.plan.shapes import BITS, PATCHES_PER_TOKEN, Block, MatrixShape, 
 _DENSE_EFFICIENCY, _EXPERT_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.69, 0.54, 0.33  # of the GPU's TFLOP/s
 _CUDNN_EFFICIENCY = 0.44  # of its attention
 _FP8_GAIN = 1.9
+_MIXED_INPUT_SAVING = 0.5  # of the time to write and read a dequantized copy, when the matmul dequantizes instead
 _MEMORY_PASSES = 13  # over a layer's activations, at the speed of memory: all the work that is not a large matmul
 _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forward and backward
 _RECOMPUTED_SHARE = 0.6  # of a forward pass, since recomputation stops before a layer's last matmul
@@ -122,6 +123,8 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
     recomputed = _recomputed(block, mode)
     units = () if block.role == "embeddings" else (local.dense, local.experts)
     read = size * sum(unit.used for unit in units) + (size + BITS[storage] / 8) * local.quantized  # in each pass
+    if storage == "nvfp4" and job.gpu.is_hopper and block.has_experts_layer and size == 2:
+        read -= _MIXED_INPUT_SAVING * 2 * size * local.quantized
     forward_rate, backward_rate, recompute_rate = (rate / group for rate in _compute_rates(job, layout, block, mode))
     keeps_more = mode == "selective" and block.activations(job.spec, layout, 0).optional > 0
     keeps_more = keeps_more and not (layout.ep > 1 and block.has_experts_layer)  # most of that time is the experts'
