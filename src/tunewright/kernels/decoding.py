@@ -15,6 +15,8 @@ _FEW_TOKENS = 512
 
 
 class Lora(NamedTuple):
+    """An `Adapter`'s tensors as they are held, which the kernels cast and scale as they read them."""
+
     a: Tensor
     b: Tensor
     scale: float

@@ -17,8 +17,7 @@ from tunewright.kernels.triton.matmul import expert_tiles, load_tile_bounds
 from tunewright.kernels.triton.quantization import load_dequantized, scale_grid
 from tunewright.kernels.triton.tiles import block
 
-_UNSORTED_TOKENS = 2  # so few seldom share an expert, so each of their choices is a tile of its own
-_NVFP4_TILE = 128, 4, 3  # outputs, warps and stages
+_UNSORTED_TOKENS = 2  # which seldom share an expert, so each of their choices is a tile of its own
 
 
 class Routes(NamedTuple):
@@ -103,7 +102,7 @@ def matmul(
     elif ends is None:  # small tiles, or too few of the GPU's multiprocessors would have one
         bm, bn, bk, warps, stages = 1, 32, 256, 2, 2 if inputs <= 1024 else 3
     else:
-        bm, bk, (bn, warps, stages) = 8, 256, _NVFP4_TILE
+        bm, bn, bk, warps, stages = 8, 128, 256, 4, 3
     if block_scales is not None:
         values, block_scales = (
             values.view(torch.int32 if scale is None else torch.int64),

@@ -59,7 +59,7 @@ class Moe(nn.Module):
             isinstance(one.weight, DenseMatrix | QuantizedMatrix) and not _learns_per_expert(one) for one in stacks
         )
         are_few = has_few_tokens(x) and len(x) * config.top_k <= FEW_TOKENS * config.experts
-        return suit and are_few and self.gate.weight.dtype == x.dtype
+        return suit and are_few and not self.experts.exchanges_tokens and self.gate.weight.dtype == x.dtype
 
     def _for_few_tokens(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """Compute the same with fewer kernels. In a CUDA graph, whatever does not feed the experts runs beside them."""
