@@ -15,7 +15,7 @@ from tunewright.kernels.triton.decoding import matmul_in_parts
 from tunewright.kernels.triton.experts import rank_top_k
 from tunewright.kernels.triton.matmul import expert_tiles, load_tile_bounds
 from tunewright.kernels.triton.quantization import load_dequantized, scale_grid
-from tunewright.kernels.triton.tiles import block
+from tunewright.kernels.triton.tiles import architecture, block
 
 _UNSORTED_TOKENS = 2  # which seldom share an expert, so each of their choices is a tile of its own
 
@@ -101,6 +101,8 @@ def matmul(
         bm, bn, bk, warps, stages = 16, 128, 64, 4, 3
     elif ends is None:  # small tiles, or too few of the GPU's multiprocessors would have one
         bm, bn, bk, warps, stages = 1, 32, 256, 2, 2 if inputs <= 1024 else 3
+    elif architecture() // 10 == 10:  # with four warps, Triton would use a B200's tensor memory, and fails to compile
+        bm, bn, bk, warps, stages = 8, 64, 256, 2, 3
     else:
         bm, bn, bk, warps, stages = 8, 128, 256, 4, 3
     if block_scales is not None:
