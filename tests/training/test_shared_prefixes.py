@@ -157,7 +157,9 @@ def test_the_planner_offloads_less_for_pairs_that_share(tmp_path):
         120 * GIB,
         objective_of(spec),
     )
-    plan, whole = map(plan_single_process, (job, replace(job, batches=replace(shared, packed_share=1))))
+    at_once = replace(job, spec=spec.updated("train.pack_tokens=35200"), batches=replace(shared, packed_share=1))
+    plan, whole = map(plan_single_process, (job, at_once))
+    assert whole.micro_batch_tokens == 35_200
     assert plan.micro_batch_tokens == 22_000 <= plan.capacity and len(plan.offloaded) < len(whole.offloaded)
 
 
