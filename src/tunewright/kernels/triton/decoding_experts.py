@@ -14,7 +14,7 @@ from triton.language import tensor
 from tunewright.kernels.triton.decoding import matmul_in_parts
 from tunewright.kernels.triton.experts import rank_top_k
 from tunewright.kernels.triton.matmul import expert_tiles, load_tile_bounds
-from tunewright.kernels.triton.quantization import load_dequantized, scale_grid
+from tunewright.kernels.triton.quantization import as_integers, load_dequantized, scale_grid
 from tunewright.kernels.triton.tiles import architecture, block
 
 _UNSORTED_TOKENS = 2  # which seldom share an expert, so each of their choices is a tile of its own
@@ -105,22 +105,17 @@ def matmul(
         bm, bn, bk, warps, stages = 8, 64, 256, 2, 3
     else:
         bm, bn, bk, warps, stages = 8, 128, 256, 4, 3
-    if block_scales is not None:
-        values, block_scales = (
-            values.view(torch.int32 if scale is None else torch.int64),
-            block_scales.view(torch.uint8),
-        )
-    elif scale is not None:
-        values = values.view(torch.uint8)
+    if block_scales is not None or scale is not None:
+        values, block_scales = as_integers(values, block_scales)
+    if block_scales is not None and scale is not None:
+        values = values.view(torch.int64)  # a whole NVFP4 block in each
     if ends is None:
         assert routes
         tiles, tile_count = routes.chosen.flatten(), None
     else:
         tiles, tile_count = expert_tiles(ends, count, bm)
-    out, (choices, weights) = (
-        x.new_empty(count, width),
-        (routes.choices, routes.weights) if routes and up else (None, None),
-    )
+    choices, weights = (routes.choices, routes.weights) if routes and up else (None, None)
+    out = x.new_empty(count, width)
     _matmul[triton.cdiv(width, bn), min(len(tiles), count)](
         x.contiguous(), values.contiguous(), block_scales, scale, out, tiles, tile_count, choices, weights, shift,
         count // len(x), width, inputs, *scale_grid(values, scale), bm, bn, bk, num_warps=warps, num_stages=stages,

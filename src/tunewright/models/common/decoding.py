@@ -163,7 +163,9 @@ class DecodingBatch:
 
     def _decode(self) -> None:
         """Add a token to each sequence. If the GPU can choose them, it starts the next step before they are read."""
-        step, self._ahead = self._ahead or self._start_step(self._send_inputs()), None
+        if not self._ahead:
+            self._send_inputs()
+        step, self._ahead = self._ahead or self._start_step(), None
         completions = [one.completion for one in step.running.values()]
         if not all(one.sampling.is_plain for one in completions):
             choose_tokens(completions, step.logits[send(torch.tensor(list(step.running)), step.logits.device)])
@@ -172,25 +174,25 @@ class DecodingBatch:
         if self._captures and is_unchanged and all(len(one.tokens) + 1 < one.max_tokens for one in completions):
             self._inputs[0] = step.likeliest[:, 0]
             self._inputs[1] += 1
-            self._ahead = self._start_step(self._inputs)
+            self._ahead = self._start_step()
         chosen = step.on_host()
         for slot, completion in zip(step.running, completions, strict=True):
             if not completion.done:
                 completion.add(int(chosen[slot][0]), chosen[slot][1])
 
-    def _send_inputs(self) -> Tensor:
+    def _send_inputs(self) -> None:
         rows = [(0, 1, False)] * self._slots
         for slot, one in self._running.items():
             rows[slot] = one.completion.tokens[-1], one.prompt_tokens + len(one.completion.tokens), one.tuned
         self._on_host.numpy().T[:] = rows
-        return self._inputs.copy_(self._on_host, non_blocking=True)
+        self._inputs.copy_(self._on_host, non_blocking=True)
 
-    def _start_step(self, inputs: Tensor) -> _StartedStep:
+    def _start_step(self) -> _StartedStep:
         if (kinds := frozenset(one.tuned for one in self._running.values())) not in self._steps:
-            step = partial(_step, self._model, self._cache, inputs, kinds)
+            step = partial(_step, self._model, self._cache, self._inputs, kinds)
             self._captures = self._model.can_capture()
             self._steps[kinds] = _replayed(step) if self._captures else (step() for _ in count())
-        return _StartedStep(dict(self._running), inputs, *next(self._steps[kinds]))
+        return _StartedStep(dict(self._running), self._inputs, *next(self._steps[kinds]))
 
 
 def _step(model: Decoder, cache: KvCache, inputs: Tensor, kinds: frozenset[bool]) -> _Step:
