@@ -12,7 +12,7 @@ QUICK := tests/test_extending.py tests/test_stored_runs.py tests/config/test_spe
 	$(addprefix tests/data/test_,columns.py customizer_rows.py encoder.py packing.py readers.py rows.py) \
 	$(addprefix tests/models/test_,architectures.py dropout.py families.py) tests/plan/test_offloading.py \
 	$(addprefix tests/training/test_,checkpoint_choice.py full.py objectives.py training.py) \
-	tests/evaluation/test_metrics.py tests/exporting/test_export.py tests/cookbook/test_config_env.py \
+	tests/data/test_metrics.py tests/exporting/test_export.py tests/cookbook/test_config_env.py \
 	tests/service/catalogue/test_reading.py tests/service/jobs/test_hyperparameters.py
 
 check: lint

@@ -25,9 +25,10 @@ from transformers import AutoTokenizer
 import tunewright
 from tunewright.cookbook.rows import Row, write_rows
 from tunewright.data.columns import Columns
+from tunewright.data.metrics import score_text
+from tunewright.data.questions import prompt_of
 from tunewright.data.schemas import parse_row
-from tunewright.evaluation.metrics import score_text
-from tunewright.inference.engine import Engine, prompt_of
+from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.runs import atomic
 

@@ -27,6 +27,10 @@ class SpecError(TunewrightError):
     """A setting is unknown, out of range, or does not suit the model or the machine."""
 
 
+class RewardError(SpecError):
+    """The user's own reward failed, or returned something that is not a score."""
+
+
 class DataError(TunewrightError):
     """A data file, or one of its rows, cannot be used."""
 

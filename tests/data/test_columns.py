@@ -14,10 +14,10 @@ import tunewright
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import as_json
 from tunewright.data.files import Cell, RawRow, TypedNumber
+from tunewright.data.questions import parse_question
 from tunewright.data.rows import notes_on
 from tunewright.data.schemas import PlainText, parse_row
 from tunewright.errors import DataError, ExcludedRow, SpecError
-from tunewright.evaluation.questions import parse_question
 
 from support import tiny
 

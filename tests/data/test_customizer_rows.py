@@ -12,9 +12,9 @@ from tunewright.cookbook.rows import write_rows
 from tunewright.data import sources
 from tunewright.data.columns import Columns, PromptTemplate
 from tunewright.data.encoder import Encoder
+from tunewright.data.questions import prompt_of
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
-from tunewright.inference.engine import prompt_of
 
 from support import tiny
 

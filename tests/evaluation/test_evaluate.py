@@ -14,9 +14,10 @@ from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data.columns import Columns
 from tunewright.data.encoder import Encoder
 from tunewright.data.files import RawRow
+from tunewright.data.metrics import scored_part
+from tunewright.data.questions import parse_question
 from tunewright.errors import DataError, RunError
-from tunewright.evaluation.metrics import scored_part
-from tunewright.evaluation.questions import parse_question, token_limit
+from tunewright.evaluation.questions import token_limit
 from tunewright.inference.engine import Engine
 from tunewright.training.samples import PROMPTS
 

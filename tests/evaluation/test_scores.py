@@ -7,8 +7,8 @@ from sklearn import metrics as sklearn
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
+from tunewright.data.metrics import Score, score_text, suitable_metrics
 from tunewright.errors import DataError, SpecError
-from tunewright.evaluation.metrics import Score, score_text, suitable_metrics
 
 
 def score(folder, pairs, metric="auto"):

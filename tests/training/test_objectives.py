@@ -25,7 +25,6 @@ from tunewright.models.nemotron_h.model import NemotronH
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training import trainer as training
-from tunewright.training.trainer import Trainer
 
 from support import ranks, tiny
 from support.oracle import add_to_weights, assert_near, read_all, stock_logits, stock_model
@@ -50,21 +49,6 @@ def text_pairs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def image_rows(tmp_path_factory):
     return tiny.write_data(tmp_path_factory.mktemp("pictured"), images=True, count=7)
-
-
-@pytest.fixture
-def last_gradients(monkeypatch):
-    """Those of the latest step, by their names in a checkpoint."""
-    found, finish = {}, Trainer._reduce_and_clip_gradients
-
-    def keeping(trainer):
-        norm = finish(trainer)
-        found.clear()
-        found.update({name: one.gradient.clone() for name, one in trainer.parallel.parameters.items()})
-        return norm
-
-    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", keeping)
-    return found
 
 
 def dpo_trainer(model, reference, folder, out, **options):

@@ -10,8 +10,9 @@ import torch
 from tunewright.config.spec import Spec
 from tunewright.data.columns import Columns
 from tunewright.data.packing import make_micro_batch
+from tunewright.data.questions import prompt_of
 from tunewright.data.schemas import parse_row
-from tunewright.inference.engine import Engine, prompt_of, tokens_at_once
+from tunewright.inference.engine import Engine, tokens_at_once
 from tunewright.models.generation import Completion
 from tunewright.models.lora import add_adapters
 from tunewright.plan.memory import GIB

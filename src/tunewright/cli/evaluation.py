@@ -25,7 +25,10 @@ BaseOrRelease = Annotated[
 ]
 Base = Annotated[str | None, Option("--model", help="The hub id or folder of the run's base model, if it has moved.")]
 Metric = Annotated[
-    str, Option(help="exact, number, json, label, tatqa, your own FILE.py:FUNCTION, or auto to go by the references.")
+    str,
+    Option(
+        help="exact, number, json, label, boxed, tatqa, your own FILE.py:FUNCTION, or auto to go by the references."
+    ),
 ]
 MaxNewTokens = Annotated[int, Option(help="The most tokens to generate, reasoning included.")]
 Tolerance = Annotated[float | None, Option(help="Accept a number within this relative error, such as 0.01.")]

@@ -210,6 +210,31 @@ class DistillSpec(_Section):
     """Softmax temperature for both models."""
     ratio: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The teacher's share of the loss. The rest is cross-entropy."""
+    on_policy: bool = False
+    """The student samples an answer to each prompt, and learns the reverse KL divergence on it."""
+    max_new_tokens: Count = 512
+    """Maximum tokens in such an answer."""
+
+
+class GrpoSpec(_Section):
+    """Reinforcement learning by group relative policy optimization, for `objective=grpo`."""
+
+    reward: Annotated[tuple[str, ...], BeforeValidator(_split_commas), Field(min_length=1)] = ("auto",)
+    """Comma-separated rewards. Each is a metric of `eval`, such as `number` or `boxed`, or `FILE.py:FUNCTION`."""
+    reward_weights: Annotated[tuple[float, ...] | None, BeforeValidator(_split_commas)] = None
+    """Comma-separated weights, one for each reward. Unset gives each a weight of 1."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """Answers to sample for each prompt. `train.batch_size` counts the prompts."""
+    max_new_tokens: Count = 512
+    """Maximum tokens in an answer."""
+    temperature: Annotated[float, Field(gt=0)] = 1.0
+    """Sampling temperature."""
+    loss: Literal["dapo", "dr_grpo", "cispo"] = "dapo"
+    """The loss, as in TRL: `dapo`, `dr_grpo` or `cispo`."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Divide advantages by the standard deviation of the rewards in the `group`, of those in the `batch`, or `none`."""
+    beta: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the KL divergence from the model as the run began."""
 
 
 class TrainSpec(_Section):
@@ -258,7 +283,8 @@ class TrainSpec(_Section):
     matmul_exceptions: dict[Annotated[str, AfterValidator(_check_layer_pattern)], Matmul] = {}
     """Maps layers or modules to other matmul precisions, as in `{mtp: bf16}`. Needs `method=full`."""
     mtp_weight: Annotated[float, Field(ge=0)] | None = None
-    """Weight of the multi-token prediction loss. Unset is 0.3 if the model has an MTP block, and 0 for DPO."""
+    """Weight of the multi-token prediction loss. Unset is 0.3 if the model has an MTP block, and 0 for DPO and
+    for a job that samples."""
     mtp_depth: Count = 2
     """How many times the MTP block is applied."""
     save: bool = True
@@ -325,13 +351,14 @@ class Spec(_Section):
     method: Literal["lora", "full"] = "lora"
     """`lora` trains adapters, and `full` trains the weights themselves."""
     objective: Annotated[str, AfterValidator(_known_objective)] = "sft"
-    """The training objective: `sft` (supervised fine-tuning), `pretrain`, `dpo` or `distill`."""
+    """The training objective: `sft` (supervised fine-tuning), `pretrain`, `dpo`, `distill` or `grpo`."""
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
     lora: LoraSpec = LoraSpec()
     full: FullSpec = FullSpec()
     dpo: DpoSpec = DpoSpec()
     distill: DistillSpec = DistillSpec()
+    grpo: GrpoSpec = GrpoSpec()
     moe: MoeSpec = MoeSpec()
     train: TrainSpec = TrainSpec()
     parallel: ParallelSpec = ParallelSpec()

@@ -21,10 +21,11 @@ from tunewright.data import loader
 from tunewright.data.columns import Columns
 from tunewright.data.dataset import fingerprint
 from tunewright.data.encoder import Encoder
+from tunewright.data.questions import Question
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import launched_size
 from tunewright.errors import CheckError, Conflict, DataError, DiskFull, ModelError, RoundedAway, RunError, SpecError
-from tunewright.evaluation.questions import Question, read_questions
+from tunewright.evaluation.questions import read_questions
 from tunewright.exporting.export import export
 from tunewright.exporting.merge import verify_merged
 from tunewright.inference.engine import DoesNotFit, Engine

@@ -14,12 +14,12 @@ from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation, images_in, text_of
 from tunewright.data.files import RawRow, column_name
 from tunewright.data.images import image_bytes, image_file, split_page
+from tunewright.data.questions import parse_question
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped
 from tunewright.data.rows import document_of, notes_on
 from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row, template_values
 from tunewright.data.sources import DataSource
 from tunewright.errors import DataError
-from tunewright.evaluation.questions import parse_question
 from tunewright.runs import atomic
 
 

@@ -32,7 +32,7 @@ _SCHEMA = """
     CREATE TABLE images (path BLOB PRIMARY KEY, status TEXT);
     CREATE TABLE summary (content TEXT);
 """
-_DETAILS = ("line", "file", "images", "image_digest", "text", "learns_from_images")
+_DETAILS = ("line", "file", "images", "image_digest", "text", "learns_from_images", "scoring")
 MAX_BYTES, _MAX_IDLE_DAYS = 20 * 2**30, 30
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "pillow", "pypdfium2", "pyarrow", "openpyxl")
 

@@ -58,6 +58,7 @@ _NAMES = {  # each field, and the column names that stand for it
 }
 QUESTION = ("context", "prompt", "input")  # the fields of the user's turn, in its order
 QUESTION_NAMES = {name for field in (*QUESTION, "system", "history", "choices", "text") for name in _NAMES[field]}
+ANSWER_NAMES = {*_NAMES["completion"]}
 # The fields that a template takes the place of, by the field that it builds.
 _REPLACED = {"prompt": (*QUESTION, "choices", "text"), "completion": ("completion", "text")}
 # A template may quote these fields' columns, and they still do their usual work.

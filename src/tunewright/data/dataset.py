@@ -4,6 +4,7 @@ The rows also decide some chat template arguments, so that a model is later prom
 """
 
 import hashlib
+import json
 import logging
 import sqlite3
 import time
@@ -71,7 +72,7 @@ def read_split(spec: Spec, encoder: Encoder) -> DataSplit:
 def _read_for_objective(spec: Spec, encoder: Encoder, path: str, split: str) -> tuple[CachedExamples, DataReport]:
     """Read a data set, skipping rows of the wrong kind for the objective if they are few. The caller refuses more."""
     pairs = objective_of(spec).takes_pairs
-    examples, report = read_examples(path, encoder, split, RowKind(pairs))
+    examples, report = read_examples(path, encoder, split, RowKind.of(spec))
     unsuitable = report.rows - report.preference_pairs if pairs else report.preference_pairs
     if 0 < unsuitable < report.rows and not is_too_many(unsuitable, report.rows, spec.data.max_skipped):
         return read_examples(path, encoder, split, RowKind(pairs, only=True))
@@ -216,11 +217,13 @@ def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """Hash only what the model sees, so that a file may move or change its line endings."""
+    """Hash only what the model and any reward see, so that a file may move or change its line endings."""
     digest = hashlib.sha256()
     for example in flatten_examples(examples):
         digest.update(f"{len(example)} {example.image_digest}".encode())
         digest.update(example.ids.astype("<i4").tobytes() + example.loss_mask.tobytes())
+        if example.scoring:
+            digest.update(json.dumps(example.scoring["columns"], sort_keys=True).encode())
     return digest.hexdigest()
 
 

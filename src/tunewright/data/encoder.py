@@ -54,6 +54,8 @@ class Example:
     rejected: "Example | None" = None  # if this is the chosen answer of a preference pair
     file: str = ""  # which `line` is in, if the data has several
     earlier: "tuple[Example, ...]" = ()  # for turns that the template rewrites once they are history
+    scoring: Mapping[str, Any] | None = None  # if this is a prompt to sample from: what rewards need of its row
+    routes: tuple[NDArray[np.int16], ...] = ()  # if it was sampled: its tokens' experts, as in `Completion.routes`
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -181,6 +183,11 @@ class Encoder:
             remedy = "; data.image_tokens makes images smaller" if has_images else ""
             reason = f"{tokens} tokens, over the limit of {self.limit}{remedy}"
             raise TooLong(reason, tokens) if tokens <= (self.context or tokens) else DataError(reason)
+
+    def check_room(self, tokens: int, new_tokens: int) -> None:
+        """Refuse a prompt after which the model's context has no room for an answer."""
+        if self.context and tokens + new_tokens > self.context:
+            raise DataError(f"{tokens} tokens and {new_tokens} new ones exceed the model's {self.context}")
 
     def media(self, example: Example) -> Media:
         """Read an example's images, and return the tensors that the model takes for them."""

@@ -66,7 +66,7 @@ def show_data(spec: Spec, data: Data | None = None) -> Iterator[ShownRow]:
                 yield _shown(encoder, document.line, document.file, document, None)
     else:
         source = find_rows(spec.data.path, spec.data.format)
-        for row in encode_source(source, encoder, RowKind(objective_of(spec).takes_pairs)):
+        for row in encode_source(source, encoder, RowKind.of(spec)):
             yield _shown(encoder, row.line, row.file, row.example, row.skipped.reason if row.skipped else None)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 
 import numpy as np
 import torch
@@ -49,6 +49,18 @@ class MicroBatch:
         # NumPy is used because the GPU waits for this, and PyTorch would first wake its thread pool.
         ids = np.roll(self.ids.numpy(), -ahead) * self._continues(ahead) if ahead else self.ids.numpy()
         return torch.from_numpy(ids[self.tree.sources])
+
+    def computed_routes(self) -> Tensor | None:
+        """Return the experts that the tree's tokens were sent to when they were sampled, if those were recorded."""
+        if not (self.rows and self.rows[0].routes):
+            return None
+        first, places = self.rows[0].routes[0][:1], self.tree.first_places()
+        routes = first.repeat(len(self.tree.sources), axis=0)  # any will do for a last token, and for padding
+        for row, offset in zip(self.rows, accumulate(self.lengths, initial=0), strict=False):
+            for part, start in zip(row.routes, accumulate(map(len, row.routes), initial=offset), strict=False):
+                own = places[start : min(start + len(part), offset + len(row))]
+                routes[own[own >= 0]] = part[: len(own)][own >= 0]
+        return torch.from_numpy(routes)
 
     def targets(self, ahead: int = 1, among: slice | None = None) -> tuple[Tensor, Tensor]:
         """Return the positions with a target `ahead` tokens later in their sequence, and those targets.

@@ -8,22 +8,27 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
-from tunewright.config.spec import DataSpec
+from tunewright.config.spec import DataSpec, Spec
 from tunewright.data import cache
 from tunewright.data.columns import MASK_NAMES, QUESTION_NAMES, Columns, is_blank
 from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import RawRow, column_name, threaded_map
 from tunewright.data.images import IMAGE_SUFFIX, image_file, path_spellings, split_page
+from tunewright.data.metrics import score_text
+from tunewright.data.questions import parse_question
 from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row
 from tunewright.data.sources import DataSource
 from tunewright.data.supervision import AnswerStyle, align_reasoning, styles_of
 from tunewright.errors import DataError
+from tunewright.training.objectives import SamplingPlan, objective_of
 
 _A_PAIR = "it is a preference pair; to train on the preferred answer, set data.columns.completion=chosen"
 _NOT_A_PAIR = "it has only one answer, and objective=dpo needs a chosen and a rejected one"
+_UNREAD = "these columns are not read"
 _CONTENT_COLUMNS = {"context", "prompt", "instruction", "input", "reasoning", "chat_template_kwargs", *MASK_NAMES}
 _CONTENT_COLUMNS |= {"completion", "output", "response", "chosen", "rejected", "rejected_response", "rejected_messages"}
 _LOOK_ALIKES = {
@@ -35,10 +40,16 @@ _LOOK_ALIKES = {
 
 @dataclass(frozen=True)
 class RowKind:
-    """Whether a job wants preference pairs, and whether a row of the other kind is then skipped."""
+    """What a job makes of a row: an example, a preference pair, or a prompt to sample answers to."""
 
     pairs: bool = False
-    only: bool = False
+    only: bool = False  # whether a pair is skipped if examples are wanted, and an example if pairs are
+    sampling: SamplingPlan | None = None
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        objective = objective_of(spec)
+        return cls(objective.takes_pairs, sampling=objective.sampling(spec))
 
 
 @dataclass
@@ -56,6 +67,11 @@ class EncodedRow:
     columns: str = ""  # which columns were read as which fields
     notes: set[str] = field(default_factory=set)
     images: dict[str, str] = field(default_factory=dict)  # each file's signature before it was read
+
+    def describe(self, row: ParsedRow, data: DataSpec) -> None:
+        self.document = document_of(row, data.split_by) if data.split_by else None
+        self.columns = " ".join(f"{name}={','.join(names)}" for name, names in row.fields.read.items())
+        self.notes.update(notes_on(row, data))
 
 
 @dataclass
@@ -90,7 +106,10 @@ def encode_source(source: DataSource, encoder: Encoder, kind: RowKind) -> Iterat
 
 
 def encode_raw_rows(rows: Iterable[RawRow], encoder: Encoder, kind: RowKind) -> Iterator[EncodedRow]:
-    return threaded_map(partial(_encode_row, encoder, Columns.of(encoder.data, pairs=kind.pairs), kind), rows)
+    columns = Columns.of(encoder.data, pairs=kind.pairs)
+    if kind.sampling:
+        return threaded_map(partial(_encode_prompt, encoder, columns, kind.sampling), rows)
+    return threaded_map(partial(_encode_row, encoder, columns, kind), rows)
 
 
 def document_of(row: ParsedRow, split_by: str) -> str | None:
@@ -107,9 +126,7 @@ def _encode_row(encoder: Encoder, columns: Columns, kind: RowKind, raw: RawRow) 
     result = EncodedRow(raw.line, raw.file)
     try:
         row = parse_row(raw.row(), raw.image_root(encoder.data.confined), columns)
-        locations = [at for one in (row.content, row.rejected) if isinstance(one, Conversation) for at in one.images]
-        for file in filter(None, map(image_file, locations)):
-            result.images |= {name: cache.file_signature(name) for name in {*path_spellings(str(file))}}
+        result.images = _image_signatures(row)
         row.require_answer()
         if kind.only and kind.pairs != bool(row.rejected):
             raise DataError(_NOT_A_PAIR if kind.pairs else _A_PAIR)
@@ -130,12 +147,42 @@ def _encode_row(encoder: Encoder, columns: Columns, kind: RowKind, raw: RawRow) 
         asked = [(message["role"], text_of(message)) for message in row.content.messages[: max(row.content.trained)]]
         result.prompt = json.dumps([asked, result.example.image_digest])
         result.styles = styles_of(row.content)
-    result.document = document_of(row, encoder.data.split_by) if encoder.data.split_by else None
-    result.columns = " ".join(f"{name}={','.join(names)}" for name, names in row.fields.read.items())
-    result.notes |= {*result.example.notes, *notes_on(row, encoder.data)}
+    result.describe(row, encoder.data)
+    result.notes |= result.example.notes
     if len(result.pieces) > 1:
         result.notes.add(f"the text is longer than {encoder.limit} tokens, and is trained on in pieces")
     return result
+
+
+def _encode_prompt(encoder: Encoder, columns: Columns, sampling: SamplingPlan, raw: RawRow) -> EncodedRow:
+    """Encode a row's question alone. Its reference is only a final answer, and says nothing of whether to reason."""
+    result = EncodedRow(raw.line, raw.file)
+    try:
+        question = parse_question(raw, columns, bool(sampling.metrics), encoder.data.confined)
+        for metric in sampling.metrics:
+            score_text(metric, question.reference, "")  # which refuses a reference that it cannot read
+        result.images, prompt = _image_signatures(question.row), encoder.encode_prompt(question.prompt)
+        encoder.check_length(len(prompt), bool(prompt.images))
+        encoder.check_room(len(prompt), sampling.max_new_tokens)
+    except DataError as error:
+        result.skipped = SkippedRow.of(raw.line, raw.explain(error), error)
+        return result
+    scoring = {"reference": question.reference, "task": question.task, **vars(question.for_reward)}
+    scoring = json.loads(json.dumps(scoring, default=lambda value: None if isinstance(value, bytes) else str(value)))
+    result.example = replace(
+        prompt, line=raw.line, file=raw.file, learns_from_images=bool(prompt.images), scoring=scoring
+    )
+    result.pieces, result.styles = [result.example], {"plain_text"} if question.prompt.plain else set()
+    result.prompt = json.dumps([prompt.text, prompt.image_digest])
+    result.describe(question.row, encoder.data)
+    result.notes = {note for note in result.notes if not (sampling.reads_columns and note.startswith(_UNREAD))}
+    return result
+
+
+def _image_signatures(row: ParsedRow) -> dict[str, str]:
+    locations = [at for one in (row.content, row.rejected) if isinstance(one, Conversation) for at in one.images]
+    files = filter(None, map(image_file, locations))
+    return {name: cache.file_signature(name) for file in files for name in path_spellings(str(file))}
 
 
 def _truncate(example: Example, encoder: Encoder) -> Example:
@@ -193,7 +240,7 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
             name for name in unread if name in _CONTENT_COLUMNS or IMAGE_SUFFIX.search(str(fields.values[name])[-9:])
         }
     if unread:
-        yield f"these columns are not read: {_list_names(unread)}"
+        yield f"{_UNREAD}: {_list_names(unread)}"
     for name in fields.missing:
         yield f"there is no column {name!r}, which data.columns names"
 

@@ -7,7 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tunewright.data.columns import QUESTION, Columns, RowFields, apply_loss_mask, check_label, class_column, is_blank
+from tunewright.data.columns import (
+    QUESTION,
+    QUESTION_NAMES,
+    Columns,
+    RowFields,
+    apply_loss_mask,
+    check_label,
+    class_column,
+    is_blank,
+)
 from tunewright.data.conversation import (
     Conversation,
     as_list,
@@ -29,6 +38,7 @@ from tunewright.errors import DataError, ExcludedRow
 Messages = list[Any]
 
 BUILT_FROM = "built_from"  # a column that marks messages which the templates have already built
+GYM_REQUEST = "responses_create_params"  # the column in which NeMo Gym keeps a row's prompt
 _PAIR = ("chosen", "rejected")
 _SCORED = ("response1", "response2", "overall_preference")
 _REFERENCES = {"answer", "solution"}  # beside messages, these are for scoring
@@ -109,7 +119,20 @@ def _as_object(given: Any) -> dict[Any, Any]:
         raise DataError('it is a whole table; with pandas, save it with to_json(orient="records")')
     if isinstance(inner := given.get("input"), dict) and "messages" in inner:  # OpenAI's preference pairs
         return {key: value for key, value in given.items() if key != "input"} | inner
-    return given
+    return _from_gym(given) if GYM_REQUEST in given and "messages" not in given else given
+
+
+def _from_gym(given: dict[Any, Any]) -> dict[Any, Any]:
+    """Read NeMo Gym's row, which is a request to OpenAI's Responses API. Other columns may repeat its question."""
+    request = parse_structure(given[GYM_REQUEST], f'"{GYM_REQUEST}"')
+    if not (isinstance(request, dict) and (asked := request.get("input"))):
+        raise DataError(f'"{GYM_REQUEST}" needs an "input", which is text or a list of messages')
+    others = {key: value for key, value in given.items() if column_name(key) not in (GYM_REQUEST, *QUESTION_NAMES)}
+    answer = {"answer": others.pop("expected_answer")} if "expected_answer" in others else {}
+    messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+    return (
+        others | answer | {"messages": messages, "system": request.get("instructions"), "tools": request.get("tools")}
+    )
 
 
 def _is_numbered(value: Any) -> bool:

@@ -107,6 +107,13 @@ class ModelRunner:
     def all_reduce_max(self, value: int) -> int:
         return value
 
+    def all_gather(self, own: Item) -> list[Item]:
+        """Return every process's object, in the order of their ranks."""
+        gathered = [own] * self.world.size
+        if self.world.size > 1:
+            dist.all_gather_object(gathered, own)
+        return gathered
+
 
 class DistributedRunner(ModelRunner):
     """The runner for one of several processes.

@@ -22,8 +22,9 @@ from tunewright.config.spec import WeightFormat
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.images import open_image, open_images, sized_digest
+from tunewright.data.questions import Question
 from tunewright.errors import DataError, ModelError, RunError, SpecError
-from tunewright.evaluation.questions import Question, token_limit
+from tunewright.evaluation.questions import token_limit
 from tunewright.inference.engine import Answer, Engine
 
 _URL = re.compile(r"(?P<origin>https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?)(?P<path>/[\w./~%-]*)?", re.ASCII)

@@ -16,12 +16,13 @@ from tunewright.data.columns import ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
 from tunewright.data.in_memory import Data
+from tunewright.data.metrics import Score, score_text, scored_part, suitable_metrics
+from tunewright.data.questions import Question
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
 from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
-from tunewright.evaluation.metrics import Score, score_text, scored_part, suitable_metrics
-from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, Question, read_questions
+from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, read_questions
 from tunewright.evaluation.scores import details_of, open_metric
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic

@@ -1,42 +1,16 @@
-"""Held-out rows as questions: a prompt, its reference answer, and how many new tokens an answer may take."""
-
-import json
-from dataclasses import dataclass, replace
+"""Reading the held-out questions, and how many new tokens an answer to each may take."""
 
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.columns import Columns
-from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder
-from tunewright.data.files import RawRow, column_name
+from tunewright.data.metrics import score_text
+from tunewright.data.questions import Question, parse_question
 from tunewright.data.report import SkippedRow
-from tunewright.data.schemas import parse_row
 from tunewright.data.sources import DataSource
-from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError
-from tunewright.evaluation.metrics import final_answer, score_text
-from tunewright.inference.engine import prompt_of, style_of
-from tunewright.training.rewards import RewardRow
 
 DEFAULT_MAX_NEW_TOKENS = 512
 _HEADROOM = 1.5  # a right answer may be longer than its reference
-
-
-@dataclass(frozen=True, eq=False)
-class Question:
-    line: int
-    task: str
-    prompt: Conversation
-    reference: str  # empty if the row has none, which only a reward can score
-    for_reward: RewardRow
-    file: str = ""  # the file that `line` is in, if the data has several
-    style: AnswerStyle | None = None  # the style of the reference, if the row shows it
-    reasoning: str = ""  # what the row has before its reference
-
-    @property
-    def answered(self) -> Conversation:
-        """The prompt with its reference, which alone carries loss."""
-        messages = [*self.prompt.messages, {"role": "assistant", "content": self.reference}]
-        return replace(self.prompt, messages=messages, trained=frozenset([len(messages) - 1]))
 
 
 def read_questions(
@@ -51,33 +25,6 @@ def read_questions(
         except DataError as error:
             skipped.append(SkippedRow.of(record.line, record.explain(error), error))
     return questions, skipped
-
-
-def parse_question(record: RawRow, columns: Columns, needs_reference: bool = True) -> Question:
-    """Parse a held-out row. The reference is its "answer" field or, without one, its final assistant turn."""
-    readable = given = record.row()
-    if not needs_reference and isinstance(given, dict) and not {"completion", "messages"} & {*map(column_name, given)}:
-        readable = given | {"completion": None}  # so that its other columns are not taken for an unmapped answer
-    row = parse_row(readable, record.folder, columns)
-    prompt, values = prompt_of(row), row.fields.values
-    assert isinstance(row.content, Conversation)
-    last = row.content.messages[-1]
-    reference = values.get("answer") if "messages" in row.fields.read else None
-    if reference is None and last["role"] == "assistant" and "tool_calls" not in last:
-        reference = text_of(last)
-    if isinstance(reference, dict):
-        reference = json.dumps(reference, ensure_ascii=False, default=str)
-    text = str(reference) if isinstance(reference, str | int | float) else ""
-    if not (reference := final_answer(text)) and needs_reference:
-        raise DataError('no reference: give an "answer", or end with an assistant turn that is text')
-    style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
-    turn = f"{last.get('reasoning_content', '')}{END_THINK}{text_of(last)}" if last["role"] == "assistant" else ""
-    reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
-    own = given if isinstance(given, dict) else values
-    for_reward = RewardRow.of(row, prompt, {"reference": reference or None} | own)
-    return Question(
-        record.line, str(values.get("task") or ""), prompt, reference, for_reward, record.file, style, reasoning
-    )
 
 
 def token_limit(

@@ -9,9 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from tunewright.data.files import column_name
-from tunewright.data.readers import read_file
-from tunewright.errors import DataError, SpecError
-from tunewright.evaluation.metrics import (
+from tunewright.data.metrics import (
     METRICS,
     Score,
     final_answer,
@@ -22,7 +20,10 @@ from tunewright.evaluation.metrics import (
     scored_part,
     suitable_metrics,
 )
-from tunewright.training.rewards import Reward, RewardFunction, RewardRow
+from tunewright.data.questions import RewardRow
+from tunewright.data.readers import read_file
+from tunewright.errors import DataError, SpecError
+from tunewright.training.rewards import Reward, RewardFunction
 
 Scored = tuple[str, str, str]  # a metric, a reference and an answer
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from tunewright.data.chat_template import END_THINK
 from tunewright.data.columns import Columns
+from tunewright.data.questions import prompt_of
 from tunewright.data.schemas import parse_row
 from tunewright.errors import DataError, SpecError
-from tunewright.inference.engine import Answer, Decoding, Engine, RunOrModel, prompt_of
+from tunewright.inference.engine import Answer, Decoding, Engine, RunOrModel
 from tunewright.models.generation import Sampling
 from tunewright.runs.folder import Step
 

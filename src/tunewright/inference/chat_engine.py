@@ -30,8 +30,8 @@ from tunewright.inference.chat_messages import (
 )
 from tunewright.inference.engine import sample_rng
 from tunewright.inference.model_cache import InsufficientMemory, ModelCache, ModelVersion, version_of
-from tunewright.inference.sampling import AnswerText, Transcript
 from tunewright.models.generation import Completion, Request, Sampling
+from tunewright.models.transcript import AnswerText, Transcript
 from tunewright.training import hardware
 
 DEFAULT_MAX_TOKENS = 4096

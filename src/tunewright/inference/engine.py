@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -22,14 +22,15 @@ from tunewright.data.dataset import arguments_for
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.files import threaded_map
 from tunewright.data.packing import MicroBatch, make_micro_batch
-from tunewright.data.schemas import ParsedRow, parse_row
-from tunewright.data.supervision import AnswerStyle, styles_of
+from tunewright.data.questions import prompt_of, style_of
+from tunewright.data.schemas import parse_row
+from tunewright.data.supervision import AnswerStyle
 from tunewright.errors import DataError, RunError, SpecError
-from tunewright.inference.sampling import AnswerText, Transcript
 from tunewright.inference.trained import TrainedRun, is_merged, read_row_settings
 from tunewright.models.base import Model
-from tunewright.models.generation import Completion, Request, Sampling, Scheduler, cache_length
+from tunewright.models.generation import Completion, Request, Sampling
 from tunewright.models.registry import open_model
+from tunewright.models.transcript import AnswerText, Transcript
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS, Plan
 from tunewright.runs.folder import Run, Step, seed_for
@@ -250,9 +251,7 @@ class Engine:
     def encode(self, prompt: Conversation, style: AnswerStyle | None = None) -> Example:
         """Tokenize a prompt, and check that the model's context has room for an answer."""
         example = self.encoder.encode_prompt(prompt, self.template_args(style))
-        context = self.encoder.context
-        if context and len(example) + self._max_new_tokens > context:
-            raise DataError(f"{len(example)} tokens and {self._max_new_tokens} new ones exceed the model's {context}")
+        self.encoder.check_room(len(example), self._max_new_tokens)
         return example
 
     def choose_format(self, longest: int, prompts: int = 1) -> WeightFormat:
@@ -335,7 +334,7 @@ class Engine:
                     yield Request(batch, [completion for completion, _ in own], tuned[index])
 
             poll = partial(next, requests(), None)
-            scheduler = fitting_scheduler(model, poll, _MOST_ROWS, plan.spare_bytes(0), plan.token_bytes)
+            scheduler = model.scheduler(poll, _MOST_ROWS, plan.spare_bytes(0), plan.token_bytes)
             if not self._fills_memory:
                 scheduler.slots = lambda _: self.batch_size
             for _ in model.eval().complete(scheduler):
@@ -428,40 +427,3 @@ def _plan_to_answer(
 def tokens_at_once(plan: Plan, longest: int) -> int:
     """Return how many tokens a forward pass takes, which leaves most of the memory for logits or a KV cache."""
     return max(longest, min(plan.capacity // 4, AMPLE_MICRO_BATCH_TOKENS))
-
-
-def fitting_scheduler(
-    model: Model, poll: Callable[[], Request | None], most_slots: int, spare: int, token_bytes: int
-) -> Scheduler:
-    """Return a scheduler that keeps the KV cache and a prefill within `spare` bytes.
-
-    `token_bytes` is a plan's. That counts each layer's input, which only training keeps.
-    """
-    kept = model.layer_count * next(model.embeddings.parameters()).shape[-1] * model.dtype.itemsize
-    token_bytes = max(token_bytes - kept, 1)
-    prefill_tokens = max(1, min(spare // 4 // token_bytes, AMPLE_MICRO_BATCH_TOKENS))
-
-    @cache
-    def slots(length: int) -> int:
-        room = spare - token_bytes * max(prefill_tokens, length)
-        return min(max(room // model.cache_bytes(model.dtype, length), 1), most_slots)
-
-    return Scheduler(poll, lambda length: slots(cache_length(length)), prefill_tokens)
-
-
-def prompt_of(row: ParsedRow) -> Conversation:
-    """Return the row's conversation without its final assistant turn."""
-    if not isinstance(conversation := row.content, Conversation):
-        raise DataError("it is plain text, with no question")
-    if conversation.messages[-1]["role"] != "assistant":
-        return conversation
-    if len(conversation.messages) == 1:
-        raise DataError("it has no question")
-    return replace(conversation, messages=conversation.messages[:-1])
-
-
-def style_of(row: ParsedRow) -> AnswerStyle | None:
-    """Return the style of the row's final assistant turn, if it ends with one."""
-    if not isinstance(conversation := row.content, Conversation) or conversation.messages[-1]["role"] != "assistant":
-        return None
-    return styles_of(replace(conversation, trained=frozenset([len(conversation.messages) - 1]))).pop()

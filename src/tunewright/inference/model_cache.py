@@ -8,7 +8,7 @@ import torch
 
 from tunewright.config.spec import Spec
 from tunewright.errors import RunError, SpecError
-from tunewright.inference.engine import fitting_scheduler, load_to_answer
+from tunewright.inference.engine import load_to_answer
 from tunewright.inference.trained import is_merged
 from tunewright.models import lora
 from tunewright.models.base import Model
@@ -72,7 +72,7 @@ class ModelCache:
         return self._spare_bytes // loaded.token_bytes
 
     def scheduler(self, loaded: LoadedModel, poll: Callable[[], Request | None]) -> Scheduler:
-        return fitting_scheduler(loaded.model, poll, _MOST_SEQUENCES, self._spare_bytes, loaded.token_bytes)
+        return loaded.model.scheduler(poll, _MOST_SEQUENCES, self._spare_bytes, loaded.token_bytes)
 
     def _load(self, folder: Path) -> LoadedModel:
         model = open_model(folder, self._spec, self._device)

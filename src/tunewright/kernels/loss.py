@@ -29,21 +29,32 @@ def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     return torch.stack([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
+def token_log_probs(hidden: Tensor, targets: Tensor, head: Head, temperature: float) -> Tensor:
+    """Return each target's float32 log-probability under `head(hidden)`."""
+
+    def log_probs(hidden: Tensor, targets: Tensor) -> Tensor:
+        return -F.cross_entropy(head(hidden).float() / temperature, targets, reduction="none")
+
+    chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
+    return torch.cat([checkpoint(log_probs, *chunk, use_reentrant=False) for chunk in chunks])
+
+
 def summed_entropy_and_divergence(
-    hidden: Tensor, teacher_hidden: Tensor, targets: Tensor, head: Head, teacher_head: Head, temperature: float
-) -> Tensor:
+    hidden: Tensor, teacher_hidden: Tensor, targets: Tensor, head: Head, teacher_head: Head, temperature: float,
+    *, reverse: bool = False,
+) -> Tensor:  # fmt: skip
     """Return the student's cross-entropy and KL(teacher || student), as [2] in float32, each summed over tokens.
 
-    The temperature applies to both distributions of the divergence, but not to the cross-entropy.
+    The temperature applies to both distributions of the divergence, but not to the cross-entropy. The `reverse`
+    divergence is KL(student || teacher).
     """
 
     def chunk_losses(hidden: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
         with torch.no_grad():
             teacher_log_probs = (teacher_head(teacher_hidden).float() / temperature).log_softmax(-1)
         logits = head(hidden).float()
-        divergence = F.kl_div(
-            (logits / temperature).log_softmax(-1), teacher_log_probs, reduction="sum", log_target=True
-        )
+        pair = (logits / temperature).log_softmax(-1), teacher_log_probs
+        divergence = F.kl_div(*(pair[::-1] if reverse else pair), reduction="sum", log_target=True)
         return torch.stack([F.cross_entropy(logits, targets, reduction="sum"), divergence])
 
     chunks = zip(

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, Literal
 
@@ -19,11 +19,13 @@ from tunewright.config.spec import Matmul, Recompute, Spec, TrainSpec, WeightFor
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
+from tunewright.kernels.backend import send
 from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
-from tunewright.models.generation import Completion, Request, Scheduler
+from tunewright.models.generation import Completion, Request, Scheduler, cache_length
 from tunewright.models.registry import Family
 from tunewright.plan.offloading import Offloading
+from tunewright.plan.search import AMPLE_MICRO_BATCH_TOKENS
 from tunewright.plan.shapes import BITS, ModelShape, Storage, WeightSizes
 from tunewright.weights import loading
 from tunewright.weights.io import RandomWeights, TensorInfo, WeightSource
@@ -130,9 +132,30 @@ class Model(nn.Module, ABC):
             pass
         return [one.tokens for one in completions]
 
+    def scheduler(self, poll: Callable[[], Request | None], most_slots: int, spare: int, token_bytes: int) -> Scheduler:
+        """Return a scheduler that keeps the KV cache and a prefill within `spare` bytes.
+
+        `token_bytes` is a plan's. That counts each layer's input, which only training keeps.
+        """
+        kept = self.layer_count * next(self.embeddings.parameters()).shape[-1] * self.dtype.itemsize
+        token_bytes = max(token_bytes - kept, 1)
+        prefill_tokens = max(1, min(spare // 4 // token_bytes, AMPLE_MICRO_BATCH_TOKENS))
+
+        @cache
+        def slots(length: int) -> int:
+            room = spare - token_bytes * max(prefill_tokens, length)
+            return min(max(room // self.cache_bytes(self.dtype, length), 1), most_slots)
+
+        return Scheduler(poll, lambda length: slots(cache_length(length)), prefill_tokens)
+
     def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return which of a micro-batch's examples go through the layers together."""
         return [list(range(len(examples)))]
+
+    def _routes_to_replay(self, batch: MicroBatch) -> Tensor | None:
+        """Only the model that is being trained repeats the sampler's routing, and not a reference or a teacher."""
+        routes = batch.computed_routes() if self.training else None
+        return None if routes is None else send(routes, self.device)
 
     def _offloading_pass(self, tokens: int) -> AbstractContextManager[None]:
         """Return the context for a forward pass over so many tokens, in which any offloaded layers are fetched."""

@@ -5,7 +5,9 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tunewright.data.packing import MicroBatch
@@ -27,6 +29,7 @@ class Sampling:
     top_p: float = 1
     top_k: int = 0  # 0 keeps every token
     top_logprobs: int = 0  # how many of the likeliest tokens to report beside the chosen one
+    tempered_logprobs: bool = False  # whether log-probabilities are those at this temperature, and not at 1
 
     @property
     def is_plain(self) -> bool:
@@ -38,7 +41,9 @@ class Sampling:
 class Completion:
     """One continuation of a prompt. It has its own random numbers, so the rest of its batch does not affect it.
 
-    Log-probabilities are the model's own, as training computes them, whatever the sampling.
+    Log-probabilities are the model's own, as training computes them. If the scheduler asks for `routes`, they are the
+    experts that each token was sent to, as arrays of [tokens, MoE layers, top k]. The prompt's come first, and the
+    last token has none, since it never passes through the model.
     """
 
     max_tokens: int
@@ -50,6 +55,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one ended it
     logprobs: list[float] = field(default_factory=list)
     likeliest: list[tuple[int, float]] = field(default_factory=list)  # in the latest token's place
+    routes: list[NDArray[np.int16]] = field(default_factory=list)
     done: bool = False
 
     @property
@@ -92,6 +98,7 @@ class Scheduler:
     def __init__(self, poll: Callable[[], Request | None], slots: Callable[[int], int], prefill_tokens: int) -> None:
         """`poll` returns the next request, if one has arrived. `slots` says how many sequences of a length fit."""
         self.slots, self.prefill_tokens = slots, prefill_tokens
+        self.records_routes = False  # of sampled tokens, in the families that run packed
         self._poll = poll
         self._next: Request | None = None
         self._steps = 0  # since the last admission
@@ -148,7 +155,11 @@ def _with_logprobs(tokens: Tensor, logprobs: Tensor) -> Tensor:
 
 
 def _choose(completions: Sequence[Completion], logits: Tensor) -> Tensor:
-    tokens, logprobs = logits.argmax(1), logits.log_softmax(1, torch.float32)
+    tokens, scaled = logits.argmax(1), logits
+    temperatures = [one.sampling.temperature if one.sampling.tempered_logprobs else 1 for one in completions]
+    if {*temperatures} != {1}:
+        scaled = logits / send(torch.tensor(temperatures, dtype=torch.float32), logits.device)[:, None]
+    logprobs = scaled.log_softmax(1, torch.float32)
     if sampled := [row for row, one in enumerate(completions) if one.sampling.temperature]:
         rows = send(torch.tensor(sampled), logits.device)
         tokens[rows] = _sample([completions[row] for row in sampled], logits[rows])

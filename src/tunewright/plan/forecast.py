@@ -55,6 +55,7 @@ class Forecast:
     host_gib: float
     peak_gib: float
     memory_gib: dict[str, float]
+    cache_gib: float
     skew_margin_gib: float
     usable_gib: float
     disk_gb: float
@@ -103,8 +104,9 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         pack_tokens=plan.micro_batch_tokens,
         streamed_layers=len(plan.offloaded),
         host_gib=_rounded(option.host_bytes / GIB),
-        peak_gib=_rounded(option.peak.total / GIB),
+        peak_gib=_rounded(option.peak_bytes / GIB),
         memory_gib={part: _rounded(size / GIB) for part, size in asdict(option.peak).items()},
+        cache_gib=_rounded(option.cache_bytes / GIB),
         skew_margin_gib=_rounded(option.skew_bytes / GIB),
         usable_gib=_rounded(job.usable_bytes / GIB),
         disk_gb=_rounded(sum(disk.values()) / 1e9),
@@ -154,7 +156,10 @@ def explain_formats(job: JobProfile, formats: Sequence[FormatChoice], chosen: We
     if faster := listed(one for one in narrower if one.tokens_per_s > _CLEARLY_FASTER * own.tokens_per_s):
         yield f"Less exact weights would be faster. {predicted} {faster}."
     if wider := listed(one for one in formats if BITS[one.weights] > BITS[chosen]):
-        why = ", but take over three times as long as the fastest" * (job.spec.model.weights == "auto")
+        slow = (
+            "not stay on the GPU with their cache" if job.sampling else "take over three times as long as the fastest"
+        )
+        why = f", but {'would ' * bool(job.sampling)}{slow}" * (job.spec.model.weights == "auto")
         yield f"More exact weights would fit too{why}. {predicted} {wider}."
     if job.host_bytes and chosen != job.shape.weight_formats(job.spec)[0]:
         option = search.most_exact(job, search.fastest_with_ample_host(job))
@@ -223,6 +228,8 @@ def _rounded(number: float) -> float:
 def explain_choice(job: JobProfile, option: Option) -> str:
     """Say which layout the planner chose, and why."""
     chosen = f"No layout was given, so the {option.layout.processes} processes use {option.layout}"
+    if job.sampling:
+        return f"{chosen}. Each holds the whole model, and samples its share of the prompts."
     if job.spec.train.device == "cpu":
         return f"{chosen} (FSDP2), since they share one memory."
     needed = option.needed_bytes / GIB

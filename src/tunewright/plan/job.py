@@ -12,7 +12,7 @@ from typing import Self
 from tunewright.config.spec import Spec
 from tunewright.plan.gpus import Gpu
 from tunewright.plan.shapes import ModelShape
-from tunewright.training.objectives import Objective
+from tunewright.training.objectives import Objective, SamplingPlan
 
 _USABLE_SHARE = 0.95  # the rest is for the allocator's fragments and libraries' workspaces
 _USABLE_SHARE_AMONG_SEVERAL = 0.9  # NCCL has buffers of its own, and a step that runs out of memory cannot be retried
@@ -113,6 +113,10 @@ class JobProfile:
     def is_single_process_lora(self) -> bool:
         """Whether this is the kind of job that may offload its frozen layers."""
         return self.spec.method == "lora" and self.spec.parallel.processes == 1
+
+    @cached_property
+    def sampling(self) -> SamplingPlan | None:
+        return self.objective.sampling(self.spec)
 
     @property
     def packed_share(self) -> float:

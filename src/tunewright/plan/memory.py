@@ -333,9 +333,9 @@ def _freed_by_later_layers(
 
 
 def _logit_bytes(job: JobProfile, head: Block) -> int:
-    """Return the size of the logits and their gradient. A trained head needs three float32 copies."""
+    """Return the size of the logits and their gradient. A trained head or sampling needs three float32 copies."""
     tokens = min(_LOSS_CHUNK, job.batches.most_tokens(1))
-    return tokens * job.shape.vocabulary * (12 if head.trained else 2 * job.itemsize)
+    return tokens * job.shape.vocabulary * (12 if head.trained or job.sampling else 2 * job.itemsize)
 
 
 def _recurrent_state_bytes(layout: Layout, uses: Mapping[Block, int], mode: Recompute) -> float:

@@ -9,7 +9,7 @@ from itertools import product
 
 from tunewright.config.spec import Recompute, WeightFormat
 from tunewright.errors import SpecError
-from tunewright.plan import speed
+from tunewright.plan import sampling, speed
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout, divisors, possible_layouts
 from tunewright.plan.memory import GIB, Peak, StageMemory, estimate, offloadable_bytes, rates_by_layer
@@ -67,38 +67,56 @@ class Option:
     skew_bytes: float  # the margin for uneven routing
     seconds: float
     host_bytes: float  # pinned, for offloaded layers and activations
+    cache_bytes: float = 0  # while the job samples, when it holds no activations
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(self.peak.total, replace(self.peak, activations=self.cache_bytes, spare=0).total)
 
     @property
     def needed_bytes(self) -> float:
-        return self.peak.total - self.peak.spare + self.skew_bytes
+        return replace(
+            self.peak, activations=max(self.peak.activations + self.skew_bytes, self.cache_bytes), spare=0
+        ).total
 
 
 def candidate_layouts(job: JobProfile, requested: Layout | None) -> list[Layout]:
     """Return the requested layout or else those that are worth comparing, each with its pipeline stages."""
     processes = job.spec.parallel.processes
     if requested:
-        if cause := job.objective.layout_obstacle(job, requested):
+        if cause := _obstacle(job, requested):
             raise SpecError(cause)
         found = [requested]
     elif job.spec.train.device == "cpu":  # the processes share one memory, so only the total matters
-        found = [Layout(processes, shard=processes)]
+        found = [Layout(processes, shard=1 if job.sampling else processes)]
     else:
         promising = _promising(job, list(possible_layouts(processes, job.shape.sharding)))
-        found = [layout for layout in promising if not job.objective.layout_obstacle(job, layout)]
+        found = [layout for layout in promising if not _obstacle(job, layout)]
     stages = cache(partial(speed.balanced_stages, job))
     return [replace(one, stages=stages(one.pp)) if one.pp > 1 and not one.stages else one for one in found]
+
+
+def _obstacle(job: JobProfile, layout: Layout) -> str | None:
+    return (sampling.layout_obstacle(layout) if job.sampling else None) or job.objective.layout_obstacle(job, layout)
 
 
 def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
     """Of the options that fit, return the one with the most exact weights, then the fastest, then the simplest."""
     if job.is_single_process_lora:
         return most_exact(job, fastest_by_format(job))
+    found = None
     for weight_format in job.shape.weight_formats(job.spec):
         if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
             limit = _TIE * min(option.seconds for option in options)
             tied = (option for option in options if option.seconds <= limit)
-            return min(tied, key=lambda option: (len(option.layout.degrees), option.seconds))
-    return None
+            found = min(tied, key=lambda option: (len(option.layout.degrees), option.seconds))
+            if _holds_its_cache(job, found):
+                break
+    return found
+
+
+def _holds_its_cache(job: JobProfile, option: Option) -> bool:
+    return option.cache_bytes >= sampling.wanted_cache_bytes(job, option.layout)
 
 
 def leanest(job: JobProfile, layouts: Sequence[Layout]) -> Option:
@@ -128,7 +146,13 @@ def fastest_by_format(job: JobProfile) -> dict[WeightFormat, Option]:
 
 
 def most_exact(job: JobProfile, options: Mapping[WeightFormat, Option]) -> Option | None:
-    """Return the option with the most exact weights, of those that are not far slower than the fastest."""
+    """Return the option with the most exact weights, of those that are not far slower than the fastest.
+
+    Sampling reads every weight for each token, so it takes those that stay on the GPU with its cache, or the fastest.
+    """
+    if job.sampling:
+        staying = (one for one in options.values() if not one.plan.offloaded and _holds_its_cache(job, one))
+        return next(staying, None) or min(options.values(), key=lambda one: one.seconds, default=None)
     least = min((option.seconds for option in options.values()), default=0)
     on_cpu = job.spec.train.device == "cpu"  # whose times are not known
     return next((one for one in options.values() if on_cpu or one.seconds <= _MOST_SLOWDOWN * least), None)
@@ -189,7 +213,7 @@ def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     capacity = stage.capacity(job.usable_bytes)
     if stage.host_rate and job.host_bytes:
         capacity = min(capacity, int((host_room(job) - plan.host_bytes) // stage.pinned_rate))
-    if capacity < job.batches.longest:
+    if capacity < job.batches.longest or not _can_sample(job, Layout(), stage):
         return None
     tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
     largest = _largest_micro_batch(job, Layout(), tokens)
@@ -200,6 +224,10 @@ def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     room = max(0, left + stage.kept_rate * largest - plan.offloading.lendable_bytes)
     offloading = replace(plan.offloading, room=room) if plan.offloaded else plan.offloading
     return Plan(plan.storage, plan.recompute, tokens, capacity, int(stage.token_bytes), offloading)
+
+
+def _can_sample(job: JobProfile, layout: Layout, stage: StageMemory) -> bool:
+    return not job.sampling or stage.fixed + sampling.cache_bytes(job, layout, 0) <= job.usable_bytes
 
 
 def _fastest(job: JobProfile, options: list[Option]) -> Option:
@@ -308,7 +336,7 @@ def _fitting(job: JobProfile, layout: Layout, weight_format: WeightFormat) -> It
     for mode in _recompute_modes(job):
         stages = estimate(job, layout, weight_format, mode)
         capacity = min(stage.capacity(job.usable_bytes) for stage in stages)
-        if sizes := _micro_batch_sizes(job, layout, stages, capacity):
+        if _can_sample(job, layout, stages[0]) and (sizes := _micro_batch_sizes(job, layout, stages, capacity)):
             # Each micro-batch in flight spends what is spare.
             token_bytes = int(min(stage.token_bytes / stage.in_flight for stage in stages))
             times = speed.block_times(job, layout, weight_format, mode)
@@ -349,10 +377,13 @@ def _option(
         peak = replace(peak, buffers=peak.buffers + max(0, unlent))
     waiting += 2 * count * tokens * worst.host_rate / (1e9 * job.gpu.host_gbs)  # nothing hides those copies
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
-    supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
+    stage_times = speed.stage_times(job, layout, times)
+    supervised = speed.step_seconds(stage_times, count, tokens, kept) + waiting
+    cache = sampling.cache_bytes(job, layout, job.usable_bytes - peak.total + peak.activations + peak.spare)
     seconds = job.objective.step_seconds(job, layout, limit, supervised)
+    seconds += sampling.sampling_seconds(job, layout, plan.storage, cache, plan.host_bytes, stage_times[0].forward_rate)
     host_bytes = plan.host_bytes + worst.pinned_rate * largest
-    return Option(layout, plan, peak, worst.skew_rate * largest, seconds, host_bytes)
+    return Option(layout, plan, peak, worst.skew_rate * largest, seconds, host_bytes, cache)
 
 
 def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:

@@ -23,6 +23,7 @@ _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forw
 _RECOMPUTED_SHARE = 0.6  # of a forward pass, since recomputation stops before a layer's last matmul
 
 # Assumed.
+FORWARD_SHARE = {"lora": 1 / 2, "full": 1 / 3}  # of a step's time
 _TRAINED_FP8_GAIN = 1.4  # less than for frozen matmuls, since more operands must be quantized
 _LINK_EFFICIENCY = 0.7
 _COLLECTIVE_SECONDS = 1e-4

@@ -29,6 +29,7 @@ from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import RawRow, column_name
 from tunewright.data.images import open_image
 from tunewright.data.loader import ShuffledLoader, TrainingData
+from tunewright.data.questions import prompt_of
 from tunewright.data.report import DataReport, require_rows
 from tunewright.data.schemas import parse_row
 from tunewright.data.sources import DataSource, find_rows, validation_setting
@@ -36,7 +37,6 @@ from tunewright.data.tables import UnknownColumns
 from tunewright.errors import DataError, ModelError, SpecError, TunewrightError
 from tunewright.evaluation.evaluate import evaluate
 from tunewright.exporting.export import export
-from tunewright.inference.engine import prompt_of
 from tunewright.models import lora
 from tunewright.models.registry import open_model
 from tunewright.plan import validate

@@ -109,6 +109,8 @@ def changed_settings(spec: Spec, run: Run) -> dict[str, tuple[object, object]]:
         changes.pop("lora.targets", None)  # the checkpoint's adapters show which is meant
     if changes.get("lora.experts") == ("shared", "none") and lacks_expert_adapters(run):
         del changes["lora.experts"]  # that is what it has trained all along
+    if len({tuple(Path(name).name for name in one.grpo.reward) for one in (spec, original)}) == 1:
+        changes.pop("grpo.reward", None)  # a reward's file may move, and its code may be mended
     before, now = (list(one.train.matmul_exceptions) for one in (original, spec))
     if before != now and set(before) == set(now):  # the first match wins
         changes.setdefault("train.matmul_exceptions", (f"in the order {before}", f"in the order {now}"))

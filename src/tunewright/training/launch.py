@@ -7,7 +7,7 @@ event if rank 0 cannot write one.
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from tunewright.training.job import run_job
 from tunewright.training.notebook import showing_progress
 from tunewright.training.objectives import objective_of
 from tunewright.training.report import write_run_report
+from tunewright.training.rewards import RewardFunction, with_rewards
 
 Listener = Callable[[Event], None]
 _CPU_WORKERS = 16  # allowed however few cores there are, for trying layouts out
@@ -46,22 +47,28 @@ def train(
     *,
     data: Data | None = None,
     validation: Data | float | None = None,
+    reward: RewardFunction | str | Sequence[RewardFunction | str] | None = None,
     resume: bool = False,
     on_event: Listener | None = None,
 ) -> Run:
     """Train into the run folder `out`, calling `on_event` with each event as it is written.
 
     `data` and `validation` replace `data.path` and `data.validation`. Each may be a list of dicts, a `datasets.Dataset`
-    or a DataFrame, whose rows the run then keeps. With `resume`, a run that is there continues from its latest
-    checkpoint. Ctrl-C, SIGTERM and raising `StopTraining` in `on_event` all save and return, and the run's last event
-    is then "stop", not "end".
+    or a DataFrame, whose rows the run then keeps. `reward` replaces `grpo.reward`, and may have functions.
+
+    With `resume`, a run that is there continues from its latest checkpoint. Ctrl-C, SIGTERM and raising `StopTraining`
+    in `on_event` all save and return, and the run's last event is then "stop", not "end".
 
     Under a launcher every process calls this, and rank 0 gets the events; without one, it starts `parallel.processes`
     workers. Trackers that the environment names get the run, and a notebook shows its progress.
     """
     run = Run(out)
     on_event = showing_progress(run, on_event or (lambda event: None))
-    with with_data(spec, run, data, validation) as spec, uploading(run, on_event) as listener:
+    with (
+        with_rewards(spec, reward) as spec,
+        with_data(spec, run, data, validation) as spec,
+        uploading(run, on_event) as listener,
+    ):
         return train_untracked(spec, out, resume=resume, on_event=listener)
 
 

@@ -23,6 +23,7 @@ from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
 from tunewright.plan.job import SAMPLED_STEPS, BatchStats, JobProfile
 from tunewright.plan.layout import Layout, requested_layout
 from tunewright.plan.memory import GIB
+from tunewright.plan.sampling import with_answers
 from tunewright.plan.search import Plan
 from tunewright.plan.validate import validated
 from tunewright.training.objectives import Objective, objective_of
@@ -71,11 +72,17 @@ def _assumed_batches(spec: Spec, notes: list[str]) -> BatchStats:
         raise SpecError(f"train.batch_size counts rows, not tokens, and a plan is for at most {_MOST_ROWS:,} a step.")
     steps = train.max_steps or _ASSUMED_STEPS
     reason = "This data is read only as training goes, so" if spec.data.path or spec.data.blend else "Without data,"
+    what = "before its answers" if objective_of(spec).sampling(spec) else "all with loss"
     notes.append(
         f"{reason} the plan is for {steps:,} steps (train.max_steps) of {train.batch_size:,} rows "
-        f"(train.batch_size), each of {length:,} tokens (data.max_length), all with loss."
+        f"(train.batch_size), each of {length:,} tokens (data.max_length), {what}."
     )
-    return BatchStats.alike(length, train.batch_size * (2 if objective_of(spec).takes_pairs else 1), steps)
+    examples = train.batch_size * (2 if objective_of(spec).takes_pairs else 1)
+    return _as_trained_on(spec, BatchStats.alike(length, examples, steps))
+
+
+def _as_trained_on(spec: Spec, rows: BatchStats) -> BatchStats:
+    return with_answers(rows, plan) if (plan := objective_of(spec).sampling(spec)) else rows
 
 
 def check_layout(spec: Spec, folder: Path) -> None:
@@ -197,9 +204,10 @@ def describe_batches(spec: Spec, data: TrainingData) -> BatchStats:
     first = (list(flatten_examples(data.training[row] for row in batch)) for batch in planned[:SAMPLED_STEPS])
     depth = 0 if spec.train.mtp_weight == 0 else spec.train.mtp_depth
     shares["packed_share"] = max(packed_share(examples, data.image_token, depth) for examples in first)
-    return BatchStats.sampled(
+    stats = BatchStats.sampled(
         ([length for row in batch for length in lengths[row]] for batch in planned),
         longest=max(chain(map(max, lengths), map(len, flatten_examples(data.validation)))),
         steps=loader.total_steps(len(data.training), spec.train),
         **shares,
     )
+    return _as_trained_on(spec, stats)

@@ -60,8 +60,9 @@ def choose_sample(rows: Sequence[Example], media: Callable[[Example], Media], co
 
 
 def _with_first_targets(row: Example) -> Example | None:
-    """Return the row's own sequence with only its first targets, or None if it has none."""
-    if not len(targets := np.flatnonzero(row.loss_mask[1:])[:_TARGETS] + 1):
+    """Return the row's own sequence with only its first targets, or None if it has none. A prompt gives its end."""
+    targets = np.arange(1, len(row))[-_TARGETS:] if row.scoring else np.flatnonzero(row.loss_mask[1:])[:_TARGETS] + 1
+    if not len(targets):
         return None
     end = len(row) if row.images else targets[-1] + 1  # a cut could fall inside an image
     mask = np.isin(np.arange(end), targets)

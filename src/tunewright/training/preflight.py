@@ -79,8 +79,13 @@ def prepare(
         hardware.check_fp8(device)
     spec, objective = validated(spec, note, run, world.size), objective_of(spec)
     initial = read_initial_adapters(spec) if spec.lora.init and not from_checkpoint else None
-    if initial and not (objective.trains_mtp or spec.train.mtp_weight):
+    if initial and not (spec.train.mtp_weight or (objective.trains_mtp and not objective.sampling(spec))):
         initial = _without_mtp(initial, note)
+    if initial and initial.run and objective.sampling(spec):  # prompts alone do not show how the adapters were asked
+        chosen = {
+            key: value for key, value in initial.run.spec.data.template_args.items() if dataset.may_be_chosen(key)
+        }
+        spec = spec.updated({"data.template_args": chosen | spec.data.template_args})
 
     # The model's config and the data
     spec = loader.pin_data(spec)

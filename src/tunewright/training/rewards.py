@@ -1,40 +1,33 @@
-"""A user's own function that scores answers, in the form of TRL's rewards: loading it, and calling it."""
+"""Rewards: a user's own function in the form of TRL's, and the weighted rewards that reinforcement learning uses."""
 
 import asyncio
 import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Self
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
 
-from tunewright.data.conversation import Conversation, Message, prompt_messages_in, text_of
+from tunewright.config.spec import Spec
 from tunewright.data.files import column_name
-from tunewright.data.schemas import ParsedRow
-from tunewright.errors import SpecError
+from tunewright.data.metrics import score_text, scored_part
+from tunewright.data.questions import RewardRow
+from tunewright.errors import RewardError, SpecError
+
+if TYPE_CHECKING:
+    from tunewright.data.encoder import Example
+    from tunewright.training.sampler import Rollout
 
 RewardFunction = Callable[..., Any]
 _FORM = "Write it as f(prompts, completions, completion_ids, **columns), with a number or None for each completion."
-
-
-@dataclass(frozen=True)
-class RewardRow:
-    """What a reward is told about the row that was answered."""
-
-    prompt: str | list[Message]  # text if the row's own prompt is, as in TRL
-    columns: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, row: ParsedRow, prompt: Conversation, columns: Mapping[str, Any]) -> Self:
-        read, values = row.fields.read, row.fields.values
-        is_chat = "messages" in read or any(prompt_messages_in(values.get(name)) for name in read.get("prompt", ()))
-        return cls(prompt.messages if is_chat else text_of(prompt.messages[-1]), columns)
+_FROM_PYTHON = "python"
+_given: dict[str, RewardFunction] = {}  # the functions that `train` has been called with, by their names in the spec
 
 
 @dataclass(frozen=True)
@@ -48,6 +41,13 @@ class Reward:
         if callable(given):
             return cls(getattr(given, "__name__", type(given).__name__), given)
         path, _, name = given.rpartition(":")
+        if path == _FROM_PYTHON:
+            if given not in _given:
+                raise SpecError(
+                    f"The reward {name} is a function that this process was not given. Pass it to tunewright.train as "
+                    "`reward`, or, for a job that starts other processes, name it as FILE.py:FUNCTION."
+                )
+            return cls(name, _given[given])
         if not (path.endswith(".py") and name):
             raise SpecError(f"Name a function as FILE.py:FUNCTION, and not as {given}.")
         if not (file := Path(path).expanduser().absolute()).is_file():
@@ -66,10 +66,31 @@ class Reward:
     def __call__(
         self, rows: Sequence[RewardRow], answers: Sequence[str], tokens: Sequence[Sequence[int] | None], **others: Any
     ) -> list[float | None]:
-        """Score each row's answer in one call. None means that the reward does not apply to it.
+        """Score each row's answer in one call. None or NaN means that the reward does not apply to it."""
+        values = self.raw(rows, answers, tokens, **others)
+        return [None if value is None or math.isnan(value) else value for value in values]
 
-        A column is passed under its own name, and in lower case with underscores. `others` are passed as they are.
-        """
+    def raw(
+        self, rows: Sequence[RewardRow], answers: Sequence[str], tokens: Sequence[Sequence[int] | None], **others: Any
+    ) -> list[float | None]:
+        """Do the same, but keep any NaN."""
+        arguments = self.arguments(rows, answers, tokens, **others)
+        with _users_code(self.name):
+            if inspect.iscoroutine(values := self.function(**arguments)):
+                with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already has an event loop
+                    values = pool.submit(asyncio.run, values).result()
+        try:
+            rewards = [None if value is None else float(value) for value in values]
+        except (TypeError, ValueError, OverflowError):
+            rewards = []
+        if len(rewards) != len(rows) or isinstance(values, str | Mapping) or {math.inf, -math.inf} & {*rewards}:
+            raise RewardError(f"{self.name} returned {values!r:.80} for {len(rows):,} completions. {_FORM}")
+        return rewards
+
+    def arguments(
+        self, rows: Sequence[RewardRow], answers: Sequence[str], tokens: Sequence[Sequence[int] | None], **others: Any
+    ) -> dict[str, Any]:
+        """A column is passed under its own name, and in lower case with underscores. `others` keep their names."""
         named = [{column_name(key): value for key, value in row.columns.items()} | {**row.columns} for row in rows]
         given = {str(key): [row.get(key) for row in named] for key in dict.fromkeys(k for row in named for k in row)}
         given["prompts"] = [row.prompt for row in rows]
@@ -78,18 +99,7 @@ class Reward:
             for row, answer in zip(rows, answers, strict=True)
         ]
         given["completion_ids"] = [None if ids is None else list(ids) for ids in tokens]
-        arguments = self._accepted(deepcopy(given) | others)
-        with _users_code(self.name):
-            if inspect.iscoroutine(values := self.function(**arguments)):
-                with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already has an event loop
-                    values = pool.submit(asyncio.run, values).result()
-        try:
-            rewards = [math.nan if value is None else float(value) for value in values]
-        except (TypeError, ValueError, OverflowError):
-            rewards = []
-        if len(rewards) != len(rows) or isinstance(values, str | Mapping) or any(map(math.isinf, rewards)):
-            raise SpecError(f"{self.name} returned {values!r:.80} for {len(rows):,} completions. {_FORM}")
-        return [None if math.isnan(value) else value for value in rewards]
+        return self._accepted(deepcopy(given) | others)
 
     def _accepted(self, given: dict[str, Any]) -> dict[str, Any]:
         """Keep the arguments that the function takes, and refuse one that needs others."""
@@ -99,8 +109,102 @@ class Reward:
         try:
             signature.bind(**arguments)
         except TypeError as error:
-            raise SpecError(f"{self.name} cannot be called: {error}. It is given {', '.join(given)}. {_FORM}") from None
+            listed = ", ".join(given)
+            raise RewardError(f"{self.name} cannot be called: {error}. It is given {listed}. {_FORM}") from None
         return arguments
+
+
+class Rewards:
+    """A run's rewards, each of which is a metric or a function. An answer's reward is their weighted sum."""
+
+    def __init__(self, names: Sequence[str], weights: Sequence[float] | None) -> None:
+        rewards = [Reward.load(name) if ":" in name else name for name in names]
+        short = [one.name if isinstance(one, Reward) else one for one in rewards]
+        self._rewards = dict(zip(short if len({*short}) == len(short) else names, rewards, strict=True))
+        self._weights = dict(zip(self._rewards, weights or [1.0] * len(names), strict=True))
+        self._columns: dict[str, None] = {}  # of all the rows, so that a function is always given the same ones
+
+    def check_callable(self, prompts: Iterable["Example"]) -> None:
+        """Refuse a function that needs a column which no row has, without calling it."""
+        if functions := [one for one in self._rewards.values() if isinstance(one, Reward)]:
+            self._columns = dict.fromkeys(name for prompt in prompts for name in _scoring(prompt)["columns"])
+        for function in functions:
+            function.arguments([RewardRow("", self._columns)], [""], [()], **_extras(0, 0))
+
+    def score(self, prompts: Sequence["Example"], rollouts: Sequence["Rollout"], step: int, steps: int) -> None:
+        """Give each rollout its rewards. `prompts` has the row of each."""
+        for name, reward in self._rewards.items() if rollouts else ():
+            if isinstance(reward, Reward):
+                values = self._call(reward, prompts, rollouts, _extras(step, steps))
+            else:
+                values = [_metric(reward, *pair) for pair in zip(prompts, rollouts, strict=True)]
+            for rollout, value in zip(rollouts, values, strict=True):
+                rollout.rewards[name] = value
+                if value is not None:
+                    rollout.reward = (rollout.reward or 0.0) + self._weights[name] * value
+
+    def _call(
+        self, reward: Reward, prompts: Sequence["Example"], rollouts: Sequence["Rollout"], extras: dict[str, Any]
+    ) -> list[float | None]:
+        """If the function fails, call it on each answer alone, to find one that it fails on."""
+        rows = [RewardRow(_scoring(one)["prompt"], self._columns | _scoring(one)["columns"]) for one in prompts]
+        texts, tokens = [one.text for one in rollouts], [one.tokens for one in rollouts]
+
+        def failure(index: int, cause: object) -> RewardError:
+            return RewardError(f"On the row of {prompts[index].origin}, with the answer {texts[index]!r}: {cause}")
+
+        try:
+            values = reward.raw(rows, texts, tokens, **extras)
+        except RewardError as error:
+            for index in range(len(rows)):
+                try:
+                    reward.raw([rows[index]], [texts[index]], [tokens[index]], **extras)
+                except RewardError as own:
+                    if type(own.__cause__) is type(error.__cause__):
+                        raise failure(index, own) from own.__cause__
+            origins = ", ".join(dict.fromkeys(prompt.origin for prompt in prompts))
+            raise RewardError(
+                f"On the rows of {origins} together, but on no answer alone: {error}"
+            ) from error.__cause__
+        for index, value in enumerate(values):
+            if value is not None and math.isnan(value):
+                raise failure(index, f"{reward.name} returned NaN. Return None where a reward does not apply.")
+        return values
+
+
+def _scoring(prompt: "Example") -> Mapping[str, Any]:
+    assert prompt.scoring
+    return prompt.scoring
+
+
+def _metric(name: str, prompt: "Example", rollout: "Rollout") -> float | None:
+    """Return 1 for a right answer and else 0. As in `eval`, an answer that was cut off is wrong."""
+    row = _scoring(prompt)
+    return score_text(name, row["reference"], scored_part(rollout.text), None, row["task"]).em * rollout.finished
+
+
+def _extras(step: int, steps: int) -> dict[str, Any]:
+    """Return the part of TRL's `trainer_state` that a reward needs to change as the run goes on."""
+    return {"trainer_state": SimpleNamespace(global_step=step, max_steps=steps)}
+
+
+@contextmanager
+def with_rewards(spec: Spec, given: "RewardFunction | str | Sequence[RewardFunction | str] | None") -> Iterator[Spec]:
+    """Yield the spec with these as its rewards. Functions are known by their names for the length of the block."""
+    rewards = [given] if callable(given) or isinstance(given, str) else list(given or ())
+    names, functions = list[str](), dict[str, RewardFunction]()
+    for reward in rewards:
+        if callable(reward):
+            name = f"{_FROM_PYTHON}:{Reward.load(reward).name}"
+            name += f"_{len(names) + 1}" * (name in names)
+            functions[name] = reward
+        names.append(name if callable(reward) else reward)
+    _given.update(functions)
+    try:
+        yield spec if given is None else spec.updated({"grpo.reward": names})
+    finally:
+        for name in functions:
+            _given.pop(name, None)
 
 
 @contextmanager
@@ -112,4 +216,4 @@ def _users_code(what: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        raise SpecError(f"{what} failed{place}: {type(error).__name__}: {error}") from error
+        raise RewardError(f"{what} failed{place}: {type(error).__name__}: {error}") from error

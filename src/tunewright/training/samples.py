@@ -21,6 +21,8 @@ from tunewright.data.encoder import Example
 from tunewright.data.files import RawRow, describe_line
 from tunewright.data.images import open_images, pixel_digest
 from tunewright.data.packing import MicroBatch
+from tunewright.data.questions import parse_question
+from tunewright.data.rows import RowKind
 from tunewright.data.schemas import parse_row
 from tunewright.data.sources import find_rows, format_of, is_streaming
 from tunewright.data.supervision import styles_of
@@ -72,7 +74,9 @@ def save_prompts(run: Run, spec: Spec, examples: Sequence[Example], on_each: Cal
         return
     digests = set[bytes]()
     with suppress(DataError):  # training itself reports a bad file in streamed data
-        image_digests = None if is_streaming(spec) else {example.origin: example.image_digest for example in examples}
+        image_digests = (
+            None if is_streaming(spec) else {one.origin: "" if one.scoring else one.image_digest for one in examples}
+        )
         digests = _digest_training_data(spec, image_digests, on_each)
     if digests:
         content = b"".join(sorted(digests | _inherited_digests(spec)))
@@ -169,11 +173,15 @@ def _digest_training_data(
 
 def _read_training_data(spec: Spec) -> Iterator[tuple[RawRow, Conversation | None]]:
     """Yield each record of the training data with its conversation, or with None if it is bad or is plain text."""
-    columns = Columns.of(spec.data, pairs=objective_of(spec).takes_pairs)
+    kind = RowKind.of(spec)
+    columns = Columns.of(spec.data, pairs=kind.pairs)
     for record in _records(spec):
-        content = None
+        content: object = None
         with suppress(DataError):
-            content = parse_row(record.row(), record.image_root(spec.data.confined), columns).content
+            if kind.sampling:
+                content = parse_question(record, columns, bool(kind.sampling.metrics), spec.data.confined).answered
+            else:
+                content = parse_row(record.row(), record.image_root(spec.data.confined), columns).content
         yield record, content if isinstance(content, Conversation) else None
 
 

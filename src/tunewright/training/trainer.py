@@ -2,9 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from signal import NSIG, Signals
@@ -19,9 +19,11 @@ from tunewright.data.loader import TrainingData, total_steps
 from tunewright.data.packing import MicroBatch, pack_by_length, prefetched
 from tunewright.data.prefixes import Prefixes, find_prefixes
 from tunewright.data.report import TooManySkipped
+from tunewright.data.vision import Media
 from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
+from tunewright.errors import RewardError
 from tunewright.kernels.backend import send
 from tunewright.kernels.loss import summed_cross_entropy
 from tunewright.models.common.moe import LoadBalancer
@@ -46,6 +48,8 @@ class PackedBatch:
 
     rows: Sequence[Example]
     micro_batches: Sequence[MicroBatch]
+    fields: Mapping[str, Any] = field(default_factory=dict)  # an objective's own, for the event
+    has_gradient: bool = field(default=True, kw_only=True)  # false if the objective knows that it is zero
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -194,7 +198,7 @@ class Trainer:
         self.micro_batch_tokens = spec.train.pack_tokens if spec.data.packing else 1  # then each example runs alone
         self.optimizer = build_optimizer(parallel, spec.train)
         self.steps = total_steps(data.loader.count(spec.train), spec.train)
-        self.step = self.saved_step = self.run.last_step
+        self.step = self.updated_step = self.saved_step = self.run.last_step
         losses = {step: loss for step, loss in validation_losses(self.run).items() if self.step and step <= self.step}
         self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses, max(restarts, default=0))
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
@@ -211,12 +215,14 @@ class Trainer:
         batch = self.objective.make_batch(self, batch)
         loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
         grad_norm = self._reduce_and_clip_gradients()
-        checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
+        if batch.has_gradient:
+            checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
 
         lr = learning_rate(self.step, self.steps, self.spec.train, self.restarts)
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr
         self.optimizer.step()
+        self.updated_step = self.step
 
         results = (
             loss.results | self._balance_experts() | {"grad_norm": grad_norm} | _routing_metrics(loss.expert_loads)
@@ -227,8 +233,9 @@ class Trainer:
             "images": sum(len(example.images) for example in batch.examples),
             "tokens": sum(map(len, batch.examples)),
             "computed_tokens": self.runner.count_computed(batch.micro_batches),
-            "supervised_tokens": loss.supervised_tokens,
+            "supervised_tokens": loss.supervised_tokens if batch.rows else 0,
             "packs": len(batch.micro_batches),
+            **batch.fields,
         }
         return QueuedStep(self.step, batch.rows, results, fields | self._peak_memory() | self.data_position)
 
@@ -301,11 +308,16 @@ class Trainer:
             self.forward_only(batch.micro_batches, add)
         return self.runner.all_reduce_sum(totals)[:-1]
 
-    def pack(self, rows: Sequence[Example]) -> PackedBatch:
+    def pack(self, rows: Sequence[Example], media: Callable[[Example], Media] | None = None) -> PackedBatch:
         """Pack a step's rows into this process's micro-batches, and read their images."""
         examples = list(flatten_examples(rows))
         limit = self.micro_batch_tokens or sum(map(len, examples))
-        return PackedBatch(rows, self.runner.pack(examples, limit, self._pinned_media, self._find_prefixes(examples)))
+        prefixes = self._find_prefixes(examples)
+        return PackedBatch(rows, self.runner.pack(examples, limit, media or self.pinned_media, prefixes))
+
+    def pinned_media(self, example: Example) -> Media:
+        media = self.data.media(example)
+        return {name: x.pin_memory() for name, x in media.items()} if self.model.device.type == "cuda" else media
 
     @torch.no_grad()
     def evaluate_batches(
@@ -314,14 +326,18 @@ class Trainer:
         """Call `work` on each batch, with the model in evaluation mode and without gradients."""
         self.model.eval()
         self.optimizer.zero_grad()
-        results = [self._retry_if_out_of_memory(work, batch)[0] for batch in prefetched(self.pack, batches)]
+        read = partial(self.objective.read_batch, self)
+        results = [self._retry_if_out_of_memory(work, batch)[0] for batch in prefetched(read, batches)]
         self.model.train()
         return results
 
     def all_batches(self) -> Iterator[Sequence[Example]]:
         """Yield the rows of every step of the run, and then those of validation."""
         yield from (batch.rows for batch in self.data.loader.batches(self.spec.train, 0))
-        yield from self._validation_batches()
+        yield from self.validation_batches(self.spec.train.batch_size)
+
+    def validation_batches(self, size: int) -> Iterator[Sequence[Example]]:
+        return (self.data.validation[start : start + size] for start in range(0, len(self.data.validation), size))
 
     # The loop around the steps
 
@@ -335,7 +351,13 @@ class Trainer:
         if self.step == 0:
             self.objective.before_first_step(self)
         self.model.train()
-        with stop_requests() as signals, self.checkpointer.finishing(), self.step_log, _gc_frozen(self.model.device):
+        with (
+            stop_requests() as signals,
+            self.checkpointer.finishing(),
+            self.step_log,
+            self._saving_if_input_fails(),
+            _gc_frozen(self.model.device),
+        ):
             if self.step == 0:
                 self.validate()
             self.step_log.start_clock()
@@ -373,6 +395,13 @@ class Trainer:
             return False
         self.step_log.flush()
         self.checkpointer.announce(wait=True)  # or pruning could see a new best step before it is saved
+        fields = self.objective.validate(self)
+        self.log("validation", step=self.step, **fields, rows=len(self.data.validation))
+        self.validations.losses[self.step] = fields["loss"]
+        return self.validations.last_is_best
+
+    def validation_loss(self) -> dict[str, Any]:
+        """Return the means of the objective's loss and metrics over the validation rows."""
         file = self.spec.data.validation if isinstance(self.spec.data.validation, str) else self.spec.data.path
 
         def measure(batch: PackedBatch) -> StepLoss:
@@ -380,16 +409,13 @@ class Trainer:
             checks.check_finite({"validation loss": loss.loss}, self.step, batch.rows, file)
             return loss
 
-        losses = self.evaluate_batches(self._validation_batches(), measure)
+        losses = self.evaluate_batches(self.validation_batches(self.spec.train.batch_size), measure)
         weights = [loss.pairs or loss.supervised_tokens for loss in losses]
         means = {
             name: sum(loss.fields[name] * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights)
             for name in losses[0].fields
         }
-        tokens = sum(loss.supervised_tokens for loss in losses)
-        self.log("validation", step=self.step, **means, rows=len(self.data.validation), supervised_tokens=tokens)
-        self.validations.losses[self.step] = means["loss"]
-        return self.validations.last_is_best
+        return means | {"supervised_tokens": sum(loss.supervised_tokens for loss in losses)}
 
     def _remaining_batches(self) -> Iterator[tuple[dict[str, Any], PackedBatch]]:
         """Yield each step's position in the data and its batch, which is packed while the step before it runs."""
@@ -398,19 +424,22 @@ class Trainer:
         past = self.run.events("step") if self.step else []
         past = [{"step": self.step, **self.data_position}] if self.data_position else past
         batches = self.data.loader.batches(self.spec.train, self.step, past)
+        yield from prefetched(lambda batch: (batch.fields, self.objective.read_batch(self, batch.rows)), batches)
+
+    @contextmanager
+    def _saving_if_input_fails(self) -> Iterator[None]:
+        """If streamed data or a reward turns out bad, keep what was learned until then."""
         try:
-            yield from prefetched(lambda batch: (batch.fields, self.pack(batch.rows)), batches)
-        except TooManySkipped as error:  # streamed data has turned out bad, but what was learned until now is kept
-            if not (self.spec.train.save and self.step):
+            yield
+        except (TooManySkipped, RewardError) as error:
+            if not (self.spec.train.save and self.updated_step):
                 raise
+            self.step = self.updated_step
             if self.saved_step < self.step:
                 self._save()
             self.checkpointer.announce(wait=True)
-            raise TooManySkipped(f"{error} Step {self.step} is saved, and --resume continues from it.") from None
-
-    def _validation_batches(self) -> Iterator[Sequence[Example]]:
-        validation, size = self.data.validation, self.spec.train.batch_size
-        return (validation[start : start + size] for start in range(0, len(validation), size))
+            saved = f"Step {self.step} is saved, and --resume continues from it."
+            raise type(error)(f"{str(error).removesuffix('.')}. {saved}") from error.__cause__
 
     def _retry_if_out_of_memory(
         self, work: Callable[[PackedBatch], Result], batch: PackedBatch
@@ -435,7 +464,7 @@ class Trainer:
                 f"Step {self.step} ran out of memory. Micro-batches now have at most {limit:,} tokens, or one row."
             )
             smaller = [one.select(some) for one in batch.micro_batches for some in pack_by_length(one.lengths, limit)]
-            batch = PackedBatch(batch.rows, smaller)
+            batch = replace(batch, micro_batches=smaller)
 
     @property
     def _runs_ahead(self) -> bool:
@@ -485,10 +514,6 @@ class Trainer:
         if not (spec.treats_examples_alike and self.runner.shares_prefixes):
             return []
         return find_prefixes(examples, self.data.image_token, spec.train.mtp_depth if spec.train.mtp_weight else 0)
-
-    def _pinned_media(self, example: Example) -> dict[str, Tensor]:
-        media = self.data.media(example)
-        return {name: x.pin_memory() for name, x in media.items()} if self.model.device.type == "cuda" else media
 
     def _peak_memory(self) -> dict[str, float]:
         if self.model.device.type != "cuda":

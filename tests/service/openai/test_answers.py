@@ -17,8 +17,8 @@ from tunewright.config.spec import LoraSpec
 from tunewright.inference.chat_engine import ChatEngine
 from tunewright.inference.chat_messages import Call, Finished, GenerateRequest, ModelFiles
 from tunewright.inference.model_cache import ModelCache, version_of
-from tunewright.inference.sampling import Transcript
 from tunewright.models import lora
+from tunewright.models.transcript import Transcript
 from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequest, ToolCallParser
 
 from support import tiny

@@ -32,11 +32,23 @@ class KvCache:
     layers: dict[nn.Module, tuple[Tensor, ...]] = field(default_factory=dict)
     attention: set[nn.Module] = field(default_factory=set)  # the layers with [slots, heads, max_length, width] tensors
     prefilling: Tensor | None = None  # the slots whose prompts are now passing through
+    routes: list[Tensor] | None = None  # if they are recorded: the experts that each MoE layer has chosen in this pass
 
     @property
     def decoding(self) -> bool:
         """Whether the pass has one new token for each slot."""
         return self.prefilling is None
+
+    def record(self, chosen: Tensor) -> None:
+        if self.routes is not None:
+            self.routes.append(chosen)
+
+    def take_routes(self) -> Tensor | None:
+        """Return what the pass has recorded, as [tokens, MoE layers, top k]."""
+        if not self.routes:
+            return None
+        recorded, self.routes = self.routes, []
+        return torch.stack(recorded, dim=1).short()
 
     def store(self, layer: nn.Module, *tensors: Tensor) -> None:
         """Keep what a layer made of the prompts that are being read."""
@@ -106,6 +118,8 @@ class ForwardContext:
     balancer: LoadBalancer | None = None
     has_dropout: bool = False
     finished: bool = False  # a layer that runs after the pass has finished is being recomputed
+    routes: Tensor | None = None  # [T, MoE layers, top k]: the experts to use, in place of the routers' own choices
+    _routers: dict[nn.Module, int] = field(default_factory=dict)  # numbered as they first run
 
     @property
     def span(self) -> slice:
@@ -134,6 +148,18 @@ class ForwardContext:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, self.sequences, causal=True)
+
+    def replayed(self, router: nn.Module) -> Tensor | None:
+        """Return the experts that this router chose when the tokens were sampled, if the pass repeats those choices."""
+        if self.routes is None:
+            return None
+        return self.routes[:, self._routers.setdefault(router, len(self._routers))].long()
+
+    def note_routed(self, layer: nn.Module, chosen: Tensor, experts: int) -> None:
+        if self.cache:
+            self.cache.record(chosen)
+        else:
+            self.expert_loads[layer] = self.count_routed(chosen, experts)
 
     def count_routed(self, chosen: Tensor, experts: int) -> Tensor:
         """Return how many local tokens chose each expert, without the padding. A shared one counts for each example."""

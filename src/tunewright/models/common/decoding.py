@@ -26,7 +26,7 @@ from tunewright.models.generation import (
 )
 
 _STEPS_BEFORE_SHRINKING = 16  # which take about as long as capturing a CUDA graph
-_Step = tuple[Tensor, Tensor]  # each slot's logits, and `likeliest_tokens` of them
+_Step = tuple[Tensor, Tensor, Tensor | None]  # each slot's logits, `likeliest_tokens` of them, and any routes
 
 
 class Decoder(Protocol):
@@ -61,12 +61,12 @@ class _Sequence:
 
 
 class _StartedStep:
-    """A decoding step that the GPU may still be running. The next step overwrites its `logits` and `likeliest`."""
+    """A decoding step that the GPU may still be running. The next step overwrites its outputs."""
 
-    def __init__(self, running: dict[int, _Sequence], inputs: Tensor, logits: Tensor, likeliest: Tensor) -> None:
-        self.running, self.inputs, self.logits, self.likeliest = running, inputs, logits, likeliest
-        self._copy = likeliest.to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+    def __init__(self, running: dict[int, _Sequence], inputs: Tensor, outputs: _Step) -> None:
+        self.running, self.inputs, (self.logits, self.likeliest, self.routes) = running, inputs, outputs
+        self._copy = self.likeliest.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(inputs.device).record_event() if inputs.is_cuda else None
 
     def on_host(self) -> list[list[float]]:
         """Return `likeliest`, without waiting for any later step."""
@@ -89,6 +89,7 @@ class DecodingBatch:
         self._model, self._scheduler = model, scheduler
         self._running: dict[int, _Sequence] = {}  # by slot
         self._cache = KvCache(torch.zeros(0, dtype=torch.long, device=model.device), 0)
+        self._cache.routes = [] if scheduler.records_routes else None
         self._adapters: dict[nn.Module, Adapter] = {}  # that the graphs were captured with
         self._steps: dict[frozenset[bool], Iterator[_Step]] = {}  # for a batch that is tuned, is not, or is mixed
         self._captures, self._idle_steps = False, 0
@@ -158,6 +159,12 @@ class DecodingBatch:
         for request, own in zip(requests, slots, strict=True):
             for slot, completion in zip(own, request.completions, strict=True):
                 self._running[slot] = _Sequence(completion, request.prompt.tokens, request.tuned)
+        if (routes := cache.take_routes()) is not None:
+            for request, part in zip(
+                requests, routes.cpu().split([one.prompt.tokens for one in requests]), strict=True
+            ):
+                for completion in request.completions:
+                    completion.routes.append(part.numpy())
         rows = [row for row, own in enumerate(slots) for _ in own]
         choose_tokens([one for request in requests for one in request.completions], logits[rows])
 
@@ -169,6 +176,10 @@ class DecodingBatch:
         completions = [one.completion for one in step.running.values()]
         if not all(one.sampling.is_plain for one in completions):
             choose_tokens(completions, step.logits[send(torch.tensor(list(step.running)), step.logits.device)])
+            if step.routes is not None:
+                routes = step.routes.cpu().numpy()
+                for slot, completion in zip(step.running, completions, strict=True):
+                    completion.routes.append(routes[slot : slot + 1])
             return
         is_unchanged = step.inputs is self._inputs and step.running == self._running
         if self._captures and is_unchanged and all(len(one.tokens) + 1 < one.max_tokens for one in completions):
@@ -192,14 +203,14 @@ class DecodingBatch:
             step = partial(_step, self._model, self._cache, self._inputs, kinds)
             self._captures = self._model.can_capture()
             self._steps[kinds] = _replayed(step) if self._captures else (step() for _ in count())
-        return _StartedStep(dict(self._running), self._inputs, *next(self._steps[kinds]))
+        return _StartedStep(dict(self._running), self._inputs, next(self._steps[kinds]))
 
 
 def _step(model: Decoder, cache: KvCache, inputs: Tensor, kinds: frozenset[bool]) -> _Step:
     ids, _, tuned = inputs
     with lora.applied(model.modules(), tuned.to(model.dtype) if len(kinds) > 1 else True in kinds):
         logits = model.decode(ids, cache)
-    return logits, likeliest_tokens(logits)
+    return logits, likeliest_tokens(logits), cache.take_routes()
 
 
 def _replayed(step: Callable[[], _Step]) -> Iterator[_Step]:

@@ -53,6 +53,7 @@ class PackedModel(Model):
             spare_bytes,
             balancer=self.balancer,
             has_dropout=self.has_dropout,
+            routes=self._routes_to_replay(batch),
         )
         with self._offloading_pass(len(ids)):
             hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)

@@ -47,8 +47,7 @@ class Moe(nn.Module):
         if context.cache and self._takes_few_tokens(hidden):
             return self._for_few_tokens(hidden, context)
         chosen, weights = self.gate(hidden, context)
-        if context.cache is None:
-            context.expert_loads[self] = context.count_routed(chosen, self.config.experts)
+        context.note_routed(self, chosen, self.config.experts)
         routing = sort_by_expert(chosen, self.config.experts)
         routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, context)
         return self.fc2_latent_proj(routed) + self.shared_experts(hidden, context)
@@ -76,6 +75,7 @@ class Moe(nn.Module):
 
         def routed() -> Tensor:
             routes, projected = concurrently("adapters", route, project)
+            context.note_routed(self, routes.chosen, config.experts)
             x, shift = projected
             active = kernels.matmul(x, *_stored(up.weight), routes.ends, routes, up=True, shift=shift)
             outputs, update = concurrently(
@@ -108,7 +108,8 @@ class Router(nn.Module):
     def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their float32 weights."""
         scores = router_logits(hidden, self.weight).sigmoid()
-        chosen = self.choose(scores.detach(), hidden.dtype)
+        if (chosen := context.replayed(self)) is None:
+            chosen = self.choose(scores.detach(), hidden.dtype)
         if (balancer := context.balancer) and balancer.settings.force_balance:
             turns = torch.arange(chosen.numel(), device=chosen.device) + context.local.start * self.config.top_k
             chosen = turns.view_as(chosen) % self.config.experts

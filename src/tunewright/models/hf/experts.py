@@ -70,8 +70,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     current, layer = module.current, module.routed
     x, weights, count = hidden_states.to(current.dtype), top_k_weights.float(), module.num_experts
     routing = sort_by_expert(top_k_index, count)
-    if current.context.cache is None:
-        current.context.expert_loads[module] = current.context.count_routed(top_k_index, count)
+    current.context.note_routed(module, top_k_index, count)
     with torch.autocast(x.device.type, enabled=False):
         if module.has_post_expert_norm:
             return layer(x, weights, routing).to(hidden_states.dtype)

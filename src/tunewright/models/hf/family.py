@@ -44,6 +44,7 @@ TAKES_DROPOUT = (*_LIKE_LLAMA, "phi3")  # each layer is attention and an MLP, wh
 _TIED = ("gemma", "gemma2", "gemma3_text", "smollm3")  # unless the config says otherwise
 _KNOWN = (*FUSED, *_TIED, "phi3", "olmo2")
 _DELTA_RULE_VALUES = 32  # transformers' linear attention keeps this many for each of a token's values
+_DELTA_RULE_KEYS = 128  # the width of a head's keys
 _UNFUSED = 1.75  # transformers' own norms and activations keep more than our kernels do
 _SCORE_COPIES = 3  # of attention's scores, that exist for a moment beside those that are kept
 _SHARING_AN_INPUT = ("k_proj", "v_proj", "up_proj")
@@ -122,6 +123,13 @@ class DecoderBlock(Block):
 
     has_fp8_matmuls = True
     sublayers = 2
+
+    def cache_bytes(self, itemsize: int, length: int) -> int:
+        """Gated DeltaNet keeps a state instead of keys and values. An unknown attention is taken to be full-width."""
+        sizes = {matrix.name.rpartition(".")[2]: matrix.outputs for matrix in self.matrices}
+        if "in_proj_z" in sizes:
+            return 4 * _DELTA_RULE_KEYS * sizes["in_proj_z"]
+        return itemsize * length * (sizes.get("k_proj", self.width) + sizes.get("v_proj", self.width))
 
     def activations(self, spec: Spec, layout: Layout, longest: int) -> Activations:
         whole = sum(

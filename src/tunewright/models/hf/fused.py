@@ -5,7 +5,7 @@ packed, without padding. Both use the family's own submodules, and in generation
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from tunewright.data.packing import MicroBatch
 from tunewright.kernels.attention import attend
@@ -38,8 +39,8 @@ def fuse(decoder: Any, current: CurrentPass, autocast: Autocast) -> None:
         kind, leaf = type(module).__name__, path.rpartition(".")[2]
         if kind.endswith("RMSNorm"):
             decoder.set_submodule(path, _Norm(module, zero_centered=config.model_type.startswith("qwen3_5")))
-        elif kind.endswith("Router"):  # its weight may be a float32 master weight
-            module.forward = partial(_under, autocast, module.forward)
+        elif kind.endswith("Router"):
+            module.forward = partial(_route, module, module.forward, current, autocast)
         elif isinstance(getattr(module, "gate_proj", None), nn.Module):
             module.forward = partial(_mlp, module, current)
         elif leaf == "linear_attn":
@@ -170,9 +171,23 @@ class _Norm(nn.Module):
         return rms_norm(x.reshape(-1, x.shape[-1]), self.scale, self.eps).view(x.shape)
 
 
-def _under(autocast: Autocast, forward: Callable[..., Any], *inputs: Tensor) -> Any:
-    with autocast():
+def _route(router: Any, forward: Callable[..., Any], current: CurrentPass, autocast: Autocast, *inputs: Tensor) -> Any:
+    """Call a family's own router, whose weight may be a float32 master weight."""
+    replayed = current.context.replayed(router)
+    with autocast(), nullcontext() if replayed is None else _Choosing(replayed, len(router.weight)):
         return forward(*inputs)
+
+
+class _Choosing(TorchFunctionMode):
+    """Makes a router's top-k over its experts return the given ones. The family's own code then weights them."""
+
+    def __init__(self, chosen: Tensor, experts: int) -> None:
+        self._chosen, self._shape = chosen, (len(chosen), experts)
+
+    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.topk, Tensor.topk) and args[0].shape == self._shape:
+            return args[0].gather(1, self._chosen), self._chosen
+        return function(*args, **kwargs or {})
 
 
 def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:

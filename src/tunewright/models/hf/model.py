@@ -280,6 +280,7 @@ class TransformersModel(Model):
         spare_bytes = self.spare_bytes(len(tree.sources)) if self.spare_bytes else 0
         sequences = SequenceBoundaries(tree.lengths, self.device, tree.parents)
         context = ForwardContext(sequences, batch.computed_tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
+        context.routes = self._routes_to_replay(batch)
         self._current.dtype, self._current.context = self.dtype, context
         with self._offloading_pass(len(tree.sources)):
             if not self._fused:

@@ -7,16 +7,18 @@ must not import torch. So an objective's module imports whatever needs torch ins
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     import torch
 
     from tunewright.config.conditions import Condition, Facts
     from tunewright.config.spec import Spec
+    from tunewright.data.encoder import Example
     from tunewright.data.loader import TrainingData
     from tunewright.distributed.world import World
     from tunewright.models.base import Model
@@ -31,8 +33,20 @@ OBJECTIVES = {
     "pretrain": "tunewright.training.objectives:Pretraining",
     "dpo": "tunewright.training.objectives.dpo:Dpo",
     "distill": "tunewright.training.objectives.distill:Distillation",
+    "grpo": "tunewright.training.objectives.grpo:Grpo",
 }
 Note = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class SamplingPlan:
+    """How an objective samples its own answers. Its rows are then read as prompts, and the planner counts a cache."""
+
+    generations: int  # for each prompt
+    max_new_tokens: int
+    temperature: float
+    metrics: tuple[str, ...] = ()  # that score an answer against the row's reference
+    reads_columns: bool = False  # whether the user's own code is given all of a row's columns
 
 
 def objective_of(spec: Spec) -> Objective:
@@ -51,6 +65,13 @@ class Objective:
 
     # Batches and loss
 
+    def sampling(self, spec: Spec) -> SamplingPlan | None:
+        return None
+
+    def read_batch(self, trainer: Trainer, rows: Sequence[Example]) -> PackedBatch:
+        """Prepare a step's rows. This runs on another thread, while the step before is still changing the model."""
+        return trainer.pack(rows)
+
     def make_batch(self, trainer: Trainer, batch: PackedBatch) -> PackedBatch:
         """Return what to train on. An objective may sample from `trainer.model` here, and `trainer.pack` the result."""
         return batch
@@ -58,6 +79,10 @@ class Objective:
     def compute_loss(self, trainer: Trainer, batch: PackedBatch) -> StepLoss:
         """Return the batch's loss and, in training, accumulate its gradients."""
         return trainer.forward_backward(batch.micro_batches)
+
+    def validate(self, trainer: Trainer) -> dict[str, Any]:
+        """Return the fields of the `validation` event. The checkpoint with the lowest "loss" is the best."""
+        return trainer.validation_loss()
 
     def setup(self, trainer: Trainer) -> None:
         """Load whatever the loss needs. This is called whenever a run starts or resumes."""
@@ -71,7 +96,8 @@ class Objective:
         """Refuse settings that this objective cannot work with."""
 
     def with_defaults(self, spec: Spec) -> Spec:
-        return spec if self.trains_mtp else spec.updated({"train.mtp_weight": spec.train.mtp_weight or 0})
+        trains_mtp = self.trains_mtp and not self.sampling(spec)
+        return spec if trains_mtp else spec.updated({"train.mtp_weight": spec.train.mtp_weight or 0})
 
     def fetch(self, spec: Spec, *, weights: bool) -> tuple[Spec, list[Path]]:
         """Download any other models that it uses. Return the spec with them pinned, and their folders."""

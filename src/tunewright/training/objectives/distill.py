@@ -6,8 +6,10 @@ import hashlib
 import json
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,8 +23,9 @@ from tunewright.plan import memory, speed
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout, obstacle
 from tunewright.plan.memory import StageMemory
+from tunewright.plan.sampling import check_can_sample
 from tunewright.plan.shapes import ModelShape
-from tunewright.training.objectives import Note, Objective
+from tunewright.training.objectives import Note, Objective, SamplingPlan
 
 if TYPE_CHECKING:
     import torch
@@ -33,10 +36,10 @@ if TYPE_CHECKING:
     from tunewright.distributed.runner import ModelRunner
     from tunewright.distributed.world import World
     from tunewright.models.base import Model
+    from tunewright.training.sampler import Sampler
     from tunewright.training.trainer import LossInput, PackedBatch, StepLoss, Trainer
 
 _LOSS_CHUNK, _LOGIT_BYTES = 512, 32  # both models' float32 logits, their softmaxes and the gradients
-_FORWARD_SHARE = 1 / 2  # of the time of a step that trains adapters
 _TOKENIZER_PARTS = {"model": "merges", "normalizer": "normalization", "pre_tokenizer": "splitting of words"}
 _log = logging.getLogger("tunewright")
 
@@ -47,6 +50,12 @@ class Distillation(Objective):
     memory_advice = " The teacher counts among the weights, and distill.weights quantizes it."
     conditions = (
         Condition("distill.revision", lambda spec, _: is_on_hub(spec.distill.teacher), "a teacher on the hub"),
+        Condition("distill.max_new_tokens", lambda spec, _: spec.distill.on_policy, "distill.on_policy=true"),
+        Condition(
+            "distill.ratio data.truncate",
+            lambda spec, _: not spec.distill.on_policy,
+            "distillation on the rows' own answers, not distill.on_policy=true",
+        ),
     )
 
     # The teacher's, set as the job's checks get to them.
@@ -54,6 +63,20 @@ class Distillation(Objective):
     _folder: Path
     _model: Model
     _runner: ModelRunner
+    _sampler: Sampler | None = None
+
+    def sampling(self, spec: Spec) -> SamplingPlan | None:
+        settings = spec.distill
+        return SamplingPlan(1, settings.max_new_tokens, settings.temperature) if settings.on_policy else None
+
+    def read_batch(self, trainer: Trainer, rows: Sequence[Example]) -> PackedBatch:
+        return self._sampler.read_prompts(rows) if self._sampler else trainer.pack(rows)
+
+    def make_batch(self, trainer: Trainer, batch: PackedBatch) -> PackedBatch:
+        if not (sampler := self._sampler):
+            return batch
+        rollouts = sampler.gather(sampler.sample(batch))
+        return sampler.pack(batch, rollouts, sampler.step_fields(batch.rows, rollouts))
 
     def compute_loss(self, trainer: Trainer, batch: PackedBatch) -> StepLoss:
         """Run the teacher first and keep its head's input. Both heads then work on a few tokens at a time."""
@@ -61,7 +84,8 @@ class Distillation(Objective):
 
         from tunewright.kernels.loss import summed_entropy_and_divergence
 
-        ratio, temperature = trainer.spec.distill.ratio, trainer.spec.distill.temperature
+        settings = trainer.spec.distill
+        summed = partial(summed_entropy_and_divergence, temperature=settings.temperature, reverse=settings.on_policy)
         teacher_hidden, totals = dict[int, torch.Tensor](), torch.zeros(2, device=trainer.model.device)
 
         def keep(inputs: LossInput) -> None:
@@ -69,31 +93,38 @@ class Distillation(Objective):
 
         def mixed_loss(inputs: LossInput) -> Tensor:
             hiddens, heads = (inputs.hidden, teacher_hidden.pop(inputs.index)), (inputs.head, self._model.logits)
-            means = summed_entropy_and_divergence(*hiddens, inputs.targets, *heads, temperature) / inputs.batch_targets
+            means = summed(*hiddens, inputs.targets, *heads) / inputs.batch_targets
             totals.add_(means.detach())
             cross_entropy, divergence = means
-            return (1 - ratio) * cross_entropy + ratio * temperature**2 * divergence
+            if settings.on_policy:
+                return divergence
+            return (1 - settings.ratio) * cross_entropy + settings.ratio * settings.temperature**2 * divergence
 
         trainer.forward_only(batch.micro_batches, keep, self._runner)
         with self._runner.root.gathered():
             loss = trainer.forward_backward(batch.micro_batches, mixed_loss)
         cross_entropy, divergence = trainer.runner.all_reduce_sum(totals)
-        return replace(loss, metrics={"sft_loss": cross_entropy, "kl": divergence})
+        return replace(loss, metrics=({} if settings.on_policy else {"sft_loss": cross_entropy}) | {"kl": divergence})
 
     def setup(self, trainer: Trainer) -> None:
         from tunewright.distributed.parallelize import parallelize_frozen
+        from tunewright.training.sampler import Sampler
 
         spec = trainer.spec
         _log.info(f"Loading the teacher, {spec.distill.teacher}.")
         layout, weight_format = self._layout(Layout.given(spec.parallel)), self._weight_format(spec)
         self._runner = parallelize_frozen(self._model, spec, layout, weight_format, trainer.model.device, trainer.world)
         trainer.runner.models.append(self._model)
+        if plan := self.sampling(spec):
+            self._sampler = Sampler(trainer, plan)
 
     # Checks
 
     def check_settings(self, spec: Spec, facts: Facts) -> None:
         if not spec.distill.teacher:
             raise SpecError("objective=distill needs distill.teacher: a hub id or a folder.")
+        if spec.distill.on_policy:
+            check_can_sample(spec, facts, "distill.on_policy=true")
 
     def fetch(self, spec: Spec, *, weights: bool) -> tuple[Spec, list[Path]]:
         try:
@@ -181,7 +212,7 @@ class Distillation(Objective):
         job, layout = self._job(job), self._layout(layout)
         stages = speed.stage_times(job, layout, speed.block_times(job, layout, self._weight_format(job.spec), "none"))
         micro_batches = speed.typical_micro_batches(job, layout, micro_batch_tokens)
-        return supervised + _FORWARD_SHARE * speed.step_seconds(stages, *micro_batches)
+        return supervised + speed.FORWARD_SHARE["lora"] * speed.step_seconds(stages, *micro_batches)
 
     def disk_bytes(self) -> dict[str, float]:
         return {"teacher": self._shape.stored_bytes}

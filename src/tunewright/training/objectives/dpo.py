@@ -17,6 +17,7 @@ from tunewright.config.spec import DpoSpec, Spec
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
+from tunewright.plan.speed import FORWARD_SHARE
 from tunewright.runs import atomic
 from tunewright.training.objectives import Objective
 
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from tunewright.training.trainer import LossInput, PackedBatch, StepLoss, Trainer
 
 REFERENCE = "reference.safetensors"
-_FORWARD_SHARE = {"lora": 1 / 2, "full": 1 / 3}  # of a step's time
 _PROGRESS_SECONDS = 30
 _log = logging.getLogger("tunewright")
 
@@ -129,7 +129,7 @@ class Dpo(Objective):
 
     def step_seconds(self, job: JobProfile, layout: Layout, micro_batch_tokens: int, supervised: float) -> float:
         """Add the first pass, and the reference's pass spread over the epochs."""
-        return supervised * (1 + _FORWARD_SHARE[job.spec.method] * (1 + 1 / (job.spec.train.epochs or 1)))
+        return supervised * (1 + FORWARD_SHARE[job.spec.method] * (1 + 1 / (job.spec.train.epochs or 1)))
 
 
 def dpo_loss(

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any, Self
 
 from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.errors import DataError
 
-METRICS = ("exact", "number", "json", "label", "tatqa")
+METRICS = ("exact", "number", "json", "label", "boxed", "tatqa")
 
 _MOST_LABEL_WORDS = 5
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -137,6 +138,11 @@ def suitable_metric(metric: str, reference: str, task: str = "") -> str:
 def score_text(metric: str, reference: str, answer: str, tolerance: float | None = None, task: str = "") -> Score:
     """Score one answer. Without a `tolerance`, the task's published one applies, if it has one."""
     metric = suitable_metric(metric, reference, task)
+    if metric == "boxed":
+        reference, boxed = boxed_part(reference) or reference, boxed_part(answer)
+        if not boxed or boxed.replace(" ", "") == reference.replace(" ", ""):
+            return Score(*[float(bool(boxed))] * 2)
+        return score_text("auto", reference, boxed, tolerance, task)
     if metric == "tatqa":
         answer = answer if reference.endswith(".") else answer.strip().removesuffix(".")  # it would hide the scale
         (gold, scale), (pred, pred_scale) = split_tatqa_answer(reference), split_tatqa_answer(answer)
@@ -156,6 +162,13 @@ def score_text(metric: str, reference: str, answer: str, tolerance: float | None
     if not wanted:  # the reference is all punctuation, which then counts
         wanted, found = _normalize(reference).split(), _normalize(answer).split()
     return _overlap(wanted, found)
+
+
+def boxed_part(text: str) -> str:
+    r"""Return what the last \boxed{...} holds, which is nothing if there is none or it is never closed."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depths = accumulate((letter == "{") - (letter == "}") for letter in rest) if found else ()
+    return next((rest[:end].strip() for end, depth in enumerate(depths) if depth < 0), "")
 
 
 def _overlap(wanted: Sequence[object], found: Sequence[object]) -> Score:

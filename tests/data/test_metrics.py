@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
+from tunewright.data.metrics import METRICS, Score, score_tatqa, score_text, split_tatqa_answer, suitable_metric
 from tunewright.errors import DataError
 from tunewright.evaluation.evaluate import interval
-from tunewright.evaluation.metrics import METRICS, Score, score_tatqa, score_text, split_tatqa_answer, suitable_metric
 
 from support.outside import command, shared
 
