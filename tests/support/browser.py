@@ -64,6 +64,10 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True).first
+
+
 def figure(page, label):
     return page.locator(".stats div").filter(has=page.get_by_text(label, exact=True)).locator("dd")
 

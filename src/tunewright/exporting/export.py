@@ -9,7 +9,8 @@ from typing import Any, get_args
 from tunewright.config import hub
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.exporting.adapters import applied_by, write_peft, write_vllm
-from tunewright.exporting.gguf import LlamaCpp, Quantization
+from tunewright.exporting.gguf import convert
+from tunewright.exporting.llama_cpp import LlamaCpp, Quantization
 from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, with_fidelity, write_merged
 from tunewright.exporting.model_card import write_model_card
 from tunewright.exporting.modelfile import MODELFILE, plan_modelfile
@@ -87,7 +88,7 @@ def export(
         if encoder:
             write_stop_tokens(source, draft, encoder.stop_ids)
         if converter:
-            converter.convert(draft, trained.encoder, folder.name)
+            convert(converter, draft, trained.encoder, folder.name)
             (draft / MODELFILE).write_text(modelfile, encoding="utf-8")
             if quantize:  # what was measured is not true of this file
                 report = replace(report, fidelity=None, distance_to_trained=None, distance_to_base=None)

@@ -7,81 +7,49 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
 import transformers
 
 from tunewright.config.hub import read_json
 from tunewright.data.chat_template import PROBE_ANSWER, PROBE_QUESTION, USE_PROMPT_TEMPLATE, with_image_parts
 from tunewright.data.encoder import Encoder
-from tunewright.errors import DiskFull, ModelError, SpecError
+from tunewright.errors import DiskFull, ModelError
+from tunewright.exporting.llama_cpp import LlamaCpp
 from tunewright.exporting.serving import GGUF, TEMPLATE, stated_dtype
 from tunewright.runs import atomic
 from tunewright.weights.io import write_json
 
-Quantization = Literal["q8_0", "q4_k_m"]
-
-_CONVERTER, _QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
 _TYPES = {"bfloat16": "bf16", "float16": "f16"}  # the converter's own choice would round float32
 _ADDS_BOS = b"tokenizer.ggml.add_bos_token\7\0\0\0"  # a key in the file's header, and the type of a boolean
 _SHOWN_LINES = 4  # of a failed program's output
 _log = logging.getLogger("tunewright")
 
 
-@dataclass(frozen=True)
-class LlamaCpp:
-    """The programs of llama.cpp that an export needs."""
+def convert(llama: LlamaCpp, folder: Path, encoder: Encoder, name: str) -> None:
+    """Replace the merged model in `folder` with a GGUF file of it."""
+    _remove_code(folder)
+    _state_special_tokens(folder, encoder)
+    _write_template(folder, encoder)
+    merged, whole = list(folder.iterdir()), folder / ("unquantized.gguf" if llama.quantization else GGUF)
+    size, room = sum(file.stat().st_size for file in merged), shutil.disk_usage(folder).free
+    if size > room:
+        raise DiskFull(f"Converting needs {size / 1e9:.1f} GB, but {folder.parent} has {room / 1e9:.1f} GB free.")
 
-    converter: Path
-    quantizer: Path | None
-    quantization: Quantization | None
-
-    @classmethod
-    def find(cls, checkout: str | Path | None, quantization: Quantization | None) -> "LlamaCpp":
-        if quantization not in (None, *get_args(Quantization)):
-            raise SpecError(f"Cannot quantize to {quantization!r}. Choose q8_0 or q4_k_m.")
-        checkout = checkout or os.environ.get("LLAMA_CPP")
-        folder = Path(checkout or "").expanduser().resolve()
-        if not (checkout and (folder / _CONVERTER).is_file()):
-            cause = f"{folder} has no {_CONVERTER}" if checkout else "--to gguf needs llama.cpp's converter"
-            raise SpecError(
-                f"{cause}. Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, "
-                "and name that folder with --llama-cpp or in LLAMA_CPP."
-            )
-        found = shutil.which(folder / "build/bin" / _QUANTIZER) or shutil.which(_QUANTIZER)
-        quantizer = Path(found).absolute() if found else None
-        if quantization and not quantizer:
-            raise SpecError(
-                f"--quantize needs {_QUANTIZER}, which is not in {folder}/build/bin or on the PATH. Install llama.cpp "
-                f"from conda-forge or Homebrew, or run `cmake -B build && cmake --build build -t {_QUANTIZER}` there."
-            )
-        return cls(folder / _CONVERTER, quantizer, quantization)
-
-    def convert(self, folder: Path, encoder: Encoder, name: str) -> None:
-        """Replace the merged model in `folder` with a GGUF file of it."""
-        _remove_code(folder)
-        _state_special_tokens(folder, encoder)
-        _write_template(folder, encoder)
-        merged, whole = list(folder.iterdir()), folder / ("unquantized.gguf" if self.quantization else GGUF)
-        size, room = sum(file.stat().st_size for file in merged), shutil.disk_usage(folder).free
-        if size > room:
-            raise DiskFull(f"Converting needs {size / 1e9:.1f} GB, but {folder.parent} has {room / 1e9:.1f} GB free.")
-
-        options = [f"--outfile={whole}", f"--outtype={_TYPES.get(stated_dtype(folder), 'f32')}", f"--model-name={name}"]
-        if read_json(folder / "config.json").get("model_type", "").startswith("nemotron_h"):
-            _write_nemotron_config(folder)
-            if "--no-mtp" in self.converter.read_text(encoding="utf-8"):
-                options.append("--no-mtp")  # it changes no answer, and older runtimes refuse a file that has it
-        _log.info("Converting the merged model with llama.cpp.")
-        _run(_CONVERTER, [sys.executable, self.converter, ".", *options], folder)  # it would record the draft's name
-        for entry in merged:
-            atomic.remove(entry)
-        _set_adds_bos(whole, bool(leading_bos(encoder)))
-        if self.quantizer and self.quantization:
-            _run(_QUANTIZER, [self.quantizer, whole, GGUF, self.quantization], folder)
-            whole.unlink()
+    options = [f"--outfile={whole}", f"--outtype={_TYPES.get(stated_dtype(folder), 'f32')}", f"--model-name={name}"]
+    if read_json(folder / "config.json").get("model_type", "").startswith("nemotron_h"):
+        _write_nemotron_config(folder)
+        if "--no-mtp" in llama.converter.read_text(encoding="utf-8"):
+            options.append("--no-mtp")  # it changes no answer, and older runtimes refuse a file that has it
+    _log.info("Converting the merged model with llama.cpp.")
+    _run(llama.converter.name, [sys.executable, llama.converter, ".", *options], folder)  # it would record a path
+    for entry in merged:
+        atomic.remove(entry)
+    _set_adds_bos(whole, bool(leading_bos(encoder)))
+    if llama.quantizer and llama.quantization:
+        _run(llama.quantizer.name, [llama.quantizer, whole, GGUF, llama.quantization], folder)
+        whole.unlink()
 
 
 def leading_bos(encoder: Encoder) -> str:

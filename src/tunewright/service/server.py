@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.errors import SpecError, needs_extra
+from tunewright.exporting.llama_cpp import LlamaCpp
 from tunewright.launch.slurm import Slurm
 
 DEFAULT_HOME = Path("~/.local/share/tunewright")
@@ -53,9 +54,7 @@ class Settings:
         object.__setattr__(self, "runs", self.runs and Path(self.runs).expanduser().resolve())
         if self.runs and not self.runs.is_dir():
             raise SpecError(f"--runs should be a folder that holds runs, and {self.runs} is not a folder.")
-        object.__setattr__(self, "llama_cpp", self.llama_cpp and Path(self.llama_cpp).expanduser().resolve())
-        if self.llama_cpp and not (self.llama_cpp / "convert_hf_to_gguf.py").is_file():
-            raise SpecError(f"--llama-cpp should be a checkout of llama.cpp, and {self.llama_cpp} has no converter.")
+        object.__setattr__(self, "llama_cpp", self.llama_cpp and LlamaCpp.find(self.llama_cpp, None).converter.parent)
         if self.slurm and self.kubernetes:
             raise SpecError("A server trains on Slurm or on Kubernetes, and not on both. Leave one out.")
         if not (self.on_loopback or self.token or self.no_auth):

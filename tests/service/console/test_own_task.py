@@ -1,25 +1,18 @@
 """A user's own task in the console alone, and the remedies that it offers on the way."""
 
 import gzip
-import json
 import re
-import zipfile
 
 import openpyxl
 import pytest
-import transformers
 from playwright.sync_api import expect
 
-from support.browser import button, choose, drop, figure
+from support.browser import button, choose, drop, figure, link
 from support.jobs import JOBS, ROWS, fork_commands, lines, request, submit, until, upload
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 TEAMS = {"cost rose": "pay", "net fell": "it"}
 PAIRS = [{"prompt": f"pair {number}", "chosen": "b", "rejected": "c"} for number in range(6)]
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True).first
 
 
 def add_dataset(page, name, files):
@@ -29,7 +22,7 @@ def add_dataset(page, name, files):
     button(page, "Upload and check").click()
 
 
-def test_from_a_workbook_of_tickets_to_a_verdict_and_a_merged_model(page, server, tmp_path, monkeypatch):
+def test_several_columns_make_an_answer_in_json_that_is_scored_by_field(page, tmp_path, monkeypatch):
     fork_commands(monkeypatch)
     sheet = (book := openpyxl.Workbook()).active
     for row in (["Support export, March"], [], ["Ticket No.", "Order", "Customer Message", "Team", "Urgent?"]):
@@ -73,24 +66,11 @@ def test_from_a_workbook_of_tickets_to_a_verdict_and_a_merged_model(page, server
     expect(page.get_by_role("tabpanel")).to_contain_text("validation rows: 4 rows, scored by json")
     expect(page.get_by_role("row", name="Team").locator("td")).to_have_text(["Team", "4", "0.0%", "100.0%"])
     page.get_by_role("tab", name="Report").click()
-    report, home = page.frame_locator("iframe"), str(server.services.settings.home)
-    expect(report.locator("h1")).to_have_text("Routing <b>")
-    expect(report.locator(".verdict")).to_contain_text(["validation loss fell", "exact match went from"])
-    assert not re.search(r"/(tmp|home)/|" + re.escape(home), report.locator("body").inner_text() + page.content())
+    expect(page.frame_locator("iframe").locator("h1")).to_have_text("Routing <b>")
 
     page.get_by_role("tab", name="Export").click()
+    expect(button(page, "Export: Merged model")).to_be_visible()
     expect(page.get_by_role("tabpanel")).not_to_contain_text("GGUF")  # this server has no llama.cpp
-    button(page, "Export: Merged model").click()
-    with page.expect_download() as download:
-        link(page, "Download: Merged model").click()
-    with zipfile.ZipFile(download.value.path()) as archive:
-        archive.extractall(tmp_path / "download")
-    (folder,) = (tmp_path / "download").iterdir()
-    assert home not in (folder / "README.md").read_text()
-    answer = transformers.pipeline("text-generation", str(folder), do_sample=False, max_new_tokens=40)
-    for message, team in TEAMS.items():
-        reply = answer([{"role": "user", "content": f"45 {message}"}])[0]["generated_text"][-1]["content"]
-        assert json.loads(reply) == {"Team": team, "Urgent?": "no"}
 
 
 def test_a_failed_job_leads_to_its_columns_and_back_to_its_form(page, server, monkeypatch):

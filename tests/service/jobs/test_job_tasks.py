@@ -51,7 +51,7 @@ def test_a_failure_names_its_cause_and_frees_the_device(server, job, monkeypatch
         assert server.services.devices.free(connection)
 
 
-def test_gguf_is_made_by_the_servers_own_converter(server, job, monkeypatch):
+def test_a_converter_that_fails_is_quoted_and_leaves_no_download(server, job, monkeypatch):
     fork_commands(monkeypatch)
     server.post(f"{job}/gguf").raise_for_status()
     assert "Unknown model." in settled(server, job)["exports"]["gguf"]["error"]

@@ -12,7 +12,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunewright.errors import TunewrightError
+from tunewright.errors import SpecError, TunewrightError
+from tunewright.exporting.llama_cpp import LlamaCpp, Quantization
 from tunewright.launch.launcher import Launcher, Task
 from tunewright.launch.local import LocalLauncher
 from tunewright.launch.slurm import Slurm, SlurmLauncher
@@ -32,8 +33,7 @@ from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
 
 SCORE = "score"
-_GGUF = {"gguf": (), "gguf-q8_0": ("--quantize", "q8_0"), "gguf-q4_k_m": ("--quantize", "q4_k_m")}
-_QUANTIZER = "llama-quantize"
+_GGUF: dict[str, Quantization | None] = {"gguf": None, "gguf-q8_0": "q8_0", "gguf-q4_k_m": "q4_k_m"}
 _RECORD, _UNWANTED = "task.json", "unwanted"
 _LOCK_SECONDS = 30
 
@@ -71,11 +71,12 @@ class JobTasks(PeriodicTask):
         return any(self._queue.glob(f"{job.id}.*"))
 
     def formats(self, job: JobRecord) -> list[str]:
-        adapters = ["peft", "vllm"] if job.accepted.hyperparameters.uses_lora else []
-        if not (checkout := self._settings.llama_cpp):
-            return [*adapters, "merged"]
-        can_quantize = shutil.which(checkout / "build/bin" / _QUANTIZER) or shutil.which(_QUANTIZER)
-        return [*adapters, "merged", *(_GGUF if can_quantize else ["gguf"])]
+        names = ["peft", "vllm", "merged"] if job.accepted.hyperparameters.uses_lora else ["merged"]
+        for name, quantization in _GGUF.items():
+            with suppress(SpecError):
+                if self._settings.llama_cpp and LlamaCpp.find(self._settings.llama_cpp, quantization):
+                    names.append(name)
+        return names
 
     def output(self, job: JobRecord, name: str) -> Path:
         return self._folder(job).path / name / "tuned"
@@ -91,7 +92,8 @@ class JobTasks(PeriodicTask):
     def export(self, job: JobRecord, name: str) -> None:
         if name not in self.formats(job):
             raise NotFound(f"This job can be exported as {', '.join(self.formats(job))}.")
-        to = ("gguf", "--llama-cpp", self._settings.llama_cpp, *_GGUF[name]) if name in _GGUF else (name,)
+        to = ["gguf", "--llama-cpp", self._settings.llama_cpp] if name in _GGUF else [name]
+        to += ["--quantize", _GGUF[name]] if _GGUF.get(name) else []
         self._add(job, name, ("export", self._folder(job).run.path, "--out", self.output(job, name), "--to", *to), {})
 
     def discard(self, job: JobRecord, name: str) -> None:
