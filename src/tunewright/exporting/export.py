@@ -1,5 +1,6 @@
 """The public `export`. It writes to a draft folder, which is renamed only when it is complete and checked."""
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -100,7 +101,7 @@ def export(
             report = with_fidelity(report, trained, partial(_open_adapter, draft, trained, to, source))
 
     notes = [*report.notes, *serving.notes]
-    if form := spec.data.user_template:
+    if (form := spec.data.user_template) and not re.fullmatch(r"\{[^{}]+\}", form):  # a lone column is no form
         notes.append(f"It was trained on questions of the form {form!r}. A server's clients must send that form.")
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")

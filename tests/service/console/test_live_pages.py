@@ -91,12 +91,13 @@ def test_a_job_that_waits_to_restart_is_not_shown_as_running(page, server, monke
     server.services.queue.cancel(job)
 
 
-def test_a_cancelled_job_is_listed_with_its_last_step(page, server, monkeypatch):
-    job, run = held_job(server, monkeypatch, step(1, 3.0))
+def test_a_running_or_cancelled_job_is_listed_with_its_last_step(page, server, monkeypatch):
+    job, run = held_job(server, monkeypatch, step(1, 3.0), event("validation", step=1, loss=2.0), step(2, 2.5))
+    expect(page.locator("tbody tr").first).to_contain_text(re.compile("Running2.*2.5002.000"))
     with server.services.jobs.editing(job) as (stored, _):
         stored.end("cancelled", "Cancelled")
-    append(run, step(2, 1.25))  # as it stops
-    expect(page.locator("tbody tr").first).to_contain_text(re.compile("Cancelled2.*1.250"))
+    append(run, step(3, 1.25))  # as it stops
+    expect(page.locator("tbody tr").first).to_contain_text(re.compile("Cancelled3.*1.250"))
 
 
 def test_an_early_stop_is_explained_and_deleted_files_are_not_offered(page, server, monkeypatch):

@@ -170,7 +170,7 @@ def test_a_dataset_is_replaced_and_deleted_and_its_name_is_free_again(page, serv
     assert {server.get(f"/v1/{path}/default/mine").status_code for path in ("datasets", "hf/api/datasets")} == {404}
     upload(server)
     page.goto("#/new?dataset=default/mine")
-    expect(page.get_by_role("alert")).to_contain_text("mine is no longer here")
+    expect(page.get_by_role("alert")).to_contain_text("mine is not on this server")
     expect(button(page, "Start the job")).to_be_disabled()
 
 

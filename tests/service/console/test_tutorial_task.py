@@ -71,6 +71,7 @@ def test_from_a_workbook_of_tickets_to_a_gguf_file_that_routes_them(page, tmp_pa
     button(page, "Export: GGUF").click()
     with page.expect_download() as download:
         link(page, "Download: GGUF").click()
+    expect(page.get_by_role("tabpanel")).not_to_contain_text("{ticket}")
     with zipfile.ZipFile(download.value.path()) as archive:
         archive.extractall(tmp_path / "download")
     (folder,) = (tmp_path / "download").iterdir()
@@ -79,6 +80,8 @@ def test_from_a_workbook_of_tickets_to_a_gguf_file_that_routes_them(page, tmp_pa
 
     command = shlex.join(["llama-server", "--model", str(folder / "model.gguf"), "--temp", "0"])
     with llama.llama_server(command, tmp_path / "llama") as server:
-        replies = [llama.post(server, "/v1/chat/completions", messages=llama.chat(row[2]), max_tokens=8) for row in rows]
+        replies = [
+            llama.post(server, "/v1/chat/completions", messages=llama.chat(row[2]), max_tokens=8) for row in rows
+        ]
     right = [reply["choices"][0]["message"]["content"] == row[3] for reply, row in zip(replies, rows, strict=True)]
     assert 0.8 < sum(right) / len(rows) == pytest.approx(accuracy, abs=1e-3)

@@ -23,7 +23,7 @@ from tunewright.config.hub import read_json
 from tunewright.config.spec import read_settings
 from tunewright.errors import ModelError, RunError, TunewrightError
 from tunewright.plan.gpus import GPUS, read_gpus
-from tunewright.runs.folder import REPORT, SPEC
+from tunewright.runs.folder import REPORT, SPEC, Run
 from tunewright.service.api import ApiModel, Invalid, NotFound, describe_error
 from tunewright.service.catalogue.schemas import Target
 from tunewright.service.console.preview import estimate, local_gpu, read_row, sdk_code, shell_commands
@@ -31,9 +31,9 @@ from tunewright.service.console.runs import find_runs, run_folder, run_history, 
 from tunewright.service.container import Services, ServicesDep
 from tunewright.service.devices import CPU
 from tunewright.service.jobs import outputs
-from tunewright.service.jobs.commands import JobFolder
+from tunewright.service.jobs.commands import JobFolder, in_api_terms
 from tunewright.service.jobs.schemas import JobRequest
-from tunewright.service.jobs.submissions import dataset_settings, draft
+from tunewright.service.jobs.submissions import JOB_SETTINGS, dataset_settings, draft
 from tunewright.service.server import Settings
 
 PRIVATE = "/_console"
@@ -57,12 +57,12 @@ _DEFAULT_GPU = "H100"
 
 @router.get("/")
 def console(services: ServicesDep) -> Response:
-    return _page("index.html", services.settings, f"{_OURS_ONLY}; {_NO_MARKUP}")
+    return _page("index.html", services, f"{_OURS_ONLY}; {_NO_MARKUP}")
 
 
 @router.get("/docs")
 def docs(services: ServicesDep) -> Response:
-    return _page("docs.html", services.settings, _OURS_ONLY)
+    return _page("docs.html", services, _OURS_ONLY)
 
 
 @router.get(PRIVATE + "/static/{name:path}")
@@ -82,10 +82,11 @@ def json_reply(content: Any) -> Response:
     return Response(json.dumps(content, separators=(",", ":")), headers=HEADERS, media_type="application/json")
 
 
-def _page(name: str, settings: Settings, policy: str) -> Response:
+def _page(name: str, services: Services, policy: str) -> Response:
     page = Template(files(__package__).joinpath(name).read_text("utf-8"))
-    root = html.escape(settings.root_path.rstrip("/"))
-    content = page.substitute(root=root, static=f"{root}{PRIVATE}/static")
+    root = html.escape(services.settings.root_path.rstrip("/"))
+    limits = {"gpus": services.commands.most_gpus or "", "settings": html.escape(JOB_SETTINGS.pattern)}
+    content = page.substitute(limits, root=root, static=f"{root}{PRIVATE}/static")
     return Response(content, headers=HEADERS | {"content-security-policy": policy}, media_type="text/html")
 
 
@@ -106,9 +107,12 @@ def runs(services: ServicesDep) -> Response:
 def run(key: str, services: ServicesDep) -> Response:
     folder = run_folder(key, services.settings)
     report, spec = folder / REPORT, folder / SPEC
+    history = run_history(folder).describe()
     return json_reply(
-        run_history(folder).describe()
+        history
         | {
+            "error": history["error"] and in_api_terms(str(history["error"]), {}),
+            "form": _form_of(folder) if key.startswith("folder/") else None,
             "name": _run_name(folder, services.settings),
             "report": report.stat().st_mtime if report.is_file() else None,
             "spec": _without_paths(spec.read_text("utf-8", "replace"), key, services) if spec.is_file() else None,
@@ -126,6 +130,29 @@ def report(key: str, services: ServicesDep) -> Response:
         title = str(escape(job.name or job.output_model))
         page = re.sub(r"<(title|h1)>[^<]*", lambda found: f"<{found[1]}>{title}", page, count=2)
     return HTMLResponse(page, headers=HEADERS | {"content-security-policy": _SANDBOX})
+
+
+def _form_of(folder: Path) -> dict[str, Any] | None:
+    """Return the job form's values for a command-line run, or None if no job could do what it does."""
+    with suppress(TunewrightError, KeyError):
+        spec = Run(folder).spec
+        train = spec.train
+        values = {
+            "config": spec.model.path,
+            "dataset": Path(spec.data.path).name or "Its data",  # which is no dataset's name, so the form asks for one
+            "training": {"sft": "sft", "dpo": "dpo", "distill": "distillation"}[spec.objective],
+            "finetuning": "lora" if spec.method == "lora" else "all_weights",
+            "teacher": spec.distill.teacher,
+            "epochs": train.epochs or train.max_steps or 1,
+            "steps": train.max_steps,
+            "batch": train.batch_size,
+            "rate": train.lr,
+            "seed": train.seed,
+            "rank": spec.lora.rank,
+            "alpha": spec.lora.alpha,
+        }
+        return {key: value for key, value in values.items() if value is not None}
+    return None
 
 
 def _without_paths(text: str, key: str, services: Services, spelled: Callable[[str], str] = str) -> str:
@@ -211,8 +238,10 @@ def preview(request: PreviewRequest, services: ServicesDep) -> Response:
             on_cluster = services.settings.slurm or services.settings.kubernetes
             own = None if on_cluster else local_gpu()
             _, gpu = read_gpus(request.gpu or (own.name if own else _DEFAULT_GPU))
+            plan = estimate(spec, found["statistics"], gpu)
+            reason, *notes = (in_api_terms(text or "", {}) for text in (plan.reason, *plan.notes))
             answer |= {
-                "plan": asdict(estimate(spec, found["statistics"], gpu)),
+                "plan": asdict(plan) | {"reason": reason, "notes": notes},
                 "gpu": gpu.name,
                 "gpus": list(GPUS),
                 "own_gpu": own and own.name,

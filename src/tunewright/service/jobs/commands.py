@@ -80,6 +80,13 @@ class Commands:
         self._cpus = Devices([f"slot {number}" for number in range(shares)])  # for the commands that need no GPU
         self._slurm_launcher = SlurmLauncher(settings.slurm or Slurm())
 
+    @property
+    def most_gpus(self) -> int | None:
+        """How many GPUs one job can have. Kubernetes does not say."""
+        if self._kubernetes:
+            return None
+        return max(self._slurm.gpu_count, 1) * self._slurm.nodes if self._slurm else len(self._gpus.all)
+
     def launcher(self, job: JobRecord) -> Launcher:
         """Return the launcher that the current stage was given to, even if this server was started with another."""
         if job.attempt.launcher != "kubernetes":
@@ -162,12 +169,8 @@ class Commands:
 
     def _processes(self, job: JobRecord) -> int:
         """Return how many of the GPUs that the config asks for the job can have."""
-        if self._kubernetes:
-            return _gpus_asked(job)
-        if not self._slurm:
-            return min(_gpus_asked(job), len(self._gpus.all))
-        on_a_node = max(self._slurm.gpu_count, 1)
-        wanted = min(_gpus_asked(job), on_a_node * self._slurm.nodes)
+        wanted = min(_gpus_asked(job), self.most_gpus or _gpus_asked(job))
+        on_a_node = max(self._slurm.gpu_count, 1) if self._slurm else wanted
         return wanted if wanted <= on_a_node else wanted - wanted % on_a_node
 
     def _layout(self, job: JobRecord) -> dict[str, int]:

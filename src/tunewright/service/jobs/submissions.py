@@ -5,6 +5,7 @@ by name. The queue later adds `model.path`, `distill.teacher`, `parallel.*` and 
 folder. Training finds its files there, and holds out a validation share only if there are no validation files.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.config.matrix_names import as_megatron_means
+from tunewright.config.spec import Spec
 from tunewright.data.columns import Columns, PromptTemplate
 from tunewright.errors import SpecError
 from tunewright.plan.validate import check_settings
@@ -41,7 +43,11 @@ _OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill"}
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
 _OURS = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
 _DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
-_JOB_SETTINGS = re.compile(r"train\.(patience_epochs|recompute|pack_tokens|offload)|model\.weights")
+JOB_SETTINGS = re.compile(  # the console's script reads this pattern too
+    r"train\.(?:patience_epochs|recompute|pack_tokens|offload|matmul)|(?:model|distill)\.weights|lora\.experts"
+    r"|data\.image_tokens|parallel\.(?:processes|tp|pp|cp|ep|shard|stages)"
+)
+_GPUS_PER_NODE = 8  # unless the config spans nodes, and so says how many each has
 _PRECISIONS: dict[str, SpecKeys] = {
     "bf16": {},
     "bf16-mixed": {},
@@ -60,7 +66,9 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
         raise Invalid(str(error), "body", "hyperparameters") from None
     option = _training_option(config, given)
     dataset = find_dataset(services, request.dataset)
-    settings |= dataset.settings | _settings_in(request.custom_fields, _JOB_SETTINGS)
+    settings |= dataset.settings | _settings_in(request.custom_fields, JOB_SETTINGS)
+    if layout := {key: value for key, value in settings.items() if key.startswith("parallel.")}:
+        option = _with_own_layout(option, layout, services.commands.most_gpus)
     if any(not key.startswith("data.columns.") for key in dataset.settings):  # these make a chat
         settings.pop("data.prompt_template", None)
     namespace, base_model = request.namespace or DEFAULT_NAMESPACE, target.base_model or target.full_name
@@ -167,6 +175,20 @@ def _training_option(config: Config, given: Hyperparameters) -> TrainingOption:
     pairs = ", ".join(f"{training} with {finetuning}" for training, finetuning in offered) or "nothing"
     asked = f"training_type {given.training_type} with finetuning_type {given.finetuning_type}"
     raise Invalid(f"The config {config.full_name} has no option for {asked}. It has {pairs}.", "body", "config")
+
+
+def _with_own_layout(option: TrainingOption, layout: SpecKeys, most: int | None) -> TrainingOption:
+    """Drop the config's parallel degrees, since the job has its own, and take its number of GPUs if it gives one."""
+    gpus = option.gpus
+    if "parallel.processes" in layout:
+        gpus = Spec().updated(layout).parallel.processes
+        if most and gpus > most:
+            raise Invalid(f"The job asks for {gpus} GPUs, and a job here can have {most}.", "body", "custom_fields")
+    nodes = math.ceil(gpus / (option.num_gpus if option.num_nodes > 1 else max(option.num_gpus, _GPUS_PER_NODE)))
+    if gpus % nodes:
+        raise Invalid(f"{gpus} GPUs cannot be spread evenly over {nodes} nodes.", "body", "custom_fields")
+    kept = option.model_dump(include={"training_type", "finetuning_type", "micro_batch_size"})
+    return TrainingOption(**kept, num_gpus=gpus // nodes, num_nodes=nodes)
 
 
 def translate(given: Hyperparameters, data: DatasetParameters, config: Config) -> SpecKeys:

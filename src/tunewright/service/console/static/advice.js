@@ -1,14 +1,27 @@
-// The server's messages name settings. Here each becomes a link to the place in the console that changes it.
+// The server's remedies are written for the command line. Here each becomes a link to the place in the console that does it.
 import { h } from "./dom.js";
 import { link } from "./widgets.js";
 
+export const MOST_GPUS = Number(document.body.dataset.gpus) || Infinity;
+const SETTING = String.raw`\b(?:${document.body.dataset.settings})\b`; // one that a job can be given
+const ASSIGNED = String.raw`${SETTING}=\w+(?:,\d+)*`;
 const LABELS = { learning_rate: "learning rate", batch_size: "rows a step", "lora.adapter_dim": "LoRA rank" };
+const EXPORTS = { merged: "the merged model", peft: "the adapter for PEFT", vllm: "the adapter for vLLM" };
+const SERVERS_OWN = /\b(HF|TUNEWRIGHT|NCCL|MASTER)_[A-Z]|model_uri|data\.template\b|--kubernetes|\bInstall |newer llama|free some space|log has the cause|enough host memory|node's driver/;
 
 /** `form` is the job that the message is about, as the query of the page for a new job. */
-export function advice(text, form) {
-  const job = (label, changes) => h("a", { href: link("new", { ...form, ...changes }) }, label);
-  const columns = (label, more) => h("a", { href: link("dataset", { name: form.dataset, config: form.config ?? "", columns: 1, ...more }) }, label);
+export function advice(text, form = {}) {
+  const to = (label, page, query) => h("a", { href: link(page, query) }, label);
+  const job = (label, changes) => to(label, "new", { ...form, ...changes });
+  const dataset = (label, more) => (form.dataset?.includes("/") ? to(label, "dataset", { name: form.dataset, config: form.config ?? "", ...more }) : to(label, "datasets"));
+  const columns = (label, more) => dataset(label, { columns: 1, ...more });
+  const exported = (label) => to(label, "run", { key: new URLSearchParams(location.hash.split("?")[1]).get("key"), tab: "Export" });
   const percent = (share) => Number((100 * share).toPrecision(6));
+  const smaller = ["Choose ", job("a smaller model"), form.finetuning === "all_weights" && [" or ", job("a LoRA method", { finetuning: "lora" })], ", or lower "];
+  const moreGpus = (_, gpus, changes) =>
+    gpus <= MOST_GPUS
+      ? ["It would fit on ", job(`${gpus} such GPUs`, { ...applied(form, changes), gpus }), `, with ${changes}.`]
+      : [`It needs ${gpus} such GPUs, and a job here can have ${MOST_GPUS}. `, smaller, to("the model's longest row", "models"), "."];
   const rules = [
     [/, or plain text with data\.columns\.text=NAME/, () => null],
     [/(?:data\.columns\.\w+=\w+ )*data\.columns\.\w+=NAME(?: data\.columns\.\w+=\w+)*/, () => columns("the choices under Columns")],
@@ -18,14 +31,39 @@ export function advice(text, form) {
     [/data\.(?:columns\.\w+|system)/, (name) => columns(name)],
     [/dataset_parameters\.max_skipped=[\d.]*\d allows/, (found) => `the ${percent(found.match(/=(\S+)/)[1])}% that a job may skip`],
     [/dataset_parameters\.max_skipped=([\d.]*\d)/, (_, share) => job(`the bad rows to skip to ${percent(share)}%`, { skipped: percent(share) })],
-    [/the config's max_seq_length(?:=(\d+))?/, (_, tokens) => h("a", { href: link("models") }, tokens ? `a longest row of ${tokens} tokens` : "the model's longest row")],
-    [/the model takes only text/, (found) => [`${found}; `, h("a", { href: link("models") }, "enable one that reads images"), ", and choose it"]],
+    [/`tunewright data check --json`/, () => dataset("the dataset's check")],
+    [/Add rows, or a file under validation\/\./, () => [to("Replace the files", "datasets", { replace: form.dataset }), ", with more rows or a validation file."]],
+
+    [/the config's max_seq_length(?:=(\d+))?/, (_, tokens) => to(tokens ? `a longest row of ${tokens} tokens` : "the model's longest row", "models")],
+    [/the model takes only text/, (found) => [`${found}; `, to("enable one that reads images", "models"), ", and choose it"]],
+    [/To enable it, PATCH \S+ with \{"enabled": true\}/, () => to("Enable it", "models")],
+    [/restart the server or PATCH the target with \{"enabled": true\}/, () => "press Try again"],
+    [/GET \/v1\/\S+(?= lists| shows)/, () => to("The Models page", "models")],
+
+    [/It would fit on (\d+) such GPUs, with (.*?)\.(?=\s|$)/, moreGpus],
+    [/Use (?:a machine with more memory|a larger device|larger ones), or lower /, () => smaller],
+    [/,? and (?:then )?--resume(?: continues from it)?| \(in a new run\)/, () => null], // a link starts a new job
+    [/Merge with --float32, .*\(--to peft or vllm\)/, () => [job("Train for longer"), " or, with LoRA, ", exported("export the adapter")]],
     [/training_type (dpo|sft)/, (_, training) => job(training === "dpo" ? "a DPO method" : "a supervised method", { training })],
-    [/(?:(?:train\.(?:recompute|pack_tokens|offload)|model\.weights)=\w+(?: \(in a new run\))? ?)+\b/, (found) => job(found, { settings: found.match(/\S+=\w+/g).join(" ") })],
+    [/method=full/, () => job("a method that trains all weights", { finetuning: "all_weights" })],
+    [`${ASSIGNED}(?: ${ASSIGNED})*`, (found) => job(found, applied(form, found))],
+    [SETTING, (name) => job(name, { settings: form.settings ?? "" })],
     [/learning_rate|batch_size|lora\.adapter_dim/, (name) => job(LABELS[name])],
-    [/`tunewright data check --json`/, () => h("a", { href: link("dataset", { name: form.dataset, config: form.config ?? "" }) }, "the dataset's check")],
+
+    [/--to (merged|peft|vllm)(?: or (merged))?/, (_, ...names) => exported(names.filter(Boolean).map((name) => EXPORTS[name]).join(" or "))],
+    [/Lower the batch size/, () => "Lower the most new tokens, or score shorter rows"],
+    [/\bmax_tokens\b/, () => "the longest answer"],
+    [/ Score the server with .*/, () => null],
   ];
-  return rewrite(text, rules);
+  return [rewrite(text, rules), SERVERS_OWN.test(text) && " Changes to the server itself are for whoever runs it."];
+}
+
+/** Add a message's settings to those that the job has. One that it sets to null is taken away. */
+function applied({ settings = "" }, message) {
+  const words = [...settings.split(/\s+/).filter(Boolean), ...(message.match(new RegExp(ASSIGNED, "g")) ?? [])];
+  const { "parallel.processes": gpus, ...others } = Object.fromEntries(words.map((word) => word.split("=")));
+  const kept = Object.entries(others).filter(([, value]) => value !== "null");
+  return { ...(gpus && { gpus }), settings: kept.map((pair) => pair.join("=")).join(" ") };
 }
 
 /** Earlier rules take their matches first. */

@@ -1,4 +1,5 @@
 // The same question to the base model and the tuned one, side by side.
+import { advice } from "./advice.js";
 import { get } from "./api.js";
 import { chat } from "./chat.js";
 import { fill, h } from "./dom.js";
@@ -71,7 +72,7 @@ function side(title, model, name) {
       if (reason === "length") fill(ending, h("small", "Cut off at the longest answer."));
       else if (!text.textContent) fill(ending, h("small", "The answer is empty."));
     } catch (error) {
-      fill(ending, signal.aborted ? h("small", "Stopped.") : failure("No answer", error.message));
+      fill(ending, signal.aborted ? h("small", "Stopped.") : failure("No answer", advice(error.message)));
     }
     text.classList.remove("writing");
     text.hidden = !text.textContent;

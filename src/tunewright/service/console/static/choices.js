@@ -20,7 +20,7 @@ export async function configs(signal) {
 /** If `chosen` has gone, nothing is chosen in its place. */
 export function chooser(objects, chosen) {
   const names = objects.map(fullName);
-  const gone = Boolean(chosen) && !names.includes(chosen) && h("option", { value: "", selected: true }, `${shortName(chosen)} is no longer here. Choose another.`);
+  const gone = Boolean(chosen) && !names.includes(chosen) && h("option", { value: "", selected: true }, `${shortName(chosen)} is not on this server. Choose another.`);
   return h("select", { required: true }, gone, options(names.map((name) => [name, shortName(name)]), chosen));
 }
 

@@ -1,7 +1,9 @@
 // The forms in which a job's model can be had: those that it published, and those that are made when asked for.
+import { advice } from "./advice.js";
 import { address } from "./api.js";
 import { fill, h } from "./dom.js";
 import { bytes } from "./format.js";
+import { formOf } from "./job-form.js";
 import { resultsPath } from "./jobs.js";
 import { failure, notes, state, table } from "./widgets.js";
 
@@ -13,6 +15,7 @@ const FORMATS = {
   "gguf-q8_0": ["GGUF, Q8_0", "The same, quantized to 8 bits."],
   "gguf-q4_k_m": ["GGUF, Q4_K_M", "The same, quantized to about 4 bits."],
 };
+const ABOUT_THE_COMMAND = /so the command is for|--tool-call-parser/; // that serves an export, which is not shown here
 
 export const downloading = (job, name) => ({ href: address(`${resultsPath(job)}/${name}`), download: "" });
 
@@ -31,7 +34,8 @@ export function exportPanel(tasks) {
       made?.state === "done" && button("Delete", () => tasks.discard(name)),
       ["waiting", "running"].includes(made?.state) && button("Stop", () => tasks.discard(name)),
     ];
-    const about = [h("strong", title), h("small", use), notes(made?.notes?.map((note) => note.replace(/ Score the server with .*/, ""))), made?.error && failure("The export failed", made.error)];
+    const remarks = made?.notes?.filter((note) => !ABOUT_THE_COMMAND.test(note)).map((note) => advice(note, formOf(job)));
+    const about = [h("strong", title), h("small", use), notes(remarks), made?.error && failure("The export failed", advice(made.error, formOf(job)))];
     return [about, made && [state(made), made.bytes > 0 && h("small", bytes(made.bytes))], h("div.row.actions", actions)];
   }
 

@@ -1,9 +1,10 @@
 // The fields of a new job, and the request that they stand for. A query holds their values, so an address restores them.
+import { MOST_GPUS } from "./advice.js";
 import { chooser, fullName } from "./choices.js";
 import { parseSettings, settingsOf, withSettings } from "./columns.js";
 import { fill, h } from "./dom.js";
 import { methodName } from "./jobs.js";
-import { field, options } from "./widgets.js";
+import { field, link, options } from "./widgets.js";
 
 const RATES = { dpo: 9e-6, all_weights: 1e-5, other: 1e-4 };
 const [SKIPPED, PATIENCE] = [5, 10];
@@ -11,9 +12,9 @@ const whole = (value, max, more) => h("input", { type: "number", value, min: 1, 
 
 /** The query that fills the form as this job was made. */
 export function formOf({ dataset, config, name, hyperparameters: given, dataset_parameters, custom_fields }) {
-  const { "train.patience_epochs": patience, ...settings } = settingsOf(custom_fields);
+  const { "train.patience_epochs": patience, "parallel.processes": gpus, ...settings } = settingsOf(custom_fields);
   const values = {
-    ...{ dataset, config, name, patience, training: given.training_type, finetuning: given.finetuning_type, teacher: given.distillation?.teacher },
+    ...{ dataset, config, name, patience, gpus, training: given.training_type, finetuning: given.finetuning_type, teacher: given.distillation?.teacher },
     ...{ epochs: given.epochs, batch: given.batch_size, rate: given.learning_rate, seed: given.seed, rank: given.lora?.adapter_dim, alpha: given.lora?.alpha },
     steps: given.max_steps > 0 ? given.max_steps : null,
     skipped: Number((100 * (dataset_parameters?.max_skipped ?? SKIPPED / 100)).toPrecision(6)),
@@ -30,13 +31,14 @@ export function jobFields({ configs, datasets, targets }, query) {
     name: h("input", { maxlength: 400, placeholder: "Optional" }),
     ...{ epochs: whole(3, 1e6), batch: whole(16, 1e5), rank: whole(32, 4096), alpha: whole(32, 1e6), patience: whole(PATIENCE, 1e6) },
     steps: whole(null, 1e9, { required: false, placeholder: "No limit" }),
+    gpus: whole(null, Math.min(MOST_GPUS, 1e4), { required: false, placeholder: "The model's usual number" }),
     seed: whole(0, 2 ** 53, { min: 0 }),
     skipped: h("input", { type: "number", step: "any", min: 0, max: 100, value: SKIPPED, required: true }),
     rate: h("input", { required: true, spellcheck: "false", oninput: () => (ownRate = true) }), // a number's arrow keys would step it by 1
     settings: h("input", { spellcheck: "false", placeholder: "Optional" }),
   };
   for (const [key, input] of Object.entries(inputs)) if (query.has(key)) input.value = query.get(key);
-  const { name, epochs, batch, rank, alpha, patience, steps, seed, skipped, rate, settings } = inputs;
+  const { name, epochs, batch, rank, alpha, patience, steps, gpus, seed, skipped, rate, settings } = inputs;
   const adapterFields = [field("LoRA rank", rank), field("LoRA alpha", alpha)];
   const teacherField = field("Teacher", teacher);
 
@@ -82,7 +84,11 @@ export function jobFields({ configs, datasets, targets }, query) {
       ...(!rank.disabled && { lora: { adapter_dim: rank.valueAsNumber, alpha: alpha.valueAsNumber } }),
       ...(!teacher.disabled && { distillation: { teacher: teacher.value } }),
     };
-    const others = { ...parseSettings(settings.value.split(/\s+/)), ...(patience.valueAsNumber !== PATIENCE && { "train.patience_epochs": patience.value }) };
+    const others = {
+      ...parseSettings(settings.value.split(/\s+/)),
+      ...(patience.valueAsNumber !== PATIENCE && { "train.patience_epochs": patience.value }),
+      ...(gpus.value && { "parallel.processes": gpus.value }),
+    };
     return {
       ...(name.value.trim() && { name: name.value.trim() }),
       config: config.value,
@@ -97,18 +103,18 @@ export function jobFields({ configs, datasets, targets }, query) {
   method.addEventListener("input", followMethod);
   offerMethods();
   const more = [
-    [adapterFields, field("Most steps", steps), field("Seed", seed), field("Most bad rows to skip, %", skipped)],
-    field("Memory settings", settings, "As a message advises, such as train.recompute=full."),
+    [adapterFields, field("Most steps", steps), field("Seed", seed), field("GPUs", gpus), field("Most bad rows to skip, %", skipped)],
+    field("Other settings", settings, "As a message advises, such as train.recompute=full."),
   ];
   const elements = [
-    field("Dataset", dataset),
+    field("Dataset", dataset, !dataset.value && h("a", { href: link("datasets") }, "Add a dataset")),
     field("Model", config),
     field("Method", method),
     teacherField,
     h("div.fields", field("Epochs", epochs), field("Rows a step", batch), field("Learning rate", rate)),
     field("Stop early after", patience, "This many epochs without a lower validation loss. The best step is always the one published."),
     field("Name", name),
-    h("details", { open: ["steps", "settings"].some((key) => query.has(key)) || skipped.valueAsNumber !== SKIPPED }, h("summary", "More"), h("div.pair", more)),
+    h("details", { open: ["steps", "gpus", "settings"].some((key) => query.has(key)) || skipped.valueAsNumber !== SKIPPED }, h("summary", "More"), h("div.pair", more)),
   ];
   return { elements, request, values };
 }

@@ -1,4 +1,5 @@
 // The server's catalogue: enabling a model, and setting the longest row that it trains on.
+import { advice } from "./advice.js";
 import { everything, patch } from "./api.js";
 import { fullName } from "./choices.js";
 import { h } from "./dom.js";
@@ -21,7 +22,7 @@ export async function modelsPage(page, _, signal) {
     const size = `The server downloads its ${compact(target.num_parameters)} parameters, unless it has them.`;
     const onclick = async () => (await confirmed(`Enable ${name}?`, size, "Enable it", "Not now")) && change(`targets/${fullName(target)}`, { enabled: true });
     const enable = h("button.small", { onclick, "aria-label": `Enable ${name}` }, target.enabled ? "Try again" : "Enable");
-    const status = [state({ state: target.enabled ? target.status : "disabled" }), target.enabled && h("small", target.status_detail)];
+    const status = [state({ state: target.enabled ? target.status : "disabled" }), target.enabled && h("small", advice(target.status_detail))];
     return [name, compact(target.num_parameters), status, longest, (!target.enabled || target.status === "failed") && enable];
   }
 

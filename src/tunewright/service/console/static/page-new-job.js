@@ -28,11 +28,13 @@ export async function newJobPage(page, query, signal) {
   form.addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), true);
   page.append(form, elsewhere);
   fill(plan, waiting("Planning"));
+  const planned = () => gpu.value || query.get("gpu");
+  const values = () => ({ ...fields.values(), ...(planned() && { gpu: planned() }) });
   let previewing = null;
 
   async function preview(delay) {
     previewing?.abort();
-    history.replaceState(null, "", link("new", fields.values()));
+    history.replaceState(null, "", link("new", values()));
     const current = AbortSignal.any([signal, (previewing = new AbortController()).signal]);
     plan.ariaBusy = true;
     start.disabled = false;
@@ -40,12 +42,12 @@ export async function newJobPage(page, query, signal) {
     if (current.aborted) return;
     const [job, invalid] = [fields.request(), form.querySelector(":invalid")];
     if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${invalid.selectedOptions?.[0].text ?? invalid.validationMessage}` });
-    const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: gpu.value || null }, current));
+    const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: planned() }, current));
     await poll(current, 0.5, ask).catch((error) => current.aborted || show({ problem: error.message, passing: true }));
   }
 
   function show(found) {
-    fill(plan, planOf(found, fields.values()));
+    fill(plan, planOf(found, values()));
     fill(refusal);
     plan.ariaBusy = false;
     start.disabled = Boolean(obstacle(found));
@@ -64,7 +66,7 @@ export async function newJobPage(page, query, signal) {
     try {
       location.hash = link("run", { key: jobKey(await post(JOBS, fields.request())) });
     } catch (error) {
-      fill(refusal, failure("The job was not started", advice(error.message, fields.values())));
+      fill(refusal, failure("The job was not started", advice(error.message, values())));
       start.disabled = plan.ariaBusy = false;
       start.focus();
     }

@@ -6,7 +6,6 @@ import { curves } from "./curves.js";
 import { fill, h } from "./dom.js";
 import { downloading, exportPanel } from "./exports.js";
 import { compact, count, duration, loss, moment, shortName } from "./format.js";
-import { formOf } from "./job-form.js";
 import { hasEnded, jobPath, latestWord, methodName, resultsPath } from "./jobs.js";
 import { logsPanel } from "./logs.js";
 import { poll } from "./polling.js";
@@ -71,7 +70,7 @@ export async function runPage(page, query, signal) {
 }
 
 function title(run, cancel, discard) {
-  const { name, job, began, results } = run;
+  const { name, job, form, began, results } = run;
   const parts = job
     ? [shortName(job.config_snapshot.base_model), methodName(job.hyperparameters), shortName(job.dataset)]
     : ["From the command line", began && `started ${moment(began)}`];
@@ -79,7 +78,7 @@ function title(run, cancel, discard) {
   const actions = job && [
     !hasEnded(job) && h("button.bad", { id: "cancel", onclick: cancel }, "Cancel job"),
     hasEnded(job) && began && h("button", { id: "discard", onclick: discard }, "Delete files"),
-    hasEnded(job) && h("a.button", { href: link("new", formOf(job)) }, "Edit and run again"),
+    hasEnded(job) && h("a.button", { href: link("new", form) }, "Edit and run again"),
     results.exports[format]?.state === "published" && h("a.button.primary", downloading(job, format), `Download ${kind}`),
   ];
   return heading(name, { beside: state(run), below: parts.filter(Boolean).join(" · "), actions });
@@ -93,26 +92,27 @@ function verdictOf({ state: now, verdict }) {
   return notice(isFinal || !verdict.helped ? toneOf(verdict) : "busy", title, verdict.text);
 }
 
-function news({ state: now, error, job, updated, step, steps, trained }) {
+function news({ state: now, error, job, form, updated, step, steps, trained }) {
   const best = job?.status_details.best_step;
   if (now === "completed" && (step < steps || best < step)) {
     const early = step < steps ? `Training stopped early, at step ${count(step)} of ${count(steps)}, since the validation loss no longer fell. ` : "";
     const published = best < step ? `The validation loss was lower at step ${count(best)} than at any later one.` : "";
     return notice("warning", best < step ? `Step ${count(best)} was published` : "It stopped early", early + published);
   }
-  if (now === "failed" && !job) return failure("The run failed", error);
-  if (now === "failed") return failure("The run failed", [advice(error, formOf(job)), "\n", h("a", { href: link("dataset", { name: job.dataset, config: job.config }) }, "Open the dataset")]);
-  if (now === "killed") return failure("Its process has gone", `The last event was on ${moment(updated)}. The command that started it continues it, given --resume.`);
-  if (now === "silent") return notice("warning", "No news", `The last event was on ${moment(updated)}. If the run was killed, it can be resumed.`);
+  const again = [" A run from the command line cannot be resumed here.", form && [" ", h("a", { href: link("new", form) }, "Start a job like it"), ", with its model and hyperparameters."]];
+  if (now === "failed" && !job) return failure("The run failed", [form ? advice(error, form) : error, again]);
+  if (now === "failed") return failure("The run failed", [advice(error, form), "\n", h("a", { href: link("dataset", { name: job.dataset, config: job.config }) }, "Open the dataset")]);
+  if (now === "killed") return failure("Its process has gone", [`The last event was on ${moment(updated)}.`, again]);
+  if (now === "silent") return notice("warning", "No news", [`The last event was on ${moment(updated)}, so it may have been killed.`, again]);
   return now === "running" && job && trained && notice("busy", "Training is done", latestWord(job).detail ?? "The result is being saved.");
 }
 
 /** Why the step has gone back, or is about to. */
-function restart({ state: now, job, resumed_from }) {
+function restart({ state: now, job, form, resumed_from }) {
   const cause = job?.status_details.status_logs.findLast(({ message }) => message === "Restarting")?.detail;
-  if (now === "restarting") return notice("warning", "Its worker stopped, and is being restarted", cause);
+  if (now === "restarting") return notice("warning", "Its worker stopped, and is being restarted", advice(cause, form));
   const text = cause ?? (Number.isFinite(resumed_from) && `It went on from its checkpoint at step ${count(resumed_from)}, and repeats any later steps.`);
-  return now === "running" && text && notice("warning", "It was restarted", text);
+  return now === "running" && text && notice("warning", "It was restarted", advice(text, form));
 }
 
 function summary(run) {
@@ -132,10 +132,10 @@ function summary(run) {
   );
 }
 
-function withoutCurves({ job, state: now, removed }) {
+function withoutCurves({ job, form, state: now, removed }) {
   if (removed) return empty("No curves", REMOVED);
   if (["failed", "cancelled", "stopped"].includes(now)) return empty("No curves", "The run ended before its first step.");
-  return card(null, waiting((job && latestWord(job).detail) || "Waiting for the first step"));
+  return card(null, waiting(advice((job && latestWord(job).detail) || "Waiting for the first step", form)));
 }
 
 function reportOf({ key, report, removed }) {
@@ -147,7 +147,7 @@ function reportOf({ key, report, removed }) {
   ];
 }
 
-function settingsOf({ job, facts: known, spec }) {
+function settingsOf({ job, form, facts: known, spec }) {
   const warnings = job?.warnings.map(({ message, explanation }) => [message, explanation].filter(Boolean).join(" "));
   const about = facts({
     Job: job?.id,
@@ -158,5 +158,5 @@ function settingsOf({ job, facts: known, spec }) {
     "Trained parameters": known.parameters_trained && compact(known.parameters_trained),
     "All parameters": known.parameters && compact(known.parameters),
   });
-  return h("div.pair.top-aligned", card("About", about, notes(warnings?.filter((note) => isWorthSaying(note)).map((note) => advice(note, formOf(job))) ?? known.notes)), spec && card("spec.yaml", code(spec)));
+  return h("div.pair.top-aligned", card("About", about, notes(warnings?.filter((note) => isWorthSaying(note)).map((note) => advice(note, form)) ?? known.notes)), spec && card("spec.yaml", code(spec)));
 }

@@ -11,7 +11,7 @@ export function planOf(found, form) {
   const cause = obstacle(found);
   if (cause) return [failure("This job cannot run", advice(cause, form)), found.command && h("p", h("a", { href: link("dataset", { name: form.dataset, config: form.config }) }, "Open the dataset"))];
   if (found.waiting) return waiting(found.waiting);
-  if (found.problem) return notice("warning", "No estimate", found.problem);
+  if (found.problem) return notice("warning", "No estimate", advice(found.problem, form));
   const { plan, report } = found;
   const skipped = report.skipped_count > 0 && `${plural(report.skipped_count, "bad row")} will be skipped.`;
   return [
@@ -21,10 +21,10 @@ export function planOf(found, form) {
       ["Steps", count(plan.steps)],
     ),
     bar("Memory", plan.peak_gib, plan.usable_gib, !plan.fits && "bad"),
-    !plan.fits && notice("bad", `It does not fit on ${plan.gpus}`, [advice(plan.reason, form), " A smaller model, a LoRA method or shorter rows need less."]),
+    !plan.fits && notice("bad", `It does not fit on ${plan.gpus}`, advice(plan.reason, form)),
     found.on_cpu && notice("warning", "This server has no GPU", `The job will run on its CPU, far slower than on the ${found.gpu}.`),
     h("small", `It trains ${compact(plan.parameters_trained)} of ${compact(plan.parameters)} parameters on ${plan.gpus}. `, trust(plan)),
-    notes([skipped, ...found.warnings, ...plan.notes].filter(Boolean)),
+    notes([skipped, ...found.warnings, ...plan.notes].filter(Boolean).map((note) => advice(note, form))),
   ];
 }
 

@@ -1,18 +1,21 @@
 // One run as the pages see it: what its events say and, if it is a job, what the queue says.
 import { get } from "./api.js";
+import { shortName } from "./format.js";
+import { formOf } from "./job-form.js";
 import { hasEnded, jobName, jobPath, jobState, latestWord } from "./jobs.js";
 
 export async function loadRun(key, signal) {
   const path = jobPath(key);
   const job = path && (await get(path, {}, signal)); // first, so that an ended job's events are all there
   const run = { ...(await get("_console/run", { key }, signal)), key, job };
-  if (!job) return run;
+  if (!job) return { ...run, form: run.form && { ...run.form, config: shortName(run.form.config) } };
   const removed = hasEnded(job) && !run.began && job.status_details.steps_completed > 0;
   const state = job.status === "running" && run.state === "killed" ? "restarting" : jobState(job);
   return {
     ...run,
     ...(removed && remembered(job)),
     removed,
+    form: formOf(job),
     name: jobName(job),
     state,
     trained: run.state === "completed",

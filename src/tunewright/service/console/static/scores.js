@@ -1,7 +1,9 @@
 // Scoring a job against its base on held-out rows, and the result.
+import { advice } from "./advice.js";
 import { datasets, fullName } from "./choices.js";
 import { fill, h } from "./dom.js";
 import { count, plural, shortName } from "./format.js";
+import { formOf } from "./job-form.js";
 import { bar, card, empty, failure, field, notes, notice, options, stats, table, waiting } from "./widgets.js";
 
 const METRICS = {
@@ -45,8 +47,8 @@ export function scorePanel(tasks, signal) {
     }
     [form.hidden, start.disabled, stop.hidden] = [Boolean(obstacle), isBusy, !isBusy];
     if (isBusy) fill(result, card(null, progressOf(score)));
-    else if (score?.error) fill(result, failure("The job was not scored", score.error));
-    else fill(result, score ? resultOf(score) : obstacle && empty("Nothing to score", obstacle));
+    else if (score?.error) fill(result, failure("The job was not scored", advice(score.error, formOf(job))));
+    else fill(result, score ? resultOf(score, formOf(job)) : obstacle && empty("Nothing to score", obstacle));
   }
 
   return { element: [form, result], show };
@@ -66,13 +68,13 @@ function breakdown(title, rows) {
   return list.show(rows.map(([name, size, ...shares]) => [name, count(size), ...shares.map(percent)]));
 }
 
-function resultOf({ rows, results }) {
+function resultOf({ rows, results }, form) {
   const { all, step, overlap, skipped_reasons, wrong } = results;
   const { base, model, gain } = all;
   const remarks = [
     overlap > 0 && `${plural(overlap, "row")} were trained on, which inflates these figures.`,
     base.cut_off + model.cut_off > 0 && `An answer that runs on past its limit is wrong: ${percent(base.cut_off)} of the base's did, and ${percent(model.cut_off)} of the tuned model's.`,
-    ...skipped_reasons.map(({ rows, line, reason }) => `${plural(rows, "row")} could not be scored, such as line ${count(line)}: ${reason}`),
+    ...skipped_reasons.map(({ rows, line, reason }) => [`${plural(rows, "row")} could not be scored, such as line ${count(line)}: `, advice(reason, form)]),
   ];
   const figures = stats(
     ["Base", percent(base.em.mean), "right"],

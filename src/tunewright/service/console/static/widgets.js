@@ -69,7 +69,7 @@ export const state = (run) => h("span.state", { class: labelled(run)[1] }, state
 export const card = (title, ...content) => h("section.card", title && h("h2", title), content);
 export const notice = (tone, title, text) => h("div.notice", { class: tone, role: "status" }, h("strong", title), text);
 export const failure = (title, text) => h("div.notice.bad", { role: "alert" }, h("strong", title), text);
-export const waiting = (text) => h("p.waiting", { role: "status" }, text);
+export const waiting = (text) => h("p.waiting", { role: "status" }, h("span", text));
 export const empty = (title, text, action) => h("div.card.empty", h("h2", title), h("p", text), action);
 export const notes = (lines = []) => lines.length > 0 && h("ul.notes", lines.map((line) => h("li", line)));
 export const bar = (label, value, max, tone) => h("progress", { "aria-label": label, value, max, class: tone });
