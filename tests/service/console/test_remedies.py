@@ -121,7 +121,7 @@ REMEDIES = {
     "Try a lower learning_rate or more rows": "#/new",
     "Add rows, or a file under validation/.": "replace=team/rows",
     "`tunewright data check --json` lists": "#/dataset?name=team/rows",
-    "Merge with --float32, train for longer or, with method=lora, export the adapter (--to peft or vllm).": "tab=Export",
+    "Merge with --float32, train for longer or, with method=lora, export the adapter (--to peft or vllm).": "Export",
     "Export --to merged.": "tab=Export",
     "Use --to peft.": "tab=Export",
     "To serve them, export --to vllm or merged.": "tab=Export",
@@ -130,7 +130,8 @@ REMEDIES = {
 }
 SERVERS_OWN = ("start the server with HF_TOKEN.", "Install gcc (apt install gcc)", "free some space and try again.")
 RENDER = """async (text) => {
-    const [{ advice }, { h }] = await Promise.all(["advice", "dom"].map((name) => import(`./_console/static/${name}.js`)));
+    const { advice } = await import("./_console/static/advice.js");
+    const { h } = await import("./_console/static/dom.js");
     const shown = h("p", advice(text, { dataset: "team/rows" }));
     const links = [...shown.querySelectorAll("a")].map((link) => (link.remove(), link.hash));
     return [links.join(" "), shown.textContent];

@@ -67,14 +67,15 @@ def test_from_a_workbook_of_tickets_to_a_gguf_file_that_routes_them(page, tmp_pa
     assert not re.search(r"/(tmp|home|root)/", report.locator("body").inner_text() + page.content())
 
     page.get_by_role("tab", name="Export").click()
-    expect(button(page, "Export: GGUF, Q4_K_M")).to_be_visible()
-    button(page, "Export: GGUF").click()
+    button(page, "Export: GGUF, Q8_0").click()  # `test_tutorial.py` runs the unquantized file
     with page.expect_download() as download:
-        link(page, "Download: GGUF").click()
-    expect(page.get_by_role("tabpanel")).not_to_contain_text("{ticket}")
+        link(page, "Download: GGUF, Q8_0").click()
+    expect(page.get_by_role("tabpanel")).to_contain_text("Quantizing to Q8_0 may change answers.")
+    expect(page.get_by_role("tabpanel")).not_to_contain_text(re.compile("of the form|tunewright eval"))
     with zipfile.ZipFile(download.value.path()) as archive:
         archive.extractall(tmp_path / "download")
     (folder,) = (tmp_path / "download").iterdir()
+    assert (folder / "model.gguf").stat().st_size < 1.2 * 135e6  # about a byte for each parameter
     assert "FROM ./model.gguf" in (folder / "Modelfile").read_text()
     assert str(tmp_path) not in (folder / "README.md").read_text()
 

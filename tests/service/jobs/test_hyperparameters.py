@@ -18,8 +18,10 @@ from tunewright.errors import SpecError
 from tunewright.models import lora
 from tunewright.models.registry import open_model, read_shape
 from tunewright.plan.validate import check_settings
+from tunewright.service.api import Invalid
+from tunewright.service.catalogue.schemas import TrainingOption
 from tunewright.service.jobs.schemas import DatasetParameters, Hyperparameters
-from tunewright.service.jobs.submissions import translate, translation_warnings
+from tunewright.service.jobs.submissions import _with_own_layout, translate, translation_warnings
 from tunewright.training.optimizer import Validations, learning_rate
 
 from support import tiny
@@ -252,3 +254,17 @@ def test_megatrons_targets(checkpoint, name, target, reached):
     assert {site.name.split("layers.")[1] for site in sites} == set(reached.split())
     planned = read_shape(checkpoint(name) / "config.json", spec, print).trained_values(spec)
     assert planned == lora.count_values(sites, spec.lora) and tunewright.plan_training(spec, "1xH100").fits
+
+
+def test_a_jobs_own_layout_replaces_the_configs_and_its_gpus_fill_whole_nodes():
+    def placed(gpus, nodes, **layout):
+        usual = {"training_type": "sft", "finetuning_type": "lora", "micro_batch_size": 1}
+        option = TrainingOption(**usual, num_gpus=gpus, num_nodes=nodes, tensor_parallel_size=gpus)
+        own = _with_own_layout(option, {f"parallel.{key}": value for key, value in layout.items()}, None)
+        assert own.tensor_parallel_size == 1
+        return own.num_gpus, own.num_nodes
+
+    assert placed(4, 2, tp="1") == (4, 2) and placed(4, 2, processes="16") == (4, 4)
+    assert placed(1, 1, processes="4") == (4, 1) and placed(2, 1, processes="32") == (8, 4)
+    with pytest.raises(Invalid, match="9 GPUs cannot be spread evenly over 2 nodes"):
+        placed(1, 1, processes="9")

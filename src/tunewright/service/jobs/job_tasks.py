@@ -92,7 +92,7 @@ class JobTasks(PeriodicTask):
     def export(self, job: JobRecord, name: str) -> None:
         if name not in self.formats(job):
             raise NotFound(f"This job can be exported as {', '.join(self.formats(job))}.")
-        to = ["gguf", "--llama-cpp", self._settings.llama_cpp] if name in _GGUF else [name]
+        to: list[object] = ["gguf", "--llama-cpp", self._settings.llama_cpp] if name in _GGUF else [name]
         to += ["--quantize", _GGUF[name]] if _GGUF.get(name) else []
         self._add(job, name, ("export", self._folder(job).run.path, "--out", self.output(job, name), "--to", *to), {})
 
