@@ -1,8 +1,10 @@
 """The recipes beside the tables that they come from, at full size in the planner, and tiny in training."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,8 +15,9 @@ from tunewright.config.hub import read_json
 from tunewright.errors import SpecError
 from tunewright.models.registry import find_family
 from tunewright.plan.layout import Layout
+from tunewright.training.optimizer import learning_rate
 
-from support import ranks
+from support import megatron, ranks
 from support.outside import command, shared
 
 # NVIDIA's name; GPUs and their kind; tp, pp, cp, ep; stages; length; batch; steps and warm-up; rates;
@@ -92,6 +95,8 @@ def test_a_super_vl_recipe_is_nvidias(name, cells):
     assert spec.moe.capacity == (None if capacity == "-" else float(capacity)) and not spec.moe.force_balance
     assert (spec.moe.balance_weight, spec.moe.bias_rate) == (1e-4, 1e-3 if spec.method == "full" else 0)
     assert (spec.parallel.reduce_dtype, spec.parallel.overlap, train.offload) == ("float32", False, False)
+    assert (train.seed, spec.parallel.timeout) == ((5678, 3600) if "long" in name else (1234, 600))
+    assert train.save_every == (200 if name.startswith("sft_64") else 100)
     said = " ".join(spec.recipe.differences)
     assert ("HybridEP" in said) == ("peft" not in name and "long" not in name)
     assert ("CUDA graphs" in said) == (name == "pretrain_64gpu_gb200") and ("biases" in said) == ("peft" in name)
@@ -113,12 +118,49 @@ def test_a_performance_recipe_is_nvidias(name, cells):
     assert (spec.model.init, spec.model.init_std, spec.method) == ("random", float(deviation), "full")
     assert (spec.data.format, spec.data.max_length, train.max_steps, train.warmup) == ("mock", 8192, 50, 0.2)
     assert (spec.parallel.reduce_dtype, train.save, spec.moe.force_balance) == ("bfloat16", False, not dense)
-    assert train.offload == ("ultra" in name) and bool(train.matmul_exceptions) == name.endswith(
-        "super_pretrain_64gpu_gb200_nvfp4"
-    )
+    assert train.offload == ("ultra" in name)
+    assert bool(train.matmul_exceptions.keys() - {"mtp"}) == name.endswith("super_pretrain_64gpu_gb200_nvfp4")
+    assert train.matmul_exceptions.get("mtp") == ("bf16" if float(mtp) and matmul != "bf16" else None)
     said = " ".join(spec.recipe.differences)
     assert ("HybridEP" in said) != dense and ("CUDA graphs" in said) == ("ultra" not in name and "fsdp" not in name)
     assert ("Attention's core" in said) == (name.endswith("fp8mx") and "ultra" not in name)
+
+
+def test_seeds_revisions_and_mtp_are_as_in_bridges_source():
+    common, performance = map(megatron.bridge, ("recipes/common.py", "perf_recipes/nemotronh/gb200/nemotronh.py"))
+    for name, base in (("super-vl-lora-h100", "_sft_common_vlm"), ("super-perf-bf16", "_pretrain_common")):
+        assert f"RNGConfig(seed={tunewright.recipe(name).train.seed})" in megatron.definition(common, base)
+    (revision,) = re.findall(r'LIGHTNING_MODEL_REVISION = "(\w+)"', performance)
+    for name in tunewright.recipes():
+        assert tunewright.recipe(name).model.revision == (revision if "lightning" in name else None)
+    for name in ("lightning-perf-nvfp4", "nano-perf-nvfp4"):
+        found = recipes.find(name)
+        in_bf16 = "keep_mtp_spec_in_bf16 = True" in megatron.definition(performance, found.alias)
+        assert found.spec.train.matmul_exceptions == ({"mtp": "bf16"} if in_bf16 else {})
+
+
+@pytest.mark.parametrize("kind", ["peft", "sft", "pretrain"])
+def test_a_name_without_hardware_is_the_h100_recipe(kind):
+    found = recipes.find(f"nemotron_35_super_vl_{kind}_config")
+    assert re.fullmatch(rf"nemotron_35_super_vl_{kind}_\d+gpu_h100_bf16_config", found.alias)
+    assert tunewright.recipes()[found.spec.recipe.name] == [found.alias, f"nemotron_35_super_vl_{kind}_config"]
+
+
+@pytest.mark.parametrize("name", tunewright.recipes())
+def test_the_schedule_is_megatrons_without_its_first_step(name):
+    assert "lr_wsd_decay_iters = self.scheduler.lr_decay_iters" in megatron.bridge("training/config.py")
+    (style,) = set(re.findall(r'lr_wsd_decay_style="(\w+)"', megatron.bridge("recipes/utils/optimizer_utils.py")))
+    train, group = tunewright.recipe(name).train, {}
+    steps = train.max_steps + 1
+    theirs = megatron.core("optimizer_param_scheduler.py", "OptimizerParamScheduler")(
+        SimpleNamespace(param_groups=[group]), 0, train.lr, train.min_lr, train.max_steps * train.warmup, steps,
+        {"wsd": "WSD", "cosine": "cosine"}[train.schedule], 0, 0, steps, "constant",
+        wsd_decay_steps=steps, lr_wsd_decay_style=style,
+    )  # fmt: skip
+    assert group["lr"] == 0
+    for step in range(1, steps):
+        theirs.step(1)
+        assert learning_rate(step, train.max_steps, train) == pytest.approx(group["lr"], rel=1e-9)
 
 
 def test_what_went_with_a_changed_setting_goes():
@@ -126,6 +168,8 @@ def test_what_went_with_a_changed_setting_goes():
     assert not tunewright.recipe("super-perf-nvfp4", "train.matmul=bf16").train.matmul_exceptions
     assert not tunewright.recipe("super-vl-long-gb200", "data.format=mock").data.path
     assert tunewright.recipe("nano-perf-bf16", "data.path=corpus").data.format == "auto"
+    assert tunewright.recipe("lightning-perf-bf16", "model.path=a/b").model.revision is None
+    assert not tunewright.recipe("lightning-perf-mxfp8", "train.mtp_weight=0").train.matmul_exceptions
 
 
 def test_a_plan_refuses_what_training_would():
@@ -189,6 +233,8 @@ def test_it_takes_steps_when_tiny(name, tmp_path):
     )
     assert (spec.moe, spec.full, spec.train.matmul) == (whole.moe, whole.full, whole.train.matmul)
     assert ("mtp_loss" in steps[0]) == bool(whole.train.mtp_weight) and ("balance_loss" in steps[0]) != ("56b" in name)
+    if whole.train.mtp_weight and whole.train.matmul != "bf16":
+        assert "bf16" in [one["format"] for one in run.events("start")[0]["products"]]
     assert any(step["images"] for step in steps) == (name.startswith("super-vl") and "long" not in name)
 
 

@@ -1,5 +1,6 @@
 """`config.env` is read as bash reads it, and never run."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -10,7 +11,7 @@ from tunewright.cookbook.config import DEFAULTS, ShellAssignments, read_config
 from tunewright.cookbook.experiment import choose_layout
 from tunewright.errors import SpecError
 
-from support.outside import ROOT
+from support.outside import ROOT, shared
 from support.workspace import configure
 
 ENVIRONMENT = {"HOME": "/home/someone", "SET": "a b", "EMPTY": ""}
@@ -112,6 +113,22 @@ def test_the_files_layout_is_used_if_it_can_be(checkpoint, tmp_path, monkeypatch
     assert layout == {f"parallel.{key}": value for key, value in settings.items()}
     said = " ".join(record.getMessage() for record in caplog.records if record.name == "tunewright")
     assert note in said if note else not said
+
+
+def test_two_stages_of_super_vl_hold_38_and_50_layers(checkpoint, tmp_path, monkeypatch):
+    def stages(model, **keys):
+        keys = {"HF_MODEL": model, "TRAIN_TP": 2, "TRAIN_PP": 2, "TRAIN_EP": 4} | keys
+        layout = choose_layout(read_config(configure(tmp_path, **keys)))
+        assert layout["parallel.pp"] == keys["TRAIN_PP"]
+        return layout.get("parallel.stages")
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    (whole := tmp_path / "whole").mkdir()
+    shutil.copy(shared("reference/configs/nemotron-3.5-super-vl-120b-a12b.reconstructed.json"), whole / "config.json")
+    assert stages(whole) == (38, 50)
+    assert (
+        stages(whole, TRAIN_PP=1) is stages(whole, TRAIN_PP=4, TRAIN_EP=2) is stages(checkpoint("even_vision")) is None
+    )
 
 
 def test_the_guide_explains_every_key():

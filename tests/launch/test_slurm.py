@@ -15,6 +15,7 @@ from tunewright.cookbook.config import read_config
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import RunError, SpecError
 from tunewright.launch.launcher import Task
+from tunewright.launch.slurm import Jobs, SlurmLauncher
 from tunewright.launch.slurm import submit as submit_tasks
 
 from support import tiny
@@ -122,6 +123,25 @@ def test_a_job_on_two_nodes_is_requeued_and_ends_as_one_process_would(checkpoint
     unbroken = tunewright.train(read_config(config).spec, "unbroken")
     losses = [[step["loss"] for step in one.events("step")] for one in (run, unbroken)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def test_a_list_of_nodes_is_for_the_job_that_takes_several(awkward, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/bin/true")
+    (awkward / "nodes").write_text("plain\ncard\n")
+    tasks = [Task("dataprep", (), on_gpu=False), Task("train", (), on_gpu=True, processes=2)]
+    settings = Slurm(partition="both", cpu_partition="cpu", gpus="0", nodes=2, cpus=1)
+
+    def asked_for(jobs):
+        return [slurm("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%D %n").split() for job in jobs.status()]
+
+    for number, option in enumerate(("--nodelist=card,plain", "-wcard,plain", "--nodefile=nodes")):
+        listing = replace(settings, sbatch=(option, "--hold"))
+        one, several = asked_for(submit_tasks(listing, tasks, awkward / str(number), {}, dry_run=False))
+        assert one == ["1"] and several[0] == "2" and sorted(several[1].split(",")) == ["card", "plain"]
+    SlurmLauncher(listing).start(tasks[0], awkward / "service", os.environ)
+    assert asked_for(Jobs(awkward / "service")) == [["1"]]
+    pinned = replace(settings, nodes=1, sbatch=("--nodelist=plain",))
+    assert asked_for(submit_tasks(pinned, tasks[:1], awkward / "pinned", {}, dry_run=False)) == [["1", "plain"]]
 
 
 def test_a_job_that_saved_nothing_is_requeued_only_if_it_was_preempted(checkpoint, text_file, awkward, monkeypatch):

@@ -12,7 +12,7 @@ SDK = "1.5.0"
 HUBS = ("0.36.0", "1.33.0", "installed")
 
 
-def installed(package, version):
+def installed(package, version, *flags):
     """The folder that has this version, beside the environment's own packages. Their dependencies are in `dev`."""
     folder = Path(sys.prefix, "clients", f"{package}-{version}")
     folder.parent.mkdir(exist_ok=True)
@@ -20,7 +20,7 @@ def installed(package, version):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             draft = folder.with_name("partial")
-            options = ["--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", draft]
+            options = ["--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", draft, *flags]
             subprocess.run([sys.executable, "-m", "pip", "install", *options, f"{package}=={version}"], check=True)
             draft.rename(folder)
     return folder

@@ -228,7 +228,7 @@ class TrainSpec(_Section):
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """Learning rate schedule: `cosine`, `linear`, `constant` or `wsd` (warmup, stable, square-root decay)."""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """Fraction of the steps over which `wsd` decays."""
+    """Fraction of the steps over which `wsd` decays. Megatron-Bridge's default is 1, which counts the warmup too."""
     warmup: Fraction = 0.1
     """Fraction of the steps spent warming up."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None

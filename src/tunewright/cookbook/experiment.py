@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
+from tunewright.config.recipes import recipe
 from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.cookbook.base_model import BaseModelFolder
 from tunewright.cookbook.config import DEGREE_KEYS, CookbookConfig
@@ -30,7 +31,7 @@ from tunewright.exporting.merge import verify_merged
 from tunewright.inference.engine import DoesNotFit, Engine
 from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
-from tunewright.models.registry import open_model
+from tunewright.models.registry import open_model, read_family
 from tunewright.runs import atomic, folder
 from tunewright.runs.folder import Event
 from tunewright.training import identity, launch
@@ -301,7 +302,16 @@ def choose_layout(config: CookbookConfig) -> dict[str, Any]:
         launch.check_layout(config.spec.updated({"parallel.processes": processes}, degrees))
     except SpecError as error:
         return fall_back(f"which cannot work here. {error} {planned}")
-    return count | degrees
+    return count | degrees | _nvidias_stages(config)
+
+
+def _nvidias_stages(config: CookbookConfig) -> dict[str, Any]:
+    """Split the layers as the recipe behind NVIDIA's cookbook does, if it has this many stages and layers."""
+    stages, rules = recipe("super-vl-lora-h100").parallel.stages or (), read_family(config.model_path).sharding
+    applies = (
+        rules and not rules.only_ep and (config.layout.get("TRAIN_PP"), rules.layers) == (len(stages), sum(stages))
+    )
+    return {"parallel.stages": stages} if applies else {}
 
 
 def check_disk_space(needs: Iterable[DiskNeed]) -> None:

@@ -33,6 +33,7 @@ _UNTRACKED_LETTERS = ("-a", "-M", "-W", "-o")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _CPUS_PER_JOB, _CPUS_PER_PROCESS, _GIB_PER_PROCESS = 16, 8, 64
 _GPU_OPTIONS = ("--gres=gpu", "--gpus", "-G")  # Slurm refuses these beside our --gpus-per-node
+_NODE_LIST_OPTIONS = ("--nodel", "-w", "--nodef", "-F")  # --nodelist and --nodefile, however they are shortened
 
 # sbatch and srun read their options from variables too.
 _UNTRACKED_VARIABLES = {
@@ -129,6 +130,11 @@ class Slurm:
         if asked % self.nodes:
             raise SpecError(f"parallel.processes={asked} cannot be spread evenly over --nodes={self.nodes}.")
         return asked
+
+    def on_nodes(self, nodes: int) -> "Slurm":
+        """Return the settings for a job on this many nodes. A list of several nodes is not for a job on one."""
+        dropped = _NODE_LIST_OPTIONS if nodes == 1 < self.nodes else ()
+        return replace(self, nodes=nodes, sbatch=tuple(one for one in self.sbatch if not one.startswith(dropped)))
 
 
 def _is_untracked(option: str) -> bool:
@@ -284,10 +290,10 @@ class SlurmLauncher:
         self._seen: dict[Path, tuple[float, State]] = {}
 
     def start(self, task: Task, folder: Path, variables: Mapping[str, str]) -> None:
-        nodes = -(-task.processes // max(self._slurm.gpu_count, 1))
+        slurm = self._slurm.on_nodes(-(-task.processes // max(self._slurm.gpu_count, 1)))
         alone = (f"--job-name={_job_name(folder)}", "--dependency=singleton")
         self.stop(folder)  # a server that was killed while it submitted may have left a job with no record
-        slurm = replace(self._slurm, nodes=nodes, sbatch=(*self._slurm.sbatch, *alone))
+        slurm = replace(slurm, sbatch=(*slurm.sbatch, *alone))
         submit(slurm, [task], folder, {}, dry_run=False, variables={**variables, EXIT_CODES_VARIABLE: "1"})
 
     def state(self, folder: Path) -> State:
@@ -330,7 +336,7 @@ def _sbatch_options(slurm: Slurm, task: Task, folder: Path) -> list[str]:
     """Return the job's options. They go on the command line, since #SBATCH lines cannot hold every path."""
     if "\\" in str(folder):
         raise SpecError(f"Slurm cannot write a log in {folder}, whose path has a backslash.")
-    nodes = slurm.nodes if task.processes > 1 else 1
+    slurm = slurm.on_nodes(nodes := slurm.nodes if task.processes > 1 else 1)
     per_node = task.processes // nodes
     cpus = slurm.cpus or max(_CPUS_PER_JOB, _CPUS_PER_PROCESS * per_node)
     if cpus < per_node:

@@ -1,8 +1,9 @@
 """The self-checks that a step must pass before it is logged or saved."""
 
+import logging
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -12,9 +13,13 @@ from tunewright.data.encoder import Example
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import ModelRunner
 from tunewright.errors import CheckError
+from tunewright.runs.folder import Event
 
 # Tokens before a target. Attention to a single token, as in MTP after two, gives its keys no gradient.
 _LEAST_CONTEXT = 4
+# Megatron samples 100 norms, and takes one in each step for its dense weights and one for its experts.
+_SAMPLED_STEPS, _LARGE_FACTOR = 50, 10
+_log = logging.getLogger("tunewright")
 
 
 def check_finite(values: dict[str, float | None], step: int, rows: Sequence[Example], path: str) -> None:
@@ -23,6 +28,23 @@ def check_finite(values: dict[str, float | None], step: int, rows: Sequence[Exam
             raise CheckError(
                 f"Step {step}: the {name} is {value}, not finite, on the rows of lines {_lines_of(rows)} in {path}. "
                 "That step was not saved. Check those rows and the model's weights, or lower train.lr."
+            )
+
+
+class LargeGradients:
+    """Warns of a gradient norm far above those of the run's first steps, as Megatron's `check_for_large_grads` does."""
+
+    def __init__(self, past_steps: Iterable[Event]) -> None:
+        self._sample = {one["step"]: one["grad_norm"] for one in past_steps if one["step"] <= _SAMPLED_STEPS}
+
+    def check(self, norm: float, step: int, rows: Sequence[Example], path: str) -> None:
+        if step <= _SAMPLED_STEPS:
+            self._sample[step] = norm
+        elif 0 < _LARGE_FACTOR * (usual := max(self._sample.values(), default=0)) <= norm:
+            _log.warning(
+                f"Step {step}: the gradient norm is {norm:.3g}, but was at most {usual:.3g} in the first "
+                f"{_SAMPLED_STEPS} steps. Check the rows of lines {_lines_of(rows)} in {path}. If this goes on, lower "
+                "train.lr."
             )
 
 

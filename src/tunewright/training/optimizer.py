@@ -35,7 +35,7 @@ def learning_rate(step: int, steps: int, train: TrainSpec, restarts: Sequence[in
     if step <= warmup:
         return train.lr * step / warmup
     progress = (step - warmup) / (steps - warmup + 1)
-    decaying = min(steps - warmup, math.ceil(round(steps * train.decay, 6)))
+    decaying = math.ceil(round(steps * train.decay, 6))  # as in Megatron, these may overlap the warm-up
     shares = {
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "linear": 1 - progress,

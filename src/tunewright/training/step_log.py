@@ -16,7 +16,8 @@ from torch import Tensor
 
 from tunewright.data.encoder import Example
 from tunewright.errors import CheckError
-from tunewright.training.checks import check_finite
+from tunewright.runs.folder import Event
+from tunewright.training.checks import LargeGradients, check_finite
 
 _SHORT_SECONDS = 5  # a longer step has little to gain, and its event should not come so late
 _MUST_BE_FINITE = {"loss": "loss", "mtp_loss": "MTP loss", "grad_norm": "gradient norm"}
@@ -52,8 +53,9 @@ class _Moment:
 class StepLog:
     """Logs `step` events in order. When its block ends, even by an error, no step is left unlogged."""
 
-    def __init__(self, log: Callable[..., None], device: torch.device, data_path: str) -> None:
+    def __init__(self, log: Callable[..., None], device: torch.device, data_path: str, past: Sequence[Event]) -> None:
         self._log, self._device, self._data_path = log, device, data_path
+        self._large_gradients = LargeGradients(past)
         self._unread: tuple[QueuedStep, Tensor, _Moment] | None = None
         self._started, self._seconds = _Moment(device), math.inf
         self.failed_step: int | None = None  # which may be before the one that the trainer has reached
@@ -91,5 +93,6 @@ class StepLog:
         except CheckError:
             self.failed_step = queued.step
             raise
+        self._large_gradients.check(results["grad_norm"], queued.step, queued.rows, self._data_path)
         results |= {key: round(results[key], places) for key, places in _DECIMALS.items() if key in results}
         self._log(step=queued.step, **results, **queued.fields, seconds=round(self._seconds, 4))

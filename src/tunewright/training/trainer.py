@@ -199,7 +199,8 @@ class Trainer:
         self.validations = Validations.of(spec.train, data.loader.count(spec.train), losses, max(restarts, default=0))
         self.without_gradient = set(parallel.trainable.matrices)  # those that no gradient has been seen to reach
         self.data_position: dict[str, Any] = {}  # in streamed data, after the latest step
-        self.step_log = StepLog(self._log_step, self.model.device, spec.data.path)
+        past = self.run.events("step") if self.step else []
+        self.step_log = StepLog(self._log_step, self.model.device, spec.data.path, past)
         self.sample: predictions.Sample = {}  # the rows whose predictions each checkpoint keeps
         objective.setup(self)
         if self.step:

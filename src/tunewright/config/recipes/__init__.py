@@ -15,10 +15,11 @@ _FOLDER = Path(__file__).parent
 NO_DATA = {"data.format": "auto", "data.path": "", "data.columns": {}}
 _DEPENDENT: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys(("data.path", "data.blend", "data.format"), NO_DATA),
+    "model.path": {"model.revision": None},
     "parallel.pp": {"parallel.stages": None},
     "train.matmul": {"train.matmul_exceptions": {}},
 }
-_ABOUT = ("alias", "gpu", "family", "published")  # keys of a file that are not settings
+_ABOUT = ("alias", "short_alias", "gpu", "family", "published")  # keys of a file that are not settings
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,12 @@ class Recipe:
     gpu: str  # that it was made for
     family: Literal["dense", "moe", "latent", "vision"]
     published: Mapping[str, float] | None = None  # NVIDIA's figures for each GPU
+    short_alias: str | None = None  # NVIDIA's name without the hardware, if that means this recipe
 
 
 def recipes() -> dict[str, list[str]]:
     """Return each recipe's name, with its aliases."""
-    return {name: [one.alias] for name, one in _all().items()}
+    return {name: [one.alias, *filter(None, [one.short_alias])] for name, one in _all().items()}
 
 
 def recipe(name: str, *changes: str | Mapping[str, Any]) -> Spec:
@@ -46,11 +48,11 @@ def recipe(name: str, *changes: str | Mapping[str, Any]) -> Spec:
         if condition.harmful and not any(f"{one}.".startswith(f"{key}.") for one in asked):
             told = (*spec.recipe.differences, f"{key} is left out: it is for {condition.purpose}.")
             spec = spec.updated({key: defaults[key], "recipe.differences": told})
-    return spec
+    return spec if any(key.startswith("train.matmul_exceptions") for key in asked) else _without_idle_exception(spec)
 
 
 def find(name: str) -> Recipe:
-    known = _all() | {one.alias: one for one in _all().values()}
+    known = _all() | {alias: _all()[own] for own, aliases in recipes().items() for alias in aliases}
     if found := known.get(name) or known.get(f"{name}_config"):
         return found
     hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name[:200], known, n=1))
@@ -66,7 +68,15 @@ def _resolve(name: str) -> Recipe:
     layers = list(_layers(name))
     about = {key: layer.pop(key) for layer in layers for key in _ABOUT if key in layer}
     differences = [text for layer in layers for text in layer.pop("differences", [])]
-    return Recipe(Spec().updated(*layers, {"recipe": {"name": name, "differences": differences}}), **about)
+    spec = Spec().updated(*layers, {"recipe": {"name": name, "differences": differences}})
+    return Recipe(_without_idle_exception(spec), **about)
+
+
+def _without_idle_exception(spec: Spec) -> Spec:
+    """Drop the MTP block's matmul format if that block is not trained, since it would match nothing."""
+    given = spec.train.matmul_exceptions
+    kept = {key: matmul for key, matmul in given.items() if key != "mtp" or spec.train.mtp_weight != 0}
+    return spec.updated({"train.matmul_exceptions": kept})
 
 
 def _layers(name: str) -> Iterator[dict[str, Any]]:

@@ -1,2 +1,2 @@
 differences:
-  - Attention's core stays in BF16, not FP8.
+  - Attention's core stays in BF16, since an FP8 one could not be checked without a Blackwell GPU.

@@ -1,2 +1,2 @@
 differences:
-  - Tokens reach their experts by NCCL's all-to-all. There is no HybridEP.
+  - Tokens reach their experts by NCCL's all-to-all, since HybridEP could not be checked without GPUs joined by NVLink.

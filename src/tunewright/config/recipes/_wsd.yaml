@@ -1,3 +1,2 @@
-train: {schedule: wsd}
-differences:
-  - The rate falls over the last fifth of the steps. NVIDIA's share is not known here.
+# Megatron-Bridge's default has no stable phase.
+train: {schedule: wsd, decay: 1.0}

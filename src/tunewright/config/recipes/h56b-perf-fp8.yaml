@@ -5,4 +5,4 @@ model: {path: nvidia/Nemotron-H-56B-Base-8K, init_std: 0.02}
 train: {batch_size: 192, lr: 3.0e-4, min_lr: 3.0e-5, weight_decay: 0.033, matmul: fp8}
 parallel: {processes: 64, tp: 2}
 differences:
-  - The vocabulary is the model's 131,072 tokens, not the 32,000 of NVIDIA's placeholder tokenizer.
+  - The vocabulary is the model's 131,072 tokens, so the speed is the real model's. NVIDIA's placeholder has 32,000.

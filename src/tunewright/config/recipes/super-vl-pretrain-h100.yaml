@@ -1,5 +1,6 @@
 base: [_super-vl-pretrain]
 alias: nemotron_35_super_vl_pretrain_64gpu_h100_bf16_config
+short_alias: nemotron_35_super_vl_pretrain_config
 gpu: H100
 published: {tokens_per_s: 1813, tflops: 143.5}
 train: {batch_size: 1280, recompute: selective}
