@@ -1,6 +1,7 @@
 """The command as a user runs it."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -69,11 +70,22 @@ def test_train_stops_on_sigterm_then_resumes_and_exports(checkpoint, text_file, 
         assert "--resume" in process.communicate()[0]
     assert process.returncode == 143 and 0 < Run(run).last_step < 60
 
-    result = json.loads(command("train", "--out", run, "--resume", "--json").stdout)
+    done = command("train", "--out", run, "--resume", "--json", env=os.environ | {"LOG_LEVEL": "debug"})
+    assert [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")][-1] == Run(run).events()[-1]
+    result = json.loads(done.stdout)
     assert (result["step"], result["finished"], Run(run).spec.train.lr) == (60, True, 0.01)
     assert [event["step"] for event in Run(run).events("step")] == list(range(1, 61))
     assert "README.md" in command("export", run, "--to", "peft", "--out", tmp_path / "peft").stdout
     assert "PeftModel.from_pretrained" in (tmp_path / "peft/README.md").read_text()
+
+
+@pytest.mark.parametrize(("level", "shown"), [("", "iw"), ("Warning", "w"), ("ERROR", ""), ("loud", "Liw")])
+def test_log_level_chooses_what_is_logged(level, shown):
+    script = "import logging, tunewright.cli; tunewright.cli._set_up_process(); log = logging.getLogger('tunewright')\n"
+    script += "log.debug('debug'); log.info('info'); log.warning('warning')"
+    env = os.environ | {"LOG_LEVEL": level}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
+    assert "".join(line[0] for line in done.stderr.splitlines()) == shown
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,30 @@ def test_nvidias_samples_apply_unchanged_and_become_ready(operator):
         assert not {"ownerReferences", "deletionTimestamp"} & team.get(PVC, name)["metadata"].keys()
 
 
+def test_the_sample_says_at_once_that_it_needs_a_token_and_its_fix_works(team):
+    team.apply(*sample("latest"))
+    team.reaches("Failed", "SecretMissing")  # the database's
+    said = team.condition("NeedsHubToken")["message"]
+    assert "meta/llama-3.2-1b-instruct@2.0 (https://huggingface.co/meta-llama/Llama-3.2-1B-Instruct)" in said
+    assert team.events()["NeedsHubToken"]["type"] == "Warning"
+    team.apply(secret(password="hidden"))
+    team.reaches("Ready", "NotReady")
+    assert team.condition("NeedsHubToken")["message"] == said
+    team.plane.shell(f"HF_TOKEN=hidden; {said.split('`')[1]}", team.namespace)
+    assert team.reaches("NeedsHubToken", "NoneMissing") == ""
+    variables = {one["name"]: one.get("valueFrom") for one in container(team.get("Deployment"))["env"]}
+    assert variables["HF_TOKEN"] == {"secretKeyRef": {"name": "hf-token", "key": "HF_TOKEN"}}
+
+
+def test_a_misspelt_field_that_kubernetes_drops_gets_the_nearest_name(team):
+    resource, *others = sample(trainingConfig={"timeOut": 60})
+    team.apply(*others, secret(password="hidden"))
+    team.kind, resource["metadata"]["namespace"] = resource["kind"], team.namespace
+    team.kubectl("apply", "--validate=warn", "--filename=-", input=json.dumps(resource))
+    assert "timeOut" not in team.get(team.kind)["spec"]["trainingConfig"]
+    assert "spec.trainingConfig.timeOut (did you mean timeout?)" in team.reaches("Unsupported", "Unsupported")
+
+
 def test_deleted_and_edited_children_are_restored(team):
     team.apply(*sample(), secret(password="hidden"))
     team.reaches("Ready", "NotReady")

@@ -17,9 +17,10 @@ from tunewright.service.catalogue.schemas import read_catalogue
 
 from support.manifests import IMAGE, NAME, RELEASES, SECRETS, container, everything, of_kind, plan, sample, secret
 from support.outside import command_after, shared
-from support.service import serving
+from support.service import served, serving
 
 OPAQUE = "x-kubernetes-preserve-unknown-fields"
+ABSENT = {"name": "absent", "key": "a", "optional": True}
 
 
 def planned(release="25.04", **changes):
@@ -224,6 +225,74 @@ def test_unknown_keys_and_models_are_reported():
     assert (cluster(made).queue, cluster(made).annotations) == ("gpus", {"a": "b"})
     for place in ("spec.later", "spec.otel.sampler", "training.pvc", "container_defaults.ports", "unheard-of:2.0"):
         assert place in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "meant"),
+    [  # as NVIDIA's own guide spells them
+        ({"wandbSecret": {"name": "a"}}, "wandb"),
+        ({"trainingConfig": {"timeOut": 1}}, "timeout"),
+        ({"trainingConfig": {"nodeSlector": {"a": "b"}}}, "nodeSelector"),
+        ({"otel": {"OtlpEndpoint": "a"}}, "exporterOtlpEndpoint"),
+        ({"otel": {"excludeUrls": ["a"]}}, "excludedUrls"),
+        ({"otel": {"exporterConfig": {"traceExporter": "none"}}}, "tracesExporter"),
+    ],
+)
+def test_a_misspelt_field_gets_the_nearest_name(changes, meant):
+    assert f"(did you mean {meant}?) is unknown" in " ".join(planned(**changes).notes["Unsupported"])
+
+
+def test_a_misspelt_key_of_a_config_map_gets_the_nearest_name():
+    resource, training, models = sample("latest")
+    training["data"]["training"] = "containerDefaults: {}"
+    models["data"] = {key: text.replace("model_path:", "model_pth:") for key, text in models["data"].items()}
+    said = " ".join(plan(resource, training, models, *SECRETS).notes["Unsupported"])
+    assert "containerDefaults (did you mean container_defaults?)" in said and "(did you mean model_path?)" in said
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_enabled_gated_model_needs_a_token(release):
+    def said(**changes):
+        return " ".join(planned(release, **changes).notes["NeedsHubToken"])
+
+    def token(**source):
+        return [{"name": "HF_TOKEN", **source}]
+
+    assert "https://huggingface.co/meta-llama/Llama-3" in said() and "70B" not in said()
+    assert said(env=token(value="")) == said(env=token(valueFrom={"secretKeyRef": ABSENT}))
+    assert "Remove HF_TOKEN from spec.env" in said(env=token(value="")) and "spec.env" not in said()
+    assert not said(env=token(value="a")) and not said(modelDownloadJobs=everything()["modelDownloadJobs"])
+    assert not said(modelConfig=None)
+
+
+@pytest.mark.parametrize(
+    ("source", "gated"),
+    [
+        ("model_uri: hf://meta-llama/Llama-3.2-1B@main", True),
+        ("model_uri: hf://meta-llama/Llama-3.2-1B, hf_endpoint: 'http://store.test/v1/hf'", False),
+        ("model_uri: 'ngc://nvidia/nemo/phi-4:1.0'", False),
+        ("model_path: meta-llama/Llama-3.2-1B", False),
+    ],
+)
+def test_only_a_gated_model_from_the_hub_needs_a_token(source, gated):
+    data = {"customizationTargets": f"targets: {{a/b: {{enabled: true, num_parameters: 1, {source}}}}}"}
+    made = plan(bare(modelConfig={"name": "m"}), {"kind": "ConfigMap", "metadata": {"name": "m"}, "data": data})
+    assert bool(made.notes["NeedsHubToken"]) == gated
+
+
+def test_the_log_level_reaches_the_server_and_the_jobs(tmp_path):
+    def level(env):
+        return {one["name"]: one.get("value") for one in env}["LOG_LEVEL"]
+
+    made = planned(otel={"logLevel": "DEBUG"})
+    assert (level(server(planned())["env"]), level(cluster(made).env)) == ("INFO", "INFO")
+    assert level(server(planned(env=[{"name": "LOG_LEVEL", "value": "ERROR"}]))["env"]) == "ERROR"
+    (tmp_path / "models.yaml").write_text("models: {}")
+    with served(
+        tmp_path / "home", "--models", tmp_path / "models.yaml", LOG_LEVEL=level(server(made)["env"])
+    ) as client:
+        client.get("/v1/customization/jobs?token=hidden")
+    assert "GET /v1/customization/jobs gave 200" in client.log.read_text() and "hidden" not in client.log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -238,7 +238,7 @@ spec:
                     items: {type: string}
                   disableLogging: {description: Do not export the server's log., type: boolean}
                   logLevel:
-                    description: DEBUG is unsupported.
+                    description: The server's LOG_LEVEL. DEBUG adds a line for each request.
                     type: string
                     enum: [INFO, DEBUG]
               modelConfig:

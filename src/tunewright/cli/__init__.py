@@ -84,8 +84,11 @@ def _set_up_process() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("tunewright")
     log.addHandler(NoteHandler())
-    log.setLevel(logging.INFO)
     log.disabled = is_secondary_rank()
+    level = logging.getLevelNamesMapping().get((os.environ.get("LOG_LEVEL") or "INFO").strip().upper())
+    log.setLevel(level or logging.INFO)
+    if not level:  # it may be meant for another program
+        log.warning("LOG_LEVEL is ignored, since it is not DEBUG, INFO, WARNING or ERROR.")
 
 
 def _fail(error: TunewrightError) -> NoReturn:

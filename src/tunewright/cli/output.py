@@ -63,6 +63,7 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
     task, seconds = bar.add_task(""), list[float]()
 
     def show(event: Event) -> None:
+        logging.getLogger("tunewright").debug(json.dumps(event))
         if event["event"] in ("start", "resume"):
             layers = ", ".join(f"{count} {kind}" for kind, count in event["adapted_layers"].items())
             adapted = f" Layers adapted: {layers}." if layers else ""

@@ -21,7 +21,7 @@ from tunewright.launch.kubernetes.client import RESOURCES, ApiError, InvalidName
 from tunewright.launch.kubernetes.settings import PVC, Manifest
 from tunewright.operator import status
 from tunewright.operator.apply import Conflicts, apply_child, apply_pvc, check_ownership, is_owned, release_pvc
-from tunewright.operator.desired import desired
+from tunewright.operator.desired import desired, hub_token_notes
 from tunewright.operator.manifests import CHILD_KINDS, OWNER_LABEL
 from tunewright.operator.resource import Customizer, OwnImage
 from tunewright.operator.spec import KINDS, ReconcileError
@@ -76,24 +76,27 @@ class Reconciler:
         age = datetime.now(UTC) - datetime.fromisoformat(body["metadata"]["creationTimestamp"])
         if kind == "NemoCustomizer" and age < _GRACE:
             return True
+        notes: dict[str, list[str]] = {}  # those that a failure must not hide
         try:
-            new_status = self._apply(client, body)
+            absent_kinds = [kind for kind in ("HTTPRoute", "ServiceMonitor") if not client.has_kind(kind)]
+            resource = Customizer(body, self._image, client.get, absent_kinds)
+            with suppress(ReconcileError):  # `_apply` meets it again
+                notes["NeedsHubToken"] = hub_token_notes(resource)
+            new_status = self._apply(client, body, resource)
         except ReconcileError as error:
-            new_status = status.failed(body, error.reason, str(error))
+            new_status = status.failed(body, error.reason, str(error), notes)
         except InvalidName as error:
-            new_status = status.failed(body, "InvalidSpec", str(error))
+            new_status = status.failed(body, "InvalidSpec", str(error), notes)
         except ApiError as error:
             is_misspelt_field = "typed patch" in error.message  # which server-side apply answers with 500
             if error.status in (401, 409, 429) or (error.status >= 500 and not is_misspelt_field):
                 raise  # to be retried, without reporting a failure
-            new_status = status.failed(body, "Refused", str(error))
+            new_status = status.failed(body, "Refused", str(error), notes)
         status.write(client, body, new_status)
         return True
 
-    def _apply(self, client: KubernetesClient, body: Manifest) -> Manifest:
+    def _apply(self, client: KubernetesClient, body: Manifest, resource: Customizer) -> Manifest:
         """Create, update and delete the resource's objects, and return its new status."""
-        absent_kinds = [kind for kind in ("HTTPRoute", "ServiceMonitor") if not client.has_kind(kind)]
-        resource = Customizer(body, self._image, client.get, absent_kinds)
         pvcs = [pvc for name in (resource.home_pvc_name, resource.model_pvc_name) if (pvc := client.get(PVC, name))]
         pvc_notes = [note for pvc in pvcs for note in release_pvc(client, pvc, resource.uid)]
         labelled = {
@@ -109,7 +112,7 @@ class Reconciler:
             check_ownership(wanted[key], live[key])
         for pvc in plan.pvcs:
             pvc_notes += apply_pvc(client, pvc, resource.read(PVC, pvc["metadata"]["name"]))
-        nvidias = {(kind, resource.name) for kind in CHILD_KINDS if kind not in absent_kinds}  # lack our label
+        nvidias = {(kind, resource.name) for kind in CHILD_KINDS if kind not in resource.absent_kinds}  # unlabelled
         for key in (labelled.keys() | nvidias) - wanted.keys():
             if (unwanted := labelled.get(key) or client.get(*key)) and is_owned(unwanted, resource.uid):
                 client.delete(*key)

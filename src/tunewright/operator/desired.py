@@ -1,5 +1,6 @@
 """The pure function from a resource to its objects, and to the notes that its status shows."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +9,15 @@ from tunewright.launch.kubernetes.settings import PVC, SERVER_RULES, Manifest, s
 from tunewright.operator import manifests
 from tunewright.operator.resource import Customizer, is_nvidias, wandb_key
 from tunewright.operator.spec import Section
-from tunewright.service.catalogue.schemas import CatalogueFile
-from tunewright.service.catalogue.storage import ngc_equivalent
+from tunewright.service.catalogue.schemas import CatalogueFile, NewTarget, with_nearest
+from tunewright.service.catalogue.storage import PUBLIC_HUB, ngc_equivalent
 from tunewright.tracking.tracker import TRACKER_PREFIXES
 
 _OPEN_ACCESS = (
     "Anyone who can reach the service can run jobs and read data. "
     "To require a token, add TUNEWRIGHT_TOKEN to spec.env, from a Secret."
 )
+_GATED_OWNERS = ("meta-llama/",)  # the operator cannot ask the hub, and these are the gated ones in NVIDIA's catalogues
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def desired(resource: Customizer) -> Desired:
         children=[child for child in children if child and child["kind"] not in resource.absent_kinds],
         notes={
             "OpenAccess": [] if resource.token_variable else [_OPEN_ACCESS],
+            "NeedsHubToken": hub_token_notes(resource),
             "Substituted": list(_substitutions(resource, catalogue)),
             "Unsupported": [
                 *_ignored_fields(resource),
@@ -64,6 +67,33 @@ def desired(resource: Customizer) -> Desired:
     )
 
 
+def hub_token_notes(resource: Customizer) -> list[str]:
+    """Name the enabled models that cannot be downloaded for lack of a token, and say how to give one."""
+    gated = [
+        f"{target.full_name} (https://huggingface.co/{name})"
+        for target in resource.catalogue()[1].targets
+        if target.enabled and (name := _hub_name(target)).startswith(_GATED_OWNERS)
+    ]
+    if not gated or resource.has_hub_token:
+        return []
+    kubectl = f"kubectl --namespace {resource.namespace}"
+    patch = json.dumps({"spec": {"modelDownloadJobs": {"hfSecret": {"name": "hf-token", "key": "HF_TOKEN"}}}})
+    return [
+        f"A Hugging Face token is needed to download {', '.join(gated)}.",
+        *["Remove HF_TOKEN from spec.env, where it is empty." for one in resource.spec.env if one.name == "HF_TOKEN"],
+        "Accept the terms at each address, put that account's token in HF_TOKEN, and run:",
+        f'`{kubectl} create secret generic hf-token --from-literal=HF_TOKEN="$HF_TOKEN" &&',
+        f"{kubectl} patch {resource.kind.lower()} {resource.name} --type merge --patch '{patch}'`",
+    ]
+
+
+def _hub_name(target: NewTarget) -> str:
+    """Return a target's repository on the public hub, or nothing if it comes from elsewhere."""
+    uri = target.model_uri or ""
+    is_public = uri.startswith("hf://") and (target.hf_endpoint or PUBLIC_HUB).rstrip("/") == PUBLIC_HUB
+    return uri.removeprefix("hf://").partition("@")[0] if is_public else ngc_equivalent(uri) or ""
+
+
 def _substitutions(resource: Customizer, catalogue: CatalogueFile) -> Iterator[str]:
     """Say which of NVIDIA's images and models were replaced, and by what."""
     spec = resource.spec
@@ -72,8 +102,6 @@ def _substitutions(resource: Customizer, catalogue: CatalogueFile) -> Iterator[s
         yield f"The image {resource.image.reference} runs in place of {' and '.join(replaced)}."
     if mapped := [f"{uri} is hf://{name}" for uri, name in _ngc_models(catalogue).items() if name]:
         yield f"Models come from Hugging Face: {', '.join(mapped)}."
-        if not any(variable["name"] == "HF_TOKEN" for variable in resource.server_env):
-            yield "Gated ones, such as Llama, need a token in modelDownloadJobs.hfSecret."
 
 
 def _ignored_fields(resource: Customizer) -> list[str]:
@@ -87,7 +115,6 @@ def _ignored_fields(resource: Customizer) -> list[str]:
         f"modelDownloadJobs: {', '.join(downloads)} cannot apply, as the server does the downloading.": downloads,
         "wandb.encryptionKey is ignored: keys are not in the database.": spec.wandb and spec.wandb.encryption_key,
         "wandb.secretName gives no key, so only jobs that bring their own are sent to W&B.": lacks_wandb_key,
-        "otel.logLevel is ignored: the server logs at INFO.": spec.otel.log_level != "INFO",
         "scheduler.type runai gives plain Jobs on the default scheduler.": spec.scheduler.type == "runai",
         "trainingConfig.runaiQueue is ignored.": spec.training_config.runai_queue != "default",
         "expose.service.grpcPort is ignored: there is no gRPC.": service.grpc_port,
@@ -154,7 +181,8 @@ def _server_notes(resource: Customizer) -> Iterator[str]:
 
 
 def _unknown_keys(resource: Customizer, catalogue: CatalogueFile) -> list[str]:
-    places = [*_extra_keys(resource.spec, "spec"), *_extra_keys(resource.training_file(), "The ConfigMap's training")]
+    places = list(dict.fromkeys(_extra_keys([resource.spec, resource.applied_spec], "spec")))
+    places += _extra_keys(resource.training_file(), "The ConfigMap's training")
     places += [f"The catalogue's {place}" for place in catalogue.ignored]
     return [f"{place} is unknown, and is ignored." for place in places]
 
@@ -164,9 +192,10 @@ def _extra_keys(value: Any, place: str) -> Iterator[str]:
         for item in value:
             yield from _extra_keys(item, place)
     elif isinstance(value, Section):
-        yield from (f"{place}.{key}" for key in value.model_extra or ())
-        for name, field in type(value).model_fields.items():
-            yield from _extra_keys(getattr(value, name), f"{place}.{field.alias}")
+        known = {field.alias: name for name, field in type(value).model_fields.items()}
+        yield from (f"{place}.{with_nearest(key, known)}" for key in value.model_extra or ())
+        for key, name in known.items():
+            yield from _extra_keys(getattr(value, name), f"{place}.{key}")
 
 
 def _model_notes(resource: Customizer, catalogue: CatalogueFile) -> Iterator[str]:

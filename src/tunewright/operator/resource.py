@@ -6,6 +6,7 @@ only ever referred to, and never copied.
 
 import functools
 import hmac
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain, product
@@ -81,6 +82,7 @@ class Customizer:
             self.spec = CustomizerSpec.model_validate(body.get("spec", {}))
         except ValidationError as error:
             raise ReconcileError("InvalidSpec", first_problem(error, "spec")) from None
+        self.applied_spec = _applied_spec(body)
         self.image, self.absent_kinds = image, absent_kinds
         self.read = functools.cache(read)
         self.api_version, self.kind = body["apiVersion"], body["kind"]
@@ -96,6 +98,15 @@ class Customizer:
         """The variable that makes the server require a token. It is empty if there is no token."""
         found = (variable for variable in self.server_env if variable["name"] == "TUNEWRIGHT_TOKEN")
         return next((variable for variable in found if variable.get("value") or variable.get("valueFrom")), {})
+
+    @property
+    def has_hub_token(self) -> bool:
+        """Whether the server gets a Hugging Face token. A Secret that is named but missing gives none."""
+        given = [variable for variable in self.server_env if variable["name"] == "HF_TOKEN"]
+        try:
+            return any(variable.get("value") for variable in given) or any(self.fingerprints(given))
+        except ReconcileError:
+            return False
 
     def catalogue(self) -> tuple[str, CatalogueFile]:
         """Return the text for `--models`, and what it declares. Checking it here keeps a bad edit from any server."""
@@ -145,6 +156,15 @@ class Customizer:
         return body
 
 
+def _applied_spec(body: Manifest) -> CustomizerSpec | None:
+    """Return the spec that `kubectl apply` was given. Without strict validation, the API server drops unknown keys."""
+    try:
+        text = body["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"]
+        return CustomizerSpec.model_validate(json.loads(text)["spec"])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return None
+
+
 @functools.lru_cache(maxsize=64)
 def _parse_catalogue(data: tuple[tuple[str, str], ...]) -> tuple[str, CatalogueFile]:
     text = yaml.safe_dump({"apiVersion": "v1", "kind": "ConfigMap", "data": dict(data)}, width=2**20)
@@ -155,6 +175,7 @@ def _server_env(spec: CustomizerSpec) -> list[Manifest]:
     """Return the server's environment variables. Those in `spec.env` override the rest."""
     env = _plain(
         HOME="/tmp",
+        LOG_LEVEL=spec.otel.log_level,
         TUNEWRIGHT_DATA_STORE=spec.datastore.endpoint if spec.datastore else None,
         TUNEWRIGHT_ENTITY_STORE=spec.entitystore.endpoint if spec.entitystore else None,
         MLFLOW_TRACKING_URI=spec.mlflow.endpoint if spec.mlflow else None,

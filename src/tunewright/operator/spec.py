@@ -196,7 +196,7 @@ class Otel(Section):
     disable_logging: bool = False
     """Do not export the server's log."""
     log_level: Literal["INFO", "DEBUG"] = "INFO"
-    """DEBUG is unsupported."""
+    """The server's LOG_LEVEL. DEBUG adds a line for each request."""
 
 
 class Credentials(Section):

@@ -9,7 +9,12 @@ from tunewright.operator.manifests import digest
 
 _MAX_MESSAGE_LENGTH, _MAX_EVENT_LENGTH = 16_000, 1000
 # The conditions that carry notes, each with its reason when it has none.
-_NOTE_CONDITIONS = {"OpenAccess": "TokenRequired", "Substituted": "AsWritten", "Unsupported": "AllInEffect"}
+_NOTE_CONDITIONS = {
+    "NeedsHubToken": "NoneMissing",
+    "OpenAccess": "TokenRequired",
+    "Substituted": "AsWritten",
+    "Unsupported": "AllInEffect",
+}
 
 
 def served(body: Manifest, deployment: Manifest, delay: str | None, notes: dict[str, list[str]]) -> Manifest:
@@ -17,18 +22,22 @@ def served(body: Manifest, deployment: Manifest, delay: str | None, notes: dict[
     state = "NotReady" if delay else "Ready"
     message = delay or f'deployment "{deployment["metadata"]["name"]}" successfully rolled out'
     found = [_condition(body, "Ready", not delay, state, message), _condition(body, "Failed", False, "Ready", "")]
-    for type_, sentences in notes.items():
-        reason = type_ if sentences else _NOTE_CONDITIONS[type_]
-        found.append(_condition(body, type_, bool(sentences), reason, " ".join(sentences)))
     available = deployment.get("status", {}).get("availableReplicas", 0)
-    return {"state": state, "availableReplicas": available, "conditions": found}
+    return {"state": state, "availableReplicas": available, "conditions": [*found, *_notes(body, notes)]}
 
 
-def failed(body: Manifest, reason: str, message: str) -> Manifest:
-    """Return the status of a resource that cannot be served. Its notes stay, since its server may still be running."""
-    notes = [condition for type_, condition in _by_type(body).items() if type_ in _NOTE_CONDITIONS]
-    ready = _condition(body, "Ready", False, "Failed", message)
-    return {"state": "Failed", "conditions": [ready, _condition(body, "Failed", True, reason, message), *notes]}
+def failed(body: Manifest, reason: str, message: str, notes: dict[str, list[str]]) -> Manifest:
+    """Return the status of a resource that cannot be served. Other notes stay, as its server may still be running."""
+    found = [_condition(body, "Ready", False, "Failed", message), _condition(body, "Failed", True, reason, message)]
+    return {"state": "Failed", "conditions": [*found, *_notes(body, notes)]}
+
+
+def _notes(body: Manifest, notes: dict[str, list[str]]) -> Iterator[Manifest]:
+    for type_, otherwise in _NOTE_CONDITIONS.items():
+        if (sentences := notes.get(type_)) is not None:
+            yield _condition(body, type_, bool(sentences), type_ if sentences else otherwise, " ".join(sentences))
+        elif old := _by_type(body).get(type_):
+            yield old
 
 
 def write(client: KubernetesClient, body: Manifest, status: Manifest) -> None:

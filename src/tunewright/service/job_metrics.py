@@ -3,6 +3,7 @@
 Every server on one database gives the same job figures.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -139,4 +140,5 @@ class RequestMetricsMiddleware:
             method = scope["method"] if scope["method"] in _METHODS else "other"
             route = getattr(scope.get("route"), "path_format", "other")
             self._prometheus.requests.labels(method, route, status).inc()
-            self._prometheus.seconds.labels(method, route).observe(time.perf_counter() - started)
+            self._prometheus.seconds.labels(method, route).observe(seconds := time.perf_counter() - started)
+            logging.getLogger("tunewright").debug(f"{method} {route} gave {status} in {seconds:.3f} s.")

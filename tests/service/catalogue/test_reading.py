@@ -68,7 +68,10 @@ def test_a_file_as_windows_saves_it(encoding):
 
 def test_unknown_keys_are_named():
     text = MODEL.replace("description", "enable").replace("num_gpus: 1", "num_gpus: 1, nodes: 2")
-    assert read_catalogue(text).ignored == ["my/model: enable", "my/model: training_options: 0: nodes"]
+    assert read_catalogue(text).ignored == [
+        "my/model: enable (did you mean enabled?)",
+        "my/model: training_options: 0: nodes (did you mean num_nodes?)",
+    ]
     assert read_catalogue(later().replace("enabled", "active")).ignored == ["my/model@1: active"]
 
 

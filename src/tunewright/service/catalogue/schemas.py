@@ -3,6 +3,7 @@
 A target is a base model's weights, and a config says how it may be trained. Nothing here touches a file or the network.
 """
 
+import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -336,7 +337,7 @@ class CatalogueFile:
             self.targets.append(target)
             self.configs.append(config)
             others = {name: value for name, value in entry.items() if name not in NewTarget.model_fields}
-            self.ignored += _unknown_keys(config, others, key)
+            self.ignored += _unknown_keys(config, others, key, beside=NewTarget.model_fields)
 
     def add_targets(self, content: Any) -> None:
         section = self._entry(_Targets, content, _TARGETS)
@@ -439,12 +440,21 @@ def _validate_entry(kind: type[ModelT], given: Any, place: str) -> ModelT:
         raise SpecError(": ".join(filter(None, [place, ".".join(map(str, first["loc"])), problem])) + ".") from None
 
 
-def _unknown_keys(checked: Any, given: Any, place: str) -> Iterator[str]:
+def _unknown_keys(checked: Any, given: Any, place: str, beside: Iterable[str] = ()) -> Iterator[str]:
     if isinstance(checked, list) and isinstance(given, list):
         for number, pair in enumerate(zip(checked, given, strict=True)):
             yield from _unknown_keys(*pair, f"{place}: {number}")
     elif isinstance(checked, BaseModel):
         known = {key: name for name, one in type(checked).model_fields.items() for key in (name, one.alias)}
         for key, value in given.items():
-            inner = f"{place}: {key}"
-            yield from _unknown_keys(getattr(checked, known[key]), value, inner) if key and key in known else [inner]
+            if key and key in known:
+                yield from _unknown_keys(getattr(checked, known[key]), value, f"{place}: {key}")
+            else:
+                yield f"{place}: {with_nearest(key, [*known, *beside])}"
+
+
+def with_nearest(key: object, known: Iterable[str | None]) -> str:
+    """Return an unknown key, followed by the known one that it may be a misspelling of."""
+    names = {name.lower(): name for name in known if name}
+    close = difflib.get_close_matches(str(key)[:200].lower(), names, n=1)
+    return f"{key} (did you mean {names[close[0]]}?)" if close else str(key)
