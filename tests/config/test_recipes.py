@@ -233,8 +233,9 @@ def test_it_takes_steps_when_tiny(name, tmp_path):
     )
     assert (spec.moe, spec.full, spec.train.matmul) == (whole.moe, whole.full, whole.train.matmul)
     assert ("mtp_loss" in steps[0]) == bool(whole.train.mtp_weight) and ("balance_loss" in steps[0]) != ("56b" in name)
-    if whole.train.mtp_weight and whole.train.matmul != "bf16":
-        assert "bf16" in [one["format"] for one in run.events("start")[0]["products"]]
+    if whole.train.matmul in ("mxfp8", "nvfp4"):
+        formats = [one["format"] for one in run.events("start")[0]["products"]]
+        assert ("bf16" in formats) == bool(whole.train.mtp_weight)
     assert any(step["images"] for step in steps) == (name.startswith("super-vl") and "long" not in name)
 
 
