@@ -255,21 +255,26 @@ def test_it_learns_a_checkable_answer_and_exports_the_checkpoint_with_the_best_r
     """Supervised training leaves the model torn between two answers to each question, of which one is right."""
     pairs = {"cost": ("rose", "fell"), "cash": ("fell", "rose"), "net": ("rose", "fell")}
     torn = [{"prompt": asked, "completion": one} for asked, both in pairs.items() for one in (*both, both[1])]
-    spec = tiny.spec_for(checkpoint("latent"), "", "train.batch_size=9", "train.max_steps=40", "lora.rank=8")
-    start = tunewright.train(spec, tmp_path / "start", data=torn)
+    spec = tiny.spec_for(checkpoint("latent"), "", "method=full", "train.batch_size=9", "train.max_steps=60")
+    tunewright.export(tunewright.train(spec, tmp_path / "torn", data=torn), start := tmp_path / "start", to="merged")
     rows = [{"prompt": asked, "answer": right} for asked, (right, _) in pairs.items()]
-    spec = spec.updated("objective=grpo", "grpo.max_new_tokens=8", f"lora.init={start.path}", "train.lr=3e-3")
-    spec = spec.updated("train.max_steps=12", "train.validate_every=4", "train.save_every=0")
-    run = tunewright.train(spec, tmp_path / "run", data=rows, validation=rows)
+    spec = tiny.spec_for(start, "", "objective=grpo", "grpo.max_new_tokens=8", "train.lr=3e-3", "train.max_steps=12")
+    run = tunewright.train(spec.updated("train.validate_every=4"), tmp_path / "run", data=rows, validation=rows)
     rewards = {event["step"]: event["reward"] for event in run.events("validation")}
-    assert rewards[0] < 0.5 and rewards[run.best_step] == max(rewards.values()) == 1
-    assert run.spec.data.template_args == start.spec.data.template_args
+    assert rewards[0] == 0 and rewards[run.best_step] == max(rewards.values()) == 1
     shown = run.events("step")[0]["answers"]
     assert [one["reward"] for one in shown] == [1, 0] and shown[0]["answer"] in ("rose", "fell")
 
     tunewright.export(run, tmp_path / "merged", to="merged")
     assert [one.text for one in tunewright.generate(tmp_path / "merged", rows)] == [row["answer"] for row in rows]
     assert "GRPO" in (tmp_path / "merged/README.md").read_text()
+
+
+def test_adapters_are_asked_as_they_were_trained(checkpoint, prompts, tmp_path):
+    spec = tiny.spec_for(checkpoint("latent"), prompts, "train.max_steps=1")
+    start = tunewright.train(spec, tmp_path / "start", data=[{"prompt": "cost", "completion": "rose"}])
+    run = tunewright.train(spec.updated(*GRPO, f"lora.init={start.path}"), tmp_path / "run")
+    assert run.spec.data.template_args == start.spec.data.template_args == {"enable_thinking": False}
 
 
 def test_rewards_get_each_layouts_prompt_and_columns(checkpoint, tmp_path):
