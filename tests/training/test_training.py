@@ -277,6 +277,21 @@ def test_the_decoding_benchmark_times_every_sequence_after_its_warm_up(checkpoin
     assert result["tokens_per_s"] == pytest.approx(3 / result["step_s"], rel=0.02) and result["adapter_parameters"]
 
 
+def test_the_stars_benchmark_trains_on_every_answer_and_none_ends_early(checkpoint):
+    settings = "train.batch_size=2", "grpo.generations=4", "grpo.max_new_tokens=20", "data.image_tokens=16"
+    result = tunewright.bench("stars", f"model.path={checkpoint('vision')}", "train.device=cpu", *settings)
+    assert [result[key] for key in ("steps", "storage", "images", "equal_groups")] == [3, "nvfp4", 6, 0]
+    assert result["sampled_tokens_per_step"] == 2 * 4 * 20 < result["computed_tokens_per_step"]
+    assert 0 < result["sampling_s"] < result["step_s"] and result["sampler_kl"] < 1e-8
+
+
+def test_a_step_of_the_stars_workload_has_17_000_prompt_tokens(checkpoint, tmp_path):
+    spec = write_workload("stars", tmp_path, f"model.path={checkpoint('vision')}")
+    lengths = [len(row) for row in read_data(spec, Path(spec.model.path), date.today())[0].training]
+    assert len(lengths) == 4 * 16 and sum(lengths) / 4 == pytest.approx(17_000, rel=0.05)
+    assert 625 + 40 <= min(lengths) < max(lengths) <= 1444 + 40
+
+
 def test_the_moe_workloads_have_one_mean_length_and_loss_on_half_of_each_row(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"vocab_size": 64}))
     lengths = {}

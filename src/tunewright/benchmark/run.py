@@ -19,6 +19,7 @@ from tunewright.models.registry import find_family
 from tunewright.plan.validate import check_acting
 from tunewright.runs.folder import Event, Run
 from tunewright.training.launch import train_untracked
+from tunewright.training.objectives import objective_of
 
 _DEFAULTS = {"model.init": "random", "train.max_steps": 23, "train.save": False}
 _MOCK = {"data": {"format": "mock", "fill": False}, "objective": "pretrain", "full.tower": False}
@@ -75,7 +76,7 @@ def measure(run: Run) -> dict[str, Any]:
     (start,), all_steps, spec = run.events("start"), run.events("step"), run.spec
     if len(all_steps) < start["steps"]:
         raise RunError(f"The benchmark was stopped after {len(all_steps)} of {start['steps']} steps.")
-    steps = all_steps[WARM_UP_STEPS : -1 if spec.train.trace else None]  # the profiler slows the last
+    steps = all_steps[_warm_up_steps(spec) : -1 if spec.train.trace else None]  # the profiler slows the last
     seconds, tokens, computed, rows, images = (
         sum(step[key] for step in steps) for key in ("seconds", "tokens", "computed_tokens", "rows", "images")
     )
@@ -93,6 +94,7 @@ def measure(run: Run) -> dict[str, Any]:
         "computed_tokens_per_s": round(computed / seconds, 1),
         "processes": start["world_size"],
         "step_s": round(seconds / len(steps), 4),
+        **(_sampling(steps) if objective_of(spec).sampling(spec) else {}),
         "tokens_per_s_per_gpu": round(per_gpu, 1),
         "tflops_per_gpu": flops and float(f"{per_gpu * computed / tokens * flops / 1e12:.4g}"),
         "rows_per_s": round(rows / seconds, 2),
@@ -116,6 +118,22 @@ def measure(run: Run) -> dict[str, Any]:
     }
 
 
+def _sampling(steps: Sequence[Event]) -> dict[str, float]:
+    """Return the means of a step that samples its own answers."""
+    names = {"sampling_seconds": "sampling_s", "sampled_tokens": "sampled_tokens_per_step"}
+    names |= {"computed_tokens": "computed_tokens_per_step", "packs": "packs_per_step"}
+    values = {
+        names.get(key, key): [step[key] for step in steps if key in step]
+        for key in (*names, "sampler_kl", "equal_groups")
+    }
+    return {name: float(f"{mean(own):.6g}") for name, own in values.items() if own}
+
+
+def _warm_up_steps(spec: Spec) -> int:
+    """A step that samples is long, and runs every kernel many times, so one is enough."""
+    return 1 if objective_of(spec).sampling(spec) else WARM_UP_STEPS
+
+
 def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple[Spec, dict[str, Any]]:
     """Return a recipe's spec, on mock tokens unless it is given data, and the figures that NVIDIA publishes for it."""
     try:
@@ -132,7 +150,7 @@ def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple
 
 def _check_steps(spec: Spec) -> int:
     """Return the number of steps, which must leave at least one to time."""
-    untimed = WARM_UP_STEPS + bool(spec.train.trace)
+    untimed = _warm_up_steps(spec) + bool(spec.train.trace)
     if (steps := spec.train.max_steps or 0) <= untimed:
-        raise SpecError(f"train.max_steps must be more than the {untimed} steps of warm-up and tracing.")
+        raise SpecError(f"train.max_steps must be more than {untimed}, to leave a step after warm-up and tracing.")
     return steps

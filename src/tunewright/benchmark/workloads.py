@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import tokenizers
 import transformers
 
-from tunewright.benchmark import debug_model
+from tunewright.benchmark import debug_model, rewards
 from tunewright.config import hub
 from tunewright.config.spec import Spec
 from tunewright.cookbook.rows import Row, chat_row, draw_table, made_up_table, write_rows
+from tunewright.data import stars
 from tunewright.errors import SpecError
 from tunewright.models.nemotron_h.family import NemotronHFamily
 from tunewright.models.registry import find_family
@@ -61,14 +62,7 @@ class Workload:
         return spec.updated({"model.path": model, "model.revision": None, "data.path": file})
 
     def _rows(self, folder: Path, words: list[str], count: int, vision: bool, rng: random.Random) -> Iterator[Row]:
-        """Yield made-up rows. Words follow Zipf's law, as in real text, so the experts are loaded unevenly."""
-        frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
-        limits = list(accumulate(kind.share for kind in self.kinds))
-
-        def text(mean: float) -> str:
-            length = round(mean * rng.uniform(1 - self.spread, 1 + self.spread))
-            return " ".join(rng.choices(words, cum_weights=frequencies, k=length))
-
+        text, limits = self._writer(words, rng), list(accumulate(kind.share for kind in self.kinds))
         for number in range(count):
             kind = next(kind for kind, limit in zip(self.kinds, limits, strict=True) if number / count < limit)
             image = f"{number}.png" if kind.image and vision else None
@@ -78,9 +72,28 @@ class Workload:
             prompt = text(scale * kind.prompt - _TEMPLATE_TOKENS - 2 * kind.image)
             yield chat_row(prompt, f"<think>\n{text(scale * kind.answer - 5)}</think>{text(3)}", image)
 
+    def _writer(self, words: list[str], rng: random.Random) -> Callable[[float], str]:
+        """Words follow Zipf's law, as in real text, so the experts are loaded unevenly."""
+        frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+
+        def text(mean: float) -> str:
+            length = round(mean * rng.uniform(1 - self.spread, 1 + self.spread))
+            return " ".join(rng.choices(words, cum_weights=frequencies, k=length))
+
+        return text
+
     def _scale(self, quantile: float) -> float:
         """Return a row's length over the mean. Even quantiles keep the mean near 1, and training shuffles the rows."""
         return min(_LONGEST, math.exp(self.sigma * NormalDist().inv_cdf(quantile) - self.sigma**2 / 2))
+
+
+class StarCounting(Workload):
+    """The first kind of row has a picture of stars. A text model gets the second, with words in the picture's place."""
+
+    def _rows(self, folder: Path, words: list[str], count: int, vision: bool, rng: random.Random) -> Iterator[Row]:
+        text, kind, first = self._writer(words, rng), self.kinds[not vision], rng.getrandbits(32)
+        for row in stars.draw_rows(folder, range(first, first + count)) if vision else [{}] * count:
+            yield row | {"prompt": text(kind.prompt - _TEMPLATE_TOKENS - 2 * kind.image)}
 
 
 WORKLOADS = {
@@ -115,6 +128,12 @@ WORKLOADS = {
         {"train.batch_size": 4, "lora.experts": "shared", "data.max_length": _LONGEST * 4096},
         (RowKind(1, 2048, 2048),),
         sigma=0.5,
+    ),
+    "stars": StarCounting(
+        debug_model.super_vl_config(),
+        {"objective": "grpo", "model.weights": "nvfp4", "train.max_steps": 4}
+        | {"grpo.reward": f"{rewards.__file__}:mean_token_id", "grpo.max_new_tokens": 256, "grpo.ignore_eos": True},
+        (RowKind(1, 40, 0, image=True), RowKind(1, 1024, 0)),
     ),
 }
 

@@ -20,8 +20,8 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
 _WORKLOAD_HELP = (
     "A recipe's name, or finance (all of Super VL, on rows like the finance cookbook's), eighth (11 layers of Super), "
     "lightning (Lightning 30B, on rows of 4k tokens), llama (Llama-3.1-8B), moe (4 rows of 4,096 tokens, on "
-    "Qwen3-30B-A3B or the model that model.path names), moe-ragged (the same, on rows of many lengths) or decode "
-    "(generation with Super VL, for train.batch_size sequences)."
+    "Qwen3-30B-A3B or the model that model.path names), moe-ragged (the same, on rows of many lengths), decode "
+    "(generation with Super VL, for train.batch_size sequences) or stars (GRPO on all of Super VL, counting stars)."
 )
 
 Tiny = Annotated[bool, Option("--tiny", help="Shrink the model, data and processes, to run on any machine.")]

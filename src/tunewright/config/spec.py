@@ -235,6 +235,8 @@ class GrpoSpec(_Section):
     """Divide advantages by the standard deviation of the rewards in the `group`, of those in the `batch`, or `none`."""
     beta: Annotated[float, Field(ge=0)] = 0.0
     """Weight of the KL divergence from the model as the run began."""
+    ignore_eos: bool = False
+    """Sample `grpo.max_new_tokens` tokens for every answer, past any stop token. For benchmarks only."""
 
 
 class TrainSpec(_Section):

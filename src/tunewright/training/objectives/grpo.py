@@ -162,6 +162,8 @@ class Grpo(Objective):
 
         spec, parameters = trainer.spec, trainer.parallel.parameters if trainer.spec.grpo.beta else {}
         self._sampler = Sampler(trainer, self.sampling(spec))
+        if spec.grpo.ignore_eos:
+            self._sampler.stop_ids.clear()
         self._reference = {name: one.parameter.detach().to("cpu", copy=True) for name, one in parameters.items()}
         past = [event for event in trainer.run.events("step") if event["step"] <= trainer.step] if trainer.step else []
         self._idle_steps = None if any(event["equal_groups"] < 1 for event in past) else trainer.step
