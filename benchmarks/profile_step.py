@@ -7,25 +7,32 @@ import json
 import sys
 from itertools import pairwise
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 import tunewright
+from tunewright.training.trainer import Trainer
 
-profiler, steps = profile(activities=[ProfilerActivity.CUDA]), 0
+profiler, train_step = profile(activities=[ProfilerActivity.CUDA]), Trainer.train_step
+
+
+def profiling_the_last(trainer: Trainer, batch: object) -> object:
+    """An event cannot start the profiler, since it may come once the next step has been queued."""
+    if trainer.step < trainer.steps:
+        return train_step(trainer, batch)
+    torch.cuda.synchronize()
+    with profiler:
+        queued = train_step(trainer, batch)
+        torch.cuda.synchronize()
+    return queued
 
 
 def watch(event: dict) -> None:
-    global steps
-    if event["event"] == "start":
-        steps = event["steps"]
-    elif event["event"] == "step":
+    if event["event"] == "step":
         print(*(f"{key} {event[key]}" for key in ("step", "tokens", "packs", "seconds", "peak_gib")), flush=True)
-        if event["step"] == steps - 1:
-            profiler.start()
-        elif event["step"] == steps:
-            profiler.stop()
 
 
+Trainer.train_step = profiling_the_last
 result = tunewright.bench(*sys.argv[1:], on_event=watch)
 kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
 print(f"{sum(kernel.self_device_time_total for kernel in kernels) / 1000:8.1f} ms in all")

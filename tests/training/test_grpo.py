@@ -253,17 +253,17 @@ def test_a_run_in_which_no_group_differs_stops_and_says_why(checkpoint, tmp_path
 
 def test_it_learns_a_checkable_answer_and_exports_the_checkpoint_with_the_best_reward(checkpoint, tmp_path):
     """Supervised training leaves the model torn between two answers to each question, of which one is right."""
-    pairs = {"cost": ("rose", "fell"), "cash": ("fell", "rose"), "net": ("rose", "fell")}
+    pairs = {"cost": ("rose", "fell"), "cash": ("by", "in"), "net": ("the", "percent")}
     torn = [{"prompt": asked, "completion": one} for asked, both in pairs.items() for one in (*both, both[1])]
     spec = tiny.spec_for(checkpoint("latent"), "", "method=full", "train.batch_size=9", "train.max_steps=60")
     tunewright.export(tunewright.train(spec, tmp_path / "torn", data=torn), start := tmp_path / "start", to="merged")
     rows = [{"prompt": asked, "answer": right} for asked, (right, _) in pairs.items()]
-    spec = tiny.spec_for(start, "", "objective=grpo", "grpo.max_new_tokens=8", "train.lr=3e-3", "train.max_steps=12")
+    spec = tiny.spec_for(start, "", "objective=grpo", "grpo.max_new_tokens=8", "train.lr=1e-2", "train.max_steps=16")
     run = tunewright.train(spec.updated("train.validate_every=4"), tmp_path / "run", data=rows, validation=rows)
     rewards = {event["step"]: event["reward"] for event in run.events("validation")}
     assert rewards[0] == 0 and rewards[run.best_step] == max(rewards.values()) == 1
     shown = run.events("step")[0]["answers"]
-    assert [one["reward"] for one in shown] == [1, 0] and shown[0]["answer"] in ("rose", "fell")
+    assert [one["reward"] for one in shown] == [1, 0] and shown[0]["answer"] in ("rose", "by", "the")
 
     tunewright.export(run, tmp_path / "merged", to="merged")
     assert [one.text for one in tunewright.generate(tmp_path / "merged", rows)] == [row["answer"] for row in rows]

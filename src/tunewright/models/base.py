@@ -20,6 +20,7 @@ from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
 from tunewright.kernels.backend import send
+from tunewright.kernels.casts import keeping_casts
 from tunewright.kernels.matmul import is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Request, Scheduler, cache_length
@@ -151,6 +152,10 @@ class Model(nn.Module, ABC):
     def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return which of a micro-batch's examples go through the layers together."""
         return [list(range(len(examples)))]
+
+    def keeping_casts(self, room: int) -> AbstractContextManager[None]:
+        """Return a context in which the trained matrices do not change, and as many as fit are cast only once."""
+        return keeping_casts((one.parts[0] for one in self.modules() if isinstance(one, Matrix)), room)
 
     def _routes_to_replay(self, batch: MicroBatch) -> Tensor | None:
         """Only the model that is being trained repeats the sampler's routing, and not a reference or a teacher."""

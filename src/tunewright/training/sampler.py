@@ -63,6 +63,7 @@ class Sampler:
         free //= world.local_size if model.device.type == "cpu" else 1
         trained = sum(one.shard.count for one in trainer.parallel.parameters.values())
         self._spare_bytes = int(_USABLE_SHARE * free) - _OPTIMIZER_BYTES * trained
+        self._gradient_bytes = 4 * trained
         self._token_bytes = model.token_bytes(model.dtype)
         # Some families find their images by this token, so an answer ends where the model would write it.
         self._image_ids = {trainer.data.image_token} - {None}
@@ -93,8 +94,9 @@ class Sampler:
         scheduler.records_routes = is_training
         trainer.optimizer.zero_grad()
         try:
-            for _ in model.eval().complete(scheduler):
-                trainer.world.advance()
+            with model.keeping_casts(self._gradient_bytes):  # in the memory that the gradients have left
+                for _ in model.eval().complete(scheduler):
+                    trainer.world.advance()
         finally:
             model.train(is_training)
         self._seconds = time.perf_counter() - started

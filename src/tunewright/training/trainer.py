@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -253,7 +253,9 @@ class Trainer:
         all_reduce_gradients(parameters, getattr(torch, self.spec.parallel.reduce_dtype))
         local = torch.nn.utils.get_total_norm([one.gradient for one in parameters if one.is_primary])
         norm = self.runner.all_reduce_sum(local.to(self.model.device, torch.float64).square()).sqrt().float()
-        if max_norm and parameters:
+        if max_norm and self.world.size == 1:  # the fused optimizer divides them itself, which saves a pass over them
+            self.optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1)  # type: ignore[attr-defined]
+        elif max_norm and parameters:
             torch._foreach_mul_([one.gradient for one in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
@@ -278,9 +280,10 @@ class Trainer:
     ) -> StepLoss:
         """Run the micro-batches through this job's model. MTP counts only in training."""
         mtp_weight = (self.model.training and self.spec.train.mtp_weight) or 0.0
-        return run_micro_batches(
-            self.runner, micro_batches, loss_function, mtp_weight, self.spec.train.mtp_depth, mtp_batches
-        )
+        with self._keeping_casts(micro_batches):
+            return run_micro_batches(
+                self.runner, micro_batches, loss_function, mtp_weight, self.spec.train.mtp_depth, mtp_batches
+            )
 
     @torch.no_grad()
     def forward_only(
@@ -509,6 +512,14 @@ class Trainer:
         finally:
             self.model.train()
         return table.tensors(self.runner.all_reduce_sum)
+
+    def _keeping_casts(self, micro_batches: Sequence[MicroBatch]) -> AbstractContextManager[None]:
+        """Spend spare memory on the master weights' casts, unless activations take it or no step can be retried."""
+        if self.spec.method != "full":
+            return nullcontext()
+        spare, tokens = self.model.spare_bytes, max((one.computed_tokens for one in micro_batches), default=0)
+        is_free = self.model.recompute != "selective" and self.world.size == 1
+        return self.model.keeping_casts(spare(tokens) if spare and is_free else 0)
 
     def _find_prefixes(self, examples: Sequence[Example]) -> list[Prefixes]:
         spec = self.spec

@@ -19,6 +19,7 @@ from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
 from tunewright.kernels import triton as fast
+from tunewright.kernels.casts import once
 from tunewright.kernels.compression import Compressed, compress, decompress
 from tunewright.kernels.matmul import (
     FEW_TOKENS,
@@ -216,7 +217,8 @@ class DenseMatrix(StoredMatrix):
         return cls(dense)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return self.parts[0].to(dtype)
+        weight = self.parts[0]
+        return once(weight, dtype, lambda: weight.to(dtype)) if weight.requires_grad else weight.to(dtype)
 
     def operand(self, transposed: bool) -> Fp8Tensor:
         return quantization.as_fp8_operand(self.parts[0], None, self._scale, transposed)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from triton.language import tensor
 
+from tunewright.kernels.casts import once
 from tunewright.kernels.matmul import accumulate_gradient
 from tunewright.kernels.quantization import FLOAT32_MAX, Fp8Tensor
 from tunewright.kernels.triton.tiles import architecture, block, in_tiles, load_rows, store_rows
@@ -252,8 +253,8 @@ class NativeFp8:
     """
 
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
-        inputs, amax = quantize_rows(x, ends, _E4M3), _find_amax(weight, None, x.dtype)
-        matrix = _quantize(weight, None, amax, x.dtype, _E4M3, transposed=False)
+        inputs, amax = quantize_rows(x, ends, _E4M3), _weight_amax(weight, x.dtype)
+        matrix = once(weight, "straight", lambda: _quantize(weight, None, amax, x.dtype, _E4M3, transposed=False))
         y = _fp8_matmul(inputs, matrix.straight, matrix.units, ends, x.dtype, forward=True)
         return y, [inputs.transposed, inputs.units, amax]
 
@@ -261,7 +262,7 @@ class NativeFp8:
         self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         (inputs, units, amax), gradients = saved, quantize_rows(dy, ends, _E5M2)
-        matrix = _quantize(weight, None, amax, dy.dtype, _E4M3, straight=False)
+        matrix = once(weight, "transposed", lambda: _quantize(weight, None, amax, dy.dtype, _E4M3, straight=False))
         dx = _fp8_matmul(gradients, matrix.transposed, matrix.units, ends, dy.dtype, forward=False)
         if ends is None:
             dweight = torch._scaled_mm(gradients.transposed, inputs.T, gradients.units, units, out_dtype=dy.dtype)
@@ -289,6 +290,10 @@ def _fp8_matmul(
     if ends is None:
         return torch._scaled_mm(x.straight, matrix.T, x.units, units, out_dtype=dtype, use_fast_accum=forward)
     return grouped(x.straight, matrix.mT, ends, dtype, x.row_units, units)
+
+
+def _weight_amax(weight: Tensor, rounded: torch.dtype) -> Tensor:
+    return once(weight, "amax", lambda: _find_amax(weight, None, rounded), is_copy=False)
 
 
 def _find_amax(x: Tensor, ends: Tensor | None, rounded: torch.dtype) -> Tensor:
