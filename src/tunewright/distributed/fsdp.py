@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Self, TypeVar
@@ -153,7 +153,7 @@ class Sharder:
         sharded = {weight for weight in weights if mesh and self._ways(weight) == ways and self._is_shardable(weight)}
         shards = {}
         for weight in weights:
-            after_split = _shard_of(weight.shape, self.split.modules.get(weight.owner))
+            after_split = _shard_of(weight.shape, self._split_of(weight))
             shards[weight], rows = after_split, slice(None)
             if mesh and weight in sharded:
                 shards[weight], rows = after_split.chunk(mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])
@@ -196,8 +196,15 @@ class Sharder:
             is_primary = is_primary and self.meshes.is_first
         return ShardedParam(parameter, shard, tuple(replicas), is_primary)
 
+    def _split_of(self, weight: WeightSpec) -> Split | None:
+        """A linear layer's bias is divided with its outputs, and is whole if its inputs are divided."""
+        split = self.split.modules.get(weight.owner)
+        if split and len(weight.shape) == 1 and split.axis in (OUTPUTS, INPUTS):
+            return replace(split, axis=0) if split.axis == OUTPUTS else None
+        return split
+
     def _ways(self, weight: WeightSpec) -> int:
-        return split.mesh.size() if (split := self.split.modules.get(weight.owner)) else 1
+        return split.mesh.size() if (split := self._split_of(weight)) else 1
 
     def _is_shardable(self, weight: WeightSpec) -> bool:
         """FSDP2 shards by rows, so a tensor with a single row would only be padded for each process."""

@@ -5,6 +5,7 @@ has no weights yet, and return how each of its modules' weights are divided.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tunewright.distributed import mesh as collectives
 from tunewright.distributed.mesh import INPUTS, OUTPUTS, Split
-from tunewright.models.common.layers import Attention, Mlp
+from tunewright.models.common.layers import Attention, Linear, Mlp
 
 
 def split_mlp(mlp: Mlp, mesh: DeviceMesh) -> dict[nn.Module, Split]:
@@ -21,24 +22,40 @@ def split_mlp(mlp: Mlp, mesh: DeviceMesh) -> dict[nn.Module, Split]:
 
 
 def split_attention(attention: Attention, mesh: DeviceMesh) -> dict[nn.Module, Split]:
-    """If there are too few key heads to divide, every process computes them all and picks those that it needs."""
-    splits: dict[nn.Module, Split] = {attention.q_proj: Split(mesh, OUTPUTS), attention.o_proj: Split(mesh, INPUTS)}
-    heads, kv_heads = (layer.weight.shape[0] // attention.head_dim for layer in (attention.q_proj, attention.k_proj))
-    for layer in attention.k_proj, attention.v_proj:
-        if kv_heads % mesh.size() == 0:
-            splits[layer] = Split(mesh, OUTPUTS)
-        else:
-            needed = torch.arange(heads).chunk(mesh.size())[mesh.get_local_rank()] // (heads // kv_heads)
-            layer.register_forward_hook(partial(_pick_heads, needed.to(mesh.device_type), kv_heads))
+    splits, needed = split_heads(attention, mesh)
+    if needed is not None:
+        for layer in attention.k_proj, attention.v_proj:
+            layer.register_forward_hook(partial(_pick_heads, needed, attention.head_dim))
     add_collectives(attention, attention.o_proj, mesh)
     return splits
 
 
-def add_collectives(first: nn.Module, last: nn.Module, mesh: DeviceMesh) -> None:
+def split_heads(attention: Any, mesh: DeviceMesh) -> tuple[dict[nn.Module, Split], Tensor | None]:
+    """If the key heads cannot be divided, every process computes them all. Then return each local query head's too."""
+    splits: dict[nn.Module, Split] = {attention.q_proj: Split(mesh, OUTPUTS), attention.o_proj: Split(mesh, INPUTS)}
+    heads, kv_heads = (layer.weight.shape[0] // attention.head_dim for layer in (attention.q_proj, attention.k_proj))
+    if kv_heads % mesh.size() == 0:
+        return splits | dict.fromkeys([attention.k_proj, attention.v_proj], Split(mesh, OUTPUTS)), None
+    needed = torch.arange(heads).chunk(mesh.size())[mesh.get_local_rank()] // (heads // kv_heads)
+    return splits, needed.to(mesh.device_type)
+
+
+def add_collectives(first: nn.Module, last: Linear, mesh: DeviceMesh) -> None:
     """Gather the tokens before `first`, and sum and scatter them after `last`."""
     first.register_forward_pre_hook(lambda _, inputs: (collectives.all_gather(inputs[0], mesh), *inputs[1:]))
-    last.register_forward_hook(lambda _, inputs, output: collectives.reduce_scatter(output, mesh))
+    scatter_after(last, last, mesh)
 
 
-def _pick_heads(needed: Tensor, heads: int, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
-    return output.unflatten(1, (heads, -1)).index_select(1, needed).flatten(1)
+def scatter_after(module: nn.Module, last: Linear, mesh: DeviceMesh) -> None:
+    """Sum and scatter a module's output. The bias of its `last` layer is added only then, so that it counts once."""
+
+    def scatter(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        y = collectives.reduce_scatter(output, mesh)
+        return y if last.bias is None else y + last.bias.to(y.dtype)
+
+    last.adds_bias = False
+    module.register_forward_hook(scatter)
+
+
+def _pick_heads(needed: Tensor, head_dim: int, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return output.unflatten(1, (-1, head_dim)).index_select(1, needed).flatten(1)

@@ -181,7 +181,7 @@ def _calibrated(job: JobProfile) -> dict[str, bool]:
     else:
         usual = usual and not spec.full.tower and not any(job.gpu.emulates(one.matmul) for one in shape.matrices)
     return {
-        "peak_gib": usual and (job.is_single_process_lora or bool(shape.sharding and not shape.sharding.only_ep)),
+        "peak_gib": usual and (job.is_single_process_lora or bool(shape.sharding and "pp" in shape.sharding.degrees)),
         "skew_margin_gib": False,
         "hours": usual and job.is_single_process_lora and job.gpu.name == "H200",
     }

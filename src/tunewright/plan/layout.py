@@ -76,7 +76,7 @@ class ShardingRules:
     layers: int
     tp_divides: Mapping[str, int] = field(default_factory=dict)  # each size, by the words for it in a message
     experts: int = 0  # routed experts in a layer
-    only_ep: bool = False  # whether it lacks tensor, context and pipeline parallelism
+    degrees: tuple[str, ...] = _DEGREES  # the kinds of parallelism that it has
 
 
 def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[str], object] = str) -> Layout | None:
@@ -85,11 +85,11 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
     if spec.updated(UNSET_LAYOUT) == spec:
         return None
     layout = Layout.given(parallel)
-    if rules is None or rules.only_ep:
-        lacking, ep = _lacking(layout, rules), layout.ep if rules else 1
-        layout = Layout.given(ParallelSpec(processes=parallel.processes, ep=ep, shard=parallel.shard))
+    if rules is None or rules.degrees != _DEGREES:
+        lacking, kept = _lacking(layout, rules), {key: getattr(layout, key) for key in (rules.degrees if rules else ())}
+        layout = Layout.given(ParallelSpec(processes=parallel.processes, shard=parallel.shard, **kept))
         if lacking:
-            uses = f"FSDP2 and parallel.ep={ep}" if ep > 1 else "FSDP2"
+            uses = f"FSDP2 and {_named(layout.degrees)}" if layout.degrees else "FSDP2"
             note(f"This model cannot be split by {lacking}, so it uses {uses} over the same processes.")
     if _process_obstacle(layout) and _is_recipe_layout(spec):
         note(f"The recipe's layout does not divide {parallel.processes} processes, so the planner's is used.")
@@ -101,7 +101,7 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
 
 def obstacle(layout: Layout, rules: ShardingRules | None) -> str | None:
     """Return why the layout cannot run, whatever the memory, or None if it can."""
-    return (rules and _model_obstacle(layout, rules)) or _process_obstacle(layout)
+    return _model_obstacle(layout, rules) or _process_obstacle(layout)
 
 
 def possible_layouts(processes: int, rules: ShardingRules | None) -> Iterator[Layout]:
@@ -114,7 +114,8 @@ def possible_layouts(processes: int, rules: ShardingRules | None) -> Iterator[La
         for tp, ep in itertools.product(divisors(stage_size), repeat=2):
             layout = Layout(processes, tp=tp, pp=pp, ep=ep, shard=stage_size)
             if not _model_obstacle(layout, rules):
-                yield from (replace(layout, cp=cp) for cp in ([1] if rules.only_ep else divisors(stage_size // tp)))
+                spans = divisors(stage_size // tp) if "cp" in rules.degrees else [1]
+                yield from (replace(layout, cp=cp) for cp in spans)
 
 
 def divisors(number: int) -> list[int]:
@@ -132,13 +133,18 @@ def _is_recipe_layout(spec: Spec) -> bool:
 
 def _lacking(layout: Layout, rules: ShardingRules | None) -> str:
     """Name the layout's degrees that the family does not have."""
-    has = () if rules is None else ("ep",) if rules.only_ep else _DEGREES
-    return " and ".join(f"parallel.{key}={degree}" for key, degree in layout.degrees.items() if key not in has)
+    return _named({key: degree for key, degree in layout.degrees.items() if not (rules and key in rules.degrees)})
 
 
-def _model_obstacle(layout: Layout, rules: ShardingRules) -> str | None:
+def _named(degrees: Mapping[str, int]) -> str:
+    return " and ".join(f"parallel.{key}={degree}" for key, degree in degrees.items())
+
+
+def _model_obstacle(layout: Layout, rules: ShardingRules | None) -> str | None:
     if lacking := _lacking(layout, rules):
-        return f"Only Nemotron-H has {lacking}."
+        return f"Its family cannot be split by {lacking}."
+    if rules is None:
+        return None
     if layout.ep > 1 and not rules.experts:
         return f"parallel.ep={layout.ep} spreads routed experts, and this model has none."
     for what, count in rules.tp_divides.items():
@@ -179,7 +185,7 @@ def _remedy(layout: Layout, rules: ShardingRules | None) -> str:
         nearest = sorted(possible_layouts(layout.processes, rules), key=distance)
     listed = "".join(f"\n  {option}" for option in nearest[:_SUGGESTIONS])
     needed = layout.pp * math.lcm(layout.tp * layout.cp, layout.ep)
-    if needed > layout.processes and not (rules and _model_obstacle(layout, rules)):
+    if needed > layout.processes and not _model_obstacle(layout, rules):
         return f"It could run with parallel.processes={needed}. In its place, these work on {layout.processes}:{listed}"
     return f"In its place, these work:{listed}"
 

@@ -138,8 +138,12 @@ class TensorParallelBlock(Block):
         return (1 + layout.tp) * self.width
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
-        """Return the all-gather before the layer and the reduce-scatter after it."""
-        return 2 * [Collective((layout.tp - 1) * self.width, layout.tp)] if layout.tp > 1 else []
+        return sequence_exchanges(self.width, layout)
+
+
+def sequence_exchanges(width: int, layout: Layout) -> list[Collective]:
+    """Return tensor parallelism's all-gather before attention or an MLP, and its reduce-scatter afterwards."""
+    return 2 * [Collective((layout.tp - 1) * width, layout.tp)] if layout.tp > 1 else []
 
 
 def attention_matrices(width: int, heads: int, kv_heads: int, head_dim: int, prefix: str = "") -> list[MatrixShape]:

@@ -83,6 +83,7 @@ class Linear(nn.Module):
         self.inputs, self.outputs = inputs, outputs  # of the whole matrix, even if this process holds a shard
         self.transposed = transposed  # whether a stack is held as [experts, in, out]. It then takes no adapter.
         self.bias = empty_parameter(outputs) if bias else None
+        self.adds_bias = True  # false if tensor parallelism must first sum the processes' outputs
         self.quantizable = quantizable  # whether `model.weights` may quantize it
         self.adapter: Adapter | None = None
 
@@ -97,7 +98,7 @@ class Linear(nn.Module):
             return self.add_bias(self.for_few_tokens(x))
         ends = routing.ends if routing else None
         if self.adapter is None or (ends is not None and not self.adapter.per_expert):
-            if self.bias is not None and not x.requires_grad and self.weight.matmul == "bf16":
+            if self.bias is not None and self.adds_bias and not x.requires_grad and self.weight.matmul == "bf16":
                 # In a frozen vision encoder, the matmul can add the bias itself.
                 return F.linear(x, self.weight.dense(x.dtype), self.bias.to(x.dtype))
             y = self.weight.multiply(x, ends, transposed=self.transposed)
@@ -119,7 +120,7 @@ class Linear(nn.Module):
         return fast.decoding.linear(x, self.weight.dense(x.dtype), self.adapter.lora, squared)
 
     def add_bias(self, y: Tensor) -> Tensor:
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
 
 
 def project(x: Tensor, *layers: Linear) -> list[Tensor]:

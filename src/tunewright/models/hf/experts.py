@@ -30,6 +30,7 @@ class CurrentPass:
     context: ForwardContext = field(
         default_factory=lambda: ForwardContext(SequenceBoundaries([], torch.device("cpu")), 0)
     )
+    new_context: Callable[..., ForwardContext] = ForwardContext  # which tensor parallelism replaces
 
     def keeping(self, token_bytes: int) -> ForwardContext:
         """Return the context for a layer that selective recomputation runs again, unless there is room to keep it."""

@@ -28,6 +28,7 @@ from tunewright.plan.shapes import (
     attention_matrices,
     expert_exchanges,
     interned,
+    sequence_exchanges,
     vision_layer_matrices,
 )
 
@@ -93,9 +94,14 @@ def is_fused(config: dict[str, Any]) -> bool:
 
 
 def _sharding_rules(config: dict[str, Any]) -> ShardingRules | None:
-    """A mixture of experts on the fast path has expert parallelism."""
-    sizes = _decoder_sizes(config) if config.get("model_type") in _MOE and is_fused(config) else None
-    return ShardingRules(sizes.layers, experts=sizes.experts, only_ep=True) if sizes and sizes.experts else None
+    """On the fast path, Llama and its kin have tensor parallelism, and a mixture of experts has expert parallelism."""
+    if not (is_fused(config) and (sizes := _decoder_sizes(config))):
+        return None
+    if config["model_type"] in _LIKE_LLAMA and sizes.inner:
+        divided = {"query heads (num_attention_heads)": sizes.heads, "MLP columns (intermediate_size)": sizes.inner}
+        return ShardingRules(sizes.layers, divided, degrees=("tp",))
+    has_experts = config["model_type"] in _MOE and sizes.experts
+    return ShardingRules(sizes.layers, experts=sizes.experts, degrees=("ep",)) if has_experts else None
 
 
 def _decoder_sizes(config: dict[str, Any]) -> _Decoder | None:
@@ -146,12 +152,16 @@ class FusedBlock(DecoderBlock):
         def inputs(*ends: str) -> int:
             return sum(one.inputs for one in self.matrices if one.name.endswith(ends) and not one.experts)
 
-        # Both norms' inputs and outputs, each adapter's low-rank values, and the queries, keys, values and output
-        kept = 4 * self.width + spec.lora.rank * sum(matrix.adapted for matrix in self.matrices)
-        kept += self.scratch + outputs("k_proj", "v_proj") + 2 * inputs("o_proj")
+        # Both norms' inputs and outputs, each adapter's low-rank values, and the queries, keys, values and output.
+        # Tensor parallelism gathers the norms' outputs. Key heads that it cannot divide are copied for each query head.
+        kept = 2 * self.width + layout.tp * (2 * self.width + spec.lora.rank * sum(m.adapted for m in self.matrices))
+        copies_keys = any(matrix.tp_heads and matrix.tp_heads % layout.tp for matrix in self.matrices)
+        kept += self.scratch + (2 * inputs("o_proj") if copies_keys else outputs("k_proj", "v_proj"))
+        kept += 2 * inputs("o_proj")
         kept += 2 * outputs("in_proj_qkv") + 4 * inputs("out_proj")
         inner = 3 * inputs("down_proj")
         gradients = max(inner, 3 * inputs("o_proj"), outputs("in_proj_qkv") + 6 * inputs("out_proj"))
+        gradients += 2 * (layout.tp - 1) * self.width
         if not (stacks := [matrix for matrix in self.matrices if matrix.experts]):
             return Activations(kept + inner, kept, self.width, gradients, optional=inner)
 
@@ -172,7 +182,8 @@ class FusedBlock(DecoderBlock):
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
         top_k = max((matrix.top_k for matrix in self.matrices if matrix.experts), default=0)
-        return expert_exchanges(top_k * self.width, layout, skew)
+        sequence = self.sublayers * sequence_exchanges(self.width, layout)
+        return sequence + expert_exchanges(top_k * self.width, layout, skew)
 
     def _exchanged_values(self, spec: Spec) -> tuple[int, int]:
         """Return what the experts keep for each token under expert parallelism, and the size of their gradients."""
@@ -189,9 +200,13 @@ def transformer_shape(
     config: dict[str, Any], blocks: Sequence[Block], width: int, query_width: int, vocabulary: int, stored: WeightFormat
 ) -> ModelShape:
     """Put a shape together from blocks that are estimated or measured, and give its layers their activations."""
-    fused, sizes = is_fused(config), _decoder_sizes(config)
+    fused, sizes, rules = is_fused(config), _decoder_sizes(config), _sharding_rules(config)
 
     def as_decoder(number: int, block: Block) -> DecoderBlock:
+        if sizes and rules and rules.tp_divides:
+            keys = sizes.num_key_value_heads or sizes.heads
+            split = (replace(m, tp_heads=keys * m.name.endswith(("k_proj", "v_proj"))) for m in block.matrices)
+            block = replace(block, matrices=tuple(split))
         scratch, scored_heads = _extra_activations(sizes, number, fused) if sizes else (0, 0)
         attends = not any("in_proj_qkv" in matrix.name for matrix in block.matrices)
         fields, kind = vars(replace(block, query_width=query_width * attends)), FusedBlock if fused else DecoderBlock
@@ -207,7 +222,7 @@ def transformer_shape(
         width=width,
         vocabulary=vocabulary,
         stored=stored,
-        sharding=_sharding_rules(config),
+        sharding=rules,
         fused=fused,
     )
 

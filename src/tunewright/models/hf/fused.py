@@ -46,6 +46,7 @@ def fuse(decoder: Any, current: CurrentPass, autocast: Autocast) -> None:
             module.forward = partial(_delta_net, module)
         elif leaf == "self_attn":
             window = getattr(config if config.model_type in _ONE_WINDOW else module, "sliding_window", None)
+            module.local_heads, module.needed_keys = config.num_attention_heads, None  # tensor parallelism sets these
             module.forward = partial(_attention, module, len(decoder.rotary_emb.inv_freq), window)
 
 
@@ -111,10 +112,10 @@ def cache_bytes(net: Any, itemsize: int, length: int) -> int:
 
 
 def _embed(net: Any, batch: MicroBatch, current: CurrentPass, autocast: Autocast) -> tuple[Tensor, Tensor]:
-    """Return the tokens' embeddings and their positions."""
+    """Return the embeddings of this process's tokens, and the positions of all the tokens."""
     sequences = current.context.sequences
     ids = send(batch.computed_ids(), sequences.device)
-    embedded = net.get_input_embeddings()(ids).to(current.dtype)
+    embedded = net.get_input_embeddings()(ids[current.context.local]).to(current.dtype)
     if not any(batch.media):
         return embedded, sequences.path_positions[None]
     with autocast():
@@ -179,7 +180,7 @@ def _mlp(layer: Any, current: CurrentPass, x: Tensor) -> Tensor:
     def mlp(x: Tensor) -> Tensor:
         return layer.down_proj(gated_silu(*project(x.flatten(0, -2), layer.gate_proj, layer.up_proj))).view(x.shape)
 
-    return current.keeping(3 * layer.up_proj.outputs * x.itemsize).run(mlp, x, recomputed_in="selective")
+    return current.keeping(3 * layer.up_proj.weight.shape[0] * x.itemsize).run(mlp, x, recomputed_in="selective")
 
 
 def _attention(
@@ -189,8 +190,10 @@ def _attention(
     """hidden_states: [1, T, width]. The rotary embedding turns `half` pairs of each head's channels."""
     x, gate, (cos, sin) = hidden_states.squeeze(0), None, (one[0, :, :half] for one in position_embeddings)
     q, k, v = project(x, layer.q_proj, layer.k_proj, layer.v_proj)
-    q = q.unflatten(1, (layer.config.num_attention_heads, -1))
+    q = q.unflatten(1, (layer.local_heads, -1))
     k, v = k.unflatten(1, (-1, layer.head_dim)), v.unflatten(1, (-1, layer.head_dim))
+    if layer.needed_keys is not None:
+        k, v = k.index_select(1, layer.needed_keys), v.index_select(1, layer.needed_keys)
     if q.shape[2] > layer.head_dim:  # Qwen3.5 makes a gate for the output beside each head's query
         q, gate = q.chunk(2, dim=2)
 

@@ -29,7 +29,6 @@ from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model, ModelOutput, Part, Reader
-from tunewright.models.common.context import ForwardContext
 from tunewright.models.common.decoding import DecodingBatch
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Scheduler, by_tuning, choose_tokens
@@ -253,7 +252,7 @@ class TransformersModel(Model):
         super().prepare_for_sharding(weight_format, dtype, device)
 
     def split(self, meshes: Meshes) -> ModelSplit | None:
-        return parallelize.split(self.blocks(), meshes) if self._fused else None
+        return parallelize.split(self.blocks(), self._current, meshes) if self._fused else None
 
     def _load_buffers(self, device: torch.device) -> None:
         for name, buffer in self.net.named_buffers():
@@ -279,7 +278,9 @@ class TransformersModel(Model):
         tree = batch.tree
         spare_bytes = self.spare_bytes(len(tree.sources)) if self.spare_bytes else 0
         sequences = SequenceBoundaries(tree.lengths, self.device, tree.parents)
-        context = ForwardContext(sequences, batch.computed_tokens, recompute, spare_bytes, has_dropout=self.has_dropout)
+        context = self._current.new_context(
+            sequences, batch.computed_tokens, recompute, spare_bytes, has_dropout=self.has_dropout
+        )
         self._current.dtype, self._current.context = self.dtype, context
         with self._offloading_pass(len(tree.sources)):
             if not self._fused:

@@ -151,12 +151,7 @@ class Distillation(Objective):
     # Cost
 
     def layout_obstacle(self, job: JobProfile, layout: Layout) -> str | None:
-        if self._shape.sharding:
-            cause = obstacle(self._layout(layout), self._shape.sharding)
-        else:
-            splits = [f"parallel.{key}={n}" for key in ("tp", "pp", "cp") if (n := getattr(layout, key)) > 1]
-            cause = f"Only Nemotron-H has {' and '.join(splits)}." if splits else None
-        teacher = job.spec.distill.teacher
+        cause, teacher = obstacle(self._layout(layout), self._shape.sharding), job.spec.distill.teacher
         return cause and f"The teacher, {teacher}, cannot share this layout. {cause} Lower that degree."
 
     def add_memory(self, job: JobProfile, layout: Layout, stages: list[StageMemory]) -> list[StageMemory]:
