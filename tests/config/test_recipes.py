@@ -113,9 +113,10 @@ def test_a_performance_recipe_is_nvidias(name, cells):
     assert (spec.model.init, spec.model.init_std, spec.method) == ("random", float(deviation), "full")
     assert (spec.data.format, spec.data.max_length, train.max_steps, train.warmup) == ("mock", 8192, 50, 0.2)
     assert (spec.parallel.reduce_dtype, train.save, spec.moe.force_balance) == ("bfloat16", False, not dense)
-    assert train.offload == ("ultra" in name) and bool(train.matmul_exceptions) == name.endswith(
-        "super_pretrain_64gpu_gb200_nvfp4"
-    )
+    saving = train.recompute, train.offload, layout.shard, spec.parallel.shard_optimizer
+    ultra = "expert_activation", "experts", 64, True
+    assert saving == (ultra if "ultra" in name else ("none", False, layout.processes, False))
+    assert bool(train.matmul_exceptions) == name.endswith("super_pretrain_64gpu_gb200_nvfp4")
     said = " ".join(spec.recipe.differences)
     assert ("HybridEP" in said) != dense and ("CUDA graphs" in said) == ("ultra" not in name and "fsdp" not in name)
     assert ("Attention's core" in said) == (name.endswith("fp8mx") and "ultra" not in name)

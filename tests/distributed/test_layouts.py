@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import pytest
 import torch
+import transformers
 
 import tunewright
 from tunewright.models.hf.family import FUSED
@@ -14,7 +15,7 @@ from tunewright.runs.folder import checkpoint_folder
 
 from support import moe_families, ranks, tiny, vision_moe
 from support.modelopt import quantise
-from support.oracle import read_all
+from support.oracle import read_all, relative_error
 from support.quantized import write_quantized
 
 # Nine rows in batches of four, so the third step has one row for all the processes. Every third row has an image.
@@ -198,7 +199,7 @@ def test_a_rank_out_of_memory_names_itself_and_a_leaner_layout(job, tmp_path):
 
 
 def test_a_family_without_a_split_is_sharded_and_says_so(compare):
-    (start,) = compare("llama", (), "processes=2 tp=2")[0].events("start")
+    (start,) = compare("gemma2", (), "processes=2 tp=2")[0].events("start")
     assert (start["parallel"]["tp"], start["parallel"]["shard"]) == (1, 2)
     assert any("parallel.tp=2" in note and "FSDP2" in note for note in start["notes"])
 
@@ -259,6 +260,117 @@ def test_earlier_adapters_are_cut_like_fresh_ones(job, compare):
         (*METHODS["lora"], *METHODS["per_expert"], f"lora.init={earlier.path}"),
         "processes=4 tp=2 pp=2 ep=2",
     )
+
+
+ULTRA = "parallel.shard_optimizer=true", "train.recompute=expert_activation", "train.offload=experts"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        case("processes=4 tp=2 ep=2 shard=2", usual=True),  # as in Ultra's recipe
+        case("processes=2 shard=1", usual=False),
+        case("processes=3 cp=3 shard=1", usual=False),
+        case("processes=6 pp=3 shard=1", usual=False),
+        case("processes=8 tp=2 ep=4 shard=4", usual=False),
+    ],
+)
+def test_a_sharded_optimizer_with_offloaded_experts_resumes_on_one_process(job, tmp_path, layout):
+    spec, alone = job("even_vision", *METHODS["full"])
+    spread = spec.updated(*parallel(layout), *ULTRA)
+    run = ranks.train(spread, tmp_path / "run", before=partial(ranks.count_gathers, ranks.stopping_at(3)))
+    (start,), (whole,) = run.events("start"), alone.events("start")
+    assert max(start["parameters_held"]) < 0.55 * whole["parameters_held"][0]
+    gathers = json.loads((tmp_path / "gathers.json").read_text())
+    assert gathers and set(gathers) == {1}
+    ranks.assert_same(tunewright.train(spec, tmp_path / "run", resume=True), alone)
+
+
+# Tensor parallelism for Llama and its kin
+
+KIN = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral_sliding": {},
+    "granite": {},
+}
+
+
+@pytest.fixture(scope="module")
+def kin(tmp_path_factory):
+    """A checkpoint with twelve query heads and two key heads, whose biases and norms differ from one another."""
+
+    @cache
+    def write(name):
+        folder = tiny.write_folder(tmp_path_factory.mktemp(name), name)
+        changes = KIN[name] | {"num_attention_heads": 12, "intermediate_size": 96, "head_dim": 4}
+        torch.manual_seed(0)
+        net = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder, **changes))
+        for vector in (x.data for x in net.parameters() if x.dim() == 1):
+            vector += 0.2 * torch.randn_like(vector)
+        net.save_pretrained(folder)
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "layout", "recompute"),
+    [
+        case("qwen3", "lora", "processes=3 tp=3 shard=1", "selective", usual=True),  # which cannot divide the keys
+        *(case(name, m, "processes=2 tp=2 shard=1", "none", usual=False) for name in KIN for m in ("lora", "full")),
+        case("llama", "full", "processes=3 tp=3", "selective", usual=False),
+        case("qwen2", "full", "processes=4 tp=4", "full", usual=False),
+        case("llama", "lora", "processes=4 tp=2", "full", usual=False),
+        case("qwen3", "full", "processes=8 tp=2 shard=4", "none", usual=False),
+    ],
+)
+def test_llama_s_kin_are_split_by_heads_and_columns(kin, compare, name, method, layout, recompute):
+    spread, alone = compare(kin(name), (f"method={method}",), layout, f"train.recompute={recompute}")
+    (start,), (whole,) = spread.events("start"), alone.events("start")
+    assert f"tp={start['parallel']['tp']}" in layout
+    assert max(start["parameters_held"]) < 0.8 * whole["parameters_held"][0]
+
+
+@pytest.mark.parametrize(
+    ("method", "layouts"),
+    [
+        case("full", ["processes=4 tp=2", "processes=3 tp=3"], usual=True),
+        case("lora", ["processes=2 tp=2", "processes=1"], usual=True),
+        case("lora", ["processes=2 shard=2", "processes=4 tp=4"], usual=False),
+    ],
+)
+def test_a_split_llama_resumes_and_its_export_answers_as_one_process_s(kin, job, tmp_path, method, layouts):
+    spec, alone = job(kin("llama"), f"method={method}")
+    for layout, before in zip(layouts, (ranks.stopping_at(2), None), strict=True):
+        run = ranks.train(spec.updated(*parallel(layout)), tmp_path / "run", resume=True, before=before)
+    assert [event["step"] for event in run.events("resume")] == [2]
+    ranks.assert_same(run, alone)
+    for name, exported in ("spread", run), ("alone", alone):
+        tunewright.export(exported, tmp_path / name, to="merged", step=4)
+    got, want, base = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.arange(3, 60)[None]).logits
+        for folder in (tmp_path / "spread", tmp_path / "alone", kin("llama"))
+    )
+    assert relative_error(got, want) < 1e-4 < 0.01 * relative_error(base, want)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", ["model.weights=nvfp4", "model.weights=fp8", "model.init=random"])
+def test_a_split_llama_takes_any_weights(kin, compare, settings):
+    compare(kin("llama"), (settings,), "processes=2 tp=2")
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_is_split_like_its_student(kin, compare):
+    compare(kin("llama"), ("objective=distill", f"distill.teacher={kin('qwen2')}"), "processes=2 tp=2")
+
+
+@pytest.mark.exhaustive
+def test_a_split_llama_learns_preferences_with_shared_prefixes(kin, compare, text_file):
+    spread, _ = compare(kin("llama"), ("objective=dpo", f"data.path={tiny.as_pairs(text_file)}"), "processes=2 tp=2")
+    assert any(step["computed_tokens"] < step["tokens"] for step in spread.events("step"))
 
 
 # transformers' mixtures of experts

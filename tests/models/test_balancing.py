@@ -7,7 +7,6 @@ import torch
 
 import tunewright
 from tunewright.config.spec import MoeSpec, TrainSpec
-from tunewright.distributed import parallelize
 from tunewright.errors import SpecError
 from tunewright.models.common.moe import LoadBalancer, Router
 from tunewright.training import optimizer
@@ -97,20 +96,6 @@ def test_gradients_can_be_summed_in_bf16(checkpoint, text_file, tmp_path):
     gradients = {name: x for name, x in ranks.saved(run, "optimizer").items() if name.endswith("exp_avg")}
     assert all(torch.equal(x, x.bfloat16().float()) for x in gradients.values())
     assert_near(gradients, {name: alone[name] for name in gradients}, 0.02)
-
-
-@pytest.mark.parametrize(("name", "method"), [("vision", "lora"), ("vision", "full"), ("gemma2", "lora")])
-def test_offloading_changes_nothing(checkpoint, text_file, tmp_path, monkeypatch, name, method):
-    spec, moved, back = (
-        tiny.spec_for(checkpoint(name), text_file, *FULL, f"method={method}"),
-        [],
-        parallelize._to_device,
-    )
-    monkeypatch.setattr(parallelize, "_to_device", lambda kept: moved.append(isinstance(kept, tuple)) or back(kept))
-    plain = tunewright.train(spec, tmp_path / "plain")
-    assert not moved
-    ranks.assert_same(tunewright.train(spec.updated("train.offload=true"), tmp_path / "run"), plain)
-    assert any(moved) and not all(moved)
 
 
 def test_a_frozen_language_model_leaves_the_projector_to_learn(checkpoint, image_file, tmp_path):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tunewright import Spec, plan_training
+from tunewright import Spec, plan_training, recipe
 from tunewright.benchmark import debug_model
 from tunewright.benchmark.debug_model import LLAMA_8B, super_vl_config
 from tunewright.benchmark.run import write_workload
@@ -269,6 +269,30 @@ def test_nvidias_layouts_fit_their_own_hardware(name, gpus, degrees, length, row
     assert answer.calibrated == {"peak_gib": "tower" not in settings, "skew_margin_gib": False, "hours": False}
 
 
+def test_ultra_s_recipe_needs_each_of_its_savings():
+    """A rank has 8 experts in each of 49 layers, which run 50 times on 22 copies of 4,096 tokens."""
+    spec = recipe("ultra-perf-mxfp8", {"model.path": real(ULTRA)})
+    changes = {}, {"train.offload": False}, {"train.offload": False, "train.recompute": "none"}
+    whole, kept, plain = (plan_training(spec.updated(change), "256xGB200") for change in changes)
+    copied = plan_training(spec.updated("parallel.shard_optimizer=false"), "256xGB200")
+    assert whole.fits and not (kept.fits or plain.fits or copied.fits)
+    hidden, experts = 4096 * 22 * 5120 * 2 / GIB, 49 * 8 * 2 * 2048 * 5120 / GIB
+    assert plain.peak_gib - kept.peak_gib == pytest.approx(49 * hidden, rel=0.01)
+    assert kept.peak_gib - whole.peak_gib == pytest.approx(48 * hidden, rel=0.01)
+    assert 50 * hidden < whole.host_gib < 101 * hidden and not kept.host_gib
+    assert copied.peak_gib - whole.peak_gib == pytest.approx(experts * (16 - 16 / 4 - 2), rel=0.01)
+    assert whole.hours < 1.1 * kept.hours
+
+
+def test_tensor_parallelism_divides_a_llama_s_activations_and_costs_traffic():
+    settings = "data.max_length=8192 train.batch_size=8 train.pack_tokens=8192 train.recompute=none parallel.shard=1"
+    whole, split = (plan(real("llama-3.1-8b"), "8xH100", f"{settings} parallel.tp={tp}") for tp in (1, 4))
+    assert split.parallel["tp"] == 4 and not any("cannot be split" in note for note in split.notes)
+    for part in "weights", "activations":
+        assert 0.25 < split.memory_gib[part] / whole.memory_gib[part] < 0.45
+    assert split.hours > whole.hours
+
+
 def test_automodels_long_layout_is_valid_but_needs_a_wider_split():
     settings = "method=full data.max_length=262144 train.batch_size=2 parallel.cp=8 parallel.ep=16"
     answer = plan(real(SUPER_VL), "16xGB200", settings)
@@ -293,6 +317,8 @@ def test_automodels_long_layout_is_valid_but_needs_a_wider_split():
         (tiny.MOE, 1, "parallel.pp=2", "multiple of 2 processes, and there is 1"),
         (tiny.MOE, 2, "parallel.pp=2 parallel.stages=1,1,3", "which has 3"),
         (tiny.MOE, 2, "parallel.stages=1,3", "adds up to 4 layers, but the model has 5"),
+        (tiny.LLAMA, 4, "parallel.tp=4", "6 query heads"),
+        (tiny.LLAMA, 3, "parallel.tp=3", "80 MLP columns"),
         (tiny.LLAMA, 4, "parallel.shard=3", "shard=3 must divide"),
     ],
 )

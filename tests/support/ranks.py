@@ -1,15 +1,18 @@
 """Training on several gloo processes that start at once, and comparing runs."""
 
+import json
 import multiprocessing
 import multiprocessing.connection
 import os
 import signal
 import tempfile
 import warnings
+from collections import Counter
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 import tunewright
 from tunewright.distributed import mesh, world
@@ -144,6 +147,26 @@ def count_reads(out):
         (out.parent / f"read-{dist.get_rank()}.json").write_text(str(sum(sizes)))
 
     Checkpoint._read, Trainer.train = counting, report
+
+
+def count_gathers(before, out):
+    """Leave, beside the run, how often a step gathered each of the stacks of experts that rank 0 has."""
+    before(out)
+    train_step, gather, counts = Trainer.train_step, FSDPParam.init_unsharded_param, Counter()
+
+    def counting(param):
+        if param.sharded_param.dim() == 3:
+            counts[id(param)] += 1
+        return gather(param)
+
+    def reporting(trainer, batch):
+        counts.clear()
+        queued = train_step(trainer, batch)
+        if dist.get_rank() == 0 and len(batch.micro_batches) > 1:
+            (out.parent / "gathers.json").write_text(json.dumps([*counts.values()]))
+        return queued
+
+    Trainer.train_step, FSDPParam.init_unsharded_param = reporting, counting
 
 
 def saved(run, stem=None):

@@ -456,7 +456,7 @@ def test_the_plan_counts_a_teacher_and_no_reference(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("teacher", "message"), [("llama", "Only Nemotron-H has parallel.tp=2"), ("moe", "3 Mamba groups")]
+    ("teacher", "message"), [("gemma2", "cannot be split by parallel.tp=2"), ("moe", "3 Mamba groups")]
 )
 def test_a_layout_that_the_teacher_cannot_share_is_refused(checkpoint, teacher, message):
     spec = tiny.spec_for(checkpoint("even_vision"), "", "objective=distill", f"distill.teacher={checkpoint(teacher)}")

@@ -41,6 +41,10 @@ def _predicts_ahead(spec: Spec, facts: Facts) -> object:
     return facts.has_mtp and objective_of(spec).with_defaults(spec).train.mtp_weight != 0
 
 
+def _trains_language(spec: Spec) -> bool:
+    return spec.method == "full" and spec.full.language
+
+
 def _needs(setting: str, keys: str, advice: str = "", *, harmful: bool = False, exempt: object = ...) -> Condition:
     """Return the condition that the job has a setting, given as `KEY=VALUE`."""
     return Condition(keys, lambda spec, _: spec.updated(setting) == spec, setting, advice, harmful, exempt)
@@ -102,12 +106,31 @@ CONDITIONS = (
     _needs("method=full", "train.matmul_exceptions", harmful=True),
     Condition(
         "moe.bias_rate",
-        lambda spec, _: spec.method == "full" and spec.full.language,
+        lambda spec, _: _trains_language(spec),
         "method=full with full.language=true",
         "It changes the routers' own weights, which an adapter or a frozen model would not keep. Set it to 0.",
         harmful=True,
     ),
-    Condition("parallel.overlap parallel.reduce_dtype", lambda _, facts: facts.processes != 1, "several processes"),
+    Condition(
+        "train.recompute",
+        lambda spec, _: spec.train.recompute != "expert_activation" or _trains_language(spec),
+        "method=full with full.language=true",
+        "Frozen experts do not keep their activation. Use train.recompute=auto.",
+        harmful=True,
+    ),
+    Condition(
+        "train.offload",
+        lambda spec, _: _trains_language(spec) and spec.train.recompute in ("auto", "expert_activation"),
+        "method=full with full.language=true and train.recompute=expert_activation",
+        "Change the job, or set train.offload to true or false.",
+        exempt=True,
+    ),
+    _needs("method=full", "parallel.shard_optimizer"),
+    Condition(
+        "parallel.overlap parallel.reduce_dtype parallel.shard_optimizer",
+        lambda _, facts: facts.processes != 1,
+        "several processes",
+    ),
 )
 
 

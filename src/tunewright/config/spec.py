@@ -20,7 +20,7 @@ JOINER = " + "  # between the names of data sets that are read as one
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
-Recompute = Literal["none", "selective", "full"]
+Recompute = Literal["none", "expert_activation", "selective", "full"]
 
 
 def _parse_int(value: Any) -> Any:
@@ -280,9 +280,10 @@ class TrainSpec(_Section):
     pack_tokens: Count | None = None
     """Maximum tokens in a micro-batch. Unset takes what fits."""
     recompute: Literal["auto"] | Recompute = "auto"
-    """Gradient checkpointing: `none`, `selective` or `full`. `auto` recomputes as little as fits."""
-    offload: bool = False
-    """Offload activations to host memory until the backward pass."""
+    """Gradient checkpointing: `none`, `expert_activation`, `selective` or `full`. `auto` recomputes as little as
+    fits."""
+    offload: bool | Literal["experts"] = False
+    """Offload activations to host memory until the backward pass. `experts` offloads only the experts' widest."""
     trace: str | None = None
     """File for a Perfetto trace of the last step."""
     memory_gib: Annotated[float, Field(gt=0)] | None = None
@@ -304,6 +305,8 @@ class ParallelSpec(_Section):
     """Expert parallel degree."""
     shard: Literal["auto"] | Count = "auto"
     """Processes over which FSDP2 shards each matrix. In a layout that you give, `auto` is a whole stage."""
+    shard_optimizer: bool = False
+    """Where `parallel.shard` leaves copies of a matrix unsharded, shard its master weights and optimizer among them."""
     stages: Annotated[tuple[Count, ...] | None, BeforeValidator(_split_commas)] = None
     """Layers in each pipeline stage, such as `38,50`. Unset balances them."""
     overlap: bool = True

@@ -83,6 +83,7 @@ class FsdpRoot(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
+        self.kept_gathered: list[FSDPModule] = []  # itself, and any units of `parallel.shard_optimizer`
 
     def forward(self, work: Callable[[], Result]) -> Result:
         return work()
@@ -97,8 +98,8 @@ class FsdpRoot(nn.Module):
 
     def release(self) -> None:
         """Free the gathered weights. After work without a backward pass they would otherwise go stale."""
-        if isinstance(self, FSDPModule):
-            self.reshard()
+        for unit in self.kept_gathered:
+            unit.reshard()
 
 
 @dataclass(frozen=True)
@@ -147,9 +148,15 @@ class Sharder:
         return {name: self._describe(factor, *shards[name]) for name, factor in lora.named_factors(adapters).items()}
 
     def _load_unit(self, unit: nn.Module, weights: Sequence[WeightSpec]) -> dict[WeightSpec, ShardedParam]:
-        """FSDP2 takes its shard from a tensor of the full size, of which only that shard has been read."""
+        """FSDP2 takes its shard from a tensor of the full size, of which only that shard has been read.
+
+        `parallel.shard_optimizer` shards a unit among what would be its replicas, and gathers it only once in a step.
+        """
         ways = max(map(self._ways, weights), default=1)
-        mesh = self.meshes.by_ways[ways].fsdp
+        mesh, same = self.meshes.by_ways[ways].fsdp, self.meshes.by_ways[ways].same
+        learns = any(weight in self.trained for weight in weights) or (unit is self.root and bool(self.trained))
+        stays = self.settings.shard_optimizer and learns and not mesh and same.size() > 1
+        mesh = same if stays else mesh
         sharded = {weight for weight in weights if mesh and self._ways(weight) == ways and self._is_shardable(weight)}
         shards = {}
         for weight in weights:
@@ -165,7 +172,13 @@ class Sharder:
                 reduce_dtype=getattr(torch, self.settings.reduce_dtype),
                 cast_forward_inputs=False,
             )
-            module = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=ignored)
+            module = fully_shard(
+                unit, mesh=mesh, reshard_after_forward=False if stays else None, mp_policy=precision,
+                ignored_params=ignored,
+            )  # fmt: skip
+            module.set_reshard_after_backward(not stays, recurse=False)
+            if stays or unit is self.root:
+                self.root.kept_gathered.append(module)
             module.set_gradient_divide_factor(1)  # the loss has been divided by the whole step's tokens
             module.set_force_sum_reduction_for_comms(True)
         return {
@@ -188,9 +201,10 @@ class Sharder:
                 layer.set_modules_to_forward_prefetch([*_units_in(layer)[1:], *_units_in(following)[:1]])
 
     def _describe(self, parameter: Tensor, shard: ShardSpec, ways: int, in_both_ends: bool = False) -> ShardedParam:
-        same, sharded = self.meshes.by_ways[ways].same, isinstance(parameter, DTensor)
-        replicas = [] if sharded or same.size() == 1 else [same.get_group()]
-        is_primary = same.get_local_rank() < (self.meshes.layout.shards(ways) if sharded else 1)
+        same = self.meshes.by_ways[ways].same
+        shards = parameter.device_mesh.shape[-1] if isinstance(parameter, DTensor) else 1
+        replicas = [] if shards > 1 or same.size() == 1 else [same.get_group()]
+        is_primary = same.get_local_rank() < shards
         if in_both_ends and self.meshes.ends:
             replicas.append(self.meshes.ends)
             is_primary = is_primary and self.meshes.is_first

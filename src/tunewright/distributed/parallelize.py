@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from tunewright.config.spec import Spec, WeightFormat
 from tunewright.distributed.fsdp import ModelSplit, ShardedParam, Sharder
@@ -17,11 +17,11 @@ from tunewright.distributed.runner import DistributedRunner, ModelRunner
 from tunewright.distributed.world import World
 from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model, Part
-from tunewright.models.common.moe import ROUTER_BIAS
+from tunewright.models.common.moe import ROUTER_BIAS, Experts
 from tunewright.plan.layout import Layout
 from tunewright.plan.search import Plan
 from tunewright.weights.loading import WeightSpec
-from tunewright.weights.offload import is_weight
+from tunewright.weights.offload import ActivationOffloader
 
 _VISION = ("tower", "projector")
 _LEAST_OFFLOADED_VALUES = 2**12
@@ -82,8 +82,7 @@ def parallelize(
         model.dtype = dtype
         parallel = _on_meshes(model, spec, plan, parts, world)
     parallel.runner.capacity = plan.capacity
-    if spec.train.offload:
-        parallel.runner.saving_activations = partial(saved_tensors_hooks, _to_host, _to_device)
+    _keep_fewer_activations(parallel.runner, spec, plan)
     for bias in parallel.router_biases.values():
         bias.parameter.data = bias.parameter.float()
     if spec.method == "full":
@@ -145,6 +144,17 @@ def _on_meshes(model: Model, spec: Spec, plan: Plan, parts: Collection[Part], wo
     return ParallelModel(runner, trainable, parameters, biases, sum(one.shard.count for one in loaded.values()))
 
 
+def _keep_fewer_activations(runner: ModelRunner, spec: Spec, plan: Plan) -> None:
+    """Apply `train.offload`, and `train.recompute=expert_activation`."""
+    offload = spec.train.offload
+    saving = ActivationOffloader(runner.model.device).saving if offload else nullcontext
+    if offload is True:
+        runner.saving_activations = partial(saving, _LEAST_OFFLOADED_VALUES)
+    for module in runner.model.modules() if plan.recompute == "expert_activation" else ():
+        if isinstance(module, Experts):
+            module.recompute_activation(saving)
+
+
 def _join_to_graph(vision: list[WeightSpec], layer: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
     """Make every process go backward through the same layers, whether or not its micro-batch has an image.
 
@@ -154,15 +164,3 @@ def _join_to_graph(vision: list[WeightSpec], layer: nn.Module, inputs: object, e
         return embedded
     nothing = [weight.tensor.flatten()[:0] for weight in vision]
     return embedded.requires_grad_() + torch.cat([embedded.new_empty(0), *nothing]).sum()
-
-
-def _to_host(x: Tensor) -> Tensor | tuple[Tensor, torch.device]:
-    """Offload an activation that backward needs, for `train.offload`. Weights and small tensors stay."""
-    if is_weight(x) or x.numel() < _LEAST_OFFLOADED_VALUES:
-        return x.detach()
-    host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
-    return host.copy_(x.detach(), non_blocking=True), x.device
-
-
-def _to_device(saved: Tensor | tuple[Tensor, torch.device]) -> Tensor:
-    return saved if isinstance(saved, Tensor) else saved[0].to(saved[1], non_blocking=True)

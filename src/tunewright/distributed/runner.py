@@ -36,7 +36,7 @@ class ModelRunner:
         self.model, self.world = model, world
         self.root = FsdpRoot(model)
         self.models = [model]  # all that its micro-batches must suit, such as a teacher too
-        self.saving_activations: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.saving_activations: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @property
     def shares_prefixes(self) -> bool:

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Self
 
-from tunewright.config.spec import Spec
+from tunewright.config.spec import Recompute, Spec
 from tunewright.plan.gpus import Gpu
 from tunewright.plan.shapes import ModelShape
 from tunewright.training.objectives import Objective
@@ -122,7 +122,11 @@ class JobProfile:
 
     @property
     def offloads_activations(self) -> bool:
-        return self.spec.train.offload and not self.gpu.shares_memory
+        return self.spec.train.offload is True and not self.gpu.shares_memory
+
+    def offloads_experts(self, mode: Recompute) -> bool:
+        """Whether the input of the experts' activation waits on the host."""
+        return self.spec.train.offload == "experts" and mode == "expert_activation" and not self.gpu.shares_memory
 
     @property
     def itemsize(self) -> int:

@@ -27,6 +27,7 @@ from tunewright.plan.shapes import (
 )
 
 GIB = 2**30
+KEEPS_LAYERS: tuple[Recompute, ...] = ("none", "expert_activation")  # the modes that repeat no matmul or exchange
 _RESIDUAL_COPIES = 8  # of the residual stream and its gradient, that exist outside the layers
 _EMULATION_BYTES = 20  # for each value of an operand that is being quantized: five float32 copies
 _LOSS_CHUNK = 1024  # tokens whose logits exist at once
@@ -137,6 +138,7 @@ class LocalWeights:
     frozen_bytes: float = 0
     trained: float = 0  # with the adapters
     replicated: float = 0  # the trained values that another rank holds too
+    resident: float = 0  # those that `parallel.shard_optimizer` keeps gathered for a whole step
     quantized: float = 0  # or compressed
     largest_operand: float = 0  # the largest matrix that is dequantized or rescaled for each use
     dense: FsdpUnit = field(default_factory=FsdpUnit)
@@ -205,6 +207,9 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         # An FSDP2 unit has one mesh, which is that of its split matrices. It leaves the others whole.
         unsharded = quantized or (matrix.tp_heads is not None and split < layout.tp)
         values, shards = matrix.values / split, 1 if unsharded else layout.shards(split)
+        replicas = layout.stage_size // split
+        stays = job.spec.parallel.shard_optimizer and block.trained and not unsharded and shards == 1 < replicas
+        shards = replicas if stays else shards
         per_expert = matrix.experts and job.spec.lora.experts == "per_expert"
         adapter = matrix.adapter_values(job.spec) / (split if per_expert else 1)
         trained = block.trained * values / shards
@@ -213,16 +218,17 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         local.replicated += trained * (split * shards < layout.stage_size)
         if not block.trained:
             local.frozen_bytes += values / shards * _value_bytes(job, matrix, storage)
+        local.resident += values * stays
         local.quantized += values * quantized
         if quantized or (matrix.quantizable and job.spec.frozen_fp8):
             local.largest_operand = max(local.largest_operand, values)
 
         unit = local.experts if matrix.experts and block.has_experts_layer else local.dense
         unit.used += values
-        unit.copied += values * (shards > 1 or (block.trained and job.itemsize < 4))
+        unit.copied += values * (not stays and (shards > 1 or (block.trained and job.itemsize < 4)))
         unit.trained += values * block.trained
         unit.largest = max(unit.largest, values * block.trained)
-        unit.fetched += values * (1 - 1 / shards)
+        unit.fetched += values * (1 - 1 / shards) * (not stays)
     return local
 
 
@@ -250,6 +256,7 @@ def _stage_memory(
     root = [weights[block].dense for block in blocks if block.role != "layer"]
     units = [unit for block in layers for unit in (weights[block].dense, weights[block].experts)]
     gathered = sum(unit.in_use for unit in root) + max(unit.in_use * (2 if unit.fetched else 1) for unit in units)
+    gathered += sum(count * weights[block].resident for block, count in blocks.items())
 
     operand_size = 1 if job.spec.frozen_fp8 else size
     operand_size += 2 * (storage == "compressed" and operand_size != 2)  # it is decompressed to BF16 first
@@ -265,12 +272,18 @@ def _stage_memory(
 
     # Each layer has its own busiest rank, so the skew in what several layers keep evens out.
     moe = max((activations[block] for block in layers), key=lambda layer: layer.routed)
-    kept_layers = sum(count for block, count in uses.items() if activations[block].routed) if mode == "none" else 1
-    skewed = moe.routed * math.sqrt(kept_layers) * (in_flight if mode == "none" else 1) + moe.gradients
+    skewed: float = moe.routed + moe.gradients
+    if mode in KEEPS_LAYERS:
+        moe_layers = sum(count for block, count in uses.items() if activations[block].routed)
+        dropped = moe.whole - moe.kept(mode) + moe.active * job.offloads_experts(mode)
+        skewed += (moe.routed - dropped) * (math.sqrt(moe_layers) * in_flight - 1)
     skew = routing_skew(job, layout.ep) - 1 if moe.routed and not job.spec.moe.force_balance else 0
 
     kept = [activations[block].kept(mode) for block in uses]
     all_kept = sum(map(mul, kept, uses.values()))
+    # Of the experts' offloaded tensors, the one that is in use stays on the GPU, and the next is on its way.
+    offloaded = sum(count * activations[block].active for block, count in uses.items()) * job.offloads_experts(mode)
+    all_kept -= max(0, offloaded - 2 * moe.active)
     optional = sum(count * activations[block].optional for block, count in uses.items()) * (mode == "selective")
     freed = {} if job.offloads_activations else _freed_by_later_layers(job, layout, number, activations, mode)
     working = max(
@@ -289,7 +302,7 @@ def _stage_memory(
         layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
         root_gradients=(size + 4) * sum(unit.trained for unit in root),
         logits=head_gradient + _logit_bytes(job, head) if head else 0,
-        host_rate=rate * (all_kept + optional) * job.offloads_activations,
+        host_rate=rate * (all_kept + optional if job.offloads_activations else offloaded),
     )
 
 
@@ -301,7 +314,9 @@ def _gradient_bytes(job: JobProfile, block: Block, local: LocalWeights) -> float
     """
     each = 4 * (block.uses > 1) + job.itemsize * any(job.gpu.emulates(matrix.matmul) for matrix in block.matrices)
     units = local.dense, local.experts
-    return max((job.itemsize + 4) * unit.trained if unit.fetched else each * unit.largest for unit in units)
+    return max(
+        (job.itemsize + 4) * unit.trained if unit.fetched or local.resident else each * unit.largest for unit in units
+    )
 
 
 def _working_values(
@@ -312,7 +327,7 @@ def _working_values(
     Experts that take a long micro-batch in chunks hold only one chunk's activations, and that chunk's weight gradient.
     """
     tokens = job.batches.longest / (layout.tp * layout.cp)
-    chunked = block.has_experts_layer and block.trained and layout.ep == 1 and mode != "none"
+    chunked = block.has_experts_layer and block.trained and layout.ep == 1 and mode not in KEEPS_LAYERS
     if not (chunked and tokens > EXPERT_CHUNK_TOKENS):
         return activations.working(mode)
     gradients = activations.gradients if block.sublayers == 1 else 0  # attention's are not in chunks
@@ -324,11 +339,14 @@ def _freed_by_later_layers(
     job: JobProfile, layout: Layout, number: int, activations: Mapping[Block, Activations], mode: Recompute
 ) -> dict[Block, int]:
     """Return what has been freed by the time the backward pass reaches the stage's last layer of each kind."""
+
+    def held(layer: Activations) -> int:
+        return layer.kept(mode) - layer.active * job.offloads_experts(mode)
+
     counts = layout.stages or (len(job.shape.layers),)
     backward = job.shape.layers[sum(counts[:number]) : sum(counts[: number + 1])][::-1]
     return {
-        block: sum(activations[later].kept(mode) for later in backward[: backward.index(block)])
-        for block in set(backward)
+        block: sum(held(activations[later]) for later in backward[: backward.index(block)]) for block in set(backward)
     }
 
 
@@ -343,5 +361,5 @@ def _recurrent_state_bytes(layout: Layout, uses: Mapping[Block, int], mode: Reco
     if layout.cp == 1:
         return 0
     largest = max(block.state_values() for block in uses)
-    kept = sum(count * block.state_values() for block, count in uses.items()) if mode == "none" else largest
+    kept = sum(count * block.state_values() for block, count in uses.items()) if mode in KEEPS_LAYERS else largest
     return (kept + largest) * layout.cp * 4 / layout.tp

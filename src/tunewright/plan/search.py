@@ -347,9 +347,15 @@ def _option(
         waiting = count * speed.offloading_seconds(job, times, plan.offloading, tokens, spare)
         unlent = min(plan.offloading.lendable_bytes, job.usable_bytes - peak.total)
         peak = replace(peak, buffers=peak.buffers + max(0, unlent))
-    waiting += 2 * count * tokens * worst.host_rate / (1e9 * job.gpu.host_gbs)  # nothing hides those copies
+    stage_times, copy_rate = speed.stage_times(job, layout, times), worst.host_rate / (1e9 * job.gpu.host_gbs)
+    if job.offloads_experts(plan.recompute):  # each pass waits only for what its layers cannot hide
+        own = stage_times[stages.index(worst)]
+        passes = own.forward_rate, own.compute_rate - own.forward_rate
+        waiting += count * tokens * sum(max(0, copy_rate - rate) for rate in passes)
+    else:  # tensors are saved in bursts, so little is hidden
+        waiting += 2 * count * tokens * copy_rate
     kept = speed.optional_share(spare, worst.optional_rate * tokens)
-    supervised = speed.step_seconds(speed.stage_times(job, layout, times), count, tokens, kept) + waiting
+    supervised = speed.step_seconds(stage_times, count, tokens, kept) + waiting
     seconds = job.objective.step_seconds(job, layout, limit, supervised)
     host_bytes = plan.host_bytes + worst.pinned_rate * largest
     return Option(layout, plan, peak, worst.skew_rate * largest, seconds, host_bytes)
@@ -362,4 +368,8 @@ def _largest_micro_batch(job: JobProfile, layout: Layout, limit: int) -> int:
 
 
 def _recompute_modes(job: JobProfile) -> list[Recompute]:
-    return ["none", "selective", "full"] if job.spec.train.recompute == "auto" else [job.spec.train.recompute]
+    spec = job.spec
+    if spec.train.recompute != "auto":
+        return [spec.train.recompute]
+    offloads_experts = spec.train.offload == "experts" and spec.method == "full" and spec.full.language
+    return ["expert_activation"] if offloads_experts else ["none", "selective", "full"]

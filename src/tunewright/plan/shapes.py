@@ -59,9 +59,11 @@ class Activations:
     gradients: int  # that exist beside `whole` during the block's backward pass
     routed: int = 0  # the part of `whole` that grows with the tokens routed to this rank
     optional: int = 0  # what selective recomputation also keeps if there is memory to spare
+    active: int = 0  # the part of `routed` that is the output of trained experts' activation, and likewise its input
 
     def kept(self, mode: Recompute) -> int:
-        return {"none": self.whole, "selective": self.selective, "full": self.input}[mode]
+        by_mode = {"expert_activation": self.whole - self.active, "selective": self.selective, "full": self.input}
+        return by_mode.get(mode, self.whole)
 
     def working(self, mode: Recompute) -> int:
         """Return what the block needs beyond `kept` while its backward pass runs."""
@@ -261,7 +263,7 @@ class MoeBlock(Block):
             gradients += 2 * hidden
         elif adapted:
             dense += 2 * config.inner
-        return Activations(dense + routed, dense, config.width, gradients, routed)
+        return Activations(dense + routed, dense, config.width, gradients, routed, active=hidden * self.trained)
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
         return expert_exchanges(self.config.top_k * self.config.expert_width, layout, skew)

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from tunewright.config.spec import Recompute
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
-from tunewright.plan.memory import local_weights, routing_skew
+from tunewright.plan.memory import KEEPS_LAYERS, local_weights, routing_skew
 from tunewright.plan.offloading import Offloading, waiting_seconds
 from tunewright.plan.shapes import BITS, PATCHES_PER_TOKEN, Block, MatrixShape, Storage, VisionBlock
 
@@ -132,6 +132,8 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
     value_traffic = (2 if is_layer else 1) * size + 4 * block.trained  # the gathers, and the gradient's way back
     fsdp = value_traffic * local.dense.fetched / _bandwidth(job, layout.shard)
     fsdp += value_traffic * local.experts.fetched / _bandwidth(job, max(layout.shard, layout.ep))
+    gather_once = size * local.resident / _bandwidth(job, layout.stage_size)
+    fsdp += 4 / size * gather_once
     collectives = block.collectives(layout, job.batches.longest, routing_skew(job, layout.ep))
     rounds = block.uses * (3 if recomputed else 2)
     all_reduce = 8 * local.replicated / _bandwidth(job, layout.stage_size) if layout.stage_size > 1 else 0
@@ -149,7 +151,7 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
         fsdp=fsdp,
         collective_rate=rounds * sum(size * one.values / _bandwidth(job, one.ranks) for one in collectives) / group,
         collective_latency=rounds * len(collectives) * _COLLECTIVE_SECONDS,
-        optimizer=all_reduce + 32 * local.trained / memory_speed,
+        optimizer=all_reduce + gather_once + 32 * local.trained / memory_speed,
     )
 
 
@@ -176,6 +178,10 @@ def _compute_rates(job: JobProfile, layout: Layout, block: Block, mode: Recomput
         other += _MEMORY_PASSES * job.itemsize * values / (1e9 * job.gpu.memory_gbs)
     forward, other = block.uses * tokens * forward, block.uses * tokens * other
     again = _recomputed(block, mode) * (_RECOMPUTED_SHARE * forward + other / 3)
+    if mode == "expert_activation":  # it reads its input and writes its output
+        again = (
+            2 * block.uses * job.itemsize * block.activations(job.spec, layout, 0).active / (1e9 * job.gpu.memory_gbs)
+        )
     return forward + other / 3, backward * forward + 2 * other / 3, again
 
 
@@ -187,7 +193,7 @@ def _multiplications(job: JobProfile, matrix: MatrixShape) -> float:
 
 def _recomputed(block: Block, mode: Recompute) -> float:
     """Return the share of the block that runs again in the backward pass."""
-    if mode == "none" or not (block.role == "layer" or (block.role == "tower" and block.learns)):
+    if mode in KEEPS_LAYERS or not (block.role == "layer" or (block.role == "tower" and block.learns)):
         return 0
     return block.selective_share if mode == "selective" else 1
 

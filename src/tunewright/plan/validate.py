@@ -90,6 +90,11 @@ def check_features(spec: Spec, shape: ModelShape) -> None:
     """Refuse settings for features that the model lacks."""
     if spec.moe != MoeSpec() and not shape.has_router:
         raise SpecError("The moe.* settings are for a Nemotron-H with routed experts, which this model is not.")
+    if (spec.train.recompute == "expert_activation" or spec.train.offload == "experts") and not shape.has_router:
+        raise SpecError(
+            "train.recompute=expert_activation and train.offload=experts are for a Nemotron-H with routed experts, "
+            "which this model is not. Use train.recompute=auto and train.offload=false."
+        )
     if (
         BITS[shape.stored] < BITS["fp8"]
         and "mxfp4" in (shape.stored, asked := spec.model.weights)

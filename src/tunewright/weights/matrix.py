@@ -99,6 +99,7 @@ class Matrix(nn.Module, ABC):
 
     fp8_matmuls = False  # whether a frozen matrix is multiplied in FP8
     matmul: Matmul = "bf16"  # the format of a trained matrix's matmuls
+    saves_input = False  # for those in low precision: the input itself, and not its quantized copy
 
     def __init__(self, *parts: Tensor) -> None:
         super().__init__()
@@ -433,12 +434,14 @@ class _LowPrecisionMatmul(torch.autograd.Function):
         ctx.matrix, ctx.ends = matrix, ends
         ctx.matmuls = low_precision_matmuls(matrix.matmul, weight, x.dtype)
         y, saved = ctx.matmuls.forward(x, weight, ends)
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*([x] if matrix.saves_input else saved))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = ctx.saved_tensors, ctx.matrix.parts[0]
+        if ctx.matrix.saves_input:
+            saved = ctx.matmuls.saved(*saved, weight, ctx.ends)
         dx, dweight = ctx.matmuls.backward(dy, weight, ctx.ends, saved, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None
 

@@ -1,10 +1,11 @@
 """Offloading: frozen layers stay in host memory, and each is copied to the GPU while those before it run.
 
 Model code knows nothing of this, since an offloaded weight is just another `Matrix`. `plan/offloading.py` decides which
-layers are on the GPU at each moment.
+layers are on the GPU at each moment. Activations can wait in host memory too, until the backward pass needs them.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate
@@ -196,6 +197,106 @@ class OffloadedMatrix(Matrix):
 
     def _on_device(self) -> StoredMatrix:
         return self._offloader.fetch(self._layer)[self._index]
+
+
+class ActivationOffloader:
+    """Moves saved activations to host memory and back, on streams of its own, for `train.offload`.
+
+    A tensor leaves the GPU when the next is saved, and starts to return when that next one is used. So each copy has
+    a layer's time to run in, two tensors at most are on the GPU, and the last of a pass never leaves it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device_type = device.type
+        self._streams = [torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)]
+        self._latest: Callable[[], _OffloadedActivation | None] = lambda: None
+        # PyTorch would pin more and more memory while the host runs ahead of the GPU, so buffers are reused here.
+        self._free: dict[int, list[Tensor]] = defaultdict(list)
+
+    def saving(self, least_values: int) -> saved_tensors_hooks:
+        """Return a context in which autograd offloads what it saves, except for weights and smaller tensors."""
+
+        def pack(x: Tensor) -> Tensor | _OffloadedActivation:
+            stays = is_weight(x) or x.numel() < least_values or x.device.type != self._device_type
+            return x.detach() if stays else self._pack(x.detach())
+
+        return saved_tensors_hooks(pack, self._unpack)
+
+    def _pack(self, x: Tensor) -> "_OffloadedActivation":
+        if earlier := self._latest():
+            earlier.leave_device()
+        size = 1 << (x.nbytes - 1).bit_length()  # to which PyTorch rounds pinned memory
+        free = self._free[size]
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=x.is_cuda)
+        saved = _OffloadedActivation(x, buffer, self._latest, *self._streams)
+        self._latest = weakref.ref(saved)
+        return saved
+
+    def _unpack(self, saved: "Tensor | _OffloadedActivation") -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        x = saved.on_device()
+        if (buffer := saved.leave_host()) is not None:
+            self._free[len(buffer)].append(buffer)
+        if earlier := saved.earlier():
+            earlier.prefetch()
+        return x
+
+
+class _OffloadedActivation:
+    """A saved tensor, whose copy to the host starts at once."""
+
+    def __init__(
+        self, x: Tensor, buffer: Tensor, earlier: Callable[[], "_OffloadedActivation | None"],
+        outward: torch.cuda.Stream | None, inward: torch.cuda.Stream | None,
+    ) -> None:  # fmt: skip
+        self.earlier, self._inward, self._device = earlier, inward, x.device
+        self._tensor: Tensor | None = x
+        self._buffer: Tensor | None = buffer
+        self._host = _view(buffer, 0, x)
+        self._copying: tuple[torch.cuda.Stream, torch.Event] | None = None  # until the main stream has waited for it
+        self._copy(self._host, x, outward)
+
+    def leave_device(self) -> None:
+        if self._buffer is not None:
+            self._wait()
+            self._tensor = None
+
+    def leave_host(self) -> Tensor | None:
+        """Give up the buffer. Any later copy into it comes after this tensor's own, in the streams' order."""
+        buffer, self._buffer = self._buffer, None
+        return buffer
+
+    def prefetch(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = torch.empty_like(self._host, device=self._device, pin_memory=False)
+            self._copy(self._tensor, self._host, self._inward)
+        return self._tensor
+
+    def on_device(self) -> Tensor:
+        x = self.prefetch()
+        if self._copying and self._copying[0] is self._inward:
+            self._wait()
+        return x
+
+    def _copy(self, target: Tensor, source: Tensor, stream: torch.cuda.Stream | None) -> None:
+        if not stream:
+            target.copy_(source)
+            return
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+        self._copying = stream, stream.record_event()
+
+    def _wait(self) -> None:
+        if self._copying:
+            torch.cuda.current_stream(self._device).wait_event(self._copying[1])
+        self._copying = None
+
+    def __del__(self) -> None:
+        """The allocator must not hand out memory that an unfinished copy uses."""
+        if self._copying and self._tensor is not None:
+            self._tensor.record_stream(self._copying[0])
 
 
 def is_weight(saved: Tensor) -> bool:

@@ -71,6 +71,8 @@ def test_every_option_fits_its_gpus(release, tmp_path):
             answer = plan(config, option, tmp_path / model, tmp_path / "-8B", "L40" if "L40" in config.name else "A100")
             assert answer.fits, f"{config.name}, {option.types}: {answer.reason}"
             assert (answer.parameters, answer.storage, answer.streamed_layers) == (MODELS[model][1], "bf16", 0)
+            is_llama = MODELS[model][0]["model_type"] == "llama"
+            assert option.tensor_parallel_size in (1, answer.parallel["tp"]) or not is_llama, config.name
             assert any("not trained" in note for note in answer.notes) == (model == "-49B")
 
 

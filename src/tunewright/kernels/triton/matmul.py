@@ -257,6 +257,10 @@ class NativeFp8:
         y = _fp8_matmul(inputs, matrix.straight, matrix.units, ends, x.dtype, forward=True)
         return y, [inputs.transposed, inputs.units, amax]
 
+    def saved(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> Sequence[Tensor]:
+        inputs = quantize_rows(x, ends, _E4M3)
+        return [inputs.transposed, inputs.units, _find_amax(weight, None, x.dtype)]
+
     def backward(
         self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
     ) -> tuple[Tensor, Tensor]:

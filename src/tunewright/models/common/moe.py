@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from tunewright.config.spec import MoeSpec
 from tunewright.kernels import experts, fp8
@@ -127,6 +129,7 @@ class Experts(nn.Module):
     """The routed experts of any family: two stacks of matrices, with an activation between them."""
 
     exchanges_tokens = False  # with other processes, which must then all recompute it, or none of them
+    _saving_hidden: Callable[[int], AbstractContextManager[object]] | None = None  # see `recompute_activation`
 
     def __init__(self, count: int, width: int, inner: int, *, gated: bool = False, transposed: bool = False) -> None:
         """With `gated`, the first stack has the gate projection as well as the up projection."""
@@ -134,6 +137,13 @@ class Experts(nn.Module):
         options: dict[str, Any] = {"experts": count, "quantizable": True, "transposed": transposed}
         self.up_proj = Linear(width, 2 * inner if gated else inner, **options)
         self.down_proj = Linear(inner, width, **options)
+
+    def recompute_activation(self, saving: Callable[[int], AbstractContextManager[object]]) -> None:
+        """Make trained experts keep their activation's input, but not its output. Call this once they have loaded.
+
+        The input is saved within `saving`, which is given its number of values.
+        """
+        self._saving_hidden, self.down_proj.weight.saves_input = saving, True
 
     def forward(
         self,
@@ -150,7 +160,7 @@ class Experts(nn.Module):
                 x, weights, routing, up.weight, down.weight, context.recompute != "selective"
             )
         learns = _learns_per_expert(up) or _learns_per_expert(down)
-        if learns and context.recompute != "none" and len(x) > EXPERT_CHUNK_TOKENS:
+        if learns and context.recompute in ("selective", "full") and len(x) > EXPERT_CHUNK_TOKENS:
             return self._in_chunks(x, weights, routing, context, activation)
         if learns or up.transposed or context.recompute != "selective":
             return context.run(self.routed, x, weights, routing, activation, recomputed_in="selective")
@@ -167,6 +177,11 @@ class Experts(nn.Module):
         """
         # A shared adapter's up term is added to each expert's hidden values, and its down term acts on their sum.
         up_lora, hidden = shared_adapter(self.up_proj, x), self.up_proj(dispatch(x, routing), routing)
+        if self._saving_hidden and hidden.requires_grad:
+            with self._saving_hidden(hidden.numel()):
+                active = _RecomputedActivation.apply(hidden, weights, routing, activation)
+            with _RecomputedActivation.instead_of_saving(active):
+                return combine(self.down_proj(active, routing), routing)
         hidden, summed_hidden = activate(hidden, weights, up_lora, routing, activation)
         down_lora = shared_adapter(self.down_proj, summed_hidden)
         return _plus(combine(self.down_proj(hidden, routing), routing), down_lora)
@@ -180,6 +195,36 @@ class Experts(nn.Module):
             inputs = tokens, their_weights, sort_by_expert(their_experts, len(routing.ends)), activation
             outputs.append(context.run(self.routed, *inputs, recomputed_in=context.recompute))
         return torch.cat(outputs)
+
+
+class _RecomputedActivation(torch.autograd.Function):
+    """`activate` for experts without adapters, whose output the next matmul need not keep."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weights: Tensor, routing: Routing, activation: Activation) -> Tensor:
+        ctx.save_for_backward(hidden, weights)
+        ctx.others = routing, activation
+        return activate(hidden, weights, None, routing, activation)[0]
+
+    @staticmethod
+    def backward(ctx: Any, dactive: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weights = ctx.saved_tensors
+        dtotal = dactive.new_zeros(len(weights), dactive.shape[1])
+        return *experts.activate_gradients(hidden, weights, None, dactive, dtotal, *ctx.others)[:2], None, None
+
+    @staticmethod
+    def instead_of_saving(active: Tensor) -> saved_tensors_hooks:
+        """Return a context in which autograd drops this output. Gradient checkpointing would repeat the matmul too."""
+        ctx: Any = active.grad_fn
+        address = active.data_ptr()
+
+        def unpack(kept: Tensor | None) -> Tensor:
+            if kept is not None:
+                return kept
+            hidden, weights = ctx.saved_tensors
+            return activate(hidden, weights, None, *ctx.others)[0]
+
+        return saved_tensors_hooks(lambda x: None if x.data_ptr() == address else x.detach(), unpack)
 
 
 class _ExpertsWithSharedAdapters(torch.autograd.Function):
