@@ -272,7 +272,7 @@ ULTRA = "parallel.shard_optimizer=true", "train.recompute=expert_activation", "t
         case("processes=2 shard=1", usual=False),
         case("processes=3 cp=3 shard=1", usual=False),
         case("processes=6 pp=3 shard=1", usual=False),
-        case("processes=8 tp=2 ep=4 shard=4", usual=False),
+        case("processes=8 tp=4 ep=4 shard=4", usual=False),
     ],
 )
 def test_a_sharded_optimizer_with_offloaded_experts_resumes_on_one_process(job, tmp_path, layout):
@@ -364,12 +364,13 @@ def test_a_split_llama_takes_any_weights(kin, compare, settings):
 
 @pytest.mark.exhaustive
 def test_a_teacher_is_split_like_its_student(kin, compare):
-    compare(kin("llama"), ("objective=distill", f"distill.teacher={kin('qwen2')}"), "processes=2 tp=2")
+    compare(kin("llama"), ("objective=distill", f"distill.teacher={kin('granite')}"), "processes=2 tp=2")
 
 
 @pytest.mark.exhaustive
 def test_a_split_llama_learns_preferences_with_shared_prefixes(kin, compare, text_file):
-    spread, _ = compare(kin("llama"), ("objective=dpo", f"data.path={tiny.as_pairs(text_file)}"), "processes=2 tp=2")
+    settings = "objective=dpo", f"data.path={tiny.as_pairs(text_file)}", "train.pack_tokens=1000"
+    spread, _ = compare(kin("llama"), settings, "processes=2 tp=2")
     assert any(step["computed_tokens"] < step["tokens"] for step in spread.events("step"))
 
 

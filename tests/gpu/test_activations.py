@@ -35,7 +35,7 @@ def test_offloading_the_experts_changes_no_bit_and_frees_memory(matmul):
             layer.recompute_activation(saving)
         torch.testing.assert_close(run(), want, rtol=0, atol=0)
     kept, recomputed, offloaded = peaks  # in tensors of one layer's hidden values; FP8 keeps a copy of half the size
-    assert kept - recomputed > (LAYERS - 3) / (2 if matmul == "fp8" else 1) - 1 and recomputed - offloaded > LAYERS - 3
+    assert kept - recomputed > (LAYERS - 3) / (2 if matmul == "fp8" else 1) - 1 and recomputed - offloaded > LAYERS / 2
 
 
 @pytest.mark.parametrize("offload", ["experts", "true"])

@@ -16,6 +16,7 @@ from support.kernel_cases import forced
 from support.oracle import assert_near, relative_error
 
 pytestmark = pytest.mark.gpu
+SETTINGS = "train.device=cuda", "train.lr=1e-3", "train.max_steps=2", "train.batch_size=6", "train.memory_gib=4"
 METHODS = {"lora": ("lora.rank=8", "lora.tower=true"), "full": ("method=full", "full.tower=true")}
 
 
@@ -24,7 +25,7 @@ def spec_for(checkpoint, image_file):
     return lambda method: tiny.spec_for(
         checkpoint("even_vision", torch.bfloat16),
         image_file,
-        *("train.device=cuda", "train.lr=1e-3", "train.max_steps=2", "train.batch_size=6", "train.memory_gib=4"),
+        *SETTINGS,
         *METHODS[method],
     )
 
@@ -36,11 +37,25 @@ def gradients(run):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_layout_in_bf16_is_as_near_to_float32_as_one_process_is(spec_for, tmp_path, method, record_property):
-    spec = spec_for(method).updated("train.recompute=selective")
+    layout = {"processes": 4, "tp": 2, "cp": 2, "ep": 2}
+    check_in_bf16(spec_for(method).updated("train.recompute=selective"), layout, tmp_path, record_property)
+
+
+def test_ultra_s_layout_in_bf16(spec_for, tmp_path, record_property):
+    layout = {"processes": 4, "tp": 2, "ep": 2, "shard": 2, "shard_optimizer": True}
+    check_in_bf16(spec_for("full").updated("train.offload=experts"), layout, tmp_path, record_property)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_split_llama_in_bf16(checkpoint, text_file, tmp_path, method, record_property):
+    spec = tiny.spec_for(checkpoint("llama", torch.bfloat16), text_file, *SETTINGS, METHODS[method][0])
+    check_in_bf16(spec, {"processes": 2, "tp": 2}, tmp_path, record_property)
+
+
+def check_in_bf16(spec, layout, tmp_path, record_property):
     exact = tunewright.train(spec.updated("train.dtype=float32"), tmp_path / "exact")
     alone = tunewright.train(spec, tmp_path / "alone")
-    layout = {"parallel": {"processes": 4, "tp": 2, "cp": 2, "ep": 2}}
-    spread = ranks.train(spec.updated(layout), tmp_path / "spread", before=ranks.share_the_gpu)
+    spread = ranks.train(spec.updated({"parallel": layout}), tmp_path / "spread", before=ranks.share_the_gpu)
     errors = [relative_error(gradients(run), gradients(exact)) for run in (alone, spread)]
     record_property("gradient errors, alone and spread", errors)
     assert errors[0] < 0.2 and errors[1] < 1.5 * errors[0]
