@@ -281,6 +281,7 @@ class TransformersModel(Model):
         context = self._current.new_context(
             sequences, batch.computed_tokens, recompute, spare_bytes, has_dropout=self.has_dropout
         )
+        context.routes = self._routes_to_replay(batch)
         self._current.dtype, self._current.context = self.dtype, context
         with self._offloading_pass(len(tree.sources)):
             if not self._fused:
