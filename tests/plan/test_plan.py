@@ -282,6 +282,8 @@ def test_ultra_s_recipe_needs_each_of_its_savings():
     assert 50 * hidden < whole.host_gib < 101 * hidden and not kept.host_gib
     assert copied.peak_gib - whole.peak_gib == pytest.approx(experts * (16 - 16 / 4 - 2), rel=0.01)
     assert whole.hours < 1.1 * kept.hours
+    sharded = plan_training(spec.updated("parallel.shard=256"), "256xGB200")
+    assert ["changes nothing here" in " ".join(one.notes) for one in (whole, sharded)] == [False, True]
 
 
 def test_tensor_parallelism_divides_a_llama_s_activations_and_costs_traffic():

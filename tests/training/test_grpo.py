@@ -322,6 +322,7 @@ def test_a_metric_skips_rows_without_a_reference_and_a_changed_one_cannot_resume
         (("lora.dropout=0.1",), "With dropout"),
         (("moe.capacity=1",), "sampler's routing"),
         (("train.mtp_weight=0.3",), "train.mtp_weight=0"),
+        (("method=full", "parallel.processes=2", "parallel.shard_optimizer=true"), "must hold the whole model"),
         (("data.fill=true",), "file of prompts"),
         (("objective=sft",), "for objective=grpo"),
     ],

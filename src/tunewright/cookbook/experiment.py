@@ -309,9 +309,8 @@ def choose_layout(config: CookbookConfig) -> dict[str, Any]:
 def _nvidias_stages(config: CookbookConfig) -> dict[str, Any]:
     """Split the layers as the recipe behind NVIDIA's cookbook does, if it has this many stages and layers."""
     stages, rules = recipe("super-vl-lora-h100").parallel.stages or (), read_family(config.model_path).sharding
-    applies = (
-        rules and not rules.only_ep and (config.layout.get("TRAIN_PP"), rules.layers) == (len(stages), sum(stages))
-    )
+    layers = rules and "pp" in rules.degrees and rules.layers
+    applies = (config.layout.get("TRAIN_PP"), layers) == (len(stages), sum(stages))
     return {"parallel.stages": stages} if applies else {}
 
 

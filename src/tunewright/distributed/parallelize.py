@@ -1,8 +1,8 @@
 """Loading a model onto a job's processes, ready to train."""
 
 import math
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -147,7 +147,9 @@ def _on_meshes(model: Model, spec: Spec, plan: Plan, parts: Collection[Part], wo
 def _keep_fewer_activations(runner: ModelRunner, spec: Spec, plan: Plan) -> None:
     """Apply `train.offload`, and `train.recompute=expert_activation`."""
     offload = spec.train.offload
-    saving = ActivationOffloader(runner.model.device).saving if offload else nullcontext
+    saving: Callable[[int], AbstractContextManager[object]] = nullcontext
+    if offload:
+        saving = ActivationOffloader(runner.model.device).saving
     if offload is True:
         runner.saving_activations = partial(saving, _LEAST_OFFLOADED_VALUES)
     for module in runner.model.modules() if plan.recompute == "expert_activation" else ():

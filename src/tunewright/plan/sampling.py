@@ -27,6 +27,8 @@ def check_can_sample(spec: Spec, facts: Facts, what: str) -> None:
         raise SpecError(
             f"{what} trains with the sampler's routing, so the moe.* settings cannot act. Leave them unset."
         )
+    if spec.parallel.shard_optimizer:
+        raise SpecError(f"With {what}, each process must hold the whole model. Set parallel.shard_optimizer=false.")
     if spec.train.mtp_weight:
         raise SpecError(f"With {what}, an MTP block would learn the bad answers too. Set train.mtp_weight=0.")
 
