@@ -3,7 +3,7 @@
     python benchmarks/offloading.py [KEY=VALUE...]
 
 A micro-batch has the arithmetic of one of the recipe's ranks: 4,096 tokens, each of which goes to 22 experts. The slice
-has 24 experts and a vocabulary of 8,192, and multiplies in BF16. It needs about 100 GiB of GPU memory.
+has 24 experts and a vocabulary of 8,192, and multiplies in BF16. It needs about 90 GiB of GPU memory.
 """
 
 import gc

@@ -152,10 +152,6 @@ class _Emulated:
             y[tokens] = self.inputs(x[tokens]) @ self.weights(weight[expert].to(x.dtype)).T
         return y, [x]
 
-    def saved(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> Sequence[Tensor]:
-        """Return the tensors that `forward` saves, without its matmul."""
-        return [x]
-
     def backward(
         self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
     ) -> tuple[Tensor, Tensor]:

@@ -434,13 +434,14 @@ class _LowPrecisionMatmul(torch.autograd.Function):
         ctx.matrix, ctx.ends = matrix, ends
         ctx.matmuls = low_precision_matmuls(matrix.matmul, weight, x.dtype)
         y, saved = ctx.matmuls.forward(x, weight, ends)
-        ctx.save_for_backward(*([x] if matrix.saves_input else saved))
+        ctx.requantizes = matrix.saves_input and saved[0] is not x
+        ctx.save_for_backward(*([x] if ctx.requantizes else saved))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = ctx.saved_tensors, ctx.matrix.parts[0]
-        if ctx.matrix.saves_input:
+        if ctx.requantizes:
             saved = ctx.matmuls.saved(*saved, weight, ctx.ends)
         dx, dweight = ctx.matmuls.backward(dy, weight, ctx.ends, saved, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None

@@ -258,6 +258,7 @@ class NativeFp8:
         return y, [inputs.transposed, inputs.units, amax]
 
     def saved(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> Sequence[Tensor]:
+        """Return the tensors that `forward` saves, without its matmul."""
         inputs = quantize_rows(x, ends, _E4M3)
         return [inputs.transposed, inputs.units, _find_amax(weight, None, x.dtype)]
 
