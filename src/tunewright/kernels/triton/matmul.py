@@ -261,7 +261,7 @@ class NativeFp8:
     def saved(self, x: Tensor, weight: Tensor, ends: Tensor | None) -> Sequence[Tensor]:
         """Return the tensors that `forward` saves, without its matmul."""
         inputs = quantize_rows(x, ends, _E4M3)
-        return [inputs.transposed, inputs.units, _find_amax(weight, None, x.dtype)]
+        return [inputs.transposed, inputs.units, _weight_amax(weight, x.dtype)]
 
     def backward(
         self, dy: Tensor, weight: Tensor, ends: Tensor | None, saved: Sequence[Tensor], accumulated: Tensor | None
