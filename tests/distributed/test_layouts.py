@@ -121,6 +121,20 @@ def test_a_process_whose_experts_get_no_tokens(checkpoint, compare, tmp_path, me
             assert moment[:4].any() and not moment[4:].any(), name
 
 
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        case("processes=4 tp=2 ep=2", (), usual=True),  # FSDP2 shards what tensor parallelism leaves
+        case("processes=3 shard=3", (), usual=False),
+        case("processes=4 shard=2", (), usual=False),
+        case("processes=4 tp=4", ("train.recompute=full",), usual=False),
+        case("processes=8 tp=2 cp=2 pp=2", ("train.recompute=selective",), usual=False),
+    ],
+)
+def test_dora_s_norms_are_those_of_whole_rows(compare, layout, more):
+    compare("even_vision", (*METHODS["lora"], "lora.dora=true", "lora.experts=none"), layout, *more)
+
+
 def test_copies_stay_equal_to_the_bit(job, tmp_path):
     """Each process has its own seed and rows, and all hold the adapter that the experts share."""
     spec, _ = job("even_vision", *METHODS["lora"])

@@ -160,6 +160,8 @@ def test_a_frozen_convolution_is_right_where_its_programs_meet(lengths):
         ("decoding_attention", 2, 1, 16, 70, True),
         ("decoding_linear", 1030, 21, 40),
         ("decoding_linear", 24, 70, 4),
+        ("decoding_dora", 24, 70, 4, False),
+        ("decoding_dora", 24, 70, 4, True),
         ("decoding_moe", "nvfp4", 9, 3, 24, 48, 272, 4),
         ("decoding_moe", "fp8", 9, 3, 24, 0, 40, 0),
         ("decoding_moe", "bf16", 9, 3, 24, 16, 40, 4),

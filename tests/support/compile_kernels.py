@@ -45,6 +45,7 @@ every = [
     cases.decoding_attention(16, 2, 256),
     Cases([1], torch.bfloat16, "cpu").decoding_moe("nvfp4", 8, 3, 1024, 0, 512, 32),
     Cases([20], torch.bfloat16, "cpu").decoding_moe("bf16", 8, 3, 1024, 0, 512, 32),
+    cases.decoding_dora(1024, 512, 32, True),
     cases.relu_squared(5376),
     cases.gated_silu(14336),
     cases.loss(16, 131072),

@@ -23,7 +23,7 @@ from tunewright.kernels.mamba import causal_conv, conv_step, no_recent_tokens, s
 from tunewright.kernels.matmul import grouped_matmul
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.common.context import ForwardContext, KvCache
-from tunewright.models.common.layers import Adapter, Linear
+from tunewright.models.common.layers import Adapter, DoraAdapter, Linear, Mlp
 from tunewright.models.common.moe import Moe
 from tunewright.plan.shapes import MoeConfig
 from tunewright.weights.matrix import FORMATS, multiply_adapted
@@ -267,7 +267,7 @@ class Cases:
         inputs |= {name: self.random(self.tokens, key_heads, 300, width) for name in ("keys", "values")}
         return torch.no_grad()(function), inputs
 
-    def _filled(self, module, weight_format, rank, masked):
+    def _filled(self, module, weight_format, rank, masked, dora=False):
         """Give a module's linear layers weights and, with a rank, adapters."""
         mask = (torch.arange(self.tokens, device=self.device) % 3 != 1).to(self.dtype) if masked else None
         for layer in [one for one in module.modules() if isinstance(one, Linear)]:
@@ -275,13 +275,19 @@ class Cases:
             layer.weight = FORMATS[weight_format if layer.quantizable else "bf16"].of(dense)
             if rank:
                 a, b = self.random(rank, layer.inputs, exact=True), self.random(layer.outputs, rank, exact=True)
-                layer.adapter = Adapter(a * layer.inputs**-0.5, b * rank**-0.5, 0.5)
+                a, b = a * layer.inputs**-0.5, b * rank**-0.5
+                layer.adapter = DoraAdapter(a, b, 1 + b[:, 0], 0.5) if dora else Adapter(a, b, 0.5)
                 layer.adapter.mask = mask
         return module
 
     def decoding_linear(self, inputs, outputs, rank):
         layer = self._filled(Linear(inputs, outputs), "bf16", rank, masked=False)
         return torch.no_grad()(lambda x: layer(x)), {"x": self.random(self.tokens, inputs)}
+
+    def decoding_dora(self, width, inner, rank, masked):
+        mlp = self._filled(Mlp(width, inner), "bf16", rank, masked, dora=True)
+        context = ForwardContext(self.sequences, self.tokens, cache=KvCache(self.sequences.cu_seqlens.diff(), 0))
+        return torch.no_grad()(lambda x: mlp(x, context)), {"x": self.random(self.tokens, width)}
 
     def decoding_moe(self, weight_format, count, k, width, latent, inner, rank):
         """A whole layer, in a batch where some sequences use the adapters and others do not."""
@@ -381,6 +387,7 @@ DECODING_TRUE_WIDTHS = [
     ("decoding_attention", 64, 8, 64, 128, True),
     ("decoding_linear", 4096, 18560, 32),
     ("decoding_linear", 5376, 4096, 8),
+    ("decoding_dora", 4096, 5376, 32, True),
     ("decoding_moe", "bf16", 128, 6, 2688, 0, 1856, 32),
     ("decoding_moe", "nvfp4", 160, 22, 4096, 1024, 2688, 32),
     ("decoding_moe", "fp8", 128, 6, 2688, 0, 1856, 8),

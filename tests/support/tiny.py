@@ -242,6 +242,8 @@ def adapt(model, *settings):
     noise = torch.Generator().manual_seed(2)
     for adapter in adapters.values():
         adapter.b.data.copy_(0.05 * torch.randn(adapter.b.shape, generator=noise))
+        if hasattr(adapter, "magnitude"):
+            adapter.magnitude.data *= 0.8 + 0.4 * torch.rand(len(adapter.b), generator=noise)
     return adapters
 
 

@@ -131,6 +131,8 @@ class LoraSpec(_Section):
     """The update is scaled by alpha divided by rank."""
     dropout: Fraction = 0.0
     """Dropout on each adapter's input."""
+    dora: bool = False
+    """Use DoRA, which also learns the length of each row of an adapted matrix. Routed experts then stay frozen."""
     targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
     """Comma-separated names of the modules to adapt. Unset adapts the language model's usual linear layers, and
     `all-linear` all of them and the routed experts, but not the head or the routers."""
@@ -147,6 +149,11 @@ class LoraSpec(_Section):
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    @property
+    def skips_experts(self) -> bool:
+        """Whether routed experts get no adapters, even if the targets match them."""
+        return self.experts == "none" or (self.dora and self.experts == "auto")
 
 
 class MoeSpec(_Section):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Self, TypeVar
@@ -19,6 +19,7 @@ from tunewright.config.spec import LoraSpec, ParallelSpec, WeightFormat
 from tunewright.distributed.mesh import INPUTS, OUTPUTS, Meshes, Split
 from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model
+from tunewright.models.common.layers import DoraAdapter
 from tunewright.models.common.moe import Experts
 from tunewright.weights import loading
 from tunewright.weights.loading import WeightSpec
@@ -135,15 +136,20 @@ class Sharder:
         layers = {target.name: layer for target, layer in self.model.lora_targets().items()}
         factors, shards = {}, {}
         for target in (target for target in targets if target.name in layers):
-            split, pair = self.split.modules.get(layers[target.name]), []
-            initial = lora.initial_factors(target, settings, seed)
-            for name, whole, axis in zip(lora.factor_names(target), initial, (INPUTS, OUTPUTS), strict=True):
+            split, own = self.split.modules.get(layers[target.name]), []
+            names, initial = lora.factor_names(target, settings.dora), lora.initial_factors(target, settings, seed)
+            for name, whole, axis in zip(names, initial, (INPUTS, OUTPUTS, OUTPUTS), strict=False):
                 followed = split if split and (whole.dim() == 3 or split.axis == axis) else None
+                followed = replace(followed, axis=0) if followed and whole.dim() == 1 else followed  # DoRA's magnitudes
                 shard = _shard_of(tuple(whole.shape), followed)
                 shards[name] = shard, followed.mesh.size() if followed else 1
-                pair.append(shard.of(whole))
-            factors[target] = pair[0], pair[1]
+                own.append(shard.of(whole))
+            factors[target] = tuple(own)
         adapters = lora.attach(self.model, factors, settings.scale)
+        for layer, adapter in lora.adapters_of(self.split.modules).items():
+            if isinstance(adapter, DoraAdapter) and self.split.modules[layer].axis == INPUTS:
+                adapter.columns_group = self.split.modules[layer].mesh.get_group()
+        lora.reset_magnitudes(self.model)
         return {name: self._describe(factor, *shards[name]) for name, factor in lora.named_factors(adapters).items()}
 
     def _load_unit(self, unit: nn.Module, weights: Sequence[WeightSpec]) -> dict[WeightSpec, ShardedParam]:

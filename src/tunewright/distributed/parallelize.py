@@ -34,11 +34,12 @@ class Trainable:
     targets: list[LoraTarget]
     weights: dict[WeightSpec, Part]
     router_biases: list[WeightSpec]  # if they follow the experts' loads
+    dora: bool = False  # whether the adapters have magnitudes
 
     @classmethod
     def of(cls, model: Model, spec: Spec, parts: Collection[Part]) -> Self:
         if spec.method == "lora":
-            return cls(lora.select(model.lora_targets(), spec.lora), {}, [])
+            return cls(lora.select(model.lora_targets(), spec.lora), {}, [], spec.lora.dora)
         weights = {weight: part for weight, part in model.trainable().items() if part in parts}
         biases = [weight for weight in model.weight_specs() if spec.moe.bias_rate and weight.attribute == ROUTER_BIAS]
         return cls([], weights, biases)

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from tunewright.config.spec import Spec
 from tunewright.errors import SpecError
 from tunewright.models.base import LoraTarget
-from tunewright.models.lora import Factors
+from tunewright.models.lora import MAGNITUDE, Factors, factor_names
 from tunewright.models.registry import find_family
 from tunewright.training.warm_start import UNAPPLIED
 from tunewright.weights.io import TensorInfo, save_tensors, write_json, write_tensors
@@ -54,8 +54,8 @@ _SPLIT_NAMES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_pr
 _OTHER_NAMES: dict[tuple[str, ...], tuple[str, ...]] = {("w1", "w3"): ("w2",), ("gate_proj", "up_proj"): ("down_proj",)}
 _OTHER_NAMES |= {down: up for up, down in _OTHER_NAMES.items()}
 
-# A module's name, then A and B. Both are views, so an adapter that 512 experts share is not copied until it is written.
-_Entry = tuple[str, Tensor, Tensor]
+# A module's name and its factors. They are views, so an adapter that 512 experts share is copied only as it is written.
+_Entry = tuple[str, tuple[Tensor, ...]]
 
 
 def write_peft(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any]) -> list[str]:
@@ -87,7 +87,7 @@ def write_vllm(folder: Path, factors: Factors, spec: Spec, config: dict[str, Any
     written = _with_both_projections({_as_in_vllm(target, family): pair for target, pair in applied.items()})
     stacks = {target: pair for target, pair in written.items() if target.stacked}
     entries = [*by_stored_name(written), *_peft_entries(stacks, config)]
-    names = sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name, _, _ in entries})
+    names = sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name, _ in entries})
     _write(folder, entries, spec, task_type="CAUSAL_LM", target_modules=names)
     return _save_unapplied(folder, factors, applied, "vLLM")
 
@@ -137,7 +137,7 @@ def _as_in_vllm(target: LoraTarget, family: str) -> LoraTarget:
 
 def _with_both_projections(factors: Factors) -> Factors:
     """Add zero factors for an expert projection that has no adapter, since vLLM needs both of an expert's two."""
-    zeros, names = {}, {target.name for target in factors}
+    zeros, names = Factors(), {target.name for target in factors}
     for target, (a, _) in factors.items():
         if target.experts and (other := _other_projection(target)).name not in names:
             (_, outputs, inputs), rank = other.shape, a.shape[-2]
@@ -179,38 +179,42 @@ def _peft_key(target: LoraTarget, module: str, config: dict[str, Any]) -> str:
 def _peft_entries(factors: Factors, config: dict[str, Any]) -> Iterator[_Entry]:
     """Yield the factors by PEFT's names. It lays a stack's out alike whether or not the experts are transposed."""
     parameters = {target.modules[0] for target in factors if target.experts}
-    for target, (a, b) in factors.items():
+    for target, (a, b, *magnitude) in factors.items():
         if not target.experts:
-            for module, rows in zip(target.modules, b.chunk(len(target.modules)), strict=True):
-                yield _peft_key(target, module, config), a, rows
+            parts = zip(*(x.chunk(len(target.modules)) for x in (b, *magnitude)), strict=True)
+            for module, rows in zip(target.modules, parts, strict=True):
+                yield _peft_key(target, module, config), (a, *rows)
             continue
         module, _, projection = target.modules[0].rpartition(".")
         if projection != "down_proj" and f"{module}.down_proj" in parameters:
             module += ".base_layer"  # PEFT wraps the experts once per projection, so the up adapter is nested
-        yield module, a.expand(target.experts, -1, -1), b.expand(target.experts, -1, -1).permute(1, 2, 0)
+        yield module, (a.expand(target.experts, -1, -1), b.expand(target.experts, -1, -1).permute(1, 2, 0))
 
 
 def by_stored_name(factors: Factors) -> Iterator[_Entry]:
-    """Yield A and its rows of B for each matrix of the checkpoint, by name. A `stacked` target has no such matrices."""
-    for target, (a, b) in factors.items():
+    """Yield the factors for each matrix of the checkpoint, by name. A `stacked` target has no such matrices."""
+    for target, (a, b, *magnitude) in factors.items():
         if not target.experts:
-            yield target.name, a, b
+            yield target.name, (a, b, *magnitude)
         parent, _, leaf = target.name.rpartition(".")
         leaves = target.stored_as or (leaf,)
         for expert in range(0 if target.stacked else target.experts):
             own_a, own_b = (a[expert], b[expert]) if a.dim() == 3 else (a, b)
             for stored, rows in zip(leaves, own_b.chunk(len(leaves)), strict=True):
-                yield expert_name(f"{parent}.{stored}", expert), own_a, rows
+                yield expert_name(f"{parent}.{stored}", expert), (own_a, rows)
 
 
 def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **options: Any) -> None:
     """Write PEFT's two files. A stack of experts has A as [experts * rank, in] and B as [out, rank * experts]."""
     dtype = torch.bfloat16 if spec.train.dtype == "bfloat16" else torch.float32  # as in training's matmuls
     views, infos = {}, {}
-    for module, a, b in entries:
+    for module, (a, b, *magnitude) in entries:
         for letter, factor, shape in (("A", a, (a[..., 0].numel(), a.shape[-1])), ("B", b, (len(b), b[0].numel()))):
             name = f"base_model.model.{module}.lora_{letter}.weight"
             views[name], infos[name] = factor, TensorInfo(shape, dtype)
+        if magnitude:  # BF16 would round away most of what it has learned
+            name = f"base_model.model.{module}.{MAGNITUDE}"
+            views[name], infos[name] = magnitude[0], TensorInfo((len(b),), torch.float32)
     write_tensors(folder / ADAPTER, infos, lambda name: views[name].reshape(infos[name].shape))
     config = {
         "peft_type": "LORA",
@@ -219,6 +223,7 @@ def _write(folder: Path, entries: Iterable[_Entry], spec: Spec, **options: Any) 
         "r": spec.lora.rank,
         "lora_alpha": int(spec.lora.alpha) if spec.lora.alpha.is_integer() else spec.lora.alpha,
         "lora_dropout": spec.lora.dropout,
+        "use_dora": spec.lora.dora,
         "bias": "none",
         "inference_mode": True,
     }
@@ -230,9 +235,9 @@ def _save_unapplied(folder: Path, factors: Factors, applied: Factors, reader: st
     rest = {target: pair for target, pair in factors.items() if target not in applied}
     if not rest:
         return []
-    tensors = {f"{target.name}.lora_{k}": x for target, pair in rest.items() for k, x in zip("AB", pair, strict=True)}
-    save_tensors(folder / UNAPPLIED, tensors)
+    named = (zip(factor_names(target, dora=len(own) > 2), own, strict=True) for target, own in rest.items())
+    save_tensors(folder / UNAPPLIED, {name: x for pairs in named for name, x in pairs})
     parts = {target.part for target in rest}
     effect = "Answers do not depend on them." if parts == {"mtp"} else "For images, export --to merged."
-    named = " and ".join(_PARTS[part] for part in sorted(parts))
-    return [f"{reader} cannot apply the {len(rest)} adapters of {named}; they are kept in {UNAPPLIED}. {effect}"]
+    listed = " and ".join(_PARTS[part] for part in sorted(parts))
+    return [f"{reader} cannot apply the {len(rest)} adapters of {listed}; they are kept in {UNAPPLIED}. {effect}"]

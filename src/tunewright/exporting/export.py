@@ -58,6 +58,8 @@ def export(
     trained = TrainedRun.open(run if isinstance(run, Run) else Run(run), step, base)
     if trained.weights and not merges:
         raise SpecError(f"{trained.run.path} was fully fine-tuned, so it has no adapter. Export --to merged.")
+    if to == "vllm" and trained.spec.lora.dora:
+        raise SpecError(f"{trained.run.path} was trained with DoRA, which vLLM cannot apply. Export --to merged.")
     folder = Path(out).expanduser().resolve()
     source = trained.locate(weights=False) if merges else trained.check_base()
     config = hub.read_json(source / "config.json")
@@ -138,5 +140,5 @@ def _open_adapter(folder: Path, trained: TrainedRun, reader: str, source: Path, 
     Engine.for_check(trained, weight_format).choose_format(longest)  # before the adapters take any memory
     factors, scale = read_adapter(folder, trained.factors)
     ratio = scale / trained.spec.lora.scale
-    factors = {target: (a, ratio * b) for target, (a, b) in applied_by(reader, factors).items()}
+    factors = {target: (a, ratio * b, *rest) for target, (a, b, *rest) in applied_by(reader, factors).items()}
     return Engine.for_check(replace(trained, factors=factors), weight_format)

@@ -229,6 +229,26 @@ class _LoraUpdate:
 
 
 @dataclass(frozen=True)
+class _DoraUpdate(_LoraUpdate):
+    magnitude: Tensor
+
+    def applied(self, base: Tensor) -> Tensor:
+        return self.difference(base).add_(base)
+
+    def difference(self, base: Tensor) -> Tensor:
+        """The norms are in float64, so that a merge can be verified on a device that sums in another order."""
+        update = super().difference(base)
+        norms = torch.linalg.vector_norm(adapted := base + update, dim=1, dtype=torch.float64)
+        gain = torch.where(norms > 0, self.magnitude / norms - 1, 0)
+        return update.addcmul_(adapted, gain.float()[:, None])
+
+
+def _adapter_update(factors: tuple[Tensor, ...], scale: float) -> _LoraUpdate:
+    a, b, *magnitude = factors
+    return _DoraUpdate(a, b, scale, magnitude[0]) if magnitude else _LoraUpdate(a, b, scale)
+
+
+@dataclass(frozen=True)
 class _FullUpdate:
     read: Callable[[], Tensor]  # returns the trained tensor
 
@@ -245,21 +265,19 @@ _Updates = Mapping[str, _LoraUpdate | _FullUpdate]  # by the tensor's name in th
 def _updates(trained: TrainedRun, base: Model, device: torch.device) -> _Updates:
     if trained.weights:
         return {name: _FullUpdate(read) for name, read in trained.stored_tensors(base).items()}
-    factors = {target: (a.to(device), b.to(device)) for target, (a, b) in trained.factors.items()}
+    factors = {target: tuple(x.to(device) for x in own) for target, own in trained.factors.items()}
     scale, converted = trained.spec.lora.scale, {target: base.converted_name(target) for target in factors}
 
     def adapted(target: LoraTarget, name: str, region: Region | None) -> Tensor:
-        a, b = factors[target]
-        update = scale * b @ a
-        whole = (
-            base.reader.read(name, device).to(torch.float32, copy=True).add_(update.mT if target.transposed else update)
-        )
+        whole = base.reader.read(name, device).to(torch.float32, copy=True)
+        update = _adapter_update(factors[target], scale).difference(whole)
+        whole.add_(update.mT if target.transposed else update)
         return whole if region is None else whole[region]
 
     plain = by_stored_name({target: pair for target, pair in factors.items() if not converted[target]})
     others = base.as_stored({name: partial(adapted, target, name) for target, name in converted.items() if name})
     updates: dict[str, _LoraUpdate | _FullUpdate] = {name: _FullUpdate(read) for name, read in others.items()}
-    return updates | {f"{name}.weight": _LoraUpdate(a, b, scale) for name, a, b in plain}
+    return updates | {f"{name}.weight": _adapter_update(own, scale) for name, own in plain}
 
 
 class ShardWriter:

@@ -148,6 +148,8 @@ def _obstacle(export: ExportDraft) -> str | None:
         return f"vLLM cannot prepare images with data.image_processor.{options[0]}, as training did. Use transformers."
     if not export.is_adapter:
         return None
+    if export.spec.lora.dora:
+        return "vLLM cannot apply DoRA. To serve this run, export --to merged."
     family = export.config.get("model_type", "")
     layers = {target.name.rpartition(".")[2] for target in export.factors}
     if lost := layers if family in _WITHOUT_LORA else layers & _MISAPPLIED.get(family, set()):

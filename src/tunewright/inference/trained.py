@@ -54,7 +54,7 @@ class TrainedRun:
         if base is not None and str(base) != spec.model.path:
             spec = spec.updated({"model.path": base, "model.revision": None})
         folder, is_full = checkpoint_folder(run, step), spec.method == "full"
-        factors, weights = ({}, open_weights(folder)) if is_full else (read_factors(folder), None)
+        factors, weights = ({}, open_weights(folder)) if is_full else (read_factors(folder, spec.lora.dora), None)
         if (verdict := Verdict.of(run, step)) and not verdict.helped:
             _log.warning(verdict.text)
         spec, styles = _infer_styles(run, spec) if is_from_first_release(run) else (spec, read_inputs(run)[STYLES])

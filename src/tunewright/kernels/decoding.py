@@ -21,6 +21,7 @@ class Lora(NamedTuple):
     b: Tensor
     scale: float
     mask: Tensor | None
+    gain: Tensor | None = None  # DoRA's: how much each output grows, as a share of itself
 
 
 def has_few_tokens(x: Tensor, dtype: torch.dtype | None = None) -> bool:

@@ -146,7 +146,7 @@ class LocalWeights:
 def estimate(job: JobProfile, layout: Layout, storage: Storage, mode: Recompute) -> list[StageMemory]:
     """Estimate each pipeline stage's memory, with whatever the job's objective adds."""
     weights = {block: local_weights(job, layout, storage, block) for block in job.shape.blocks}
-    activations = {block: block.activations(job.spec, layout, job.batches.longest) for block in weights}
+    activations = {block: _activations(job, layout, block) for block in weights}
     stages = [
         _stage_memory(job, layout, number, blocks, weights, activations, storage, mode)
         for number, blocks in enumerate(job.shape.stages(layout.stages))
@@ -170,7 +170,7 @@ def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
 
 def rates_by_layer(job: JobProfile, stage: StageMemory, mode: Recompute) -> tuple[list[float], list[float]]:
     """On one process, return how much of `kept_rate` and of `optional_rate` is in use once each layer has run."""
-    each = {block: block.activations(job.spec, Layout(), job.batches.longest) for block in job.shape.blocks}
+    each = {block: _activations(job, Layout(), block) for block in job.shape.blocks}
     before = sum(each[block].kept(mode) for block in job.shape.first)
     kept = accumulate(each[layer].kept(mode) for layer in job.shape.layers)
     optional = accumulate(each[layer].optional for layer in job.shape.layers)
@@ -224,6 +224,16 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         unit.largest = max(unit.largest, values * block.trained)
         unit.fetched += values * (1 - 1 / shards)
     return local
+
+
+def _activations(job: JobProfile, layout: Layout, block: Block) -> Activations:
+    """DoRA also keeps each adapted matrix's output and, with dropout, its input, unless all is recomputed."""
+    kept, lora = block.activations(job.spec, layout, job.batches.longest), job.spec.lora
+    if not lora.dora:
+        return kept
+    more = sum(one.adapted * (one.outputs + 2 * one.inputs * bool(lora.dropout)) for one in block.matrices)
+    more += (layout.tp - 1) * job.shape.width * bool(more)  # a layer's last output is for all the gathered tokens
+    return replace(kept, whole=kept.whole + more, selective=kept.selective + more)
 
 
 def _value_bytes(job: JobProfile, matrix: MatrixShape, storage: Storage) -> float:

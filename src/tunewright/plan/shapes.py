@@ -46,7 +46,7 @@ class MatrixShape:
 
     def adapter_values(self, spec: Spec) -> int:
         copies = self.experts if self.experts and spec.lora.experts == "per_expert" else 1
-        return self.adapted * copies * spec.lora.rank * (self.outputs + self.inputs)
+        return self.adapted * copies * (spec.lora.rank * (self.outputs + self.inputs) + spec.lora.dora * self.outputs)
 
 
 @dataclass(frozen=True)
@@ -423,7 +423,7 @@ def may_learn(role: Role, spec: Spec) -> bool:
 
 def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
     def is_adapted(matrix: MatrixShape) -> bool:
-        if spec.method == "full" or matrix.adapter == "never" or (matrix.experts and spec.lora.experts == "none"):
+        if spec.method == "full" or matrix.adapter == "never" or (matrix.experts and spec.lora.skips_experts):
             return False
         if block.role != "layer":
             return may_learn(block.role, spec)

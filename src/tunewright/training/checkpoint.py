@@ -91,7 +91,7 @@ def restore(folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimi
     """Load a verified checkpoint of any layout, and return its state. Anything missing is an error."""
     state, trainable = read_state(folder), parallel.trainable
     weights = {weight.name for weight in trainable.weights}
-    factors = {name for target in trainable.targets for name in factor_names(target)}
+    factors = {name for target in trainable.targets for name in factor_names(target, trainable.dora)}
     shapes = dict.fromkeys(weights | factors) | {
         name: param.shard.full_shape for name, param in parallel.parameters.items()
     }
@@ -121,12 +121,12 @@ def verify(folder: Path, world: World, stems: tuple[str, ...] = (_ADAPTER, _WEIG
         verify_checksum(folder / name, checksum)
 
 
-def read_factors(folder: Path) -> Factors:
-    """Read each adapter's A and B, with no need of the model."""
+def read_factors(folder: Path, dora: bool) -> Factors:
+    """Read each adapter's tensors, with no need of the model."""
     verify(folder, ALONE, (_ADAPTER,))
     targets = TypeAdapter(list[LoraTarget]).validate_python(read_state(folder)["sites"])
-    values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target)})
-    factors = {target: (values.read(a), values.read(b)) for target in targets for a, b in [factor_names(target)]}
+    values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target, dora)})
+    factors = {target: tuple(map(values.read, factor_names(target, dora))) for target in targets}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):  # where there is no checksum
         raise RunError(f"{folder / _ADAPTER}.safetensors is damaged: it holds values that are not finite.")
     return factors

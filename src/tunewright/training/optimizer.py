@@ -20,7 +20,11 @@ def build_optimizer(parallel: ParallelModel, train: TrainSpec) -> torch.optim.Op
         alike[one.parameter.dim() > 1, getattr(one.parameter, "device_mesh", None)].append(one.parameter)
     groups = [{"params": some, "weight_decay": train.weight_decay * decays} for (decays, _), some in alike.items()]
     kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
+    optimizer = kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
+    if parallel.trainable.dora:  # which goes by these versions, and a fused step leaves them as they were
+        tensors = [one.parameter for one in parallel.parameters.values()]
+        optimizer.register_step_post_hook(lambda *_: torch.autograd.graph.increment_version(tensors))
+    return optimizer
 
 
 def learning_rate(step: int, steps: int, train: TrainSpec, restarts: Sequence[int] = ()) -> float:

@@ -173,6 +173,8 @@ def _caveats(spec: Spec, model: Model, plan: Plan) -> Iterator[str]:
             "This family's routed experts cannot take adapters, since they are not behind transformers' experts "
             "interface. They stay frozen, as with lora.experts=none. To train them, use method=full."
         )
+    if spec.lora.dora and any(target.experts for target in model.lora_targets()):
+        yield "DoRA is not for routed experts, so they stay frozen."
     if plan.offloaded:
         yield planning.describe_offloading(plan, model)
     if spec.frozen_fp8:

@@ -18,20 +18,20 @@ from tunewright.data.dataset import may_be_chosen
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.errors import SpecError
 from tunewright.models.base import LoraTarget
-from tunewright.models.lora import Factors, factor_names, factor_shapes
+from tunewright.models.lora import MAGNITUDE, Factors, factor_names, factor_shapes, reset_magnitudes
 from tunewright.runs.folder import Run, checkpoint_folder, choose_step, run_at, stored_spec
 from tunewright.training.checkpoint import read_factors
 from tunewright.weights.io import load_tensors
 from tunewright.weights.loading import expert_name
 
 UNAPPLIED = "unapplied_adapters.safetensors"
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+_UNSUPPORTED = ("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
 _EXPERT_MATRIX = re.compile(r"(.*\.experts\.\d+)\.(\w+)")
 _UP_BESIDE = {"gate_proj": "up_proj", "w1": "w3"}  # an expert's gate projection, and its up projection
 _FUSED_PATTERN = r".*\.gate_up_proj"  # PEFT doubles its rank and alpha when the targets name both gate_proj and up_proj
 _log = logging.getLogger("tunewright")
 
-Pair = tuple[Tensor, Tensor]
+Pair = tuple[Tensor, ...]  # A and B and, with DoRA, the magnitudes
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class InitialAdapters:
     rank: int  # the largest
     stated_rank: int  # half of `rank` if experts' gate and up projections each have an adapter of this rank
     run: Run | None = None  # if they are a run's
+
+    @property
+    def dora(self) -> bool:
+        return any(len(pair) > 2 for pair in self.factors.values())
 
 
 def read_initial_adapters(spec: Spec) -> InitialAdapters:
@@ -61,8 +65,8 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
             raise SpecError(f"lora.init: {path} is not saved. The run's checkpoints: {run.saved_steps or 'none yet'}.")
         if _prompt_settings(run.spec) != _prompt_settings(spec):
             _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
-        factors = {target.name: pair for target, pair in read_factors(folder).items()}
         earlier = stored_spec(run).lora
+        factors = {target.name: pair for target, pair in read_factors(folder, earlier.dora).items()}
         initial = InitialAdapters(path, factors, earlier.scale, earlier.rank, earlier.rank, run)
     elif (path / "adapter_config.json").exists():
         initial = _read_peft(path)
@@ -71,6 +75,8 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
     if (rank := initial.rank) != lora.rank:
         where = " on the experts' gate and up projections together" * (rank != initial.stated_rank)
         raise SpecError(f"lora.init: the adapters in {path} have rank {rank}{where}. Set lora.rank={rank}.")
+    if initial.dora and not lora.dora:
+        raise SpecError(f"lora.init: the adapters in {path} are DoRA's. Set lora.dora=true.")
     return initial
 
 
@@ -84,9 +90,10 @@ def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: Lora
     left, filled = dict(initial.factors), 0
     for target in parallel.trainable.targets:
         if pair := _take(target, left, initial):
-            a, b = _widened(pair, initial)
-            pair = a, b * (initial.scale / settings.scale)  # the same update under another alpha
-            for name, factor, shape in zip(factor_names(target), pair, factor_shapes(target, settings), strict=True):
+            a, b, *magnitude = _widened(pair, initial)
+            pair = a, b * (initial.scale / settings.scale), *magnitude  # the same update under another alpha
+            names = factor_names(target, settings.dora)
+            for name, factor, shape in zip(names, pair, factor_shapes(target, settings), strict=False):
                 whole = _fitted(factor, shape, target).expand(shape)
                 if param := parallel.parameters.get(name):
                     param.shard.fill(param.parameter.detach(), whole.__getitem__)
@@ -97,6 +104,8 @@ def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: Lora
             "Check the model, and adapt the same layers (lora.targets, lora.experts, lora.tower, lora.projector, "
             "train.mtp_weight)."
         )
+    if not initial.dora:
+        reset_magnitudes(parallel.model)
     return filled
 
 
@@ -107,10 +116,10 @@ def read_adapter(path: Path, targets: Iterable[LoraTarget]) -> tuple[Factors, fl
     for target in targets:
         if pair := _take(target, left, stored):
             pair = _widened(pair, stored)
-            shared = all(factor.dim() == 2 or (factor == factor[0]).all() for factor in pair)
-            shapes = factor_shapes(target, LoraSpec(rank=rank, experts="shared" if shared else "per_expert"))
-            a, b = (_fitted(factor, shape, target) for factor, shape in zip(pair, shapes, strict=True))
-            factors[target] = a.contiguous().clone(), b.contiguous().clone()  # a view would keep every expert's copy
+            shared = all(factor.dim() < 3 or (factor == factor[0]).all() for factor in pair)
+            settings = LoraSpec(rank=rank, dora=len(pair) > 2, experts="shared" if shared else "per_expert")
+            fitted = (_fitted(x, shape, target) for x, shape in zip(pair, factor_shapes(target, settings), strict=True))
+            factors[target] = tuple(x.contiguous().clone() for x in fitted)  # a view would keep every expert's copy
     if strays := [name for name in left if "mtp." not in name]:
         raise SpecError(f"{len(strays)} adapters in {path} have no place in its base model, such as {min(strays)}.")
     if not factors:
@@ -133,16 +142,21 @@ def _read_peft(path: Path) -> InitialAdapters:
     tensors |= load_tensors(path / UNAPPLIED) if (path / UNAPPLIED).exists() else {}
     named = {key.removeprefix("base_model.model.").removesuffix(".weight"): x.float() for key, x in tensors.items()}
     modules = [key.removesuffix(".lora_A") for key in named if key.endswith(".lora_A") and f"{key[:-1]}B" in named]
-    factors = {module: (named.pop(f"{module}.lora_A"), named.pop(f"{module}.lora_B")) for module in modules}
+    leaves = ("lora_A", "lora_B", MAGNITUDE) if (dora := config.get("use_dora")) else ("lora_A", "lora_B")
+    for module in modules if dora else ():
+        if named.get(f"{module}.{MAGNITUDE}", torch.empty(0, 0)).shape != named[f"{module}.lora_B"].shape[:1]:
+            raise SpecError(f"lora.init: {path} has use_dora, but not a magnitude for each output of {module}.")
+    factors = {module: tuple(named.pop(f"{module}.{leaf}") for leaf in leaves) for module in modules}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):
         raise SpecError(f"lora.init: the adapter in {path} is damaged: it holds values that are not finite.")
     if named:
         raise SpecError(f"lora.init: {path} holds {min(named)}, which is not half of a LoRA pair.")
     if (rank := int(config["r"])) < 1:
         raise SpecError(f"lora.init: the adapter in {path} has rank {rank}.")
-    fused = _with_fused_experts(factors, path).items()
-    factors = {module: (a, b) for module, (a, b) in fused if a.any() or b.any()}  # zeros only fill a place
-    two_as = any(module.endswith(".gate_up_proj") and len(a) == 2 * rank for module, (a, _) in factors.items())
+    if not dora:
+        fused = _with_fused_experts(factors, path).items()
+        factors = {module: (a, b) for module, (a, b) in fused if a.any() or b.any()}  # zeros only fill a place
+    two_as = any(module.endswith(".gate_up_proj") and len(a) == 2 * rank for module, (a, *_) in factors.items())
     scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return InitialAdapters(path, factors, scale, 2 * rank if doubled or two_as else rank, rank)
 
@@ -177,6 +191,8 @@ def _with_fused_experts(factors: dict[str, Pair], path: Path) -> dict[str, Pair]
 
 def _take(target: LoraTarget, left: dict[str, Pair], stored: InitialAdapters) -> Pair | None:
     """Remove this target's factors from `left`, whichever of the four ways they are stored."""
+    if target.experts and stored.dora:
+        return None
     if target.name in left:
         return left.pop(target.name)
     # Of the families with transposed experts, gpt-oss interleaves the rows of its gate and up projections.
@@ -192,19 +208,19 @@ def _take(target: LoraTarget, left: dict[str, Pair], stored: InitialAdapters) ->
                 a, b = left.pop(name)
                 return a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)
     elif target.modules and all(module in left for module in target.modules):
-        as_, bs = zip(*map(left.pop, target.modules), strict=True)
+        as_, *by_rows = zip(*map(left.pop, target.modules), strict=True)
         if not all(torch.equal(a, as_[0]) for a in as_):
             raise SpecError(f"lora.init: {target.name} takes one A, but the adapter has one for each of q, k and v.")
-        return as_[0], torch.cat(bs)
+        return as_[0], *map(torch.cat, by_rows)
     return None
 
 
 def _widened(pair: Pair, stored: InitialAdapters) -> Pair:
     """Give an adapter the largest rank and the same update. Its A is repeated, since zeros in both would not learn."""
-    a, b = pair
+    a, b, *magnitude = pair
     if stored.rank == stored.stated_rank or a.shape[-2] != stored.stated_rank:
         return pair
-    return torch.cat([a, a], dim=-2), torch.cat([b, torch.zeros_like(b)], dim=-1)
+    return torch.cat([a, a], dim=-2), torch.cat([b, torch.zeros_like(b)], dim=-1), *magnitude
 
 
 def _fitted(factor: Tensor, shape: tuple[int, ...], target: LoraTarget) -> Tensor:

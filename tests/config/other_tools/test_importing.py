@@ -115,6 +115,11 @@ def test_no_key_that_a_tool_has_is_dropped(theirs, convert, tool, value):
     assert [key for key in imported.keys if not key.settings.items() <= imported.settings.items()] == []
 
 
+@pytest.mark.parametrize("config", [AXOLOTL | {"peft_use_dora": True}, FACTORY | {"use_dora": True}])
+def test_dora_is_carried_over(convert, config):
+    assert convert(config).spec.lora.dora
+
+
 def test_an_axolotl_config_is_printed_and_trains(project):
     done = command("import", "axolotl.yaml")
     assert done.returncode == 0 and "not-to-be-printed" not in done.stdout + done.stderr

@@ -49,4 +49,4 @@ def test_the_answers_name_only_settings_that_exist():
     named = re.findall(
         r"\b(?:model|data|lora|train|dpo|moe|parallel)\.[a-z_0-9]+", " ".join(map(" ".join, tables().values()))
     )
-    assert len(named) > 50 and {*named} - {*settings(Spec())} <= {"lora.dora"}
+    assert len(named) > 50 and {*named} <= {*settings(Spec())}

@@ -6,5 +6,5 @@ moe: {bias_rate: 0}
 train: {batch_size: 16, lr: 1.0e-4}
 differences:
   - The routers' biases stay as they are. NVIDIA updates them, and its exported adapter then loses the change.
-  - q, k and v each have an adapter of their own, where NVIDIA's share one A. There is no DoRA.
+  - q, k and v each have an adapter of their own, where NVIDIA's share one A.
   - Video is refused.

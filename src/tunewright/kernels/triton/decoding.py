@@ -29,8 +29,9 @@ def linear(x: Tensor, weight: Tensor | None, lora: Lora, squared: bool = False) 
     out, b = x.new_empty(tokens, outputs), lora.b.contiguous()
     lows = matmul_in_parts(x, lora.a, lora.mask, early)
     _linear[triton.cdiv(outputs, bn), triton.cdiv(tokens, bm)](
-        x, weight, lows, b, lora.scale, product, out, tokens, squared, outputs, inputs, rank, len(lows),
-        bm, bn, bk, early, launch_pdl=early, num_warps=warps, num_stages=stages,
+        x, weight, lows, b, lora.scale, product, lora.gain, None if lora.gain is None else lora.mask, out, tokens,
+        squared, outputs, inputs, rank, len(lows), bm, bn, bk, early, launch_pdl=early, num_warps=warps,
+        num_stages=stages,
     )  # fmt: skip
     return out
 
@@ -65,7 +66,8 @@ def _matmul_in_parts(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(
-    xs: tensor, weights: tensor, lows: tensor, bs: tensor, scale: tensor, others: tensor, outs: tensor, tokens: tensor,
+    xs: tensor, weights: tensor, lows: tensor, bs: tensor, scale: tensor, others: tensor,
+    gains: tensor, masks: tensor, outs: tensor, tokens: tensor,
     SQUARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, SPLITS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,6 +88,11 @@ def _linear(
     places, inside = rows[None, :] * N + columns[:, None], (rows < tokens)[None, :] & (columns < N)[:, None]
     if others is not None:
         total += tl.load(others + places, mask=inside, other=0.0)
+    if gains is not None:
+        gain = tl.load(gains + columns, mask=columns < N)[:, None]
+        if masks is not None:
+            gain = gain * tl.load(masks + rows, mask=rows < tokens)[None, :]
+        total += total * gain
     if SQUARED:
         total = tl.where(total < 0, 0.0, total * total)  # unlike a maximum, this keeps a NaN
     tl.store(outs + places, total, mask=inside)

@@ -3,9 +3,10 @@
 Each is built on the meta device, and takes packed sequences as one [tokens, width] tensor.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -59,6 +60,10 @@ class Adapter(nn.Module):
     def scaled_b(self, dtype: torch.dtype) -> Tensor:
         return (self.b if self.scale == 1 else self.b * self.scale).to(dtype)
 
+    def rescale(self, y: Tensor, weight: Matrix) -> Tensor:
+        """Given x @ (W + scale * B A).T, return the adapted layer's output. Under LoRA that is the same."""
+        return y
+
     def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         if routing is None and not self.drops and x.dim() == 2 and has_few_tokens(x):
             return fast.decoding.linear(x, None, self.lora)
@@ -68,6 +73,56 @@ class Adapter(nn.Module):
             return F.linear(low if mask is None else low * mask[:, None], b)
         low = grouped_matmul(F.dropout(x, self.dropout) if self.drops else x, a.mT, routing.ends)
         return grouped_matmul(low if mask is None else low * mask[routing.tokens, None], b.mT, routing.ends)
+
+
+class DoraAdapter(Adapter):
+    """DoRA: each row of W + scale * B A is rescaled to a length that is learned, its `magnitude`.
+
+    As in PEFT, no gradient flows through the rows' norms.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor, magnitude: Tensor, scale: float) -> None:
+        super().__init__(a, b, scale)
+        self.magnitude = nn.Parameter(magnitude)
+        self.columns_group: dist.ProcessGroup | None = None  # the processes that divide W's columns, if any do
+        self._gain, self._versions = torch.empty_like(magnitude), list[int]()
+
+    @torch.no_grad()
+    def row_norms(self, weight: Matrix | Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the norms of the rows of W + scale * B A, without forming that matrix."""
+        dense = weight.dense(dtype) if isinstance(weight, Matrix) else weight
+        b, own = self.scale * self.b, self.a @ self.a.T
+        squares = (b * (2 * (dense @ self.a.to(dense.dtype).T) + b @ own)).sum(1)
+        squares += torch.linalg.vector_norm(dense, dim=1, dtype=torch.float32).square()
+        if self.columns_group:
+            dist.all_reduce(squares, group=self.columns_group)
+        return squares.clamp(min=torch.finfo(torch.float32).tiny).sqrt()
+
+    def gain(self, weight: Matrix | Tensor, dtype: torch.dtype) -> Tensor:
+        """Return how much each output grows, as a share of itself. BF16 could not hold a factor so close to 1.
+
+        Without gradients it is kept until a parameter changes, and in one tensor, which a CUDA graph can go on reading.
+        """
+        if torch.is_grad_enabled():
+            return self.magnitude / self.row_norms(weight, dtype) - 1
+        if (versions := [one._version for one in (self.a, self.b, self.magnitude)]) != self._versions:
+            self._gain.copy_(self.magnitude / self.row_norms(weight, dtype) - 1)
+            self._versions = versions
+        return self._gain
+
+    def rescale(self, y: Tensor, weight: Matrix) -> Tensor:
+        return torch.addcmul(y, y, self.gain(weight, y.dtype).to(y.dtype))
+
+    def update(
+        self, x: Tensor, product: Tensor, weight: Matrix | Tensor, multiply: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return what to add to `product`, which is x @ W.T. With dropout, all of that comes from the dropped input."""
+        if self.drops:
+            product = multiply(x := F.dropout(x, self.dropout))
+        a, b = self.factors(x.dtype)
+        update = F.linear(F.linear(x, a), b)
+        update = torch.addcmul(update, product + update, self.gain(weight, x.dtype).to(x.dtype))
+        return update if self.mask is None else update * self.mask[:, None]
 
 
 class Linear(nn.Module):
@@ -103,7 +158,10 @@ class Linear(nn.Module):
             y = self.weight.multiply(x, ends, transposed=self.transposed)
         elif ends is None and self.weight.frozen and self.adapter.is_plain:  # the usual case under LoRA
             a, b = self.adapter.factors(x.dtype)
-            (y,) = multiply_adapted(x, [self.weight], a, [b])
+            y = self.adapter.rescale(multiply_adapted(x, [self.weight], a, [b])[0], self.weight)
+        elif isinstance(self.adapter, DoraAdapter):
+            y = self.weight.multiply(x)
+            y = y + self.adapter.update(x, y, self.weight, self.weight.multiply)
         else:
             y = self.adapter(x, routing) + self.weight.multiply(x, ends)
         return self.add_bias(y)
@@ -116,7 +174,10 @@ class Linear(nn.Module):
     def for_few_tokens(self, x: Tensor, *, squared: bool = False) -> Tensor:
         """Apply the weight and the adapter, but not the bias, and then relu^2 if `squared`."""
         assert self.adapter
-        return fast.decoding.linear(x, self.weight.dense(x.dtype), self.adapter.lora, squared)
+        weight, lora = self.weight.dense(x.dtype), self.adapter.lora
+        if isinstance(self.adapter, DoraAdapter):
+            lora = lora._replace(gain=self.adapter.gain(weight, x.dtype))
+        return fast.decoding.linear(x, weight, lora, squared)
 
     def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -129,7 +190,7 @@ def project(x: Tensor, *layers: Linear) -> list[Tensor]:
         return [layer(x) for layer in layers]
     a, bs = torch.cat([adapter.a for adapter in adapters]).to(x.dtype), [one.scaled_b(x.dtype) for one in adapters]
     ys = multiply_adapted(x, [layer.weight for layer in layers], a, bs)
-    return [layer.add_bias(y) for layer, y in zip(layers, ys, strict=True)]
+    return [layer.add_bias(one.rescale(y, layer.weight)) for layer, one, y in zip(layers, adapters, ys, strict=True)]
 
 
 class RMSNorm(nn.Module):
