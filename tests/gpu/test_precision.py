@@ -1,4 +1,4 @@
-"""Low-precision training on the card: native FP8 against its emulation, and emulation against the CPU's."""
+"""Low-precision training on the card: native matmuls against their emulation, and emulation against the CPU's."""
 
 from functools import partial
 
@@ -7,9 +7,9 @@ import torch
 
 import tunewright
 from tunewright.kernels import quantization
-from tunewright.kernels.matmul import is_native
+from tunewright.kernels.matmul import check_native, is_native
 
-from support import tiny
+from support import scaled_mm, tiny
 from support.kernel_cases import Cases, forced, needs_fp8, outputs_and_gradients
 from support.oracle import assert_near
 
@@ -57,6 +57,34 @@ def test_native_operands_are_the_quantiser_s(element):
     assert torch.equal(got.transposed.float(), torch.nn.functional.pad(got.straight.float().T, (0, 1)))
 
 
+@needs_fp8
+@pytest.mark.parametrize("matmul", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("shape", [(10304, 2688), (16, 1856, 2688)], ids=str)
+def test_block_scaled_matmuls_equal_their_emulation(matmul, shape, monkeypatch):
+    """Before Blackwell, only the kernel that quantizes the operands is real."""
+    if not is_native(matmul, torch.empty(shape, device="cuda"), torch.bfloat16):
+        scaled_mm.use_stand_in(monkeypatch)
+    check_native(matmul, shape, torch.bfloat16, torch.device("cuda"))
+
+
+@needs_fp8
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_scaled_operands_are_the_quantiser_s(transposed):
+    from tunewright.kernels.triton.block_scaled import quantize
+
+    def rounded(matmul, **options):
+        values, *scales = quantize(x, None, matmul, x.dtype, transposed=transposed, **options)
+        scales = [scale for scale in scales if scale is not None]
+        return scaled_mm.dequantized(scaled_mm.elements(values), scales)[0][:, : operand.shape[1]]
+
+    x = (torch.randn(1039, 1856, device="cuda") * torch.randn(1039, 1, device="cuda").exp()).bfloat16()
+    operand = x.T if transposed else x
+    assert torch.equal(rounded("mxfp8"), quantization.fake_quantize_mxfp8(operand))
+    assert torch.equal(rounded("nvfp4", square=True), quantization.fake_quantize_nvfp4(operand, square=True))
+    assert torch.equal(rounded("nvfp4"), quantization.fake_quantize_nvfp4(operand))
+    assert_near(sum(rounded("nvfp4", stochastic=True) for _ in range(64)) / 64, operand, 0.03)
+
+
 @pytest.mark.parametrize(
     "quantise",
     [
@@ -78,4 +106,5 @@ def test_the_card_follows_the_cpu_and_says_what_it_got(checkpoint, text_file, tm
     cpu, card = (tunewright.train(spec.updated(f"train.device={name}"), tmp_path / name) for name in ("cpu", "cuda"))
     got, want = ([step["loss"] for step in run.events("step")] for run in (card, cpu))
     assert got == pytest.approx(want, rel=0.03)
-    assert any(not kind["emulated"] for kind in card.events("start")[0]["products"]) == (matmul == "fp8")
+    has_native = matmul == "fp8" or torch.cuda.get_device_capability() >= (10, 0)
+    assert any(not kind["emulated"] for kind in card.events("start")[0]["products"]) == has_native

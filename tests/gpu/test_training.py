@@ -32,6 +32,8 @@ CUDA = torch.device("cuda")
         ("llama", ("model.weights=nvfp4", "train.recompute=full")),
         ("qwen3", ()),
         ("gemma2", ()),
+        ("latent", ("lora.dora=true", "lora.experts=none", "train.recompute=selective")),
+        ("llama", ("lora.dora=true", "model.weights=nvfp4")),
         pytest.param("latent", ("train.matmul=fp8", "train.recompute=selective"), marks=needs_fp8),
         pytest.param("llama", ("train.matmul=fp8",), marks=needs_fp8),
     ],
@@ -97,12 +99,15 @@ def test_a_step_that_outgrows_the_cap_is_split(checkpoint, text_file, tmp_path, 
     assert [step["loss"] for step in split] == pytest.approx([step["loss"] for step in whole], rel=0.01)
 
 
-@pytest.mark.parametrize(("storage", "rank"), [("nvfp4", 8), ("bf16", 8), ("compressed", 8), ("fp8", 4)])
-def test_replayed_generation_equals_launched(checkpoint, text_file, storage, rank, monkeypatch):
+@pytest.mark.parametrize(
+    ("storage", "rank", "dora"),
+    [("nvfp4", 8, False), ("bf16", 8, False), ("compressed", 8, False), ("fp8", 4, False), ("bf16", 8, True)],
+)
+def test_replayed_generation_equals_launched(checkpoint, text_file, storage, rank, dora, monkeypatch):
     folder = checkpoint("latent", torch.bfloat16) if storage == "compressed" else checkpoint("latent")
     model, (examples, pack) = open_model(folder, tiny.spec_for(folder), CUDA), tiny.packer(folder, text_file)
     model.load(storage, torch.bfloat16, CUDA)
-    tiny.adapt(model, "lora.experts=per_expert", f"lora.rank={rank}")
+    tiny.adapt(model, {"lora.dora": dora, "lora.experts": "none" if dora else "per_expert", "lora.rank": rank})
     assert model.can_capture() == (rank == 8)
     stop = {answer[4] for answer in model.generate(pack(examples), 5, stop=())[:7]}  # most rows leave early
 

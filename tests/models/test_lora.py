@@ -17,7 +17,7 @@ from tunewright.inference.trained import TrainedRun
 from tunewright.models import lora
 from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.registry import open_model
-from tunewright.plan.forecast import plan_training
+from tunewright.training.planning import plan_training
 from tunewright.training.warm_start import read_adapter
 
 from support import ranks, tiny

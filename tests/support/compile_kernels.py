@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tunewright.kernels.experts import best_experts
+from tunewright.kernels.triton.block_scaled import quantize
 
 from support.kernel_cases import Cases, forced, outputs_and_gradients
 
@@ -31,6 +32,10 @@ def compile_for(architecture):
         for case in every + (with_fp8 if architecture >= 89 else []):
             outputs_and_gradients(*case)
         best_experts(cases.random(8, 512, exact=True), 22, torch.bfloat16)
+    if architecture == 100:
+        x, ends = cases.random(8, 2688), torch.tensor([3, 3, 8], dtype=torch.int32)
+        quantize(x.float()[None], None, "mxfp8", x.dtype)
+        quantize(x, ends, "nvfp4", x.dtype, transposed=True, square=True, rotated=True, stochastic=True)
 
 
 torch.set_num_threads(1)  # OpenMP's threads survive no fork

@@ -161,3 +161,6 @@ def test_a_plan_knows_what_its_card_emulates(tmp_path):
     says = [any("emulated" in note for note in plan.notes) for plan in (exact, native, emulated, old)]
     assert says == [False, False, True, True]
     assert native.hours < exact.hours and emulated.peak_gib > exact.peak_gib
+    for gpu, emulates in ("B200", False), ("GB300", False), ("RTX PRO 6000", True):  # the last only for its experts
+        notes = " ".join(plan_training(spec.updated("train.matmul=nvfp4"), gpu).notes)
+        assert ("emulated" in notes, "never been timed" in notes) == (emulates, not emulates)

@@ -67,9 +67,7 @@ def megatron_name(name: str) -> str:
 def check_reach(lora: LoraSpec, parts: Collection[str], *, experts: bool) -> None:
     """Refuse LoRA settings for parts that the model lacks. `experts` says whether the targets reach routed experts."""
     if lora.dora and experts:
-        raise SpecError(
-            f"lora.experts={lora.experts}, but DoRA is not for routed experts. Set lora.experts=none, or lora.dora=false."
-        )
+        raise SpecError("DoRA is not for routed experts. Set lora.experts=none, or lora.dora=false.")
     if lora.experts == "per_expert" and not experts:
         raise SpecError("lora.experts=per_expert, but the targets reach no routed experts that can be adapted.")
     for part, what in (("tower", "encoder"), ("projector", "projector")):

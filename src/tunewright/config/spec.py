@@ -20,6 +20,7 @@ JOINER = " + "  # between the names of data sets that are read as one
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
+BLOCK_SCALED: tuple[Matmul, ...] = ("mxfp8", "nvfp4")  # the formats that only Blackwell multiplies in
 Recompute = Literal["none", "selective", "full"]
 
 

@@ -6,7 +6,7 @@ expert's tokens end. Where `ends` may be None, None means a single matrix. FP8 m
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunewright.config.spec import Matmul
+from tunewright.errors import CheckError
 from tunewright.kernels import quantization
 from tunewright.kernels import triton as fast
 from tunewright.kernels.backend import is_fast
@@ -23,6 +24,8 @@ from tunewright.kernels.quantization import dequantize
 
 Quantizer = Callable[[Tensor], Tensor]
 FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
+_CHECKED_TOKENS = (150, 0, 37, 261)  # of each expert, in `check_native`
+_NATIVE_ERROR = 0.01  # rounding the result to BF16 gives 0.002, and unquantized operands would give 0.04 or more
 
 
 def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -120,20 +123,62 @@ def _dropout_mask(x: Tensor, p: float, generator: torch.Generator) -> Tensor:
     return torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - p, generator=generator)
 
 
-def low_precision_matmuls(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> "fast.matmul.NativeFp8 | _Emulated":
+def low_precision_matmuls(
+    matmul: Matmul, weight: Tensor, dtype: torch.dtype
+) -> "fast.matmul.NativeFp8 | fast.block_scaled.NativeBlocks | _Emulated":
     """Return a trained matrix's three matmuls, which run outside autograd: Y = X W', dX = dY W and dW = dY' X.
 
     In a stack, each expert is a linear layer of its own, with its own scales and blocks. W is rounded to X's dtype
     before it is quantized, as FSDP2 rounds the weights that it gathers. Every result is rounded to that dtype.
     """
-    return fast.matmul.NativeFp8() if is_native(matmul, weight, dtype) else _EMULATED[matmul]
+    if not is_native(matmul, weight, dtype):
+        return _EMULATED[matmul]
+    return fast.matmul.NativeFp8() if matmul == "fp8" else fast.block_scaled.NativeBlocks(matmul)
 
 
 def is_native(matmul: Matmul, weight: Tensor, dtype: torch.dtype) -> bool:
     """Return whether this GPU's tensor cores can multiply `weight` in this format. They load 16 bytes at a time."""
-    if matmul != "fp8" or not is_fast(weight, dtype) or any(size % 16 for size in weight.shape[-2:]):
+    if matmul == "bf16" or not is_fast(weight, dtype) or any(size % 16 for size in weight.shape[-2:]):
         return False
-    return not weight.is_cuda or torch.cuda.get_device_capability(weight.device) >= (8, 9)
+    if not weight.is_cuda:  # Triton's interpreter
+        return True
+    capability = torch.cuda.get_device_capability(weight.device)
+    if matmul == "fp8":
+        return capability >= (8, 9)
+    return capability[0] == 10 or (capability[0] > 10 and weight.dim() == 2)  # the others have no grouped matmul
+
+
+def check_native(matmul: Matmul, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    """Stop unless the native MXFP8 or NVFP4 matmuls of a weight of this shape give the emulation's results.
+
+    Magnitudes vary along both axes of each operand, so that a misplaced scale shows. Both round to the nearest value.
+    """
+    generator, counts = torch.Generator(device).manual_seed(0), _CHECKED_TOKENS[: shape[0] if len(shape) == 3 else 1]
+
+    def random(*size: int) -> Tensor:
+        sizes = size, (*size[:-1], 1), (size[-1],)
+        x, down, across = (torch.randn(one, generator=generator, device=device) for one in sizes)
+        return x.mul_(down.exp2()).mul_(across.exp2())
+
+    def results(matmuls: "fast.block_scaled.NativeBlocks | _Emulated") -> list[Tensor]:
+        y, saved = matmuls.forward(x, weight, ends)
+        return [y, *matmuls.backward(dy, weight, ends, saved, None)]
+
+    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32) if len(shape) == 3 else None
+    weight = random(*shape) if ends is None else random(len(counts), *shape[1:])
+    x, dy = random(sum(counts), shape[-1]).to(dtype), random(sum(counts), shape[-2]).to(dtype)
+    subject = f"The native {matmul.upper()} matmuls of a {list(shape)} weight"
+    remedy = f"Nothing was trained. Try another release of torch, or use fp8 or bf16 in place of {matmul}."
+    expected = results(replace(_EMULATED[matmul], gradients=_EMULATED[matmul].inputs))
+    try:
+        found = results(fast.block_scaled.NativeBlocks(matmul, stochastic=False))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise CheckError(f"{subject} fail in torch {torch.__version__}: {error}\n{remedy}") from None
+    for name, got, want in zip(("output", "input's gradient", "weight's gradient"), found, expected, strict=True):
+        if not (distance := float((got.float() - want).norm() / want.float().norm())) <= _NATIVE_ERROR:
+            raise CheckError(f"{subject} differ from their emulation, by {distance:.1%} in the {name}. {remedy}")
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,7 @@ def fake_quantize_nvfp4(x: Tensor, *, square: bool = False, stochastic: bool = F
 
 def hadamard(x: Tensor) -> Tensor:
     """Apply a random Hadamard rotation to each block of 16 columns. The result keeps the last block's padding."""
-    return (_to_blocks(x, 1, len(_SIGNS)) @ _rotation(x.device)).flatten(1)
+    return (_to_blocks(x, 1, len(_SIGNS)) @ hadamard_matrix(x.device)).flatten(1)
 
 
 def _to_e2m1(x: Tensor, stochastic: bool) -> Tensor:
@@ -236,7 +236,7 @@ def _to_e2m1(x: Tensor, stochastic: bool) -> Tensor:
 
 
 @cache
-def _rotation(device: torch.device) -> Tensor:
+def hadamard_matrix(device: torch.device) -> Tensor:
     sylvester = [[(-1) ** (row & column).bit_count() for column in range(16)] for row in range(16)]
     return (torch.tensor(_SIGNS)[:, None] * torch.tensor(sylvester) / 4).to(device)
 

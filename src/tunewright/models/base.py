@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tunewright.config.matrix_names import matmul_format
-from tunewright.config.spec import Matmul, Recompute, Spec, TrainSpec, WeightFormat
+from tunewright.config.spec import BLOCK_SCALED, Matmul, Recompute, Spec, TrainSpec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
-from tunewright.kernels.matmul import is_native
+from tunewright.kernels.matmul import check_native, is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.registry import Family
@@ -301,9 +301,14 @@ class Model(nn.Module, ABC):
 
     def set_matmul_formats(self, train: TrainSpec) -> None:
         """Give each trained matrix the format that it multiplies in. Call this after the weights have loaded."""
+        native = set[tuple[Matmul, tuple[int, ...]]]()
         for target, layer in self.matmul_targets().items():
             if not layer.weight.frozen:
-                layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
+                matmul = layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
+                if matmul in BLOCK_SCALED and is_native(matmul, layer.weight.parts[0], self.dtype):
+                    native.add((matmul, layer.weight.shape))
+        for matmul, shape in sorted(native):
+            check_native(matmul, shape, self.dtype, self.device)
 
     def matmul_formats(self) -> dict[str, tuple[Matmul, bool]]:
         """Return each matrix's format, and whether that format is emulated."""

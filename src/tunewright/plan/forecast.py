@@ -8,7 +8,7 @@ from typing import Any
 
 from tunewright.config import hub
 from tunewright.config.conditions import Facts
-from tunewright.config.spec import UNSET_LAYOUT, ParallelSpec, Recompute, Spec, WeightFormat, settings
+from tunewright.config.spec import BLOCK_SCALED, UNSET_LAYOUT, ParallelSpec, Recompute, Spec, WeightFormat, settings
 from tunewright.models.registry import read_shape
 from tunewright.plan import search
 from tunewright.plan.gpus import Gpu
@@ -80,8 +80,10 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
     requested = requested_layout(spec, shape.sharding, notes.append)
     spec, batches = describe_data(spec, file, notes)
     shape = shape.as_trained(spec).with_matmul_formats(spec)  # a projector may now be frozen
-    if any(gpu.emulates(matrix.matmul) for matrix in shape.matrices):
+    if any(gpu.emulates(matrix) for matrix in shape.matrices):
         notes.append(f"Low-precision matmuls are emulated on the {gpu.name}, which is slower than these times allow.")
+    elif any(matrix.matmul in BLOCK_SCALED for matrix in shape.matrices):
+        notes.append("Native MXFP8 and NVFP4 matmuls have never been timed, so these times are those of BF16.")
     objective.read_configs(spec, shape, notes.append)
     device_bytes = int(min(gpu.gib, spec.train.memory_gib or gpu.gib) * GIB)
     job = JobProfile(spec, shape, batches, gpu, device_bytes, 0 if gpu.shares_memory else host_bytes, objective)
@@ -179,7 +181,7 @@ def _calibrated(job: JobProfile) -> dict[str, bool]:
     if spec.method == "lora":
         usual = usual and not spec.lora.tower and spec.lora.experts != "per_expert"
     else:
-        usual = usual and not spec.full.tower and not any(job.gpu.emulates(one.matmul) for one in shape.matrices)
+        usual = usual and not spec.full.tower and not any(job.gpu.emulates(one) for one in shape.matrices)
     return {
         "peak_gib": usual and (job.is_single_process_lora or bool(shape.sharding and not shape.sharding.only_ep)),
         "skew_margin_gib": False,

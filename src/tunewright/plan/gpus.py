@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
-from tunewright.config.spec import Matmul
+from tunewright.config.spec import BLOCK_SCALED
 from tunewright.errors import SpecError
+from tunewright.plan.shapes import MatrixShape
 
 _MOST_GPUS = 16384
 
@@ -26,9 +27,12 @@ class Gpu:
     def is_hopper(self) -> bool:
         return self.name.startswith(("H100", "H200", "GH200"))
 
-    def emulates(self, matmul: Matmul) -> bool:
-        """Whether matmuls in this format are emulated on it, for lack of a native kernel."""
-        return matmul != "bf16" and not (matmul == "fp8" and self.fp8)
+    def emulates(self, matrix: MatrixShape) -> bool:
+        """Whether a matrix's format is emulated on it. The smaller Blackwells have no block-scaled grouped matmul."""
+        if matrix.matmul not in BLOCK_SCALED:
+            return matrix.matmul == "fp8" and not self.fp8
+        is_smaller = self.name in ("GB10", "RTX 5090", "RTX PRO 6000")
+        return not (self.name in ("B200", "B300", "GB200", "GB300") or (is_smaller and not matrix.experts))
 
 
 # NVLink is an option on PCIe and NVL GPUs and between GH200s, and joins few of them, so it is not counted on.

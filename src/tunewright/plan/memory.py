@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Self
 
-from tunewright.config.spec import Recompute, Spec
+from tunewright.config.spec import BLOCK_SCALED, Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.offloading import Offloading
@@ -264,9 +264,13 @@ def _stage_memory(
     operand_size = 1 if job.spec.frozen_fp8 else size
     operand_size += 2 * (storage == "compressed" and operand_size != 2)  # it is decompressed to BF16 first
     operand = max(weights[block].largest_operand for block in blocks) * operand_size
-    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix.matmul)]
+    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix)]
     operand += _EMULATION_BYTES * max((matrix.outputs * matrix.inputs for matrix in emulated), default=0)
     emulated_width = max((max(matrix.outputs, matrix.inputs) for matrix in emulated), default=0)
+    # The native weight gradient needs both its operands quantized, at about a byte a value.
+    native = [one for block in blocks for one in block.matrices if one.matmul in BLOCK_SCALED and one not in emulated]
+    quantizing = max((one.top_k * (one.outputs + one.inputs) for one in native), default=0)
+    quantizing += _EMULATION_BYTES * emulated_width
 
     neighbours = (number > 0) + (number < layout.pp - 1)
     messages = neighbours * job.batches.most_tokens(layout.dp) * shape.width * rate
@@ -293,7 +297,7 @@ def _stage_memory(
         buffers=size * gathered + operand + messages + _recurrent_state_bytes(layout, uses, mode),
         in_flight=in_flight,
         kept_rate=rate * (max(kept) if job.offloads_activations else all_kept),
-        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + _EMULATION_BYTES / size * emulated_width),
+        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + quantizing / size),
         skew_rate=rate * skewed * skew,
         optional_rate=rate * optional,
         layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
@@ -307,9 +311,10 @@ def _gradient_bytes(job: JobProfile, block: Block, local: LocalWeights) -> float
     """Return the temporary gradients of a block.
 
     FSDP2 holds a unit's gradients twice. Without it they are accumulated in place, unless one pass uses the matrix
-    several times or its matmul is emulated.
+    several times, or its matmul is emulated or block-scaled.
     """
-    each = 4 * (block.uses > 1) + job.itemsize * any(job.gpu.emulates(matrix.matmul) for matrix in block.matrices)
+    is_apart = any(matrix.matmul in BLOCK_SCALED or job.gpu.emulates(matrix) for matrix in block.matrices)
+    each = 4 * (block.uses > 1) + job.itemsize * is_apart
     units = local.dense, local.experts
     return max((job.itemsize + 4) * unit.trained if unit.fetched else each * unit.largest for unit in units)
 

@@ -1,3 +1,3 @@
 differences:
   - Weights are gathered in BF16, and quantised where they are used.
-  - Only FP8 has native matmuls. MXFP8 and NVFP4 are emulated on every GPU, and so are slower than BF16.
+  - Our native MXFP8 and NVFP4 matmuls need a Blackwell, and have never run on one. Other GPUs emulate them, slowly.

@@ -14,4 +14,4 @@ train:
     fc2_latent_proj: bf16
     out_proj: mxfp8
 differences:
-  - NVFP4 and MXFP8 are emulated on every GPU, and so are slower than BF16.
+  - Our native NVFP4 and MXFP8 matmuls need a Blackwell, and have never run on one. Other GPUs emulate them, slowly.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tunewright.kernels.triton import (  # noqa: F401
+        block_scaled,
         decoding,
         decoding_experts,
         delta_rule,
