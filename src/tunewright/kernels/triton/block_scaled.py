@@ -103,7 +103,8 @@ def _multiply(left: Operand, right: Operand, ends: Tensor | None, dtype: torch.d
     scales: list[Any] = [[one.block_scales, one.scale][: len(recipe)] for one in (left, right)]
     operands = left.values, right.values.mT, scales[0], recipe, scales[1], recipe
     if ends is not None:
-        return F.scaled_grouped_mm(*operands, swizzle, swizzle, offs=ends.int(), output_dtype=dtype)
+        grouped = F.scaled_grouped_mm  # type: ignore[attr-defined]  # torch's stubs leave it out
+        return grouped(*operands, swizzle, swizzle, offs=ends.int(), output_dtype=dtype)
     swizzle += [F.SwizzleType.NO_SWIZZLE] * is_fp4
     return F.scaled_mm(*operands, swizzle, swizzle, output_dtype=dtype)
 
