@@ -1,5 +1,6 @@
 """The public `export`. It writes to a draft folder, which is renamed only when it is complete and checked."""
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Any, get_args
 from tunewright.config import hub
 from tunewright.errors import ModelError, RunError, SpecError
 from tunewright.exporting.adapters import applied_by, write_peft, write_vllm
-from tunewright.exporting.gguf import LlamaCpp, Quantization
+from tunewright.exporting.gguf import convert
+from tunewright.exporting.llama_cpp import LlamaCpp, Quantization
 from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, with_fidelity, write_merged
 from tunewright.exporting.model_card import write_model_card
 from tunewright.exporting.modelfile import MODELFILE, plan_modelfile
@@ -89,7 +91,7 @@ def export(
         if encoder:
             write_stop_tokens(source, draft, encoder.stop_ids)
         if converter:
-            converter.convert(draft, trained.encoder, folder.name)
+            convert(converter, draft, trained.encoder, folder.name)
             (draft / MODELFILE).write_text(modelfile, encoding="utf-8")
             if quantize:  # what was measured is not true of this file
                 report = replace(report, fidelity=None, distance_to_trained=None, distance_to_base=None)
@@ -101,7 +103,7 @@ def export(
             report = with_fidelity(report, trained, partial(_open_adapter, draft, trained, to, source))
 
     notes = [*report.notes, *serving.notes]
-    if form := spec.data.user_template:
+    if (form := spec.data.user_template) and not re.fullmatch(r"\{[^{}]+\}", form):  # a lone column is no form
         notes.append(f"It was trained on questions of the form {form!r}. A server's clients must send that form.")
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
