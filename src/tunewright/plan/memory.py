@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Self
 
-from tunewright.config.spec import Recompute, Spec
+from tunewright.config.spec import BLOCK_SCALED, Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.offloading import Offloading
@@ -148,7 +148,7 @@ class LocalWeights:
 def estimate(job: JobProfile, layout: Layout, storage: Storage, mode: Recompute) -> list[StageMemory]:
     """Estimate each pipeline stage's memory, with whatever the job's objective adds."""
     weights = {block: local_weights(job, layout, storage, block) for block in job.shape.blocks}
-    activations = {block: block.activations(job.spec, layout, job.batches.longest) for block in weights}
+    activations = {block: _activations(job, layout, block) for block in weights}
     stages = [
         _stage_memory(job, layout, number, blocks, weights, activations, storage, mode)
         for number, blocks in enumerate(job.shape.stages(layout.stages))
@@ -172,7 +172,7 @@ def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
 
 def rates_by_layer(job: JobProfile, stage: StageMemory, mode: Recompute) -> tuple[list[float], list[float]]:
     """On one process, return how much of `kept_rate` and of `optional_rate` is in use once each layer has run."""
-    each = {block: block.activations(job.spec, Layout(), job.batches.longest) for block in job.shape.blocks}
+    each = {block: _activations(job, Layout(), block) for block in job.shape.blocks}
     before = sum(each[block].kept(mode) for block in job.shape.first)
     kept = accumulate(each[layer].kept(mode) for layer in job.shape.layers)
     optional = accumulate(each[layer].optional for layer in job.shape.layers)
@@ -232,6 +232,16 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
     return local
 
 
+def _activations(job: JobProfile, layout: Layout, block: Block) -> Activations:
+    """DoRA also keeps each adapted matrix's output and, with dropout, its input, unless all is recomputed."""
+    kept, lora = block.activations(job.spec, layout, job.batches.longest), job.spec.lora
+    if not lora.dora:
+        return kept
+    more = sum(one.adapted * (one.outputs + 2 * one.inputs * bool(lora.dropout)) for one in block.matrices)
+    more += (layout.tp - 1) * job.shape.width * bool(more)  # a layer's last output is for all the gathered tokens
+    return replace(kept, whole=kept.whole + more, selective=kept.selective + more)
+
+
 def _value_bytes(job: JobProfile, matrix: MatrixShape, storage: Storage) -> float:
     return BITS[storage] / 8 if matrix.quantizable and storage != "bf16" else job.itemsize
 
@@ -261,9 +271,13 @@ def _stage_memory(
     operand_size = 1 if job.spec.frozen_fp8 else size
     operand_size += 2 * (storage == "compressed" and operand_size != 2)  # it is decompressed to BF16 first
     operand = max(weights[block].largest_operand for block in blocks) * operand_size
-    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix.matmul)]
+    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix)]
     operand += _EMULATION_BYTES * max((matrix.outputs * matrix.inputs for matrix in emulated), default=0)
     emulated_width = max((max(matrix.outputs, matrix.inputs) for matrix in emulated), default=0)
+    # The native weight gradient needs both its operands quantized, at about a byte a value.
+    native = [one for block in blocks for one in block.matrices if one.matmul in BLOCK_SCALED and one not in emulated]
+    quantizing = max((one.top_k * (one.outputs + one.inputs) for one in native), default=0)
+    quantizing += _EMULATION_BYTES * emulated_width
 
     neighbours = (number > 0) + (number < layout.pp - 1)
     messages = neighbours * job.batches.most_tokens(layout.dp) * shape.width * rate
@@ -296,7 +310,7 @@ def _stage_memory(
         buffers=size * gathered + operand + messages + _recurrent_state_bytes(layout, uses, mode),
         in_flight=in_flight,
         kept_rate=rate * (max(kept) if job.offloads_activations else all_kept),
-        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + _EMULATION_BYTES / size * emulated_width),
+        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + quantizing / size),
         skew_rate=rate * skewed * skew,
         optional_rate=rate * optional,
         layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
@@ -310,9 +324,10 @@ def _gradient_bytes(job: JobProfile, block: Block, local: LocalWeights) -> float
     """Return the temporary gradients of a block.
 
     FSDP2 holds a unit's gradients twice. Without it they are accumulated in place, unless one pass uses the matrix
-    several times or its matmul is emulated.
+    several times, or its matmul is emulated or block-scaled.
     """
-    each = 4 * (block.uses > 1) + job.itemsize * any(job.gpu.emulates(matrix.matmul) for matrix in block.matrices)
+    is_apart = any(matrix.matmul in BLOCK_SCALED or job.gpu.emulates(matrix) for matrix in block.matrices)
+    each = 4 * (block.uses > 1) + job.itemsize * is_apart
     units = local.dense, local.experts
     return max(
         (job.itemsize + 4) * unit.trained if unit.fetched or local.resident else each * unit.largest for unit in units

@@ -35,10 +35,10 @@ from tunewright.runs.folder import (
     verify_checksum,
 )
 from tunewright.training import hardware
+from tunewright.training.optimizer import MOMENTS
 from tunewright.weights.io import ShardedCheckpoint, named_shards, save_tensors, shard_file_name
 
 _ADAPTER, _WEIGHTS, _OPTIMIZER = "adapter", "weights", "optimizer"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _SMALL_BYTES = 2**30
 _GRACE_SECONDS = 30
 
@@ -73,7 +73,7 @@ def snapshot(
     files: dict[str, dict[str, Tensor]] = {_stem(parallel): {}, _OPTIMIZER: {}}
     for name, param in parallel.parameters.items():
         tensors = [(_stem(parallel), name, param.parameter)]
-        tensors += [(_OPTIMIZER, f"{name}.{moment}", optimizer.state[param.parameter][moment]) for moment in _MOMENTS]
+        tensors += [(_OPTIMIZER, f"{name}.{moment}", optimizer.state[param.parameter][moment]) for moment in MOMENTS]
         for stem, key, tensor in tensors if param.is_primary else ():
             if not to_local(tensor).isfinite().all():
                 raise CheckError(
@@ -91,7 +91,7 @@ def restore(folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimi
     """Load a verified checkpoint of any layout, and return its state. Anything missing is an error."""
     state, trainable = read_state(folder), parallel.trainable
     weights = {weight.name for weight in trainable.weights}
-    factors = {name for target in trainable.targets for name in factor_names(target)}
+    factors = {name for target in trainable.targets for name in factor_names(target, trainable.dora)}
     shapes = dict.fromkeys(weights | factors) | {
         name: param.shard.full_shape for name, param in parallel.parameters.items()
     }
@@ -101,12 +101,12 @@ def restore(folder: Path, parallel: ParallelModel, optimizer: torch.optim.Optimi
     values = _open(folder, _stem(parallel), shapes | {weight.name: weight.shape for weight in trainable.router_biases})
     for name, bias in parallel.router_biases.items():
         bias.parameter.copy_(values.read(name))
-    moments = _open(folder, _OPTIMIZER, {f"{name}.{m}": shape for name, shape in shapes.items() for m in _MOMENTS})
+    moments = _open(folder, _OPTIMIZER, {f"{name}.{m}": shape for name, shape in shapes.items() for m in MOMENTS})
     for name, param in parallel.parameters.items():
         if name in unsaved:
             continue
         param.shard.fill(to_local(param.parameter), partial(values.read, name))
-        kept = optimizer.state[param.parameter] = {moment: torch.zeros_like(param.parameter) for moment in _MOMENTS}
+        kept = optimizer.state[param.parameter] = {moment: torch.zeros_like(param.parameter) for moment in MOMENTS}
         for moment, tensor in kept.items():
             param.shard.fill(to_local(tensor), partial(moments.read, f"{name}.{moment}"))
         parallel.runner.world.advance()
@@ -121,12 +121,12 @@ def verify(folder: Path, world: World, stems: tuple[str, ...] = (_ADAPTER, _WEIG
         verify_checksum(folder / name, checksum)
 
 
-def read_factors(folder: Path) -> Factors:
-    """Read each adapter's A and B, with no need of the model."""
+def read_factors(folder: Path, dora: bool) -> Factors:
+    """Read each adapter's tensors, with no need of the model."""
     verify(folder, ALONE, (_ADAPTER,))
     targets = TypeAdapter(list[LoraTarget]).validate_python(read_state(folder)["sites"])
-    values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target)})
-    factors = {target: (values.read(a), values.read(b)) for target in targets for a, b in [factor_names(target)]}
+    values = _open(folder, _ADAPTER, {name: None for target in targets for name in factor_names(target, dora)})
+    factors = {target: tuple(map(values.read, factor_names(target, dora))) for target in targets}
     if not all(factor.isfinite().all() for pair in factors.values() for factor in pair):  # where there is no checksum
         raise RunError(f"{folder / _ADAPTER}.safetensors is damaged: it holds values that are not finite.")
     return factors

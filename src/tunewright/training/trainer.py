@@ -35,7 +35,7 @@ from tunewright.runs.folder import checkpoint_folder, seed_for, validation_losse
 from tunewright.training import checkpoint, checks, predictions
 from tunewright.training.checkpoint import Checkpointer
 from tunewright.training.objectives import Objective
-from tunewright.training.optimizer import Validations, build_optimizer, learning_rate
+from tunewright.training.optimizer import Validations, build_optimizer, learning_rate, take_step
 from tunewright.training.step_log import QueuedStep, StepLog
 
 Result = TypeVar("Result")
@@ -215,14 +215,14 @@ class Trainer:
         """Queue one step on the device, from a batch to the optimizer's update. Nothing here reads its results."""
         batch = self.objective.make_batch(self, batch)
         loss, batch = self._retry_if_out_of_memory(self._accumulate_gradients, batch)
-        grad_norm = self._reduce_and_clip_gradients()
+        grad_norm = self._reduce_gradients()
         if batch.has_gradient:
             checks.check_gradients_arrive(self.parallel, self.without_gradient, self.step, batch.rows)
 
         lr = learning_rate(self.step, self.steps, self.spec.train, self.restarts)
-        for param_group in self.optimizer.param_groups:
-            param_group["lr"] = lr
-        self.optimizer.step()
+        max_norm = self.spec.train.max_grad_norm
+        clip = (max_norm / (grad_norm + 1e-6)).clamp(max=1) if max_norm else torch.ones_like(grad_norm)
+        take_step(self.optimizer, lr, clip, self.model.dtype)
         self.updated_step = self.step
 
         results = (
@@ -247,17 +247,12 @@ class Trainer:
             self.model.balancer = LoadBalancer(self.spec.moe, len(batch.examples))
         return self.objective.compute_loss(self, batch)  # which calls `forward_backward`
 
-    def _reduce_and_clip_gradients(self) -> Tensor:
-        """Sum the gradients over their replicas, and clip them. Return the whole job's norm before clipping."""
-        parameters, max_norm = self.parallel.parameters.values(), self.spec.train.max_grad_norm
+    def _reduce_gradients(self) -> Tensor:
+        """Sum the gradients over their replicas, and return their norm over the whole job."""
+        parameters = self.parallel.parameters.values()
         all_reduce_gradients(parameters, getattr(torch, self.spec.parallel.reduce_dtype))
         local = torch.nn.utils.get_total_norm([one.gradient for one in parameters if one.is_primary])
-        norm = self.runner.all_reduce_sum(local.to(self.model.device, torch.float64).square()).sqrt().float()
-        if max_norm and self.world.size == 1:  # the fused optimizer divides them itself, which saves a pass over them
-            self.optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1)  # type: ignore[attr-defined]
-        elif max_norm and parameters:
-            torch._foreach_mul_([one.gradient for one in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
+        return self.runner.all_reduce_sum(local.to(self.model.device, torch.float64).square()).sqrt().float()
 
     def _balance_experts(self) -> dict[str, Tensor]:
         """Move the routers' biases, and return the balancing loss as a mean over the MoE layers."""
