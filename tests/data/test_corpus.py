@@ -300,7 +300,7 @@ def test_energons_splits_fields_and_exclusions(checkpoint, tmp_path):
 
 def test_shards_that_cannot_be_trained_on_are_named(checkpoint, tmp_path):
     model, (sample,) = checkpoint("vision"), captions(1)
-    for member, message in (("mp4", r"video \(part.a/0001.mp4\)"), ("jpgs", "pickled"), ("flac", "audio")):
+    for member, message in (("mp4s", r"pickled frames \(part.a/0001.mp4s\)"), ("jpgs", "pickled"), ("flac", "audio")):
         with pytest.raises(DataError, match=message):
             read(model, write_shards(tmp_path / member, [sample, {member: b"0", "txt": "a"}]))
     shard = write_shards(tmp_path / "bad", [sample, {"png": b"no", "txt": "a"}, {"json": b"{"}]) / "shard-000.tar"

@@ -17,16 +17,20 @@ from tunewright.errors import ERROR_STATUS, DataError, SpecError
 _QUOTES = '"""'
 _HELP = f"""\
 /image FILE     Add an image to your next turn.
+/video FILE     Add a video to your next turn.
 /base, /tuned   Choose which model answers.
 /retry          Answer your last turn again, as after /base.
 /clear          Start a new conversation.
 /exit           Leave, as Ctrl-D does. Ctrl-C stops an answer.
 Put {_QUOTES} around a turn that has several lines or begins with a slash."""
+_EXAMPLES = {"/image": "an image, as in /image page.png", "/video": "a video, as in /video clip.mp4"}
+_Files = list[tuple[str, Path]]  # each with the command that adds it
 
 
 def chat(
     model: ModelArgument,
     image: Annotated[list[Path] | None, Option(help="An image for the first turn. Repeatable.")] = None,
+    video: Annotated[list[Path] | None, Option(help="A video for the first turn. Repeatable.")] = None,
     system: Annotated[str | None, Option(help="The system prompt, in place of the run's own.")] = None,
     from_base: Annotated[bool, Option("--base", help="Begin with the run's base, and not the tuned model.")] = False,
     step: StepOption = None,
@@ -44,7 +48,8 @@ def chat(
     )  # fmt: skip
     conversation.tuned = not from_base
     conversation.load()
-    session = _Session(conversation, [*(image or ())], max_new_tokens, as_json)
+    files = [*(("/image", file) for file in image or ()), *(("/video", file) for file in video or ())]
+    session = _Session(conversation, files, max_new_tokens, as_json)
     if sys.stdin.isatty():
         say(_HELP, "dim", aside=True)
     for line in _turns(conversation):
@@ -61,27 +66,27 @@ def chat(
 
 
 class _Session:
-    def __init__(self, conversation: "tunewright.Chat", images: list[Path], max_new_tokens: int, as_json: bool) -> None:
-        self._chat, self._images, self._max_new_tokens, self._as_json = conversation, images, max_new_tokens, as_json
-        self._last: tuple[str, list[Path], int] | None = None  # a turn's text and images, and the messages before it
+    def __init__(self, conversation: "tunewright.Chat", files: _Files, max_new_tokens: int, as_json: bool) -> None:
+        self._chat, self._files, self._max_new_tokens, self._as_json = conversation, files, max_new_tokens, as_json
+        self._last: tuple[str, _Files, int] | None = None  # a turn's text and files, and the messages before it
 
     def take(self, line: str) -> None:
         """Carry out a command, or answer a turn."""
         command, _, rest = line.strip().partition(" ")
         if not command.startswith("/"):
             text = line.strip().removeprefix(_QUOTES).removesuffix(_QUOTES) if command.startswith(_QUOTES) else line
-            self._last, self._images = (text.strip(), self._images, len(self._chat.messages)), []
+            self._last, self._files = (text.strip(), self._files, len(self._chat.messages)), []
             self._answer()
-        elif command == "/image":
+        elif command in _EXAMPLES:
             if not (file := Path(rest.strip().strip("'\"")).expanduser()).is_file():
-                raise DataError(f"There is no file {file}. Name an image, as in /image page.png.")
-            self._images.append(file)
+                raise DataError(f"There is no file {file}. Name {_EXAMPLES[command]}.")
+            self._files.append((command, file))
         elif command in ("/base", "/tuned"):
             self._chat.tuned = command == "/tuned"
         elif command == "/retry":
             self._answer()
         elif command == "/clear":
-            self._chat.messages, self._images, self._last = [], [], None
+            self._chat.messages, self._files, self._last = [], [], None
         elif command == "/help":
             say(_HELP, aside=True)
         else:
@@ -90,9 +95,10 @@ class _Session:
     def _answer(self) -> None:
         if not self._last:
             raise SpecError("There is no turn to answer again.")
-        text, images, before = self._last
+        text, files, before = self._last
+        images, videos = ([file for command, file in files if command == kind] for kind in ("/image", "/video"))
         del self._chat.messages[before:]
-        answer = self._chat.send(text, images=images, on_text=None if self._as_json else _show)
+        answer = self._chat.send(text, images=images, videos=videos, on_text=None if self._as_json else _show)
         if self._as_json:
             print_json(answer.summary())
         else:

@@ -76,7 +76,8 @@ def _print_report(report: DataReport, error: str) -> None:
                 say(f"{report.path}, line {row.line}: {row.reason}", "yellow")
         elif (line := f"{report.path}, {reason}") not in error:
             say(line, "yellow")
-    say(f"Found {report.rows:,} usable rows with {report.images:,} images, and skipped {len(report.skipped):,} rows.")
+    media = f"{report.images:,} images" + (f" and {report.videos:,} videos" if report.videos else "")
+    say(f"Found {report.rows:,} usable rows with {media}, and skipped {len(report.skipped):,} rows.")
     for columns, count in report.columns.items():
         say(f"  {count:,} read as {columns}")
     if report.preference_pairs:

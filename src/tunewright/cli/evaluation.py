@@ -104,13 +104,16 @@ def ask(
     model: ModelArgument,
     question: Annotated[str, Argument(help="The text of the user's message.")],
     image: Annotated[list[Path] | None, Option(help="An image to ask about. Repeatable.")] = None,
+    video: Annotated[list[Path] | None, Option(help="A video to ask about. Repeatable.")] = None,
     step: StepOption = None,
     base: BaseOrRelease = None,
     max_new_tokens: MaxNewTokens = 512,
     as_json: Json = False,
 ) -> None:
     """Generate one answer with a run or a model, without starting a server."""
-    answer = tunewright.ask(model, question, images=image or (), step=step, base=base, max_new_tokens=max_new_tokens)
+    answer = tunewright.ask(
+        model, question, images=image or (), videos=video or (), step=step, base=base, max_new_tokens=max_new_tokens
+    )
     print_result(answer.summary(), as_json, answer.text.strip())
     warn_if_cut_off(answer.finished or as_json, max_new_tokens)
 

@@ -110,7 +110,9 @@ class DataSpec(_Section):
     confined: bool = False
     """Treat the rows and the chat template as untrusted."""
     image_tokens: Count | None = None
-    """Maximum tokens for one image."""
+    """Maximum tokens for one image, or for one pair of a video's frames."""
+    video_frames: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many evenly spaced frames of each video the model sees. By default, 8."""
     image_processor: dict[str, Any] = {}
     """Image processor options, as in `data.image_processor.max_num_patches=4096`."""
 

@@ -294,7 +294,7 @@ class DataprepSources:
 
 
 def _images_of(row: Row) -> list[str]:
-    return [part["image"] for message in row.get("messages", []) for part in images_in(message)]
+    return [part[part["type"]] for message in row.get("messages", []) for part in images_in(message)]
 
 
 def _write_json(file: Path, content: dict[str, Any]) -> None:

@@ -139,7 +139,7 @@ class UserRows:
                 raise
             test = None
         document = document_of(row, split_by) if split_by else None
-        if document and str(split_by).lower() == "image":
+        if document and str(split_by).lower() in ("image", "video"):
             document = Path(self._copy_of(document)).stem
         elif document and column_name(split_by) not in written:  # for data.validation
             written[str(split_by)] = document
@@ -162,7 +162,7 @@ class UserRows:
         images, messages = map(self._copy_of, content.images), []
         for index, message in enumerate(content.messages):
             if not isinstance(parts := message["content"], str):
-                parts = [part if "text" in part else part | {"image": next(images)} for part in parts]
+                parts = [part if "text" in part else part | {part["type"]: next(images)} for part in parts]
             unlearned = {"weight": 0} if message["role"] == "assistant" and index not in content.trained else {}
             messages.append(message | {"content": parts} | unlearned)
         return {"messages": messages} | ({"tools": content.tools} if content.tools else {})
@@ -188,7 +188,7 @@ def _turn_keys(row: Row, *roles: str) -> tuple[str, ...]:
     """Hash each turn of these roles by its words and its images' content, ignoring case, punctuation and schema."""
     keys = []
     for turn in (message for message in row.get("messages", []) if message["role"] in roles):
-        images = [re.sub(r"\.\w+", "", part["image"]) for part in images_in(turn)]
+        images = [re.sub(r"\.\w+", "", part[part["type"]]) for part in images_in(turn)]
         keys.append(_hash([re.findall(r"\w+", text_of(turn).casefold()), images]))
     return tuple(keys)
 

@@ -34,7 +34,7 @@ _SCHEMA = """
 """
 _DETAILS = ("line", "file", "images", "image_digest", "text", "learns_from_images")
 MAX_BYTES, _MAX_IDLE_DAYS = 20 * 2**30, 30
-_LIBRARIES = ("transformers", "tokenizers", "jinja2", "pillow", "pypdfium2", "pyarrow", "openpyxl")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "pillow", "av", "pypdfium2", "pyarrow", "openpyxl")
 
 
 def entry_path(files: Iterable[Path], *settings: object) -> Path:

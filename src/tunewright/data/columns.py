@@ -54,14 +54,16 @@ _NAMES = {  # each field, and the column names that stand for it
     "text": ("text", "segments"),
     "tools": ("tools", "functions"),
     "images": ("images", "image", "image_path", "image_url", "pdf"),
+    "videos": ("videos", "video"),
     "page": ("page",),
 }
 QUESTION = ("context", "prompt", "input")  # the fields of the user's turn, in its order
+MEDIA = ("images", "videos")
 QUESTION_NAMES = {name for field in (*QUESTION, "system", "history", "choices", "text") for name in _NAMES[field]}
 # The fields that a template takes the place of, by the field that it builds.
 _REPLACED = {"prompt": (*QUESTION, "choices", "text"), "completion": ("completion", "text")}
 # A template may quote these fields' columns, and they still do their usual work.
-_QUOTABLE = ("prompt", "input", "images", "page")
+_QUOTABLE = ("prompt", "input", "images", "videos", "page")
 _CLASSES = {"labels", "label_text", "class", "category", "sentiment", "intent", "target"}
 MASK_NAMES = {"mask", "weight", "sample_weight", "train", "loss"}  # columns that may or may not be loss masks
 
@@ -214,7 +216,7 @@ class Columns:
             for field, names in mapped.items()
         }
         self._refuse_conflicts()
-        self.images = self.mapped.get("images", _NAMES["images"])  # the columns that may hold them
+        self.media = {name for field in MEDIA for name in self.mapped.get(field, _NAMES[field])}  # may hold those
         self.templated = {name for template in self.turn_templates.values() for name in template.columns}
         self.known = self.templated.union(
             *self.mapped.values(), *_NAMES.values(), self.template.columns if self.template else ()

@@ -12,11 +12,11 @@ from decimal import Decimal
 from typing import Any
 
 from tunewright.data.files import Cell, ImageRoot, TypedNumber, column_name, is_utf8
-from tunewright.data.images import resolve_image
+from tunewright.data.images import resolve_image, resolve_video
 from tunewright.errors import DataError
 
 MAX_DEPTH = 64
-_IMAGE_LINE = re.compile(r"(?m)^<image>$")  # within a line, it may be a quotation
+_TAG_LINES = {kind: re.compile(f"(?m)^<{kind}>$") for kind in ("image", "video")}  # within a line, it may be quoted
 Message = dict[str, Any]
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # Keys that say whether a turn carries loss, each with the value that means that it does.
@@ -24,9 +24,10 @@ _LOSS_KEYS = dict.fromkeys(
     ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
     True,
 ) | dict.fromkeys(("masked", "no_loss", "ignore_loss", "skip_loss"), False)
-_KEYS = {"role", "from", "content", "value", "text", "name", "tool_call_id", "images", "image", *_LOSS_KEYS}
+_KEYS = {"role", "from", "content", "value", "text", "name", "tool_call_id", *_LOSS_KEYS}
+_KEYS |= {"images", "image", "videos", "video"}
 _ASSISTANT_KEYS = {*_KEYS, *_REASONING, "tool_calls", "function_call"}
-_UNSUPPORTED_KEYS = ("video", "videos", "audio", "audios", "train_detail", "training_detail")
+_UNSUPPORTED_KEYS = ("audio", "audios", "train_detail", "training_detail")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -38,7 +39,8 @@ _ROLES = {
 _LIST_AS_TEXT = re.compile(r"""\[\s*[]{'"]""")
 _OPENING = re.compile(r"\s*(\[\s*)?\{")
 _CONTENT_KEY = re.compile(r"""['"](content|value|text|tool_calls|function_call)['"]\s*:""", re.IGNORECASE)
-_PARTS = ("text", "input_text", "image", "image_url", "input_image")
+_VIDEO_PARTS, _VIDEO_KEYS = ("video", "video_url", "input_video"), ("video", "video_url", "url", "path")
+_PARTS = ("text", "input_text", "image", "image_url", "input_image", *_VIDEO_PARTS)
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _SWITCHES = {"on", "off", "yes", "no", "enabled", "disabled", "none", "auto", "minimal", "low", "medium", "high"}
@@ -47,11 +49,11 @@ _MAX_LITERAL = 2**20  # characters
 
 @dataclass(frozen=True)
 class Conversation:
-    """A parsed chat. Each message's content is a string, or a list of text parts and `{"type": "image"}` parts."""
+    """A parsed chat. Each message's content is a string, or a list of text, image and video parts."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None
-    images: tuple[str, ...]
+    images: tuple[str, ...]  # the locations of its images and videos, whose parts hold only their type
     trained: frozenset[int]  # the assistant messages that carry loss
     plain: bool = False  # a prompt and any answer, to be joined as they are, with no chat template
     had_tool_tags: frozenset[int] = frozenset()  # the calls and replies that the row wrote between Hermes's tags
@@ -66,9 +68,9 @@ class Conversation:
 
 
 def parse_conversation(row: dict[str, Any], folder: ImageRoot) -> Conversation:
-    """Parse a row's "messages", with any "system", "tools", "images" and "page". Paths are relative to `folder`.
+    """Parse a row's "messages", with any "system", "tools", "images", "videos" and "page".
 
-    The row's "default_system" is the system prompt if the conversation has no other.
+    Paths are relative to `folder`. The row's "default_system" is the system prompt if the conversation has no other.
     """
     if not isinstance(row["messages"], list) or not row["messages"]:
         raise DataError('"messages" must be a list of turns')
@@ -87,14 +89,19 @@ def parse_conversation(row: dict[str, Any], folder: ImageRoot) -> Conversation:
     if default := row.get("default_system"):
         turns = _with_system(turns, default)
     messages = [message for message, _ in turns]
-    _attach_images(messages, ensure_list(row.get("images")))
+    if row.get("videos") and not (row.get("images") or any(map(images_in, messages))):
+        _retag_as_video(messages)
+    for kind in ("video", "image"):
+        _attach_images(messages, ensure_list(row.get(f"{kind}s")), kind)
     images = []
     for message in messages:
         for part in images_in(message):
             if message["role"] == "assistant":
-                raise DataError("an assistant turn cannot hold an image")
-            page = part.pop("page", None)
-            images.append(resolve_image(part.pop("image"), folder, page, row.get("page")))
+                raise DataError("an assistant turn cannot hold an image or a video")
+            if part["type"] == "video":
+                images.append(resolve_video(part.pop("video"), folder))
+            else:
+                images.append(resolve_image(part.pop("image"), folder, part.pop("page", None), row.get("page")))
     check_json_values([messages, tools])
     return Conversation(
         with_real_numbers(messages),
@@ -136,25 +143,35 @@ def _parse_tools(given: Any) -> list[dict[str, Any]] | None:
     return wrapped or None
 
 
-def _attach_images(messages: list[Message], images: list[Any]) -> None:
-    """Put a row's images in image parts that name none, or else at `<image>` tags, or else in the first question."""
-    if parts := [part for message in messages for part in images_in(message)]:
-        empty = [part for part in parts if not part["image"]]
+def _retag_as_video(messages: list[Message]) -> None:
+    """LLaVA's rows mark a video's place with an `<image>` line."""
+    if not any("<video>" in text_of(message) for message in messages):
+        for message in messages:
+            if message["role"] == "user" and isinstance(message["content"], str):
+                message["content"] = _TAG_LINES["image"].sub("<video>", message["content"])
+
+
+def _attach_images(messages: list[Message], images: list[Any], kind: str) -> None:
+    """Put a row's images or videos in parts that name none, or else at their tags, or else in the first question."""
+    tag, asked = f"<{kind}>", [text_of(message) for message in messages if message["role"] == "user"]
+    if parts := [part for message in messages for part in images_in(message) if part["type"] == kind]:
+        empty = [part for part in parts if not part[kind]]
         if len(images) not in ((len(empty),) if empty else (0, len(parts))):
-            raise DataError(f'{len(empty)} image part(s) with no path in "image", and {len(images)} in "images"')
+            raise DataError(f'{len(empty)} {kind} part(s) with no path in "{kind}", and {len(images)} in "{kind}s"')
         for part, image in zip(empty, images, strict=False):
-            part["image"] = image
+            part[kind] = image
     elif images:
-        counts = [text_of(message).count("<image>") * (message["role"] != "assistant") for message in messages]
+        counts = [text_of(message).count(tag) * (message["role"] != "assistant") for message in messages]
         if not any(counts):
             counts[next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)] = len(images)
         if sum(counts) != len(images):
-            raise DataError(f"{len(images)} image(s), but {sum(counts)} <image> in the text")
+            raise DataError(f"{len(images)} {kind}(s), but {sum(counts)} {tag} in the text")
         for message, count in zip(messages, counts, strict=True):
             if count:
-                message["content"], images = with_images(message["content"], images[:count]), images[count:]
-    elif any(_IMAGE_LINE.search(text_of(message)) for message in messages if message["role"] == "user"):
-        raise DataError("it has an <image> line but no image; if a column holds one, set data.columns.images=NAME")
+                message["content"], images = with_images(message["content"], images[:count], kind), images[count:]
+    elif any(_TAG_LINES[kind].search(text) and (kind == "image" or "</video>" not in text) for text in asked):  # HTML
+        line = f"{'an' if kind == 'image' else 'a'} {tag} line"
+        raise DataError(f"it has {line} but no {kind}; if a column holds one, set data.columns.{kind}s=NAME")
 
 
 # Messages
@@ -166,11 +183,12 @@ def text_of(message: Message) -> str:
 
 
 def images_in(message: Message) -> list[dict[str, Any]]:
+    """Return a message's image and video parts."""
     return [] if isinstance(message["content"], str) else [part for part in message["content"] if "text" not in part]
 
 
 def parse_message(given: Any) -> tuple[Message, bool]:
-    """Return the message and whether it carries loss. Image parts keep their "image" and "page" unresolved."""
+    """Return the message and whether it carries loss. The files that its parts name stay unresolved."""
     if not isinstance(given, dict):
         raise DataError('must be an object with "role" and "content"')
     given = {column_name(key): value for key, value in given.items() if value is not None}
@@ -187,8 +205,9 @@ def parse_message(given: Any) -> tuple[Message, bool]:
         content, calls = (thought.group(), content[thought.end() :]) if thought else ("", content)
     message = {"role": role, "content": _parse_content(content, role)}
     message |= {key: given[key] for key in ("name", "tool_call_id") if given.get(key)}
-    if pictures := ensure_list(given.get("images") or given.get("image")):
-        message["content"] = with_images(message["content"], pictures)
+    for kind in ("video", "image"):
+        if pictures := ensure_list(given.get(f"{kind}s") or given.get(kind)):
+            message["content"] = with_images(message["content"], pictures, kind)
     if role != "assistant":
         return message, False
     if reasoning := next((said for said in map(given.get, _REASONING) if said and not is_reasoning_switch(said)), None):
@@ -242,23 +261,23 @@ def _write_tool_tags(message: Message) -> Message:
     return rest | {"content": "\n".join(filter(None, [text_of(message), *calls]))}
 
 
-def with_images(content: str | list[dict[str, Any]], images: list[Any]) -> list[dict[str, Any]]:
-    """Replace each `<image>` in the text with the next of `images`. Without such tags, the images come first."""
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    tags = sum(part.get("text", "").count("<image>") for part in parts)
+def with_images(content: str | list[dict[str, Any]], images: list[Any], kind: str) -> list[dict[str, Any]]:
+    """Replace each `<image>`, or each `<video>`, with the next of `images`. Without such tags, they come first."""
+    parts, tag = [{"type": "text", "text": content}] if isinstance(content, str) else content, f"<{kind}>"
+    tags = sum(part.get("text", "").count(tag) for part in parts)
     if tags not in (0, len(images)):
-        raise DataError(f"{len(images)} image(s), but {tags} <image> in the text")
-    pictures = iter({"type": "image", "image": image} for image in images)
+        raise DataError(f"{len(images)} {kind}(s), but {tags} {tag} in the text")
+    pictures = iter({"type": kind, kind: image} for image in images)
     placed = [] if tags else list(pictures)
     for part in parts:
-        pieces = filter(None, re.split("(<image>)", part.get("text", "")))
-        texts = [next(pictures) if piece == "<image>" else {"type": "text", "text": piece} for piece in pieces]
+        pieces = filter(None, re.split(f"({tag})", part.get("text", "")))
+        texts = [next(pictures) if piece == tag else {"type": "text", "text": piece} for piece in pieces]
         placed += texts if "text" in part else [part]
     return placed
 
 
 def check_supported_keys(holder: dict[str, Any]) -> None:
-    """Refuse a row or message with audio, video or partial loss, since training on the rest would be wrong."""
+    """Refuse a row or message with audio or partial loss, since training on the rest would be wrong."""
     if found := list(filter(holder.get, _UNSUPPORTED_KEYS)):
         raise DataError(f'"{found[0]}" is not supported')
 
@@ -302,9 +321,16 @@ def _parse_part(given: Any) -> dict[str, Any]:
         raise DataError("a turn is learned whole or not at all, so a part of it cannot be marked")
     if kind in ("text", "input_text", "output_text") and isinstance(text, str):
         return {"type": "text", "text": text}
+    if kind in _VIDEO_PARTS:
+        read = {"type", *_VIDEO_KEYS, *_LOSS_KEYS}
+        if others := sorted(key for key in part.keys() - read if part[key] not in (None, "")):
+            raise DataError(
+                f'"{others[0][:40]}" is not supported in a video part; data.video_frames chooses the frames'
+            )
+        return {"type": "video", "video": next(filter(None, map(part.get, _VIDEO_KEYS)), None)}
     if kind not in ("image", "image_url", "input_image"):
         found = json.dumps(given, default=str)[:60]
-        raise DataError(f'a part must be {{"type": "text", "text": ...}} or an image, not {found}')
+        raise DataError(f'a part must be {{"type": "text", "text": ...}}, an image or a video, not {found}')
     image = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "base64"))), None)
     return {"type": "image", "image": image, "page": part.get("page")}
 

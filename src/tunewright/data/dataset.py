@@ -19,6 +19,7 @@ from tunewright.data import cache
 from tunewright.data.cache import CachedExamples, ExampleStore
 from tunewright.data.chat_template import SWITCH_NAME, USE_PROMPT_TEMPLATE
 from tunewright.data.encoder import Encoder, Example, flatten_examples
+from tunewright.data.images import is_video
 from tunewright.data.report import DataReport, SkippedRow, is_too_many, skip_reasons
 from tunewright.data.rows import RowCounts, RowKind, encode_source
 from tunewright.data.sources import DataSource, find_rows, validation_setting
@@ -190,7 +191,8 @@ def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[
             lengths.append(len(example))
             totals["targets"] += int(example.loss_mask.sum())
         first = pieces[0]
-        totals.update(rows=1, pairs=bool(first.rejected), images=len(first.images))
+        videos = sum(map(is_video, first.images))
+        totals.update(rows=1, pairs=bool(first.rejected), images=len(first.images) - videos, videos=videos)
         if (key := fingerprint(pieces)[:24]) in origins:
             repeats.append(f"{first.origin} repeats {origins[key]}")
         origins.setdefault(key, first.origin)
@@ -205,6 +207,7 @@ def build_report(path: str, rows: Iterable[Sequence[Example]], counts: Sequence[
         supervised_tokens=totals["targets"],
         longest=max(lengths, default=0),
         images=totals["images"],
+        videos=totals["videos"],
         notes=(f"Duplicates are kept, {len(repeats):,} in all: {_abbreviate(repeats)}.",) if repeats else (),
         lengths={name: int(np.percentile(lengths or [0], at, method="nearest")) for name, at in _PERCENTILES.items()},
         columns=dict(columns),

@@ -22,11 +22,12 @@ from tunewright.data.chat_template import ESCAPE, PLAIN_TEMPLATE, ChatTemplate, 
 from tunewright.data.columns import PromptTemplate
 from tunewright.data.conversation import Conversation
 from tunewright.data.files import describe_line
-from tunewright.data.images import open_images, pixel_digest, sized_digest
+from tunewright.data.images import is_video, open_images, pixel_digest, sized_digest
 from tunewright.data.report import TooLong
 from tunewright.data.sandbox import Sandbox
 from tunewright.data.schemas import PlainText
 from tunewright.data.supervision import RenderedTurn, TurnRenderer
+from tunewright.data.videos import Video
 from tunewright.data.vision import Media, ProcessorVision, Vision
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models.registry import Family, read_family
@@ -36,6 +37,7 @@ Ids = NDArray[np.int32]
 MAX_TEXT = 4_000_000  # characters of plain text in a row
 _CHARACTERS_PER_TOKEN = 64  # no real text comes near this
 _MANY_TURNS = 64  # each turn's prompt is rendered, so a longer row's length is checked first
+_NO_VIDEO = "Tunewright reads video only for Nemotron's vision models, such as Super VL"
 _FILES = ("config.json", "*_config.json", "token*", "*token*.json", "vocab*", "merges*", "chat_template*", "*/*.jinja")
 
 
@@ -46,7 +48,7 @@ class Example:
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]  # true where the token is a target
     line: int = 0
-    images: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()  # the locations of its images and videos
     image_digest: str = ""
     text: str = ""  # kept only beside images, for processors that need it
     learns_from_images: bool = False
@@ -61,6 +63,13 @@ class Example:
     @property
     def origin(self) -> str:
         return describe_line(self.line, self.file)
+
+    @property
+    def embedders(self) -> set[str]:
+        """The vision encoder's input layers that it trains, as `Part` names them."""
+        return {
+            "video_embedder" if is_video(one) else "image_embedder" for one in self.images if self.learns_from_images
+        }
 
 
 def flatten_examples(rows: Iterable[Example]) -> Iterator[Example]:
@@ -80,6 +89,9 @@ class Encoder:
         cause = "data.max_length" if self.max_length == data.max_length else "model context"
         self.limit = f"{self.max_length} ({cause})"  # for messages
         self.tokenizer, self.vision, template = _load_processors(folder, family, data)
+        self.takes_video = bool(self.vision and self.vision.video_placeholder)
+        if data.video_frames and not self.takes_video:
+            raise SpecError(f"data.video_frames is set, but {_NO_VIDEO}.")
         if not template and (folder / "chat_template.json").exists():
             template = read_json(folder / "chat_template.json").get("chat_template")
 
@@ -151,8 +163,8 @@ class Encoder:
         if len(conversation.trained) > _MANY_TURNS and not self.data.truncate:
             self.check_length(len(self._ids(whole)))
         if conversation.images:
-            self._check_placeholders(whole, len(conversation.images))
-        images, drafts = open_images(conversation.images), list[_Draft]()
+            self._check_placeholders(whole, [*map(is_video, conversation.images)])
+        images, drafts = open_images(conversation.images, self.data.video_frames), list[_Draft]()
         for turn in self._renderer.turns(conversation, whole):
             self._check_size(text := turn.prompt + turn.completion)
             if not any(self._add_turn(turn, draft) for draft in drafts):
@@ -172,13 +184,14 @@ class Encoder:
             return Example(ids, np.zeros(len(ids), bool), text=text)
         conversation = self._prepared(conversation)
         text = self.template.serving_prompt(conversation.messages, conversation.tools, arguments or {})
-        images = open_images(conversation.images)
+        images = open_images(conversation.images, self.data.video_frames)
         ids, digest = self._expanded(text, self._ids(text), images), sized_digest(images) if images else ""
         return Example(ids, np.zeros(len(ids), bool), images=conversation.images, image_digest=digest, text=text)
 
-    def check_length(self, tokens: int, has_images: bool = False) -> None:
+    def check_length(self, tokens: int, images: Sequence[str] = ()) -> None:
         if tokens > self.max_length:
-            remedy = "; data.image_tokens makes images smaller" if has_images else ""
+            remedy = "; data.image_tokens makes images smaller" if images else ""
+            remedy += ", and data.video_frames shows fewer frames" if any(map(is_video, images)) else ""
             reason = f"{tokens} tokens, over the limit of {self.limit}{remedy}"
             raise TooLong(reason, tokens) if tokens <= (self.context or tokens) else DataError(reason)
 
@@ -186,21 +199,23 @@ class Encoder:
         """Read an example's images, and return the tensors that the model takes for them."""
         if not (self.vision and example.images):
             return {}
-        images = open_images(example.images)
+        images = open_images(example.images, self.data.video_frames)
         return self.vision.media(example.text, torch.from_numpy(example.ids).long(), images)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def _prepared(self, conversation: Conversation) -> Conversation:
+        if not self.takes_video and any(map(is_video, conversation.images)):
+            raise DataError(f"it has a video, but {_NO_VIDEO if self.vision else 'the model takes only text'}")
         if not self.vision:
             if conversation.images:
                 raise DataError("it has an image, but the model takes only text")
             return self._renderer.prepared(conversation, ())
-        placeholder = () if conversation.images else (self.vision.placeholder,)
+        placeholder = (self.vision.placeholder,) if all(map(is_video, conversation.images)) else ()
         return self._renderer.prepared(conversation, (*placeholder, *self.vision.brackets))
 
-    def _draft(self, text: str, images: Sequence[Image]) -> "_Draft":
+    def _draft(self, text: str, images: Sequence[Image | Video]) -> "_Draft":
         ids = self._ids(text)
         if len(self._stops(ids)) != len(self.format.stop.findall(text)):
             raise DataError("it quotes an end-of-turn token, which this tokenizer cannot keep as text")
@@ -227,7 +242,7 @@ class Encoder:
         draft.learns_from_images |= turn.images > 0
         return True
 
-    def _split_draft(self, turn: RenderedTurn, images: Sequence[Image]) -> "_Draft":
+    def _split_draft(self, turn: RenderedTurn, images: Sequence[Image | Video]) -> "_Draft":
         """Tokenize a turn apart from its prompt, for when the tokenizer would merge tokens across their boundary."""
         prompt = self._expanded(turn.prompt, self._ids(turn.prompt), images)
         ids = np.concatenate([prompt, self._continuation(turn.prompt, turn.completion)])
@@ -290,16 +305,19 @@ class Encoder:
         (encoding,) = self.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
 
-    def _expanded(self, text: str, ids: Ids, images: Sequence[Image]) -> Ids:
+    def _expanded(self, text: str, ids: Ids, images: Sequence[Image | Video]) -> Ids:
         """Replace each image's placeholder with its tokens."""
         if not (self.vision and images):
             return ids
-        self._check_placeholders(text, len(images))
+        self._check_placeholders(text, [isinstance(one, Video) for one in images])
         return np.array(self.vision.expand(text, ids.tolist(), images), np.int32)
 
-    def _check_placeholders(self, text: str, images: int) -> None:
+    def _check_placeholders(self, text: str, are_videos: Sequence[bool]) -> None:
         assert self.vision
-        if (count := text.count(self.vision.placeholder)) != images:
+        videos, video_tag = sum(are_videos), self.vision.video_placeholder
+        if videos and video_tag and (count := text.count(video_tag)) != videos:
+            raise DataError(f"{videos} video(s), but {count} {video_tag} once rendered")
+        if (count := text.count(self.vision.placeholder)) != (images := len(are_videos) - videos):
             raise DataError(f"{images} image(s), but {count} {self.vision.placeholder} once rendered")
 
     def _check_size(self, text: str) -> None:
@@ -315,7 +333,7 @@ class _Draft:
     """An example to which turns are still being added."""
 
     text: str
-    images: Sequence[Image]
+    images: Sequence[Image | Video]
     ids: Ids
     expanded: Ids  # the same, with the images' tokens
     spans: list[slice] = field(default_factory=list)  # of `expanded`, which carry loss

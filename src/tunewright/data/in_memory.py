@@ -26,12 +26,13 @@ from tunewright.data.columns import Columns
 from tunewright.data.files import column_name
 from tunewright.data.images import BASE64_IMAGE, split_page
 from tunewright.data.readers import arrow_rows
+from tunewright.data.videos import VIDEO_START
 from tunewright.errors import DataError, TunewrightError
 from tunewright.runs import atomic
 from tunewright.runs.folder import GIVEN_ROWS, Run
 
 Data = str | os.PathLike[str] | Iterable[Any]  # the name of a data set, or its rows
-_IMAGE_KEYS = ("image", "images", "image_url")
+_IMAGE_KEYS = ("image", "images", "image_url", "video", "videos", "video_url")
 
 
 @contextmanager
@@ -78,7 +79,7 @@ def _save(data: Iterable[Any], split: str, columns: Columns, folder: Path) -> Pa
         with tempfile.TemporaryDirectory(atomic.PARTIAL, dir=folder) as drafts:
             with (draft := Path(drafts, split)).open("wb") as stream:
                 for row in plain_rows(data, split):
-                    row = {key: _locate_images(value, column_name(key) in columns.images) for key, value in row.items()}
+                    row = {key: _locate_images(value, column_name(key) in columns.media) for key, value in row.items()}
                     line = f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace")
                     stream.write(line)
                     digest.update(line)
@@ -87,10 +88,10 @@ def _save(data: Iterable[Any], split: str, columns: Columns, folder: Path) -> Pa
 
 
 def _locate_images(value: Any, is_image: bool) -> Any:
-    """Make the paths of images absolute. They start from the current directory, and not from the saved file's."""
+    """Make the paths of images and videos absolute. They start from the current directory, not the saved file's."""
     if isinstance(value, list):
         return [_locate_images(item, is_image) for item in value]
-    if isinstance(value, dict) and (is_image or value.get("type") in (*_IMAGE_KEYS, "input_image")):
+    if isinstance(value, dict) and (is_image or value.get("type") in (*_IMAGE_KEYS, "input_image", "input_video")):
         return {key: item if key == "type" else _locate_images(item, True) for key, item in value.items()}
     if isinstance(value, dict) and ("role" in value or "from" in value):
         inner = [key for key in ("content", "value", *_IMAGE_KEYS) if key in value]
@@ -157,8 +158,10 @@ def _plain(value: Any) -> Any:
             stream := io.BytesIO(), "PNG", exif=value.getexif()
         )
         value = stream.getvalue()
-    if isinstance(value, bytes) and BASE64_IMAGE.fullmatch(encoded := base64.b64encode(value).decode()):
-        return f"data:;base64,{encoded}"
+    if isinstance(value, bytes):
+        encoded = base64.b64encode(value).decode()
+        if VIDEO_START.match(value) or BASE64_IMAGE.fullmatch(encoded):
+            return f"data:;base64,{encoded}"
     if hasattr(value, "tolist"):  # a NumPy scalar, or a tensor
         return _plain(value.tolist())
     raise TypeError(f"its {type(value).__name__} value is not text, a number, an image, or a list or dict of those")

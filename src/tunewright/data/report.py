@@ -120,6 +120,7 @@ class DataReport:
     template_args: dict[str, Any] = field(default_factory=dict)  # those that the rows decide
     overlap: int | None = None
     validation: "DataReport | None" = None
+    videos: int = 0
 
 
 def require_rows(report: DataReport, max_skipped: float = 1) -> None:

@@ -20,6 +20,7 @@ from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row
 from tunewright.data.sources import DataSource
 from tunewright.data.supervision import AnswerStyle, align_reasoning, styles_of
+from tunewright.data.videos import VIDEO_SUFFIX
 from tunewright.errors import DataError
 
 _A_PAIR = "it is a preference pair; to train on the preferred answer, set data.columns.completion=chosen"
@@ -94,8 +95,8 @@ def encode_raw_rows(rows: Iterable[RawRow], encoder: Encoder, kind: RowKind) -> 
 
 
 def document_of(row: ParsedRow, split_by: str) -> str | None:
-    """Return the row's value of `data.split_by`. "image" means its first image's file, so a PDF stays together."""
-    if (name := column_name(split_by)) == "image":
+    """Return the row's value of `data.split_by`. "image" or "video" means its first file, so a PDF stays together."""
+    if (name := column_name(split_by)) in ("image", "video"):
         if not (isinstance(row.content, Conversation) and row.content.images):
             return None
         first = row.content.images[0]
@@ -156,7 +157,7 @@ def _fit_to_length(example: Example, content: Conversation | PlainText, encoder:
     if other and (other.ids.tobytes(), other.image_digest) == (example.ids.tobytes(), example.image_digest):
         raise DataError("its chosen and rejected answers are the same")
     if isinstance(content, Conversation) or other or size < 2:
-        encoder.check_length(max(map(len, flatten_examples([example]))), bool(example.images))
+        encoder.check_length(max(map(len, flatten_examples([example]))), example.images)
     return split_into_windows(example, size)
 
 
@@ -189,9 +190,9 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
     yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
     unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
     if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named
-        unread = {
-            name for name in unread if name in _CONTENT_COLUMNS or IMAGE_SUFFIX.search(str(fields.values[name])[-9:])
-        }
+        ends = {name: str(fields.values[name])[-9:] for name in unread}
+        files = {name for name, end in ends.items() if IMAGE_SUFFIX.search(end) or VIDEO_SUFFIX.search(end)}
+        unread &= _CONTENT_COLUMNS | files
     if unread:
         yield f"these columns are not read: {_list_names(unread)}"
     for name in fields.missing:

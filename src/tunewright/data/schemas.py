@@ -7,7 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tunewright.data.columns import QUESTION, Columns, RowFields, apply_loss_mask, check_label, class_column, is_blank
+from tunewright.data.columns import (
+    MEDIA,
+    QUESTION,
+    Columns,
+    RowFields,
+    apply_loss_mask,
+    check_label,
+    class_column,
+    is_blank,
+)
 from tunewright.data.conversation import (
     Conversation,
     as_list,
@@ -158,7 +167,7 @@ def _suits_template(fields: RowFields) -> bool:
     for field in QUESTION:
         if {field, *fields.names(field)} & {*template.columns} or not all(map(fields.has, others)):
             has_turns |= bool(_turns_in_question(fields, field))
-    return not (has_turns or _has_pair(fields) or _is_ranked(fields) or any(map(fields.holds, ("images", "tools"))))
+    return not (has_turns or _has_pair(fields) or _is_ranked(fields) or any(map(fields.holds, (*MEDIA, "tools"))))
 
 
 def template_values(fields: RowFields) -> dict[str, str]:
@@ -225,12 +234,12 @@ def _from_messages(fields: RowFields, folder: ImageRoot) -> ParsedRow:
 def _conversation(turns: Messages, fields: RowFields, folder: ImageRoot) -> Conversation:
     """Parse messages together with the row's loss mask, system prompt, tools and images."""
     turns = apply_loss_mask(list(map(without_reasoning, turns)) if fields.is_off("reasoning") else turns, fields)
-    images = [image for value in fields.take("images") for image in as_list(value)]
+    images, videos = ([one for value in fields.take(field) for one in as_list(value)] for field in MEDIA)
     system = messages_in(fields.take("system"))
     is_message = len(system) == 1 and role_of(system[0]) == "system"
     if is_message and turns and role_of(turns[0]) != "system":
         turns = [*system, *turns]
-    row = {"messages": turns, "images": images, "page": fields.one("page") if images else None}
+    row = {"messages": turns, "images": images, "videos": videos, "page": fields.one("page") if images else None}
     row["tools"] = fields.one("tools") or fields.columns.tools
     parts = next((value for value in fields.take("system") if isinstance(value, list)), None)
     row |= {"system": None if is_message else parts or fields.text("system"), "default_system": fields.columns.system}
@@ -247,7 +256,11 @@ def _fits_question(fields: RowFields) -> bool:
         return asks and answers and not fields.holds_mapped("completion") and not _repeats_messages(fields)
     if _has_pair(fields) or _is_ranked(fields):
         return answers
-    return answers or any(map(fields.holds, QUESTION)) or (fields.holds("images") and not fields.holds("text"))
+    return answers or any(map(fields.holds, QUESTION)) or (_has_media(fields) and not fields.holds("text"))
+
+
+def _has_media(fields: RowFields) -> bool:
+    return any(map(fields.holds, MEDIA))
 
 
 def _repeats_messages(fields: RowFields) -> bool:
@@ -294,7 +307,7 @@ def _question(fields: RowFields, sources: tuple[str, ...]) -> Messages:
     holders = sorted((field for field in sources if _turns_in_question(fields, field)), key="prompt".__ne__)
     if not holders:
         text = _question_text(fields, sources)
-        return [*_history(fields), {"role": "user", "content": text}] if text or fields.holds("images") else []
+        return [*_history(fields), {"role": "user", "content": text}] if text or _has_media(fields) else []
     holder, others = holders[0], tuple(field for field in sources if field != holders[0])
     turns = [turn | {"weight": 0} for turn in prompt_messages_in(fields.one(holder))]
     if holder == "prompt" or not (text := _question_text(fields, others)):
@@ -395,8 +408,8 @@ def _from_pair(fields: RowFields, folder: ImageRoot) -> ParsedRow:
 
 def _compared(question: Messages, field: str, fields: RowFields, folder: ImageRoot) -> Conversation | PlainText:
     """Parse the question with a pair's chosen or rejected answer, which alone carries loss."""
-    if fields.values.get("rejected_images"):
-        raise DataError('"rejected_images" is not supported')
+    if name := next(filter(fields.values.get, ("rejected_images", "rejected_videos")), None):
+        raise DataError(f'"{name}" is not supported')
     if not (question or _turns_in_answer(fields, field)):
         return _plain_text(fields.take(field), fields)
     return _last_answer_only(_with_answer(question, field, fields, folder))
@@ -473,8 +486,8 @@ def _from_text(fields: RowFields, _: ImageRoot) -> ParsedRow:
 
 
 def _plain_text(values: list[Any], fields: RowFields) -> PlainText:
-    if fields.holds("images"):
-        raise DataError("plain text cannot hold an image; for a caption, set data.columns.completion=text")
+    if _has_media(fields):
+        raise DataError("plain text cannot hold an image or a video; for a caption, set data.columns.completion=text")
     if any(messages_in([value], in_any_text="text" not in fields.mapped) for value in values):
         raise DataError("its text is a list of messages; name that column in data.columns.messages=NAME")
     segments = values[0] if len(values) == 1 and isinstance(values[0], list) else [{"text": as_text(values)}]

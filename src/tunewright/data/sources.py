@@ -23,6 +23,7 @@ from tunewright.data.conversation import ensure_list
 from tunewright.data.files import RawRow, TypedNumber
 from tunewright.data.images import IMAGE_SUFFIX
 from tunewright.data.in_memory import Data, plain_rows
+from tunewright.data.videos import VIDEO_SUFFIX
 from tunewright.errors import DataError, SpecError
 from tunewright.training.objectives import objective_of
 
@@ -123,7 +124,8 @@ def find_source(data: Data, split: str = "train", cache: Path | None = None, tok
         hub = HubRepository(hub_name["name"], "dataset", hub_name["revision"], cache, token)
         names = list(hub.sizes)
         chosen = choose(names, hub.fetch([_README]) if _README in names else None)
-        images = {f"*{suffix.group()}" for suffix in filter(None, map(IMAGE_SUFFIX.search, names))}
+        suffixes = (IMAGE_SUFFIX.search(name) or VIDEO_SUFFIX.search(name) for name in names)
+        images = {f"*{suffix.group()}" for suffix in suffixes if suffix}
         pinned, folder = f"hf://datasets/{hub.name}@{hub.commit}", hub.fetch(chosen, images)
     else:
         state = "is not a file that can be read twice" if local_path(name).exists() else "does not exist"

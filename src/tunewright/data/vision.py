@@ -13,26 +13,28 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunewright.config.spec import DataSpec
+from tunewright.data.videos import Video
 from tunewright.errors import DataError, SpecError
 
 Media = dict[str, Tensor]
 
 
 class Vision(ABC):
-    """The image preprocessing of one model."""
+    """The image preprocessing of one model. If it has a `video_placeholder`, a row's images may include videos."""
 
     placeholder: str  # what the chat template writes for an image
+    video_placeholder: str | None = None  # and for a video, if the model takes any
     token_id: int | None = None  # of an image's tokens, if they are all the same and known
     brackets: tuple[str, ...] = ()  # the tokens around an image's own
     loading_code = "processor"  # the branch of the model card's code that prepares its images
     options: dict[str, Any]  # what the spec changes in the checkpoint's image processor
 
     @abstractmethod
-    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+    def expand(self, text: str, ids: list[int], images: Sequence[Image | Video]) -> list[int]:
         """Return the tokens of `text`, with each placeholder replaced by its image's tokens."""
 
     @abstractmethod
-    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+    def media(self, text: str, ids: Tensor, images: Sequence[Image | Video]) -> Media:
         """Return the tensors that the model needs beside the expanded `ids`."""
 
     def template_for_images(self, template: Any) -> Any:
@@ -41,6 +43,10 @@ class Vision(ABC):
 
     def config_changes(self, config: Mapping[str, Any], *, is_debug_model: bool = False) -> dict[str, Any]:
         """Return the keys that a merged model's `config.json` needs, for its images to be prepared alike."""
+        return {}
+
+    def video_options(self) -> dict[str, Any]:
+        """Return the settings of the video processor, if the spec has `data.video_frames`, for an export to carry."""
         return {}
 
     def vllm_flags(self, config: Mapping[str, Any]) -> list[str]:
@@ -62,10 +68,10 @@ class ProcessorVision(Vision):
         if data.image_tokens and self._most_tokens() > data.image_tokens:
             self._shrink_to(data.image_tokens)
 
-    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
+    def expand(self, text: str, ids: list[int], images: Sequence[Image | Video]) -> list[int]:
         return self._process(text, images)["input_ids"][0].tolist()
 
-    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
+    def media(self, text: str, ids: Tensor, images: Sequence[Image | Video]) -> Media:
         media = self._process(text, images)
         made = media.pop("input_ids")
         if not torch.equal(made[0], ids[: made.shape[1]]):
@@ -98,7 +104,7 @@ class ProcessorVision(Vision):
             edge += step if fits(edge + step) else 0
         fits(edge)
 
-    def _process(self, text: str, images: Sequence[Image]) -> Media:
+    def _process(self, text: str, images: Sequence[Image | Video]) -> Media:
         try:
             batch = self._processor(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
         except ValueError as error:

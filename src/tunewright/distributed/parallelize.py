@@ -23,7 +23,7 @@ from tunewright.plan.search import Plan
 from tunewright.weights.loading import WeightSpec
 from tunewright.weights.offload import is_weight
 
-_VISION = ("tower", "projector")
+_VISION = ("tower", "projector", "image_embedder", "video_embedder")
 _LEAST_OFFLOADED_VALUES = 2**12
 
 

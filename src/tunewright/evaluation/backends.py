@@ -21,7 +21,7 @@ from typing import Any
 from tunewright.config.spec import WeightFormat
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder, Example
-from tunewright.data.images import open_image, open_images, sized_digest
+from tunewright.data.images import image_bytes, is_video, open_image, open_images, sized_digest
 from tunewright.errors import DataError, ModelError, RunError, SpecError
 from tunewright.evaluation.questions import Question, token_limit
 from tunewright.inference.engine import Answer, Engine
@@ -182,7 +182,7 @@ class ChatClient:
 
 
 def _openai_messages(prompt: Conversation) -> list[dict[str, Any]]:
-    """Convert a prompt to OpenAI's format. Images are sent inline, since the server may not share our disk."""
+    """Convert a prompt to OpenAI's format. Images and videos are sent inline, since the server may not share our disk."""
     images = iter(prompt.images)
     messages = [dict(message) for message in prompt.messages]
     for message in messages:
@@ -197,6 +197,10 @@ def _openai_messages(prompt: Conversation) -> list[dict[str, Any]]:
 
 
 def _image_part(place: str) -> dict[str, Any]:
+    if is_video(place):  # a server tells its format from its bytes, and chooses the frames itself
+        open_image(place)  # so that a playlist, or anything else that is no video, is never sent
+        url = f"data:video/mp4;base64,{base64.b64encode(image_bytes(place)).decode()}"
+        return {"type": "video_url", "video_url": {"url": url}}
     open_image(place).save(png := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}

@@ -115,8 +115,9 @@ def export(
 
 def _plan_gguf(trained: TrainedRun, config: dict[str, Any], quantize: Quantization | None) -> tuple[str, list[str]]:
     """Return the Modelfile, and notes on how the GGUF file may differ from the trained model."""
-    if any(data.get("images") for start in trained.run.events("start") for data in start.get("data", ())):
-        raise SpecError("The run was trained on images, and a GGUF export takes only text. Export --to merged.")
+    for kind in ("images", "videos"):
+        if any(data.get(kind) for start in trained.run.events("start") for data in start.get("data", ())):
+            raise SpecError(f"The run was trained on {kind}, and a GGUF export takes only text. Export --to merged.")
     modelfile, notes = plan_modelfile(trained.encoder, config.get("model_type", ""))
     if trained.encoder.vision:
         notes.append("The GGUF file holds only the language model, so it takes no images.")

@@ -432,6 +432,8 @@ def copy_config_files(source: Path, folder: Path, float32: bool, vision: Vision 
         write_json(folder / "config.json", changed)
     if vision and vision.options:
         _write_image_options(folder, vision.options)
+    if vision and (video := vision.video_options()):
+        _write_video_options(folder, video)
 
 
 def _config_of_merge(
@@ -464,6 +466,13 @@ def _write_image_options(folder: Path, options: Mapping[str, Any]) -> None:
         write_json(nested, processor | {"image_processor": _with_options(processor["image_processor"], options)})
     if flat.exists() or "image_processor" not in processor:
         write_json(flat, _with_options(json.loads(flat.read_bytes()) if flat.exists() else {}, options))
+
+
+def _write_video_options(folder: Path, options: Mapping[str, Any]) -> None:
+    nested, flat = folder / "processor_config.json", folder / "video_preprocessor_config.json"
+    if nested.exists() and "video_processor" in (processor := read_json(nested)):
+        write_json(nested, _deep_update(processor, {"video_processor": dict(options)}))
+    write_json(flat, (read_json(flat) if flat.exists() else {}) | dict(options))
 
 
 def _with_options(stored: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

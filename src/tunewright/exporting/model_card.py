@@ -109,6 +109,8 @@ def _loading_code(export: ExportDraft) -> str:
         images=vision.loading_code if vision else None,
         has_image_files=any((source if export.is_adapter else export.draft).glob("*processor_config.json")),
         options=vision.options if vision and export.is_adapter else {},
+        video=vision.video_options() if vision else {},
+        video_frames=export.spec.data.video_frames,
     )
 
 

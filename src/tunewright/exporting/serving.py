@@ -109,7 +109,7 @@ def plan_serving(export: ExportDraft, folder: Path) -> ServingPlan:
     words = ["vllm", "serve", *(_adapter_flags(export, folder) if export.is_adapter else _merged_flags(export, folder))]
     words += _size_flags(export, notes)
     if export.encoder:
-        words += _image_flags(export) + _chat_flags(export, export.encoder, notes)
+        words += _image_flags(export) + _video_flags(export, notes) + _chat_flags(export, export.encoder, notes)
     if "auto_map" in export.config:
         words.append("--trust-remote-code")
     return ServingPlan(shlex.join(words), tuple(notes))
@@ -227,6 +227,16 @@ def _weight_bytes(export: ExportDraft) -> int:
     stated = index.get("metadata", {}).get("total_size")
     size = stated or sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
     return size + ((export.draft / ADAPTER).stat().st_size if export.is_adapter else 0)
+
+
+def _video_flags(export: ExportDraft, notes: list[str]) -> list[str]:
+    if not (frames := export.spec.data.video_frames):
+        return []
+    notes.append(
+        f"vLLM spreads a video's {frames} frames from its first to its very last, so they are a little later than "
+        "training's. Score the server with `tunewright eval --url`."
+    )
+    return ["--media-io-kwargs", json.dumps({"video": {"num_frames": frames}})]
 
 
 def _image_flags(export: ExportDraft) -> list[str]:

@@ -59,10 +59,15 @@ class Chat:
             pass
 
     def send(
-        self, text: str, *, images: Sequence[str | Path] = (), on_text: Callable[[str], object] | None = None
+        self,
+        text: str,
+        *,
+        images: Sequence[str | Path] = (),
+        videos: Sequence[str | Path] = (),
+        on_text: Callable[[str], object] | None = None,
     ) -> Answer:
         """Answer the user's next turn, giving `on_text` each piece as it comes. A turn that fails is forgotten."""
-        engine, question = self._engine, self._engine.user_turn(text, images)
+        engine, question = self._engine, self._engine.user_turn(text, images, videos)
         try:
             row = {"messages": [*self._system, *self.messages, question]}
             prompt = engine.encode(prompt_of(parse_row(row, Path.cwd(), Columns.of(engine.spec.data))))

@@ -93,13 +93,15 @@ def ask(
     question: str,
     *,
     images: Sequence[str | Path] = (),
+    videos: Sequence[str | Path] = (),
     step: Step = None,
     base: str | Path | None = None,
     max_new_tokens: int = 512,
 ) -> Answer:
     """Answer one question greedily. It is put into `data.user_template`, unless it already has that form."""
     engine = Engine(model, step, max_new_tokens, base=base)
-    return _answer_rows(engine, [{"messages": [engine.user_turn(question, images)]}], max_new_tokens, Decoding())[0]
+    row = {"messages": [engine.user_turn(question, images, videos)]}
+    return _answer_rows(engine, [row], max_new_tokens, Decoding())[0]
 
 
 def generate(
@@ -233,8 +235,8 @@ class Engine:
         """Return the chat template arguments that ask for this style, if the model was trained on several."""
         return arguments_for(style, self.styles, self.encoder) if len(self.styles) > 1 else {}
 
-    def user_turn(self, text: str, images: Sequence[str | Path]) -> dict[str, Any]:
-        """Return a turn that is worded as in training. Any images come before the text, as in the finance cookbook."""
+    def user_turn(self, text: str, images: Sequence[str | Path], videos: Sequence[str | Path] = ()) -> dict[str, Any]:
+        """Return a turn that is worded as in training. Any images and then any videos come before the text."""
         template = Columns.of(self.spec.data).turn_templates.get("prompt")
         if template and not template.could_build(text):
             if len({*template.columns}) == 1:
@@ -244,8 +246,10 @@ class Engine:
                     f"The model was trained on questions of the form {self.spec.data.user_template!r}. This one is "
                     "sent as it is, so write it in that form to get the trained answer."
                 )
-        parts = [*({"type": "image", "image": str(image)} for image in images), {"type": "text", "text": text}]
-        return {"role": "user", "content": parts}
+        parts = [
+            {"type": kind, kind: str(one)} for kind, some in (("image", images), ("video", videos)) for one in some
+        ]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
     def encode(self, prompt: Conversation, style: AnswerStyle | None = None) -> Example:
         """Tokenize a prompt, and check that the model's context has room for an answer."""

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from tunewright.distributed.mesh import Meshes
     from tunewright.models.common.moe import LoadBalancer
 
-Part = Literal["language", "mtp", "tower", "projector"]  # checkpoints store these names; "tower" is the vision encoder
+# Checkpoints store these names. "tower" is the vision encoder, less the embedders if it has one for each kind of input.
+Part = Literal["language", "mtp", "tower", "projector", "image_embedder", "video_embedder"]
 LANGUAGE_PARTS: tuple[Part, ...] = ("language", "mtp")
 Reader = Callable[[Region | None], Tensor]  # returns a region of a tensor, or all of it
 

@@ -47,7 +47,9 @@ def check_gradients_arrive(parallel: ParallelModel, unreached: set[str], step: i
     Those that do are removed from `unreached`.
     """
     images, matrices = any(row.learns_from_images for row in rows), parallel.trainable.matrices
-    due = [name for name, part in matrices.items() if name in unreached and (images or part in ("language", "mtp"))]
+    parts = {"language", "mtp", *(("tower", "projector") if images else ())}
+    parts.update(*(row.embedders for row in rows if len(row.embedders) == 1))  # of two, one may follow the last answer
+    due = [name for name, part in matrices.items() if name in unreached and part in parts]
     if not (due and any(row.loss_mask[_LEAST_CONTEXT:].any() for row in rows)):
         return
     suffix, what = (".lora_B", "adapters") if parallel.trainable.targets else ("", "matrices")

@@ -38,20 +38,22 @@ _FREE |= {"recipe.name", "recipe.differences"}
 _FREE |= {f"parallel.{key}" for key in ParallelSpec.model_fields}
 _FREE |= {"distill.teacher", "distill.revision"}
 _RESOLVED = {"model.weights": "auto", "lora.experts": "auto", "train.dtype": "auto", "train.mtp_weight": None}
+_RESOLVED |= {"data.video_frames": None}
 _FOR_A_LAYOUT = {"train.recompute": "auto", "train.pack_tokens": None}
 _NAMES = {
     "config": "the model's config.json",
     "processor": "the settings of the model's image processor",
+    "video_processor": "the settings of the model's video processor",
     "weights": "the model's weights",
     "weight_ends": "the model's weights",
     "vocabulary": "the model's tokenizer (its vocabulary or its special tokens)",
     "tokenizer": "the model's tokenizer (its rules for splitting text)",
     "merges": "the model's tokenizer (its merges)",
     "teacher": "the teacher",
-    "data": "the training data (its rows, their images, or how the model's tokenizer and template encode them)",
+    "data": "the training data (its rows, their images and videos, or how the model's tokenizer and template encode them)",
     "validation": "the validation data",
 }
-_FINGERPRINTED_LATER = {"weight_ends", "vocabulary", "tokenizer", "merges"}  # which earlier runs lack
+_FINGERPRINTED_LATER = {"weight_ends", "video_processor", "vocabulary", "tokenizer", "merges"}  # older runs lack them
 _TOKENIZER_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 _SAMPLED_MATRICES, _SAMPLED_VALUES, _LARGEST_SAMPLED = 8, 64, 2**25
 _QUANTIZATION_ERROR = 0.2  # of a matrix's norm; NVFP4's is about 0.1, and another model's 1.4
@@ -153,7 +155,8 @@ def base_fingerprints(folder: Path, source: WeightSource | None) -> dict[str, st
     """Hash a base model's config and, given a `source`, its weights. Of large ones, a little of each tensor is read."""
     weights = {"weights": source.fingerprint()} if source else {}
     ends = {"weight_ends": source.fingerprint_of_ends()} if isinstance(source, Checkpoint) else {}
-    return config_fingerprints(folder) | weights | ends
+    video = {"video_processor": digest_of(read_json(file)) for file in folder.glob("video_preprocessor_config.json")}
+    return config_fingerprints(folder) | video | weights | ends
 
 
 def config_fingerprints(folder: Path) -> dict[str, str]:

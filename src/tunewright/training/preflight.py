@@ -18,6 +18,7 @@ from tunewright.config.spec import Spec
 from tunewright.data import dataset, loader, report
 from tunewright.data.encoder import flatten_examples
 from tunewright.data.loader import TrainingData, total_steps
+from tunewright.data.videos import DEFAULT_FRAMES
 from tunewright.distributed.world import ALONE, World
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.models import lora
@@ -123,6 +124,8 @@ def prepare(
     if initial:
         _check_same_base(initial, folder, model, data)
     check_features(spec, model.shape(spec))
+    if any(report.videos for report in reports):  # exports then prepare videos as the run did
+        spec = spec.updated({"data.video_frames": spec.data.video_frames or DEFAULT_FRAMES})
     parts = _trained_parts(spec, model, data, note)
     _check_tokens(spec, model, data)
     if spec.train.mtp_weight is None:
@@ -243,7 +246,7 @@ def _trained_parts(spec: Spec, model: Model, data: TrainingData, note: Callable[
             raise SpecError("lora.tower and lora.projector need rows with images to learn from, and the data has none.")
         return frozenset()
     present = set(model.trainable().values())
-    vision = {part for part in present if part in ("tower", "projector") and spec.trains(part)}
+    vision: set[Part] = {part for part in present if part in ("tower", "projector") and spec.trains(part)}
     images = bool(vision) and has_images()
     if spec.full.tower and not ("tower" in present and images):
         raise SpecError("full.tower=true needs a model with a vision encoder, and rows with images to learn from.")
@@ -253,6 +256,8 @@ def _trained_parts(spec: Spec, model: Model, data: TrainingData, note: Callable[
         raise SpecError(
             "With full.language=false, only a projector or a vision encoder can learn, from rows with images."
         )
+    if spec.full.tower:
+        vision |= present & {part for row in data.training for part in row.embedders}
     return frozenset({*(("language", "mtp") if spec.full.language else ()), *(vision if images else ())})
 
 

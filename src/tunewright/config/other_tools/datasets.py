@@ -20,6 +20,7 @@ _FIELDS = {  # ours, and the keys of a data set's entry that name its column
     "rejected": "field_rejected type.field_rejected columns.rejected",
     "tools": "field_tools columns.tools",
     "images": "columns.images",
+    "videos": "columns.videos",
     "text": "field text_column",
 }
 _ALIASES = {"messages": "conversations", "prompt": "instruction", "completion": "output"}  # which need no mapping

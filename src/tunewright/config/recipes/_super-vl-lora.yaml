@@ -7,4 +7,3 @@ train: {batch_size: 16, lr: 1.0e-4}
 differences:
   - The routers' biases stay as they are. NVIDIA updates them, and its exported adapter then loses the change.
   - q, k and v each have an adapter of their own, where NVIDIA's share one A. There is no DoRA.
-  - Video is refused.

@@ -20,8 +20,9 @@ from typing import Any, BinaryIO, TextIO
 from tunewright.data import files, readers
 from tunewright.data.conversation import ensure_list
 from tunewright.data.files import MAX_ROW, Item, RawRow, TypedNumber
-from tunewright.data.images import IMAGE_SUFFIX
+from tunewright.data.images import IMAGE_SUFFIX, ShardVideo
 from tunewright.data.sources import EnergonMetadata
+from tunewright.data.videos import VIDEO_SUFFIX
 from tunewright.errors import DataError
 
 BLOCK_BYTES = 2**20
@@ -30,16 +31,15 @@ _LONGEST_LINE = 2**12  # running text is cut within a longer one
 RowPosition = tuple[int, int]  # a window, counted across epochs, and how many of its rows have been read
 _WINDOW, _CHUNK = 8, 512  # blocks that are read together, and rows that are shuffled together
 _ROUNDS = 6  # of the Feistel network
-CAPTION_PROMPT = "Describe this image."
+CAPTION_PROMPT, VIDEO_CAPTION_PROMPT = "Describe this image.", "Describe this video."
 _MEMBER = re.compile(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)")
 _REFUSED = {
-    **dict.fromkeys(("mp4", "mp4s", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "flv", "wmv"), "video"),
-    **dict.fromkeys(("video", "videos"), "video"),
+    **dict.fromkeys(("mp4s", "videos"), "pickled frames"),
     **dict.fromkeys(("wav", "flac", "mp3", "ogg", "m4a", "opus"), "audio"),
     **dict.fromkeys(("jpgs", "pngs"), "pickled images"),
 }
 _NEVER_IMAGES = ("json", "txt", "text", "cls", "id", "index", "url", "md", "html", "csv", "yaml")
-_COLUMNS = {"image": "images", "imgs": "images", "context": "prompt", "answers": "completion"}
+_COLUMNS = {"image": "images", "imgs": "images", "video": "videos", "context": "prompt", "answers": "completion"}
 _TURNS = ("conversation", "conversations", "messages")
 
 
@@ -211,16 +211,21 @@ class _ShardSample(RawRow):
     def row(self) -> Any:
         row = self._mapped() if self.fields else self._guessed()
         unread = [name for name in self.members if name.rpartition(".")[2] not in _NEVER_IMAGES]
-        if unread and not (row.get("images") or row.get("image")):
-            cause = "the field_map does not name it" if self.fields else "that is no known kind of image"
+        if row.get("videos") or row.get("video"):
+            unread = []
+        elif row.get("images") or row.get("image"):  # which may be only a video's thumbnail
+            unread = list(filter(_is_video, unread))
+        if unread:
+            cause = "the field_map does not name it" if self.fields else "that is no known kind of image or video"
             raise DataError(f"its text would be trained on without its {unread[0]}, since {cause}")
         if isinstance(wrapped := row.get("conversation"), dict):
             row |= {"conversation": None} | wrapped
         if "caption" not in row or any(map(row.get, _TURNS)):
             return row
-        if not row.get("images"):
+        if not (row.get("images") or row.get("videos")):
             return {"text": row.pop("caption")} | row
-        turns = [{"role": "user", "content": CAPTION_PROMPT}, {"role": "assistant", "content": row["caption"]}]
+        prompt = VIDEO_CAPTION_PROMPT if row.get("videos") else CAPTION_PROMPT
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": row["caption"]}]
         return row | {"messages": turns}
 
     def _guessed(self) -> dict[str, Any]:
@@ -231,6 +236,8 @@ class _ShardSample(RawRow):
                 row |= value if isinstance(value := self._value(name), dict) else {"conversation": value}
         if images := [self._value(name) for name in self.members if IMAGE_SUFFIX.search(f".{name}")]:
             row |= {"image": None, "images": images}
+        if videos := [self._value(name) for name in self.members if _is_video(name)]:
+            row |= {"video": None, "videos": videos}
         texts = [name for name in self.members if name.endswith(("txt", "text"))]
         if len(texts) > 1:
             raise DataError(f"it has the texts {' and '.join(texts)}; say what each is in a field_map")
@@ -241,7 +248,7 @@ class _ShardSample(RawRow):
         row = {_COLUMNS.get(name, name): self._field(choices) for name, choices in self.fields.items()}
         if isinstance(row.get("completion"), list):
             row["completion"] = next(iter(row["completion"]), None)
-        return row | {"images": ensure_list(row.get("images"))}
+        return row | {field: ensure_list(row.get(field)) for field in ("images", "videos")}
 
     def _field(self, choices: str) -> Any:
         """Return the first of the choices that the sample has, given as `png,jpg` or `json[captions][0]`."""
@@ -255,7 +262,10 @@ class _ShardSample(RawRow):
         return None
 
     def _value(self, name: str) -> Any:
-        if (member := self.members[name]).size > MAX_ROW:
+        member = self.members[name]
+        if _is_video(name):
+            return ShardVideo(self.shard, member.offset_data, member.size)
+        if member.size > MAX_ROW:
             raise DataError(f"its {name} is over the limit of {MAX_ROW:,} bytes")
         try:
             with self.shard.open("rb") as stream:
@@ -266,6 +276,10 @@ class _ShardSample(RawRow):
             return files.decode_text(content, self.shard / name) if name.endswith(("txt", "text")) else content
         except (OSError, ValueError, RecursionError) as error:
             raise DataError(f"cannot read its {name}: {error}") from None
+
+
+def _is_video(member: str) -> bool:
+    return member == "video" or bool(VIDEO_SUFFIX.search(f".{member}"))
 
 
 def shard_blocks(name: str, path: Path, metadata: EnergonMetadata) -> Blocks:
@@ -295,7 +309,7 @@ def _shard_samples(path: Path) -> dict[str, dict[str, tarfile.TarInfo]]:
             if kind := _REFUSED.get(suffix.rpartition(".")[2]):
                 raise DataError(
                     f"{path} holds {kind} ({member.name}), which cannot be trained on. "
-                    "Write shards of text, JSON and image files only."
+                    "Write shards of text, JSON, image and video files only."
                 )
             if key in samples and key != next(reversed(samples)):
                 raise DataError(f"The members of sample {key} lie apart in {path}. Write it with tar --sort=name.")

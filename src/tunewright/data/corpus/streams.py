@@ -161,7 +161,8 @@ class RowCorpus:
         loss_mask = np.arange(len(ids)) > 0
         if vision and row.images:
             written = tokenizer(row.text, add_special_tokens=False, verbose=False)["input_ids"]
-            loss_mask &= np.isin(ids, written) & (ids != tokenizer.convert_tokens_to_ids(vision.placeholder))
+            placeholder, *brackets = tokenizer.convert_tokens_to_ids([vision.placeholder, *vision.brackets])
+            loss_mask &= (~np.isin(ids, brackets) if brackets else np.isin(ids, written)) & (ids != placeholder)
             loss_mask |= row.loss_mask
         return replace(row, ids=ids, loss_mask=loss_mask, earlier=(), learns_from_images=bool(row.images))
 

@@ -25,6 +25,7 @@ from tunewright.weights.loading import WeightSpec
 
 _RADIO = "vision_model.radio_model."
 _PATCHES = f"{_RADIO}model.patch_generator."
+_VIDEO_EMBEDDER = f"{_PATCHES}video_embedder.weight"
 _RESIDUAL_OUTPUTS = ("out_proj.weight", "o_proj.weight", "down_proj.weight", "attn.proj.weight", "mlp.fc2.weight")
 
 
@@ -51,7 +52,7 @@ class NemotronH(PackedModel):
         if not (images := [one for one in images_of(batch) if places[one.positions.numpy()].max() >= 0]):
             return x
         assert self.vision_encoder and self.projector
-        patches = torch.cat([image.patches.to(self.device, non_blocking=True).to(self.dtype) for image in images])
+        patches = [image.patches.to(self.device, non_blocking=True).to(self.dtype) for image in images]
         places = places[np.concatenate([image.positions.numpy() for image in images])]
         inside = np.flatnonzero(places >= 0)  # the rest of an image may be in another process or a shared prefix
         rows, positions = (send(torch.from_numpy(index), self.device) for index in (inside, places[inside]))
@@ -128,11 +129,18 @@ class NemotronH(PackedModel):
         parts = {inner: part for part, outer in others.items() if outer for inner in outer.modules()}
         if self.projector:
             parts[self.projector.encoder_norm] = "tower"
+        if self.vision_encoder:
+            parts[self.vision_encoder.embedder] = "image_embedder"
+            if self.vision_encoder.video_embedder:
+                parts[self.vision_encoder.video_embedder] = "video_embedder"
         return {weight: parts.get(weight.owner, "language") for weight in super().trainable()}
 
     def hub_tensors(self) -> dict[str, TensorInfo]:
         vision = self.architecture.vision
-        return super().hub_tensors() | (_unused_tensors(vision) if vision else {})
+        return self._needed_tensors() | (_optional_tensors(vision) if vision else {})
+
+    def _needed_tensors(self) -> dict[str, TensorInfo]:
+        return {name: info for name, info in super().hub_tensors().items() if name != _VIDEO_EMBEDDER}
 
     def draw(self, name: str, info: TensorInfo, generator: torch.Generator, *, std: float | None) -> Tensor:
         """Draw a random tensor that behaves like a trained one or, given `std`, one that pretraining starts from.
@@ -173,8 +181,10 @@ class NemotronH(PackedModel):
         vision = self.architecture.vision
         if not any("mtp." in name for name in source.tensors):  # transformers saves without it, but leaves the config
             self.mtp = None
-        optional = _unused_tensors(vision) | _saved_by_transformers(vision) if vision else {}
-        loading.verify_tensors(source, super().hub_tensors(), optional)
+        if self.vision_encoder and _VIDEO_EMBEDDER not in source.tensors:
+            self.vision_encoder.video_embedder = None
+        optional = _optional_tensors(vision) | _saved_by_transformers(vision) if vision else {}
+        loading.verify_tensors(source, self._needed_tensors(), optional)
         for name in optional.keys() & source.tensors.keys():
             if "layer_scale" in name and (source.read(name, torch.device("cpu")) != 1).any():
                 raise ModelError(f"{name} is not all ones, and the RADIO vision encoder has no layer scale.")
@@ -190,7 +200,7 @@ class NemotronH(PackedModel):
             )
 
 
-def _unused_tensors(vision: VisionConfig) -> dict[str, TensorInfo]:
+def _optional_tensors(vision: VisionConfig) -> dict[str, TensorInfo]:
     """Return the hub's tensors that no image or text needs. A checkpoint may lack them, and an export keeps them."""
     tensors = {
         f"{_RADIO}input_conditioner.norm_mean": TensorInfo((3, 1, 1), torch.float32),
@@ -199,7 +209,7 @@ def _unused_tensors(vision: VisionConfig) -> dict[str, TensorInfo]:
     }
     if frames := vision.video_temporal_patch_size:
         shape = (vision.hidden_size, frames * 3 * vision.patch_size**2)
-        tensors[f"{_PATCHES}video_embedder.weight"] = TensorInfo(shape, torch.bfloat16)
+        tensors[_VIDEO_EMBEDDER] = TensorInfo(shape, torch.bfloat16)
     return tensors
 
 
@@ -208,4 +218,4 @@ def _saved_by_transformers(vision: VisionConfig) -> dict[str, TensorInfo]:
     blocks = (f"{_RADIO}model.blocks.{block}" for block in range(vision.num_hidden_layers))
     info = TensorInfo((vision.hidden_size,), torch.bfloat16)
     scales = {f"{block}.layer_scale{number}.lambda1": info for block in blocks for number in (1, 2)}
-    return scales | {f"{_RADIO}summary_idxs": _unused_tensors(vision)["vision_model.summary_idxs"]}
+    return scales | {f"{_RADIO}summary_idxs": _optional_tensors(vision)["vision_model.summary_idxs"]}

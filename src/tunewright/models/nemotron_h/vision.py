@@ -1,16 +1,20 @@
-"""Nemotron-H's images: their preprocessing, the RADIO vision encoder and the projector.
+"""Nemotron-H's images and videos: their preprocessing, the RADIO vision encoder and the projector.
 
-A micro-batch's images are packed together, each as a sequence of its own.
+A micro-batch's images are packed together, each as a sequence of its own. A video is a series of tubelets, each of
+which stacks two frames. Apart from having an embedder of its own, a tubelet is encoded as an image is.
 """
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from PIL.Image import Image
@@ -20,6 +24,7 @@ from torch.nn import functional as F
 from tunewright.config.spec import DataSpec
 from tunewright.data.chat_template import single_template, with_image_parts
 from tunewright.data.packing import MicroBatch
+from tunewright.data.videos import Video
 from tunewright.data.vision import Media, Vision, set_processor_options
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.kernels.attention import attend
@@ -32,6 +37,8 @@ from tunewright.models.nemotron_h.config import NemotronHConfig, VisionConfig
 Grid = tuple[int, int]  # an image's height and width in patches
 _STATISTICS = {"image_mean": "norm_mean", "image_std": "norm_std"}  # the image processor's names, and the config's
 _BUDGET = ("min_num_patches", "max_num_patches", "max_model_len")
+_VIDEO_SIZE = ("video_target_num_patches", "video_maintain_aspect_ratio")
+_MEDIA_KEYS = (("pixel_values", "image_grid_hw", "image_mask"), ("video_patches", "video_grid_hw", "video_mask"))
 
 
 class ImagePatches(NamedTuple):
@@ -41,12 +48,14 @@ class ImagePatches(NamedTuple):
 
 
 def images_of(batch: MicroBatch) -> Iterator[ImagePatches]:
-    for row, start in zip(batch.media, accumulate(batch.lengths, initial=0), strict=False):
-        if row:
-            grids = [(height, width) for height, width in row["image_grid_hw"].tolist()]
-            patches = row["pixel_values"].split([height * width for height, width in grids])
-            positions = (row["image_mask"].nonzero()[:, 0] + start).split([len(image) // 4 for image in patches])
-            yield from map(ImagePatches, patches, grids, positions)
+    """Yield all of a micro-batch's images, and then all of its tubelets."""
+    for pixels, grid, mask in _MEDIA_KEYS:
+        for row, start in zip(batch.media, accumulate(batch.lengths, initial=0), strict=False):
+            if pixels in row:
+                grids = [(height, width) for height, width in row[grid].tolist()]
+                patches = row[pixels].split([height * width for height, width in grids])
+                positions = (row[mask].nonzero()[:, 0] + start).split([len(image) // 4 for image in patches])
+                yield from map(ImagePatches, patches, grids, positions)
 
 
 class LayerNorm(nn.Module):
@@ -81,21 +90,31 @@ class Radio(nn.Module):
         super().__init__()
         self.side = config.max_img_size // config.patch_size
         self.embedder = Linear(3 * config.patch_size**2, config.hidden_size)
+        frames = config.video_temporal_patch_size
+        self.video_embedder = Linear(frames * self.embedder.inputs, config.hidden_size) if frames else None
         self.pos_embed = empty_parameter(1, self.side**2, config.hidden_size)
         self.prefix = empty_parameter(config.num_cls_tokens + config.num_registers, config.hidden_size)
         self.blocks = nn.ModuleList(EncoderBlock(config) for _ in range(config.num_hidden_layers))
 
-    def forward(self, patches: Tensor, grids: Sequence[Grid], context: ForwardContext) -> list[Tensor]:
-        """Return each image's features, [height, width, channels]."""
+    def forward(self, patches: Sequence[Tensor], grids: Sequence[Grid], context: ForwardContext) -> list[Tensor]:
+        """Return the features of each image or tubelet, [height, width, channels]."""
         sizes = [height * width for height, width in grids]
-        embedded = zip(self.embedder(patches).split(sizes), grids, strict=True)
-        prefix = self.prefix.to(patches.dtype)
+        alike = (self._embed(torch.cat(list(some))) for _, some in groupby(patches, key=lambda one: one.shape[1]))
+        embedded = zip(torch.cat(list(alike)).split(sizes), grids, strict=True)
+        prefix = self.prefix.to(patches[0].dtype)
         x = torch.cat([torch.cat([prefix, image + self._positions(grid).to(image.dtype)]) for image, grid in embedded])
         images = SequenceBoundaries([len(prefix) + size for size in sizes], x.device)
         for block in self.blocks:  # four patches for each token make these too large to keep, even selectively
             x = context.run(block, x, images, recomputed_in="selective" if context.recompute == "selective" else "full")
         features = zip(x.split(images.lengths), grids, strict=True)
         return [image[len(prefix) :].unflatten(0, grid) for image, grid in features]
+
+    def _embed(self, patches: Tensor) -> Tensor:
+        if patches.shape[1] == self.embedder.inputs:
+            return self.embedder(patches)
+        if not self.video_embedder:
+            raise ModelError("The checkpoint has no video_embedder.weight, so it takes no video. Give it images.")
+        return self.video_embedder(patches)
 
     def _positions(self, grid: Grid) -> Tensor:
         """Return the position embeddings: the table resized to a square of the longer side, and then cropped."""
@@ -126,7 +145,7 @@ def _merge_squares(image: Tensor) -> Tensor:
 
 
 class NemotronVision(Vision):
-    """Uses only the image processor, since transformers' full processor for this family needs an audio extractor."""
+    """Uses the image and video processors alone, since transformers' full processor needs an audio extractor."""
 
     placeholder = "<image>"
     brackets = ("<img>", "</img>")
@@ -136,6 +155,8 @@ class NemotronVision(Vision):
     def __init__(self, folder: Path, config: VisionConfig, tokenizer: Any, data: DataSpec) -> None:
         kind = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor
         stored = any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
+        self._folder, self._config, self._tokenizer, self._data = folder, config, tokenizer, data
+        self.video_placeholder = "<video>" if (config.video_temporal_patch_size or 0) > 1 else None
         self._processor = kind.from_pretrained(folder) if stored else kind()
         self.options = set_processor_options(self._processor, data.image_processor)
         if data.image_tokens and 4 * data.image_tokens < (self._processor.max_num_patches or math.inf):
@@ -152,21 +173,44 @@ class NemotronVision(Vision):
             raise ModelError(f"The tokenizer in {folder} lacks the image tokens {', '.join(missing)}.")
         self.token_id, self._open, self._close = (vocabulary[token] for token in tokens)
 
-    def expand(self, text: str, ids: list[int], images: Sequence[Image]) -> list[int]:
-        patches = (self._patches(image, len(images)) for image in images)
-        expanded: list[int] = []
+    def expand(self, text: str, ids: list[int], images: Sequence[Image | Video]) -> list[int]:
+        among, patches, captions = sum(isinstance(one, Image) for one in images), list[int](), list[str]()
+        for one in _in_order(text, images):
+            if isinstance(one, Video):
+                labels = self._labels(one)
+                width, height = self._video_processor._compute_target_patches(*reversed(one.outline[2]))
+                patches += [width * height] * len(labels)
+                captions.append("\n".join(label + self.placeholder for label in labels))
+            else:
+                patches.append(self._patches(one, among))
+        if captions:  # <video> is no token, so the text that takes its place is tokenized together with the rest
+            text = re.sub("<video>", lambda _: captions.pop(0), text)
+            ids = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        expanded, counts = list[int](), iter(patches)
         for token in ids:
             if token == self.token_id:
-                expanded += [self._open, *[token] * (next(patches) // 4), self._close]
+                expanded += [self._open, *[token] * (next(counts) // 4), self._close]
             else:
                 expanded.append(token)
         return expanded
 
-    def media(self, text: str, ids: Tensor, images: Sequence[Image]) -> Media:
-        media = dict(self._processor(images=list(images), return_tensors="pt")) | {"image_mask": ids == self.token_id}
-        if len(media["pixel_values"]) != 4 * media["image_mask"].sum():
-            raise DataError("an image changed size after the data was checked")
-        return media
+    def media(self, text: str, ids: Tensor, images: Sequence[Image | Video]) -> Media:
+        stills = [one for one in images if isinstance(one, Image)]
+        media = dict(self._processor(images=stills, return_tensors="pt")) if stills else {}
+        sizes = iter(media["image_grid_hw"].prod(1).tolist() if stills else ())
+        tubelets, in_video = list[Tensor](), list[bool]()  # the latter for each image token
+        for one in _in_order(text, images):
+            own = list(self._tubelets(one)) if isinstance(one, Video) else []
+            in_video += [bool(own)] * ((sum(x.shape[0] * x.shape[1] for x in own) or next(sizes)) // 4)
+            tubelets += own
+        if len(in_video) != (mask := ids == self.token_id).sum():
+            raise DataError(f"{'a video' if tubelets else 'an image'} changed size after the data was checked")
+        if tubelets:
+            media["video_patches"] = torch.cat([x.flatten(0, 1) for x in tubelets])
+            media["video_grid_hw"] = torch.tensor([x.shape[:2] for x in tubelets])
+            media["video_mask"] = mask.masked_scatter(mask, torch.tensor(in_video))
+            mask &= ~media["video_mask"]
+        return media | ({"image_mask": mask} if stills else {})
 
     def template_for_images(self, template: Any) -> Any:
         return with_image_parts(single_template(template))
@@ -179,9 +223,16 @@ class NemotronVision(Vision):
         stated = config["vision_config"].get("args") or {}
         if (stated or self.options.keys() & _BUDGET) and budget != {key: stated.get(key) for key in budget}:
             changes["vision_config"] = {"args": budget}
+        if video := self.video_options():
+            changes["vision_config"] = changes.get("vision_config", {}) | {key: video[key] for key in _VIDEO_SIZE}
+            changes["video_pruning_rate"] = 0.0  # transformers would otherwise drop tokens that training kept
         if is_debug_model:  # whose tokenizer is not the one that its config was written for
             changes["image_token_id" if "image_token_id" in config else "img_context_token_id"] = self.token_id
         return changes | {key: self.options[name] for name, key in _STATISTICS.items() if name in self.options}
+
+    def video_options(self) -> dict[str, Any]:
+        names = (*_VIDEO_SIZE, *_STATISTICS.values(), "patch_size", "temporal_patch_size")
+        return {name: getattr(self._video_processor, name) for name in names} if self._data.video_frames else {}
 
     def vllm_flags(self, config: Mapping[str, Any]) -> list[str]:
         changes = self.config_changes(config)
@@ -200,3 +251,43 @@ class NemotronVision(Vision):
             if count := self._processor.get_number_of_image_patches(image.height, image.width, {}, among):
                 return count
         raise DataError(f"an image of {image.width} by {image.height} pixels is too thin for the model's grid")
+
+    @cached_property
+    def _video_processor(self) -> Any:
+        """The checkpoint's own, within `data.image_tokens`. It normalizes as for images, unless it has its own way."""
+        kind = transformers.NemotronH_Omni_Reasoning_V3VideoProcessor
+        try:
+            processor = kind.from_pretrained(self._folder)
+        except OSError:  # the folder has no settings for it
+            processor = kind()
+        for name, key in _STATISTICS.items():
+            own = name not in self.options and getattr(processor, key)
+            setattr(processor, key, list(own or getattr(self._processor, name)))
+        processor.patch_size, processor.downsample_ratio = self._config.patch_size, 0.5
+        processor.temporal_patch_size = self._config.video_temporal_patch_size
+        if self._data.image_tokens:
+            processor.video_target_num_patches = min(processor.video_target_num_patches, 4 * self._data.image_tokens)
+        return processor
+
+    def _labels(self, video: Video) -> list[str]:
+        """Return the text before each tubelet. As in the model's training, a frame lasts whole milliseconds."""
+        (numbers, rate, _), size = video.outline, self._video_processor.temporal_patch_size
+        times = [number * int(1000 / rate) / 1000 for number in numbers]
+        said = [f"frame {place} sampled at {time:.2f} seconds" for place, time in enumerate(times, start=1)]
+        return [" and ".join(said[start : start + size]).capitalize() + ": " for start in range(0, len(said), size)]
+
+    def _tubelets(self, video: Video) -> Iterator[Tensor]:
+        """Yield the patches of each tubelet, [height, width, values]. Only its frames are held at full size."""
+        processor, frames, side = self._video_processor, video.frames(), self._config.patch_size
+        while stacked := [np.array(frame.image) for frame in islice(frames, processor.temporal_patch_size)]:
+            made = processor(videos=[np.stack(stacked)], do_sample_frames=False, input_data_format="channels_last")
+            pixels = made["pixel_values_videos"][0, 0]
+            yield pixels.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4).flatten(2)
+
+
+def _in_order(text: str, images: Sequence[Image | Video]) -> Sequence[Image | Video]:
+    """Order images and videos as their tags are in the text, since a chat template may put one kind first."""
+    if not (videos := [one for one in images if isinstance(one, Video)]):
+        return images
+    stills = [one for one in images if isinstance(one, Image)]
+    return [videos.pop(0) if tag == "<video>" else stills.pop(0) for tag in re.findall("<video>|<image>", text)]

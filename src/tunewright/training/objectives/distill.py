@@ -106,6 +106,7 @@ class Distillation(Objective):
     def check_data(self, spec: Spec, folder: Path, data: TrainingData, world: World, note: Note) -> Spec:
         """Make sure that the teacher reads the rows as its student does."""
         from tunewright.data.encoder import Encoder
+        from tunewright.data.images import is_video
 
         with world.main_first():
             pinned, (teacher_folder,) = self.fetch(spec, weights=False)
@@ -113,15 +114,19 @@ class Distillation(Objective):
             note("The model has no tokenizer, so only the size of its vocabulary is compared with the teacher's.")
             return pinned
         name, student = f"The teacher, {spec.distill.teacher},", data.encoder or Encoder(folder, spec.data)
-        teacher = Encoder(teacher_folder, spec.data.model_copy(update={"image_tokens": None, "image_processor": {}}))
+        for_text = spec.data.model_copy(update={"image_tokens": None, "image_processor": {}, "video_frames": None})
+        teacher = Encoder(teacher_folder, for_text)
         if difference := _tokenizer_difference(student, teacher):
             raise ModelError(f"{name} has another tokenizer than the model: {difference}. Choose one with the same.")
-        row = next((row for row in chain(data.training, data.validation) if row.images), None)
-        if row and not (teacher.vision and _sees_alike(student, Encoder(teacher_folder, spec.data), row)):
-            how = "makes other tokens or pixels of it" if teacher.vision else "takes only text"
-            raise ModelError(
-                f"The row of {row.origin} has an image. {name} {how}. Choose one with the model's image processor."
-            )
+        for video, what, sees in ((False, "an image", teacher.vision), (True, "a video", teacher.takes_video)):
+            rows = chain(data.training, data.validation)
+            row = next((row for row in rows if video in map(is_video, row.images)), None)
+            if row and not (sees and _sees_alike(student, Encoder(teacher_folder, spec.data), row)):
+                lack = "takes no video" if teacher.vision else "takes only text"
+                how = "makes other tokens or pixels of it" if sees else lack
+                raise ModelError(
+                    f"The row of {row.origin} has {what}. {name} {how}. Choose one with the model's image processor."
+                )
         if data.encoder and teacher.tokenizer.chat_template != student.tokenizer.chat_template:
             note(f"{name} has another chat template than the model, but reads the rows as the model's renders them.")
         return pinned

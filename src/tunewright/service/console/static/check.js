@@ -18,6 +18,7 @@ export function checkOf({ report, obstacle, held_out, histogram, samples }, form
     ["Tokens", count(report.tokens)],
     ["With loss", count(report.supervised_tokens), rows > 0 && `${Math.round((100 * report.supervised_tokens) / report.tokens)}%`],
     ["Images", count(report.images)],
+    report.videos > 0 && ["Videos", count(report.videos)],
   );
   return [
     obstacle && failure(rows ? "A job would refuse these rows" : "Nothing to learn from yet", advice(obstacle, form)),

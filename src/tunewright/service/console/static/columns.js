@@ -12,6 +12,7 @@ const ROLES = {
   system: "System prompt",
   reasoning: "Reasoning",
   images: "Image",
+  videos: "Video",
   chosen: "Preferred answer",
   rejected: "Rejected answer",
   messages: "Whole conversation",

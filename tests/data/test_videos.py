@@ -1,0 +1,311 @@
+"""Reading videos: the frames, the limits, rows and shards. tests/models/test_video.py has what the model makes of them."""
+
+import base64
+import ctypes
+import json
+import os
+import socket
+from fractions import Fraction
+
+import av
+import numpy as np
+import pyarrow.parquet
+import pytest
+import webdataset
+import yaml
+from PIL import Image
+
+import tunewright
+from tunewright.cookbook.rows import write_rows
+from tunewright.data import images, videos
+from tunewright.data.columns import Columns
+from tunewright.data.dataset import fingerprint, read_examples
+from tunewright.data.encoder import Encoder
+from tunewright.data.files import ConfinedFolder
+from tunewright.data.images import open_image, open_images, resolve_video
+from tunewright.data.loader import read_data
+from tunewright.data.schemas import parse_row
+from tunewright.errors import DataError, SpecError
+
+from support import tiny
+from support.videos import video_row, write_video
+
+SMALL = "data.image_tokens=16"
+
+
+def frames_of(file, count=8):
+    (video,) = open_images([resolve_video(file.name, file.parent)], count)
+    return list(video.frames())
+
+
+def assert_same_as_playing(file, count):
+    with av.open(file) as container:
+        played = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    found, count = frames_of(file, count), min(count, len(played))
+    assert [frame.number for frame in found] == (np.arange(count) * len(played) // count).tolist()
+    assert all(np.array_equal(frame.image, played[frame.number]) for frame in found)
+    return played
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {"g": 7, "bf": 3}),
+        ("open.mp4", "libx264", {"g": 9, "bf": 3, "x264-params": "open-gop=1:b-adapt=0"}),
+        ("refresh.mp4", "libx264", {"g": 9, "intra-refresh": 1}),
+        ("fragments.mp4", "libx264", {"g": 7, "movflags": "frag_keyframe+empty_moov"}),
+        ("a.mov", "libx265", {"x265-params": "keyint=9:min-keyint=9:log-level=none"}),
+        ("a.mkv", "libx264", {"g": 7}),
+        ("8.webm", "libvpx", {"g": 7}),
+        ("9.webm", "libvpx-vp9", {"g": 7}),
+        ("a.avi", "mpeg4", {"bf": 2}),
+        ("h264.avi", "libx264", {"g": 7, "bf": 3}),
+        ("a.mpg", "mpeg2video", {"bf": 2}),
+        ("a.ts", "libx264", {}),
+        ("a.flv", "flv", {}),
+        ("a.wmv", "wmv2", {}),
+        ("a.gif", "gif", {}),
+    ],
+)
+def test_the_chosen_frames_are_those_of_playing_it_from_the_start(tmp_path, name, codec, options):
+    file = write_video(tmp_path / name, 47, codec=codec, rate=25, **options)
+    for count in (1, 5, 20, 100):
+        assert len(assert_same_as_playing(file, count)) == 47
+    assert frames_of(file)[0].rate == 25
+
+
+def test_frames_that_a_trim_hides_are_not_shown(tmp_path):
+    with av.open(write_video(tmp_path / "a.mp4", 40, g=15)) as whole, av.open(tmp_path / "cut.mp4", "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in (packet for packet in whole.demux() if packet.size):
+            shift = int(6 / 30 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            cut.mux(packet)
+    assert len(assert_same_as_playing(tmp_path / "cut.mp4", 8)) == 34
+
+
+def test_a_phones_video_is_upright(tmp_path):
+    (flat,), (turned,) = (frames_of(write_video(tmp_path / f"{n}.mp4", rotation=n), 1) for n in (0, -90))
+    assert turned.image == flat.image.transpose(Image.Transpose.ROTATE_270)
+    assert open_image(resolve_video("-90.mp4", tmp_path)) == turned.image  # which is the thumbnail
+
+
+def write_sound(container, seconds):
+    stream = container.add_stream("aac", 8000, layout="mono")
+    silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), np.float32), "fltp", "mono")
+    silence.sample_rate, silence.pts = 8000, 0
+    return [*stream.encode(silence), *stream.encode()]
+
+
+def test_sound_is_ignored_even_if_it_goes_on_for_longer(tmp_path):
+    with av.open(write_video(tmp_path / "a.mp4")) as silent, av.open(tmp_path / "b.mp4", "w") as both:
+        stream = both.add_stream_from_template(silent.streams.video[0])
+        both.mux(write_sound(both, 5))
+        for packet in (packet for packet in silent.demux() if packet.size):
+            packet.stream = stream
+            both.mux(packet)
+    assert frames_of(tmp_path / "b.mp4") == frames_of(tmp_path / "a.mp4")
+    with av.open(tmp_path / "sound.mp4", "w") as alone:
+        alone.mux(write_sound(alone, 1))
+    with pytest.raises(DataError, match=r"sound\.mp4 has no pictures"):
+        frames_of(tmp_path / "sound.mp4")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.mkv", "a.avi"])
+def test_a_damaged_video_is_refused_and_never_crashes(tmp_path, name):
+    file = write_video(tmp_path / name, 60, rate=5, g=10, **({"movflags": "faststart"} if "fast" in name else {}))
+    whole, noise = file.read_bytes(), np.random.default_rng(0)
+    for share in (0, 0.01, 0.5, 0.7):
+        file.write_bytes(whole[: int(share * len(whole))])
+        with pytest.raises(DataError, match=name):
+            frames_of(file)
+    outcomes = set()
+    for _ in range(40):
+        changed = np.frombuffer(whole, np.uint8).copy()
+        changed[noise.integers(len(whole), size=8)] = noise.integers(256, size=8)
+        file.write_bytes(changed)
+        try:
+            outcomes.add(bool(frames_of(file)))
+        except DataError:
+            outcomes.add(False)
+    assert False in outcomes
+
+
+def test_what_is_past_a_limit_is_refused_before_any_frame_is_decoded(tmp_path, monkeypatch):
+    with (tmp_path / "large.mp4").open("wb") as sparse:
+        sparse.truncate(images.MAX_BYTES + 1)
+    write_video(tmp_path / "long.mp4", 62, rate=Fraction(1, 60))
+    write_video(tmp_path / "wide.avi", 1, (8000, 2112), "mpeg4")
+    with av.open(write_video(tmp_path / "a.mp4", 2, (1920, 1088), preset="ultrafast")) as short:
+        key, change = (bytes(packet) for packet in short.demux() if packet.size)
+        with av.open(tmp_path / "one_keyframe.mp4", "w") as long:
+            stream = long.add_stream_from_template(short.streams.video[0])
+            for number in range(24_000):
+                packet = av.Packet(change[:8] if number else key)
+                packet.pts = packet.dts = number
+                packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 30), not number
+                long.mux(packet)
+    limits = {"large.mp4": "512 MiB", "long.mp4": "60 minutes", "wide.avi": "16,777,216 pixels"}
+    for name, limit in (limits | {"one_keyframe.mp4": "40,000,000,000 pixels decoded.*keyframe"}).items():
+        with pytest.raises(DataError, match=limit):
+            frames_of(tmp_path / name)
+    with pytest.raises(DataError, match="16 videos"):
+        open_images([resolve_video("absent.mp4", tmp_path)] * 17)
+    monkeypatch.setattr(videos, "MAX_FRAMES", 19)
+    with pytest.raises(DataError, match="19 frames"):
+        frames_of(write_video(tmp_path / "uncounted.mkv", 20))
+
+
+def test_a_video_cannot_make_the_decoder_open_anything_else(tmp_path, monkeypatch):
+    """Linux's inotify sees any opening of the other file, and our own socket sees any connection."""
+    monkeypatch.chdir(tmp_path)
+    other, libc = write_video(tmp_path / "other.ts"), ctypes.CDLL(None)
+    with socket.create_server(("127.0.0.1", 0)) as server, open(libc.inotify_init1(os.O_NONBLOCK), "rb", 0) as watch:
+        server.setblocking(False)
+        assert libc.inotify_add_watch(watch.fileno(), bytes(other), 0x20) > 0  # IN_OPEN
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/other.ts"
+        listing = "ffconcat version 1.0\nfile other.ts\n"
+        hls = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n"
+        for text in (listing, hls.format(other), hls.format(url), url, str(other)):
+            for name in ("a.mp4", "a.m3u8", "a.ffconcat"):
+                (tmp_path / name).write_text(text)
+                with pytest.raises(DataError, match="is none of MP4"):
+                    frames_of(tmp_path / name)
+        for given in (url, "concat:other.ts", "file:other.ts", "other%d.ts"):
+            with pytest.raises(DataError, match=r"not fetched|No such file"):
+                open_image(resolve_video(given, tmp_path))
+        assert watch.read(99) is None
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        (tmp_path / "a.mp4").write_text(listing)
+        av.open("a.mp4").close()  # as PyAV does by default
+        assert watch.read(99)
+
+
+def test_an_untrusted_row_names_only_videos_of_its_own_data_set(tmp_path):
+    (root := tmp_path / "data").mkdir()
+    inside, outside = write_video(root / "a.mp4"), write_video(tmp_path / "b.mp4")
+    (root / "link.mp4").symlink_to(outside)
+    inline = f"data:video/mp4;base64,{base64.b64encode(outside.read_bytes()).decode()}"
+
+    def opened(name, folder, kind="video"):
+        row = parse_row({"prompt": "Q", "completion": "A", kind: name}, folder, Columns())
+        return open_image(row.content.images[0])
+
+    assert opened("a.mp4", ConfinedFolder(root)) == opened(inline, ConfinedFolder())
+    for name in (str(outside), "../b.mp4", "link.mp4", outside.as_uri(), f"video:{outside}", f"video@0+9999:{outside}"):
+        for kind in ("video", "image"):
+            with pytest.raises(DataError, match=r"must be a file of the data set|No such file"):
+                opened(name, ConfinedFolder(root), kind)
+    with pytest.raises(DataError, match="must be a data: URL"):
+        opened(str(inside), ConfinedFolder())
+
+
+def encoded(model, file, *settings):
+    return read_examples(str(file), Encoder(model, tiny.spec_for(model, file, SMALL, *settings).data))
+
+
+def test_every_way_to_give_a_video_makes_the_same_example(checkpoint, tmp_path, monkeypatch):
+    model, content = checkpoint("vision"), write_video(tmp_path / "a.mp4").read_bytes()
+    inline, answer = f"data:video/mp4;base64,{base64.b64encode(content).decode()}", {"from": "gpt", "value": "rose"}
+
+    def asking(*parts, **more):
+        return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": "\nnet"}]}, answer]} | more
+
+    rows = [
+        video_row("\nnet", "rose", "a.mp4"),
+        asking({"type": "video"}, videos=["a.mp4"]),
+        asking({"type": "video_url", "video_url": {"url": inline}}),
+        asking({"type": "video", "path": (tmp_path / "a.mp4").as_uri(), "text": None}),
+        {"messages": [{"role": "user", "content": "\nnet", "video": "a.mp4"}, answer]},
+        {"conversations": [{"from": "human", "value": "<video>\nnet"}, answer], "videos": ["a.mp4"]},
+        {"conversations": [{"from": "human", "value": "<image>\nnet"}, answer], "video": "a.mp4"},
+        {"question": "<video>\nnet", "answer": "rose", "Video": "a.mp4"},
+    ]
+    examples, report = encoded(model, write_rows(tmp_path / "rows.jsonl", rows))
+    assert (report.rows, report.videos, report.images, report.duplicates) == (8, 8, 0, 7)
+    stored = {"question": "<video>\nnet", "answer": "rose", "clip": {"bytes": content, "path": None}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([stored]), tmp_path / "rows.parquet")
+    assert fingerprint(encoded(model, tmp_path / "rows.parquet", "data.columns.videos=clip")[0]) == fingerprint(
+        examples[:1]
+    )
+    monkeypatch.chdir(tmp_path)
+    given = [*rows, rows[-1] | {"Video": content}]
+    assert tunewright.check_data(tiny.spec_for(model, "", SMALL), given).duplicates == 8
+
+
+def test_bad_rows_are_skipped_with_the_cause(checkpoint, tmp_path):
+    write_video(tmp_path / "a.mp4")
+    answer = {"role": "assistant", "content": "A"}
+
+    def asking(part):
+        return {"messages": [{"role": "user", "content": [{"type": "video"} | part]}, answer]}
+
+    rows = {
+        "cannot read the video": video_row("Q", "A", "absent.mp4"),
+        "rows.jsonl is damaged, or is none of MP4": video_row("Q", "A", "rows.jsonl"),
+        "a video must be one file": asking({"video": ["1.png", "2.png"]}),
+        '"video_end" is not supported': asking({"video": "a.mp4", "video_end": 3}),
+        "1 video(s), but 2 <video>": {"prompt": "<video><video>", "completion": "A", "videos": ["a.mp4"]},
+        "1 video(s), but 2 <video> once rendered": video_row("Q", "<video>", "a.mp4"),
+        "a <video> line but no video": {"prompt": "<video>\nQ", "completion": "A", "clip": "a.mp4"},
+        "plain text cannot hold an image or a video": {"text": "A", "video": "a.mp4"},
+        "data.video_frames shows fewer": video_row("Q", "A", "a.mp4", "a.mp4"),
+    }
+    kept = [video_row("what is <image>", "A", "a.mp4"), {"prompt": "<video>\n</video>", "completion": "HTML"}]
+    file = write_rows(tmp_path / "rows.jsonl", [*rows.values(), *kept])
+    _, report = encoded(checkpoint("vision"), file, "data.max_length=500")
+    assert report.rows == 2
+    for cause, skipped in zip(rows, report.skipped, strict=True):
+        assert cause in skipped.reason
+
+
+@pytest.mark.parametrize(("name", "cause"), [("dense", "the model takes only text"), ("llava", "only for Nemotron")])
+def test_a_model_that_takes_no_video_refuses_it(checkpoint, tmp_path, name, cause):
+    model, video = checkpoint(name), write_video(tmp_path / "a.mp4")
+    spec = tiny.spec_for(model, write_rows(tmp_path / "rows.jsonl", [video_row("Q", "A", video)]))
+    with pytest.raises(DataError, match=f"it has a video, but .*{cause}"):
+        tunewright.train(spec, tmp_path / "run")
+    with pytest.raises(DataError, match=f"it has a video, but .*{cause}"):
+        tunewright.ask(model, "Q", videos=[video])
+    with pytest.raises(SpecError, match=r"data\.video_frames is set"):
+        Encoder(model, spec.updated("data.video_frames=4").data)
+
+
+def test_the_cache_and_the_fingerprint_follow_the_videos_content(checkpoint, tmp_path):
+    model, file = checkpoint("vision"), write_rows(tmp_path / "rows.jsonl", [video_row("Q", "A", "a.mp4")])
+    found = []
+    for colour, settings in (("red", ()), ("blue", ()), ("blue", ("data.video_frames=4",)), ("red", ())):
+        write_video(tmp_path / "a.mp4", colour=colour)
+        found.append(fingerprint(encoded(model, file, *settings)[0]))
+    assert len({*found}) == 3 and found[0] == found[3]
+
+
+def test_shards_give_the_examples_that_rows_do(checkpoint, tmp_path):
+    model, content = checkpoint("vision"), write_video(tmp_path / "a.mp4").read_bytes()
+    chat = video_row("Describe this video.", "rose", "a.mp4")
+    (want,), _ = encoded(model, write_rows(tmp_path / "rows.jsonl", [chat]))
+    turns = json.loads(json.dumps(chat["messages"]).replace(', "video": "a.mp4"', ""))
+
+    def read(name, sample, fields=None, *settings):
+        (tmp_path / name / ".nv-meta").mkdir(parents=True)
+        (tmp_path / name / ".nv-meta/dataset.yaml").write_text(yaml.safe_dump({"field_map": fields}))
+        with webdataset.TarWriter(str(tmp_path / name / "0.tar")) as writer:
+            writer.write({"__key__": "0"} | sample)
+        spec = tiny.spec_for(model, tmp_path / name, SMALL, "train.max_steps=1", "data.confined=true", *settings)
+        return read_data(spec, model, None)[0]
+
+    energon = {"conversation": "conversation.json", "videos": "video.mp4"}
+    for data in (
+        read("caption", {"mp4": content, "txt": "rose"}),
+        read("guessed", {"video.mp4": content, "conversation.json": turns}),
+        read("energon", {"video.mp4": content, "conversation.json": turns}, energon),
+    ):
+        got = data.training[0]
+        assert fingerprint([got]) == fingerprint([want]) and len(got.images[0]) < 300  # not a copy of the video
+        assert data.encoder.media(got)["video_patches"].equal(data.encoder.media(want)["video_patches"])
+    with pytest.raises(DataError, match="without its mp4, since the field_map does not name it"):
+        read("unnamed", {"mp4": content, "txt": "rose", "png": Image.new("RGB", (9, 9))}, {"image": "png"})
+    data = read("pretraining", {"mp4": content, "txt": "rose"}, None, "objective=pretrain", "method=full")
+    row, special = data.training[0], data.encoder.tokenizer.convert_tokens_to_ids(["<img>", "<image>", "</img>"])
+    assert np.array_equal(row.loss_mask[1:], ~np.isin(row.ids[1:], special))
