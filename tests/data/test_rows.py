@@ -50,7 +50,7 @@ def test_each_bad_row_is_named_and_the_rest_are_kept(checkpoint, tmp_path):
         json.dumps(chat_row("Q", " ")): "empty",
         json.dumps(chat_row("Q", "<think>\n</think>")): "empty once it is rendered",
         json.dumps(chat_row("<image>Q", "A") | {"images": ["whole.png"] * 2}): "2 image(s), but 1 <image>",
-        json.dumps(chat_row("Q", "A") | {"videos": ["a.mp4"]}): '"videos" is not supported',
+        json.dumps(chat_row("Q", "A") | {"audios": ["a.wav"]}): '"audios" is not supported',
         json.dumps(chat_row("Q", "A") | {"label": False}): "an answer to avoid",
         '{"instruction": "Q", "output": "A", "corrected": "B"}': "output and corrected could each be the completion",
         '{"prompt": "Q", "chosen": {"from": "gpt"}, "rejected": "B"}': "turn is empty",

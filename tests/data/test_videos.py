@@ -1,7 +1,8 @@
-"""Reading videos: the frames, the limits, rows and shards. tests/models/test_video.py has what the model makes of them."""
+"""Reading videos: the frames, the limits, rows and shards."""
 
 import base64
 import ctypes
+import io
 import json
 import os
 import socket
@@ -160,7 +161,7 @@ def test_a_video_cannot_make_the_decoder_open_anything_else(tmp_path, monkeypatc
     """Linux's inotify sees any opening of the other file, and our own socket sees any connection."""
     monkeypatch.chdir(tmp_path)
     other, libc = write_video(tmp_path / "other.ts"), ctypes.CDLL(None)
-    with socket.create_server(("127.0.0.1", 0)) as server, open(libc.inotify_init1(os.O_NONBLOCK), "rb", 0) as watch:
+    with socket.create_server(("127.0.0.1", 0)) as server, io.FileIO(libc.inotify_init1(os.O_NONBLOCK)) as watch:
         server.setblocking(False)
         assert libc.inotify_add_watch(watch.fileno(), bytes(other), 0x20) > 0  # IN_OPEN
         url = f"http://127.0.0.1:{server.getsockname()[1]}/other.ts"
@@ -189,7 +190,7 @@ def test_an_untrusted_row_names_only_videos_of_its_own_data_set(tmp_path):
     inline = f"data:video/mp4;base64,{base64.b64encode(outside.read_bytes()).decode()}"
 
     def opened(name, folder, kind="video"):
-        row = parse_row({"prompt": "Q", "completion": "A", kind: name}, folder, Columns())
+        row = parse_row({"prompt": "Q", "completion": "A", kind: name}, folder, Columns({}))
         return open_image(row.content.images[0])
 
     assert opened("a.mp4", ConfinedFolder(root)) == opened(inline, ConfinedFolder())

@@ -122,10 +122,10 @@ def test_an_embedder_learns_only_if_the_data_has_its_kind(checkpoint, video_file
 @pytest.mark.parametrize(
     ("layout", "method"),
     [
-        ("processes=4 cp=2 pp=2", "full"),
+        ("processes=2 cp=2", "full"),
         *(
             pytest.param(layout, method, marks=pytest.mark.exhaustive)
-            for layout in ("processes=2 shard=2", "processes=3 cp=3", "processes=4 tp=2 ep=2")
+            for layout in ("processes=2 shard=2", "processes=4 cp=2 pp=2", "processes=4 tp=2 ep=2")
             for method in ("full", "lora")
         ),
     ],
@@ -157,7 +157,7 @@ def test_a_run_answers_about_new_videos(colours):
         assert tunewright.ask(colours, "what", videos=[folder / f"{colour}5.mp4"], max_new_tokens=8).text == colour
     assert chat.send("what", videos=[folder / "red5.mp4"]).text == "red"
     results = tunewright.evaluate(colours, folder / "test.jsonl", max_new_tokens=8)
-    print(results)
+    assert [(row["model"]["em"], row["base"]["em"]) for row in results["rows"]] == [(1, 0), (1, 0)]
 
 
 @pytest.mark.parametrize("to", ["merged", "peft"])
@@ -166,7 +166,7 @@ def test_transformers_gives_the_same_answers_from_an_export(colours, tmp_path, t
     card, folder = run_card(tmp_path / to), colours.path.parent
     for colour in videos.COLOURS:
         assert card["ask"]("what", video=str(folder / f"{colour}5.mp4"), max_new_tokens=8) == colour
-    examples, encoder = encoded(folder / "base", folder / "test.jsonl", SMALL, "data.video_frames=2")
+    examples, _ = encoded(folder / "base", folder / "test.jsonl", SMALL, "data.video_frames=2")
     prompt = card["prepare"]("what", video=str(folder / "red5.mp4"))["input_ids"][0].tolist()
     assert prompt == examples[0].ids[: examples[0].loss_mask.argmax()].tolist()
     if to == "merged":

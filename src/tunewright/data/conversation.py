@@ -325,7 +325,7 @@ def _parse_part(given: Any) -> dict[str, Any]:
         read = {"type", *_VIDEO_KEYS, *_LOSS_KEYS}
         if others := sorted(key for key in part.keys() - read if part[key] not in (None, "")):
             raise DataError(
-                f'"{others[0][:40]}" is not supported in a video part; data.video_frames chooses the frames'
+                f'"{others[0][:40]}" is not supported in a video part; cut the file, or set data.video_frames'
             )
         return {"type": "video", "video": next(filter(None, map(part.get, _VIDEO_KEYS)), None)}
     if kind not in ("image", "image_url", "input_image"):

@@ -67,7 +67,7 @@ class ConfinedFolder:
     def locate(self, spellings: Iterable[str]) -> str:
         """Return the first spelling of a path that exists. Errors reveal nothing about files outside `root`."""
         if self.root is None:
-            raise DataError("an image or a video must be a data: URL here, and cannot name a file or another URL")
+            raise DataError("an image or video must be a data: URL here, and cannot name a file or another URL")
         files = [self._inside(self.root, name) for name in spellings]
         return str(next(filter(os.path.exists, files), files[0]))
 
@@ -77,9 +77,7 @@ class ConfinedFolder:
             steps = (root / step for step in (*reversed(relative.parents[:-1]), relative))
             if not any(map(os.path.islink, steps)):
                 return root / relative
-        raise DataError(
-            "an image or a video must be a file of the data set, named by a relative path with no link in it"
-        )
+        raise DataError("an image or video must be a file of the data set, named by a relative path with no link in it")
 
 
 ImageRoot = Path | ConfinedFolder  # where a row's relative image paths start

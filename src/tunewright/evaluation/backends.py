@@ -182,7 +182,7 @@ class ChatClient:
 
 
 def _openai_messages(prompt: Conversation) -> list[dict[str, Any]]:
-    """Convert a prompt to OpenAI's format. Images and videos are sent inline, since the server may not share our disk."""
+    """Convert a prompt to OpenAI's format. Files are sent inline, since the server may not share our disk."""
     images = iter(prompt.images)
     messages = [dict(message) for message in prompt.messages]
     for message in messages:

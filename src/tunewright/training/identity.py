@@ -50,7 +50,7 @@ _NAMES = {
     "tokenizer": "the model's tokenizer (its rules for splitting text)",
     "merges": "the model's tokenizer (its merges)",
     "teacher": "the teacher",
-    "data": "the training data (its rows, their images and videos, or how the model's tokenizer and template encode them)",
+    "data": "the training data (its rows, their images or videos, or how the tokenizer and template encode them)",
     "validation": "the validation data",
 }
 _FINGERPRINTED_LATER = {"weight_ends", "video_processor", "vocabulary", "tokenizer", "merges"}  # older runs lack them
@@ -155,7 +155,8 @@ def base_fingerprints(folder: Path, source: WeightSource | None) -> dict[str, st
     """Hash a base model's config and, given a `source`, its weights. Of large ones, a little of each tensor is read."""
     weights = {"weights": source.fingerprint()} if source else {}
     ends = {"weight_ends": source.fingerprint_of_ends()} if isinstance(source, Checkpoint) else {}
-    video = {"video_processor": digest_of(read_json(file)) for file in folder.glob("video_preprocessor_config.json")}
+    file = folder / "video_preprocessor_config.json"
+    video = {"video_processor": digest_of(read_json(file))} if file.exists() else {}
     return config_fingerprints(folder) | video | weights | ends
 
 
