@@ -1,5 +1,6 @@
 """Evaluating through an OpenAI-compatible server: transformers' real one, and a scripted one for failures."""
 
+import base64
 import json
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.backends import ChatClient
 
 from support.outside import SMOL_LM, hub_model
+from support.videos import video_row, write_video
 
 KEY = "sk-secret-123"
 
@@ -87,6 +89,14 @@ def test_images_retries_and_the_key(scripted, image_file, tmp_path):
     assert (path, headers["Authorization"], body["temperature"]) == ("/v1/chat/completions", f"Bearer {KEY}", 0)
     assert body["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
     assert len(body["messages"]) == 1 and not any(KEY in kept.read_text() for kept in (tmp_path / "eval").iterdir())
+
+
+def test_a_video_is_sent_whole(scripted, tmp_path):
+    (url, requests, _), video = scripted, write_video(tmp_path / "a.mp4")
+    file = write_rows(tmp_path / "rows.jsonl", [video_row("Q", "2", video)])
+    tunewright.evaluate("new", file, out=tmp_path / "eval", url=url)
+    sent = requests[0][2]["messages"][0]["content"][0]["video_url"]["url"]
+    assert base64.b64decode(sent.removeprefix("data:video/mp4;base64,")) == video.read_bytes()
 
 
 def ask(url, text="Q"):

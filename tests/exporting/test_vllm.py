@@ -14,11 +14,12 @@ from transformers.image_utils import OPENAI_CLIP_MEAN
 import tunewright
 from tunewright.data.chat_template import ANSWER, ARGUMENT, PROBE_TOOLS, QUESTION, REASONING, probe_calls
 from tunewright.data.conversation import Conversation
+from tunewright.data.encoder import Encoder
 from tunewright.evaluation.backends import _image_part
 from tunewright.exporting import serving
 from tunewright.exporting.adapters import VLLM_AS_STORED, VLLM_SPLIT, VLLM_STACKED
 
-from support import moe_families, served, tiny, vision_moe
+from support import moe_families, served, tiny, videos, vision_moe
 from support.cards import blocks, our_prompt
 from support.oracle import assert_near
 from support.outside import SMOL_VLM, hub_model
@@ -148,6 +149,23 @@ def test_images_become_the_tokens_of_training(vllm, train, tmp_path, settings, t
         for images in ([page], [stamp, page]):
             theirs, ours = server.prompt(with_images(*images)), our_prompt(run, QUESTION, images)
             assert theirs["prompt_token_ids"] == ours.ids.tolist()
+
+
+def test_videos_become_the_tokens_of_training(vllm, checkpoint, tmp_path):
+    """The frames are the same only if all are taken. Of a longer video, their number and size still are."""
+    base = served.like_super_vl(checkpoint("vision"), tmp_path / "base")
+    short, long = (f"video:{videos.write_video(tmp_path / f'{frames}.mp4', frames)}" for frames in (5, 40))
+    spec = tiny.spec_for(base, "", "lora.targets=q_proj", "train.max_steps=1", "data.image_tokens=64")
+    run = tunewright.train(spec, tmp_path / "run", data=[videos.video_row("Q", "A", tmp_path / "5.mp4")])
+    encoder = Encoder(base, run.spec.data)
+    asked = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}]
+    for to in ("vllm", "merged"):
+        server = vllm.Server(tunewright.export(run, tmp_path / to, to=to).serve)
+        for video in (short, long):
+            theirs = server.prompt(with_images(video))["prompt_token_ids"]
+            ours = encoder.encode_prompt(Conversation(asked, None, (video,), frozenset())).ids.tolist()
+            assert theirs.count(encoder.vision.token_id) == ours.count(encoder.vision.token_id)
+            assert (theirs == ours) == (video == short)
 
 
 def test_a_real_processor_keeps_to_the_budget(vllm, tmp_path):

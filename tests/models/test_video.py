@@ -6,9 +6,12 @@ import shutil
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 import tunewright
+from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
+from tunewright.data.conversation import images_in
 from tunewright.data.dataset import read_examples
 from tunewright.data.encoder import Encoder
 from tunewright.data.loader import read_data
@@ -21,6 +24,7 @@ from support import ranks, served, tiny, videos
 from support.cards import flags, run_card
 from support.oracle import add_to_weights, assert_near, read_all, stock_model
 from support.videos import stock_inputs, video_row, write_video
+from support.workspace import configure, read_rows
 
 SMALL = "data.image_tokens=16"
 EMBEDDERS = [f"vision_model.radio_model.model.patch_generator.{kind}embedder.weight" for kind in ("", "video_")]
@@ -152,12 +156,27 @@ def colours(checkpoint, tmp_path_factory):
 
 def test_a_run_answers_about_new_videos(colours):
     folder = colours.path.parent
-    chat = tunewright.Chat(colours, max_new_tokens=8)
-    for colour in videos.COLOURS:
-        assert tunewright.ask(colours, "what", videos=[folder / f"{colour}5.mp4"], max_new_tokens=8).text == colour
-    assert chat.send("what", videos=[folder / "red5.mp4"]).text == "red"
+    red, blue, run = str(folder / "red5.mp4"), str(folder / "blue5.mp4"), str(colours.path)
+    assert CliRunner().invoke(app, ["ask", run, "what", "--video", blue]).stdout == "blue\n"
+    typed = f"what\n/clear\n/video {blue}\nwhat\n"
+    assert CliRunner().invoke(app, ["chat", run, "--video", red], input=typed).stdout == "red\nblue\n"
     results = tunewright.evaluate(colours, folder / "test.jsonl", max_new_tokens=8)
     assert [(row["model"]["em"], row["base"]["em"]) for row in results["rows"]] == [(1, 0), (1, 0)]
+
+
+def test_a_teacher_must_see_the_video_as_the_model_does(checkpoint, video_file, tmp_path):
+    teacher = shutil.copytree(checkpoint("vision"), tmp_path / "teacher")
+    (teacher / "video_preprocessor_config.json").write_text('{"video_maintain_aspect_ratio": false}')
+    spec = tiny.spec_for(checkpoint("vision"), video_file, SMALL, "objective=distill", f"distill.teacher={teacher}")
+    with pytest.raises(ModelError, match=r"has a video.*makes other tokens or pixels"):
+        tunewright.train(spec, tmp_path / "run")
+
+
+def test_the_cookbook_copies_a_users_videos(video_file, tmp_path):
+    tunewright.run_cookbook(configure(tmp_path, TRAIN_FILE=video_file), "dataprep")
+    parts = [part for rows in read_rows(tmp_path) for row in rows for part in images_in(row["messages"][0])]
+    copies = {(tmp_path / "work/dataprep" / part["video"]).read_bytes() for part in parts if part["type"] == "video"}
+    assert copies == {file.read_bytes() for file in video_file.parent.glob("*.mp4")}
 
 
 @pytest.mark.parametrize("to", ["merged", "peft"])

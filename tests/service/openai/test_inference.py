@@ -32,6 +32,7 @@ from support import tiny
 from support.cluster import wait_for
 from support.oracle import read_all, stock_model
 from support.service import served, serving
+from support.videos import write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
 
@@ -281,6 +282,20 @@ def test_an_image_can_name_neither_a_file_nor_a_url(api, client, image_file):
     for url in (str(file), file.as_uri(), f"{api.url}/v1/health/live"):
         status, _, message = refusal(client, "test/tiny-vl", messages=picture(url))
         assert status == 400 and ("must be a data: URL" in message or "not fetched" in message)
+
+
+def test_a_video_is_taken_only_inline(client, checkpoint, tmp_path):
+    def asking(url):
+        parts = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "net"}]
+        return [{"role": "user", "content": parts}]
+
+    file = write_video(tmp_path / "a.mp4", 2)
+    sent = asking(f"data:video/mp4;base64,{base64.b64encode(file.read_bytes()).decode()}")
+    wanted = tunewright.ask(checkpoint("vision"), "net", videos=[file], max_new_tokens=6).text
+    assert said(client, "test/tiny-vl", messages=sent, max_tokens=6)[0] == wanted
+    for url, cause in {str(file): "must be a data: URL", "data:;base64,AAAA": "inline video is damaged"}.items():
+        status, _, message = refusal(client, "test/tiny-vl", messages=asking(url))
+        assert status == 400 and cause in message
 
 
 def test_too_long_a_prompt_is_refused(client):
