@@ -147,6 +147,7 @@ def test_what_is_past_a_limit_is_refused_before_any_frame_is_decoded(tmp_path, m
                 packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 30), not number
                 long.mux(packet)
     limits = {"large.mp4": "512 MiB", "long.mp4": "60 minutes", "wide.avi": "16,777,216 pixels"}
+    limits[write_video(tmp_path / "thin.mp4", 1, (66, 2)).name] = "32 times"
     for name, limit in (limits | {"one_keyframe.mp4": "40,000,000,000 pixels decoded.*keyframe"}).items():
         with pytest.raises(DataError, match=limit):
             frames_of(tmp_path / name)
@@ -233,6 +234,20 @@ def test_every_way_to_give_a_video_makes_the_same_example(checkpoint, tmp_path, 
     monkeypatch.chdir(tmp_path)
     given = [*rows, rows[-1] | {"Video": content}]
     assert tunewright.check_data(tiny.spec_for(model, "", SMALL), given).duplicates == 8
+
+
+def test_each_turn_is_trained_after_its_own_prompt(checkpoint, tmp_path):
+    """The first answer has reasoning, which the template drops later, so it becomes an example of its own."""
+    model, files = checkpoint("vision"), [write_video(tmp_path / f"{frames}.mp4", frames) for frames in (3, 4, 5)]
+    answers = "<think>\nnet</think>rose", "fell", "cash"
+    turns = [turn for pair in zip(answers, files, strict=True) for turn in video_row("what", *pair)["messages"]]
+    (row,), _ = encoded(model, write_rows(tmp_path / "rows.jsonl", [{"messages": turns}]))
+    encoder = Encoder(model, tiny.spec_for(model, "", SMALL).data)
+    found = [
+        (encoder.decode(one.ids[one.loss_mask]), len(encoder.media(one)["video_grid_hw"]))
+        for one in (*row.earlier, row)
+    ]
+    assert found == [("net</think>rose<|im_end|>", 2), ("fell<|im_end|>cash<|im_end|>", 7)]
 
 
 def test_bad_rows_are_skipped_with_the_cause(checkpoint, tmp_path):

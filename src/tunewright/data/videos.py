@@ -20,6 +20,7 @@ from tunewright.errors import DataError
 
 DEFAULT_FRAMES = 8  # as in Megatron-Bridge
 MAX_SECONDS, MAX_FRAMES, MAX_FRAME_PIXELS, MAX_DECODED_PIXELS = 3600, 216_000, 4096**2, 40_000_000_000
+MAX_ASPECT = 32  # a thinner frame would exceed its budget of patches
 VIDEO_SUFFIX = re.compile(r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|wmv)$")
 VIDEO_START = re.compile(rb"(?s)....ftyp|\x1aE\xdf\xa3|RIFF....AVI ")
 _FORMATS = "MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV and GIF"
@@ -92,6 +93,8 @@ def _picture_stream(container: Any) -> Any:
         raise DataError("is in a codec that PyAV cannot decode; convert it to H.264")
     if not 0 < stream.width * stream.height <= MAX_FRAME_PIXELS:
         raise DataError(f"has frames of no known size, or of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
+    if max(stream.width, stream.height) > MAX_ASPECT * min(stream.width, stream.height):
+        raise DataError(f"is too thin: one side is more than the limit of {MAX_ASPECT} times the other")
     _check_length((container.duration or 0) / 1e6, stream.frames)
     stream.codec_context.options, stream.codec_context.thread_count = dict(_DECODING), 1  # rows have a thread each
     return stream

@@ -161,13 +161,15 @@ def _layer_block(config: LanguageConfig, kind: LayerKind) -> Block:
 
 def _vision_blocks(architecture: NemotronHConfig, vision: VisionConfig) -> tuple[Block, Block]:
     width, inner, layers = vision.hidden_size, int(vision.hidden_size * vision.mlp_ratio), vision.num_hidden_layers
-    embedder = MatrixShape("embedder", width, 3 * vision.patch_size**2, adapter="never")
+    frames = {"embedder": 1, "video_embedder": vision.video_temporal_patch_size}
+    patch = 3 * vision.patch_size**2
+    embedders = [MatrixShape(name, width, n * patch, adapter="never") for name, n in frames.items() if n]
     positions = (vision.max_img_size // vision.patch_size) ** 2 + vision.num_cls_tokens + vision.num_registers
     small = positions * width + layers * ((6 + 3 * vision.qkv_bias) * width + inner)
     language, hidden = architecture.language, architecture.projector_hidden_size
     linears = MatrixShape("linear_1", hidden, 4 * width), MatrixShape("linear_2", language.hidden_size, hidden)
     return (
-        VisionBlock("tower", (embedder, *vision_layer_matrices(width, inner) * layers), small),
+        VisionBlock("tower", (*embedders, *vision_layer_matrices(width, inner) * layers), small),
         VisionBlock("projector", linears, (6 if language.mtp_layers else 4) * width),
     )
 
