@@ -204,3 +204,14 @@ def test_a_run_keeps_its_frames_and_notices_a_changed_video(checkpoint, tmp_path
     write_video(tmp_path / "a.mp4", 2, colour="blue")
     with pytest.raises(Conflict, match="the training data"):
         tunewright.train(spec.updated("train.max_steps=3"), run.path, resume=True)
+
+
+def test_grpo_samples_answers_about_videos(checkpoint, video_file, tmp_path):
+    (reward := tmp_path / "reward.py").write_text(
+        "def size(completions, **_):\n    return [len(str(c)) for c in completions]\n"
+    )
+    rows = [{"prompt": "what", "video": str(video_file.with_name(name))} for name in ("wide.mp4", "tall.mp4")]
+    settings = "objective=grpo", "grpo.generations=3", "grpo.max_new_tokens=5", f"grpo.reward={reward}:size"
+    spec = tiny.spec_for(checkpoint("vision"), "", SMALL, *settings, "lora.tower=true", "train.batch_size=2")
+    (step,) = tunewright.train(spec.updated("train.max_steps=1"), tmp_path / "run", data=rows).events("step")
+    assert step["images"] == 2 and step["grad_norm"] > 0

@@ -45,7 +45,7 @@ _OURS = "tunewright."  # begins a custom field that is a setting, for which Cust
 _DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
 JOB_SETTINGS = re.compile(  # the console's script reads this pattern too
     r"train\.(?:patience_epochs|recompute|pack_tokens|offload|matmul)|(?:model|distill)\.weights|lora\.experts"
-    r"|data\.image_tokens|parallel\.(?:processes|tp|pp|cp|ep|shard|stages)"
+    r"|data\.(?:image_tokens|video_frames)|parallel\.(?:processes|tp|pp|cp|ep|shard|stages)"
 )
 _GPUS_PER_NODE = 8  # unless the config spans nodes, and so says how many each has
 _PRECISIONS: dict[str, SpecKeys] = {
