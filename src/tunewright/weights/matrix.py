@@ -19,6 +19,7 @@ from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
 from tunewright.kernels import triton as fast
+from tunewright.kernels.casts import once
 from tunewright.kernels.compression import Compressed, compress, decompress
 from tunewright.kernels.matmul import (
     FEW_TOKENS,
@@ -99,6 +100,7 @@ class Matrix(nn.Module, ABC):
 
     fp8_matmuls = False  # whether a frozen matrix is multiplied in FP8
     matmul: Matmul = "bf16"  # the format of a trained matrix's matmuls
+    saves_input = False  # for those in low precision: the input itself, and not its quantized copy
 
     def __init__(self, *parts: Tensor) -> None:
         super().__init__()
@@ -216,7 +218,8 @@ class DenseMatrix(StoredMatrix):
         return cls(dense)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return self.parts[0].to(dtype)
+        weight = self.parts[0]
+        return once(weight, dtype, lambda: weight.to(dtype)) if weight.requires_grad else weight.to(dtype)
 
     def operand(self, transposed: bool) -> Fp8Tensor:
         return quantization.as_fp8_operand(self.parts[0], None, self._scale, transposed)
@@ -433,12 +436,15 @@ class _LowPrecisionMatmul(torch.autograd.Function):
         ctx.matrix, ctx.ends = matrix, ends
         ctx.matmuls = low_precision_matmuls(matrix.matmul, weight, x.dtype)
         y, saved = ctx.matmuls.forward(x, weight, ends)
-        ctx.save_for_backward(*saved)
+        ctx.requantizes = matrix.saves_input and saved[0] is not x
+        ctx.save_for_backward(*([x] if ctx.requantizes else saved))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = ctx.saved_tensors, ctx.matrix.parts[0]
+        if ctx.requantizes:
+            saved = ctx.matmuls.saved(*saved, weight, ctx.ends)
         dx, dweight = ctx.matmuls.backward(dy, weight, ctx.ends, saved, weight.grad)
         return dx, dweight if weight.grad is None else None, None, None
 
