@@ -23,6 +23,7 @@ from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row
 from tunewright.data.sources import DataSource
 from tunewright.data.supervision import AnswerStyle, align_reasoning, styles_of
+from tunewright.data.videos import VIDEO_SUFFIX
 from tunewright.errors import DataError
 from tunewright.training.objectives import SamplingPlan, objective_of
 
@@ -113,8 +114,8 @@ def encode_raw_rows(rows: Iterable[RawRow], encoder: Encoder, kind: RowKind) -> 
 
 
 def document_of(row: ParsedRow, split_by: str) -> str | None:
-    """Return the row's value of `data.split_by`. "image" means its first image's file, so a PDF stays together."""
-    if (name := column_name(split_by)) == "image":
+    """Return the row's value of `data.split_by`. "image" or "video" means its first file, so a PDF stays together."""
+    if (name := column_name(split_by)) in ("image", "video"):
         if not (isinstance(row.content, Conversation) and row.content.images):
             return None
         first = row.content.images[0]
@@ -162,7 +163,7 @@ def _encode_prompt(encoder: Encoder, columns: Columns, sampling: SamplingPlan, r
         for metric in sampling.metrics:
             score_text(metric, question.reference, "")  # which refuses a reference that it cannot read
         result.images, prompt = _image_signatures(question.row), encoder.encode_prompt(question.prompt)
-        encoder.check_length(len(prompt), bool(prompt.images))
+        encoder.check_length(len(prompt), prompt.images)
         encoder.check_room(len(prompt), sampling.max_new_tokens)
     except DataError as error:
         result.skipped = SkippedRow.of(raw.line, raw.explain(error), error)
@@ -203,7 +204,7 @@ def _fit_to_length(example: Example, content: Conversation | PlainText, encoder:
     if other and (other.ids.tobytes(), other.image_digest) == (example.ids.tobytes(), example.image_digest):
         raise DataError("its chosen and rejected answers are the same")
     if isinstance(content, Conversation) or other or size < 2:
-        encoder.check_length(max(map(len, flatten_examples([example]))), bool(example.images))
+        encoder.check_length(max(map(len, flatten_examples([example]))), example.images)
     return split_into_windows(example, size)
 
 
@@ -236,9 +237,9 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
     yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
     unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
     if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named
-        unread = {
-            name for name in unread if name in _CONTENT_COLUMNS or IMAGE_SUFFIX.search(str(fields.values[name])[-9:])
-        }
+        ends = {name: str(fields.values[name])[-9:] for name in unread}
+        files = {name for name, end in ends.items() if IMAGE_SUFFIX.search(end) or VIDEO_SUFFIX.search(end)}
+        unread &= _CONTENT_COLUMNS | files
     if unread:
         yield f"{_UNREAD}: {_list_names(unread)}"
     for name in fields.missing:

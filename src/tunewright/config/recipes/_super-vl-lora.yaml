@@ -8,4 +8,3 @@ differences:
   - The routers' biases stay as they are, so the exported adapter is the model that was trained. NVIDIA updates them,
     and its exported adapter then loses the change.
   - q, k and v each have an adapter, as in PEFT, so each has the whole rank to itself. NVIDIA's share one A.
-  - Video is refused.
