@@ -12,6 +12,7 @@ import tunewright
 from tunewright.benchmark import debug_model
 from tunewright.config import recipes
 from tunewright.config.hub import read_json
+from tunewright.data import stars
 from tunewright.errors import SpecError
 from tunewright.models.registry import find_family
 from tunewright.plan.layout import Layout
@@ -46,6 +47,8 @@ nemotron_3_5_lightning_pretrain_8gpu_gb200_fp8mx       8   1,8  512 mxfp8 0.3 1.
 nemotron_3_5_lightning_pretrain_8gpu_gb200_fp8mx_fsdp  8   1,8  384 mxfp8 0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
 nemotron_3_5_lightning_pretrain_8gpu_gb200_nvfp4       8   1,8  512 nvfp4 0.3 1.6e-3,1.6e-5 cosine 0.033 0.0173
 """
+STARS = "super-vl-grpo-stars"
+BRIDGES = [name for name in tunewright.recipes() if name != STARS]
 CONFIGS = {
     "nvidia/Nemotron-H-56B-Base-8K": "nemotron-h-56b",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron-3-nano-30b-a3b",
@@ -146,7 +149,7 @@ def test_a_name_without_hardware_is_the_h100_recipe(kind):
     assert tunewright.recipes()[found.spec.recipe.name] == [found.alias, f"nemotron_35_super_vl_{kind}_config"]
 
 
-@pytest.mark.parametrize("name", tunewright.recipes())
+@pytest.mark.parametrize("name", BRIDGES)
 def test_the_schedule_is_megatrons_without_its_first_step(name):
     assert "lr_wsd_decay_iters = self.scheduler.lr_decay_iters" in megatron.bridge("training/config.py")
     (style,) = set(re.findall(r'lr_wsd_decay_style="(\w+)"', megatron.bridge("recipes/utils/optimizer_utils.py")))
@@ -189,7 +192,7 @@ def test_tiny_models_share_a_folder_and_follow_a_launcher(tmp_path, monkeypatch)
 
 
 def test_there_are_no_others():
-    assert len(tunewright.recipes()) == len(table(SUPER_VL)) + len(table(PERFORMANCE)) == 19
+    assert len(tunewright.recipes()) - 1 == len(BRIDGES) == len(table(SUPER_VL)) + len(table(PERFORMANCE)) == 19
     with pytest.raises(SpecError, match="Did you mean super-vl-sft-h100"):
         tunewright.recipe("super-vl-stf-h100")
 
@@ -221,7 +224,7 @@ def test_model_flops_are_counted_as_nvidia_does(name, published):
     assert family.model_flops(spec.data.max_length, 2) / 1e9 == pytest.approx(published, rel=0.005)
 
 
-@pytest.mark.parametrize("name", tunewright.recipes())
+@pytest.mark.parametrize("name", BRIDGES)
 def test_it_takes_steps_when_tiny(name, tmp_path):
     whole = tunewright.recipe(name)
     run = ranks.train(tunewright.shrink(whole, tmp_path / "tiny"), tmp_path / "run")
@@ -237,6 +240,28 @@ def test_it_takes_steps_when_tiny(name, tmp_path):
         formats = [one["format"] for one in run.events("start")[0]["products"]]
         assert ("bf16" in formats) == bool(whole.train.mtp_weight)
     assert any(step["images"] for step in steps) == (name.startswith("super-vl") and "long" not in name)
+
+
+def test_the_star_recipe_has_nvidias_step_and_fits_one_h200_in_nvfp4():
+    spec = tunewright.recipe("grpo-star-count-nemo-gym")
+    assert (spec.train.batch_size, spec.grpo.generations, spec.grpo.max_new_tokens) == (16, 8, 256)
+    assert (spec.train.max_steps, spec.train.validate_every, spec.grpo.reward) == (10, 2, ("boxed",))
+    assert (spec.data.path, spec.data.validation) == (stars.TRAINING, stars.VALIDATION)
+    longest = {"model.path": config_of(spec), "data.path": "", "data.max_length": 1444 + 64}
+    plan = tunewright.plan_training(spec.updated(longest), "1xH200")
+    assert (plan.fits, plan.storage, plan.streamed_layers) == (True, "nvfp4", 0)
+    assert not tunewright.recipe(STARS, "data.path=mine.jsonl").data.validation
+    with pytest.raises(SpecError, match="bench stars"):
+        tunewright.bench(STARS)
+
+
+def test_the_star_recipe_learns_from_its_own_reward_when_tiny(tmp_path):
+    run = tunewright.train(tunewright.shrink(tunewright.recipe(STARS), tmp_path / "tiny"), tmp_path / "run")
+    steps, validations = run.events("step"), run.events("validation")
+    assert run.spec.grpo.reward == ("boxed",) and [event["step"] for event in validations] == [0, 2, 4, 6, 8, 10]
+    assert all(step["equal_groups"] < 1 and step["grad_norm"] > 0 and step["images"] == 16 for step in steps)
+    assert sum(step["reward"] for step in steps[-3:]) > 2 * sum(step["reward"] for step in steps[:3])
+    assert validations[-1]["reward"] > validations[0]["reward"] + 0.3
 
 
 def answer(*arguments):

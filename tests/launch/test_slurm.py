@@ -244,6 +244,11 @@ def test_only_training_takes_many_gpus(checkpoint, text_file, tmp_path):
     training = "--nodes=2 --ntasks=16 --ntasks-per-node=8 --gpus-per-node=h200:8 --cpus-per-task=8 --mem=512G"
     trying = "--nodes=1 --ntasks=1 --gpus-per-node=h200:1 --cpus-per-task=16 --mem=64G"
     assert {*training.split()} < options(scripts["train"]) and {*trying.split()} < options(scripts["try"])
+    staged = configure(tmp_path, TRAIN_FILE=text_file, GRPO_STEPS=5)
+    later = tunewright.submit_cookbook(staged, slurm=many, dry_run=True).scripts
+    assert [*later] == [*scripts, "grpo", "try-grpo"] and "'try grpo'" in later["try-grpo"]
+    assert {*training.split()} < options(later["grpo"]) and {*trying.split()} < options(later["try-grpo"])
+    config = configure(tmp_path, TRAIN_FILE=text_file)
     assert "--kill-on-bad-exit=0" in srun_of(scripts["train"]) and "MASTER_ADDR" not in scripts["try"]
 
     def submit(settings, *changes):

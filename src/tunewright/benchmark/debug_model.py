@@ -8,7 +8,9 @@ import math
 import random
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from PIL import Image
 from tunewright.config import recipes
 from tunewright.config.spec import UNSET_LAYOUT, Spec
 from tunewright.cookbook.rows import write_rows
+from tunewright.data import stars
 from tunewright.data.chat_template import with_image_parts
 from tunewright.distributed.world import launched_size
 from tunewright.errors import SpecError
@@ -96,6 +99,8 @@ _TINY_VISION = {
     "video_temporal_patch_size": 2,
 }
 _ROWS, _LENGTH, _STEPS, _BATCH_SIZE = 48, 128, 3, 4
+_MOST_STARS, _VALIDATION_ROWS = 6, 16
+ADDED_TOKENS = 8  # that a debug model has beside the words of its `word_tokenizer`
 
 
 def super_vl_config(pattern: str = SUPER_PATTERN) -> dict[str, Any]:
@@ -139,6 +144,15 @@ def write_debug_model(folder: Path, config: dict[str, Any], tokenizer: Any) -> P
     return folder
 
 
+def word_tokenizer(words: list[str]) -> Any:
+    """Return a tokenizer with one token for each word, so that lengths are exact and nothing is downloaded."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["?", *words])}, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    # Without an `auto_map`, transformers would load the family's own tokenizer for Qwen2 and Qwen3.5. No code is run.
+    auto_map = {"AutoTokenizer": [None, "TokenizersBackend"]}
+    return transformers.TokenizersBackend(tokenizer_object=backend, auto_map=auto_map)
+
+
 def shrink(spec: Spec, folder: str | Path) -> Spec:
     """Write a tiny model of a recipe's family in `folder`, and return the recipe's spec changed to train it.
 
@@ -149,7 +163,12 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
         raise SpecError("--tiny shrinks a recipe. Name one with --recipe.")
     family = recipes.find(spec.recipe.name).family
     has_images = family == "vision" and not spec.data.fill
-    folder = _write_once(Path(folder).expanduser().absolute(), family, bool(spec.train.mtp_weight), has_images)
+    parent, mtp = Path(folder).expanduser().absolute(), bool(spec.train.mtp_weight)
+    if counts_stars := spec.data.path == stars.TRAINING:
+        folder = _write_once(parent / "stars", _write_tiny_stars)
+    else:
+        name = "-".join([family, *["mtp"] * mtp, *["images"] * has_images])
+        folder = _write_once(parent / name, partial(_write_tiny, family=family, mtp=mtp, images=has_images))
     layout = _small_layout(Layout.given(spec.parallel))
     processes = launched_size() or layout.processes
     # An exception such as `first:4` shrinks to one layer.
@@ -160,10 +179,17 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
         {"model": {"path": folder / "model", "revision": None, "init": "random"}},
         {} if spec.data.format == "mock" else recipes.NO_DATA | {"data.path": folder / "rows.jsonl", "data.blend": {}},
         {"data.max_length": _LENGTH},
-        {"train.max_steps": _STEPS, "train.batch_size": _BATCH_SIZE, "train.matmul_exceptions": exceptions},
+        _for_tiny_stars(spec, folder) if counts_stars else {"train.max_steps": _STEPS, "train.batch_size": _BATCH_SIZE},
+        {"train.matmul_exceptions": exceptions},
         {"train.pack_tokens": 2 * _LENGTH if spec.data.packing else None},
         {"train.save": True} | ({"train.device": "cpu"} if torch.cuda.device_count() < processes else {}),
     )
+
+
+def _for_tiny_stars(spec: Spec, folder: Path) -> dict[str, Any]:
+    """The run keeps its ten steps and its reward, and learns fast enough for that to show."""
+    answers = {"grpo.max_new_tokens": 4} if spec.objective == "grpo" else {}
+    return answers | {"data.validation": folder / "validation.jsonl", "train.lr": 3e-3}
 
 
 def _small_layout(layout: Layout) -> Layout:
@@ -172,33 +198,46 @@ def _small_layout(layout: Layout) -> Layout:
     return Layout(pp * stage, tp, pp, cp, ep, stage, (1, 3) if pp > 1 else None)
 
 
-def _write_once(parent: Path, family: str, mtp: bool, images: bool) -> Path:
+def _write_once(folder: Path, write: Callable[[Path], None]) -> Path:
     """Write a tiny model and its rows, unless they exist. Under a launcher all ranks do this, and the first wins."""
-    folder = parent / "-".join([family, *["mtp"] * mtp, *["images"] * images])
     if not folder.exists():
         with atomic.writing(folder):
-            parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=parent) as name:
-                _write_tiny_model((draft := Path(name, "draft")) / "model", family, mtp)
-                _write_tiny_rows(draft, images)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+                write(draft := Path(name, "draft"))
                 with suppress(OSError):
                     draft.rename(folder)
     return folder
 
 
-def _write_tiny_model(folder: Path, family: str, mtp: bool) -> None:
-    config: dict[str, Any] = _TINY_LANGUAGE | {"num_nextn_predict_layers": int(mtp)}
+def _write_tiny(folder: Path, family: str, mtp: bool, images: bool) -> None:
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=backend)
+    _write_tiny_model(folder / "model", family, tokenizer, num_nextn_predict_layers=int(mtp))
+    _write_tiny_rows(folder, images)
+
+
+def _write_tiny_stars(folder: Path) -> None:
+    """The vocabulary is little more than the possible answers, so that random weights sometimes give the right one."""
+    words = [f"\\boxed{{{count + 1}}}" for count in range(_MOST_STARS)]
+    size = len(words) + ADDED_TOKENS
+    _write_tiny_model(folder / "model", "vision", word_tokenizer(words), num_nextn_predict_layers=0, vocab_size=size)
+    for file, name, count in ("rows", stars.TRAINING, _ROWS), ("validation", stars.VALIDATION, _VALIDATION_ROWS):
+        write_rows(folder / f"{file}.jsonl", stars.draw_rows(folder, stars.SEEDS[name][:count], _MOST_STARS))
+
+
+def _write_tiny_model(folder: Path, family: str, tokenizer: Any, **changes: int) -> None:
+    config: dict[str, Any] = _TINY_LANGUAGE | changes
     config |= {"hybrid_override_pattern": "M-*-"} if family == "dense" else {}
     config |= {"moe_latent_size": 32} if family in ("latent", "vision") else {}
     if family == "vision":
         omni = {"model_type": "nemotron_h_omni", "architectures": ["NemotronH_Omni_Reasoning_V3"]}
         sizes = {"vit_hidden_size": _TINY_VISION["hidden_size"], "projector_hidden_size": 64}
         config = omni | sizes | {"llm_config": config, "vision_config": _TINY_VISION}
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    write_debug_model(folder, config, transformers.TokenizersBackend(tokenizer_object=backend))
+    write_debug_model(folder, config, tokenizer)
     if family == "vision":
         processor = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=64)
         processor.save_pretrained(folder)

@@ -140,6 +140,8 @@ def _from_recipe(name: str, tiny: Path | None, settings: Sequence[str]) -> tuple
         found = recipes.find(name)
     except SpecError as error:
         raise SpecError(f"There is no workload {name!r}. Choose from {', '.join(WORKLOADS)}. {error}") from None
+    if objective_of(found.spec).sampling(found.spec):
+        raise SpecError(f"With random weights, {name} would have no right answer to train on. Use `bench stars`.")
     spec, own_data = recipes.recipe(name, *settings), keys_in(*settings) & {"data.path", "data.blend"}
     spec = shrink(spec, tiny / "tiny") if tiny else spec
     spec = spec.updated(_DEFAULTS, recipes.NO_DATA, {} if own_data else _MOCK, *settings)

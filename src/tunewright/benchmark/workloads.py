@@ -9,9 +9,6 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-import tokenizers
-import transformers
-
 from tunewright.benchmark import debug_model, rewards
 from tunewright.config import hub
 from tunewright.config.spec import Spec
@@ -55,8 +52,9 @@ class Workload:
             raise SpecError("The benchmark is for Nemotron-H, and for other families' text models.")
         config = {key: value for key, value in config.items() if key != "quantization_config"}
         vocabulary = architecture.language.vocab_size if architecture else config["vocab_size"]
-        words, vision = [f"w{rank}" for rank in range(vocabulary - 8)], bool(architecture and architecture.vision)
-        model = debug_model.write_debug_model(folder / "model", config, _tokenizer(words))
+        words = [f"w{rank}" for rank in range(vocabulary - debug_model.ADDED_TOKENS)]
+        vision = bool(architecture and architecture.vision)
+        model = debug_model.write_debug_model(folder / "model", config, debug_model.word_tokenizer(words))
         rows = self._rows(folder, words, count, vision, random.Random(spec.train.seed))
         file = write_rows(folder / "rows.jsonl", rows)
         return spec.updated({"model.path": model, "model.revision": None, "data.path": file})
@@ -140,12 +138,3 @@ WORKLOADS = {
 
 def config_file(spec: Spec) -> Path:
     return hub.locate(spec.model, weights=False) / "config.json"
-
-
-def _tokenizer(words: list[str]) -> Any:
-    """Return a tokenizer with one token for each word, so that lengths are exact and nothing is downloaded."""
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["?", *words])}, "?"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    # Without an `auto_map`, transformers would load the family's own tokenizer for Qwen2 and Qwen3.5. No code is run.
-    auto_map = {"AutoTokenizer": [None, "TokenizersBackend"]}
-    return transformers.TokenizersBackend(tokenizer_object=backend, auto_map=auto_map)

@@ -35,7 +35,8 @@ Steps = Annotated[
     list[str] | None,
     Argument(
         metavar="STEP...",
-        help="The steps to run; by default: download dataprep convert train merge try. `try base` scores the base.",
+        help="The steps to run; by default: download dataprep convert train merge try, and with GRPO_STEPS also grpo "
+        "and `try grpo`. `try base` scores the base.",
     ),
 ]
 

@@ -146,6 +146,21 @@ def print_scores(result: dict[str, Any]) -> None:
     say(f"The brackets show 95% confidence intervals. The report is {result['report']}.")
 
 
+def print_stages(comparison: dict[str, Any], grpo: dict[str, Any]) -> None:
+    """Print the cookbook's three models side by side. `grpo` is the evaluation of the last."""
+    rows = []
+    for task, summary in [*comparison["tasks"].items(), ("all", comparison["all"])]:
+        heading = [task, str(summary["rows"])]
+        for role in ("base", "supervised", "grpo", "gain"):
+            rows.append([*heading, role, _interval(summary[role], "em")])
+            heading = ["", ""]
+    say("")
+    print_table(["task", "rows", "", "exact match, %"], rows)
+    for note in grpo["notes"]:
+        say(note)
+    say(f"The gain is GRPO's over the supervised model. GRPO's report is {grpo['report']}.")
+
+
 def print_details(roles: dict[str, dict[str, Any]]) -> None:
     """Print the scores of each JSON field and each class, with a column for each role."""
     if details := [own["json"] for own in roles.values() if "json" in own]:

@@ -171,8 +171,10 @@ def run(config: options.ConfigEnv, steps: options.Steps = None, as_json: Json = 
         if not as_json:
             _print_answers(evaluation["rows"][:_SHOWN_ROWS])
             output.print_scores(evaluation)
+    if "comparison" in result and not as_json:
+        output.print_stages(result["comparison"], result["grpo_evaluation"])
     if as_json:
-        print_json(result | {key: output.without_rows(evaluation) for key, evaluation in evaluations.items()})
+        print_json(result | {key: output.without_rows(result[key]) for key in result if key.endswith("evaluation")})
     if "signal" in result:
         say("Training saved a checkpoint and stopped. Run the same command to continue.", aside=True)
         raise Exit(128 + signal.Signals[result["signal"]])

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunewright.config.spec import Spec, keys_in
+from tunewright.config.spec import Spec, keys_in, settings
 from tunewright.data.chat_template import template_text
 from tunewright.data.columns import Columns
 from tunewright.data.files import is_utf8, open_text
@@ -25,7 +25,7 @@ _LAYOUT_KEYS = ("GPUS_PER_NODE", *DEGREE_KEYS)
 _SOURCE_KEYS = ("TRAIN_FILE", "TEST_FILE", "TATDQA_DIR", "BIZBENCH_DIR")
 _OTHER_KEYS = (
     "CONTAINER_IMAGE", "WORKSPACE", "MODEL_DIR", "HF_HOME", "HF_TOKEN", "HF_REVISION",
-    "MAX_STEPS", "SETTINGS", "MAX_NEW_TOKENS", "TRY_BATCH_SIZE",
+    "MAX_STEPS", "SETTINGS", "MAX_NEW_TOKENS", "TRY_BATCH_SIZE", "GRPO_STEPS", "GRPO_SETTINGS",
 )  # fmt: skip
 DEFAULTS = {
     "HF_MODEL": "nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16",
@@ -33,6 +33,10 @@ DEFAULTS = {
     "DATA_MODE": "cookbook",
     "EPOCHS": "1",
 } | dict.fromkeys((*_OTHER_KEYS, *_LAYOUT_KEYS, *_SOURCE_KEYS), "")
+_GRPO_ROWS = ".grpo.jsonl"  # beside train.jsonl, for the sake of the images' paths
+_GRPO_DEFAULTS = {"train.lr": 1e-5, "train.schedule": "constant", "train.keep_checkpoints": 2}
+_GRPO_SHARES = ("model.", "data.", "lora.", "train.seed", "train.device", "train.dtype", "train.memory_gib")
+_NOT_FOR_GRPO = ("data.fill", "data.truncate", "lora.dropout")
 _PLACEHOLDER = "/path/to/"
 _FINANCE_LENGTH = 8192  # tokens: an excerpt has up to three pages of about 2,100 tokens, or as much text
 
@@ -97,14 +101,12 @@ class CookbookConfig:
         self.max_new_tokens = self._count("MAX_NEW_TOKENS") or None
         self.try_batch_size = self._count("TRY_BATCH_SIZE") or None
 
-        try:
-            settings = shlex.split(values["SETTINGS"])
-        except ValueError as error:
-            raise self._error(f"SETTINGS cannot be read: {error}") from None
-        self.settings = keys_in(*settings)
-        spec = self._make_spec(settings)
+        self.settings = keys_in(*self._words("SETTINGS"))
+        spec = self._make_spec(self._words("SETTINGS"))
         self.data = spec.data  # for dataprep
         self.spec = self._for_training(spec)
+        self.grpo_run, self.grpo_settings = Run(self.run.path / "grpo"), keys_in(*self._words("GRPO_SETTINGS"))
+        self.grpo_spec = self._make_grpo_spec()  # None if that stage is off
 
     def source_path(self, key: str) -> Path | None:
         """Return the local path that a source's key names, or None if it is unset or names a Hub data set."""
@@ -149,6 +151,36 @@ class CookbookConfig:
         except SpecError as error:
             raise SpecError(f"{self._path}: {error}") from None
         return spec
+
+    def _make_grpo_spec(self) -> Spec | None:
+        """GRPO has the supervised run's model, data and adapters, but its own optimizer and layout."""
+        if not (steps := self._count("GRPO_STEPS")):
+            if self.grpo_settings:
+                raise self._error("GRPO_SETTINGS would have no effect without GRPO_STEPS")
+            return None
+        if self.spec.method != "lora":
+            raise self._error("GRPO_STEPS starts from the supervised adapters, and method=full leaves none")
+        shared = {
+            key: value
+            for key, value in settings(self.spec).items()
+            if key.startswith(_GRPO_SHARES) and key not in _NOT_FOR_GRPO
+        }
+        fixed = {"objective": "grpo", "method": "lora", "lora.init": self.run.path, "train.max_steps": steps}
+        fixed |= {"model.path": self.model_path, "data.path": self.dataprep_dir / _GRPO_ROWS, "train.save": True}
+        if taken := sorted(self.grpo_settings & {*fixed, "lora.rank", "data.columns"}):
+            raise self._error(f"GRPO_SETTINGS cannot set {taken[0]}, which the cookbook decides")
+        spec = Spec().updated(shared, _GRPO_DEFAULTS, *self._words("GRPO_SETTINGS"), fixed)
+        try:
+            validate.validated(spec, run=self.grpo_run)
+        except SpecError as error:
+            raise SpecError(f"{self._path}, in the GRPO stage: {error}") from None
+        return spec
+
+    def _words(self, key: str) -> list[str]:
+        try:
+            return shlex.split(self._values[key])
+        except ValueError as error:
+            raise self._error(f"{key} cannot be read: {error}") from None
 
     def _count(self, key: str) -> int:
         """Return a key's whole number, or 0 if it is unset."""

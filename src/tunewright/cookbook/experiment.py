@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import date
@@ -50,7 +50,6 @@ _HELD_OUT_ROWS = 32  # on which a merge is run
 # Rounding a merge to BF16 moves its loss, and now and then sends a token to another expert.
 _LOSS_TOLERANCE, _STANDARD_ERRORS = 0.02, 3  # the first is a share of the loss, or nats if that is below 1
 _MOST_KL = 0.1  # two models may have the same loss by chance
-_KEYS = {"train.max_steps": "MAX_STEPS", "train.epochs": "EPOCHS"}
 _log = logging.getLogger("tunewright")
 
 DiskNeed = tuple[str, Path, int]  # the step, the folder that it writes to, and the bytes
@@ -58,6 +57,9 @@ DiskNeed = tuple[str, Path, int]  # the step, the folder that it writes to, and 
 
 class Experiment:
     """The run that EXPERIMENT_NAME names. It is only ever resumed with the same settings, model and data."""
+
+    step = "train"  # that trains it
+    keys: Mapping[str, str] = {"train.max_steps": "MAX_STEPS", "train.epochs": "EPOCHS"}  # that stand for settings
 
     def __init__(self, config: CookbookConfig) -> None:
         self._spec, self.base = config.spec, BaseModelFolder(config)
@@ -72,15 +74,19 @@ class Experiment:
             return False
         return not events[-1]["early"] or self.run.spec.train.patience == self._spec.train.patience
 
+    @property
+    def _remedy(self) -> str:
+        return "Choose a new EXPERIMENT_NAME; what is there stays as it is."
+
     def check_settings(self) -> None:
         """Refuse a run that has other settings, so that a smoke run is never taken for a full one."""
-        with _suggesting_a_new_name():
+        with _suggesting(self._remedy):
             if not self.run.exists():
                 return folder.check_available(self.run, resume=True)
             if self.run.spec.data.prompt_template and is_from_first_release(self.run):
                 self._rewrite_spec({"data.prompt_template": None})  # release 0.1.0 recorded it, and did not apply it
             if self.run.last_step and (changes := identity.changed_settings(self._spec, self.run)):
-                described = "; ".join(_describe_change(key, *values) for key, values in changes.items())
+                described = "; ".join(_describe_change(self.keys.get(key, key), *both) for key, both in changes.items())
                 raise Conflict(f"Cannot use {self.run.path} with changed settings: {described}.")
 
     def disk_needs(self, merging: bool) -> list[DiskNeed]:
@@ -93,7 +99,7 @@ class Experiment:
             trained = lora.count_values(lora.select(model.lora_targets(), spec.lora), spec.lora)
         checkpoints = 0 if self.finished else _CHECKPOINT_BYTES * trained * ((spec.train.keep_checkpoints or 1) + 2)
         merged = sum(info.nbytes for info in tensors) if merging and not self.merged.exists() else 0
-        return [("train", self.run.path, checkpoints), ("merge", self.merged, merged)]
+        return [(self.step, self.run.path, checkpoints), ("merge", self.merged, merged)]
 
     def prepare(self) -> bool:
         """Make the run folder ready, and return whether any training is left. Only one process may call this."""
@@ -112,7 +118,7 @@ class Experiment:
 
     def require_finished(self) -> None:
         if not self.finished:
-            raise RunError(f"{self.run.path} has not finished training. Run the train step.")
+            raise RunError(f"{self.run.path} has not finished training. Run the {self.step} step.")
         self._verify()
 
     def merge(self) -> bool:
@@ -235,7 +241,7 @@ class Experiment:
                 rows = {}
         base = identity.base_fingerprints(self.base.folder, self.base.open().source)
         tokenizer = identity.tokenizer_fingerprints(self.base.folder, data.encoder)
-        with _suggesting_a_new_name():
+        with _suggesting(self._remedy):
             identity.check_unchanged(self.run, base | tokenizer | rows)
         self._rewrite_spec({"model.path": self.base.folder.resolve(), "data.path": spec.data.path})
         self._verified = True
@@ -271,18 +277,25 @@ def _require_agreement(fidelity: Fidelity) -> None:
         )
 
 
+def _gpus(config: CookbookConfig) -> int:
+    return 0 if config.spec.train.device == "cpu" else torch.cuda.device_count()
+
+
+def choose_processes(config: CookbookConfig) -> dict[str, Any]:
+    """Return the setting for the number of processes, unless a launcher has decided it."""
+    asked, gpus = config.layout, _gpus(config)
+    processes = max(1, min(gpus, asked.get("GPUS_PER_NODE", gpus))) if asked else 1
+    given = "parallel.processes" in config.settings
+    return {} if launched_size() else {"parallel.processes": config.spec.parallel.processes if given else processes}
+
+
 def choose_layout(config: CookbookConfig) -> dict[str, Any]:
     """Turn GPUS_PER_NODE and the TRAIN_ degrees into `parallel.*` settings that fit this job's GPUs.
 
     The planner chooses whatever is left out. A warning says when the file's keys are not followed.
     """
-    asked, launched = config.layout, launched_size()
-    gpus = 0 if config.spec.train.device == "cpu" else torch.cuda.device_count()
-    if launched or "parallel.processes" in config.settings:
-        processes = launched or config.spec.parallel.processes
-    else:
-        processes = max(1, min(gpus, asked.get("GPUS_PER_NODE", gpus))) if asked else 1
-    count = {} if launched else {"parallel.processes": processes}
+    asked, gpus, count = config.layout, _gpus(config), choose_processes(config)
+    processes = launched_size() or count["parallel.processes"]
     degrees = {setting: asked[key] for key, setting in DEGREE_KEYS.items() if key in asked}
     if gpus:
         used = f"{processes} GPUs" if processes > 1 else "one GPU"
@@ -332,14 +345,14 @@ def check_disk_space(needs: Iterable[DiskNeed]) -> None:
 
 
 @contextmanager
-def _suggesting_a_new_name() -> Iterator[None]:
+def _suggesting(remedy: str) -> Iterator[None]:
     """Replace a conflict's remedy with the one that applies in the cookbook."""
     try:
         yield
     except Conflict as conflict:
-        raise Conflict(conflict.cause, "Choose a new EXPERIMENT_NAME; what is there stays as it is.") from None
+        raise Conflict(conflict.cause, remedy) from None
 
 
 def _describe_change(key: str, *values: object) -> str:
     before, now = ("unset" if value is None else value for value in values)
-    return f"{_KEYS.get(key, key)} was {before} and is now {now}"
+    return f"{key} was {before} and is now {now}"

@@ -10,21 +10,24 @@ from typing import Any
 
 from tunewright.cookbook.config import CookbookConfig, read_config
 from tunewright.cookbook.dataprep import TEST, Dataprep
-from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout
+from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout, choose_processes
+from tunewright.cookbook.grpo import GrpoStage, compare_stages
 from tunewright.cookbook.rows import Progress
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import together, validating_together
 from tunewright.errors import RunError, SpecError
-from tunewright.evaluation.evaluate import evaluate
+from tunewright.evaluation.evaluate import ANSWERS, evaluate
 from tunewright.inference.engine import RunOrModel
 from tunewright.launch.launcher import Task
 from tunewright.launch.slurm import Jobs, Slurm, is_image_file, submit
+from tunewright.runs import atomic
 from tunewright.runs.folder import Event, Verdict, locked
+from tunewright.training.report import EVALUATION
 
 _NEMO_IMAGE = re.compile(r"[/#]nvidian?/nemo(:|$)")
-_STEPS = ("download", "dataprep", "convert", "try base", "train", "merge", "try")
-_DEFAULT_STEPS = [step for step in _STEPS if step != "try base"]
-_RUN_STEPS = {"train", "merge", "try"}  # those that use the experiment's run
+_STEPS = ("download", "dataprep", "convert", "try base", "train", "merge", "try", "grpo", "try grpo")
+_TRAINING_STEPS, _GRPO_STEPS = ("train", "grpo"), {"grpo", "try grpo"}
+_RUN_STEPS = {"train", "merge", "try", *_GRPO_STEPS}  # those that use the experiment's run
 _MAX_NEW_TOKENS = 2048  # as in NVIDIA's cookbook
 _log = logging.getLogger("tunewright")
 
@@ -41,8 +44,8 @@ def run_cookbook(
     """
     try:
         with validating_together():
-            chosen = _choose_steps(steps)
-            cookbook = _Cookbook(read_config(Path(config).expanduser()), chosen, on_progress or (lambda *_: None))
+            settings = read_config(Path(config).expanduser())
+            cookbook = _Cookbook(settings, _choose_steps(steps, settings), on_progress or (lambda *_: None))
         return cookbook.run(on_event)
     except OSError as error:
         if not error.filename:
@@ -61,19 +64,23 @@ class _Cookbook:
 
     def run(self, on_event: Callable[[Event], None] | None) -> dict[str, Any]:
         """Run the steps. Under a launcher the main rank runs them all, and the others join it only to train."""
-        before, layout = list(takewhile(lambda step: step != "train", self._steps)), None
-        with together(self._config.spec.parallel.timeout) as world:
-            if world.is_main:
-                self._preflight()
-                self._run_steps(before)
-                layout = self._prepare_training() if "train" in self._steps else None
-            layout = world.gather(layout)[0]
-        if layout is not None:
-            self._experiment.train(layout, on_event)
-        if world.is_main and "train" in self._steps:
-            self._record_training(worked=layout is not None)
-            if "signal" not in self._result:
-                self._run_steps(self._steps[len(before) + 1 :])
+        left = self._steps
+        for number, step in enumerate([step for step in left if step in _TRAINING_STEPS] or [""]):
+            before, layout = list(takewhile(step.__ne__, left)), None
+            with together(self._config.spec.parallel.timeout) as world:
+                if world.is_main and number == 0:
+                    self._preflight()
+                if world.is_main and "signal" not in self._result:
+                    self._run_steps(before)
+                    layout = self._prepare_training(step) if step else None
+                layout = world.gather(layout)[0]
+            if layout is not None:
+                self._stage(step).train(layout, on_event)
+            if world.is_main and step and "signal" not in self._result:
+                self._record_training(step, worked=layout is not None)
+            left = left[len(before) + 1 :]
+        if world.is_main and "signal" not in self._result:
+            self._run_steps(left)
         if world.is_main and _RUN_STEPS & {*self._steps}:
             verdict = Verdict.of(self._experiment.run)
             self._result["verdict"] = verdict and asdict(verdict)
@@ -89,6 +96,7 @@ class _Cookbook:
             "try base": lambda: self._try("base_evaluation", base, base_eval),
             "merge": self._experiment.merge,
             "try": self._try_tuned,
+            "try grpo": self._try_grpo,
         }
         for step in steps:
             _log.info(f"== {step} ==")
@@ -105,6 +113,8 @@ class _Cookbook:
         experiment, base = self._experiment, self._experiment.base
         if steps & _RUN_STEPS:
             experiment.check_settings()
+        if steps & _GRPO_STEPS:
+            GrpoStage(self._config).check_settings()
         validation = self._config.spec.data.validation
         if "train" in steps and not experiment.finished and isinstance(validation, str):
             find_source(validation, "validation")
@@ -118,6 +128,8 @@ class _Cookbook:
                 _log.warning(f"{base.folder} holds a model that Tunewright did not fetch. It is taken for HF_MODEL.")
             if "train" in steps:
                 needs += experiment.disk_needs("merge" in steps)
+            if "grpo" in steps:
+                needs += GrpoStage(self._config).disk_needs(merging=False)
         if steps - {"download", "convert"} and (reason := self._data.pending()):
             if "dataprep" not in steps:
                 raise RunError(f"The rows in {self._data.path} are not ready: {reason}. Run the dataprep step.")
@@ -136,21 +148,49 @@ class _Cookbook:
         self._result["data"] = self._data.describe()
         return bool(reason)
 
-    def _prepare_training(self) -> dict[str, Any] | None:
-        """Return the parallel settings to train with, or None if the run has finished."""
-        _log.info("== train ==")
-        # The preflight could not size the checkpoints of a model that was still to be downloaded.
-        check_disk_space(self._experiment.disk_needs("merge" in self._steps))
-        return choose_layout(self._config) if self._experiment.prepare() else None
+    def _stage(self, step: str) -> Experiment:
+        return GrpoStage(self._config) if step == "grpo" else self._experiment
 
-    def _record_training(self, worked: bool) -> None:
-        run = self._experiment.run
+    def _ready_grpo(self) -> GrpoStage:
+        self._experiment.require_finished()
+        (stage := GrpoStage(self._config)).check_settings()
+        with locked(self._config.workspace):
+            stage.write_rows()
+        return stage
+
+    def _prepare_training(self, step: str) -> dict[str, Any] | None:
+        """Return the parallel settings to train with, or None if the run has finished."""
+        _log.info(f"== {step} ==")
+        config, stage = self._config, self._ready_grpo() if step == "grpo" else self._experiment
+        # The preflight could not size the checkpoints of a model that was still to be downloaded.
+        check_disk_space(stage.disk_needs("merge" in self._steps))
+        if not stage.prepare():
+            return None
+        if step == "grpo":  # each process samples with the whole model, so the file's degrees do not apply
+            return {} if "parallel.processes" in config.grpo_settings else choose_processes(config)
+        return choose_layout(config)
+
+    def _record_training(self, step: str, worked: bool) -> None:
+        run = (stage := self._stage(step)).run
         rows = run.events("start")[0]["data"][0]
-        self._result |= {"run": str(run.path), "trained_rows": rows["rows"], "skipped_rows": rows["skipped"]}
-        self._record_step("train", worked)
-        if not self._experiment.finished:
-            self._result["steps"]["train"] = "stopped"
+        fields = {"run": str(run.path), "trained_rows": rows["rows"], "skipped_rows": rows["skipped"]}
+        self._result |= {"grpo": fields} if step == "grpo" else fields
+        self._record_step(step, worked)
+        if not stage.finished:
+            self._result["steps"][step] = "stopped"
             self._result["signal"] = run.events()[-1]["signal"]
+
+    def _try_grpo(self) -> bool:
+        (stage := self._ready_grpo()).require_finished()
+        supervised, answered = self._experiment.run, False
+        if "evaluation" not in self._result:
+            answered = self._try("evaluation", supervised, None)
+        if not (answers := stage.run.path / EVALUATION / ANSWERS).exists():  # the base's need not be generated again
+            answers.parent.mkdir(exist_ok=True)
+            atomic.write_text(answers, (supervised.path / EVALUATION / ANSWERS).read_text("utf-8"))
+        answered |= self._try("grpo_evaluation", stage.run, None)
+        self._result["comparison"] = compare_stages(self._result["evaluation"], self._result["grpo_evaluation"])
+        return answered
 
     def _try_tuned(self) -> bool:
         self._experiment.require_finished()
@@ -184,7 +224,8 @@ class _Cookbook:
 def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool = False) -> Jobs:
     """Queue these steps, or all but "try base", as Slurm jobs. Each job reads the file again when it starts."""
     path = Path(config).expanduser().absolute()
-    settings, chosen = read_config(path), _choose_steps(steps)
+    settings = read_config(path)
+    chosen = _choose_steps(steps, settings)
     if settings.image and not slurm.image:
         if _NEMO_IMAGE.search(settings.image):
             _log.warning("CONTAINER_IMAGE is NVIDIA's NeMo image, which has no Tunewright, so no container is used.")
@@ -196,7 +237,11 @@ def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool
     if "train" in chosen and slurm.gpu_count and processes < (asked := settings.layout.get("GPUS_PER_NODE", 0)):
         _log.warning(f"The file asks for GPUS_PER_NODE={asked}, but training gets only what --gpus={slurm.gpus} gives.")
     workspace, spec = settings.workspace, settings.spec
+    grpo = settings.grpo_spec or spec
     named = (spec.model.path, spec.lora.init, spec.data.validation, *map(settings.source_path, settings.sources))
+    named += (grpo.data.validation, *(name.rpartition(":")[0] for name in grpo.grpo.reward if ":" in name))
+    asked_for_grpo = grpo if "parallel.processes" in settings.grpo_settings else spec
+    counts = {"train": processes, "grpo": slurm.processes(asked_for_grpo.parallel.processes)}
     places = [path, workspace, settings.hub_cache, *(Path(name) for name in named if isinstance(name, str | Path))]
     saves = {
         "download": (settings.model_dir, "*.safetensors"),
@@ -204,16 +249,18 @@ def submit_cookbook(config: str | Path, *steps: str, slurm: Slurm, dry_run: bool
         "train": (settings.run.path, "state.json"),
         "try": (settings.run.path / "eval", "answers.jsonl"),
         "try base": (workspace / "base" / "eval", "answers.jsonl"),
+        "grpo": (settings.grpo_run.path, "state.json"),
+        "try grpo": (settings.grpo_run.path / "eval", "answers.jsonl"),
     }
     tasks = [
         Task(
             name=step.replace(" ", "-"),
             arguments=("run", str(path), step),
-            on_gpu=step in ("train", "try", "try base"),
+            on_gpu=step in ("train", "try", "try base", *_GRPO_STEPS),
             online=step in ("download", "dataprep"),
             saves=saves.get(step),
             uses=tuple(places),
-            processes=processes if step == "train" else 1,
+            processes=counts.get(step, 1),
         )
         for step in chosen
     ]
@@ -224,15 +271,21 @@ def _check_before_submitting(settings: CookbookConfig, steps: list[str]) -> None
     """Refuse the mistakes that can be found without waiting in the queue."""
     if _RUN_STEPS & {*steps}:
         Experiment(settings).check_settings()
+    if _GRPO_STEPS & {*steps}:
+        GrpoStage(settings).check_settings()
     if "dataprep" in steps and Dataprep(settings).pending():
         for key in settings.sources:
             if (source := settings.source_path(key)) and not settings.has_source(key):
                 raise SpecError(f"{key} names {source}, which does not exist.")
 
 
-def _choose_steps(words: Sequence[str]) -> list[str]:
+def _choose_steps(words: Sequence[str], config: CookbookConfig) -> list[str]:
     """Return the named steps in the cookbook's order, or the default steps if none is named."""
-    names = re.findall(r"try base\b|\S+", " ".join(words).lower()) or _DEFAULT_STEPS
+    left_out = {"try base", *(() if config.grpo_spec else _GRPO_STEPS)}
+    given = re.findall(r"try base\b|try grpo\b|\S+", " ".join(words).lower())
+    names = given or [step for step in _STEPS if step not in left_out]
     if unknown := [name for name in names if name not in _STEPS]:
         raise SpecError(f"There is no step {unknown[0]!r}. Choose from {', '.join(_STEPS)}.")
+    if _GRPO_STEPS & {*names} and not config.grpo_spec:
+        raise SpecError("The GRPO stage is off. To turn it on, set GRPO_STEPS in the file.")
     return [step for step in _STEPS if step in names]

@@ -21,7 +21,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from tunewright.data.encoder import Example, flatten_examples
-from tunewright.data.files import file_digest
+from tunewright.data.files import cache_folder, file_digest
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -40,9 +40,7 @@ _LIBRARIES = ("transformers", "tokenizers", "jinja2", "pillow", "pypdfium2", "py
 def entry_path(files: Iterable[Path], *settings: object) -> Path:
     """Return the entry for these files and settings. A change to this package or its libraries gives a new one."""
     parts = [[(str(file), file_digest(file)) for file in files], settings, _code_version()]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
-    folder = Path(os.path.expanduser(os.environ.get("TUNEWRIGHT_CACHE") or home))  # noqa: PTH111, which may raise
-    return folder / "rows" / f"{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}.sqlite"
+    return cache_folder() / "rows" / f"{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}.sqlite"
 
 
 @contextmanager

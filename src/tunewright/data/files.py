@@ -232,6 +232,11 @@ def first_bytes(path: Path) -> bytes:
         return stream.read(512)
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
+    return Path(os.path.expanduser(os.environ.get("TUNEWRIGHT_CACHE") or home))  # noqa: PTH111, which may raise
+
+
 def file_digest(path: Path) -> str:
     with reading(path), path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

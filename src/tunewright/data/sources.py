@@ -18,7 +18,7 @@ import yaml
 
 from tunewright.config.hub import downloading
 from tunewright.config.spec import JOINER, DataSpec, Spec
-from tunewright.data import readers
+from tunewright.data import readers, stars
 from tunewright.data.conversation import ensure_list
 from tunewright.data.files import RawRow, TypedNumber
 from tunewright.data.images import IMAGE_SUFFIX
@@ -101,6 +101,9 @@ def find_source(data: Data, split: str = "train", cache: Path | None = None, tok
         parts = tuple(find_source(one, split, cache, token) for one in name.split(JOINER))
         joined = {f"{n}/{key}": file for n, part in enumerate(parts, start=1) for key, file in part.files.items()}
         return _Joined(JOINER.join(part.name for part in parts), joined, parts[0].root, parts=parts)
+    if name in stars.SEEDS:
+        file = stars.cached_rows(name).absolute()
+        return DataSource.of(name, file.parent, [file.name])
     with_split = None if local_path(name).exists() else _WITH_SPLIT.fullmatch(name)
     location, part = with_split.groups() if with_split else (name, "")
     path = local_path(location)

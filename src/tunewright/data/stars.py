@@ -1,13 +1,21 @@
 """The task of NVIDIA's GRPO cookbook for Super VL: count the stars of one colour in a picture."""
 
+import json
 import math
 import random
+import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
 
+from tunewright.data.files import cache_folder
+from tunewright.runs import atomic
+
+TRAINING, VALIDATION = "builtin://stars-train", "builtin://stars-validation"
+SEEDS = {TRAINING: range(1024), VALIDATION: range(1_000_000, 1_000_256)}  # a change to the rows needs new names
 COLOURS = {
     "red": (220, 30, 30),
     "orange": (255, 140, 0),
@@ -19,16 +27,31 @@ COLOURS = {
     "pink": (255, 140, 195),
 }
 _QUESTION = "How many {} stars are in this picture? End your answer with the count in digits, inside \\boxed{{}}."
-_SIDES, _RADII, _STARS, _COLOURS_USED = (800, 1200), (24, 48), (1, 30), (2, 4)  # each from the least to the most
+_SIDES, _RADII, _COLOURS_USED = (800, 1200), (24, 48), (2, 4)  # each from the least to the most
 _INNER_RADIUS, _GAP = 0.4, 4
 
 
-def draw_rows(folder: Path, seeds: range) -> Iterator[dict[str, Any]]:
+def cached_rows(name: str) -> Path:
+    """Return the file of a built-in data set, which is drawn if it is not in the cache. Of several ranks, one wins."""
+    folder = cache_folder() / name.rpartition("/")[2]
+    if not folder.exists():
+        with atomic.writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                lines = (f"{json.dumps(row)}\n" for row in draw_rows(draft, SEEDS[name]))
+                (draft / "rows.jsonl").write_text("".join(lines))
+                with suppress(OSError):
+                    draft.rename(folder)
+    return folder / "rows.jsonl"
+
+
+def draw_rows(folder: Path, seeds: range, most_stars: int = 30) -> Iterator[dict[str, Any]]:
     """Save each seed's picture in `folder`, and yield its row."""
     for seed in seeds:
         rng = random.Random(seed)
         palette = rng.sample(list(COLOURS), rng.randint(*_COLOURS_USED))
-        count = rng.randint(*_STARS)
+        count = rng.randint(1, most_stars)
         stars = [*palette, *rng.choices(palette, k=count)][:count]
         _draw(stars, rng).save(folder / f"{seed}.png")
         asked = rng.choice(palette[:count])

@@ -37,7 +37,7 @@ from tunewright.training.samples import trained_on
 _Backend = LocalBackend | ServerBackend
 _Keys = dict[str, dict[Question, str]]  # in the cache, of each role's answer to each question
 
-_ANSWERS = "answers.jsonl"
+ANSWERS = "answers.jsonl"
 _FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)  # the most exact first
 _RESAMPLES, _PARTS = 10_000, 20  # they are drawn in parts, to bound the memory
 _log = logging.getLogger("tunewright")
@@ -109,7 +109,7 @@ def evaluate(
     folder = Path(out).expanduser() if out else default_folder
     _create_folder(folder)
     with locked(folder):
-        cache = _Cache(folder / _ANSWERS)
+        cache = _Cache(folder / ANSWERS)
         if reward and not url:  # an earlier release kept no tokens
             cache.answers = {key: answer for key, answer in cache.answers.items() if answer.tokens}
         tuning = engine.trained.fingerprint() if engine.trained else None
@@ -173,11 +173,11 @@ def _prepare(backend: _Backend, questions: list[Question], skipped: list[Skipped
 
 
 def _create_folder(folder: Path) -> None:
-    if not (atomic.is_vacant(folder) or (folder / _ANSWERS).exists()):
+    if not (atomic.is_vacant(folder) or (folder / ANSWERS).exists()):
         raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _ANSWERS).touch()
+        (folder / ANSWERS).touch()
 
 
 class _Cache:

@@ -14,7 +14,7 @@ from tunewright.errors import SpecError
 _FOLDER = Path(__file__).parent
 NO_DATA = {"data.format": "auto", "data.path": "", "data.columns": {}}
 _DEPENDENT: dict[str, Mapping[str, Any]] = {
-    **dict.fromkeys(("data.path", "data.blend", "data.format"), NO_DATA),
+    **dict.fromkeys(("data.path", "data.blend", "data.format"), NO_DATA | {"data.validation": 0}),
     "model.path": {"model.revision": None},
     "parallel.pp": {"parallel.stages": None},
     "train.matmul": {"train.matmul_exceptions": {}},
