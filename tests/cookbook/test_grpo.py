@@ -46,8 +46,8 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
             os.kill(os.getpid(), signal.SIGTERM)
 
     assert "grpo" not in (before := run("dataprep", "train", "try"))["steps"]
-    own = f"grpo.reward={tmp_path}/reward.py:right grpo.max_new_tokens=8 train.batch_size=3 train.lr=3e-3"
-    keys |= {"GRPO_STEPS": 12, "GRPO_SETTINGS": own}
+    own = f"grpo.reward={tmp_path}/reward.py:right grpo.max_new_tokens=8 grpo.temperature=0.5 train.lr=5e-4"
+    keys |= {"GRPO_STEPS": 30, "GRPO_SETTINGS": own}
     stopped = run("train", "grpo", "try grpo", on_event=stop)
     assert stopped["steps"] == {"train": "skipped", "grpo": "stopped"} and stopped["signal"] == "SIGTERM"
     with pytest.raises(RunError, match="Run the grpo step"):
@@ -67,8 +67,8 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
     assert "100.0 (100.0 to 100.0)" in capsys.readouterr().out
 
     assert set(run("grpo", "try grpo")["steps"].values()) == {"skipped"}
-    with pytest.raises(RunError, match=r"GRPO_STEPS was 12 and is now 13.*Move .*grpo away"):
-        run(GRPO_STEPS=13)
+    with pytest.raises(RunError, match=r"GRPO_STEPS was 30 and is now 31.*Move .*grpo away"):
+        run(GRPO_STEPS=31)
 
 
 def test_each_finance_task_is_rewarded_by_its_own_metric(checkpoint, tmp_path, monkeypatch):
@@ -117,7 +117,7 @@ def test_every_real_training_row_gets_its_task(checkpoint, tmp_path):
 
 @pytest.mark.exhaustive
 def test_both_stages_train_on_every_rank_of_a_launcher(checkpoint, tmp_path):
-    keys = {"HF_MODEL": checkpoint("vision"), "TRAIN_FILE": tiny.write_data(tmp_path, images=True), "MAX_STEPS": 1}
+    keys = {"HF_MODEL": checkpoint("even_vision"), "TRAIN_FILE": tiny.write_data(tmp_path, images=True)}
     keys |= {"GRPO_SETTINGS": f"grpo.reward={toy_rewards.__file__}:even grpo.max_new_tokens=4 grpo.generations=2"}
     config = configure(tmp_path, **keys, GRPO_STEPS=1, MAX_NEW_TOKENS=2, GPUS_PER_NODE=2, TRAIN_TP=1, TRAIN_EP=2)
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

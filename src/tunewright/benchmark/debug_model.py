@@ -157,7 +157,7 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
     """Write a tiny model of a recipe's family in `folder`, and return the recipe's spec changed to train it.
 
     Made-up rows are written too, unless the recipe uses mock tokens. Each kind of parallelism in the spec is kept, with
-    a degree of two.
+    a degree of two. The star task gets pictures with fewer stars.
     """
     if not spec.recipe.name:
         raise SpecError("--tiny shrinks a recipe. Name one with --recipe.")
