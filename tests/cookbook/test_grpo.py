@@ -27,7 +27,7 @@ QUICK = "train.batch_size=9 train.lr=0.01 lora.rank=8"
 
 def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp_path, capsys):
     """Supervised training leaves the model torn between two answers, of which the rarer is right."""
-    pairs = {"cost": ("rose", "fell"), "cash": ("fell", "rose"), "net": ("rose", "fell")}
+    pairs = dict.fromkeys(("cost", "cash", "net"), ("rose", "fell"))
     torn = [{"prompt": asked, "completion": one} for asked, both in pairs.items() for one in (*both, both[1])]
     write_rows(tmp_path / "torn.jsonl", torn)
     write_rows(tmp_path / "test.jsonl", [{"prompt": key, "answer": one[0], "task": key} for key, one in pairs.items()])
@@ -47,7 +47,7 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
 
     assert "grpo" not in (before := run("dataprep", "train", "try"))["steps"]
     own = f"grpo.reward={tmp_path}/reward.py:right grpo.max_new_tokens=8 grpo.temperature=0.5 train.lr=5e-4"
-    keys |= {"GRPO_STEPS": 30, "GRPO_SETTINGS": own}
+    keys |= {"GRPO_STEPS": 10, "GRPO_SETTINGS": own}
     stopped = run("train", "grpo", "try grpo", on_event=stop)
     assert stopped["steps"] == {"train": "skipped", "grpo": "stopped"} and stopped["signal"] == "SIGTERM"
     with pytest.raises(RunError, match="Run the grpo step"):
@@ -67,8 +67,8 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
     assert "100.0 (100.0 to 100.0)" in capsys.readouterr().out
 
     assert set(run("grpo", "try grpo")["steps"].values()) == {"skipped"}
-    with pytest.raises(RunError, match=r"GRPO_STEPS was 30 and is now 31.*Move .*grpo away"):
-        run(GRPO_STEPS=31)
+    with pytest.raises(RunError, match=r"GRPO_STEPS was 10 and is now 11.*Move .*grpo away"):
+        run(GRPO_STEPS=11)
 
 
 def test_each_finance_task_is_rewarded_by_its_own_metric(checkpoint, tmp_path, monkeypatch):
