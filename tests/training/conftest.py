@@ -6,7 +6,7 @@ from tunewright.training.trainer import Trainer
 @pytest.fixture
 def last_gradients(monkeypatch):
     """Those of the latest step, by their names in a checkpoint."""
-    found, finish = {}, Trainer._reduce_and_clip_gradients
+    found, finish = {}, Trainer._reduce_gradients
 
     def keeping(trainer):
         norm = finish(trainer)
@@ -14,5 +14,5 @@ def last_gradients(monkeypatch):
         found.update({name: one.gradient.clone() for name, one in trainer.parallel.parameters.items()})
         return norm
 
-    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", keeping)
+    monkeypatch.setattr(Trainer, "_reduce_gradients", keeping)
     return found

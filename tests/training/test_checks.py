@@ -39,12 +39,12 @@ def test_a_resumed_run_names_the_rows_of_a_large_gradient_and_goes_on(
         if event["event"] == "step" and event["step"] == 50:
             raise tunewright.StopTraining
 
-    def spike(trainer, reduce=Trainer._reduce_and_clip_gradients):
+    def spike(trainer, reduce=Trainer._reduce_gradients):
         for one in trainer.parallel.parameters.values():
             one.gradient.mul_(1000 if trainer.step == 52 else 1)
         return reduce(trainer)
 
-    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", spike)
+    monkeypatch.setattr(Trainer, "_reduce_gradients", spike)
     spec = tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=53", "train.batch_size=1")
     assert tunewright.train(spec, tmp_path, on_event=stop).last_step == 50
     assert tunewright.train(spec, tmp_path, resume=True).last_step == 53

@@ -20,6 +20,7 @@ JOINER = " + "  # between the names of data sets that are read as one
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
+BLOCK_SCALED: tuple[Matmul, ...] = ("mxfp8", "nvfp4")  # the formats that only Blackwell multiplies in
 Recompute = Literal["none", "expert_activation", "selective", "full"]
 
 
@@ -131,6 +132,8 @@ class LoraSpec(_Section):
     """The update is scaled by alpha divided by rank."""
     dropout: Fraction = 0.0
     """Dropout on each adapter's input."""
+    dora: bool = False
+    """Use DoRA, which also learns the length of each row of an adapted matrix. Routed experts then stay frozen."""
     targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
     """Comma-separated names of the modules to adapt. Unset adapts the language model's usual linear layers, and
     `all-linear` all of them and the routed experts, but not the head or the routers."""
@@ -147,6 +150,11 @@ class LoraSpec(_Section):
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    @property
+    def skips_experts(self) -> bool:
+        """Whether routed experts get no adapters, even if the targets match them."""
+        return self.experts == "none" or (self.dora and self.experts == "auto")
 
 
 class MoeSpec(_Section):

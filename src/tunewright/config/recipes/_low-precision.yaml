@@ -3,4 +3,4 @@ train: {matmul_exceptions: {mtp: bf16}}
 differences:
   - Weights are gathered in BF16 and quantized where they are used, since the gain from gathering them quantized could
     not be measured without GPUs joined by NVLink.
-  - Only FP8 has native matmuls. MXFP8 and NVFP4 are emulated on every GPU, and so are slower than BF16.
+  - Our native MXFP8 and NVFP4 matmuls need a Blackwell, and have never run on one. Other GPUs emulate them, slowly.
