@@ -46,8 +46,8 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
             os.kill(os.getpid(), signal.SIGTERM)
 
     assert "grpo" not in (before := run("dataprep", "train", "try"))["steps"]
-    own = f"grpo.reward={tmp_path}/reward.py:right grpo.max_new_tokens=8 grpo.temperature=0.5 train.lr=5e-4"
-    keys |= {"GRPO_STEPS": 10, "GRPO_SETTINGS": own}
+    own = f"grpo.reward={tmp_path}/reward.py:right grpo.max_new_tokens=8 grpo.temperature=0.5 train.lr=2e-3"
+    keys |= {"GRPO_STEPS": 14, "GRPO_SETTINGS": own}
     stopped = run("train", "grpo", "try grpo", on_event=stop)
     assert stopped["steps"] == {"train": "skipped", "grpo": "stopped"} and stopped["signal"] == "SIGTERM"
     with pytest.raises(RunError, match="Run the grpo step"):
@@ -67,8 +67,8 @@ def test_grpo_is_scored_beside_the_base_and_the_supervised_model(checkpoint, tmp
     assert "100.0 (100.0 to 100.0)" in capsys.readouterr().out
 
     assert set(run("grpo", "try grpo")["steps"].values()) == {"skipped"}
-    with pytest.raises(RunError, match=r"GRPO_STEPS was 10 and is now 11.*Move .*grpo away"):
-        run(GRPO_STEPS=11)
+    with pytest.raises(RunError, match=r"GRPO_STEPS was 14 and is now 15.*Move .*grpo away"):
+        run(GRPO_STEPS=15)
 
 
 def test_each_finance_task_is_rewarded_by_its_own_metric(checkpoint, tmp_path, monkeypatch):
