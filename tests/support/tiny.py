@@ -243,7 +243,7 @@ def adapt(model, *settings):
     for adapter in adapters.values():
         adapter.b.data.copy_(0.05 * torch.randn(adapter.b.shape, generator=noise))
         if hasattr(adapter, "magnitude"):
-            adapter.magnitude.data *= 0.8 + 0.4 * torch.rand(len(adapter.b), generator=noise)
+            adapter.magnitude.data *= 0.8 + 0.4 * torch.rand(len(adapter.b), generator=noise).to(adapter.b.device)
     return adapters
 
 

@@ -21,7 +21,8 @@ from tunewright.errors import CheckError, DataError, RunError, SpecError
 from tunewright.models.common.context import ForwardContext
 from tunewright.runs.folder import checkpoint_folder
 from tunewright.training.objectives.grpo import Grpo
-from tunewright.training.sampler import Sampler
+from tunewright.training.rewards import Rewards
+from tunewright.training.sampler import Rollout, Sampler
 
 from support import moe_families, ranks, tiny, toy_rewards, vision_moe
 from support.oracle import assert_near, stock_model
@@ -268,6 +269,21 @@ def test_it_learns_a_checkable_answer_and_exports_the_checkpoint_with_the_best_r
     tunewright.export(run, tmp_path / "merged", to="merged")
     assert [one.text for one in tunewright.generate(tmp_path / "merged", rows)] == [row["answer"] for row in rows]
     assert "GRPO" in (tmp_path / "merged/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("opening", "answer", "finished", "reward"),
+    [
+        ("<think>\n", "6?</think>7", True, 1),
+        ("<think>\n", "7", True, 0),
+        ("<think></think>", "7", True, 1),
+        ("<think></think>", "7", False, 0),
+    ],
+)
+def test_a_metric_rewards_only_an_answer_that_a_server_would_show(opening, answer, finished, reward):
+    prompt = Example([], [], text=f"assistant\n{opening}", scoring={"reference": "7", "task": ""})
+    Rewards(["number"], None).score([prompt], [rollout := Rollout(0, [], [], (), answer, finished)], 0, 1)
+    assert rollout.reward == reward
 
 
 def test_adapters_are_asked_as_they_were_trained(checkpoint, prompts, tmp_path):

@@ -15,6 +15,7 @@ from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from tunewright.config.spec import Spec
+from tunewright.data.chat_template import THINK
 from tunewright.data.files import column_name
 from tunewright.data.metrics import score_text, scored_part
 from tunewright.data.questions import RewardRow
@@ -177,10 +178,11 @@ def _scoring(prompt: "Example") -> Mapping[str, Any]:
     return prompt.scoring
 
 
-def _metric(name: str, prompt: "Example", rollout: "Rollout") -> float | None:
-    """Return 1 for a right answer and else 0. As in `eval`, an answer that was cut off is wrong."""
-    row = _scoring(prompt)
-    return score_text(name, row["reference"], scored_part(rollout.text), None, row["task"]).em * rollout.finished
+def _metric(name: str, prompt: "Example", rollout: "Rollout") -> float:
+    """Return 1 for a right answer and else 0. It is wrong if it was cut off, or never ends its reasoning."""
+    row, opened = _scoring(prompt), THINK * prompt.text.rstrip().endswith(THINK)
+    answer = scored_part(opened + rollout.text)
+    return score_text(name, row["reference"], answer, None, row["task"]).em * rollout.finished
 
 
 def _extras(step: int, steps: int) -> dict[str, Any]:

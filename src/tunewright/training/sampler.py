@@ -38,7 +38,7 @@ class Rollout:
 
     row: int  # its prompt's position in the batch
     tokens: list[int]  # with the stop token, if one ended it
-    logprobs: list[float]  # the sampler's, at its temperature
+    logprobs: list[float]  # the sampler's, at its temperature, for those that can be trained on
     routes: tuple[np.ndarray, ...]
     text: str
     finished: bool  # false if it was cut off
@@ -65,9 +65,10 @@ class Sampler:
         self._spare_bytes = int(_USABLE_SHARE * free) - _OPTIMIZER_BYTES * trained
         self._gradient_bytes = 4 * trained
         self._token_bytes = model.token_bytes(model.dtype)
-        # Some families find their images by this token, so an answer ends where the model would write it.
-        self._image_ids = {trainer.data.image_token} - {None}
-        self.stop_ids = {*self._encoder.stop_ids, *filter(None, self._image_ids)}
+        # transformers' own code finds the images by their token, so there an answer ends if the model writes it.
+        image_token = None if model.shares_prefixes else trainer.data.image_token
+        self._image_ids = set() if image_token is None else {image_token}
+        self.stop_ids = self._image_ids | (set() if plan.ignore_eos else self._encoder.stop_ids)
         self._seconds = 0.0
 
     def read_prompts(self, rows: Sequence[Example]) -> PackedBatch:
@@ -140,7 +141,7 @@ class Sampler:
         finished = text.finished and kept == len(tokens)
         prompt_routes, later = completion.routes[:1], completion.routes[1:]
         routes = (*prompt_routes, *([np.concatenate(later)] if later else []))
-        return Rollout(row, tokens[:kept], completion.logprobs[:kept], routes, text.text, finished)
+        return Rollout(row, tokens, completion.logprobs[:kept], routes, text.text, finished)
 
 
 def describe_answers(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -151,7 +152,7 @@ def describe_answers(rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 
 def _example(prompt: Example, rollout: Rollout) -> Example:
-    ids = np.concatenate([prompt.ids, np.array(rollout.tokens, np.int32)])
+    ids = np.concatenate([prompt.ids, np.array(rollout.tokens[: len(rollout.logprobs)], np.int32)])
     return replace(prompt, ids=ids, loss_mask=np.arange(len(ids)) >= len(prompt), scoring=None, routes=rollout.routes)
 
 

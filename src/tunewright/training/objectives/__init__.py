@@ -47,6 +47,7 @@ class SamplingPlan:
     temperature: float
     metrics: tuple[str, ...] = ()  # that score an answer against the row's reference
     reads_columns: bool = False  # whether the user's own code is given all of a row's columns
+    ignore_eos: bool = False
 
 
 def objective_of(spec: Spec) -> Objective:

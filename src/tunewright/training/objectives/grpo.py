@@ -58,7 +58,9 @@ class Grpo(Objective):
     def sampling(self, spec: Spec) -> SamplingPlan:
         grpo = spec.grpo
         metrics = tuple(name for name in grpo.reward if _is_built_in(name))
-        return SamplingPlan(grpo.generations, grpo.max_new_tokens, grpo.temperature, metrics, metrics != grpo.reward)
+        return SamplingPlan(
+            grpo.generations, grpo.max_new_tokens, grpo.temperature, metrics, metrics != grpo.reward, grpo.ignore_eos
+        )
 
     def read_batch(self, trainer: Trainer, rows: Sequence[Example]) -> PackedBatch:
         return self._sampler.read_prompts(rows)
@@ -162,8 +164,6 @@ class Grpo(Objective):
 
         spec, parameters = trainer.spec, trainer.parallel.parameters if trainer.spec.grpo.beta else {}
         self._sampler = Sampler(trainer, self.sampling(spec))
-        if spec.grpo.ignore_eos:
-            self._sampler.stop_ids.clear()
         self._reference = {name: one.parameter.detach().to("cpu", copy=True) for name, one in parameters.items()}
         past = [event for event in trainer.run.events("step") if event["step"] <= trainer.step] if trainer.step else []
         self._idle_steps = None if any(event["equal_groups"] < 1 for event in past) else trainer.step
