@@ -31,7 +31,7 @@ def tiny_models(tmp_path_factory, checkpoint):
     """A catalogue with `test/tiny` and `test/tiny-vl`, each both a target and a config with every option."""
     options = [
         {"training_type": training, "finetuning_type": finetuning, "num_gpus": 1}
-        for training in ("sft", "dpo", "distillation")
+        for training in ("sft", "dpo", "distillation", "grpo")
         for finetuning in ("lora", "lora_merged", "all_weights")
     ]
     common = {"num_parameters": 50_000, "max_seq_length": 512, "training_options": options}

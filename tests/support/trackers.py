@@ -83,8 +83,8 @@ class MLflow:
         points = self._client.get("/api/2.0/mlflow/metrics/get-history", params=query).json().get("metrics", [])
         return sorted((point["step"], point["value"]) for point in points)
 
-    def report(self, experiment):
-        query = {"run_id": self.runs(experiment)[0]["info"]["run_id"], "path": "report.html"}
+    def report(self, experiment, path="report.html"):
+        query = {"run_id": self.runs(experiment)[0]["info"]["run_id"], "path": path}
         return self._client.get("/get-artifact", params=query).raise_for_status().content
 
     def _answers(self):

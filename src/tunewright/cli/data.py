@@ -11,6 +11,7 @@ from tunewright.cli.options import DATA_HELP, MODEL_HELP, Json, Settings, change
 from tunewright.cli.output import plain, print_json, say, stdout
 from tunewright.data.report import DataReport, group_by_reason, require_rows
 from tunewright.errors import DataError
+from tunewright.training.objectives import SamplingPlan, objective_of
 
 if TYPE_CHECKING:
     from tunewright.data.inspection import ShownRow
@@ -32,7 +33,7 @@ def check(file: File, model: Model, settings: Settings = None, as_json: Json = F
     if as_json:
         print_json(_report_json(report))
     else:
-        _print_report(report, str(error or ""))
+        _print_report(report, str(error or ""), objective_of(spec).sampling(spec))
     if error:
         raise error
 
@@ -40,7 +41,8 @@ def check(file: File, model: Model, settings: Settings = None, as_json: Json = F
 @app.command()
 def show(file: File, model: Model, settings: Settings = None, as_json: Json = False) -> None:
     """Print each row as the model sees it. Tokens in the loss mask are green or, without colour, in ⟦brackets⟧."""
-    for row in tunewright.show_data(new_spec(None, changes_from(settings, model, file, None))):
+    spec = new_spec(None, changes_from(settings, model, file, None))
+    for row in tunewright.show_data(spec):
         if as_json:
             print_json(_row_json(row))
         elif row.rejected:
@@ -66,7 +68,7 @@ def _report_json(report: DataReport) -> dict[str, object]:
     return asdict(report) | {"skipped": [row.as_json() for row in report.skipped], "validation": validation}
 
 
-def _print_report(report: DataReport, error: str) -> None:
+def _print_report(report: DataReport, error: str, sampling: SamplingPlan | None) -> None:
     """Print the report, leaving out any summary of skipped rows that the `error` will repeat."""
     from tunewright.data.dataset import describe_template_args  # it imports torch, which --help must not
 
@@ -81,7 +83,12 @@ def _print_report(report: DataReport, error: str) -> None:
         say(f"  {count:,} read as {columns}")
     if report.preference_pairs:
         say(f"{report.preference_pairs:,} rows are preference pairs. The token counts include both answers.")
-    say(f"There are {report.tokens:,} tokens, of which {report.supervised_tokens:,} count in the loss.")
+    if sampling:
+        answers = f"{sampling.generations:,} answer{'s' * (sampling.generations > 1)}"
+        say(f"The rows are prompts, with {report.tokens:,} tokens in all.")
+        say(f"Training samples {answers} to each, of up to {sampling.max_new_tokens:,} tokens, and learns from those.")
+    else:
+        say(f"There are {report.tokens:,} tokens, of which {report.supervised_tokens:,} count in the loss.")
     say(f"Tokens per row: {', '.join(f'{name} {count:,}' for name, count in report.lengths.items())}.")
     say(f"{report.duplicates:,} rows are duplicates.")
     if report.overlap is not None:
@@ -92,7 +99,7 @@ def _print_report(report: DataReport, error: str) -> None:
         say(note, "yellow")
     if report.validation:
         say(f"\nValidation data, {report.validation.path}:", "bold")
-        _print_report(report.validation, error)
+        _print_report(report.validation, error, sampling)
 
 
 def _row_json(row: "ShownRow") -> dict[str, object]:
@@ -101,6 +108,7 @@ def _row_json(row: "ShownRow") -> dict[str, object]:
 
     optional = {
         "file": row.file,
+        "reference": row.reference,
         "rejected": row.rejected and tokens(row.rejected),
         "earlier": [*map(tokens, row.earlier)],
     }
@@ -108,9 +116,12 @@ def _row_json(row: "ShownRow") -> dict[str, object]:
 
 
 def _print_row(row: "ShownRow", label: str) -> None:
-    counts = f"{len(row.input_ids):,} tokens, {sum(row.supervised):,} in the loss"
+    counts = f"{len(row.input_ids):,} tokens"
+    counts = f"{counts}, {sum(row.supervised):,} in the loss" if row.reference is None else f"a prompt of {counts}"
     file = f" of {row.file}" if row.file and not row.skipped else ""  # a skipped row's reason names its file
     say(f"--- line {row.line}{file}{label}: {f'skipped: {row.skipped}' if row.skipped else counts}", "bold")
     marks = "{}" if stdout.color_system and not stdout.no_color else "⟦{}⟧"
     pieces = (plain(marks.format(text), "green") if in_loss else plain(text, "dim") for text, in_loss in row.pieces)
     stdout.print(Text.assemble(*pieces))
+    if row.reference:
+        say(f"Reference, which the model does not see: {row.reference}", "green")

@@ -53,7 +53,8 @@ def evaluate(
     metric: Metric = "auto",
     tolerance: Tolerance = None,
     max_new_tokens: Annotated[
-        int | None, Option(help="The most tokens to generate. The default is 512, or more for a long reference.")
+        int | None,
+        Option(help="The most tokens to generate. The default is 512, or more if a reference or the run needs it."),,
     ] = None,
     batch_size: Annotated[
         int | None, Option(help="The number of rows to answer at once. The default is all that fit on a GPU, else 16.")
@@ -95,7 +96,7 @@ def evaluate(
 def compare(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="The runs' folders.")], as_json: Json = False
 ) -> None:
-    """Show runs side by side: their losses, their scores and the settings that differ."""
+    """Show runs side by side: their losses or rewards, their scores and the settings that differ."""
     result = tunewright.compare(*runs)
     if as_json:
         print_json(result)
@@ -134,6 +135,8 @@ def score(
     text = f"Scored {len(scores.rows):,} rows: exact match {scores.em:.2%}, F1 {scores.f1:.2%}."
     if "reward" in scores.details:
         text += f" The mean of {metric} is {scores.details['reward']['mean']:.4g}."
+    if boxes := scores.details.get("boxed"):
+        text += f" {boxes['has_box']:.2%} have a box, and {boxes['em_any_form']:.2%} are right, boxed or not."
     print_result(asdict(scores), as_json, text)
     if not as_json:
         output.print_details({"": scores.details})

@@ -18,12 +18,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tunewright.data.report import SkipReason
+from tunewright.runs.figures import describe_figures, describe_speed, figures_of, has_rewards, label_of_answer
 from tunewright.runs.folder import Event
 
 stdout = Console(soft_wrap=True, highlight=False)
 stderr = Console(soft_wrap=True, highlight=False, stderr=True)
 
 _MOST_DETAILS = 30  # fields or classes
+_SHOWN_CHARACTERS = 200  # of a sampled answer or its prompt
+_BOX_MEASURES = {"has_box": "has a box, %", "em_any_form": "right, boxed or not, %"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -59,7 +62,8 @@ class NoteHandler(logging.Handler):
 @contextmanager
 def training_progress() -> Iterator[Callable[[Event], None]]:
     """Yield an event listener that shows a progress bar on a terminal, and otherwise prints a line for each step."""
-    bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=stderr)
+    status_column = TextColumn("{task.description}", table_column=Column())  # which wraps, unlike the default
+    bar = Progress(BarColumn(), MofNCompleteColumn(), status_column, console=stderr)
     task, seconds = bar.add_task(""), list[float]()
 
     def show(event: Event) -> None:
@@ -73,12 +77,15 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
                 bar.start()
         elif event["event"] == "step":
             seconds.append(event["seconds"])
-            steps, speed = int(bar.tasks[0].total or 0), event["tokens"] / event["seconds"]
+            steps = int(bar.tasks[0].total or 0)
             left = timedelta(seconds=round(median(seconds[-50:]) * (steps - event["step"])))
-            status = f"loss {event['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+            status = f"{describe_figures(event, '  ')}  {describe_speed(event)}  {left} left"
             bar.update(task, completed=event["step"], description=status)
             if not stderr.is_terminal:
                 say(f"step {event['step']}/{steps}  {status}", aside=True)
+            _print_answers(event.get("answers", []))
+        elif event["event"] == "validation" and has_rewards(event):
+            say(f"Validation at step {event['step']}: {describe_figures(event)}", aside=True)
         elif event["event"] == "validation":
             say(f"Validation loss at step {event['step']}: {event['loss']:.4f}", aside=True)
         elif event["event"] == "end":
@@ -88,6 +95,14 @@ def training_progress() -> Iterator[Callable[[Event], None]]:
         yield show
     finally:
         bar.live.stop()
+
+
+def _print_answers(answers: list[Event]) -> None:
+    """Print the ends of a prompt and of its sampled answers. Each keeps to one line, so none can pass for ours."""
+    texts = [(f"Prompt, {one['row']}", one["prompt"]) for one in answers[:1]]
+    for label, text in (*texts, *((label_of_answer(one), one["answer"]) for one in answers)):
+        line = " ".join(text.split())
+        say(f"  {label}: {'…' * (len(line) > _SHOWN_CHARACTERS)}{line[-_SHOWN_CHARACTERS:]}", "dim", aside=True)
 
 
 @contextmanager
@@ -135,6 +150,10 @@ def print_scores(result: dict[str, Any]) -> None:
             heading = ["", ""]
     print_table(["task (metric)", "rows", "", *measures.values(), "cut off"], rows)
     print_details({role: result["all"][role] for role in ("base", "model") if role in result["all"]})
+    if "has_box" in result["all"]["model"]:
+        roles = [role for role in ("base", "model", "gain") if role in result["all"]]
+        rows = [[role, *(_interval(result["all"][role], key) for key in _BOX_MEASURES)] for role in roles]
+        _print_first(["", *_BOX_MEASURES.values()], rows)
     if result["overlap"]:
         say(f"Rows that overlap with training: {result['overlap']:,} of {result['all']['rows']:,}.", "yellow")
     if cut_off_share := max(result["all"][role]["cut_off"] for role in ("base", "model") if role in result["all"]):
@@ -186,13 +205,14 @@ def _results_of(run: dict[str, Any]) -> dict[str, str]:
         "time in steps": str(timedelta(seconds=round(run["seconds"]))),
     }
     if run["loss"] is not None:
-        shown["last loss"] = f"{run['loss']:.4f}"
-    if run["best_step"]:
-        shown["best validation loss"] = f"{run['validation_loss']:.4f} at step {run['best_step']:,}"
+        shown |= {f"last {label}": value for label, value in figures_of(run | run["sampling"]).items()}
+    for measure in ("loss", "reward"):
+        if (best := run[f"validation_{measure}"]) is not None:
+            shown[f"best validation {measure}"] = f"{best:.4f} at step {run['best_step']:,}"
     if scores := run["evaluation"]:
         overlap = f", {scores['overlap']:,} trained on" if scores["overlap"] else ""
         shown["test rows"] = f"{scores['rows']:,} ({', '.join(scores['metrics'])}){overlap}"
-        for key, title in _measures(scores).items():
+        for key, title in (_measures(scores) | (_BOX_MEASURES if "has_box" in scores["model"] else {})).items():
             shown[title] = _interval(scores["model"], key)
             shown |= {f"base's {title}": _interval(scores["base"], key)} if "base" in scores else {}
         for metric, key, title in (("label", "macro_f1", "macro F1, %"), ("json", "valid", "valid JSON, %")):

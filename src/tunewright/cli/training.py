@@ -13,7 +13,8 @@ from tunewright.cli.options import Json, Settings, changes_from, new_spec, train
 from tunewright.cli.output import print_json, print_result, say
 from tunewright.launch.dist_env import is_secondary_rank, read_dist_env
 from tunewright.plan.layout import Layout
-from tunewright.runs.folder import Verdict
+from tunewright.runs.figures import SAMPLING_FIGURES, describe_figures
+from tunewright.runs.folder import BEST_BY, NO_GAIN, Verdict, measure_of
 from tunewright.tracking.tracker import TRACKER_NAMES
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 8, 300
@@ -56,19 +57,21 @@ def train(
     if is_secondary_rank():
         return
 
-    last, loss = run.events()[-1], run.events("step")[-1]["loss"]
+    last, step = run.events()[-1], run.events("step")[-1]
     finished, verdict = last["event"] == "end", Verdict.of(run)
     if as_json:
-        result = {"run": str(out), "step": last["step"], "loss": loss, "finished": finished}
+        result = {"run": str(out), "step": last["step"], "loss": step["loss"], "finished": finished}
+        result |= {key: step[key] for key in SAMPLING_FIGURES if key in step}
         print_json(result | ({"verdict": asdict(verdict)} if verdict else {}))
     elif finished:
         if verdict:
             say(verdict.text, "" if verdict.helped else "yellow")
         if last["early"]:
-            say("Early stopping ended the run, because the validation loss had stopped falling.")
+            say(f"Early stopping ended the run, because {NO_GAIN[measure_of(run)]}.")
         if run.best_step not in (None, run.last_step):
-            say(f"export, eval and ask will use step {run.best_step}, which has the lowest validation loss.")
-        say(f"Finished {last['step']} steps with a loss of {loss:.4f}. The run is in {out}.")
+            say(f"export, eval and ask will use step {run.best_step}, which has {BEST_BY[measure_of(run)]}.")
+        figures = describe_figures(step) if "sampled_tokens" in step else f"a loss of {step['loss']:.4f}"
+        say(f"Finished {last['step']} steps with {figures}. The run is in {out}.")
         if resume and run.events()[-2]["event"] == "resume":
             say("It had already finished. To train it for longer, add a higher train.epochs or train.max_steps.")
     elif run.last_step != last["step"]:
@@ -112,6 +115,7 @@ def plan(
         and f"{answer.streamed_layers} layers; the host holds {answer.host_gib:g} GiB",
         "Training": f"{answer.parameters_trained:,} parameters; the model has {answer.parameters:,}",
         "Peak": f"{answer.peak_gib:,} GiB of {answer.usable_gib:g} ({trust('peak_gib')}): {parts(answer.memory_gib)}",
+        "Cache": answer.cache_gib and f"{answer.cache_gib:,} GiB while it samples, in place of the activations",
         "Skew": answer.skew_margin_gib and f"{answer.skew_margin_gib:g} GiB more, for uneven routing (not calibrated)",
         "Disk": f"{answer.disk_gb:,} GB: {parts(answer.disk_parts_gb)}",
         "Adapter": answer.adapter_gb and f"{answer.adapter_gb:,} GB, when exported for PEFT",

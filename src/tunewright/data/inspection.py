@@ -31,6 +31,7 @@ class ShownRow:
     rejected: "ShownRow | None" = None  # if this is the chosen answer of a preference pair
     file: str = ""  # which `line` is in, if the data has several
     earlier: "tuple[ShownRow, ...]" = ()  # the examples of turns that the template rewrites once they are history
+    reference: str | None = None  # if this is a prompt to sample from: its answer, which may be empty
 
 
 def check_data(spec: Spec, data: Data | None = None) -> DataReport:
@@ -76,7 +77,8 @@ def _shown(encoder: Encoder, line: int, file: str, example: Example | None, prob
     pieces = [(encoder.decode([token for token, _ in run]), target) for target, run in runs]
     rejected = _shown(encoder, line, file, example.rejected, problem) if example and example.rejected else None
     earlier = tuple(_shown(encoder, line, file, turn, problem) for turn in example.earlier) if example else ()
-    return ShownRow(line, ids, loss_mask, pieces, problem, rejected, file, earlier)
+    reference = example.scoring["reference"] if example and example.scoring else None
+    return ShownRow(line, ids, loss_mask, pieces, problem, rejected, file, earlier, reference)
 
 
 def _check_streamed(spec: Spec, folder: Path) -> DataReport:

@@ -4,12 +4,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tunewright.config.spec import settings
+from tunewright.config.spec import Spec, settings
 from tunewright.errors import RunError
-from tunewright.runs.folder import GIVEN_ROWS, Run, digest_of, is_training, read_inputs, validation_losses
+from tunewright.runs.figures import SAMPLING_FIGURES
+from tunewright.runs.folder import (
+    GIVEN_ROWS,
+    Run,
+    digest_of,
+    is_training,
+    measure_of,
+    measured,
+    read_inputs,
+    validation_losses,
+)
 from tunewright.training.report import EVALUATION, RESULTS
 
 _ENDINGS = {"end": "finished", "error": "failed"}
+_VALIDATIONS = {"loss": ("losses", "rows, tokens or objectives"), "reward": ("rewards", "rows, rewards or limits")}
 
 
 def compare(*runs: Run | str | Path) -> dict[str, Any]:
@@ -25,9 +36,10 @@ def compare(*runs: Run | str | Path) -> dict[str, Any]:
     ]
     if len({digest_of(_asked(results)) for results in evaluations if results}) > 1:
         notes.append("The scores are not comparable, since the runs were evaluated on different rows or metrics.")
-    validated = [(own, run.spec.objective) for own, run in zip(inputs, opened, strict=True) if validation_losses(run)]
-    if len({(own.get("validation"), objective) for own, objective in validated}) > 1:
-        notes.append("The validation losses are not comparable, since their rows, tokens or objectives differ.")
+    validated = [(own, run) for own, run in zip(inputs, opened, strict=True) if validation_losses(run)]
+    for measure, (name, causes) in _VALIDATIONS.items():
+        if len({_validated_on(own, run.spec) for own, run in validated if measure_of(run) == measure}) > 1:
+            notes.append(f"The validation {name} are not comparable, since their {causes} differ.")
     if len({own.get("data") for own in inputs}) > 1 and len({spec["data.path"] for spec in specs}) == 1:
         notes.append("The runs name the same data, but their training rows or tokens differ.")
     summaries = [_summarize(run, results) for run, results in zip(opened, evaluations, strict=True)]
@@ -45,18 +57,26 @@ def _settings_of(run: Run) -> dict[str, Any]:
     return own | {key: f"{GIVEN_ROWS}/{file.name}" for key, file in files.items() if file.parent.name == GIVEN_ROWS}
 
 
+def _validated_on(inputs: dict[str, Any], spec: Spec) -> tuple[object, ...]:
+    grpo = spec.grpo
+    return inputs.get("validation"), spec.objective, grpo.reward, grpo.reward_weights, grpo.max_new_tokens
+
+
 def _summarize(run: Run, results: dict[str, Any] | None) -> dict[str, Any]:
     events, losses, best = run.events(), validation_losses(run), run.best_step
     steps = [event for event in events if event["event"] == "step"]
     ending = _ENDINGS.get(events[-1]["event"] if events else "", "stopped")
+    last, measure = steps[-1] if steps else {}, measure_of(run)
     return {
         "run": str(run.path),
         "status": "training" if is_training(run) else ending,
-        "step": steps[-1]["step"] if steps else 0,
+        "step": last.get("step", 0),
         "steps": next((event["steps"] for event in reversed(events) if "steps" in event), None),
-        "loss": steps[-1]["loss"] if steps else None,
+        "loss": last.get("loss"),
+        "sampling": {key: last[key] for key in (*SAMPLING_FIGURES, "equal_groups") if key in last},
         "best_step": best,
-        "validation_loss": losses[best] if best else None,
+        "validation_loss": losses[best] if best and measure == "loss" else None,
+        "validation_reward": measured(losses[best], measure) if best and measure == "reward" else None,
         "tokens": sum(step.get("tokens", 0) for step in steps),
         "seconds": sum(step.get("seconds", 0) for step in steps),
         "evaluation": results and {key: results.get(key) for key in ("step", "data", "overlap")} | results["all"],

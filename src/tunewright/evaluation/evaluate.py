@@ -23,12 +23,13 @@ from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
 from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, read_questions
-from tunewright.evaluation.scores import details_of, open_metric
+from tunewright.evaluation.scores import box_scores, details_of, open_metric
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.notebook import answer_progress
+from tunewright.training.objectives import objective_of
 from tunewright.training.predictions import Fidelity, Predictions
 from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
 from tunewright.training.rewards import Reward, RewardFunction
@@ -55,7 +56,7 @@ def evaluate(
     tolerance: float | None = None,
     max_skipped: float | None = None,
     max_new_tokens: int | None = None,
-    default_max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+    default_max_new_tokens: int | None = None,
     batch_size: int | None = None,
     url: str | None = None,
     served_model: str | None = None,
@@ -66,12 +67,12 @@ def evaluate(
 
     Answers are cached in `out`, so a second call generates only those that are missing or whose inputs have changed.
     `max_skipped` overrides the run's `data.max_skipped`. Without `max_new_tokens`, each row's limit starts from
-    `default_max_new_tokens`.
+    `default_max_new_tokens`, which is 512 or, if the run sampled longer answers, their limit.
     """
     metric, reward = open_metric(metric, tolerance)
     held_out = data if isinstance(data, DataSource) else find_source(data, "test")
-    usual_limit = default_max_new_tokens if max_new_tokens is None else max_new_tokens
-    least_limit = min(usual_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+    default_limit = default_max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+    least_limit = min(default_limit, DEFAULT_MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
     if url and isinstance(model, str | Path) and not Path(model).expanduser().is_dir():
         model = Spec().updated({"model.path": model})  # a server's name for its model, which is not looked up
     engine = Engine(model, step, least_limit, batch_size, base)
@@ -81,7 +82,12 @@ def evaluate(
     if url and run and not served_model:
         raise SpecError("With --url, give the tuned model's name on the server as --served-model.")
     served = served_model or engine.spec.model.path
-    limits = max_new_tokens, default_max_new_tokens
+    sampling = objective_of(run.spec).sampling(run.spec) if run else None
+    if sampling and not default_max_new_tokens:
+        default_limit = max(default_limit, sampling.max_new_tokens)
+    if with_boxes := metric == "boxed" or bool(sampling and "boxed" in sampling.metrics):
+        metric = "boxed" if metric == "auto" else metric
+    usual_limit, limits = max_new_tokens or default_limit, (max_new_tokens, default_limit)
     backend = ServerBackend(engine, *limits, url, served, served_base) if url else LocalBackend(engine, *limits)
     spec = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped})
 
@@ -122,7 +128,8 @@ def evaluate(
             notes.append(note)
         metrics = suitable_metrics(metric, [q.reference for q in prompt_keys], [q.task for q in prompt_keys])
         rows = [
-            _score_row(question, answers[question], own, tolerance) | {"trained_on": seen[index] if seen else None}
+            _score_row(question, answers[question], own, tolerance, with_boxes)
+            | {"trained_on": seen[index] if seen else None}
             for index, (question, own) in enumerate(zip(prompt_keys, metrics, strict=True))
         ]
         if reward:
@@ -273,7 +280,7 @@ def _answer_all(
 
 
 def _score_row(
-    question: Question, answers: Mapping[str, Answer], metric: str, tolerance: float | None
+    question: Question, answers: Mapping[str, Answer], metric: str, tolerance: float | None, with_boxes: bool
 ) -> dict[str, Any]:
     """Score each model's answer to one question. An answer that was cut off is wrong."""
     row: dict[str, Any] = {
@@ -290,6 +297,8 @@ def _score_row(
         if answer.finished and question.reference:
             score = score_text(metric, question.reference, text, tolerance, question.task)
         row[role] = {"answer": text, "cut_off": not answer.finished, **(asdict(score) if question.reference else {})}
+        if with_boxes:
+            row[role] |= box_scores(question.reference, text if answer.finished else "", tolerance, question.task)
     return row
 
 
@@ -325,7 +334,7 @@ def _summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     roles = [role for role in ("base", "model") if role in rows[0]]
     measured = {
         key: own
-        for key in ("em", "f1", "reward")
+        for key in ("em", "f1", "reward", "has_box", "em_any_form")
         if (own := [row for row in rows if all(row[role].get(key) is not None for role in roles)])
     }
     for role in roles:
@@ -364,6 +373,9 @@ def _conclusion(scores: Mapping[str, Any]) -> str | None:
     change = f"exact match went from {before:.1%} to {after:.1%}"
     if key == "reward":
         change = f"{summary['metrics'][0]} went from {before:.4g} to {after:.4g}"
+    if "has_box" in summary["model"]:
+        before, after = (summary[role]["has_box"]["mean"] for role in ("base", "model"))
+        change += f" (answers with a box, from {before:.1%} to {after:.1%})"
     scope = f" This counts only the {summary['rows']:,} rows that were not in training." if scores["overlap"] else ""
     if summary["gain"][key]["low"] > 0:
         return f"Tuning helped: {change}.{scope}"

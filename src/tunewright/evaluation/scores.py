@@ -12,6 +12,7 @@ from tunewright.data.files import column_name
 from tunewright.data.metrics import (
     METRICS,
     Score,
+    boxed_part,
     final_answer,
     json_fields,
     label_of,
@@ -33,20 +34,28 @@ class Scores:
     em: float
     f1: float
     rows: tuple[Score, ...]
-    details: dict[str, Any] = field(default_factory=dict)  # those of `json` and `label`, or a function's `reward`
+    details: dict[str, Any] = field(default_factory=dict)  # of `json`, `label` or `boxed`, or a function's `reward`
 
 
 def open_metric(metric: str | RewardFunction, tolerance: float | None) -> tuple[str, Reward | None]:
     """Check the options. Return the metric for exact match and F1, and the user's own function if that was given."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise SpecError(f"The tolerance is a share of the reference, such as 0.01, and cannot be {tolerance}.")
-    if tolerance is not None and metric not in ("auto", "number"):
+    if tolerance is not None and metric not in ("auto", "number", "boxed"):
         raise SpecError(f"The tolerance is for numbers, and would have no effect on the metric {metric}.")
     if callable(metric) or ":" in metric or metric.endswith(".py"):
         return "auto", Reward.load(metric)
     if metric not in ("auto", *METRICS):
         raise SpecError(f"There is no metric {metric!r}. Choose auto, {', '.join(METRICS)} or FILE.py:FUNCTION.")
     return metric, None
+
+
+def box_scores(reference: str, answer: str, tolerance: float | None, task: str) -> dict[str, float]:
+    """Tell format from correctness: whether the answer has a box, and whether it is right if none is asked for."""
+    boxed = boxed_part(answer)
+    metric, wanted = ("boxed", reference) if boxed else ("auto", boxed_part(reference) or reference)
+    right = {"em_any_form": score_text(metric, wanted, answer, tolerance, task).em} if reference else {}
+    return {"has_box": float(bool(boxed))} | right
 
 
 def details_of(rows: Sequence[Scored]) -> dict[str, Any]:
@@ -117,6 +126,9 @@ def score(file: str | Path, metric: str | RewardFunction = "auto", *, tolerance:
     metrics = suitable_metrics(name, [reference for reference, _ in texts], tasks)
     scores = [Score(one.em, one.em) if own == "label" else one for own, one in zip(metrics, scores, strict=True)]
     details = details_of([(own, *pair) for own, pair in zip(metrics, texts, strict=True)])
+    if name == "boxed":
+        boxes = [box_scores(*pair, tolerance, task) for pair, task in zip(texts, tasks, strict=True)]
+        details = {"boxed": {key: fmean(one[key] for one in boxes) for key in boxes[0]}}
     if reward:
         values = reward(rows, [answer for _, answer in texts], [None] * len(rows))
         if not (scored := [value for value in values if value is not None]):

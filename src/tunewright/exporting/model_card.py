@@ -1,6 +1,7 @@
 """An export's model card: its base and licence, what was trained, and code that loads it.
 
-A card gets published, so it holds no training row, no path but the base's, and only the settings that serving needs.
+A card gets published, so it holds no training row or sampled answer, no path but the base's, and only the settings
+that serving needs.
 """
 
 import math
@@ -17,7 +18,8 @@ import yaml
 from tunewright.config.quantization import read_quantization
 from tunewright.exporting.adapters import peft_refuses
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, plan_serving
-from tunewright.runs.folder import Verdict
+from tunewright.runs.figures import figures_of
+from tunewright.runs.folder import Verdict, measure_of
 from tunewright.training.objectives import objective_of
 
 CARD = "README.md"
@@ -41,7 +43,11 @@ def write_model_card(export: ExportDraft, notes: Sequence[str], for_hub: bool) -
         spec=export.spec,
         front_matter=yaml.safe_dump(metadata | licence, sort_keys=False, allow_unicode=True, width=math.inf),
         verdict=Verdict.of(export.run, export.step),
+        measure=measure_of(export.run),
         objective=objective_of(export.spec).description,
+        sampling=objective_of(export.spec).sampling(export.spec),
+        rewards=[Path(name).name for name in export.spec.grpo.reward],
+        figures=_sampling_figures(export),
         licence=licence.get("license_name") or licence.get("license"),
         terms=[file.name for file in terms],
         layers=sorted({target.name.rpartition(".")[2] for target in export.factors if target.part == "language"}),
@@ -51,6 +57,18 @@ def write_model_card(export: ExportDraft, notes: Sequence[str], for_hub: bool) -
         serving=plan_serving(export, Path()),
     )
     (export.draft / CARD).write_text(text, encoding="utf-8")
+
+
+def _sampling_figures(export: ExportDraft) -> dict[str, dict[str, str]]:
+    """Describe the answers of the first step and of the exported one, in training and in validation."""
+    kinds = ("step", "Sampled", 1), ("validation", "Validation", 0)
+    events = export.run.events() if objective_of(export.spec).sampling(export.spec) else []
+    return {
+        f"{name}, step {event['step']}": figures_of(event)
+        for kind, name, first in kinds
+        for event in events
+        if event["event"] == kind and "answer_length" in event and event["step"] in (first, export.step)
+    }
 
 
 def _metadata(export: ExportDraft, for_hub: bool) -> dict[str, Any]:

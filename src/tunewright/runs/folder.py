@@ -8,16 +8,20 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic_core import from_json
 
 from tunewright.config.spec import Spec, settings
 from tunewright.errors import Conflict, RunError
 from tunewright.runs import atomic
+from tunewright.training.objectives import objective_of
 
 Event = dict[str, Any]
 Step = int | str | None  # a checkpoint's step, "best", "last", or None for the default
+Measure = Literal["loss", "reward"]  # what a run validates by
+BEST_BY = {"loss": "the lowest validation loss", "reward": "the highest validation reward"}
+NO_GAIN = {"loss": "the validation loss no longer fell", "reward": "the validation reward no longer rose"}
 
 SPEC = "spec.yaml"
 INPUTS = "inputs.json"
@@ -36,7 +40,7 @@ RESTARTS = "restarts"  # in INPUTS: the steps at which the run had finished, and
 LENGTH = ("train.epochs", "train.max_steps")
 _CHECKSUM = "checksum"  # the key in a JSON object that holds a digest of the rest
 _LOCK = ".lock"
-_DIGITS = 4  # of a loss in a verdict; a smaller change counts as none
+_DIGITS = 4  # of a loss or a reward in a verdict; a smaller change counts as none
 _log = logging.getLogger("tunewright")
 
 
@@ -78,7 +82,7 @@ class Run:
 
     @property
     def best_step(self) -> int | None:
-        """The checkpoint with the lowest validation loss, if any was validated."""
+        """The checkpoint with the lowest validation loss or the highest reward, if any was validated."""
         losses = validation_losses(self)
         return min((step for step in self.saved_steps if step in losses), key=losses.__getitem__, default=None)
 
@@ -134,7 +138,7 @@ def choose_step(run: Run, step: Step) -> int:
     if step is None:
         other = "" if best == last else f" The last is step {last}, which --step last gives."
         level = logging.WARNING if other else logging.INFO
-        _log.log(level, f"Using step {best} of {run.path}, which has the lowest validation loss.{other}")
+        _log.log(level, f"Using step {best} of {run.path}, which has {BEST_BY[measure_of(run)]}.{other}")
     return best
 
 
@@ -248,15 +252,26 @@ def validation_losses(run: Run) -> dict[int, float]:
     return {event["step"]: event["loss"] for event in run.events("validation")}
 
 
+def measure_of(run: Run) -> Measure:
+    """Return what the run validates by. If that is the reward, its validation losses are minus the rewards."""
+    return "reward" if run.exists() and objective_of(run.spec).has_rewards else "loss"
+
+
+def measured(loss: float, measure: Measure) -> float:
+    """Return the figure that a validation's loss stands for."""
+    return 0 - loss if measure == "reward" else loss
+
+
 @dataclass(frozen=True)
 class Verdict:
-    """Whether tuning helped, going by the validation loss before the first step and at a checkpoint."""
+    """Whether tuning helped, going by the validation loss or reward before the first step and at a checkpoint."""
 
     before: float
     after: float
     step: int
     helped: bool
     text: str  # the same, as a sentence
+    measure: Measure = "loss"
 
     @classmethod
     def of(cls, run: Run, step: int | None = None) -> Self | None:
@@ -265,21 +280,23 @@ class Verdict:
         step = step or run.best_step or max(losses, default=0)
         if not (step and 0 in losses and step in losses):
             return None
-        return cls.between(run, losses[0], losses[step], step)
+        return cls.between(run, losses[0], losses[step], step, measure_of(run))
 
     @classmethod
-    def between(cls, run: Run, before: float, after: float, step: int) -> Self:
+    def between(cls, run: Run, before: float, after: float, step: int, measure: Measure) -> Self:
         """Judge two losses that the caller has already read."""
         gain = round(before, _DIGITS) - round(after, _DIGITS)
+        before, after = measured(before, measure), measured(after, measure)
+        moved = f"the validation {measure} {'rose' if after > before else 'fell'}"
         change = f"from {before:.{_DIGITS}f} before training to {after:.{_DIGITS}f} at step {step}"
         if gain > 0:
-            text = f"Tuning helped: the validation loss fell {change}."
+            text = f"Tuning helped: {moved} {change}."
         elif gain < 0:
             start = "the adapters that it started from" if run.spec.lora.init else "the base"
-            text = f"Tuning did not help: the validation loss rose {change}, so this model is worse than {start}."
+            text = f"Tuning did not help: {moved} {change}, so this model is worse than {start}."
         else:
-            text = f"Tuning did not help: the validation loss stayed the same, going {change}."
-        return cls(before, after, step, gain > 0, text)
+            text = f"Tuning did not help: the validation {measure} stayed the same, going {change}."
+        return cls(before, after, step, gain > 0, text, measure)
 
 
 # Writing

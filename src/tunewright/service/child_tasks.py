@@ -203,7 +203,8 @@ def _report(report: DataReport) -> dict[str, Any]:
 
 def _statistics(spec: Spec, data: TrainingData) -> dict[str, Any]:
     """Summarize the data for the planner. `lengths` has each example's sequence lengths, in the first epoch's order."""
-    batches = planning.describe_batches(spec, data)
+    without_answers = Spec(model=spec.model, data=spec.data)  # `estimate` adds those that a job samples
+    batches = planning.describe_batches(without_answers if data.training[0].scoring else spec, data)
     order = dataset.shuffled_indices(len(data.training), spec.train.seed, 0)
     return {
         "rows": len(order),
@@ -220,7 +221,8 @@ def _sample(encoder: Encoder, row: Example) -> dict[str, Any]:
         for example in flatten_examples([row])
     ]
     images = [_thumbnail(place) for place in row.images[:_MAX_IMAGES]]
-    return {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sequences": sequences, "images": images}
+    sample = {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sequences": sequences, "images": images}
+    return sample | ({"reference": _abridged(row.scoring["reference"])} if row.scoring else {})
 
 
 def _pieces(encoder: Encoder, example: Example) -> list[tuple[str, bool]]:

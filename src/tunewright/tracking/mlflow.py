@@ -70,15 +70,22 @@ class MLflow(Tracker):
             for key, value in point.metrics.items()
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
+        # A store that refuses files must not hold up the curves. Sending the report will name its fault.
+        with suppress(Exception):
+            for point in (point for point in points if point.answers):
+                self._store(f"answers/step_{point.step:07d}.txt", point.answers.encode())
 
     def send_report(self, page: bytes) -> None:
-        """Ask the server to store the report first, since the client would write to a place that we may not see."""
+        self._store(REPORT, page)
+
+    def _store(self, path: str, content: bytes) -> None:
+        """Ask the server to store the file first, since the client would write to a place that we may not see."""
         if urlsplit(self._artifacts).scheme not in ("mlflow-artifacts", "http", "https"):
             with suppress(MlflowException):
-                route, query = "/ajax-api/2.0/mlflow/upload-artifact", {"run_uuid": self._id, "path": REPORT}
-                http_request_safe(get_default_host_creds(self._url), route, "POST", params=query, data=page)
+                route, query = "/ajax-api/2.0/mlflow/upload-artifact", {"run_uuid": self._id, "path": path}
+                http_request_safe(get_default_host_creds(self._url), route, "POST", params=query, data=content)
                 return
-        self._client.log_text(self._id, page.decode(), REPORT)
+        self._client.log_text(self._id, content.decode(), path)
 
     def close(self, outcome: Outcome) -> None:
         if outcome != "running":

@@ -27,6 +27,7 @@ from opentelemetry.trace import StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.errors import RunError, SpecError
+from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of
 from tunewright.runs.folder import Event
 from tunewright.tracking.tracker import (
     ENDINGS,
@@ -39,6 +40,7 @@ from tunewright.tracking.tracker import (
 
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}  # their entry points, by protocol
 _GAUGES = {"step": "{step}", "loss": "1", "grad_norm": "1", "lr": "1", "tokens_per_s": "{token}/s"}
+_GAUGES |= dict.fromkeys(SAMPLING_FIGURES, "1") | {"answer_length": "{token}"}
 _chosen_ids = ContextVar[tuple[int | None, int | None]]("ids", default=(None, None))
 
 
@@ -104,7 +106,9 @@ class OpenTelemetry(Tracker):
                 start_time=_nanoseconds(first),
             )
         for event in attempt[1:]:
-            span.add_event(event["event"], {k: event[k] for k in ("step", "loss") if k in event}, _nanoseconds(event))
+            numbers = {key: x for key, x in numbers_of(event).items() if key in ("loss", *SAMPLING_FIGURES)}
+            step = {"step": event["step"]} if "step" in event else {}
+            span.add_event(event["event"], step | numbers, _nanoseconds(event))
         if last["event"] == "error":
             span.set_status(StatusCode.ERROR, last["message"])
         if self._exporters and span.is_recording():

@@ -9,6 +9,7 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tunewright.runs import atomic
@@ -46,7 +47,7 @@ class TensorBoard(Tracker):
         self._append([Event(wall_time=time.time(), summary=hparams_pb(plain, trial_id=self._file.parent.name))])
 
     def send(self, points: Sequence[Point]) -> None:
-        self._append([Event(wall_time=point.time, step=point.step, summary=_scalars(point)) for point in points])
+        self._append([Event(wall_time=point.time, step=point.step, summary=_summary(point)) for point in points])
 
     def send_report(self, page: bytes) -> None:
         atomic.write_text(self._file.with_name(REPORT), page.decode())
@@ -58,5 +59,11 @@ class TensorBoard(Tracker):
             self.state.place["bytes"] = str(stream.tell())
 
 
-def _scalars(point: Point) -> Summary:
-    return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in point.metrics.items()])
+def _summary(point: Point) -> Summary:
+    """TensorBoard reads text as Markdown, so sampled answers are indented to make a block of code."""
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in point.metrics.items()]
+    if point.answers:
+        values += text_pb(
+            f"{point.series}/answers", "\n".join(f"    {line}" for line in point.answers.splitlines())
+        ).value
+    return Summary(value=values)

@@ -20,6 +20,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tunewright.config.spec import settings
 from tunewright.errors import RunError, Unanswered
 from tunewright.runs import atomic
+from tunewright.runs.figures import SAMPLING_FIGURES, answers_as_text, numbers_of
 from tunewright.runs.folder import EVENTS, REPORT, TRACKING, Event, EventTail, Run
 
 TRACKER_NAMES = {"mlflow": "MLflow", "wandb": "W&B", "tensorboard": "TensorBoard", "otel": "OpenTelemetry"}
@@ -27,9 +28,10 @@ TRACKER_PREFIXES = ("MLFLOW_", "WANDB_", "TENSORBOARD_", "OTEL_")
 SERIES = ("train", "validation", "live")
 Outcome = Literal["running", "finished", "stopped", "failed"]
 ENDINGS: dict[str, Outcome] = {"end": "finished", "stop": "stopped", "error": "failed"}
-_LIVE_METRICS = ("loss", "grad_norm", "tokens_per_s")
+_LIVE_METRICS = (*SAMPLING_FIGURES, "loss", "grad_norm", "tokens_per_s")
 _FACTS = ("world_size", "parameters", "parameters_trained", "device", "storage", "rows", "steps")
 _BATCH_SIZE = 250
+_NOT_IN_A_NAME = re.compile(r"[^\w.-]")  # MLflow refuses much of what a reward's name may hold
 _SECRET = re.compile(r"MLFLOW_TRACKING_(PASSWORD|TOKEN)|WANDB_API_KEY")
 _HEADERS = re.compile(r"OTEL_EXPORTER_OTLP_(\w+_)?HEADERS")
 _USER_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
@@ -83,6 +85,7 @@ class Point:
     step: int
     time: float
     values: dict[str, float]
+    answers: str = ""  # some that were sampled, as plain text
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -152,10 +155,10 @@ class History:
 
 
 def _point(series: str, event: Event) -> Point:
-    values = {name: x for name, x in event.items() if type(x) in (int, float) and name not in ("step", "time")}
+    values = {_NOT_IN_A_NAME.sub("_", name)[-200:]: x for name, x in numbers_of(event).items()}
     if values.get("seconds") and "tokens" in values:
         values["tokens_per_s"] = values["tokens"] / values["seconds"]
-    return Point(series, event["step"], event["time"], values)
+    return Point(series, event["step"], event["time"], values, answers_as_text(event))
 
 
 class UploadState(BaseModel):

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from html import escape
 from pathlib import Path
 
 import wandb
@@ -72,7 +73,11 @@ class WeightsAndBiases(Tracker):
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
-            self._client.log(point.metrics | {f"{point.series}/step": point.step})
+            row: dict[str, object] = {**point.metrics, f"{point.series}/step": point.step}
+            if point.answers:
+                page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{escape(point.answers)}</pre>'
+                row[f"{point.series}/answers"] = wandb.Html(io.StringIO(page), inject=False)
+            self._client.log(row)
 
     def send_report(self, page: bytes) -> None:
         self._client.log({"report": wandb.Html(io.StringIO(page.decode()), inject=False)})

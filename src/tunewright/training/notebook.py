@@ -1,4 +1,4 @@
-"""Progress and loss curves in a notebook's cell. Anywhere else, nothing is shown and IPython is not imported."""
+"""Progress and curves in a notebook's cell. Anywhere else, nothing is shown and IPython is not imported."""
 
 import sys
 import time
@@ -8,13 +8,14 @@ from html import escape
 from statistics import fmean, median
 from typing import Any
 
+from tunewright.runs.figures import answers_as_text, describe_figures, describe_speed, has_rewards
 from tunewright.runs.folder import Event, Run, Verdict
 
 Points = Sequence[tuple[float, float]]
 
 _REFRESH_SECONDS, _MAX_POINTS = 0.5, 300
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 640, 240, 60, 24
-_CURVES = {"step": ("training loss", "#3b82c4"), "validation": ("validation loss", "#e0782a")}
+_CURVES = {"step": ("training", "#3b82c4"), "validation": ("validation", "#e0782a")}
 
 
 def in_notebook() -> bool:
@@ -63,7 +64,7 @@ def showing_progress(run: Run, on_event: Callable[[Event], object]) -> Callable[
             if event["event"] != "step" or output.is_due:
                 total = next((one["steps"] for one in reversed(events) if "steps" in one), 1)
                 done = max(one.get("step", 0) for one in events)
-                output.show(done, total, _status(run, events, done, total), _chart(events, total))
+                output.show(done, total, _status(run, events, done, total), _chart(events, total) + _answers(events))
         on_event(event)
 
     return listen
@@ -71,7 +72,7 @@ def showing_progress(run: Run, on_event: Callable[[Event], object]) -> Callable[
 
 def _status(run: Run, events: list[Event], done: int, total: int) -> str:
     steps, last = [event for event in events if event["event"] == "step"], events[-1]
-    text = f"Step {done:,} of {total:,}" + (f", loss {steps[-1]['loss']:.4f}." if steps else ".")
+    text = f"Step {done:,} of {total:,}" + (f", {describe_figures(steps[-1])}." if steps else ".")
     if last["event"] == "end":
         verdict = Verdict.of(run)
         return f"{text} {'Ended early' if last['early'] else 'Finished'}. {verdict.text if verdict else ''}".rstrip()
@@ -82,15 +83,24 @@ def _status(run: Run, events: list[Event], done: int, total: int) -> str:
     if not steps:
         return text
     left = timedelta(seconds=round(median(step["seconds"] for step in steps[-50:]) * (total - done)))
-    return f"{text} {steps[-1]['tokens'] / steps[-1]['seconds']:,.0f} tokens/s, {left} left."
+    return f"{text} {describe_speed(steps[-1])}, {left} left."
+
+
+def _answers(events: list[Event]) -> str:
+    """Show the latest sampled answers. Notebooks typeset no mathematics within `pre`."""
+    text = next(filter(None, map(answers_as_text, reversed(events))), "")
+    return text and f'<pre style="white-space: pre-wrap; max-height: 24em; overflow: auto">{escape(text)}</pre>'
 
 
 def _chart(events: list[Event], total: int) -> str:
-    """Draw the losses as SVG, in the colour of the notebook's text so that it suits a dark theme too."""
-    curves = {kind: _thinned([(e["step"], e["loss"]) for e in events if e["event"] == kind]) for kind in _CURVES}
-    if not (losses := [loss for points in curves.values() for _, loss in points]):
+    """Draw the losses or the rewards as SVG, in the colour of the notebook's text so that it suits a dark theme."""
+    key = "reward" if any(map(has_rewards, events)) else "loss"
+    curves = {
+        kind: _thinned([(e["step"], e[key]) for e in events if e["event"] == kind and key in e]) for kind in _CURVES
+    }
+    if not (values := [value for points in curves.values() for _, value in points]):
         return ""
-    low, high, right, bottom = min(losses), max(losses), _WIDTH - _MARGIN, _HEIGHT - _MARGIN
+    low, high, right, bottom = min(values), max(values), _WIDTH - _MARGIN, _HEIGHT - _MARGIN
     parts = [
         f'<path d="M{_LEFT} {_MARGIN}V{bottom}H{right}" fill="none" stroke="currentColor" opacity="0.4"/>',
         f'<text x="{_LEFT - 6}" y="{_MARGIN + 4}">{high:#.4g}</text>',
@@ -100,18 +110,18 @@ def _chart(events: list[Event], total: int) -> str:
     for place, (kind, points) in enumerate(item for item in curves.items() if item[1]):
         name, colour = _CURVES[kind]
         xs = (_LEFT + (right - _LEFT) * step / total for step, _ in points)
-        ys = (bottom - (bottom - _MARGIN) * (loss - low) / (high - low or 1) for _, loss in points)
+        ys = (bottom - (bottom - _MARGIN) * (value - low) / (high - low or 1) for _, value in points)
         line = [f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True)]
         style = f'fill="none" stroke="{colour}" stroke-width="2" stroke-linecap="round"'
         parts.append(f'<polyline points="{" ".join([line[0], *line])}" {style}/>')  # so that a lone point shows
-        parts.append(f'<text x="{right - 110 * place}" y="14" fill="{colour}">{name}</text>')
+        parts.append(f'<text x="{right - 120 * place}" y="14" fill="{colour}">{name} {key}</text>')
     size = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" style="max-width: 100%"'
     text = 'fill="currentColor" font-size="12" text-anchor="end"'
-    return f'<svg role="img" aria-label="Loss by step" {size} {text}>{"".join(parts)}</svg>'
+    return f'<svg role="img" aria-label="{key.capitalize()} by step" {size} {text}>{"".join(parts)}</svg>'
 
 
 def _thinned(points: Points) -> Points:
     """Average a long curve over equal windows."""
     size = len(points) // _MAX_POINTS + 1
     windows = (points[start : start + size] for start in range(0, len(points), size))
-    return [(window[-1][0], fmean(loss for _, loss in window)) for window in windows]
+    return [(window[-1][0], fmean(value for _, value in window)) for window in windows]

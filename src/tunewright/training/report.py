@@ -15,6 +15,7 @@ import jinja2
 from tunewright.data.images import open_image
 from tunewright.errors import DataError, RunError
 from tunewright.runs import atomic
+from tunewright.runs.figures import EACH_REWARD, describe_figures, has_rewards, label_of_answer, numbers_of
 from tunewright.runs.folder import (
     REPORT,
     Event,
@@ -30,9 +31,17 @@ EVALUATION, RESULTS = "eval", "results.json"
 MERGE_CHECK = "merge_check.json"  # beside the results: what the cookbook's `try` found in its merged model
 _MAX_POINTS = 600  # in each line of a chart
 _MAX_ROWS = 40  # in each list of rows
+_MAX_SAMPLED = 8  # steps whose answers are shown
 _IMAGE_SIZE = (900, 900)
 _CHARTS = {  # the title for each field of the step and validation events
+    "reward": "Reward",
+    "reward_std": "Reward spread",
     "loss": "Loss",
+    "answer_length": "Answer length, tokens",
+    "cut_off": "Share of answers cut off",
+    "entropy": "Entropy",
+    "equal_groups": "Share of groups with equal rewards",
+    "sampler_kl": "Divergence of the sampler from the trainer",
     "reward_margin": "Reward margin",
     "reward_accuracy": "Reward accuracy",
     "chosen_reward": "Reward of the chosen answers",
@@ -42,6 +51,7 @@ _CHARTS = {  # the title for each field of the step and validation events
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
+_WITH_REWARDS = {"loss": "Policy loss", "kl": "Divergence from the model as it began"}
 
 
 def write_run_report(run: Run) -> Path:
@@ -67,6 +77,8 @@ def write_report(folder: Path, run: Run | None, results: dict[str, Any] | None, 
             overlap=run and results and describe_overlap(results.get("overlap"), results["all"]["rows"]),
             most=_MAX_ROWS,
             thumbnail=_thumbnail,
+            describe_figures=describe_figures,
+            label_of_answer=label_of_answer,
         )
     except (LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:  # an event lacks a field, say
         raise RunError(
@@ -96,10 +108,8 @@ def _describe(run: Run) -> dict[str, Any]:
     with suppress(RunError):  # there may be no checkpoint, and a damaged one is reported when it is used
         state = read_state(checkpoint_folder(run, run.last_step))
     steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
-    charts = {}
-    for key, title in _CHARTS.items():
-        if training := _series(steps, key):
-            charts[title] = _chart({"training": training, "validation": _series(validations, key)})
+    sampled = [step for step in steps if step.get("answers")]
+    places = sorted({round(at * (len(sampled) - 1) / (_MAX_SAMPLED - 1)) for at in range(_MAX_SAMPLED) if sampled})
     folder = run.path.resolve()
     return {
         "name": f"{folder.parent.name}/run" if folder.name == "run" else folder.name,
@@ -107,7 +117,8 @@ def _describe(run: Run) -> dict[str, Any]:
         "start": next((event for event in reversed(events) if event["event"] in ("start", "resume")), {}),
         "last": events[-1] if events else {},
         "steps": steps,
-        "charts": charts,
+        "charts": _charts(steps, validations),
+        "sampled": [sampled[at] for at in places],
         "state": state,
         "exports": read_exports(run),
         "merge_check": read_merge_check(run),
@@ -119,6 +130,18 @@ def read_merge_check(run: Run) -> dict[str, Any]:
     with suppress(RunError):
         return read_with_checksum(run.path / EVALUATION / MERGE_CHECK)
     return {}
+
+
+def _charts(steps: Sequence[Event], validations: Sequence[Event]) -> dict[str, Any]:
+    """Return the charts by title. Any rewards come first, and their policy loss last, since it tells little."""
+    lines = {"training": steps, "validation": validations}
+    numbers = {name: [numbers_of(one) | {"step": one["step"]} for one in own] for name, own in lines.items()}
+    titles = _CHARTS
+    if any(map(has_rewards, steps)):
+        each = {EACH_REWARD + name: f"Reward: {name}" for step in steps for name in step.get("rewards", ())}
+        titles = {"reward": "Reward"} | each | {key: x for key, x in _CHARTS.items() if key != "loss"} | _WITH_REWARDS
+    series = {title: {name: _series(own, key) for name, own in numbers.items()} for key, title in titles.items()}
+    return {title: _chart(own) for title, own in series.items() if own["training"]}
 
 
 def _series(events: Sequence[Event], key: str) -> list[tuple[float, float]]:

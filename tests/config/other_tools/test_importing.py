@@ -96,11 +96,11 @@ def test_the_keys_and_defaults_are_the_tools_own(theirs):
         stated = {key: theirs[tool][key] for key in defaults if theirs[tool][key] is not None}
         assert len(stated) > 5 and stated.items() <= defaults.items()
     known = {name for fields in theirs.values() for name in fields}
-    known |= {
-        one.name for kind in (trl.SFTConfig, trl.ModelConfig, peft.LoraConfig) for one in dataclasses.fields(kind)
-    }
+    kinds = trl.SFTConfig, trl.GRPOConfig, trl.ModelConfig, peft.LoraConfig
+    known |= {one.name for kind in kinds for one in dataclasses.fields(kind)}
     lists = [keys for name, table in tables().items() for keys in (table if name == "only" else table.values())]
-    names = {key.removeprefix("dataset.").removeprefix("tags.").split(".")[0] for one in lists for key in one.split()}
+    names = {key.removeprefix("dataset.").removeprefix("tags.") for one in lists for key in one.split()}
+    names = {name.removeprefix("trl.").split(".")[0] for name in names}
     assert {name for name in names if not matching(known, name)} == {"max_seq_length"}  # Unsloth's, and once TRL's
 
 
@@ -159,6 +159,26 @@ def test_other_kinds_of_job_train(project, convert, config, field):
     assert "unsupported" not in statuses(imported).values()
     steps = tunewright.train(imported.spec, "run").events("step")
     assert len(steps) == 2 and field in steps[-1]
+
+
+def test_axolotls_grpo_trains_with_its_reward_and_counts_prompts(project, convert):
+    Path("mine").mkdir()
+    Path("mine/rewards.py").write_text("def short(completions, **_):\n    return [-len(str(x)) for x in completions]")
+    own = {"reward_funcs": ["mine.rewards.short"], "num_generations": 4, "max_completion_length": 5, "beta": 0.01}
+    own |= {"loss_type": "dr_grpo", "scale_rewards": False, "use_vllm": True, "num_iterations": 1, "epsilon": 0.2}
+    config = AXOLOTL | CHATS | {"rl": "grpo", "trl": own, "micro_batch_size": 6, "max_steps": 1}
+    imported = convert(config, gpus=2)
+    assert "unsupported" not in statuses(imported).values()
+    grpo = imported.spec.grpo
+    assert (grpo.loss, grpo.scale_rewards, grpo.beta, grpo.max_new_tokens) == ("dr_grpo", "none", 0.01, 5)
+    (step,) = tunewright.train(imported.spec, "run").events("step")
+    assert step["rows"] == 3 and step["reward"] < 0 and step["sampled_tokens"] <= 12 * 5
+
+    lacking = {"reward_funcs": ["org/judge"], "loss_type": "sapo", "num_iterations": 2, "top_p": 0.9}
+    imported = convert(config | {"trl": lacking, "rl_beta": 0.3})
+    assert {statuses(imported)[f"trl.{key}"] for key in lacking} == {"unsupported"} and imported.spec.grpo.beta == 0.3
+    with pytest.raises(SpecError, match="'org/judge' is not a metric"):
+        tunewright.train(imported.spec, "other")
 
 
 @pytest.mark.parametrize(

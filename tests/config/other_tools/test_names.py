@@ -19,6 +19,11 @@ from tunewright.errors import SpecError
         ("gradient_accumulation_steps", "Use train.batch_size, which counts"),
         ("load_in_4bit", "Use model.weights=nvfp4."),
         ("save_steps", "Use train.save_every."),
+        ("num_generations", "Use grpo.generations."),
+        ("grpo.max_completion_length", "Use grpo.max_new_tokens."),
+        ("reward_funcs", "Use grpo.reward."),
+        ("loss_type", "Use grpo.loss."),
+        ("use_vllm", "It is not needed. Answers are sampled"),
         ("lora.r", "Use lora.rank."),
         ("output_dir", "It is not needed. Give the run's folder as --out"),
         ("train_on_inputs", "Only assistant turns carry loss."),
@@ -47,6 +52,6 @@ def test_all_unknown_keys_are_named_at_once():
 
 def test_the_answers_name_only_settings_that_exist():
     named = re.findall(
-        r"\b(?:model|data|lora|train|dpo|moe|parallel)\.[a-z_0-9]+", " ".join(map(" ".join, tables().values()))
+        r"\b(?:model|data|lora|train|dpo|grpo|moe|parallel)\.[a-z_0-9]+", " ".join(map(" ".join, tables().values()))
     )
     assert len(named) > 50 and {*named} - {*settings(Spec())} <= {"lora.dora"}

@@ -36,6 +36,7 @@ CONFIG = {
 }
 TOOL = {"function": {"parameters": {"properties": {"b": {"type": "string"}}}, "name": "f", "description": "d"}}
 DPO = {"training_type": "dpo"}
+GRPO = {"training_type": "grpo"}
 NO_PREFERENCE = {"preference_loss_weight": 0, "sft_loss_weight": 1}
 
 
@@ -79,6 +80,17 @@ EFFECTS = [
     (DPO | {"dpo": {"sft_loss_weight": 2}}, "dpo.sft_weight", 2),
     (DPO | {"dpo": {"preference_average_log_probs": True}}, "dpo.average_preference", True),
     (DPO | {"dpo": {"sft_average_log_probs": True, "sft_loss_weight": 1}}, "dpo.average_sft", True),
+    (GRPO, "objective", "grpo"),
+    (GRPO | {"grpo": {"reward": "boxed"}}, "grpo.reward", ("boxed",)),
+    (GRPO | {"grpo": {"reward": ["json", "exact"], "reward_weights": [1, 2]}}, "grpo.reward_weights", (1, 2)),
+    (GRPO | {"grpo": {"max_new_tokens": 9}}, "grpo.max_new_tokens", 9),
+    (GRPO | {"grpo": {"loss": "cispo"}}, "grpo.loss", "cispo"),
+    (GRPO | {"grpo": {"num_generations_per_prompt": 3}}, "grpo.generations", 3),
+    (GRPO | {"grpo": {"num_prompts_per_step": 3}}, "train.batch_size", 3),
+    (GRPO | {"grpo": {"generation_temperature": 0.5}}, "grpo.temperature", 0.5),
+    (GRPO | {"grpo": {"ref_policy_kl_penalty": 0.5}}, "grpo.beta", 0.5),
+    (GRPO | {"grpo": {"max_grad_norm": 0}}, "train.max_grad_norm", 0),
+    (GRPO | {"grpo": {"normalize_rewards": False}}, "grpo.scale_rewards", "none"),
 ]
 
 
@@ -92,8 +104,11 @@ def test_a_hyperparameter_reaches_the_spec(given, key, value):
     ("given", "data", "config", "name"),
     [
         ({"finetuning_type": "p_tuning", "p_tuning": {"virtual_tokens": 5}}, {}, {}, "p_tuning"),
-        ({"training_type": "grpo"}, {}, {}, "grpo"),
-        ({"grpo": {"environment": {"name": "mcqa"}}}, {}, {}, "grpo"),
+        ({"grpo": {"reward": "boxed"}}, {}, {}, "grpo: these hyperparameters would do nothing"),
+        (GRPO | {"grpo": {"environment": {"name": "comp_coding"}}}, {}, {}, "grpo.environment"),
+        (GRPO | {"grpo": {"use_rloo": True}}, {}, {}, "use_rloo"),
+        (GRPO | {"batch_size": 2, "grpo": {"num_prompts_per_step": 3}}, {}, {}, "num_prompts_per_step"),
+        (GRPO | {"batch_size": 10_000}, {}, {}, "over 65,536"),
         ({"finetuning_type": "all_weights", "lora": {"alpha": 8}}, {}, {}, "lora"),
         ({"dpo": {"sft_loss_weight": 1}}, {}, {}, "dpo"),
         (DPO | {"sft": {"hidden_dropout": 0.1}}, {}, {}, "sft"),
@@ -136,7 +151,7 @@ def test_every_hyperparameter_is_tried_and_documented():
     page = (ROOT / "docs/reference.md").read_text().partition("### Hyperparameters")[2].partition("\n### ")[0]
     names = set(Hyperparameters.model_fields)
     untried = names - {name for given, _, _ in EFFECTS for name in given}
-    assert untried == {"grpo", "p_tuning", "log_every_n_steps"}  # the last is the queue's
+    assert untried == {"p_tuning", "log_every_n_steps"}  # the last is the queue's
     for schema in Hyperparameters.model_json_schema()["$defs"].values():
         names |= set(schema["properties"])
     assert [name for name in (*names, *DatasetParameters.model_fields) if not re.search(f"[`.]{name}`", page)] == []

@@ -166,7 +166,7 @@ class Conversion:
 
     def _idle_settings(self) -> dict[str, str]:
         """Return the settings that training would refuse for having no effect, each with the jobs that it is for."""
-        switches = {"lora": "method=lora", "full": "method=full", "dpo": "objective=dpo"}
+        switches = {"lora": "method=lora", "full": "method=full", "dpo": "objective=dpo", "grpo": "objective=grpo"}
         chosen = {f"{key}={self.settings.get(key)}" for key in ("method", "objective")}
         sections = {name: switches.get(name.partition(".")[0]) for name in self.settings}
         idle = {name: switch for name, switch in sections.items() if switch and switch not in chosen}

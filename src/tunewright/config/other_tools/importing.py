@@ -8,7 +8,7 @@ from typing import Any
 from tunewright.config.matrix_names import ALL_LINEAR
 from tunewright.config.other_tools.conversion import Conversion, ImportedConfig
 from tunewright.config.other_tools.datasets import convert_axolotl_datasets, convert_llama_factory_datasets
-from tunewright.config.spec import read_settings
+from tunewright.config.spec import GrpoSpec, read_settings
 from tunewright.errors import SpecError
 
 _SHARED_DEFAULTS = {"gradient_accumulation_steps": 1, "weight_decay": 0.0, "adam_beta2": 0.999, "seed": 42}
@@ -67,7 +67,7 @@ def _convert_axolotl(config: Conversion, gpus: int) -> None:
     _choose(config, "adapter", "method", {"": "full", "lora": "lora", "qlora": "lora"})
     if config["pretraining_dataset"]:
         config.settings["objective"] = "pretrain"
-    _choose(config, "rl", "objective", {"dpo": "dpo"})
+    _choose(config, "rl", "objective", {"dpo": "dpo", "grpo": "grpo"})
     if config["reward_model"] or config["process_reward_model"]:
         config.settings["objective"] = "reward_model"
         config.refuse("reward_model process_reward_model", "Reward models are not trained, so the spec cannot run.")
@@ -96,9 +96,32 @@ def _convert_axolotl(config: Conversion, gpus: int) -> None:
     replicas = max(1, int(gpus // (sharing * (config.number("tensor_parallel_size") or 1))))
     if config["batch_size"]:  # for each GPU, in spite of its name
         config.skip("micro_batch_size gradient_accumulation_steps", "batch_size gives the rows in a step.")
-    _convert_batch(
-        config, "batch_size" if config["batch_size"] else "micro_batch_size gradient_accumulation_steps", replicas
-    )
+    batch_keys = "batch_size" if config["batch_size"] else "micro_batch_size gradient_accumulation_steps"
+    if config["rl"] == "grpo":
+        _convert_grpo(config, batch_keys, replicas)
+    _convert_batch(config, batch_keys, replicas)
+
+
+def _convert_grpo(config: Conversion, batch_keys: str, replicas: int) -> None:
+    """Convert Axolotl's `trl` section. Its batch size counts answers, and it names a reward as MODULE.FUNCTION."""
+    config.expand("trl")
+    answers = math.prod(map(config.number, batch_keys.split())) * replicas
+    group = config.number("trl.num_generations") or GrpoSpec().generations
+    note = f"That counts prompts: {answers} answers over all GPUs (see --gpus), in groups of {group}."
+    config.carry(batch_keys, {"train.batch_size": math.ceil(answers / group)}, note)
+    config.carry("trl.beta rl_beta", {"grpo.beta": config["rl_beta" if config["trl.beta"] is None else "trl.beta"]})
+    scale = config["trl.scale_rewards"]
+    config.carry("trl.scale_rewards", {"grpo.scale_rewards": "group" if scale is True else scale or "none"})
+    config.carry("trl.chat_template_kwargs", {"data.template_args": config["trl.chat_template_kwargs"]})
+
+    given = config["trl.reward_funcs"] or []
+    names = list(map(str, given if isinstance(given, list) else [given]))
+    if names and all(re.fullmatch(r"\w+(\.\w+)+", name) for name in names):
+        files = ["{0}.py:{2}".format(*name.replace(".", "/").rpartition("/")) for name in names]
+        config.carry("trl.reward_funcs", {"grpo.reward": files}, "Each file is looked for from the current folder.")
+    elif names:
+        config.settings["grpo.reward"] = names  # so that the spec cannot train with another reward
+        config.refuse("trl.reward_funcs", "Reward models are not run. Name a metric, or FILE.py:FUNCTION.")
 
 
 def _convert_llama_factory(config: Conversion, gpus: int, file: Path) -> None:

@@ -16,6 +16,11 @@ renamed:
   lora.init: lora_model_dir adapter_name_or_path
   lora.dora: peft_use_dora use_dora
   dpo.beta: rl_beta dpo_beta pref_beta
+  grpo.generations: num_generations trl.num_generations
+  grpo.max_new_tokens: max_completion_length trl.max_completion_length
+  grpo.loss: loss_type trl.loss_type
+  grpo.reward_weights: trl.reward_weights
+  grpo.temperature: trl.temperature
   train.lr: learning_rate
   train.epochs: num_epochs num_train_epochs
   train.max_steps: max_steps
@@ -32,6 +37,7 @@ renamed:
 converted:
   method: adapter finetuning_type
   objective: rl stage
+  grpo.reward: reward_funcs
   model.weights=nvfp4: load_in_4bit quantization_bit
   model.weights=fp8: load_in_8bit
   model.init=random: reinit_weights train_from_scratch
@@ -93,12 +99,19 @@ not_needed:
   The hub's client reads HF_TOKEN and HF_HOME from the environment.: hf_use_auth_token hf_hub_token hub_token cache_dir
   After training, `tunewright export` merges and uploads the model.:
     hub_model_id hub_strategy hub_private_repo push_to_hub merge_lora export_*
-  Checkpoints are safetensors that can be resumed from, and the one with the lowest validation loss is exported.:
+  Checkpoints are safetensors that can be resumed from, and the one that validates best is exported.:
     save_safetensors save_only_model load_best_model_at_end
   A run with validation data validates at its start, and any run stops if its loss is not finite.:
     do_eval eval_on_start loss_watchdog_*
   After training, `tunewright eval` generates answers and scores them.:
     do_predict predict_with_generate compute_accuracy do_causal_lm_eval eval_table_size eval_max_new_tokens
+  Answers are sampled from the weights that are being trained, with no vLLM beside them.:
+    use_vllm vllm vllm_mode vllm_server_* vllm_gpu_memory_utilization vllm_tensor_parallel_size trl.use_vllm
+    trl.vllm_mode trl.vllm_server_* trl.vllm_enable_sleep_mode trl.vllm_lora_sync
+  Each step's answers get one update, so the policy that sampled them is the current one and clipping never acts.:
+    epsilon epsilon_high trl.epsilon trl.epsilon_high
+  Every tenth step shows some of its answers.:
+    log_completions num_completions_to_print trl.log_completions trl.num_completions_to_print
   Unknown settings are always refused.: strict
 
 # Keys that are not needed if they have one of these values, which describe what Tunewright does, and otherwise
@@ -111,6 +124,13 @@ only:
   mix_strategy: [concat]
   pref_loss: [sigmoid]
   dpo_loss_type: [sigmoid, [sigmoid]]
+  trl.num_iterations: [1]
+  trl.top_p: [1]
+  trl.top_k: [0]
+  trl.repetition_penalty: [1]
+  trl.importance_sampling_level: [token]
+  trl.mask_truncated_completions: [false]
+  trl.sync_ref_model: [false]
   metric_for_best_model: [loss, eval_loss]
   dataset.chat_template: [tokenizer_default, jinja]
   dataset.roles_to_train: [[assistant], [gpt], [gpt, assistant], [assistant, gpt]]
@@ -159,6 +179,7 @@ unsupported:
   Limit an image's size with data.image_tokens or data.image_processor.: image_max_pixels image_min_pixels image_size
   Name a quantized checkpoint as the model, or set model.weights.: gptq qat quantization
   Only Nemotron-H has a load-balancing loss, which moe.balance_weight sets.: moe_aux_loss_coef
+  Each step's answers get one update.: num_iterations steps_per_generation trl.num_iterations
   Tunewright has no equivalent.:
     neftune_noise_alpha loraplus_lr_ratio pissa_init use_galore use_apollo use_badam use_muon use_adam_mini relora
     label_smoothing_factor dpo_label_smoothing disable_shuffling curriculum_sampling streaming save_first_step

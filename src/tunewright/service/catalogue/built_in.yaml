@@ -51,6 +51,9 @@ customizationConfigTemplates:
         - {<<: *one, training_type: distillation}
         - {<<: *one, training_type: distillation, finetuning_type: lora_merged}
         - {<<: *one, training_type: distillation, finetuning_type: all_weights}
+        - {<<: *one, training_type: grpo}
+        - {<<: *one, training_type: grpo, finetuning_type: lora_merged}
+        - {<<: *one, training_type: grpo, finetuning_type: all_weights}
     HuggingFaceTB/SmolVLM-256M-Instruct:
       target: HuggingFaceTB/SmolVLM-256M-Instruct
       max_seq_length: 4096
@@ -62,6 +65,7 @@ customizationConfigTemplates:
         - *one
         - {<<: *one, finetuning_type: lora_merged}
         - {<<: *one, training_type: dpo}
+        - {<<: *one, training_type: grpo}
         - {<<: *one, finetuning_type: all_weights, num_gpus: 8}
     nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16:
       target: nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16
@@ -74,6 +78,7 @@ customizationConfigTemplates:
         - *one
         - {<<: *one, finetuning_type: lora_merged}
         - {<<: *one, training_type: dpo}
+        - {<<: *one, training_type: grpo}
         - {<<: *one, finetuning_type: all_weights, num_gpus: 8, num_nodes: 4}
     nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16:
       target: nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16

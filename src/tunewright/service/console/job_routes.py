@@ -19,6 +19,7 @@ from tunewright.service.container import Services, ServicesDep
 from tunewright.service.jobs import outputs
 from tunewright.service.jobs.job import UNFINISHED, JobRecord
 from tunewright.service.jobs.job_tasks import SCORE
+from tunewright.service.jobs.schemas import BuiltInMetric
 from tunewright.service.jobs.submissions import find_dataset
 from tunewright.service.tasks import scratch
 
@@ -27,7 +28,7 @@ _PIECE = 2**20
 
 
 class ScoreRequest(ApiModel):
-    metric: Literal["auto", "exact", "number", "json", "label", "tatqa"] = "auto"  # never a user's own function
+    metric: BuiltInMetric = "auto"
     longest: Annotated[int, Field(ge=1, le=2**17)] = 512  # new tokens, which a long reference raises
     split: Literal["validation", "test"] = "validation"
     dataset: FullName | None = None  # to score on in place of the job's own

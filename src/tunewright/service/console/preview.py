@@ -18,16 +18,18 @@ from typing import Any
 import yaml
 from fastapi import HTTPException
 
-from tunewright.config.spec import Spec, settings
+from tunewright.config.spec import GrpoSpec, Spec, settings
 from tunewright.data.columns import Columns
 from tunewright.data.conversation import Conversation, text_of
-from tunewright.data.files import Cell, ConfinedFolder, column_name
+from tunewright.data.files import Cell, ConfinedFolder, RawRow, column_name
+from tunewright.data.questions import parse_question
 from tunewright.data.schemas import PlainText, parse_row
 from tunewright.errors import DataError, SpecError
 from tunewright.launch.dist_env import free_memory
 from tunewright.plan.forecast import Forecast, forecast_from_config
 from tunewright.plan.gpus import Gpu, find_gpu
 from tunewright.plan.job import BatchStats
+from tunewright.plan.sampling import with_answers
 from tunewright.runs.child import Child
 from tunewright.service.api import Unavailable, describe_error
 from tunewright.service.datastore.base import DataStore, Location
@@ -76,8 +78,10 @@ class DataChecks(PeriodicTask):
 
         Only settings that affect reading count, so one check serves many jobs.
         """
-        objective = spec.objective if objective_of(spec).takes_pairs else "sft"  # a row may have a pair and messages
-        settings = Spec(model=spec.model, data=spec.data, objective=objective).updated({"data.confined": True})
+        own = objective_of(spec)
+        objective = spec.objective if own.takes_pairs or own.sampling(spec) else "sft"  # these read rows differently
+        grpo = GrpoSpec(reward=spec.grpo.reward, max_new_tokens=spec.grpo.max_new_tokens)
+        settings = Spec(model=spec.model, data=spec.data, objective=objective, grpo=grpo).updated("data.confined=true")
         request = _CheckRequest(pinned_url, settings.model_dump_json(), dataset)
         with self._lock:
             if found := self._results.pop(request, None):
@@ -160,17 +164,23 @@ def _reworded(value: Any, folders: dict[str, str], is_message: bool = False) -> 
     return in_api_terms(value, folders) if is_message and isinstance(value, str) else value
 
 
-def read_row(cells: dict[str, str], changes: dict[str, Any], pairs: bool) -> dict[str, Any]:
+def read_row(cells: dict[str, str], changes: dict[str, Any], pairs: bool, prompts: bool) -> dict[str, Any]:
     """Return a row's messages under these settings, and the field that each of its columns was read as."""
     columns = Columns.of(Spec().updated(changes).data, pairs=pairs)
+    given, nowhere = {name: Cell(cell) for name, cell in cells.items()}, Path(os.devnull)
     try:
-        row = parse_row({name: Cell(cell) for name, cell in cells.items()}, ConfinedFolder(Path(os.devnull)), columns)
-        row.require_answer()
+        if prompts:
+            question = parse_question(RawRow(1, given, folder=nowhere), columns, confined=True)
+            asked = [[role, text, False] for role, text, _ in _turns(question.prompt)]
+            row, turns = question.row, [*asked, ["reference", question.reference, False]]
+        else:
+            row = parse_row(given, ConfinedFolder(nowhere), columns)
+            row.require_answer()
+            turns = _turns(row.content) + ([["rejected", *_turns(row.rejected)[-1][1:]]] if row.rejected else [])
     except DataError as error:
         return {"problem": in_api_terms(str(error), {})}
     read = {name: field for field, names in row.fields.read.items() for name in names}
-    rejected = [["rejected", *_turns(row.rejected)[-1][1:]]] if row.rejected else []
-    return {"turns": _turns(row.content) + rejected, "read": {name: read.get(column_name(name)) for name in cells}}
+    return {"turns": turns, "read": {name: read.get(column_name(name)) for name in cells}}
 
 
 def _turns(content: Conversation | PlainText) -> list[list[Any]]:
@@ -192,7 +202,8 @@ def estimate(spec: Spec, statistics: dict[str, Any], gpu: Gpu) -> Forecast:
         batches = (list(chain.from_iterable(lengths[start : start + train.batch_size])) for start in starts)
         if spec.method == "full" and not statistics["learns_from_images"]:
             spec = spec.updated({"full.projector": False})
-        return spec, BatchStats.sampled(batches, statistics["longest"], steps, **statistics["shares"])
+        stats = BatchStats.sampled(batches, statistics["longest"], steps, **statistics["shares"])
+        return spec, with_answers(stats, sampling) if (sampling := objective_of(spec).sampling(spec)) else stats
 
     return forecast_from_config(objective_of(spec).with_defaults(spec), gpu, free_memory(), count_rows)
 

@@ -35,6 +35,7 @@ from tunewright.service.jobs.commands import JobFolder, in_api_terms
 from tunewright.service.jobs.schemas import JobRequest
 from tunewright.service.jobs.submissions import JOB_SETTINGS, dataset_settings, draft
 from tunewright.service.server import Settings
+from tunewright.training.objectives import objective_of
 
 PRIVATE = "/_console"
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -140,7 +141,7 @@ def _form_of(folder: Path) -> dict[str, Any] | None:
         values = {
             "config": spec.model.path,
             "dataset": Path(spec.data.path).name or "Its data",  # which is no dataset's name, so the form asks for one
-            "training": {"sft": "sft", "dpo": "dpo", "distill": "distillation"}[spec.objective],
+            "training": {"sft": "sft", "dpo": "dpo", "distill": "distillation", "grpo": "grpo"}[spec.objective],
             "finetuning": "lora" if spec.method == "lora" else "all_weights",
             "teacher": spec.distill.teacher,
             "epochs": train.epochs or train.max_steps or 1,
@@ -151,6 +152,14 @@ def _form_of(folder: Path) -> dict[str, Any] | None:
             "rank": spec.lora.rank,
             "alpha": spec.lora.alpha,
         }
+        if sampling := objective_of(spec).sampling(spec):
+            if sampling.reads_columns or len(sampling.metrics) != 1:  # the form takes one built-in reward
+                return None
+            values |= {
+                "reward": sampling.metrics[0],
+                "answers": sampling.generations,
+                "length": sampling.max_new_tokens,
+            }
         return {key: value for key, value in values.items() if value is not None}
     return None
 
@@ -192,13 +201,15 @@ class RowRequest(ApiModel):
     cells: dict[str, str]
     custom_fields: dict[str, str]  # the dataset's, as they would be saved
     pairs: bool = False
+    prompts: bool = False
 
 
 @private_router.post("/row")
 def row(request: RowRequest) -> Response:
     """Read one row as a job would. This needs no tokenizer, so it is quick enough to follow the user's typing."""
     try:
-        return json_reply(read_row(request.cells, dataset_settings(request.custom_fields), request.pairs))
+        settings = dataset_settings(request.custom_fields)
+        return json_reply(read_row(request.cells, settings, request.pairs, request.prompts))
     except _REFUSALS as error:
         return json_reply({"problem": describe_error(error), "invalid": True})
 

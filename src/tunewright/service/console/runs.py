@@ -19,7 +19,20 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from tunewright.errors import RunError, TunewrightError
-from tunewright.runs.folder import EVENTS, REPORT, SPEC, Event, EventTail, Run, Verdict, is_claimed, is_training
+from tunewright.runs.figures import EACH_REWARD, SAMPLING_FIGURES, has_rewards, numbers_of
+from tunewright.runs.folder import (
+    EVENTS,
+    REPORT,
+    SPEC,
+    Event,
+    EventTail,
+    Measure,
+    Run,
+    Verdict,
+    is_claimed,
+    is_training,
+    measured,
+)
 from tunewright.service.api import NotFound
 from tunewright.service.server import Settings
 
@@ -32,6 +45,8 @@ _RECENT_STEPS = 50
 _SILENT_SECONDS, _SILENT_STEPS, _LATE_STEPS = 600, 10, 3
 MAX_POINTS = 500
 _METRICS = ("loss", "grad_norm", "lr", "peak_gib", "mtp_loss", "reward_margin", "reward_accuracy", "kl")
+_SAMPLING_METRICS = (*SAMPLING_FIGURES, "equal_groups", "sampler_kl")
+_WITH_REWARDS = {"loss": "policy_loss", "kl": "reference_kl"}  # these then mean something else, and get other charts
 _PREFIXES = {"step": "", "validation": "validation_"}  # of a curve's name, by the kind of event
 Point = tuple[int, float, float, float]  # a bucket's last step, and its mean, lowest and highest value
 
@@ -81,7 +96,8 @@ class RunHistory:
                     self._forget()
                 while self._read_piece():
                     pass
-                return _finite(self._progress.describe() | {"curves": self._curves.points()})
+                details = {"curves": self._curves.points(), "sampled": self._progress.sampled}
+                return _finite(self._progress.describe() | details)
             except Exception:
                 self._forget()
                 raise
@@ -112,14 +128,17 @@ def summarize_run(folder: Path) -> dict[str, Any]:
         if file.exists():
             with file.open("rb") as stream:
                 first, size = stream.readline(_FIRST_BYTES), file.stat().st_size
-                if size > len(first) + _LAST_BYTES:
-                    stream.seek(size - _LAST_BYTES)
+                stream.seek(max(len(first), size - _LAST_BYTES))
+                last_bytes = _READ_BYTES if b'"cut_off"' in stream.read() else _LAST_BYTES  # answers make a long line
+                stream.seek(len(first))
+                if size > len(first) + last_bytes:
+                    stream.seek(size - last_bytes)
                     stream.readline()
                 events = [json.loads(line) for line in (first + stream.read()).split(b"\n")[:-1]]
             has_ended = any(event["event"] == "end" for event in events)
             validations = _validations(file, size, file.stat().st_mtime_ns) if has_ended else []
             for event in (*validations, *events):
-                if has_ended or event["event"] != "validation" or size <= len(first) + _LAST_BYTES:
+                if has_ended or event["event"] != "validation" or size <= len(first) + last_bytes:
                     progress.add(event)
         return _finite(progress.describe())
 
@@ -143,7 +162,7 @@ def _explaining_damage() -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"This run's {EVENTS} cannot be read: {error.strerror}.") from None
-    except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise RunError(f"This run's {EVENTS} is damaged: a line of it is not an event.") from None
 
 
@@ -158,15 +177,23 @@ class RunProgress:
         self._loss: float | None = None
         self._validations: dict[int, float] = {}  # the loss, by step
         self._step = 0
+        self._measure: Measure = "loss"
+        self._figures: dict[str, float] = {}  # of the latest step's answers
+        self.sampled: list[Event] = []  # the first and the latest step that kept answers
         self._recent = deque[Event](maxlen=_RECENT_STEPS)
 
     def add(self, event: Event) -> None:
         kind, self._last = event["event"], event
+        if has_rewards(event):
+            self._measure = "reward"
         if kind == "validation":
             self._validations[int(event["step"])] = float(event["loss"])
         elif kind == "step":
             self._step, self._loss = int(event["step"]), float(event["loss"])
             self._recent.append(event)
+            self._figures = {name: float(event[name]) for name in SAMPLING_FIGURES if name in event}
+            if event.get("answers"):
+                self.sampled[1:] = [{"step": self._step, "answers": event["answers"]}]
         elif kind in ("start", "resume"):
             self._start, self._began = event, self._began or event["time"]
             self._recent.clear()  # the pause is no part of the pace
@@ -179,6 +206,8 @@ class RunProgress:
             "step": self._step,
             "steps": steps,
             "loss": self._loss,
+            "measure": self._measure,
+            **self._figures,
             "tokens_per_s": sum(event["tokens"] for event in self._recent) / busy if busy else None,
             "resumed_from": self._start.get("step") if self._start.get("event") == "resume" else None,
             "seconds_left": (steps - self._step) * pace if state == "running" and steps and pace else None,
@@ -193,7 +222,8 @@ class RunProgress:
         best, step = min(((loss, step) for step, loss in self._validations.items() if step), default=(None, None))
         if before is not None and best is not None and step:
             with suppress(TunewrightError):  # its spec is damaged
-                verdict = asdict(Verdict.between(self._run, before, best, step))
+                verdict = asdict(Verdict.between(self._run, before, best, step, self._measure))
+        before, best = (loss if loss is None else measured(loss, self._measure) for loss in (before, best))
         return {"verdict": verdict, "validation_before": before, "best_validation": best, "best_step": step}
 
     def _seconds_per_step(self) -> float:
@@ -224,13 +254,24 @@ class Curves:
     def extend(self, events: Sequence[Event]) -> None:
         for event in events:
             if event["event"] in _PREFIXES:
-                for metric in event.keys() & _METRICS:
-                    self._curves[_PREFIXES[event["event"]] + metric].add(event["step"], event[metric])
+                for metric, value in _charted(event).items():
+                    self._curves[_PREFIXES[event["event"]] + metric].add(event["step"], value)
             if event["event"] == "step" and event["seconds"]:
                 self._curves["tokens_per_s"].add(event["step"], event["tokens"] / event["seconds"])
 
     def points(self) -> dict[str, list[Point]]:
         return {name: points for name, curve in self._curves.items() if (points := curve.points())}
+
+
+def _charted(event: Event) -> dict[str, float]:
+    if "answer_length" not in event:  # most runs sample nothing, and may be very long
+        return {name: event[name] for name in event.keys() & _METRICS}
+    names = _WITH_REWARDS if has_rewards(event) else {}
+    return {
+        names.get(name, name): value
+        for name, value in numbers_of(event).items()
+        if name in _METRICS or name in _SAMPLING_METRICS or name.startswith(EACH_REWARD)
+    }
 
 
 class _Curve:

@@ -45,6 +45,9 @@ _VALIDATION_ERROR = re.compile(r"data\.validation=[\d.]+( [^.\n]*\.).*")
 _API_NAMES = {
     "objective=dpo": "training_type dpo",
     "objective=sft": "training_type sft",
+    "objective=grpo": "training_type grpo",
+    "grpo.generations": "grpo.num_generations_per_prompt",
+    "grpo.temperature": "grpo.generation_temperature",
     "train.lr": "learning_rate",
     "train.batch_size": "batch_size",
     "train.attention_dropout": "sft.attention_dropout",

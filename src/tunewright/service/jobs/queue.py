@@ -24,7 +24,8 @@ from fastapi import HTTPException
 from tunewright.errors import RunError, TunewrightError
 from tunewright.launch.launcher import State
 from tunewright.runs import atomic
-from tunewright.runs.folder import Event, EventTail, Run, Verdict
+from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of
+from tunewright.runs.folder import NO_GAIN, Event, EventTail, Measure, Run, Verdict, measured
 from tunewright.service.api import FULL_DISK, Conflict, describe_error, is_expected, is_transient, now
 from tunewright.service.catalogue import storage
 from tunewright.service.datastore.base import DataStore
@@ -368,6 +369,7 @@ class ProgressReader:
     def __init__(self, run: Run, hyperparameters: Hyperparameters) -> None:
         self._run, self._given = run, hyperparameters
         self._tail = EventTail(run)
+        self._measure: Measure = "reward" if hyperparameters.training_type == "grpo" else "loss"
         self._reset()
 
     def _reset(self) -> None:
@@ -405,7 +407,7 @@ class ProgressReader:
             if self._curves["step"][-1:] != [self._recent[-1]]:
                 self._curves["step"].append(self._recent[-1])
             if event["early"]:
-                self.notes += [f"Training stopped at step {event['step']}, since the validation loss no longer fell."]
+                self.notes += [f"Training stopped at step {event['step']}, since {NO_GAIN[self._measure]}."]
 
     def _progress(self, time: float) -> Progress:
         """Summarize the run so far. The percentage stays under 100 until the result is published."""
@@ -417,21 +419,26 @@ class ProgressReader:
             progress.percentage_done = round(99.9 * step / self._start["steps"], 4)
             progress.tokens_per_second = round(sum(event["tokens"] for event in self._recent) / (seconds or 1), 1)
             progress.train_loss = progress.last_train_loss = self._recent[-1]["loss"]
+            progress.last_train_reward = self._recent[-1].get("reward")
         if self._best:
-            progress.val_loss, step, progress.train_loss = self._best
+            loss, step, progress.train_loss = self._best
+            setattr(progress, f"val_{self._measure}", measured(loss, self._measure))
             progress.best_step, progress.best_epoch = step, math.ceil(step / per_epoch)
             if self._before is not None:
-                progress.verdict = Verdict.between(self._run, self._before, progress.val_loss, step)
+                progress.verdict = Verdict.between(self._run, self._before, loss, step, self._measure)
         return progress
 
     def metrics(self) -> Metrics:
+        """NVIDIA's SDK refuses any `keys` but its own, so the curves of sampled answers are not named there."""
         fields = {"loss": "loss"} | ({"accuracy": "reward_accuracy"} if self._given.training_type == "dpo" else {})
+        sampled = {name: name for name in SAMPLING_FIGURES if self._measure == "reward"}
+        kept = {prefix: _downsample(self._curves[kind]) for kind, prefix in _CURVE_PREFIXES.items()}
         curves = {
-            f"{prefix}_{name}": [_point(event, field) for event in _downsample(self._curves[kind])]
-            for name, field in fields.items()
-            for kind, prefix in _CURVE_PREFIXES.items()
+            f"{prefix}_{name}": [_point(event, field) for event in events if field in numbers_of(event)]
+            for name, field in (sampled | fields).items()
+            for prefix, events in kept.items()
         }
-        return Metrics(keys=list(curves), metrics=curves)
+        return Metrics(keys=[f"{prefix}_{name}" for name in fields for prefix in kept], metrics=curves)
 
 
 def _downsample(events: list[Event]) -> list[Event]:

@@ -17,11 +17,13 @@ from pydantic import (
 )
 
 from tunewright.config.spec import LoraSpec, Spec, TrainSpec, settings
+from tunewright.data.metrics import METRICS
 from tunewright.runs.folder import Verdict
 from tunewright.service.api import DEFAULT_NAMESPACE, ApiModel, Described, FullName, Name, now
 from tunewright.service.catalogue.schemas import FinetuningType, GivenConfig, Precision, TrainingOption, TrainingType
 
 _MAX_RANK = 4096
+_METRICS = ("auto", *METRICS)
 _SPEC_DEFAULTS = settings(Spec())
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 StepCount = Annotated[int, Field(ge=0, le=1_000_000_000)]
@@ -32,6 +34,19 @@ Optimizer = Literal[
     "adam_with_cosine_annealing", "adam_with_flat_lr", "adamw_with_cosine_annealing", "adamw_with_flat_lr"
 ]
 Status = Literal["created", "pending", "running", "completed", "failed", "cancelled"]
+
+
+def _built_in(metric: str) -> str:
+    if metric not in _METRICS:
+        raise ValueError(f"should be one of {', '.join(_METRICS)}, since the service never runs a user's code")
+    return metric
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+BuiltInMetric = Annotated[str, AfterValidator(_built_in), Field(json_schema_extra={"enum": [*_METRICS]})]
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,9 @@ class _Parameters(BaseModel):
         """Return the Spec's key for each field that is marked with `Sets`."""
         fields = type(self).model_fields
         return {name: mark.key for name in fields for mark in fields[name].metadata if isinstance(mark, Sets)}
+
+    def spec_defaults(self) -> dict[str, Any]:
+        return {name: _SPEC_DEFAULTS[key] for name, key in self.spec_keys().items()}
 
     def with_defaults(self, **defaults: Any) -> Self:
         return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) is None})
@@ -75,9 +93,6 @@ class DpoParameters(_Parameters):
     sft_average_log_probs: Annotated[bool | None, Sets("dpo.average_sft")] = None
     sft_loss_weight: Annotated[Weight | None, Sets("dpo.sft_weight")] = None
 
-    def spec_defaults(self) -> dict[str, Any]:
-        return {name: _SPEC_DEFAULTS[key] for name, key in self.spec_keys().items()}
-
     def ineffective(self) -> dict[str, str]:
         """Find the fields that are set for a loss term whose weight is 0, and map each to that weight's name."""
         weights = {
@@ -91,6 +106,28 @@ class DpoParameters(_Parameters):
 
 class DistillationParameters(_Parameters):
     teacher: ShortText
+
+
+class GrpoParameters(_Parameters):
+    """`reward`, `reward_weights`, `max_new_tokens` and `loss` are Tunewright's own. The other names are NVIDIA's."""
+
+    reward: Annotated[
+        Annotated[list[BuiltInMetric], Field(min_length=1, max_length=len(_METRICS))] | None,
+        BeforeValidator(_as_list),
+        Sets("grpo.reward"),
+    ] = None
+    reward_weights: Annotated[
+        Annotated[list[Weight], Field(max_length=len(_METRICS))] | None, Sets("grpo.reward_weights")
+    ] = None
+    max_new_tokens: Annotated[int | None, Field(ge=1, le=2**17), Sets("grpo.max_new_tokens")] = None
+    loss: Annotated[Literal["dapo", "dr_grpo", "cispo"] | None, Sets("grpo.loss")] = None
+    num_generations_per_prompt: Annotated[int | None, Field(ge=2, le=1024), Sets("grpo.generations")] = None
+    num_prompts_per_step: Count | None = None
+    generation_temperature: Annotated[float | None, Field(gt=0, le=100), Sets("grpo.temperature")] = None
+    ref_policy_kl_penalty: Annotated[Weight | None, Sets("grpo.beta")] = None
+    max_grad_norm: Annotated[Weight | None, Sets("train.max_grad_norm")] = None
+    normalize_rewards: bool | None = None
+    environment: dict[str, Any] | None = None  # NVIDIA's SDK needs one in a reply, so a job has an empty one
 
 
 class Hyperparameters(_Parameters):
@@ -116,7 +153,7 @@ class Hyperparameters(_Parameters):
     sft: SftParameters | None = None
     dpo: DpoParameters | None = None
     distillation: DistillationParameters | None = None
-    grpo: dict[str, Any] | None = None
+    grpo: GrpoParameters | None = None
     p_tuning: dict[str, Any] | None = None
 
     @property
@@ -150,9 +187,13 @@ class Hyperparameters(_Parameters):
         if self.training_type == "dpo":
             dpo = self.dpo or DpoParameters()
             sections["dpo"] = dpo.with_defaults(**dpo.spec_defaults())
+        grpo = self.grpo or GrpoParameters()
+        if self.training_type == "grpo":
+            defaults = grpo.spec_defaults() | {"reward": ["auto"]}
+            sections["grpo"] = grpo.with_defaults(**defaults, normalize_rewards=True, environment={})
         return self.model_copy(update=sections | {"min_learning_rate": self.min_learning_rate or None}).with_defaults(
             epochs=None if (self.max_steps or 0) > 0 else 1,
-            batch_size=train.batch_size,
+            batch_size=grpo.num_prompts_per_step or train.batch_size,
             learning_rate=lr,
             min_learning_rate=float(f"{lr / 10:.12g}") if self.uses_cosine else None,
             optimizer="adamw_with_cosine_annealing",
@@ -304,6 +345,8 @@ class Progress(BaseModel):
     train_loss: float | None = None  # at the best step, once there is one
     last_train_loss: float | None = None
     val_loss: float | None = None
+    last_train_reward: float | None = None
+    val_reward: float | None = None  # which a job with rewards has in place of `val_loss`
     tokens_per_second: float | None = None
     vllm_files_url: str | None = None  # of a published adapter, in vLLM's layout
 

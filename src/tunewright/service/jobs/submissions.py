@@ -32,6 +32,7 @@ from tunewright.service.jobs.schemas import (
     DatasetParameters,
     DatasetReference,
     DpoParameters,
+    GrpoParameters,
     Hyperparameters,
     JobRequest,
     JobWarning,
@@ -39,7 +40,8 @@ from tunewright.service.jobs.schemas import (
 )
 
 SpecKeys = dict[str, Any]
-_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill"}
+_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill", "grpo": "grpo"}
+_MOST_ANSWERS = 2**16  # in a step
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
 _OURS = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
 _DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
@@ -205,7 +207,10 @@ def translate(given: Hyperparameters, data: DatasetParameters, config: Config) -
     }
     if given.training_type == "dpo" and given.dpo:
         _check_dpo(given.dpo)
-    for section in filter(None, (given, data, given.lora, given.sft, given.dpo)):
+    if given.training_type == "grpo" and given.grpo:
+        _check_grpo(given.grpo, given.batch_size or 1)
+        settings["grpo.scale_rewards"] = "group" if given.grpo.normalize_rewards else "none"
+    for section in filter(None, (given, data, given.lora, given.sft, given.dpo, given.grpo)):
         settings |= {key: getattr(section, name) for name, key in section.spec_keys().items()}
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -213,8 +218,6 @@ def translate(given: Hyperparameters, data: DatasetParameters, config: Config) -
 def _check_types(given: Hyperparameters) -> None:
     if given.finetuning_type == "p_tuning":
         raise SpecError("finetuning_type: p_tuning is not supported. Use lora, lora_merged or all_weights.")
-    if given.training_type == "grpo":
-        raise SpecError("training_type: grpo is not supported. Use sft, dpo or distillation.")
     chosen = {given.training_type, "lora" if given.uses_lora else None}
     for name, section in given.model_dump(exclude_none=True).items():
         if isinstance(section, dict) and section and name not in chosen:
@@ -284,6 +287,18 @@ def _check_dpo(given: DpoParameters) -> None:
         raise SpecError("dpo.preference_loss_weight and dpo.sft_loss_weight are both 0, so nothing would be learned.")
     for name, weight in given.ineffective().items():
         raise SpecError(f"dpo.{name} would do nothing while dpo.{weight} is 0. Raise that, or leave this out.")
+
+
+def _check_grpo(given: GrpoParameters, prompts: int) -> None:
+    if given.environment:
+        raise SpecError(
+            "grpo.environment: NeMo Gym's environments are not run. Leave it out, and set grpo.reward to a metric that "
+            "compares an answer with the row's own, such as boxed."
+        )
+    if given.num_prompts_per_step not in (None, prompts):
+        raise SpecError("grpo.num_prompts_per_step and batch_size both count a step's prompts. Give only one.")
+    if prompts * (given.num_generations_per_prompt or 1) > _MOST_ANSWERS:
+        raise SpecError(f"batch_size times grpo.num_generations_per_prompt is over {_MOST_ANSWERS:,}. Lower one.")
 
 
 def translation_warnings(given: Hyperparameters) -> Iterator[JobWarning]:

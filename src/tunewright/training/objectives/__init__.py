@@ -61,6 +61,7 @@ class Objective:
     takes_pairs: ClassVar[bool] = False  # whether each row has a chosen and a rejected answer
     trains_on_every_token: ClassVar[bool] = False  # of a corpus that is streamed, and not only on answers
     trains_mtp: ClassVar[bool] = True  # whether an MTP block learns by default
+    has_rewards: ClassVar[bool] = False  # whether it validates by reward, so that the "loss" there is minus that
     conditions: ClassVar[tuple[Condition, ...]] = ()  # under which settings act, beside the general ones
 
     # Batches and loss

@@ -44,6 +44,7 @@ _log = logging.getLogger("tunewright")
 
 class Grpo(Objective):
     description = "reinforcement learning (GRPO)"
+    has_rewards = True
     cost_is_calibrated = False
     conditions = (Condition("data.truncate", lambda spec, _: False, "another objective than grpo", harmful=True),)
 

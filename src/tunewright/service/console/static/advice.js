@@ -6,6 +6,7 @@ export const MOST_GPUS = Number(document.body.dataset.gpus) || Infinity;
 const SETTING = String.raw`\b(?:${document.body.dataset.settings})\b`; // one that a job can be given
 const ASSIGNED = String.raw`${SETTING}=\w+(?:,\d+)*`;
 const LABELS = { learning_rate: "learning rate", batch_size: "rows a step", "lora.adapter_dim": "LoRA rank" };
+const SAMPLING = { reward: "the reward", max_new_tokens: "the longest answer", num_generations_per_prompt: "the answers per prompt" };
 const EXPORTS = { merged: "the merged model", peft: "the adapter for PEFT", vllm: "the adapter for vLLM" };
 const SERVERS_OWN = /\b(HF|TUNEWRIGHT|NCCL|MASTER)_[A-Z]|model_uri|data\.template\b|--kubernetes|\bInstall |newer llama|free some space|log has the cause|enough host memory|node's driver/;
 
@@ -45,6 +46,7 @@ export function advice(text, form = {}) {
     [/,? and (?:then )?--resume(?: continues from it)?| \(in a new run\)/, () => null], // a link starts a new job
     [/Merge with --float32, .*\(--to peft or vllm\)/, () => [job("Train for longer"), " or, with LoRA, ", exported("export the adapter")]],
     [/training_type (dpo|sft)/, (_, training) => job(training === "dpo" ? "a DPO method" : "a supervised method", { training })],
+    [/grpo\.(reward|max_new_tokens|num_generations_per_prompt)\b(?!=)/, (_, name) => job(SAMPLING[name])],
     [/method=full/, () => job("a method that trains all weights", { finetuning: "all_weights" })],
     [`${ASSIGNED}(?: ${ASSIGNED})*`, (found) => job(found, applied(form, found))],
     [SETTING, (name) => job(name, { settings: form.settings ?? "" })],

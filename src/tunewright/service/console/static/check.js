@@ -7,16 +7,17 @@ import { card, failure, notes, stats, table } from "./widgets.js";
 
 export function checkOf({ report, obstacle, held_out, histogram, samples }, form, choseColumns) {
   const { rows, validation } = report;
+  const arePrompts = samples?.[0].reference !== undefined;
   const said = (part) => (part?.notes ?? []).filter((note) => isWorthSaying(note, choseColumns));
   const remarks = [...said(report), ...said(validation).map((note) => `Validation: ${note}`)];
   if (held_out) remarks.unshift(`With no validation file, a job holds out ${plural(held_out, "row")} to validate on.`);
   const aside = h("div", h("h2", "Good to know"), h("small", remarks.length ? "None of this is an error." : "Nothing stands out."));
   const counts = stats(
-    [report.preference_pairs === rows && rows ? "Usable pairs" : "Usable rows", count(rows)],
+    [report.preference_pairs === rows && rows ? "Usable pairs" : arePrompts ? "Usable prompts" : "Usable rows", count(rows)],
     ["Bad rows", count(report.skipped_count + (validation?.skipped_count ?? 0))],
     validation && ["Validation rows", count(validation.rows)],
     ["Tokens", count(report.tokens)],
-    ["With loss", count(report.supervised_tokens), rows > 0 && `${Math.round((100 * report.supervised_tokens) / report.tokens)}%`],
+    !arePrompts && ["With loss", count(report.supervised_tokens), rows > 0 && `${Math.round((100 * report.supervised_tokens) / report.tokens)}%`],
     ["Images", count(report.images)],
   );
   return [
@@ -25,7 +26,7 @@ export function checkOf({ report, obstacle, held_out, histogram, samples }, form
     badRows("Bad rows", report, form),
     validation && badRows("Bad validation rows", validation, form),
     rows > 0 && h("div.pair", lengths(report.lengths, histogram), card(null, aside, notes(remarks.map((note) => advice(note, form))))),
-    rows > 0 && viewer(samples),
+    rows > 0 && viewer(samples, arePrompts),
   ].filter(Boolean);
 }
 
@@ -55,26 +56,29 @@ function lengths({ shortest, median, p99, longest }, { width, counts }) {
   return card(null, h("div", h("h2", "Tokens in a row"), h("small", spread)), box);
 }
 
-function viewer(samples) {
+function viewer(samples, arePrompts) {
   const [shown, place] = [h("div.stack"), h("small", { role: "status" })];
   let at = 0;
 
   function move(by) {
     at = (at + by + samples.length) % samples.length;
-    const { line, file, pair, sequences, images } = samples[at];
+    const { line, file, pair, sequences, images, reference } = samples[at];
     fill(place, `Line ${count(line)}${file && ` of ${file}`}`);
     fill(
       shown,
       images.length > 0 && h("div.row", images.map((src) => h("img.thumbnail", { src, alt: `An image of line ${line}` }))),
       sequences.map(({ pieces, tokens, supervised }, index) => [
         h("pre.text.tokens", { tabindex: 0 }, pieces.map(([text, target]) => (target ? h("mark", text) : text))),
-        h("small", sequences.length > 1 && (pair ? ["Chosen: ", "Rejected: "][index] : `Example ${index + 1}: `), `${plural(tokens, "token")}, ${count(supervised)} with loss`),
+        h("small", sequences.length > 1 && (pair ? ["Chosen: ", "Rejected: "][index] : `Example ${index + 1}: `), plural(tokens, "token"), !arePrompts && `, ${count(supervised)} with loss`),
       ]),
+      arePrompts && h("div", h("small", "Reference"), h("pre.text", { tabindex: 0 }, reference)),
     );
   }
 
   move(0);
   const step = (label, by) => h("button.small", { onclick: () => move(by) }, label);
-  const title = h("div", h("h2", "What carries loss"), h("small", "The model learns to write the ", h("mark", "marked"), " text, and only reads the rest."));
+  const title = arePrompts
+    ? h("div", h("h2", "What the model is asked"), h("small", "It never sees the reference, with which the reward compares its own answers."))
+    : h("div", h("h2", "What carries loss"), h("small", "The model learns to write the ", h("mark", "marked"), " text, and only reads the rest."));
   return card(null, h("div.row.spread", title, h("div.row", place, step("Previous", -1), step("Next", 1))), shown);
 }

@@ -18,7 +18,7 @@ const ROLES = {
   text: "Plain text",
 };
 const TEMPLATES = { prompt: "data.user_template", completion: "data.completion_template" };
-const SPEAKERS = { system: "System", user: "User", assistant: "Assistant", tool: "Tool", rejected: "Rejected answer", text: "Text" };
+const SPEAKERS = { reference: "Reference, for the reward", system: "System", user: "User", assistant: "Assistant", tool: "Tool", rejected: "Rejected answer", text: "Text" };
 const [OURS, MAPPING] = ["tunewright.", "data.columns."];
 
 const rekeyed = (object, rename) => Object.fromEntries(Object.entries(object ?? {}).map(([key, value]) => [rename(key), value]).filter(([key]) => key));
@@ -104,7 +104,7 @@ export function columnChooser(rows, first, { form, onchange, save, signal }) {
     onchange(settings);
     fill(place, `Line ${count(rows[at].line)}`);
     names.forEach((name, index) => fill(examples[index], cells.get(name)?.slice(0, 200)));
-    const body = { cells: Object.fromEntries(cells), custom_fields: withSettings({}, settings), pairs: form().training === "dpo" };
+    const body = { cells: Object.fromEntries(cells), custom_fields: withSettings({}, settings), pairs: form().training === "dpo", prompts: form().training === "grpo" };
     const found = await post("_console/row", body, current).catch((error) => ({ problem: error.message }));
     if (current.aborted) return;
     showRoles(found.read);

@@ -3,7 +3,16 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 
 const TITLES = {
+  reward: "Reward",
   loss: "Loss",
+  reward_std: "Reward spread",
+  answer_length: "Answer length, tokens",
+  cut_off: "Share of answers cut off",
+  entropy: "Entropy",
+  equal_groups: "Share of groups with equal rewards",
+  reference_kl: "Divergence from the model as it began",
+  sampler_kl: "Divergence of the sampler from the trainer",
+  policy_loss: "Policy loss",
   reward_margin: "Reward margin",
   reward_accuracy: "Pairs ranked rightly",
   kl: "Divergence from the teacher",
@@ -14,12 +23,20 @@ const TITLES = {
   peak_gib: "Peak memory, GiB",
 };
 
-export function curves() {
-  const charts = Object.entries(TITLES).map(([figure, title]) => ({ figure, ...chart(title, figure === "loss") }));
-  const [first, ...others] = charts.map(({ element }) => element);
-  const element = h("div.stack", { hidden: true }, first, h("div.charts", others));
+const EACH_REWARD = "rewards.";
+
+/** `between` goes below the large charts, which are the reward's and the loss's. */
+export function curves(between) {
+  const charts = Object.entries(TITLES).map(([figure, title], index) => ({ figure, ...chart(title, index < 2) }));
+  const [reward, loss, ...others] = charts.map(({ element }) => element);
+  const element = h("div.stack", { hidden: true }, reward, loss, between, h("div.charts", others));
 
   function show(runs) {
+    for (const figure of runs.flatMap((run) => Object.keys(run.curves))) {
+      if (!figure.startsWith(EACH_REWARD) || charts.some((one) => one.figure === figure)) continue;
+      charts.push({ figure, ...chart(`Reward: ${figure.slice(EACH_REWARD.length)}`) });
+      others[0].before(charts.at(-1).element);
+    }
     const steps = Math.max(0, ...runs.map((run) => run.step ?? 0));
     for (const one of charts) {
       const series = runs.flatMap((run, index) => seriesOf(run, one.figure, runs.length > 1 ? index : null));

@@ -15,6 +15,8 @@ export const figure = orDash((value) => {
 
 export const loss = orDash((value) => (Math.abs(value) >= 0.001 && value < 1000 ? value.toFixed(3) : figure(value)));
 
+export const percent = (share) => (Number.isFinite(share) ? `${(100 * share).toFixed(1)}%` : "–");
+
 export const duration = orDash((seconds) => {
   const minutes = Math.round(seconds / 60);
   if (seconds < 59.5) return seconds < 1 ? "< 1 s" : `${Math.round(seconds)} s`;

@@ -18,7 +18,23 @@ export function jobState({ status, status_details: { status_logs } }) {
   return status === "running" && last?.message === "Restarting" ? "restarting" : status;
 }
 
-const TRAINING = { sft: "Supervised", dpo: "DPO", distillation: "Distillation" };
+/** What a job validates by, with the last such figure in training and the best in validation. */
+export function figuresOf({ hyperparameters, status_details: details }) {
+  const measure = hyperparameters.training_type === "grpo" ? "reward" : "loss";
+  return { measure, [measure]: details[`last_train_${measure}`], best_validation: details[`val_${measure}`] };
+}
+
+export const METRICS = {
+  auto: "Chosen from the answers",
+  exact: "Exact text",
+  label: "Classes",
+  json: "JSON, field by field",
+  number: "Numbers",
+  boxed: "The last \\boxed{…}",
+  tatqa: "TAT-QA",
+};
+
+const TRAINING = { sft: "Supervised", dpo: "DPO", distillation: "Distillation", grpo: "GRPO" };
 const WEIGHTS = { lora: "LoRA", lora_merged: "LoRA, merged", all_weights: "all weights" };
 
 export const isOffered = ({ training_type, finetuning_type }) => training_type in TRAINING && finetuning_type in WEIGHTS;

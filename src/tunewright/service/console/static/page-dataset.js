@@ -14,7 +14,7 @@ export async function datasetPage(page, query, signal) {
   const dataset = query.get("name") ?? "";
   let [record, offered] = await Promise.all([get(datasetPath(dataset), {}, signal), configs(signal)]);
   const [model, start] = [chooser(offered, query.get("config") || null), h("a.button.primary", "Start a job")];
-  const kind = h("select", options([["sft", "Answers"], ["dpo", "Preference pairs"]], query.get("training")));
+  const kind = h("select", options([["sft", "Answers"], ["dpo", "Preference pairs"], ["grpo", "Prompts, for rewards"]], query.get("training")));
   const [trouble, body, columns] = [h("div.stack"), h("div.stack"), h("details.card", { hidden: true })];
   const replace = h("a.button", { href: link("datasets", { replace: dataset }) }, "Replace files");
   const actions = [h("button.bad", { onclick: discard }, "Delete"), replace, offered.length > 0 && start];

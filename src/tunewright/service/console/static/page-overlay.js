@@ -2,10 +2,10 @@
 import { swatch } from "./chart.js";
 import { curves } from "./curves.js";
 import { h } from "./dom.js";
-import { count, loss } from "./format.js";
+import { count } from "./format.js";
 import { poll } from "./polling.js";
 import { loadRun, mayChange } from "./run.js";
-import { heading, link, state, table } from "./widgets.js";
+import { heading, link, measured, state, table } from "./widgets.js";
 
 const COLUMNS = {
   Run: null,
@@ -40,9 +40,7 @@ const cells = (run, index) => [
   [swatch({ index }), h("a", { href: link("run", { key: run.key }), id: `open-${index}` }, run.name)],
   state(run),
   count(run.step),
-  loss(run.loss),
-  loss(run.validation_before),
-  loss(run.best_validation),
+  ...[run[run.measure], run.validation_before, run.best_validation].map((value) => measured(run, value)),
   count(run.best_step),
   count(run.tokens_per_s),
 ];

@@ -5,7 +5,7 @@ import { askPanel } from "./ask.js";
 import { curves } from "./curves.js";
 import { fill, h } from "./dom.js";
 import { downloading, exportPanel } from "./exports.js";
-import { compact, count, duration, loss, moment, shortName } from "./format.js";
+import { compact, count, duration, figure, loss, moment, percent, shortName } from "./format.js";
 import { hasEnded, jobPath, latestWord, methodName, resultsPath } from "./jobs.js";
 import { logsPanel } from "./logs.js";
 import { poll } from "./polling.js";
@@ -18,12 +18,12 @@ const REMOVED = "The job's folder, with its events, logs and report, is no longe
 
 export async function runPage(page, query, signal) {
   const key = query.get("key") ?? "";
-  const [top, trouble, noCurves, report, settings] = Array.from({ length: 5 }, () => h("div.stack"));
+  const [top, trouble, noCurves, sampled, report, settings] = Array.from({ length: 6 }, () => h("div.stack"));
   const tasks = {
     start: (name, body = {}) => act("That was not started", () => post(`${resultsPath(job)}/${name}`, body)),
     discard: (name) => act("That was not done", () => remove(`${resultsPath(job)}/${name}`)),
   };
-  const [charts, ofJob] = [curves(), { Logs: logsPanel(signal), Compare: askPanel(signal), Score: scorePanel(tasks, signal), Export: exportPanel(tasks) }];
+  const [charts, ofJob] = [curves(sampled), { Logs: logsPanel(signal), Compare: askPanel(signal), Score: scorePanel(tasks, signal), Export: exportPanel(tasks) }];
   const panels = Object.fromEntries(jobPath(key) ? Object.entries(ofJob).map(([label, { element }]) => [label, element]) : []);
   page.append(top, trouble, tabs({ Curves: [noCurves, charts.element], ...panels, Report: report, Settings: settings }, query.get("tab"), (tab) => remember({ tab })));
   fill(top, waiting("Loading the run"));
@@ -59,6 +59,8 @@ export async function runPage(page, query, signal) {
     job = run.job;
     fill(top, title(run, cancel, discard), conclusionOf(results?.score), verdictOf(run), news(run), restart(run), (run.began || run.removed) && summary(run));
     charts.show([run]);
+    fill(sampled, run.sampled.length > 0 && card("Sampled answers", h("div.pair.top-aligned", run.sampled.map(answersOf))));
+    sampled.hidden = !run.sampled.length;
     fill(noCurves, charts.element.hidden && withoutCurves(run));
     fill(report, reportOf(run));
     fill(settings, settingsOf(run));
@@ -92,11 +94,12 @@ function verdictOf({ state: now, verdict }) {
   return notice(isFinal || !verdict.helped ? toneOf(verdict) : "busy", title, verdict.text);
 }
 
-function news({ state: now, error, job, form, updated, step, steps, trained }) {
+function news({ state: now, error, job, form, updated, step, steps, trained, measure }) {
+  const [moved, better] = measure === "reward" ? ["rose", "higher"] : ["fell", "lower"];
   const best = job?.status_details.best_step;
   if (now === "completed" && (step < steps || best < step)) {
-    const early = step < steps ? `Training stopped early, at step ${count(step)} of ${count(steps)}, since the validation loss no longer fell. ` : "";
-    const published = best < step ? `The validation loss was lower at step ${count(best)} than at any later one.` : "";
+    const early = step < steps ? `Training stopped early, at step ${count(step)} of ${count(steps)}, since the validation ${measure} no longer ${moved}. ` : "";
+    const published = best < step ? `The validation ${measure} was ${better} at step ${count(best)} than at any later one.` : "";
     return notice("warning", best < step ? `Step ${count(best)} was published` : "It stopped early", early + published);
   }
   const again = [" A run from the command line cannot be resumed here.", form && [" ", h("a", { href: link("new", form) }, "Start a job like it"), ", with its model and hyperparameters."]];
@@ -121,15 +124,24 @@ function summary(run) {
     null,
     stats(
       ["Step", count(run.step), !run.removed && `of ${count(run.steps)}`],
-      ["Last loss", loss(run.loss)],
-      Number.isFinite(run.validation_before) && ["Validation before", loss(run.validation_before)],
+      [`Last ${run.measure}`, loss(run[run.measure]), Number.isFinite(run.reward_std) && `± ${loss(run.reward_std)}`],
+      Number.isFinite(run.validation_before) && ["Validation before", loss(run.validation_before), run.measure === "reward" && "reward"],
       Number.isFinite(run.best_validation) && ["Best validation", loss(run.best_validation), run.best_step && `at step ${count(run.best_step)}`],
+      Number.isFinite(run.answer_length) && ["Answer length", figure(run.answer_length), "tokens"],
+      Number.isFinite(run.cut_off) && ["Cut off", percent(run.cut_off)],
+      Number.isFinite(run.entropy) && ["Entropy", loss(run.entropy)],
       ["Speed", count(run.tokens_per_s), "tokens/s"],
       ["Elapsed", duration(run.removed ? run.job.status_details.elapsed_time : run.updated - run.began)],
       running && ["Time left", duration(run.seconds_left)],
     ),
     running && bar("Progress", run.step, run.steps),
   );
+}
+
+function answersOf({ step, answers }) {
+  const block = (label, text) => h("div", h("small", label), h("pre.text", { tabindex: 0 }, text));
+  const label = ({ reward, cut_off }) => ["Answer", reward !== null && `reward ${figure(reward)}`, cut_off && "cut off"].filter(Boolean).join(", ");
+  return h("div.stack", block(`Step ${count(step)}, the prompt of ${answers[0].row}`, answers[0].prompt), answers.map((one) => block(label(one), one.answer)));
 }
 
 function withoutCurves({ job, form, state: now, removed }) {

@@ -1,10 +1,10 @@
 // Every job, and every run in the server's --runs folder, to search and sort. The address keeps what is chosen.
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count, figure, loss, moment, shortName, unixTime } from "./format.js";
-import { JOBS, jobKey, jobName, jobState } from "./jobs.js";
+import { count, figure, moment, shortName, unixTime } from "./format.js";
+import { figuresOf, JOBS, jobKey, jobName, jobState } from "./jobs.js";
 import { poll } from "./polling.js";
-import { bar, empty, heading, link, remember, state, stateName, table, waiting } from "./widgets.js";
+import { bar, empty, heading, link, measured, remember, state, stateName, table, waiting } from "./widgets.js";
 
 const [AT_FIRST, MOST_JOBS, MOST_OVERLAID] = [50, 1000, 8];
 const COLUMNS = {
@@ -64,7 +64,7 @@ export async function runsPage(page, query, signal) {
 
   await poll(signal, 2, async () => {
     const [jobs, folders] = await Promise.all([get(JOBS, { sort: "-created_at", page_size: jobsToLoad() }, signal), get("_console/runs", {}, signal)]);
-    [runs, total] = [[...jobs.data.map(ofJob), ...folders.map(ofFolder)].map((run) => ({ ...run, label: stateName(run) })), jobs.pagination.total_results];
+    [runs, total] = [[...jobs.data.map(ofJob), ...folders.map(ofFolder)].map((run) => ({ ...run, label: stateName(run), loss: run[run.measure] })), jobs.pagination.total_results];
     for (const key of chosen) if (!key.startsWith("job/") && !runs.some((run) => run.key === key)) chosen.delete(key);
     show();
     const shown = runs.length ? found : nothing;
@@ -90,8 +90,7 @@ const ofJob = (job) => ({
   share: job.status_details.percentage_done / 100,
   verdict: job.verdict,
   lr: job.hyperparameters.learning_rate,
-  loss: job.status_details.last_train_loss,
-  best_validation: job.status_details.val_loss,
+  ...figuresOf(job),
   began: unixTime(job.created_at),
 });
 
@@ -102,7 +101,7 @@ const cells = (run) => [
   state(run),
   [count(run.step), run.state === "running" && bar(`Progress of ${run.name}`, run.share, 1, "busy")],
   figure(run.lr),
-  loss(run.loss),
-  loss(run.best_validation),
+  measured(run, run.loss),
+  measured(run, run.best_validation),
   h("span.muted", moment(run.began)),
 ];

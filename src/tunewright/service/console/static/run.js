@@ -2,7 +2,7 @@
 import { get } from "./api.js";
 import { shortName } from "./format.js";
 import { formOf } from "./job-form.js";
-import { hasEnded, jobName, jobPath, jobState, latestWord } from "./jobs.js";
+import { figuresOf, hasEnded, jobName, jobPath, jobState, latestWord } from "./jobs.js";
 
 export async function loadRun(key, signal) {
   const path = jobPath(key);
@@ -13,7 +13,7 @@ export async function loadRun(key, signal) {
   const state = job.status === "running" && run.state === "killed" ? "restarting" : jobState(job);
   return {
     ...run,
-    ...(removed && remembered(job)),
+    ...(removed && { ...figuresOf(job), ...remembered(job) }),
     removed,
     form: formOf(job),
     name: jobName(job),
@@ -30,7 +30,6 @@ const remembered = ({ status_details: details }) => ({
   verdict: details.verdict,
   loss: details.last_train_loss ?? details.metrics.metrics.train_loss.at(-1)?.value,
   validation_before: details.verdict?.before,
-  best_validation: details.val_loss,
   best_step: details.best_step,
   step: details.steps_completed,
   tokens_per_s: details.tokens_per_second ?? null,

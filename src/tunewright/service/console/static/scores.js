@@ -2,20 +2,13 @@
 import { advice } from "./advice.js";
 import { datasets, fullName } from "./choices.js";
 import { fill, h } from "./dom.js";
-import { count, plural, shortName } from "./format.js";
+import { count, percent, plural, shortName } from "./format.js";
 import { formOf } from "./job-form.js";
+import { METRICS } from "./jobs.js";
 import { bar, card, empty, failure, field, notes, notice, options, stats, table, waiting } from "./widgets.js";
 
-const METRICS = {
-  auto: "Chosen from the answers",
-  exact: "Exact text",
-  label: "Classes",
-  json: "JSON, field by field",
-  number: "Numbers",
-  tatqa: "TAT-QA",
-};
 const SPLITS = { validation: "This job's validation rows", test: "The files that were uploaded as Test" };
-const percent = (share) => (Number.isFinite(share) ? `${(100 * share).toFixed(1)}%` : "–");
+const BOXES = { has_box: "Has a box", em_any_form: "Right, boxed or not" };
 const points = (share) => `${share > 0 ? "+" : ""}${(100 * share).toFixed(1)}`;
 
 export function conclusionOf(score) {
@@ -41,9 +34,10 @@ export function scorePanel(tasks, signal) {
   async function show({ job, results: { score, obstacle } }) {
     const isBusy = ["waiting", "running", "stopping"].includes(score?.state);
     if (!isFilled && !obstacle) {
+      const { grpo } = job.hyperparameters;
       const others = (await datasets(signal)).map(fullName).filter((name) => name !== job.dataset);
       fill(rows, options([...Object.entries(SPLITS), ...others.map((name) => [name, `The dataset ${shortName(name)}`])], score?.rows));
-      [metric.value, longest.value, isFilled] = [score?.metric ?? "auto", score?.longest ?? longest.value, true];
+      [metric.value, longest.value, isFilled] = [score?.metric ?? grpo?.reward?.[0] ?? "auto", score?.longest ?? grpo?.max_new_tokens ?? longest.value, true];
     }
     [form.hidden, start.disabled, stop.hidden] = [Boolean(obstacle), isBusy, !isBusy];
     if (isBusy) fill(result, card(null, progressOf(score)));
@@ -88,6 +82,7 @@ function resultOf({ rows, results }, form) {
   const mistakes = wrong.map((row) => [count(row.line), clip(row.question), clip(row.reference), clip(row.model.answer), clip(row.base.answer)]);
   return [
     card(null, figures, h("small", scope), notes(remarks.filter(Boolean))),
+    model.has_box && breakdown("Format and correctness", Object.entries(BOXES).map(([key, name]) => [name, all.rows, base[key].mean, model[key].mean])),
     model.json && breakdown("Field", [["Valid JSON", all.rows, base.json.valid, model.json.valid], ...parts(base.json.fields, model.json.fields, "accuracy")]),
     model.label && breakdown("F1 of the class", parts(base.label.classes, model.label.classes, "f1")),
     wrong.length > 0 && card("Some rows that the tuned model gets wrong", table({ Line: "least number", Question: "optional", Reference: null, Tuned: null, Base: "optional" }).show(mistakes)),

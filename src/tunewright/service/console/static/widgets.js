@@ -1,5 +1,6 @@
 // The parts that pages share.
 import { fill, h, newId } from "./dom.js";
+import { loss } from "./format.js";
 
 export const link = (page, query = {}) => `#/${page}?${new URLSearchParams(query)}`.replace(/\?$/, "");
 
@@ -55,7 +56,10 @@ const STATES = {
   disabled: ["Disabled"],
 };
 
-export const toneOf = ({ helped, before, after }) => (helped ? "good" : after > before ? "bad" : "warning");
+export const toneOf = ({ helped, before, after, measure }) => (helped ? "good" : (measure === "reward" ? after < before : after > before) ? "bad" : "warning");
+
+/** A run's loss or reward, in a column that may hold both. */
+export const measured = ({ measure }, value) => [loss(value), measure === "reward" && Number.isFinite(value) && h("small", "reward")];
 
 /** A run that has completed is a success only if its verdict does not say otherwise. */
 function labelled({ state: name, verdict }) {
