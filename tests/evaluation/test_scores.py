@@ -1,14 +1,19 @@
 """The metrics `json` and `label`, and a user's own function."""
 
+import json
 import random
 
 import pytest
 from sklearn import metrics as sklearn
+from typer.testing import CliRunner
 
 import tunewright
+from tunewright.cli import app
 from tunewright.cookbook.rows import write_rows
 from tunewright.data.metrics import Score, score_text, suitable_metrics
 from tunewright.errors import DataError, SpecError
+from tunewright.evaluation.backends import LocalBackend
+from tunewright.inference.engine import Answer
 
 
 def score(folder, pairs, metric="auto"):
@@ -113,3 +118,38 @@ def test_a_faulty_function_is_explained(tmp_path, code, name, message):
     (tmp_path / "mine.py").write_text(code)
     with pytest.raises(SpecError, match=message):
         score(tmp_path, [("a", "a"), ("b", "b")], f"{tmp_path}/{name}")
+
+
+BOXED = [  # a reference, an answer, and whether it is right, has a box, and is right with or without one
+    ("7", r"3 + 4 = \boxed{7}, as 2 of us said", 1, 1, 1),
+    (r"\frac{1}{2}", r"\boxed{\frac{1} {2}} or {so}", 1, 1, 1),
+    (r"\frac{1}{2}", r"\boxed{\frac{1}{3}}", 0, 1, 0),
+    (r"So \boxed{1000}.", r"\boxed{\text{1{,}000}}", 1, 1, 1),
+    ("7", r"\boxed{\boxed{7}}", 1, 1, 1),
+    ("7", r"\boxed{7} or rather \boxed{8}", 0, 1, 0),
+    ("7", r"\boxed{8}, and not 7", 0, 1, 0),
+    ("7", "It is 7.", 0, 0, 1),
+    ("7", r"\boxed{7", 0, 0, 1),
+    ("7", r"\boxed{\text{7}", 0, 0, 1),
+    ("7", r"\boxed{7} or \boxed{8", 0, 0, 0),
+    ("7", r"\boxed{ }", 0, 0, 0),
+    ("7", r"\boxed{7}</think>Eight.", 0, 0, 0),
+    ("7", "\\boxed{" + "{" * 50_000, 0, 0, 0),
+]
+
+
+def test_boxed_takes_the_last_closed_box_in_eval_and_in_score(checkpoint, tmp_path, monkeypatch):
+    def answer(_, asked):
+        return ((one, Answer(BOXED[one[1].line - 1][1], True, ())) for one in asked)
+
+    monkeypatch.setattr(LocalBackend, "answer", answer)
+    rows = write_rows(tmp_path / "test.jsonl", [{"prompt": f"q{n}", "answer": one[0]} for n, one in enumerate(BOXED)])
+    options = "--data", rows, "--out", tmp_path / "eval", "--metric", "boxed", "--max-new-tokens", 32
+    result = CliRunner().invoke(app, ["eval", *map(str, (checkpoint("llama"), *options))])
+    assert result.exit_code == 0 and "has a box" in result.stdout
+    scored = json.loads((tmp_path / "eval/results.json").read_text())["rows"]
+    keys = "em", "has_box", "em_any_form"
+    assert [tuple(row["model"][key] for key in keys) for row in scored] == [one[2:] for one in BOXED]
+
+    scores = score(tmp_path, [one[:2] for one in BOXED], "boxed")
+    assert (scores.em, scores.details) == (4 / 14, {"boxed": {"has_box": 7 / 14, "em_any_form": 7 / 14}})

@@ -54,7 +54,7 @@ def evaluate(
     tolerance: Tolerance = None,
     max_new_tokens: Annotated[
         int | None,
-        Option(help="The most tokens to generate. The default is 512, or more if a reference or the run needs it."),,
+        Option(help="The most tokens to generate. The default is 512, or more if a reference or the run needs it."),
     ] = None,
     batch_size: Annotated[
         int | None, Option(help="The number of rows to answer at once. The default is all that fit on a GPU, else 16.")
