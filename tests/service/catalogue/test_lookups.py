@@ -27,7 +27,7 @@ def whole(target):
 
 def test_a_local_target_is_ready_at_once(catalogue, checkpoint):
     config, target = catalogue.config("test/tiny")
-    assert (config.target, len(config.training_options), target.status) == ("test/tiny", 9, "ready")
+    assert (config.target, len(config.training_options), target.status) == ("test/tiny", 12, "ready")
     assert catalogue.folder("test/tiny-vl") == checkpoint("vision")
     with pytest.raises(NotFound, match="no config test/other"):
         catalogue.config("test/other")

@@ -99,7 +99,7 @@ function news({ state: now, error, job, form, updated, step, steps, trained, mea
   const best = job?.status_details.best_step;
   if (now === "completed" && (step < steps || best < step)) {
     const early = step < steps ? `Training stopped early, at step ${count(step)} of ${count(steps)}, since the validation ${measure} no longer ${moved}. ` : "";
-    const published = best < step ? `The validation ${measure} was ${better} at step ${count(best)} than at any later one.` : "";
+    const published = best < step ? `No later step had a ${better} validation ${measure} than step ${count(best)}.` : "";
     return notice("warning", best < step ? `Step ${count(best)} was published` : "It stopped early", early + published);
   }
   const again = [" A run from the command line cannot be resumed here.", form && [" ", h("a", { href: link("new", form) }, "Start a job like it"), ", with its model and hyperparameters."]];
