@@ -9,6 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tunewright.kernels.experts import best_experts
+from tunewright.kernels.triton.block_scaled import quantize
+from tunewright.kernels.triton.optimizer import adam
 
 from support.kernel_cases import Cases, forced, outputs_and_gradients
 
@@ -31,6 +33,12 @@ def compile_for(architecture):
         for case in every + (with_fp8 if architecture >= 89 else []):
             outputs_and_gradients(*case)
         best_experts(cases.random(8, 512, exact=True), 22, torch.bfloat16)
+        weight, one = torch.nn.Parameter(torch.ones(16)), torch.ones(())
+        adam(weight, weight, [weight, weight], one, one, torch.optim.AdamW([weight]).param_groups[0])
+    if architecture == 100:
+        x, ends = cases.random(8, 2688), torch.tensor([3, 3, 8], dtype=torch.int32)
+        quantize(x.float()[None], None, "mxfp8", x.dtype)
+        quantize(x, ends, "nvfp4", x.dtype, transposed=True, square=True, rotated=True, stochastic=True)
 
 
 torch.set_num_threads(1)  # OpenMP's threads survive no fork
@@ -45,6 +53,7 @@ every = [
     cases.decoding_attention(16, 2, 256),
     Cases([1], torch.bfloat16, "cpu").decoding_moe("nvfp4", 8, 3, 1024, 0, 512, 32),
     Cases([20], torch.bfloat16, "cpu").decoding_moe("bf16", 8, 3, 1024, 0, 512, 32),
+    cases.decoding_dora(1024, 512, 32, True),
     cases.relu_squared(5376),
     cases.gated_silu(14336),
     cases.loss(16, 131072),

@@ -271,9 +271,9 @@ def test_reading_each_step_late_changes_no_event(checkpoint, text_file, tmp_path
 def test_a_step_that_is_read_late_is_never_saved_unless_it_is_finite(
     checkpoint, text_file, tmp_path, monkeypatch, bad_step
 ):
-    clip = Trainer._reduce_and_clip_gradients
+    clip = Trainer._reduce_gradients
     monkeypatch.setattr(Trainer, "_runs_ahead", True)
-    monkeypatch.setattr(Trainer, "_reduce_and_clip_gradients", lambda one: clip(one) / (one.step != bad_step))
+    monkeypatch.setattr(Trainer, "_reduce_gradients", lambda one: clip(one) / (one.step != bad_step))
     with pytest.raises(CheckError, match=f"Step {bad_step}: the gradient norm is inf"):
         tunewright.train(
             tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=6", "train.save_every=4"), tmp_path

@@ -20,7 +20,8 @@ JOINER = " + "  # between the names of data sets that are read as one
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
-Recompute = Literal["none", "selective", "full"]
+BLOCK_SCALED: tuple[Matmul, ...] = ("mxfp8", "nvfp4")  # the formats that only Blackwell multiplies in
+Recompute = Literal["none", "expert_activation", "selective", "full"]
 
 
 def _parse_int(value: Any) -> Any:
@@ -131,6 +132,8 @@ class LoraSpec(_Section):
     """The update is scaled by alpha divided by rank."""
     dropout: Fraction = 0.0
     """Dropout on each adapter's input."""
+    dora: bool = False
+    """Use DoRA, which also learns the length of each row of an adapted matrix. Routed experts then stay frozen."""
     targets: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas)] = None
     """Comma-separated names of the modules to adapt. Unset adapts the language model's usual linear layers, and
     `all-linear` all of them and the routed experts, but not the head or the routers."""
@@ -147,6 +150,11 @@ class LoraSpec(_Section):
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    @property
+    def skips_experts(self) -> bool:
+        """Whether routed experts get no adapters, even if the targets match them."""
+        return self.experts == "none" or (self.dora and self.experts == "auto")
 
 
 class MoeSpec(_Section):
@@ -308,9 +316,10 @@ class TrainSpec(_Section):
     pack_tokens: Count | None = None
     """Maximum tokens in a micro-batch. Unset takes what fits."""
     recompute: Literal["auto"] | Recompute = "auto"
-    """Gradient checkpointing: `none`, `selective` or `full`. `auto` recomputes as little as fits."""
-    offload: bool = False
-    """Offload activations to host memory until the backward pass."""
+    """Gradient checkpointing: `none`, `expert_activation`, `selective` or `full`. `auto` recomputes as little as
+    fits."""
+    offload: bool | Literal["experts"] = False
+    """Offload activations to host memory until the backward pass. `experts` offloads only the experts' widest."""
     trace: str | None = None
     """File for a Perfetto trace of the last step."""
     memory_gib: Annotated[float, Field(gt=0)] | None = None
@@ -332,6 +341,8 @@ class ParallelSpec(_Section):
     """Expert parallel degree."""
     shard: Literal["auto"] | Count = "auto"
     """Processes over which FSDP2 shards each matrix. In a layout that you give, `auto` is a whole stage."""
+    shard_optimizer: bool = False
+    """Where `parallel.shard` leaves copies of a matrix unsharded, shard its master weights and optimizer among them."""
     stages: Annotated[tuple[Count, ...] | None, BeforeValidator(_split_commas)] = None
     """Layers in each pipeline stage, such as `38,50`. Unset balances them."""
     overlap: bool = True

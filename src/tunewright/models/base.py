@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tunewright.config.matrix_names import matmul_format
-from tunewright.config.spec import Matmul, Recompute, Spec, TrainSpec, WeightFormat
+from tunewright.config.spec import BLOCK_SCALED, Matmul, Recompute, Spec, TrainSpec, WeightFormat
 from tunewright.data.encoder import Example
 from tunewright.data.packing import MicroBatch
 from tunewright.data.vision import Vision
 from tunewright.kernels.backend import send
-from tunewright.kernels.matmul import is_native
+from tunewright.kernels.casts import keeping_casts
+from tunewright.kernels.matmul import check_native, is_native
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Request, Scheduler, cache_length
 from tunewright.models.registry import Family
@@ -151,6 +152,10 @@ class Model(nn.Module, ABC):
     def sub_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return which of a micro-batch's examples go through the layers together."""
         return [list(range(len(examples)))]
+
+    def keeping_casts(self, room: int) -> AbstractContextManager[None]:
+        """Return a context in which the trained matrices do not change, and as many as fit are cast only once."""
+        return keeping_casts((one.parts[0] for one in self.modules() if isinstance(one, Matrix)), room)
 
     def _routes_to_replay(self, batch: MicroBatch) -> Tensor | None:
         """Only the model that is being trained repeats the sampler's routing, and not a reference or a teacher."""
@@ -324,9 +329,14 @@ class Model(nn.Module, ABC):
 
     def set_matmul_formats(self, train: TrainSpec) -> None:
         """Give each trained matrix the format that it multiplies in. Call this after the weights have loaded."""
+        native = set[tuple[Matmul, tuple[int, ...]]]()
         for target, layer in self.matmul_targets().items():
             if not layer.weight.frozen:
-                layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
+                matmul = layer.weight.matmul = matmul_format((target.name, *target.modules), self.layer_count, train)
+                if matmul in BLOCK_SCALED and is_native(matmul, layer.weight.parts[0], self.dtype):
+                    native.add((matmul, layer.weight.shape))
+        for matmul, shape in sorted(native):
+            check_native(matmul, shape, self.dtype, self.device)
 
     def matmul_formats(self) -> dict[str, tuple[Matmul, bool]]:
         """Return each matrix's format, and whether that format is emulated."""

@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Self
 
-from tunewright.config.spec import Recompute, Spec
+from tunewright.config.spec import BLOCK_SCALED, Recompute, Spec
 from tunewright.plan.job import JobProfile
 from tunewright.plan.layout import Layout
 from tunewright.plan.offloading import Offloading
@@ -27,6 +27,7 @@ from tunewright.plan.shapes import (
 )
 
 GIB = 2**30
+KEEPS_LAYERS: tuple[Recompute, ...] = ("none", "expert_activation")  # the modes that repeat no matmul or exchange
 _RESIDUAL_COPIES = 8  # of the residual stream and its gradient, that exist outside the layers
 _EMULATION_BYTES = 20  # for each value of an operand that is being quantized: five float32 copies
 _LOSS_CHUNK = 1024  # tokens whose logits exist at once
@@ -137,6 +138,7 @@ class LocalWeights:
     frozen_bytes: float = 0
     trained: float = 0  # with the adapters
     replicated: float = 0  # the trained values that another rank holds too
+    resident: float = 0  # those that `parallel.shard_optimizer` keeps gathered for a whole step
     quantized: float = 0  # or compressed
     largest_operand: float = 0  # the largest matrix that is dequantized or rescaled for each use
     dense: FsdpUnit = field(default_factory=FsdpUnit)
@@ -146,7 +148,7 @@ class LocalWeights:
 def estimate(job: JobProfile, layout: Layout, storage: Storage, mode: Recompute) -> list[StageMemory]:
     """Estimate each pipeline stage's memory, with whatever the job's objective adds."""
     weights = {block: local_weights(job, layout, storage, block) for block in job.shape.blocks}
-    activations = {block: block.activations(job.spec, layout, job.batches.longest) for block in weights}
+    activations = {block: _activations(job, layout, block) for block in weights}
     stages = [
         _stage_memory(job, layout, number, blocks, weights, activations, storage, mode)
         for number, blocks in enumerate(job.shape.stages(layout.stages))
@@ -170,7 +172,7 @@ def offloadable_bytes(job: JobProfile, storage: Storage) -> Sequence[int]:
 
 def rates_by_layer(job: JobProfile, stage: StageMemory, mode: Recompute) -> tuple[list[float], list[float]]:
     """On one process, return how much of `kept_rate` and of `optional_rate` is in use once each layer has run."""
-    each = {block: block.activations(job.spec, Layout(), job.batches.longest) for block in job.shape.blocks}
+    each = {block: _activations(job, Layout(), block) for block in job.shape.blocks}
     before = sum(each[block].kept(mode) for block in job.shape.first)
     kept = accumulate(each[layer].kept(mode) for layer in job.shape.layers)
     optional = accumulate(each[layer].optional for layer in job.shape.layers)
@@ -205,6 +207,9 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         # An FSDP2 unit has one mesh, which is that of its split matrices. It leaves the others whole.
         unsharded = quantized or (matrix.tp_heads is not None and split < layout.tp)
         values, shards = matrix.values / split, 1 if unsharded else layout.shards(split)
+        replicas = layout.stage_size // split
+        stays = job.spec.parallel.shard_optimizer and block.trained and not unsharded and shards == 1 < replicas
+        shards = replicas if stays else shards
         per_expert = matrix.experts and job.spec.lora.experts == "per_expert"
         adapter = matrix.adapter_values(job.spec) / (split if per_expert else 1)
         trained = block.trained * values / shards
@@ -213,17 +218,28 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
         local.replicated += trained * (split * shards < layout.stage_size)
         if not block.trained:
             local.frozen_bytes += values / shards * _value_bytes(job, matrix, storage)
+        local.resident += values * stays
         local.quantized += values * quantized
         if quantized or (matrix.quantizable and job.spec.frozen_fp8):
             local.largest_operand = max(local.largest_operand, values)
 
         unit = local.experts if matrix.experts and block.has_experts_layer else local.dense
         unit.used += values
-        unit.copied += values * (shards > 1 or (block.trained and job.itemsize < 4))
+        unit.copied += values * (not stays and (shards > 1 or (block.trained and job.itemsize < 4)))
         unit.trained += values * block.trained
         unit.largest = max(unit.largest, values * block.trained)
-        unit.fetched += values * (1 - 1 / shards)
+        unit.fetched += values * (1 - 1 / shards) * (not stays)
     return local
+
+
+def _activations(job: JobProfile, layout: Layout, block: Block) -> Activations:
+    """DoRA also keeps each adapted matrix's output and, with dropout, its input, unless all is recomputed."""
+    kept, lora = block.activations(job.spec, layout, job.batches.longest), job.spec.lora
+    if not lora.dora:
+        return kept
+    more = sum(one.adapted * (one.outputs + 2 * one.inputs * bool(lora.dropout)) for one in block.matrices)
+    more += (layout.tp - 1) * job.shape.width * bool(more)  # a layer's last output is for all the gathered tokens
+    return replace(kept, whole=kept.whole + more, selective=kept.selective + more)
 
 
 def _value_bytes(job: JobProfile, matrix: MatrixShape, storage: Storage) -> float:
@@ -250,13 +266,18 @@ def _stage_memory(
     root = [weights[block].dense for block in blocks if block.role != "layer"]
     units = [unit for block in layers for unit in (weights[block].dense, weights[block].experts)]
     gathered = sum(unit.in_use for unit in root) + max(unit.in_use * (2 if unit.fetched else 1) for unit in units)
+    gathered += sum(count * weights[block].resident for block, count in blocks.items())
 
     operand_size = 1 if job.spec.frozen_fp8 else size
     operand_size += 2 * (storage == "compressed" and operand_size != 2)  # it is decompressed to BF16 first
     operand = max(weights[block].largest_operand for block in blocks) * operand_size
-    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix.matmul)]
+    emulated = [matrix for block in blocks for matrix in block.matrices if job.gpu.emulates(matrix)]
     operand += _EMULATION_BYTES * max((matrix.outputs * matrix.inputs for matrix in emulated), default=0)
     emulated_width = max((max(matrix.outputs, matrix.inputs) for matrix in emulated), default=0)
+    # The native weight gradient needs both its operands quantized, at about a byte a value.
+    native = [one for block in blocks for one in block.matrices if one.matmul in BLOCK_SCALED and one not in emulated]
+    quantizing = max((one.top_k * (one.outputs + one.inputs) for one in native), default=0)
+    quantizing += _EMULATION_BYTES * emulated_width
 
     neighbours = (number > 0) + (number < layout.pp - 1)
     messages = neighbours * job.batches.most_tokens(layout.dp) * shape.width * rate
@@ -265,12 +286,18 @@ def _stage_memory(
 
     # Each layer has its own busiest rank, so the skew in what several layers keep evens out.
     moe = max((activations[block] for block in layers), key=lambda layer: layer.routed)
-    kept_layers = sum(count for block, count in uses.items() if activations[block].routed) if mode == "none" else 1
-    skewed = moe.routed * math.sqrt(kept_layers) * (in_flight if mode == "none" else 1) + moe.gradients
+    skewed: float = moe.routed + moe.gradients
+    if mode in KEEPS_LAYERS:
+        moe_layers = sum(count for block, count in uses.items() if activations[block].routed)
+        dropped = moe.whole - moe.kept(mode) + moe.active * job.offloads_experts(mode)
+        skewed += (moe.routed - dropped) * (math.sqrt(moe_layers) * in_flight - 1)
     skew = routing_skew(job, layout.ep) - 1 if moe.routed and not job.spec.moe.force_balance else 0
 
     kept = [activations[block].kept(mode) for block in uses]
     all_kept = sum(map(mul, kept, uses.values()))
+    # Of the experts' offloaded tensors, the one that is in use stays on the GPU, and the next is on its way.
+    offloaded = sum(count * activations[block].active for block, count in uses.items()) * job.offloads_experts(mode)
+    all_kept -= max(0, offloaded - 2 * moe.active)
     optional = sum(count * activations[block].optional for block, count in uses.items()) * (mode == "selective")
     freed = {} if job.offloads_activations else _freed_by_later_layers(job, layout, number, activations, mode)
     working = max(
@@ -283,13 +310,13 @@ def _stage_memory(
         buffers=size * gathered + operand + messages + _recurrent_state_bytes(layout, uses, mode),
         in_flight=in_flight,
         kept_rate=rate * (max(kept) if job.offloads_activations else all_kept),
-        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + _EMULATION_BYTES / size * emulated_width),
+        working_rate=rate * (working + _RESIDUAL_COPIES * shape.width + quantizing / size),
         skew_rate=rate * skewed * skew,
         optional_rate=rate * optional,
         layer_gradients=head_gradient + max(_gradient_bytes(job, block, weights[block]) for block in layers),
         root_gradients=(size + 4) * sum(unit.trained for unit in root),
         logits=head_gradient + _logit_bytes(job, head) if head else 0,
-        host_rate=rate * (all_kept + optional) * job.offloads_activations,
+        host_rate=rate * (all_kept + optional if job.offloads_activations else offloaded),
     )
 
 
@@ -297,11 +324,14 @@ def _gradient_bytes(job: JobProfile, block: Block, local: LocalWeights) -> float
     """Return the temporary gradients of a block.
 
     FSDP2 holds a unit's gradients twice. Without it they are accumulated in place, unless one pass uses the matrix
-    several times or its matmul is emulated.
+    several times, or its matmul is emulated or block-scaled.
     """
-    each = 4 * (block.uses > 1) + job.itemsize * any(job.gpu.emulates(matrix.matmul) for matrix in block.matrices)
+    is_apart = any(matrix.matmul in BLOCK_SCALED or job.gpu.emulates(matrix) for matrix in block.matrices)
+    each = 4 * (block.uses > 1) + job.itemsize * is_apart
     units = local.dense, local.experts
-    return max((job.itemsize + 4) * unit.trained if unit.fetched else each * unit.largest for unit in units)
+    return max(
+        (job.itemsize + 4) * unit.trained if unit.fetched or local.resident else each * unit.largest for unit in units
+    )
 
 
 def _working_values(
@@ -312,7 +342,7 @@ def _working_values(
     Experts that take a long micro-batch in chunks hold only one chunk's activations, and that chunk's weight gradient.
     """
     tokens = job.batches.longest / (layout.tp * layout.cp)
-    chunked = block.has_experts_layer and block.trained and layout.ep == 1 and mode != "none"
+    chunked = block.has_experts_layer and block.trained and layout.ep == 1 and mode not in KEEPS_LAYERS
     if not (chunked and tokens > EXPERT_CHUNK_TOKENS):
         return activations.working(mode)
     gradients = activations.gradients if block.sublayers == 1 else 0  # attention's are not in chunks
@@ -324,11 +354,14 @@ def _freed_by_later_layers(
     job: JobProfile, layout: Layout, number: int, activations: Mapping[Block, Activations], mode: Recompute
 ) -> dict[Block, int]:
     """Return what has been freed by the time the backward pass reaches the stage's last layer of each kind."""
+
+    def held(layer: Activations) -> int:
+        return layer.kept(mode) - layer.active * job.offloads_experts(mode)
+
     counts = layout.stages or (len(job.shape.layers),)
     backward = job.shape.layers[sum(counts[:number]) : sum(counts[: number + 1])][::-1]
     return {
-        block: sum(activations[later].kept(mode) for later in backward[: backward.index(block)])
-        for block in set(backward)
+        block: sum(held(activations[later]) for later in backward[: backward.index(block)]) for block in set(backward)
     }
 
 
@@ -343,5 +376,5 @@ def _recurrent_state_bytes(layout: Layout, uses: Mapping[Block, int], mode: Reco
     if layout.cp == 1:
         return 0
     largest = max(block.state_values() for block in uses)
-    kept = sum(count * block.state_values() for block, count in uses.items()) if mode == "none" else largest
+    kept = sum(count * block.state_values() for block, count in uses.items()) if mode in KEEPS_LAYERS else largest
     return (kept + largest) * layout.cp * 4 / layout.tp

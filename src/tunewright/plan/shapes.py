@@ -46,7 +46,7 @@ class MatrixShape:
 
     def adapter_values(self, spec: Spec) -> int:
         copies = self.experts if self.experts and spec.lora.experts == "per_expert" else 1
-        return self.adapted * copies * spec.lora.rank * (self.outputs + self.inputs)
+        return self.adapted * copies * (spec.lora.rank * (self.outputs + self.inputs) + spec.lora.dora * self.outputs)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,11 @@ class Activations:
     gradients: int  # that exist beside `whole` during the block's backward pass
     routed: int = 0  # the part of `whole` that grows with the tokens routed to this rank
     optional: int = 0  # what selective recomputation also keeps if there is memory to spare
+    active: int = 0  # the part of `routed` that is the output of trained experts' activation, and likewise its input
 
     def kept(self, mode: Recompute) -> int:
-        return {"none": self.whole, "selective": self.selective, "full": self.input}[mode]
+        by_mode = {"expert_activation": self.whole - self.active, "selective": self.selective, "full": self.input}
+        return by_mode.get(mode, self.whole)
 
     def working(self, mode: Recompute) -> int:
         """Return what the block needs beyond `kept` while its backward pass runs."""
@@ -138,8 +140,12 @@ class TensorParallelBlock(Block):
         return (1 + layout.tp) * self.width
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
-        """Return the all-gather before the layer and the reduce-scatter after it."""
-        return 2 * [Collective((layout.tp - 1) * self.width, layout.tp)] if layout.tp > 1 else []
+        return sequence_exchanges(self.width, layout)
+
+
+def sequence_exchanges(width: int, layout: Layout) -> list[Collective]:
+    """Return tensor parallelism's all-gather before attention or an MLP, and its reduce-scatter afterwards."""
+    return 2 * [Collective((layout.tp - 1) * width, layout.tp)] if layout.tp > 1 else []
 
 
 def attention_matrices(width: int, heads: int, kv_heads: int, head_dim: int, prefix: str = "") -> list[MatrixShape]:
@@ -257,7 +263,7 @@ class MoeBlock(Block):
             gradients += 2 * hidden
         elif adapted:
             dense += 2 * config.inner
-        return Activations(dense + routed, dense, config.width, gradients, routed)
+        return Activations(dense + routed, dense, config.width, gradients, routed, active=hidden * self.trained)
 
     def collectives(self, layout: Layout, longest: int, skew: float) -> list[Collective]:
         return expert_exchanges(self.config.top_k * self.config.expert_width, layout, skew)
@@ -423,7 +429,7 @@ def may_learn(role: Role, spec: Spec) -> bool:
 
 def _as_trained(block: Block, paths: Sequence[str], spec: Spec) -> Block:
     def is_adapted(matrix: MatrixShape) -> bool:
-        if spec.method == "full" or matrix.adapter == "never" or (matrix.experts and spec.lora.experts == "none"):
+        if spec.method == "full" or matrix.adapter == "never" or (matrix.experts and spec.lora.skips_experts):
             return False
         if block.role != "layer":
             return may_learn(block.role, spec)

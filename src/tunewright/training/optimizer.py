@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import TrainSpec
+from tunewright.distributed.fsdp import to_local
 from tunewright.distributed.parallelize import ParallelModel
+from tunewright.kernels import triton as fast
+from tunewright.kernels.backend import is_fast
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_LARGE = 2**23  # values; smaller tensors are quicker when one call takes many
 
 
 def build_optimizer(parallel: ParallelModel, train: TrainSpec) -> torch.optim.Optimizer:
@@ -20,7 +26,35 @@ def build_optimizer(parallel: ParallelModel, train: TrainSpec) -> torch.optim.Op
         alike[one.parameter.dim() > 1, getattr(one.parameter, "device_mesh", None)].append(one.parameter)
     groups = [{"params": some, "weight_decay": train.weight_decay * decays} for (decays, _), some in alike.items()]
     kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
+    optimizer = kind(groups or [{"params": []}], train.lr, (train.beta1, train.beta2), fused=True)
+    if parallel.trainable.dora:  # which goes by these versions, and a fused step leaves them as they were
+        tensors = [one.parameter for one in parallel.parameters.values()]
+        optimizer.register_step_post_hook(lambda *_: torch.autograd.graph.increment_version(tensors))
+    return optimizer
+
+
+def take_step(optimizer: torch.optim.Optimizer, lr: float, clip: Tensor, dtype: torch.dtype) -> None:
+    """Update the weights, with their gradients multiplied by `clip`. `dtype` is that of the job's arithmetic.
+
+    On a GPU our own kernel takes the large ones, since PyTorch's reaches only three quarters of the memory's speed.
+    """
+    others = []
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        for parameter in group["params"]:
+            weight, gradient = to_local(parameter), to_local(parameter.grad)
+            is_plain = weight.is_contiguous() and gradient.is_contiguous()
+            if parameter.numel() < _LARGE or not (is_plain and weight.numel() and is_fast(weight, dtype)):
+                others.append(gradient)
+                continue
+            if not (state := optimizer.state[parameter]):
+                state |= {moment: torch.zeros_like(parameter) for moment in MOMENTS} | {"step": clip.new_zeros(())}
+            moments = [to_local(state[moment]) for moment in MOMENTS]
+            fast.optimizer.adam(weight, gradient, moments, state["step"].add_(1), clip, group)
+            parameter.grad = None  # so that PyTorch passes over it
+    if others:
+        torch._foreach_mul_(others, clip)
+    optimizer.step()
 
 
 def learning_rate(step: int, steps: int, train: TrainSpec, restarts: Sequence[int] = ()) -> float:
