@@ -108,7 +108,7 @@ class Validations:
     @property
     def last_is_best(self) -> bool:
         losses = [loss for _, loss in self._trained]
-        return all(loss > losses[-1] for loss in losses[:-1])
+        return all(loss >= losses[-1] for loss in losses[:-1])
 
     @property
     def out_of_patience(self) -> bool:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -157,9 +158,12 @@ def _example(prompt: Example, rollout: Rollout) -> Example:
 
 
 def _shown(prompts: Sequence[Example], rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-    """Return the best answer of the step, and the worst answer to the same prompt."""
-    best = max(rollouts, key=lambda one: one.reward or 0)
-    worst = min((one for one in reversed(rollouts) if one.row == best.row), key=lambda one: one.reward or 0)
+    """Return the best and the worst answer to the prompt whose rewards differ the most."""
+    scored = [one for one in rollouts if one.reward is not None] or rollouts
+    groups = (sorted(group, key=lambda one: one.reward or 0) for _, group in groupby(scored, key=lambda one: one.row))
+    worst, best = max(
+        ((one[0], one[-1]) for one in groups), key=lambda ends: (ends[1].reward or 0) - (ends[0].reward or 0)
+    )
     prompt = prompts[best.row]
     asked = {"row": prompt.origin, "prompt": prompt.text[-_SHOWN_CHARACTERS:]}
     return [

@@ -44,6 +44,7 @@ _log = logging.getLogger("tunewright")
 
 class Grpo(Objective):
     description = "reinforcement learning (GRPO)"
+    has_rewards = True
     cost_is_calibrated = False
     conditions = (Condition("data.truncate", lambda spec, _: False, "another objective than grpo", harmful=True),)
 
@@ -290,6 +291,6 @@ def _why_equal(rollouts: Sequence[Rollout]) -> str:
         return f"{found}{cut_off:.0%} of the answers were cut off, so raise grpo.max_new_tokens."
     return (
         f"{found}Check that the reward reads the answers as you mean it to. If the task is too hard, teach its form "
-        "by supervised fine-tuning first (lora.init), or add a reward for partial credit. If it is too easy, use "
+        "by supervised fine-tuning first, or add a reward for partial credit. If it is too easy, use "
         "harder rows."
     )
