@@ -121,6 +121,7 @@ def _parameter_lines(parameters: list[Any], described: dict[str, str]) -> Iterat
 
 def _entry(label: str, default: Any, description: str) -> str:
     if default not in (None, "", (), {}):
+        default = ",".join(default) if isinstance(default, tuple) else default
         shown = json.dumps(default) if isinstance(default, bool) else re.sub(r"\.0$", "", str(default))
         label += f" ({shown})"
     return _wrap(f"- {label}: {description}" if description else f"- {label}")

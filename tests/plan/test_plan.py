@@ -175,7 +175,7 @@ def workload(tmp_path_factory):
     ("name", "settings", "recompute", "streamed", "peak_gib", "tokens_per_s"),
     [
         ("finance", "model.weights=nvfp4", "selective", 0, 128.5, 7722),
-        ("finance", "model.weights=nvfp4 train.matmul=fp8", "selective", 0, 129.8, 9170),
+        ("finance", "model.weights=nvfp4 train.matmul=fp8", "selective", 0, 128.9, 10290),
         ("eighth", "", "none", 0, 55.1, 82193),
         ("lightning", "", "none", 0, 112.5, 27373),
         ("llama", "", "none", 0, 85.3, 18761),
@@ -206,6 +206,22 @@ def test_offloaded_runs_are_predicted(workload, gpu, host_gbs, weights, choices,
     assert predicted == pytest.approx((peak_gib, host_gib, tokens_per_s), rel=0.1)
 
 
+def test_a_step_of_grpo_is_predicted_and_its_weights_stay_on_the_gpu(workload, record_property):
+    spec = workload("stars").updated("model.weights=auto")
+    answer, alone = plan_training(spec, "H200"), plan_training(spec.updated("grpo.generations=2"), "H200")
+    seconds = 3600 * answer.hours / answer.steps
+    record_property("predicted", f"{answer.peak_gib} GiB, {seconds:.1f} s, a cache of {answer.cache_gib} GiB")
+    assert (answer.storage, answer.streamed_layers) == ("nvfp4", 0) and answer.formats[0].weights == "bf16"
+    assert (answer.peak_gib, seconds) == pytest.approx((128.8, 19.56), rel=0.15)
+    assert answer.cache_gib == pytest.approx(4 * alone.cache_gib, rel=0.01) and 20 < answer.cache_gib < 30
+
+    several = plan_training(spec, "4xH200")
+    assert several.fits and several.dp == 4 and several.parallel["shard"] == 1 and several.hours < answer.hours
+    for degree in "shard", "tp", "ep":
+        with pytest.raises(SpecError, match=f"cannot use parallel.{degree}=2.*must hold the whole model"):
+            plan_training(spec.updated(f"parallel.{degree}=2"), "2xH200")
+
+
 @pytest.mark.parametrize(("matmul", "peak_gib"), [("bf16", 18.05), ("fp8", 15.96)])
 def test_the_five_layer_slice_is_predicted(tmp_path, record_property, matmul, peak_gib):
     longest_step = "train.batch_size=11 data.max_length=743"  # 8,173 tokens
@@ -218,10 +234,10 @@ def test_the_five_layer_slice_is_predicted(tmp_path, record_property, matmul, pe
 @pytest.mark.parametrize(
     ("name", "settings", "peak_gib"),
     [
-        ("super", "", 127.4),
-        ("super", "train.matmul=fp8", 123.13),
-        ("lightning", "", 125.9),
-        ("lightning", "train.matmul=fp8", 123.15),
+        ("super", "", 130.29),
+        ("super", "train.matmul=fp8", 125.62),
+        ("lightning", "", 129.65),
+        ("lightning", "train.matmul=fp8", 126.89),
         ("super", "data.max_length=131072 train.batch_size=1", 118.67),
     ],
 )

@@ -2,6 +2,8 @@
 
 import json
 import math
+import random
+from itertools import combinations
 
 import pytest
 import torch
@@ -99,3 +101,16 @@ def test_the_merge_of_three_steps_keeps_their_gain(tmp_path, record_property):
     kept = (stock_loss(folder, rows) - stock_loss(tmp_path / "merged", rows)) / (before - after)
     record_property("share of the gain kept", kept)
     assert kept == pytest.approx(1, abs=0.1)
+
+
+def test_grpo_raises_the_held_out_reward(tmp_path):
+    """This is the task of benchmarks/grpo_learns.py, at a higher learning rate for a fifth of the steps."""
+    rng = random.Random(0)
+    pairs = [rng.sample(pair, 2) for pair in rng.sample(list(combinations(range(10, 100), 2)), 56)]
+    rows = [{"prompt": f"Which is larger, {a} or {b}?", "answer": max(a, b)} for a, b in pairs]
+    grpo = {"reward": "number", "max_new_tokens": 12}
+    spec = tunewright.Spec().updated({"model.path": hub_model(SMOL_LM), "objective": "grpo", "grpo": grpo})
+    spec = spec.updated("data.system=Answer briefly.", "train.batch_size=4", "train.lr=3e-4", "train.schedule=constant")
+    run = tunewright.train(spec.updated("train.max_steps=5"), tmp_path / "run", data=rows[24:], validation=rows[:24])
+    before, after = (event["reward"] for event in run.events("validation"))
+    assert before < 0.1 and after > 0.4

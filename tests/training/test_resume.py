@@ -19,7 +19,7 @@ from tunewright.errors import CheckError, RunError
 from tunewright.runs import atomic
 from tunewright.training.trainer import Trainer
 
-from support import children, tiny
+from support import children, tiny, toy_rewards
 from support.oracle import read_all
 
 
@@ -80,6 +80,14 @@ def test_sigkill_in_the_middle_of_a_file_resumes_in_a_new_process(spec, unbroken
         events.write('{"event": "st')
     assert in_a_child(children.resume, spec, tmp_path) == 0
     assert outcome(Run(tmp_path)) == unbroken
+
+
+def test_a_killed_run_of_grpo_resumes_to_the_same_result(spec, tmp_path):
+    grpo = {"reward": f"{toy_rewards.__file__}:even", "generations": 2, "max_new_tokens": 4, "beta": 0.1}
+    spec, killed = spec.updated("objective=grpo", {"grpo": grpo}), tmp_path / "killed"
+    assert in_a_child(children.die_while_writing, "iter_0000006", spec, killed) == -signal.SIGKILL
+    assert Run(killed).last_step == 3
+    assert outcome(tunewright.train(spec, killed, resume=True)) == outcome(tunewright.train(spec, tmp_path / "whole"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
