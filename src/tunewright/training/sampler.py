@@ -14,6 +14,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn import functional as F
 
 from tunewright.data.encoder import Example
@@ -29,7 +30,6 @@ from tunewright.training.trainer import PackedBatch, Trainer
 
 _MOST_SLOTS = 512
 _USABLE_SHARE = 0.9  # of the free memory
-_OPTIMIZER_BYTES = 12  # for each trained value: its gradient and two moments
 _SHOWN_EVERY, _SHOWN_CHARACTERS = 10, 2000
 
 
@@ -63,8 +63,8 @@ class Sampler:
         free = hardware.free_bytes(model.device, trainer.spec.train.memory_gib)
         free //= world.local_size if model.device.type == "cpu" else 1
         trained = sum(one.shard.count for one in trainer.parallel.parameters.values())
-        self._spare_bytes = int(_USABLE_SHARE * free) - _OPTIMIZER_BYTES * trained
-        self._gradient_bytes = 4 * trained
+        self._gradient_bytes, self._at_first = 4 * trained, self._allocated_bytes()
+        self._usable_bytes = int(_USABLE_SHARE * free)
         self._token_bytes = model.token_bytes(model.dtype)
         # transformers' own code finds the images by their token, so there an answer ends if the model writes it.
         image_token = None if model.shares_prefixes else trainer.data.image_token
@@ -91,10 +91,10 @@ class Sampler:
         own = range(len(batch.rows))[trainer.world.rank :: trainer.world.size]
         requests = {row: request(row, prompt) for row, prompt in zip(own, batch.micro_batches, strict=True)}
         longest_first = iter(sorted(requests.values(), key=lambda one: -one.length))
-        poll = partial(next, longest_first, None)
-        scheduler = model.scheduler(poll, _MOST_SLOTS, self._spare_bytes, self._token_bytes)
-        scheduler.records_routes = is_training
         trainer.optimizer.zero_grad()
+        poll = partial(next, longest_first, None)
+        scheduler = model.scheduler(poll, _MOST_SLOTS, self._spare_bytes(), self._token_bytes)
+        scheduler.records_routes = is_training
         try:
             with model.keeping_casts(self._gradient_bytes):  # in the memory that the gradients have left
                 for _ in model.eval().complete(scheduler):
@@ -134,6 +134,15 @@ class Sampler:
         }
         is_shown = step in (1, self._trainer.steps) or step % _SHOWN_EVERY == 0
         return fields | ({"answers": _shown(prompts, rollouts)} if is_shown else {})
+
+    def _spare_bytes(self) -> int:
+        """Return the room for the cache. Training keeps Adam's two moments, and any buffers for offloaded layers."""
+        kept = max(2 * self._gradient_bytes, self._allocated_bytes() - self._at_first)
+        return self._usable_bytes - kept - self._gradient_bytes
+
+    def _allocated_bytes(self) -> int:
+        device = self._trainer.model.device
+        return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     def _rollout(self, row: int, completion: Completion) -> Rollout:
         tokens, text = completion.tokens, AnswerText(Transcript(self._encoder.decode, ()), self._encoder.framing)
