@@ -3,8 +3,10 @@
 import json
 import math
 import random
+import re
 import shutil
 from copy import deepcopy
+from pathlib import Path
 
 import datasets
 import peft
@@ -16,7 +18,9 @@ from safetensors.torch import load_file
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
+from tunewright.data.columns import Columns
 from tunewright.data.encoder import Example
+from tunewright.data.schemas import parse_row
 from tunewright.errors import CheckError, DataError, RunError, SpecError
 from tunewright.models.common.context import ForwardContext
 from tunewright.runs.folder import checkpoint_folder
@@ -320,6 +324,90 @@ def test_rewards_get_each_layouts_prompt_and_columns(checkpoint, tmp_path):
     assert answers[1] == ["a", "b"] and counts[6] == 11
 
 
+def test_one_files_rewards_share_its_state_and_one_event_loop(checkpoint, prompts, tmp_path):
+    """A semaphore that has made a task wait belongs to that task's loop, as a judge's client does."""
+    (file := tmp_path / "judge.py").write_text(
+        """
+import asyncio
+limit, verdicts = asyncio.Semaphore(1), []
+async def ask(ids):
+    async with limit:
+        return await asyncio.sleep(0, ids[0])
+async def judged(completion_ids, **_):
+    verdicts[:] = await asyncio.gather(*map(ask, completion_ids))
+    return verdicts
+def again(**_):
+    return verdicts
+"""
+    )
+    spec = tiny.spec_for(checkpoint("llama"), prompts, *GRPO, f"grpo.reward={file}:judged,{file}:again")
+    last = tunewright.train(spec, tmp_path / "run").events("step")[1]
+    assert last["rewards"]["judge.py:judged"] == last["rewards"]["judge.py:again"] > 0
+
+
+ASKED, BEGUN = [{"role": "user", "content": "cost"}], {"role": "assistant", "content": "rose"}
+GYM = {"responses_create_params": {"input": "cost"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "mapped", "outcome"),
+    [
+        (GYM | {"expected_answer": 4, "count": 3, "answer": 5}, "count", "3"),
+        (GYM | {"expected_answer": 4}, "count", "4"),
+        ({"messages": ASKED, "answer": 5, "count": 5}, "count", "5"),
+        ({"messages": ASKED, "answer": 5, "count": 3}, "count", "count is mapped, but"),
+        ({"messages": [*ASKED, BEGUN], "answer": ""}, None, "rose"),
+        ({"messages": [*ASKED, BEGUN], "answer": math.nan}, None, "rose"),
+        ({"prompt": [*ASKED, BEGUN]}, None, "its prompt ends with an assistant turn"),
+        ({"prompt": [*ASKED, BEGUN], "answer": 5}, None, "its prompt ends with an assistant turn"),
+        ({"prompt": "cost", "completion": "fell", "label": False}, None, "its label is false"),
+    ],
+)
+@pytest.mark.parametrize("reward", ["exact", EVEN])
+def test_a_row_has_the_reference_that_its_author_means_or_is_refused(checkpoint, row, mapped, outcome, reward):
+    columns = {"data.columns": {"completion": mapped} if mapped else {}}
+    spec = tiny.spec_for(checkpoint("llama"), "", *GRPO, f"grpo.reward={reward}", columns)
+    (shown,) = tunewright.show_data(spec, [row])
+    assert shown.reference == outcome or outcome in (shown.skipped or "").partition(";")[0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "note"),
+    [
+        ({"answer": 7, "label": "easy"}, "reference is None, since its label may be a class"),
+        ({"answer": 7, "solution": "It is 7."}, "reference is None, since answer and solution could each be"),
+        ({"input": "a hidden test"}, "is shown input with the prompt, unless data.columns.input= is set"),
+        ({"answer": 7, "text": "net", "reference": "cash", "level": 1}, None),
+    ],
+)
+def test_a_column_that_changes_a_prompts_meaning_is_reported(checkpoint, columns, note):
+    notes = tunewright.check_data(tiny.spec_for(checkpoint("llama"), "", *GRPO), [{"prompt": "cost"} | columns]).notes
+    assert [note in one for one in notes] == ([True] if note else [])
+
+
+def test_gyms_tools_and_calls_are_shown_as_a_chats_are():
+    tool = {"name": "net", "description": "cash", "parameters": {"type": "object", "properties": {}}}
+    call = {"name": "net", "arguments": '{"in": 2019}'}
+    items = [{"type": "function_call", "call_id": n} | call for n in "ab"]
+    items += [{"type": "function_call_output", "call_id": n, "output": "7.5"} for n in "ab"]
+    request = {"input": [*ASKED, *items], "tools": [{"type": "function", **tool, "strict": True}]}
+    turns = [{"role": "assistant", "tool_calls": [{"id": n, "function": call} for n in "ab"]}]
+    turns += [{"role": "tool", "tool_call_id": n, "content": "7.5"} for n in "ab"]
+    chat = {"messages": [*ASKED, *turns], "tools": [{"type": "function", "function": tool}]}
+    gym, want = (parse_row(row, Path(), Columns({})).content for row in ({"responses_create_params": request}, chat))
+    assert gym == want and len(gym.messages) == 4
+
+
+def test_adapters_that_were_prompted_otherwise_start_with_a_warning(checkpoint, prompts, tmp_path, caplog):
+    spec, rows = (
+        tiny.spec_for(checkpoint("llama"), prompts, "train.max_steps=1"),
+        [{"prompt": "cost", "answer": "rose"}],
+    )
+    start = tunewright.train(spec.updated({"data.prompt_template": "{prompt}: {answer}"}), tmp_path / "a", data=rows)
+    tunewright.train(spec.updated(*GRPO, "data.system=net", f"lora.init={start.path}"), tmp_path / "run")
+    assert re.search(r"another (data\.(system|prompt_template)( and )?){2} than", caplog.text)
+
+
 def test_a_metric_skips_rows_without_a_reference_and_a_changed_one_cannot_resume(checkpoint, tmp_path):
     rows = [{"prompt": "cost", "answer": 7}, {"prompt": "cash"}, {"prompt": "net", "answer": "none"}]
     file = write_rows(tmp_path / "rows.jsonl", rows)
@@ -370,6 +458,16 @@ def test_on_policy_distillation_has_trls_reverse_kl(checkpoint, prompts, tmp_pat
     (loss := total / step["sampled_tokens"]).backward()
     assert step["loss"] == step["kl"] == pytest.approx(loss.item(), rel=1e-4)
     assert_near(last_gradients, {name: p.grad for name, p in student.named_parameters()})
+
+
+def test_on_policy_distillation_on_two_processes_gives_ones_result(checkpoint, prompts, tmp_path):
+    settings = {"teacher": checkpoint("gemma2"), "on_policy": True, "max_new_tokens": 4}
+    spec = tiny.spec_for(checkpoint("llama"), prompts, "objective=distill", {"distill": settings})
+    spec = spec.updated("train.batch_size=3", f"data.validation={prompts}")
+    one, two = (ranks.train(spec.updated(f"parallel.processes={n}"), tmp_path / str(n)) for n in (1, 2))
+    ours, theirs = ([event["kl"] for event in run.events() if "kl" in event] for run in (two, one))
+    assert ours == pytest.approx(theirs, rel=1e-4) and len(ours) == 4
+    torch.testing.assert_close(ranks.saved(two), ranks.saved(one), rtol=0, atol=1e-4)
 
 
 def test_a_student_comes_closer_to_its_teacher_on_its_own_answers(checkpoint, prompts, tmp_path):

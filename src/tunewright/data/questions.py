@@ -1,19 +1,18 @@
 """Rows as questions for a model to answer: a prompt, its reference answer, and what a reward is told of the row."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any, Self
 
 from tunewright.data.chat_template import END_THINK
-from tunewright.data.columns import ANSWER_NAMES, Columns
-from tunewright.data.conversation import Conversation, Message, prompt_messages_in, text_of
+from tunewright.data.columns import ANSWER_NAMES, Columns, is_blank
+from tunewright.data.conversation import Conversation, Message, as_text, prompt_messages_in, text_of
 from tunewright.data.files import ImageRoot, RawRow, column_name
 from tunewright.data.metrics import final_answer
 from tunewright.data.schemas import GYM_REQUEST, ParsedRow, parse_row
 from tunewright.data.supervision import AnswerStyle, styles_of
-from tunewright.errors import DataError
+from tunewright.errors import DataError, ExcludedRow
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Question:
     file: str = ""  # the file that `line` is in, if the data has several
     style: AnswerStyle | None = None  # the style of the reference, if the row shows it
     reasoning: str = ""  # what the row has before its reference
+    unread_answer: str = ""  # why the row's answer is not its reference
 
     @property
     def answered(self) -> Conversation:
@@ -51,16 +51,14 @@ class Question:
 
 def parse_question(record: RawRow, columns: Columns, needs_reference: bool = True, confined: bool = False) -> Question:
     """The reference is the row's "answer" field or, without one, its final assistant turn."""
-    row = _parse(given := record.row(), record.image_root(confined), columns, needs_reference)
+    row, unread_answer = _parse(given := record.row(), record.image_root(confined), columns, needs_reference)
     prompt, values = prompt_of(row), row.fields.values
     assert isinstance(row.content, Conversation)
     last = row.content.messages[-1]
     reference = values.get("answer") if "messages" in row.fields.read else None
-    if reference is None and last["role"] == "assistant" and "tool_calls" not in last:
-        reference = text_of(last)
-    if isinstance(reference, dict):
-        reference = json.dumps(reference, ensure_ascii=False, default=str)
-    text = str(reference) if isinstance(reference, str | int | float) else ""
+    if is_blank(reference):
+        reference = text_of(last) if last["role"] == "assistant" and "tool_calls" not in last else ""
+    text = as_text([reference]) if isinstance(reference, str | int | float | Decimal | dict) else ""
     if not (reference := final_answer(text)) and needs_reference:
         raise DataError('no reference: give an "answer", or end with an assistant turn that is text')
     style = style_of(row) or ("with_reasoning" if END_THINK in text else None)
@@ -69,19 +67,22 @@ def parse_question(record: RawRow, columns: Columns, needs_reference: bool = Tru
     own = given if isinstance(given, dict) else values
     for_reward = RewardRow.of(row, prompt, {"reference": reference or None} | own)
     task = str(values.get("task") or "")
-    return Question(record.line, task, prompt, reference, for_reward, row, record.file, style, reasoning)
+    return Question(record.line, task, prompt, reference, for_reward, row, record.file, style, reasoning, unread_answer)
 
 
-def _parse(given: Any, folder: ImageRoot, columns: Columns, needs_reference: bool) -> ParsedRow:
-    """A reward function gets every column, so they are not taken for an unmapped answer, nor refused as a bad one."""
+def _parse(given: Any, folder: ImageRoot, columns: Columns, needs_reference: bool) -> tuple[ParsedRow, str]:
+    """A reward function gets every column, so a row whose answer is unclear is read without it, with the reason."""
     if needs_reference or not isinstance(given, dict):
-        return parse_row(given, folder, columns)
+        return parse_row(given, folder, columns), ""
     names = {*map(column_name, given)}
     unanswered = {} if {"messages", GYM_REQUEST} & names else {"completion": None}
-    with suppress(DataError):
-        return parse_row(given if "completion" in names else given | unanswered, folder, columns)
-    others = {name: value for name, value in given.items() if column_name(name) not in ANSWER_NAMES}
-    return parse_row(others | unanswered, folder, columns)
+    try:
+        return parse_row(given if "completion" in names else given | unanswered, folder, columns), ""
+    except ExcludedRow:
+        raise
+    except DataError as error:
+        others = {name: value for name, value in given.items() if column_name(name) not in ANSWER_NAMES}
+        return parse_row(others | unanswered, folder, columns), str(error)
 
 
 def prompt_of(row: ParsedRow) -> Conversation:

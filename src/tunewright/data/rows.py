@@ -17,8 +17,8 @@ from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import RawRow, column_name, threaded_map
 from tunewright.data.images import IMAGE_SUFFIX, image_file, path_spellings, split_page
-from tunewright.data.metrics import score_text
-from tunewright.data.questions import parse_question
+from tunewright.data.metrics import final_answer, score_text
+from tunewright.data.questions import Question, parse_question
 from tunewright.data.report import SkippedRow
 from tunewright.data.schemas import BUILT_FROM, ParsedRow, PlainText, parse_row
 from tunewright.data.sources import DataSource
@@ -160,6 +160,7 @@ def _encode_prompt(encoder: Encoder, columns: Columns, sampling: SamplingPlan, r
     result = EncodedRow(raw.line, raw.file)
     try:
         question = parse_question(raw, columns, bool(sampling.metrics), encoder.data.confined)
+        _check_unambiguous(question)
         for metric in sampling.metrics:
             score_text(metric, question.reference, "")  # which refuses a reference that it cannot read
         result.images, prompt = _image_signatures(question.row), encoder.encode_prompt(question.prompt)
@@ -177,7 +178,20 @@ def _encode_prompt(encoder: Encoder, columns: Columns, sampling: SamplingPlan, r
     result.prompt = json.dumps([prompt.text, prompt.image_digest])
     result.describe(question.row, encoder.data)
     result.notes = {note for note in result.notes if not (sampling.reads_columns and note.startswith(_UNREAD))}
+    result.notes.update(_notes_on_prompt(question, sampling))
     return result
+
+
+def _check_unambiguous(question: Question) -> None:
+    """Refuse a row that would be asked or scored in another way than its author means."""
+    fields, chat = question.row.fields, question.row.content
+    assert isinstance(chat, Conversation)
+    if "prompt" in fields.read and (question.prompt if chat.trained else chat).messages[-1]["role"] == "assistant":
+        raise DataError("its prompt ends with an assistant turn, and an answer that has begun cannot be continued")
+    is_overridden = "messages" in fields.read and fields.holds_mapped("completion") and "answer" in fields.unread
+    if is_overridden and question.reference != final_answer(text_of(chat.messages[-1])):
+        named = fields.read["completion"][0]
+        raise DataError(f"{named} is mapped, but beside messages the reference is answer; rename that column")
 
 
 def _image_signatures(row: ParsedRow) -> dict[str, str]:
@@ -244,6 +258,15 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
         yield f"{_UNREAD}: {_list_names(unread)}"
     for name in fields.missing:
         yield f"there is no column {name!r}, which data.columns names"
+
+
+def _notes_on_prompt(question: Question, sampling: SamplingPlan) -> Iterator[str]:
+    fields = question.row.fields
+    if question.unread_answer and sampling.reads_columns:
+        yield f"a reward's reference is None, since {question.unread_answer}"
+    for name in ("context", "input", "choices") if fields.read.get("prompt") == ["prompt"] else ():
+        if name in fields.read and name not in fields.mapped:  # TRL gives these only to the rewards
+            yield f"the model is shown {fields.read[name][0]} with the prompt, unless data.columns.{name}= is set"
 
 
 def _notes_on_turns(content: Conversation, rejected: Conversation | PlainText | None) -> Iterator[str]:

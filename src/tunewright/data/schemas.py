@@ -100,7 +100,7 @@ def parse_row(given: Any, folder: ImageRoot, columns: Columns) -> ParsedRow:
     For an untrusted row, pass a `ConfinedFolder`. With `ConfinedFolder()`, images can only be inline.
     """
     try:
-        fields = RowFields(_as_object(given), columns)
+        fields = RowFields(_as_object(given, columns), columns)
         check_supported_keys(fields.values)
         row = _build(fields, folder)
     except RecursionError:
@@ -110,7 +110,7 @@ def parse_row(given: Any, folder: ImageRoot, columns: Columns) -> ParsedRow:
     return row
 
 
-def _as_object(given: Any) -> dict[Any, Any]:
+def _as_object(given: Any, columns: Columns) -> dict[Any, Any]:
     if isinstance(given, list) and given and isinstance(given[0], dict):
         return {"messages": given}
     if not isinstance(given, dict):
@@ -120,20 +120,44 @@ def _as_object(given: Any) -> dict[Any, Any]:
         raise DataError('it is a whole table; with pandas, save it with to_json(orient="records")')
     if isinstance(inner := given.get("input"), dict) and "messages" in inner:  # OpenAI's preference pairs
         return {key: value for key, value in given.items() if key != "input"} | inner
-    return _from_gym(given) if GYM_REQUEST in given and "messages" not in given else given
+    return _from_gym(given, columns) if GYM_REQUEST in given and "messages" not in given else given
 
 
-def _from_gym(given: dict[Any, Any]) -> dict[Any, Any]:
+def _from_gym(given: dict[Any, Any], columns: Columns) -> dict[Any, Any]:
     """Read NeMo Gym's row, which is a request to OpenAI's Responses API. Other columns may repeat its question."""
     request = parse_structure(given[GYM_REQUEST], f'"{GYM_REQUEST}"')
     if not (isinstance(request, dict) and (asked := request.get("input"))):
         raise DataError(f'"{GYM_REQUEST}" needs an "input", which is text or a list of messages')
     others = {key: value for key, value in given.items() if column_name(key) not in (GYM_REQUEST, *QUESTION_NAMES)}
-    answer = {"answer": others.pop("expected_answer")} if "expected_answer" in others else {}
-    messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-    return (
-        others | answer | {"messages": messages, "system": request.get("instructions"), "tools": request.get("tools")}
-    )
+    if mapped := {*columns.mapped.get("completion", ())} & {*map(column_name, others)}:
+        others = {key: value for key, value in others.items() if column_name(key) not in {"answer"} - mapped}
+    elif "expected_answer" in others:
+        others["answer"] = others.pop("expected_answer")
+    turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else _as_chat_turns(ensure_list(asked))
+    tools = list(map(_as_chat_tool, ensure_list(parse_structure(request.get("tools"), '"tools"'))))
+    return others | {"messages": turns, "system": request.get("instructions"), "tools": tools}
+
+
+def _as_chat_turns(items: list[Any]) -> Messages:
+    """The Responses API has an item for each call and each reply. In a chat, calls belong to an assistant's turn."""
+    turns: Messages = []
+    for item in items:
+        kind = item.get("type") if isinstance(item, dict) else None
+        if kind == "function_call":
+            turn = turns.pop() if turns and role_of(turns[-1]) == "assistant" else {"role": "assistant"}
+            turns.append(turn | {"tool_calls": [*(turn.get("tool_calls") or ()), item | {"id": item.get("call_id")}]})
+        elif kind == "function_call_output":
+            turns.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
+        else:
+            turns.append(item)
+    return turns
+
+
+def _as_chat_tool(tool: Any) -> Any:
+    """Chat templates look for a tool's name and parameters under "function", and would print its `strict`."""
+    if not (isinstance(tool, dict) and tool.get("type") == "function" and tool.get("name")):
+        return tool
+    return {key: value for key, value in tool.items() if key not in ("type", "strict") and value is not None}
 
 
 def _is_numbered(value: Any) -> bool:

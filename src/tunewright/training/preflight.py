@@ -16,6 +16,7 @@ from tunewright.config.conditions import Facts
 from tunewright.config.matrix_names import MEGATRON, as_megatron_means
 from tunewright.config.spec import Spec
 from tunewright.data import dataset, loader, report
+from tunewright.data.chat_template import SWITCH_NAME
 from tunewright.data.encoder import flatten_examples
 from tunewright.data.loader import TrainingData, total_steps
 from tunewright.data.videos import DEFAULT_FRAMES
@@ -83,9 +84,7 @@ def prepare(
     if initial and not (spec.train.mtp_weight or (objective.trains_mtp and not objective.sampling(spec))):
         initial = _without_mtp(initial, note)
     if initial and initial.run and objective.sampling(spec):  # prompts alone do not show how the adapters were asked
-        chosen = {
-            key: value for key, value in initial.run.spec.data.template_args.items() if dataset.may_be_chosen(key)
-        }
+        chosen = {key: x for key, x in initial.run.spec.data.template_args.items() if SWITCH_NAME.fullmatch(key)}
         spec = spec.updated({"data.template_args": chosen | spec.data.template_args})
 
     # The model's config and the data

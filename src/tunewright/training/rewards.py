@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
@@ -29,6 +30,7 @@ RewardFunction = Callable[..., Any]
 _FORM = "Write it as f(prompts, completions, completion_ids, **columns), with a number or None for each completion."
 _FROM_PYTHON = "python"
 _given: dict[str, RewardFunction] = {}  # the functions that `train` has been called with, by their names in the spec
+_event_loop = cache(asyncio.new_event_loop)  # a client or a semaphore works only in the loop that first used it
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Reward:
     function: RewardFunction
 
     @classmethod
-    def load(cls, given: str | RewardFunction) -> Self:
-        """Take a function, or run the file that `FILE.py:FUNCTION` names. It may import the files beside it."""
+    def load(cls, given: str | RewardFunction, modules: dict[Path, ModuleType] | None = None) -> Self:
+        """Take a function, or run the file that `FILE.py:FUNCTION` names, unless it is among `modules` already."""
         if callable(given):
             return cls(getattr(given, "__name__", type(given).__name__), given)
         path, _, name = given.rpartition(":")
@@ -53,12 +55,8 @@ class Reward:
             raise SpecError(f"Name a function as FILE.py:FUNCTION, and not as {given}.")
         if not (file := Path(path).expanduser().absolute()).is_file():
             raise SpecError(f"There is no file {file}, so {given} cannot be loaded.")
-        module = ModuleType(f"tunewright_reward_{file.stem}")
-        module.__file__, sys.modules[module.__name__] = str(file), module
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
-        with _users_code(f"Loading {path}"):
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        modules = {} if modules is None else modules
+        module = modules[file] = modules.get(file) or _run_file(file)
         if not callable(function := getattr(module, name, None)):
             own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
             raise SpecError(f"{path} has no function {name}. It has {', '.join(own) or 'none'}.")
@@ -79,7 +77,7 @@ class Reward:
         with _users_code(self.name):
             if inspect.iscoroutine(values := self.function(**arguments)):
                 with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already has an event loop
-                    values = pool.submit(asyncio.run, values).result()
+                    values = pool.submit(_event_loop().run_until_complete, values).result()
         try:
             rewards = [None if value is None else float(value) for value in values]
         except (TypeError, ValueError, OverflowError):
@@ -119,7 +117,8 @@ class Rewards:
     """A run's rewards, each of which is a metric or a function. An answer's reward is their weighted sum."""
 
     def __init__(self, names: Sequence[str], weights: Sequence[float] | None) -> None:
-        rewards = [Reward.load(name) if ":" in name else name for name in names]
+        modules = dict[Path, ModuleType]()  # so that one file's functions share its state
+        rewards = [Reward.load(name, modules) if ":" in name else name for name in names]
         short = [one.name if isinstance(one, Reward) else one for one in rewards]
         self._rewards = dict(zip(short if len({*short}) == len(short) else names, rewards, strict=True))
         self._weights = dict(zip(self._rewards, weights or [1.0] * len(names), strict=True))
@@ -171,6 +170,17 @@ class Rewards:
             if value is not None and math.isnan(value):
                 raise failure(index, f"{reward.name} returned NaN. Return None where a reward does not apply.")
         return values
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Run a file of rewards as a module. It may import the files beside it."""
+    module = ModuleType(f"tunewright_reward_{file.stem}")
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    with _users_code(f"Loading {file}"):
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
 
 
 def _scoring(prompt: "Example") -> Mapping[str, Any]:

@@ -63,8 +63,9 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
         folder = path if path != run.path else checkpoint_folder(run, step)
         if not folder.exists():
             raise SpecError(f"lora.init: {path} is not saved. The run's checkpoints: {run.saved_steps or 'none yet'}.")
-        if _prompt_settings(run.spec) != _prompt_settings(spec):
-            _log.warning(f"{run.path} was trained with another data.template or data.template_args than this run has.")
+        then, now = _prompt_settings(run.spec), _prompt_settings(spec)
+        if changed := [f"data.{key}" for key in then if then[key] != now[key]]:
+            _log.warning(f"{run.path} was trained with another {' and '.join(changed)} than this run has.")
         earlier = stored_spec(run).lora
         factors = {target.name: pair for target, pair in read_factors(folder, earlier.dora).items()}
         initial = InitialAdapters(path, factors, earlier.scale, earlier.rank, earlier.rank, run)
@@ -80,9 +81,10 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
     return initial
 
 
-def _prompt_settings(spec: Spec) -> tuple[object, ...]:
+def _prompt_settings(spec: Spec) -> dict[str, object]:
     """Return the template's settings, without the arguments that each run chooses from its own rows."""
-    return spec.data.template, {name: x for name, x in spec.data.template_args.items() if not may_be_chosen(name)}
+    arguments = {name: x for name, x in spec.data.template_args.items() if not may_be_chosen(name)}
+    return spec.data.model_dump(include={"template", "prompt_template", "system"}) | {"template_args": arguments}
 
 
 def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: LoraSpec) -> int:
