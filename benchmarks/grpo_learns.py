@@ -1,6 +1,6 @@
 """Teach SmolLM2-135M by GRPO to say which of two numbers is larger, and score it on pairs that it has not seen.
 
-    python benchmarks/grpo_learns.py [--seeds 0 1 2] [--shuffled] [KEY=VALUE...]
+    python benchmarks/grpo_learns.py [KEY=VALUE...] [--seeds 0 1 2] [--shuffled] [--ample]
 
 With --shuffled, each step's rewards are dealt out at random among its answers, as a control. Each result is printed as
 one line of JSON. An answer has the right format if it ends within the limit, and its last number is one of the two.
@@ -23,7 +23,7 @@ SETTINGS = {
     "objective": "grpo",
     "data.system": "Answer briefly.",
     "grpo": {"reward": "number", "max_new_tokens": 12},
-    "train": {"batch_size": 4, "max_steps": 24, "lr": 3e-4},
+    "train": {"batch_size": 4, "max_steps": 24},
 }
 HELD_OUT, AMPLE_TOKENS = 200, 80
 
