@@ -187,8 +187,10 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
 
 
 def _for_tiny_stars(spec: Spec, folder: Path) -> dict[str, Any]:
-    """The run keeps its ten steps and its reward, and learns fast enough for that to show."""
-    answers = {"grpo.max_new_tokens": 4} if spec.objective == "grpo" else {}
+    """The run keeps its ten steps and its reward, and learns fast enough for that to show. It cannot reason."""
+    answers = (
+        {"grpo.max_new_tokens": 4, "data.template_args.enable_thinking": False} if spec.objective == "grpo" else {}
+    )
     return answers | {"data.validation": folder / "validation.jsonl", "train.lr": 3e-3}
 
 
