@@ -241,7 +241,7 @@ def test_an_fp8_matmul_adds_an_adapter_in_a_whole_band_of_tiles_and_a_partial_on
 @needs_triton
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (34, 163), "89": (39, 99), "90": (41, 227), "100": (40, 227), "120": (39, 99)}
+    gpus = {"80": (35, 163), "89": (40, 99), "90": (42, 227), "100": (41, 227), "120": (40, 99)}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

@@ -47,7 +47,7 @@ def test_a_killed_run_has_no_speed_and_its_resume_is_explained(page, runs):
     with locked(folder):
         page.goto("#/run?key=folder/killed")
         expect(figure(page, "Speed")).to_have_text("2,000 tokens/s")
-        chart = page.locator(".chart.large")
+        chart = page.locator(".chart.large:visible")
         assert chart.locator("polyline").bounding_box()["width"] > chart.bounding_box()["width"] / 2
     expect(page.locator(".heading .state")).to_have_text("Killed")
     expect(figure(page, "Speed")).not_to_contain_text("2,000")

@@ -70,8 +70,8 @@ def test_from_a_folder_of_rows_to_an_adapter_by_keyboard(page, server, tmp_path,
     job = server.get("/v1/customization/jobs").json()["data"][0]
     run = tunewright.Run(server.services.settings.home / "jobs" / job["id"] / "run")
     press(page, page.get_by_role("group", name=re.compile("^Loss by step")), "End")
-    expect(page.locator(".large .readout")).to_contain_text("Step 48")
-    shown = page.locator(".large .readout strong").first.inner_text()
+    expect(page.locator(".large:visible .readout")).to_contain_text("Step 48")
+    shown = page.locator(".large:visible .readout strong").first.inner_text()
     assert float(shown) == pytest.approx(run.events("step")[-1]["loss"], rel=0.01)
     expect(open_tab(page, "Logs")).to_contain_text(MARKUP)
 
@@ -276,7 +276,7 @@ def test_runs_from_the_command_line_are_followed_and_overlaid(page, runs):
         press(page, page.get_by_label(f"Overlay {name}"), "Space")
     press(page, button(page, "Overlay 2 runs"))
     expect(page.locator(".large .legend span:not(.swatch)")).to_have_text([live.name, "long"])
-    chart = page.locator(".chart.large")
+    chart = page.locator(".chart.large:visible")
     band, top = chart.locator(".band").bounding_box(), chart.get_by_text("50", exact=True).bounding_box()
     assert top["y"] < band["y"] < top["y"] + top["height"], "the spike of one step is drawn at its height"
 

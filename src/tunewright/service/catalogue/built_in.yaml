@@ -33,7 +33,7 @@ customizationTargets:
       enabled: false
       model_uri: hf://nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-BF16
       hf_endpoint: *hub
-      num_parameters: 124451429888
+      num_parameters: 124453395968
 
 customizationConfigTemplates:
   overrideExistingTemplates: false
