@@ -116,6 +116,8 @@ REMEDIES = {
     "distill.weights quantizes it.": "&settings=",
     "data.image_tokens makes images smaller": "&settings=",
     "To train them, use method=full.": "finetuning=all_weights",
+    "Name some linear layers in lora.targets.": "#/new",
+    "Leave them out with {keys}.": "#/new",
     "Raise train.batch_size.": "#/new",
     "Lower train.lr.": "#/new",
     "Try a lower learning_rate or more rows": "#/new",
@@ -128,6 +130,7 @@ REMEDIES = {
     "GET /v1/customization/targets shows its state.": "#/models",
     'To enable it, PATCH {route} with {{"enabled": true}}': "#/models",
 }
+LAYERS = "lora.targets, lora.tower or lora.projector"
 SERVERS_OWN = ("start the server with HF_TOKEN.", "Install gcc (apt install gcc)", "free some space and try again.")
 RENDER = """async (text) => {
     const { advice } = await import("./_console/static/advice.js");
@@ -142,7 +145,7 @@ def test_each_remedy_leads_to_its_place_and_leaves_no_flag_or_setting_to_type(pa
     source = "".join(file.read_text() for file in (ROOT / "src/tunewright").rglob("*.py"))
     for remedy, address in REMEDIES.items():
         assert remedy in source
-        links, rest = page.evaluate(RENDER, in_api_terms(remedy.format(route="/v1/a"), {}))
+        links, rest = page.evaluate(RENDER, in_api_terms(remedy.format(route="/v1/a", keys=LAYERS), {}))
         assert address in unquote_plus(links) and not re.search(r"--\w|\w[._]\w|/v1", rest), (remedy, links, rest)
     for remedy in SERVERS_OWN:
         assert remedy in source and "for whoever runs it" in page.evaluate(RENDER, remedy)[1]

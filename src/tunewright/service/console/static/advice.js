@@ -47,6 +47,7 @@ export function advice(text, form = {}) {
     [/Merge with --float32, .*\(--to peft or vllm\)/, () => [job("Train for longer"), " or, with LoRA, ", exported("export the adapter")]],
     [/training_type (dpo|sft)/, (_, training) => job(training === "dpo" ? "a DPO method" : "a supervised method", { training })],
     [/grpo\.(reward|max_new_tokens|num_generations_per_prompt)\b(?!=)/, (_, name) => job(SAMPLING[name])],
+    [/(?:Leave them out with|Name some linear layers in) (?:lora|full)\.[^]*?(?=\.(?:\s|$))/, () => job("Choose another model")], // the form cannot choose layers
     [/method=full/, () => job("a method that trains all weights", { finetuning: "all_weights" })],
     [`${ASSIGNED}(?: ${ASSIGNED})*`, (found) => job(found, applied(form, found))],
     [SETTING, (name) => job(name, { settings: form.settings ?? "" })],
