@@ -27,6 +27,7 @@ test-install: .venv/installed .venv/llama/installed
 
 test-layouts: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/distributed/test_layouts.py tests/training/test_objectives.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive tests/models/test_video.py tests/cookbook/test_grpo.py tests/training/test_precision.py
 
 test-vllm: .venv/vllm/installed
 	VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 .venv/vllm/bin/python -m pytest -m vllm tests/exporting/test_vllm.py
