@@ -347,6 +347,16 @@ def test_llama_s_kin_are_split_by_heads_and_columns(kin, compare, name, method, 
     assert max(start["parameters_held"]) < 0.8 * whole["parameters_held"][0]
 
 
+def resume_and_export(spec, alone, layouts, tmp_path):
+    """Stop in the first layout and resume in the second. Merge that run into "spread", and the other into "alone"."""
+    for layout, before in zip(layouts, (ranks.stopping_at(2), None), strict=True):
+        run = ranks.train(spec.updated(*parallel(layout)), tmp_path / "run", resume=True, before=before)
+    assert [event["step"] for event in run.events("resume")] == [2]
+    ranks.assert_same(run, alone)
+    for name, exported in ("spread", run), ("alone", alone):
+        tunewright.export(exported, tmp_path / name, to="merged", step=4)
+
+
 @pytest.mark.parametrize(
     ("method", "layouts"),
     [
@@ -357,12 +367,7 @@ def test_llama_s_kin_are_split_by_heads_and_columns(kin, compare, name, method, 
 )
 def test_a_split_llama_resumes_and_its_export_answers_as_one_process_s(kin, job, tmp_path, method, layouts):
     spec, alone = job(kin("llama"), f"method={method}")
-    for layout, before in zip(layouts, (ranks.stopping_at(2), None), strict=True):
-        run = ranks.train(spec.updated(*parallel(layout)), tmp_path / "run", resume=True, before=before)
-    assert [event["step"] for event in run.events("resume")] == [2]
-    ranks.assert_same(run, alone)
-    for name, exported in ("spread", run), ("alone", alone):
-        tunewright.export(exported, tmp_path / name, to="merged", step=4)
+    resume_and_export(spec, alone, layouts, tmp_path)
     got, want, base = (
         transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.arange(3, 60)[None]).logits
         for folder in (tmp_path / "spread", tmp_path / "alone", kin("llama"))
@@ -477,12 +482,7 @@ def test_experts_are_spread_in_any_format(moe, compare, tmp_path, family, stored
 )
 def test_spread_experts_resume_and_export(moe, job, tmp_path, family, method, layouts):
     spec, alone = job(moe(family), *EXPERTS[method])
-    for layout, before in zip(layouts, (ranks.stopping_at(2), None), strict=True):
-        run = ranks.train(spec.updated(*parallel(layout)), tmp_path / "run", resume=True, before=before)
-    assert [event["step"] for event in run.events("resume")] == [2]
-    ranks.assert_same(run, alone)
-    for name, exported in ("spread", run), ("alone", alone):
-        tunewright.export(exported, tmp_path / name, to="merged", step=4)
+    resume_and_export(spec, alone, layouts, tmp_path)
     torch.testing.assert_close(read_all(tmp_path / "spread"), read_all(tmp_path / "alone"), rtol=0, atol=1e-4)
 
 

@@ -81,7 +81,7 @@ def prepare(
         hardware.check_fp8(device)
     spec, objective = validated(spec, note, run, world.size), objective_of(spec)
     initial = read_initial_adapters(spec) if spec.lora.init and not from_checkpoint else None
-    if initial and not (spec.train.mtp_weight or (objective.trains_mtp and not objective.sampling(spec))):
+    if initial and not (spec.train.mtp_weight or objective.mtp_is_default(spec)):
         initial = _without_mtp(initial, note)
     if initial and initial.run and objective.sampling(spec):  # prompts alone do not show how the adapters were asked
         chosen = {key: x for key, x in initial.run.spec.data.template_args.items() if SWITCH_NAME.fullmatch(key)}

@@ -77,7 +77,7 @@ class Sampler:
         world, read = self._trainer.world, partial(make_micro_batch, media=self._trainer.pinned_media)
         return PackedBatch(rows, list(threaded_map(read, ([row] for row in rows[world.rank :: world.size]))))
 
-    def sample(self, batch: PackedBatch, *, greedy: bool = False, count: int | None = None) -> list[Rollout]:
+    def sample(self, batch: PackedBatch, *, greedy: bool = False) -> list[Rollout]:
         """Answer this process's prompts. Its random numbers depend only on the seed, the step and the row's place."""
         trainer, model, plan, started = self._trainer, self._trainer.model, self._plan, time.perf_counter()
         sampling = Sampling() if greedy else Sampling(plan.temperature, tempered_logprobs=True)
@@ -85,7 +85,7 @@ class Sampler:
 
         def request(row: int, prompt: MicroBatch) -> Request:
             place = trainer.spec.train.seed, "sample", trainer.step * is_training, row
-            rngs = (random.Random(seed_for(*place, n)) for n in range(count or plan.generations))
+            rngs = (random.Random(seed_for(*place, n)) for n in range(1 if greedy else plan.generations))
             return Request(prompt, [Completion(plan.max_new_tokens, self.stop_ids, sampling, rng) for rng in rngs])
 
         own = range(len(batch.rows))[trainer.world.rank :: trainer.world.size]

@@ -97,9 +97,12 @@ class Objective:
     def check_settings(self, spec: Spec, facts: Facts) -> None:
         """Refuse settings that this objective cannot work with."""
 
+    def mtp_is_default(self, spec: Spec) -> bool:
+        """Whether an MTP block learns unless `train.mtp_weight` says otherwise. It never does from sampled answers."""
+        return self.trains_mtp and not self.sampling(spec)
+
     def with_defaults(self, spec: Spec) -> Spec:
-        trains_mtp = self.trains_mtp and not self.sampling(spec)
-        return spec if trains_mtp else spec.updated({"train.mtp_weight": spec.train.mtp_weight or 0})
+        return spec if self.mtp_is_default(spec) else spec.updated({"train.mtp_weight": spec.train.mtp_weight or 0})
 
     def fetch(self, spec: Spec, *, weights: bool) -> tuple[Spec, list[Path]]:
         """Download any other models that it uses. Return the spec with them pinned, and their folders."""

@@ -51,7 +51,7 @@ class Grpo(Objective):
     _rewards: Rewards
     _sampler: Sampler
     _reference: dict[str, Tensor]  # the trained parameters as the run began, if there is a KL term
-    _idle_steps: int | None  # how many steps the run has taken, if no group has differed in any
+    _has_differed: bool  # whether any group of the run has differed in reward
 
     def __init__(self) -> None:
         self._advantages: dict[Rollout, float] = {}  # of the current step
@@ -118,7 +118,7 @@ class Grpo(Objective):
         from tunewright.training.sampler import describe_answers
 
         def answer(batch: PackedBatch) -> list[Rollout]:
-            return self._scored(trainer, batch, self._sampler.sample(batch, greedy=True, count=1))
+            return self._scored(trainer, batch, self._sampler.sample(batch, greedy=True))
 
         batches = trainer.validation_batches(trainer.spec.train.batch_size * trainer.spec.grpo.generations)
         rollouts = list(chain(*trainer.evaluate_batches(batches, answer)))
@@ -141,12 +141,11 @@ class Grpo(Objective):
 
     def _check_learning(self, trainer: Trainer, rollouts: Sequence[Rollout], equal_groups: float) -> None:
         """Stop a run in which no group has ever differed in reward, once that can no longer be chance."""
-        if self._idle_steps is None or equal_groups < 1:
-            self._idle_steps = None
+        self._has_differed |= equal_groups < 1
+        if self._has_differed:
             return
-        self._idle_steps += 1
-        groups = self._idle_steps * min(trainer.spec.train.batch_size, len(trainer.data.training))
-        is_hopeless = self._idle_steps >= _LEAST_STEPS and groups >= _LEAST_GROUPS
+        groups = trainer.step * min(trainer.spec.train.batch_size, len(trainer.data.training))
+        is_hopeless = trainer.step >= _LEAST_STEPS and groups >= _LEAST_GROUPS
         if is_hopeless or trainer.step == trainer.steps:
             message = (
                 f"Up to step {trainer.step:,}, the answers to a prompt have never differed in reward, so there was "
@@ -167,7 +166,7 @@ class Grpo(Objective):
         self._sampler = Sampler(trainer, self.sampling(spec))
         self._reference = {name: one.parameter.detach().to("cpu", copy=True) for name, one in parameters.items()}
         past = [event for event in trainer.run.events("step") if event["step"] <= trainer.step] if trainer.step else []
-        self._idle_steps = None if any(event["equal_groups"] < 1 for event in past) else trainer.step
+        self._has_differed = any(event["equal_groups"] < 1 for event in past)
         if trainer.step and spec.grpo.beta and spec.lora.init:
             try:
                 saved = load_tensors(file := trainer.run.path / REFERENCE)
