@@ -7,9 +7,6 @@ import json
 import math
 import random
 import re
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -165,10 +162,12 @@ def shrink(spec: Spec, folder: str | Path) -> Spec:
     has_images = family == "vision" and not spec.data.fill
     parent, mtp = Path(folder).expanduser().absolute(), bool(spec.train.mtp_weight)
     if counts_stars := spec.data.path == stars.TRAINING:
-        folder = _write_once(parent / "stars", _write_tiny_stars)
+        folder = atomic.write_folder_once(parent / "stars", _write_tiny_stars)
     else:
         name = "-".join([family, *["mtp"] * mtp, *["images"] * has_images])
-        folder = _write_once(parent / name, partial(_write_tiny, family=family, mtp=mtp, images=has_images))
+        folder = atomic.write_folder_once(
+            parent / name, partial(_write_tiny, family=family, mtp=mtp, images=has_images)
+        )
     layout = _small_layout(Layout.given(spec.parallel))
     processes = launched_size() or layout.processes
     # An exception such as `first:4` shrinks to one layer.
@@ -198,18 +197,6 @@ def _small_layout(layout: Layout) -> Layout:
     tp, pp, cp, ep = (min(2, degree, layout.processes) for degree in (layout.tp, layout.pp, layout.cp, layout.ep))
     stage = math.lcm(tp * cp, ep, min(2, max(1, layout.stage_size)))
     return Layout(pp * stage, tp, pp, cp, ep, stage, (1, 3) if pp > 1 else None)
-
-
-def _write_once(folder: Path, write: Callable[[Path], None]) -> Path:
-    """Write a tiny model and its rows, unless they exist. Under a launcher all ranks do this, and the first wins."""
-    if not folder.exists():
-        with atomic.writing(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-                write(draft := Path(name, "draft"))
-                with suppress(OSError):
-                    draft.rename(folder)
-    return folder
 
 
 def _write_tiny(folder: Path, family: str, mtp: bool, images: bool) -> None:

@@ -3,9 +3,7 @@
 import json
 import math
 import random
-import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +31,12 @@ _INNER_RADIUS, _GAP = 0.4, 4
 
 def cached_rows(name: str) -> Path:
     """Return the file of a built-in data set, which is drawn if it is not in the cache. Of several ranks, one wins."""
-    folder = cache_folder() / name.rpartition("/")[2]
-    if not folder.exists():
-        with atomic.writing(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                (draft := Path(scratch, "draft")).mkdir()
-                lines = (f"{json.dumps(row)}\n" for row in draw_rows(draft, SEEDS[name]))
-                (draft / "rows.jsonl").write_text("".join(lines))
-                with suppress(OSError):
-                    draft.rename(folder)
-    return folder / "rows.jsonl"
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in draw_rows(folder, SEEDS[name])))
+
+    return atomic.write_folder_once(cache_folder() / name.rpartition("/")[2], write) / "rows.jsonl"
 
 
 def draw_rows(folder: Path, seeds: range, most_stars: int = 30) -> Iterator[dict[str, Any]]:

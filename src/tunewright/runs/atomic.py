@@ -3,9 +3,10 @@
 import fcntl
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -72,6 +73,18 @@ def only_new_folder(path: Path) -> Iterator[Path]:
                 yield draft
         finally:
             lock.unlink(missing_ok=True)
+
+
+def write_folder_once(folder: Path, write: Callable[[Path], None]) -> Path:
+    """Have `write` make a folder, unless it exists. Under a launcher all ranks do this, and the first wins."""
+    if not folder.exists():
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+                write(draft := Path(name, "draft"))
+                with suppress(OSError):
+                    draft.rename(folder)
+    return folder
 
 
 def _being_moved(path: Path) -> list[str]:
