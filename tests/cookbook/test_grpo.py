@@ -14,8 +14,8 @@ from tunewright import Run
 from tunewright.cli import output
 from tunewright.cookbook.config import read_config
 from tunewright.cookbook.finance import FinanceQuestion
-from tunewright.cookbook.grpo import GrpoStage
 from tunewright.cookbook.rows import write_rows
+from tunewright.cookbook.steps import GrpoStage
 from tunewright.errors import RunError, SpecError
 from tunewright.training.sampler import Sampler
 

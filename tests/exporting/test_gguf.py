@@ -10,8 +10,7 @@ import tunewright
 from tunewright.config.spec import DataSpec
 from tunewright.data.encoder import Encoder
 from tunewright.errors import ModelError, SpecError
-from tunewright.exporting.gguf import leading_bos
-from tunewright.exporting.modelfile import plan_modelfile
+from tunewright.exporting.gguf import leading_bos, plan_modelfile
 from tunewright.inference.trained import TrainedRun
 
 from support import llama, templates, tiny

@@ -7,7 +7,7 @@ import pytest
 
 from tunewright import Spec, plan_training
 from tunewright.errors import SpecError
-from tunewright.models.hf.measure import measured_shape
+from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import find_family, open_model, read_shape
 from tunewright.plan import memory, speed
 from tunewright.plan.gpus import GPUS

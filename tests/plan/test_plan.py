@@ -21,7 +21,7 @@ from tunewright.benchmark.run import write_workload
 from tunewright.data import loader
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
-from tunewright.models.hf.measure import measured_shape
+from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import open_model
 from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.plan.job import BatchStats, JobProfile

@@ -1,23 +1,35 @@
-"""`bench`: run ordinary training on a workload or a recipe, and measure its speed from the run's events."""
+"""`bench`: train on a workload or a recipe and measure the speed from the run's events, or time decoding."""
 
+import json
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import torch
+
 from tunewright.benchmark.debug_model import shrink
-from tunewright.benchmark.decoding import time_decoding
 from tunewright.benchmark.workloads import DECODE, WORKLOADS, config_file
 from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
 from tunewright.config.quantization import read_quantization
 from tunewright.config.spec import Spec, WeightFormat, keys_in
+from tunewright.data.columns import Columns
+from tunewright.data.packing import make_micro_batch
+from tunewright.data.questions import prompt_of
+from tunewright.data.schemas import parse_row
 from tunewright.errors import RunError, SpecError
+from tunewright.inference.engine import Engine, tokens_at_once
+from tunewright.models.generation import Completion
+from tunewright.models.lora import add_adapters
 from tunewright.models.registry import find_family
+from tunewright.plan.memory import GIB
 from tunewright.plan.validate import check_acting
 from tunewright.runs.folder import Event, Run
+from tunewright.training import hardware
 from tunewright.training.launch import train_untracked
 from tunewright.training.objectives import objective_of
 
@@ -156,3 +168,35 @@ def _check_steps(spec: Spec) -> int:
     if (steps := spec.train.max_steps or 0) <= untimed:
         raise SpecError(f"train.max_steps must be more than {untimed}, to leave a step after warm-up and tracing.")
     return steps
+
+
+def time_decoding(spec: Spec, warm_up_steps: int) -> dict[str, Any]:
+    """Decode `train.max_steps` tokens greedily for each of the spec's rows, and time those after the warm-up."""
+    steps, file = spec.train.max_steps or 0, Path(spec.data.path)
+    engine = Engine(spec, max_new_tokens=steps + 1, batch_size=spec.train.batch_size)
+    rows = (parse_row(json.loads(line), file.parent, Columns.of(spec.data)) for line in file.read_bytes().splitlines())
+    prompts = [engine.encode(prompt_of(row)) for row in rows]
+    longest, times = max(map(len, prompts)) + steps + 1, dict[int, float]()
+
+    def on_token(completion: Completion) -> None:
+        """A sequence's first token comes from its prefill. Choosing one waits for the GPU, so the clock is right."""
+        times[len(completion.tokens) - 1] = time.perf_counter()
+
+    batch = make_micro_batch(prompts, engine.encoder.media)
+    engine.choose_format(longest, len(prompts))
+    with engine.loaded(longest, tuned=False) as (model, plan):
+        adapters = add_adapters(model, spec.lora, spec.train.seed) if spec.method == "lora" else {}
+        model.eval().generate(batch, steps + 1, (), tokens_at_once(plan, longest), on_token)
+    seconds = (times[steps] - times[warm_up_steps]) / (steps - warm_up_steps)
+    return {
+        "device": hardware.describe(model.device),
+        "tokens_per_s": round(len(prompts) / seconds, 1),
+        "step_s": round(seconds, 6),
+        "sequences": len(prompts),
+        "steps": steps - warm_up_steps,
+        "mean_prompt_length": round(sum(map(len, prompts)) / len(prompts), 1),
+        "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 2) if model.device.type == "cuda" else None,
+        "adapter_parameters": sum(adapter.a.numel() + adapter.b.numel() for adapter in adapters.values()),
+        "storage": plan.weight_format,
+        "streamed_layers": len(plan.offloaded),
+    }

@@ -9,8 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tunewright.cli import data, deployment, evaluation, importing, training
-from tunewright.cli.chat import chat
+from tunewright.cli import data, deployment, evaluation, training
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
 from tunewright.launch.dist_env import is_secondary_rank
@@ -26,14 +25,14 @@ app.command()(training.train)
 app.add_typer(data.app, name="data")
 app.command()(training.plan)
 app.command("eval")(evaluation.evaluate)
-app.command()(chat)
+app.command()(evaluation.chat)
 app.command()(evaluation.ask)
 app.command()(evaluation.compare)
 app.command()(evaluation.score)
 app.command()(evaluation.export)
 app.command()(training.track)
 app.command()(training.recipes)
-app.command("import")(importing.import_config)
+app.command("import")(training.import_config)
 app.command()(training.demo)
 app.command()(training.run)
 app.command()(training.bench)

@@ -1,4 +1,4 @@
-"""The commands that train, or prepare to: `train`, `plan`, `recipes`, `track`, `bench`, `run` and `demo`."""
+"""The commands that train, or prepare to: `train`, `plan`, `recipes`, `import`, `track`, `bench`, `run` and `demo`."""
 
 import signal
 from dataclasses import asdict
@@ -212,3 +212,17 @@ def demo(
         say(f"{name}: base {base}/{len(result.rows)}, tuned {tuned}/{len(result.rows)}", "bold")
     say("The pages are generated and their figures made up, so these scores say nothing about real reports.")
     say(f"The merged model is in {result.merged}.")
+
+
+def import_config(
+    file: Annotated[Path, Argument(metavar="FILE.yaml", help="A config of Axolotl or LLaMA-Factory.")],
+    gpus: Annotated[int, Option(help="The number of GPUs that it ran on, which multiplies its batch size.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Print the settings for an Axolotl or LLaMA-Factory config, and list what became of each of its keys."""
+    imported = tunewright.import_config(file, gpus=gpus)
+    if as_json:
+        print_json(asdict(imported))
+        return
+    say(imported.to_yaml().rstrip())
+    say(f"\n{imported.report()}\n\nSave the settings as a file, and give it to `train` as --config.", aside=True)

@@ -1,27 +1,29 @@
 """The cookbook's steps, run in order on this machine or queued as a chain of Slurm jobs."""
 
+import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from tunewright.cookbook.config import CookbookConfig, read_config
-from tunewright.cookbook.dataprep import TEST, Dataprep
+from tunewright.cookbook.dataprep import TEST, TRAIN, Dataprep
 from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout, choose_processes
-from tunewright.cookbook.grpo import GrpoStage, compare_stages
 from tunewright.cookbook.rows import Progress
+from tunewright.data.conversation import text_of
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import together, validating_together
 from tunewright.errors import RunError, SpecError
-from tunewright.evaluation.evaluate import ANSWERS, evaluate
+from tunewright.evaluation.evaluate import ANSWERS, evaluate, interval
 from tunewright.inference.engine import RunOrModel
 from tunewright.launch.launcher import Task
 from tunewright.launch.slurm import Jobs, Slurm, is_image_file, submit
 from tunewright.runs import atomic
-from tunewright.runs.folder import Event, Verdict, locked
+from tunewright.runs.folder import Event, Verdict, checkpoint_folder, locked
 from tunewright.training.report import EVALUATION
 
 _NEMO_IMAGE = re.compile(r"[/#]nvidian?/nemo(:|$)")
@@ -30,6 +32,7 @@ _TRAINING_STEPS, _GRPO_STEPS = ("train", "grpo"), {"grpo", "try grpo"}
 _RUN_STEPS = {"train", "merge", "try", *_GRPO_STEPS}  # those that use the experiment's run
 _MAX_NEW_TOKENS = 2048  # as in NVIDIA's cookbook
 _log = logging.getLogger("tunewright")
+_TASK = re.compile(r"Task: (TAT-DQA|CodeFinQA|CodeTAT-QA)(/\S+)?\n")
 
 
 def run_cookbook(
@@ -51,6 +54,41 @@ def run_cookbook(
         if not error.filename:
             raise
         raise RunError(f"Cannot use {error.filename}: {error.strerror}.") from None
+
+
+class GrpoStage(Experiment):
+    """The optional GRPO stage, a second run that starts from the supervised adapters.
+
+    It lies in the supervised run's folder, so that it cannot outlive the adapters that it started from.
+    """
+
+    step = "grpo"
+    keys: Mapping[str, str] = {"train.max_steps": "GRPO_STEPS", "lora.init": "the supervised checkpoint"}
+
+    def __init__(self, config: CookbookConfig) -> None:
+        """It can train only if it is made after the supervised run has finished."""
+        super().__init__(config)
+        assert config.grpo_spec
+        supervised, self.run, self._spec = config.run, config.grpo_run, config.grpo_spec
+        self._rows = config.dataprep_dir / TRAIN
+        if supervised.exists() and supervised.last_step:
+            start = checkpoint_folder(supervised, supervised.best_step or supervised.last_step)
+            then = Path(self.run.spec.lora.init or "") if self.run.exists() and self.run.last_step else start
+            start = then if then.name == start.name else start  # the workspace may have moved since
+            arguments = supervised.spec.data.template_args | self._spec.data.template_args
+            self._spec = self._spec.updated({"lora.init": start, "data.template_args": arguments})
+
+    @property
+    def _remedy(self) -> str:
+        return f"Move {self.run.path} away, and the grpo step starts again from the supervised adapters."
+
+    def write_rows(self) -> None:
+        """Copy the training rows with their tasks, which choose the metrics. Only their prompts name them."""
+        lines = self._rows.read_bytes().splitlines()
+        file, text = Path(self._spec.data.path), b"".join(_with_task(line) + b"\n" for line in lines)
+        if not (file.exists() and file.read_bytes() == text):
+            with atomic.staged(file) as draft:
+                draft.write_bytes(text)
 
 
 class _Cookbook:
@@ -289,3 +327,26 @@ def _choose_steps(words: Sequence[str], config: CookbookConfig) -> list[str]:
     if _GRPO_STEPS & {*names} and not config.grpo_spec:
         raise SpecError("The GRPO stage is off. To turn it on, set GRPO_STEPS in the file.")
     return [step for step in _STEPS if step in names]
+
+
+def _with_task(line: bytes) -> bytes:
+    with suppress(ValueError, LookupError, TypeError):  # it is not a finance row, and training judges it
+        row = json.loads(line)
+        if found := _TASK.match(text_of(row["messages"][-2])):
+            task = found[1] + (found[2] or "/" * (found[1] == "TAT-DQA"))  # an answer's type changes only its F1
+            return json.dumps({"task": task} | row).encode()
+    return line
+
+
+def compare_stages(supervised: dict[str, Any], grpo: dict[str, Any]) -> dict[str, Any]:
+    """Return the three models' exact match on each task, and what GRPO gained on the supervised model, row by row."""
+    pairs = list(zip(supervised["rows"], grpo["rows"], strict=True))
+
+    def summary(own: list[tuple[Any, Any]]) -> dict[str, Any]:
+        scores = [(first["base"]["em"], first["model"]["em"], second["model"]["em"]) for first, second in own]
+        columns = zip(*((*row, row[2] - row[1]) for row in scores), strict=True)
+        names = "base", "supervised", "grpo", "gain"
+        return {"rows": len(own)} | {name: {"em": interval(ems)} for name, ems in zip(names, columns, strict=True)}
+
+    tasks = {task: summary([pair for pair in pairs if pair[0]["task"] == task]) for task in supervised["tasks"]}
+    return {"all": summary(pairs), "tasks": tasks}

@@ -1,21 +1,24 @@
-"""The public `export`. It writes to a draft folder, which is renamed only when it is complete and checked."""
+"""The public `export`: it writes a draft folder, renames that once it is complete and checked, and may upload it."""
 
 import re
-from contextlib import suppress
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from huggingface_hub import HfApi, errors
+
 from tunewright.config import hub
-from tunewright.errors import ModelError, RunError, SpecError
+from tunewright.errors import ModelError, RunError, SpecError, TunewrightError
 from tunewright.exporting.adapters import applied_by, write_peft, write_vllm
-from tunewright.exporting.gguf import convert
+from tunewright.exporting.gguf import MODELFILE, convert, plan_modelfile
 from tunewright.exporting.llama_cpp import LlamaCpp, Quantization
 from tunewright.exporting.merge import OTHER_TEMPLATES, ExportReport, with_fidelity, write_merged
 from tunewright.exporting.model_card import write_model_card
-from tunewright.exporting.modelfile import MODELFILE, plan_modelfile
-from tunewright.exporting.push import open_repository, upload
 from tunewright.exporting.serving import TEMPLATE, ExportDraft, Format, plan_serving, write_stop_tokens
 from tunewright.inference.engine import Engine
 from tunewright.inference.trained import TrainedRun
@@ -25,6 +28,9 @@ from tunewright.tracking.uploader import upload_report
 from tunewright.training.report import write_run_report
 from tunewright.training.warm_start import read_adapter
 from tunewright.weights.io import Checkpoint
+
+# Left over from another export, any of these would change what a library loads.
+_LOADED = ("*.safetensors", "*.index.json", "*config.json", "chat_template.*")
 
 
 def export(
@@ -145,3 +151,49 @@ def _open_adapter(folder: Path, trained: TrainedRun, reader: str, source: Path, 
     ratio = scale / trained.spec.lora.scale
     factors = {target: (a, ratio * b, *rest) for target, (a, b, *rest) in applied_by(reader, factors).items()}
     return Engine.for_check(replace(trained, factors=factors), weight_format)
+
+
+def open_repository(name: str, public: bool) -> str:
+    """Create the repository if need be, and return its full name. It must be private unless `public` is true."""
+    with _explained(name), hub.time_limits():
+        api = HfApi()
+        name = api.create_repo(name, private=not public, exist_ok=True).repo_id
+        is_private = api.repo_info(name).private
+    if not (public or is_private):
+        raise SpecError(f"{name} is public, so anyone could download the model. Add --public, or name another.")
+    if public and is_private:
+        raise SpecError(f"{name} is private. Leave out --public, or make it public in its settings on the hub.")
+    return name
+
+
+def upload(folder: Path, name: str, step: int, public: bool) -> str:
+    """Upload the folder to the repository, and return its address."""
+    command = ["hf", "upload", name, str(folder), *([] if public else ["--private"])]  # it may create a repository
+    retry = f" The export is complete. To upload it, run: {shlex.join(command)}"
+    with _explained(name, retry):
+        api = HfApi()
+        others = [file for file in api.list_repo_files(name) if "/" not in file and not (folder / file).exists()]
+        stale = [file for file in others if any(fnmatch(file, pattern) for pattern in _LOADED)]
+        if stale and any(folder.glob("*.safetensors")):
+            raise RunError(
+                f"{name} holds {', '.join(stale[:3])} from another model, which would be loaded with this one. "
+                f"Delete that model's files on the hub, or use another repository.{retry}"
+            )
+        api.upload_folder(repo_id=name, folder_path=folder, commit_message=f"Upload step {step}")
+    return f"{api.endpoint}/{name}"
+
+
+@contextmanager
+def _explained(name: str, retry: str = "") -> Iterator[None]:
+    """Explain a failure on the hub in our own words, since the hub client's messages may quote a token."""
+    try:
+        yield
+    except TunewrightError:
+        raise
+    except errors.HFValidationError:
+        raise SpecError(f"{name!r} is not a name that a repository can have. Write it as OWNER/NAME.") from None
+    except Exception as error:  # the HTTP client's and the storage client's errors share no root
+        fault = hub.network_fault(error).removesuffix(hub.AGAIN).rstrip()
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+            fault = "it refused access. Run `hf auth login` or set HF_TOKEN, with a token that may write there."
+        raise RunError(f"Pushing {name} to the hub failed: {fault}{retry}") from None

@@ -39,7 +39,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None, ep
     if weight is not None and (weight.requires_grad or not is_fast(x)):
         x, weight = _norm_of_heads(x, weight, eps), None
     if is_fast(x):
-        return fast.heads.Transform.apply(x, None, weight, eps, cos, sin)
+        return fast.elementwise.TransformHeads.apply(x, None, weight, eps, cos, sin)
     half, cos, sin = cos.shape[1], cos[:, None].float(), sin[:, None].float()
     first, second, rest = x.float().tensor_split([half, 2 * half], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
@@ -48,7 +48,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None, ep
 def norm_then_gate(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Return the RMS norm of each head, times silu(gate). x, gate: [T, heads, width]."""
     if is_fast(x) and not weight.requires_grad:
-        return fast.heads.Transform.apply(x, gate, weight, eps, None, None)
+        return fast.elementwise.TransformHeads.apply(x, gate, weight, eps, None, None)
     return gated_silu(gate, _norm_of_heads(x, weight, eps))
 
 

@@ -19,7 +19,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tunewright.launch.kubernetes import pod
 from tunewright.service.api import HANDLED_ERRORS, error_response, handle_error
 from tunewright.service.catalogue import routes as catalogue_routes
-from tunewright.service.console import job_routes as console_job_routes
 from tunewright.service.console import routes as console_routes
 from tunewright.service.container import Services, ServicesDep
 from tunewright.service.datastore import routes as datastore_routes
@@ -72,7 +71,7 @@ def _routers(services: Services) -> Iterator[APIRouter]:
     yield from (openai_routes.router, openai_routes.deployment_router, catalogue_routes.router, job_routes.router)
     if services.kubernetes:
         yield job_routes.pod_router
-    yield from (console_routes.router, console_routes.private_router, console_job_routes.router)
+    yield from (console_routes.router, console_routes.private_router, console_routes.job_router)
 
 
 def _refusing_router(store: str) -> APIRouter:

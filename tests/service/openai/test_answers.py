@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tunewright.config.spec import LoraSpec
-from tunewright.inference.chat_engine import ChatEngine
+from tunewright.inference.chat_engine import ChatEngine, ModelCache, version_of
 from tunewright.inference.chat_messages import Call, Finished, GenerateRequest, ModelFiles
-from tunewright.inference.model_cache import ModelCache, version_of
 from tunewright.models import lora
 from tunewright.models.transcript import Transcript
 from tunewright.service.openai.openai_schemas import ChatRequest, CompletionRequest, ToolCallParser

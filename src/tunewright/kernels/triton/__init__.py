@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         delta_rule,
         elementwise,
         experts,
-        heads,
         mamba,
         matmul,
         mixed_input,

@@ -35,7 +35,7 @@ from tunewright.models.generation import Completion, Scheduler, by_tuning, choos
 from tunewright.models.hf import experts, fused, parallelize, stock
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
 from tunewright.models.hf.loading import ConvertedWeights
-from tunewright.models.hf.measure import measured_shape
+from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import ModelShape, Storage
