@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tunewright.benchmark.debug_model import shrink
-from tunewright.benchmark.workloads import DECODE, WORKLOADS, config_file
+from tunewright.benchmark.workloads import DECODE, WORKLOADS
 from tunewright.config import hub, recipes
 from tunewright.config import spec as spec_module
 from tunewright.config.conditions import Facts, unmet
@@ -79,7 +79,7 @@ def write_workload(workload: str, folder: Path, *settings: str) -> Spec:
 
 def _released_weights(spec: Spec) -> dict[str, WeightFormat]:
     """Return the setting that holds random weights in the format of a quantized release."""
-    stored = read_quantization(config_file(spec)).weight_format if spec.model.path else "bf16"
+    stored = read_quantization(hub.locate_config(spec.model)).weight_format if spec.model.path else "bf16"
     return {} if stored == "bf16" else {"model.weights": stored}
 
 
@@ -96,7 +96,7 @@ def measure(run: Run) -> dict[str, Any]:
     def average(key: str) -> float | None:
         return round(mean(step[key] for step in steps), 4) if key in steps[0] else None
 
-    config = hub.read_json(config_file(spec))
+    config = hub.read_json(hub.locate_config(spec.model))
     depth = spec.train.mtp_depth if spec.train.mtp_weight else 0
     per_gpu = tokens / seconds / start["world_size"]
     flops = find_family(config).model_flops(tokens / rows, depth) if spec.recipe.name else None

@@ -43,7 +43,7 @@ class Workload:
 
     def write(self, folder: Path, spec: Spec, count: int) -> Spec:
         """Write a model folder and `count` rows, and return `spec` with their paths."""
-        config = hub.read_json(config_file(spec)) if spec.model.path else self.config
+        config = hub.read_json(hub.locate_config(spec.model)) if spec.model.path else self.config
         family = find_family(config)
         architecture = family.architecture if isinstance(family, NemotronHFamily) else None
         if not architecture and "text_config" in config:  # such as Qwen3.5's, whose language model is timed alone
@@ -134,7 +134,3 @@ WORKLOADS = {
         (RowKind(1, 40, 0, image=True), RowKind(1, 1024, 0)),
     ),
 }
-
-
-def config_file(spec: Spec) -> Path:
-    return hub.locate(spec.model, weights=False) / "config.json"

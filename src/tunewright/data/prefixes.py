@@ -1,19 +1,21 @@
 """Finding the prefixes that a step's examples share, and laying examples out so that each prefix is computed once."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewright.data.encoder import Example, Ids
+if TYPE_CHECKING:  # the planner imports this module, and needs no torch
+    from tunewright.data.encoder import Example, Ids
 
 SHORTEST_PREFIX = 64  # tokens, and as many more for a prefix that extends another
-# A fork has its own recurrent state, and attention gathers the keys before it. These bound that memory, in tokens.
 _FORK_TOKENS, _KEYS_PER_TOKEN = 48, 8
 _LEAST_SAVING = 0.05  # of a step's tokens
 
@@ -117,7 +119,12 @@ def packed_share(examples: Sequence[Example], image_token: int | None, mtp_depth
 def _saving(first: Prefixes, second: Prefixes) -> int:
     """Return how many tokens an example saves beside another, less what its fork costs."""
     shared = max((prefix.length for prefix in first if prefix in second), default=0)
-    return shared and shared - shared // _KEYS_PER_TOKEN - _FORK_TOKENS
+    return shared and shared - fork_tokens(shared)
+
+
+def fork_tokens(shared: int) -> int:
+    """Bound a fork's memory, in tokens. It has its own recurrent state, and attention gathers the keys before it."""
+    return shared // _KEYS_PER_TOKEN + _FORK_TOKENS
 
 
 def is_worthwhile(shared: Sequence[int], unshared: Sequence[int], ranks: int) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tunewright.config.conditions import Facts
 from tunewright.config.spec import MoeSpec, Spec
+from tunewright.data.prefixes import fork_tokens
 from tunewright.errors import SpecError
 from tunewright.plan.job import BatchStats, JobProfile
 from tunewright.plan.layout import Layout
@@ -14,7 +15,6 @@ from tunewright.training.objectives import SamplingPlan
 _ENOUGH_SLOTS = 128  # a larger step takes turns, and loses little by it
 _BANDWIDTH_SHARE = 0.54  # of the GPU's, that a decoding step reaches; measured on an H200
 _UNCAPTURED_SECONDS = 0.001  # that the host takes to launch a layer of transformers' own code
-_FORK_TOKENS, _KEYS_PER_TOKEN = 48, 8  # as `data.prefixes` charges for a fork
 
 
 def check_can_sample(spec: Spec, facts: Facts, what: str) -> None:
@@ -51,7 +51,7 @@ def with_answers(prompts: BatchStats, plan: SamplingPlan) -> BatchStats:
         for steps in (prompts.typical, prompts.heaviest)
     )
     prompt = sum(map(sum, prompts.typical)) / sum(map(len, prompts.typical))
-    packed = prompt + count * answer + (count - 1) * (prompt / _KEYS_PER_TOKEN + _FORK_TOKENS)
+    packed = prompt + count * answer + (count - 1) * fork_tokens(round(prompt))
     return replace(
         prompts,
         typical=typical,
