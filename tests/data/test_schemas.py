@@ -192,7 +192,8 @@ def test_a_mapping_comes_before_messages_and_nothing_beside_them_is_lost_unsaid(
     assert shown(model, file, "data.columns.completion=fixed")[0].input_ids == rendered(model, [Q, A])
     (row,) = shown(model, file, "data.columns.completion=fixed", "data.columns.prompt=asked")
     assert row.input_ids == rendered(model, [Q | {"content": "C\n\nR"}, A])
-    assert tunewright.check_data(tiny.spec_for(model, file)).notes[0].endswith("not read: context, file_name.")
+    remedy, unread = tunewright.check_data(tiny.spec_for(model, file)).notes
+    assert unread.endswith("not read: context, file_name.") and "data.columns.images=file_name" in remedy
 
 
 def test_rows_that_share_a_line_each_get_their_own_answer(checkpoint, tmp_path):

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 import webdataset
 import yaml
-from PIL import Image
+from PIL import Image, ImageOps
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
@@ -37,6 +37,10 @@ SMALL = "data.image_tokens=16"
 def frames_of(file, count=8):
     (video,) = open_images([resolve_video(file.name, file.parent)], count)
     return list(video.frames())
+
+
+def outline_of(file):
+    return open_images([resolve_video(file.name, file.parent)])[0].outline
 
 
 def assert_same_as_playing(file, count):
@@ -72,7 +76,50 @@ def test_the_chosen_frames_are_those_of_playing_it_from_the_start(tmp_path, name
     file = write_video(tmp_path / name, 47, codec=codec, rate=25, **options)
     for count in (1, 5, 20, 100):
         assert len(assert_same_as_playing(file, count)) == 47
-    assert frames_of(file)[0].rate == 25
+    assert outline_of(file).rate == 25 and frames_of(file, 47)[-1].seconds == pytest.approx(46 / 25)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [("a.mp4", "libx264", 30), ("a.mkv", "libx264", 30), ("browser.webm", "libvpx", 1000), ("a.gif", "gif", 30)],
+)
+def test_a_recording_without_a_steady_rate_has_its_frames_own_times(checkpoint, tmp_path, name, codec, rate):
+    file = write_video(tmp_path / name, 8, codec=codec, rate=rate, times=[0, 40, 80, 120, 2000, 2040, 9500, 9540])
+    with av.open(file) as container:
+        assert outline_of(file).seconds == pytest.approx([frame.time for frame in container.decode(video=0)])
+    rows = write_rows(tmp_path / "rows.jsonl", [video_row("Q", "A", file)])
+    vision = Encoder(checkpoint("vision"), tiny.spec_for(checkpoint("vision"), rows).data).vision
+    labels = vision._labels(*open_images([resolve_video(name, tmp_path)]))
+    assert labels[-1] == "Frame 7 sampled at 9.50 seconds and frame 8 sampled at 9.54 seconds: "
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("late.mkv", "libx264", {"times": range(5_000_000, 5_001_000, 40), "rate": 25}),
+        ("slides.flv", "flv", {"rate": Fraction(1, 5)}),
+        ("slides.wmv", "wmv2", {"rate": Fraction(1, 5)}),
+    ],
+)
+def test_a_late_start_or_a_long_last_frame_is_no_fault(tmp_path, name, codec, options):
+    file = write_video(tmp_path / name, 5, codec=codec, **options)
+    assert len(assert_same_as_playing(file, 8)) == 5
+    assert outline_of(file).seconds == pytest.approx([n / options["rate"] for n in range(5)])
+
+
+def test_a_clip_that_was_copied_from_an_open_group_of_pictures(tmp_path):
+    """Its first keyframe is followed by frames from before it, which Matroska stores without a time."""
+    options = {"g": 10, "bf": 3, "x264-params": "open-gop=1:b-adapt=0:scenecut=0"}
+    with av.open(write_video(tmp_path / "a.mp4", 40, **options)) as whole, av.open(tmp_path / "cut.mkv", "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        packets = [packet for packet in whole.demux() if packet.size]
+        start = [at for at, packet in enumerate(packets) if packet.is_keyframe][1]
+        shift = packets[start].pts
+        assert packets[start + 1].pts < shift
+        for packet in packets[start:]:
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            cut.mux(packet)
+    assert len(assert_same_as_playing(tmp_path / "cut.mkv", 8)) == 30
 
 
 def test_frames_that_a_trim_hides_are_not_shown(tmp_path):
@@ -85,10 +132,19 @@ def test_frames_that_a_trim_hides_are_not_shown(tmp_path):
     assert len(assert_same_as_playing(tmp_path / "cut.mp4", 8)) == 34
 
 
-def test_a_phones_video_is_upright(tmp_path):
-    (flat,), (turned,) = (frames_of(write_video(tmp_path / f"{n}.mp4", rotation=n), 1) for n in (0, -90))
-    assert turned.image == flat.image.transpose(Image.Transpose.ROTATE_270)
-    assert open_image(resolve_video("-90.mp4", tmp_path)) == turned.image  # which is the thumbnail
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, -90, 180])
+def test_a_phones_video_is_turned_and_mirrored_as_in_a_player(tmp_path, rotation, mirrored):
+    (flat,) = frames_of(write_video(tmp_path / "flat.mp4"), 1)
+    (shown,) = frames_of(write_video(tmp_path / "a.mp4", rotation=rotation, mirrored=mirrored), 1)
+    turned = flat.image.rotate(rotation, expand=True)
+    assert shown.image == (ImageOps.mirror(turned) if mirrored else turned)
+    assert open_image(resolve_video("a.mp4", tmp_path)) == shown.image  # which is the thumbnail
+
+
+@pytest.mark.parametrize(("aspect", "size"), [(Fraction(4, 3), (80, 36)), (Fraction(1, 2), (40, 48))])
+def test_pixels_are_made_square(tmp_path, aspect, size):
+    assert outline_of(write_video(tmp_path / "a.mp4", aspect=aspect)).size == size
 
 
 def write_sound(container, seconds):
@@ -110,6 +166,15 @@ def test_sound_is_ignored_even_if_it_goes_on_for_longer(tmp_path):
         alone.mux(write_sound(alone, 1))
     with pytest.raises(DataError, match=r"sound\.mp4 has no pictures"):
         frames_of(tmp_path / "sound.mp4")
+
+
+def test_an_avi_that_ends_between_two_frames_is_refused(tmp_path):
+    file = write_video(tmp_path / "a.avi", 60, codec="mpeg4", rate=5)
+    with av.open(file) as container:
+        last = list(container.demux())[30]
+    file.write_bytes(file.read_bytes()[: last.pos + last.size])
+    with pytest.raises(DataError, match="cut short"):
+        frames_of(file)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.mkv", "a.avi"])
@@ -236,6 +301,14 @@ def test_every_way_to_give_a_video_makes_the_same_example(checkpoint, tmp_path, 
     assert tunewright.check_data(tiny.spec_for(model, "", SMALL), given).duplicates == 8
 
 
+def test_a_column_of_videos_that_is_not_read_is_named_with_its_setting(checkpoint, tmp_path):
+    write_video(tmp_path / "a.mp4")
+    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "A", "video_path": "a.mp4"}])
+    _, report = encoded(checkpoint("vision"), file)
+    assert "data.columns.videos=video_path" in str(report.notes)
+    assert encoded(checkpoint("vision"), file, "data.columns.videos=video_path")[1].videos == 1
+
+
 def test_each_turn_is_trained_after_its_own_prompt(checkpoint, tmp_path):
     """The first answer has reasoning, which the template drops later, so it becomes an example of its own."""
     model, files = checkpoint("vision"), [write_video(tmp_path / f"{frames}.mp4", frames) for frames in (3, 4, 5)]
@@ -260,6 +333,7 @@ def test_bad_rows_are_skipped_with_the_cause(checkpoint, tmp_path):
     rows = {
         "cannot read the video": video_row("Q", "A", "absent.mp4"),
         "rows.jsonl is damaged, or is none of MP4": video_row("Q", "A", "rows.jsonl"),
+        "if it is a video, give it as one": {"prompt": "Q", "completion": "A", "image": "a.mp4"},
         "a video must be one file": asking({"video": ["1.png", "2.png"]}),
         '"video_end" is not supported': asking({"video": "a.mp4", "video_end": 3}),
         "1 video(s), but 2 <video>": {"prompt": "<video><video>", "completion": "A", "videos": ["a.mp4"]},

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fractions import Fraction
 
 import pytest
 import torch
@@ -188,6 +189,14 @@ def test_transformers_gives_the_same_answers_from_an_export(colours, tmp_path, t
     examples, _ = encoded(folder / "base", folder / "test.jsonl", SMALL, "data.video_frames=2")
     prompt = card["prepare"]("what", video=str(folder / "red5.mp4"))["input_ids"][0].tolist()
     assert prompt == examples[0].ids[: examples[0].loss_mask.argmax()].tolist()
+    odd = {"rotation": 90, "mirrored": True, "aspect": Fraction(4, 3), "times": [0, 40, 3000, 3040]}
+    file = write_rows(tmp_path / "odd.jsonl", [video_row("what", "red", write_video(tmp_path / "odd.mp4", 4, **odd))])
+    (example,), encoder = encoded(folder / "base", file, SMALL, "data.video_frames=2")
+    inputs = card["prepare"]("what", video=str(tmp_path / "odd.mp4"))
+    assert inputs["input_ids"][0].tolist() == example.ids[: example.loss_mask.argmax()].tolist()
+    text, pixels = card["read_video"](str(tmp_path / "odd.mp4"))
+    patches = pixels[0, 0].unfold(1, 16, 16).unfold(2, 16, 16).permute(1, 2, 0, 3, 4).flatten(2).flatten(0, 1)
+    assert "at 3.00 seconds" in text and patches.equal(encoder.media(example)["video_patches"])
     if to == "merged":
         assert stock_model(tmp_path / to).video_pruning_rate == 0
         processor = transformers.AutoVideoProcessor.from_pretrained(tmp_path / to, trust_remote_code=False)

@@ -1,5 +1,7 @@
 """Small videos, rows about them, and transformers' own processor as the judge of their tokens and pixels."""
 
+from fractions import Fraction
+
 import av
 import numpy as np
 import transformers
@@ -11,19 +13,31 @@ from tunewright.cookbook.rows import write_rows
 COLOURS = {"red": (230, 20, 20), "blue": (20, 20, 230)}
 
 
-def write_video(file, frames=20, size=(80, 48), codec="libx264", rate=30, colour=None, rotation=0, **options):
-    """No two frames are alike. `options` are the encoder's, but for the container's `movflags`."""
+def write_video(
+    file, frames=20, size=(80, 48), codec="libx264", rate=30, colour=None,
+    rotation=0, mirrored=False, aspect=None, times=None, **options,
+):  # fmt: skip
+    """No two frames are alike. `times` are in milliseconds, and `options` are the encoder's, but for `movflags`."""
     noise, (width, height) = np.random.default_rng(frames), size
     flags = {"movflags": options.pop("movflags")} if "movflags" in options else {}
+    if codec == "libx264":
+        options["mbtree"] = 0  # with AVX-512, it makes another file each time
     with av.open(file, "w", options=flags) as container:
         stream = container.add_stream(codec, rate, options={key: str(value) for key, value in options.items()})
         stream.width, stream.height, stream.pix_fmt = width, height, "rgb8" if codec == "gif" else "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        if times:
+            stream.codec_context.time_base = Fraction(1, 1000)
         scene = np.array(Image.fromarray(noise.integers(0, 256, (6, 8, 3), np.uint8)).resize(size))
         scene = scene if colour is None else scene // 12 + np.uint8(COLOURS[colour])
         for number in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, number, 1), format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(np.roll(scene, number, 1), format="rgb24")
+            if times:
+                frame.pts, frame.time_base = times[number], Fraction(1, 1000)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file
 

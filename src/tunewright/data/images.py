@@ -22,7 +22,7 @@ from urllib.parse import unquote
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tunewright.data.files import ConfinedFolder, ImageRoot, is_utf8
-from tunewright.data.videos import DEFAULT_FRAMES, Video
+from tunewright.data.videos import DEFAULT_FRAMES, VIDEO_START, Video
 from tunewright.errors import DataError
 
 MAX_PIXELS, MAX_ROW_PIXELS, MAX_BYTES = 64_000_000, 128_000_000, 2**29
@@ -171,7 +171,8 @@ def open_image(location: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise DataError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise DataError(f"{name} is none of {', '.join(_FORMATS)} and PDF") from None
+        remedy = "; if it is a video, give it as one" if VIDEO_START.match(content) else ""  # HEIC begins alike
+        raise DataError(f"{name} is none of {', '.join(_FORMATS)} and PDF{remedy}") from None
     except EOFError:
         raise DataError(f"{name} has no such page") from None
     except Exception as error:  # a decoder, or damaged EXIF, may raise anything

@@ -250,12 +250,18 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
         yield from _notes_on_templates(row, content, data)
     yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
     unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
+    files = {
+        name: kind
+        for name in sorted(unread)
+        for kind, suffix in (("images", IMAGE_SUFFIX), ("videos", VIDEO_SUFFIX))
+        if suffix.search(str(fields.values[name])[-9:].rstrip("']"))
+    }
     if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named
-        ends = {name: str(fields.values[name])[-9:] for name in unread}
-        files = {name for name, end in ends.items() if IMAGE_SUFFIX.search(end) or VIDEO_SUFFIX.search(end)}
-        unread &= _CONTENT_COLUMNS | files
+        unread &= _CONTENT_COLUMNS | files.keys()
     if unread:
         yield f"{_UNREAD}: {_list_names(unread)}"
+    for name, kind in files.items():
+        yield f"{name[:40]} names {kind}, which the model is not shown unless data.columns.{kind}={name[:40]} is set"
     for name in fields.missing:
         yield f"there is no column {name!r}, which data.columns names"
 

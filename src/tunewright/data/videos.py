@@ -6,15 +6,17 @@ FFmpeg is given only the video's bytes, and neither a protocol nor a playlist fo
 import hashlib
 import io
 import re
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
-from PIL.Image import Image
+from PIL.Image import Image, Transpose
 
 from tunewright.errors import DataError
 
@@ -24,6 +26,7 @@ MAX_ASPECT = 32  # a thinner frame would exceed its budget of patches
 VIDEO_SUFFIX = re.compile(r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|wmv)$")
 VIDEO_START = re.compile(rb"(?s)....ftyp|\x1aE\xdf\xa3|RIFF....AVI ")
 _FORMATS = "MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV and GIF"
+_DAMAGED = "is damaged or cut short"
 _TIMED = ("mov", "matroska")  # FFmpeg's names for the formats that store when each frame is shown
 _CONFINED = {
     "format_whitelist": ",".join([*_TIMED, "avi", "mpeg", "mpegts", "flv", "asf", "gif"]),
@@ -34,8 +37,18 @@ _DECODING = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # whatever the header cla
 
 class Frame(NamedTuple):
     number: int  # among all of the video's, from 0
-    rate: float  # the video's frames per second
+    seconds: float  # after the first
+    rate: float  # the frames per second that the video's header states
     image: Image
+
+
+class Outline(NamedTuple):
+    """What a prompt's tokens depend on."""
+
+    numbers: tuple[int, ...]  # of the chosen frames
+    seconds: tuple[float, ...]
+    rate: float | None  # None if their times do not follow the header's rate, as in a screen recording
+    size: tuple[int, int]  # the width and the height
 
 
 @dataclass(frozen=True)
@@ -52,19 +65,23 @@ class Video:
         return hashlib.sha256(self.read()).digest()
 
     @cached_property
-    def outline(self) -> tuple[list[int], float, tuple[int, int]]:
-        """The chosen frames' numbers, the frame rate, and the width and height. Decoding them all finds any damage."""
-        numbers, rates, sizes = zip(*((one.number, one.rate, one.image.size) for one in self.frames()), strict=True)
-        return list(numbers), rates[0], sizes[0]
+    def outline(self) -> Outline:
+        """Decoding the chosen frames also finds any damage that would stop training."""
+        numbers, seconds, (rate, *_), sizes = zip(*((*one[:3], one.image.size) for one in self.frames()), strict=True)
+        is_steady = all(abs(time * rate - number) < 1.5 for number, time in zip(numbers, seconds, strict=True))
+        return Outline(numbers, seconds, rate if is_steady else None, sizes[0])
 
     def frames(self) -> Iterator[Frame]:
-        """Yield evenly spaced frames, upright and in RGB. They are those that transformers takes for `num_frames`."""
+        """Yield evenly spaced frames, as a player shows them. transformers takes the same for `num_frames`."""
         with _opened(self.read(), self.name) as container:
             stream = _picture_stream(container)
             packets, rate = _packets(container, stream), float(stream.average_rate or stream.guessed_rate)
             is_timed = container.format.name.startswith(_TIMED)
-            for number, frame in _decode(stream.codec_context, packets, self.most, is_timed):
-                yield Frame(number, rate, frame.to_image().rotate(frame.rotation, expand=True))
+            times = _times(container.format.name, packets, 1 / (rate * stream.time_base))
+            order = times if is_timed else range(len(times))
+            for number, frame in _decode(stream.codec_context, packets, order, self.most):
+                seconds = float((times[number] - times[0]) * stream.time_base)
+                yield Frame(number, seconds, rate, _as_shown(frame, _square_size(stream)))
 
 
 @contextmanager
@@ -88,16 +105,41 @@ def _picture_stream(container: Any) -> Any:
     """Return the first video stream that is not cover art, if its header is within the limits."""
     streams = (one for one in container.streams.video if not one.disposition & one.disposition.attached_pic)
     if (stream := next(streams, None)) is None:
-        raise DataError("has no pictures")
+        raise DataError("has no pictures" if container.streams.audio else _DAMAGED)
     if stream.codec_context is None:
         raise DataError("is in a codec that PyAV cannot decode; convert it to H.264")
     if not 0 < stream.width * stream.height <= MAX_FRAME_PIXELS:
         raise DataError(f"has frames of no known size, or of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
-    if max(stream.width, stream.height) > MAX_ASPECT * min(stream.width, stream.height):
+    if max(size := _square_size(stream)) > MAX_ASPECT * min(size):
         raise DataError(f"is too thin: one side is more than the limit of {MAX_ASPECT} times the other")
-    _check_length((container.duration or 0) / 1e6, stream.frames)
+    _check_length(_stated_seconds(container, stream), stream.frames)
     stream.codec_context.options, stream.codec_context.thread_count = dict(_DECODING), 1  # rows have a thread each
     return stream
+
+
+def _square_size(stream: Any) -> tuple[int, int]:
+    """Return the size at which pixels are square, which on a DVD they are not. No side grows."""
+    aspect = Fraction(stream.sample_aspect_ratio or 1)
+    return round(stream.width * min(1, aspect)), round(stream.height / max(1, aspect))
+
+
+def _as_shown(frame: Any, size: tuple[int, int]) -> Image:
+    """Return the frame in RGB, turned and mirrored as its display matrix says."""
+    image: Image = frame.to_image().resize(size)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return image
+    a, b, _, c, d = struct.unpack_from("5i", matrix)  # the pixel at (x, y) is shown at (a x + c y, b x + d y)
+    if abs(b) > abs(a):
+        image, a, d = image.transpose(Transpose.TRANSPOSE), c, b
+    image = image.transpose(Transpose.FLIP_LEFT_RIGHT) if a < 0 else image
+    return image.transpose(Transpose.FLIP_TOP_BOTTOM) if d < 0 else image
+
+
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """Return the header's duration. Some formats count it from 0, and FFmpeg shortens an AVI's to what is left."""
+    if container.format.name == "avi":
+        return float(stream.frames * stream.time_base)
+    return float((container.duration or 0) - max(container.start_time or 0, 0)) / 1e6
 
 
 def _check_length(seconds: float, frames: int) -> None:
@@ -114,21 +156,33 @@ def _packets(container: Any, stream: Any) -> list[Any]:
         if packet.size and packet.stream is stream:
             packets.append(packet)
         _check_length(seconds, len(packets))
-    stated = (container.duration or 0) / 1e6 - max(start, 0)  # some formats count it from 0
-    if (
-        all(packet.is_discard for packet in packets)
-        or seconds < stated - 1
-        or any(packet.is_corrupt for packet in packets)
-    ):
-        raise DataError("is damaged or cut short")
+    last_frame = seconds / max(1, len(packets) - 1)  # for which some formats give no duration
+    if seconds + last_frame < _stated_seconds(container, stream) - 1 or any(one.is_corrupt for one in packets):
+        raise DataError(_DAMAGED)
     return packets
 
 
-def _decode(decoder: Any, packets: Sequence[Any], most: int, is_timed: bool) -> Iterator[tuple[int, Any]]:
-    """Yield the chosen frames with their numbers. If `is_timed`, decoding skips to the keyframe before each."""
-    shown = [packet for packet in packets if not packet.is_discard]  # trimming an MP4 may leave others in it
-    times = sorted(packet.pts for packet in shown) if is_timed else range(len(shown))
-    keys = [0, *(at for at, packet in enumerate(packets) if at and is_timed and packet.is_keyframe)]
+def _times(format_name: str, packets: Sequence[Any], interval: float) -> list[float]:
+    """Return when each frame is shown, in the stream's units. Trimming a file may leave frames that are not shown."""
+    shown = [packet for packet in packets if not packet.is_discard]
+    if format_name.startswith(_TIMED):
+        times = sorted(packet.pts for packet in shown if packet.pts is not None)
+    elif format_name.startswith("mpeg") or any(packet.dts is None for packet in shown):  # MPEG's are partly guesses
+        times = [number * interval for number in range(len(shown))]
+    else:
+        times = sorted(packet.dts for packet in shown)
+    if not times:
+        raise DataError(_DAMAGED)
+    return times
+
+
+def _decode(decoder: Any, packets: Sequence[Any], times: Sequence[float], most: int) -> Iterator[tuple[int, Any]]:
+    """Yield the chosen frames with their numbers. Decoding skips to the keyframe before each, if that has a time.
+
+    `times` are those of the frames that are shown, or just a `range` if the format does not store them.
+    """
+    is_timed = not isinstance(times, range)
+    keys = [0, *(at for at, one in enumerate(packets) if at and is_timed and one.is_keyframe and one.pts is not None)]
     chosen = min(most, len(times))
     numbers = [step * len(times) // chosen for step in range(chosen)]
     starts = [bisect_right(keys, times[number], 1, key=lambda at: packets[at].pts) - 1 for number in numbers]
@@ -151,7 +205,8 @@ def _decode(decoder: Any, packets: Sequence[Any], most: int, is_timed: bool) -> 
                 yield frame
 
     def first_at(number: int, frames: Iterator[tuple[int, Any]]) -> Any:
-        return next((frame for order, frame in frames if (frame.pts if is_timed else order) >= times[number]), None)
+        timed = ((frame.pts if is_timed else order, frame) for order, frame in frames)
+        return next((frame for time, frame in timed if time is not None and time >= times[number]), None)
 
     check_work(sum(last + 1 - keys[key] for key, last in dict(zip(starts, numbers, strict=True)).items()))
     for step, (number, key) in enumerate(zip(numbers, starts, strict=True)):

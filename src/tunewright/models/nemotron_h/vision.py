@@ -178,7 +178,7 @@ class NemotronVision(Vision):
         for one in _in_order(text, images):
             if isinstance(one, Video):
                 labels = self._labels(one)
-                width, height = self._video_processor._compute_target_patches(*reversed(one.outline[2]))
+                width, height = self._video_processor._compute_target_patches(*reversed(one.outline.size))
                 patches += [width * height] * len(labels)
                 captions.append("\n".join(label + self.placeholder for label in labels))
             else:
@@ -270,9 +270,9 @@ class NemotronVision(Vision):
         return processor
 
     def _labels(self, video: Video) -> list[str]:
-        """Return the text before each tubelet. As in the model's training, a frame lasts whole milliseconds."""
-        (numbers, rate, _), size = video.outline, self._video_processor.temporal_patch_size
-        times = [number * int(1000 / rate) / 1000 for number in numbers]
+        """Return the text before each tubelet. As in the model's training, a steady frame lasts whole milliseconds."""
+        (numbers, seconds, rate, _), size = video.outline, self._video_processor.temporal_patch_size
+        times = [number * int(1000 / rate) / 1000 for number in numbers] if rate else seconds
         said = [f"frame {place} sampled at {time:.2f} seconds" for place, time in enumerate(times, start=1)]
         return [" and ".join(said[start : start + size]).capitalize() + ": " for start in range(0, len(said), size)]
 
