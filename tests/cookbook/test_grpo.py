@@ -106,6 +106,38 @@ def test_each_finance_task_is_rewarded_by_its_own_metric(checkpoint, tmp_path, m
     }
 
 
+def test_a_users_rows_keep_their_answers_and_columns_for_the_reward(checkpoint, tmp_path, monkeypatch):
+    """The two rows of each question differ only in a column that training does not read."""
+    said = {"role": "assistant", "content": "6 times 7 makes 42, so the cost is 42."}
+    rows = [
+        {"messages": [{"role": "user", "content": asked}, said], "answer": 42, "level": level}
+        for level, asked in enumerate(["cost", "cost", "net", "net"])
+    ]
+    file, test = write_rows(tmp_path / "rows.jsonl", rows), write_rows(tmp_path / "test.jsonl", rows[:1])
+    (tmp_path / "reward.py").write_text("def level(level, **_):\n    return [10 * one for one in level]")
+    sample, seen = Sampler.sample, []
+
+    def answering(sampler, batch, **options):
+        seen[:] = sample(sampler, batch, **options)
+        for number, one in enumerate(seen):
+            one.text, one.finished = ("42", "7")[number % 2], True
+        return seen
+
+    monkeypatch.setattr(Sampler, "sample", answering)
+    keys = {"HF_MODEL": checkpoint("llama"), "TRAIN_FILE": file, "TEST_FILE": test, "GRPO_STEPS": 1}
+    own = f"grpo.reward=auto,{tmp_path}/reward.py:level grpo.generations=2 grpo.max_new_tokens=2"
+    config = configure(tmp_path, **keys, GRPO_SETTINGS=own)
+    tunewright.run_cookbook(config, "dataprep", "train")
+    file.rename(tmp_path / "away")
+    with pytest.raises(SpecError, match="TRAIN_FILE, which is gone"):
+        tunewright.run_cookbook(config, "grpo")
+    (tmp_path / "away").rename(file)
+    tunewright.run_cookbook(config, "grpo")
+    assert sorted(zip(*[iter(one.reward for one in seen)] * 2, strict=True)) == [(1, 0), (11, 10), (21, 20), (31, 30)]
+    file.unlink()
+    assert tunewright.run_cookbook(config, "grpo")["steps"] == {"grpo": "skipped"}
+
+
 def test_every_real_training_row_gets_its_task(checkpoint, tmp_path):
     config = configure(tmp_path, **finance_sources(), HF_MODEL=checkpoint("vision"), GRPO_STEPS=1)
     tunewright.run_cookbook(config, "dataprep")
@@ -139,6 +171,9 @@ def test_both_stages_train_on_every_rank_of_a_launcher(checkpoint, tmp_path):
         ({"GRPO_STEPS": 1, "SETTINGS": "method=full"}, "leaves none"),
         ({"GRPO_STEPS": 1, "GRPO_SETTINGS": "train.max_steps=2"}, r"cannot set train\.max_steps"),
         ({"GRPO_STEPS": 1, "GRPO_SETTINGS": "grpo.reward=numbr"}, "GRPO stage.*not a metric"),
+        ({"GRPO_STEPS": 1, "GRPO_SETTINGS": "grpo.reward=absent.py:right"}, r"absent\.py, but there is no such file"),
+        ({"GRPO_STEPS": 1, "GRPO_SETTINGS": "data.columns.prompt=asked"}, r"cannot set data\.columns"),
+        ({"GRPO_STEPS": 1, "GRPO_SETTINGS": "grpo.temperature=1e-300"}, r"grpo\.temperature"),
     ],
 )
 def test_a_stage_that_cannot_work_is_refused_before_any_step(tmp_path, keys, message):

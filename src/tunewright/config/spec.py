@@ -237,7 +237,7 @@ class GrpoSpec(_Section):
     """Answers to sample for each prompt. `train.batch_size` counts the prompts."""
     max_new_tokens: Count = 512
     """Maximum tokens in an answer."""
-    temperature: Annotated[float, Field(gt=0)] = 1.0
+    temperature: Annotated[float, Field(ge=0.001)] = 1.0
     """Sampling temperature."""
     loss: Literal["dapo", "dr_grpo", "cispo"] = "dapo"
     """The loss, as in TRL: `dapo`, `dr_grpo` or `cispo`."""

@@ -167,7 +167,8 @@ class CookbookConfig:
         }
         fixed = {"objective": "grpo", "method": "lora", "lora.init": self.run.path, "train.max_steps": steps}
         fixed |= {"model.path": self.model_path, "data.path": self.dataprep_dir / _GRPO_ROWS, "train.save": True}
-        if taken := sorted(self.grpo_settings & {*fixed, "lora.rank", "data.columns"}):
+        mapped = {key for key in self.grpo_settings if key.startswith("data.columns")}
+        if taken := sorted(self.grpo_settings & {*fixed, "lora.rank", *mapped}):
             raise self._error(f"GRPO_SETTINGS cannot set {taken[0]}, which the cookbook decides")
         spec = Spec().updated(shared, _GRPO_DEFAULTS, *self._words("GRPO_SETTINGS"), fixed)
         try:

@@ -238,6 +238,10 @@ class DataprepSources:
         built.test = [row.test for row in test if row.test] or built.test
         return built
 
+    def training_rows(self) -> list[UserRow]:
+        """Return the rows of TRAIN_FILE, including any that were held out."""
+        return self._user_rows(_TRAIN_KEY).rows if _TRAIN_KEY in self.user_keys else []
+
     def _check(self) -> None:
         """Check the templates and the share of skipped rows. Rows that were already made are not checked again."""
         for key in _TEMPLATES:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.cookbook.config import CookbookConfig, read_config
-from tunewright.cookbook.dataprep import TEST, TRAIN, Dataprep
+from tunewright.cookbook.dataprep import TEST, TRAIN, Dataprep, DataprepSources
 from tunewright.cookbook.experiment import DiskNeed, Experiment, check_disk_space, choose_layout, choose_processes
-from tunewright.cookbook.rows import Progress
+from tunewright.cookbook.rows import Progress, Row
 from tunewright.data.conversation import text_of
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import together, validating_together
@@ -70,7 +71,7 @@ class GrpoStage(Experiment):
         super().__init__(config)
         assert config.grpo_spec
         supervised, self.run, self._spec = config.run, config.grpo_run, config.grpo_spec
-        self._rows = config.dataprep_dir / TRAIN
+        self._config, self._rows = config, config.dataprep_dir / TRAIN
         if supervised.exists() and supervised.last_step:
             start = checkpoint_folder(supervised, supervised.best_step or supervised.last_step)
             then = Path(self.run.spec.lora.init or "") if self.run.exists() and self.run.last_step else start
@@ -82,10 +83,24 @@ class GrpoStage(Experiment):
     def _remedy(self) -> str:
         return f"Move {self.run.path} away, and the grpo step starts again from the supervised adapters."
 
+    def check_settings(self) -> None:
+        """A missing reward should not wait until the supervised run has finished."""
+        super().check_settings()
+        for file in (name.rpartition(":")[0] for name in self._spec.grpo.reward):
+            if file.endswith(".py") and not (self.finished or Path(file).expanduser().is_file()):
+                raise SpecError(f"GRPO_SETTINGS names a reward in {file}, but there is no such file.")
+
     def write_rows(self) -> None:
-        """Copy the training rows with their tasks, which choose the metrics. Only their prompts name them."""
-        lines = self._rows.read_bytes().splitlines()
-        file, text = Path(self._spec.data.path), b"".join(_with_task(line) + b"\n" for line in lines)
+        """Copy the training rows with what their rewards need: a finance row's task, or a user's row's columns."""
+        file, config = Path(self._spec.data.path), self._config
+        if config.source_path("TRAIN_FILE") and not config.has_source("TRAIN_FILE"):
+            if file.exists() and self.run.exists():
+                return
+            raise SpecError("The GRPO stage takes each row's answer from TRAIN_FILE, which is gone. Put it back.")
+        columns = defaultdict[str, deque[Row]](deque)  # equal rows may have different ones
+        for row in DataprepSources(config).training_rows():
+            columns[json.dumps(row.training)].append(row.scoring)
+        text = b"".join(_with_columns(line, columns) + b"\n" for line in self._rows.read_bytes().splitlines())
         if not (file.exists() and file.read_bytes() == text):
             with atomic.staged(file) as draft:
                 draft.write_bytes(text)
@@ -329,12 +344,14 @@ def _choose_steps(words: Sequence[str], config: CookbookConfig) -> list[str]:
     return [step for step in _STEPS if step in names]
 
 
-def _with_task(line: bytes) -> bytes:
-    with suppress(ValueError, LookupError, TypeError):  # it is not a finance row, and training judges it
+def _with_columns(line: bytes, columns: Mapping[str, deque[Row]]) -> bytes:
+    with suppress(ValueError, LookupError, TypeError):  # it was edited, and training judges it
         row = json.loads(line)
-        if found := _TASK.match(text_of(row["messages"][-2])):
+        own = waiting.popleft() if (waiting := columns.get(json.dumps(row))) else {}
+        if "messages" in row and (found := _TASK.match(text_of(row["messages"][-2]))):
             task = found[1] + (found[2] or "/" * (found[1] == "TAT-DQA"))  # an answer's type changes only its F1
-            return json.dumps({"task": task} | row).encode()
+            own = {"task": task} | own
+        return json.dumps(own | row).encode()
     return line
 
 

@@ -22,18 +22,21 @@ from tunewright.data.sources import DataSource
 from tunewright.errors import DataError
 from tunewright.runs import atomic
 
+_KNOWN = Columns({}).known
+
 
 @dataclass(frozen=True)
 class UserRow:
     """One row, as it would be trained on and as it would be scored. Either may be impossible.
 
-    The names of these fields are part of `UserRows.digest`, which workspaces store.
+    The names of the first four fields are part of `UserRows.digest`, which workspaces store.
     """
 
     training: Row | None
     test: Row | None
     questions: tuple[str, ...]  # a hash of each user turn
     document: str | None
+    scoring: Row  # the columns that a reward needs, and that `training` lacks
 
 
 class UserRows:
@@ -72,7 +75,8 @@ class UserRows:
     @property
     def digest(self) -> str:
         """A hash of the rows. It covers their images too, which are named by their hashes."""
-        return _hash([len(self._skipped), *map(vars, self.rows)])
+        fields = ({name: value for name, value in vars(row).items() if name != "scoring"} for row in self.rows)
+        return _hash([len(self._skipped), *fields])
 
     @property
     def size(self) -> int:
@@ -143,7 +147,8 @@ class UserRows:
             document = Path(self._copy_of(document)).stem
         elif document and column_name(split_by) not in written:  # for data.validation
             written[str(split_by)] = document
-        self.rows.append(UserRow(written if self._for_training else None, test, _turn_keys(as_turns, "user"), document))
+        training, scoring = written if self._for_training else None, _scoring_columns(row, test)
+        self.rows.append(UserRow(training, test, _turn_keys(as_turns, "user"), document, scoring))
         self._prompts.append(_hash(_turn_keys(as_turns, "system", "user", "tool")) if "messages" in as_turns else None)
         self._notes.update(set(notes_on(row, self._data)))
 
@@ -182,6 +187,13 @@ def _as_stored(row: ParsedRow, as_turns: Row) -> Row:
         return dict(template_values(row.fields))
     sources = [name for field in row.fields.built for name in row.fields.read[field]]
     return as_turns | ({BUILT_FROM: sources} if sources else {})
+
+
+def _scoring_columns(row: ParsedRow, test: Row | None) -> Row:
+    """Return the row's reference, and those of its columns that mean nothing to a reader of the rewritten row."""
+    own = {name: value for name, value in row.fields.values.items() if name == "solution" or name not in _KNOWN}
+    own = json.loads(json.dumps(own, default=lambda value: None if isinstance(value, bytes) else str(value)))
+    return own | ({"answer": test["answer"]} if test and "messages" in test else {})
 
 
 def _turn_keys(row: Row, *roles: str) -> tuple[str, ...]:
