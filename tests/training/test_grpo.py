@@ -252,8 +252,10 @@ def test_a_run_in_which_no_group_differs_stops_and_says_why(checkpoint, tmp_path
         tunewright.train(spec, tmp_path / "long", data=rows)
     steps = tunewright.Run(tmp_path / "long").events("step")
     assert [(step["tokens"], step["packs"], step["grad_norm"]) for step in steps] == [(0, 0, 0)] * 4
-    tunewright.train(spec.updated("train.max_steps=1"), tmp_path / "short", data=rows)
-    assert "never differed" in caplog.text
+    run = tunewright.train(spec.updated("train.max_steps=1"), tmp_path / "short", data=rows)
+    assert "never differed" in caplog.text and "never differed" in run.events("end")[0]["notes"][0]
+    with pytest.raises(DataError, match=r"exceed the model's 2048; lower grpo\.max_new_tokens"):
+        tunewright.train(spec.updated("grpo.max_new_tokens=4096"), tmp_path / "room", data=rows)
 
 
 def test_it_learns_a_checkable_answer_and_exports_the_checkpoint_with_the_best_reward(checkpoint, tmp_path):

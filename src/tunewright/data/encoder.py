@@ -197,10 +197,10 @@ class Encoder:
             reason = f"{tokens} tokens, over the limit of {self.limit}{remedy}"
             raise TooLong(reason, tokens) if tokens <= (self.context or tokens) else DataError(reason)
 
-    def check_room(self, tokens: int, new_tokens: int) -> None:
+    def check_room(self, tokens: int, new_tokens: int, remedy: str = "") -> None:
         """Refuse a prompt after which the model's context has no room for an answer."""
         if self.context and tokens + new_tokens > self.context:
-            raise DataError(f"{tokens} tokens and {new_tokens} new ones exceed the model's {self.context}")
+            raise DataError(f"{tokens} tokens and {new_tokens} new ones exceed the model's {self.context}{remedy}")
 
     def media(self, example: Example) -> Media:
         """Read an example's images, and return the tensors that the model takes for them."""

@@ -165,7 +165,7 @@ def _encode_prompt(encoder: Encoder, columns: Columns, sampling: SamplingPlan, r
             score_text(metric, question.reference, "")  # which refuses a reference that it cannot read
         result.images, prompt = _image_signatures(question.row), encoder.encode_prompt(question.prompt)
         encoder.check_length(len(prompt), prompt.images)
-        encoder.check_room(len(prompt), sampling.max_new_tokens)
+        encoder.check_room(len(prompt), sampling.max_new_tokens, f"; lower {sampling.section}.max_new_tokens")
     except DataError as error:
         result.skipped = SkippedRow.of(raw.line, raw.explain(error), error)
         return result

@@ -35,11 +35,13 @@ def describe_figures(event: Event, separator: str = ", ") -> str:
     return separator.join(f"{label} {value}" for label, value in figures_of(event).items())
 
 
-def describe_speed(step: Event) -> str:
+def timed_tokens(step: Event) -> int:
     """A step that samples may train on no tokens, so it is timed by those that it sampled."""
-    if "sampled_tokens" in step:
-        return f"{step['sampled_tokens'] / step['seconds']:,.0f} sampled tokens/s"
-    return f"{step['tokens'] / step['seconds']:,.0f} tokens/s"
+    return step["sampled_tokens" if "sampled_tokens" in step else "tokens"]
+
+
+def describe_speed(step: Event) -> str:
+    return f"{timed_tokens(step) / step['seconds']:,.0f} {'sampled ' * ('sampled_tokens' in step)}tokens/s"
 
 
 def label_of_answer(answer: Event) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,12 +82,9 @@ class Run:
 
     @property
     def best_step(self) -> int | None:
-        """The checkpoint with the lowest validation loss or the highest reward, if any was validated.
-
-        Rewards often tie, and the latest then wins.
-        """
+        """The checkpoint with the lowest validation loss or the highest reward, if any was validated."""
         losses = validation_losses(self)
-        return min((step for step in self.saved_steps[::-1] if step in losses), key=losses.__getitem__, default=None)
+        return best_of({step: losses[step] for step in self.saved_steps if step in losses})
 
     def events(self, kind: str | None = None) -> list[Event]:
         """Return the events so far, of one kind or of all."""
@@ -253,6 +250,11 @@ def validation_losses(run: Run) -> dict[int, float]:
     with suppress(RunError, KeyError):
         return dict(read_state(checkpoint_folder(run, run.last_step))["validations"])
     return {event["step"]: event["loss"] for event in run.events("validation")}
+
+
+def best_of(losses: Mapping[int, float]) -> int | None:
+    """Return the step with the lowest validation loss. Rewards often tie, and the latest then wins."""
+    return min(losses, key=lambda step: (losses[step], -step), default=None)
 
 
 def measure_of(run: Run) -> Measure:

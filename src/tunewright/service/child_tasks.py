@@ -59,6 +59,7 @@ def vet(spec: Spec) -> list[str]:
     notes: list[str] = []
     spec = loader.pin_data(validate.validated(spec, notes.append))
     folder = hub.locate(spec.model, weights=True)
+    planning.check_layout(spec, folder)
     if spec.method == "lora":
         lora.select(open_model(folder, spec, torch.device("cpu")).lora_targets(), spec.lora)
     return [*notes, *loader.data_notes(spec, *loader.read_data(spec, folder, date.today()))]

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tunewright.config.spec import settings
 from tunewright.errors import RunError, Unanswered
 from tunewright.runs import atomic
-from tunewright.runs.figures import SAMPLING_FIGURES, answers_as_text, numbers_of
+from tunewright.runs.figures import SAMPLING_FIGURES, answers_as_text, numbers_of, timed_tokens
 from tunewright.runs.folder import EVENTS, REPORT, TRACKING, Event, EventTail, Run
 
 TRACKER_NAMES = {"mlflow": "MLflow", "wandb": "W&B", "tensorboard": "TensorBoard", "otel": "OpenTelemetry"}
@@ -157,7 +157,7 @@ class History:
 def _point(series: str, event: Event) -> Point:
     values = {_NOT_IN_A_NAME.sub("_", name)[-200:]: x for name, x in numbers_of(event).items()}
     if values.get("seconds") and "tokens" in values:
-        values["tokens_per_s"] = values["tokens"] / values["seconds"]
+        values["tokens_per_s"] = timed_tokens(event) / values["seconds"]
     return Point(series, event["step"], event["time"], values, answers_as_text(event))
 
 

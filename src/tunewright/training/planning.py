@@ -23,7 +23,7 @@ from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
 from tunewright.plan.job import SAMPLED_STEPS, BatchStats, JobProfile
 from tunewright.plan.layout import Layout, requested_layout
 from tunewright.plan.memory import GIB
-from tunewright.plan.sampling import with_answers
+from tunewright.plan.sampling import layout_obstacle, with_answers
 from tunewright.plan.search import Plan
 from tunewright.plan.validate import validated
 from tunewright.training.objectives import Objective, objective_of
@@ -87,7 +87,9 @@ def _as_trained_on(spec: Spec, rows: BatchStats) -> BatchStats:
 
 def check_layout(spec: Spec, folder: Path) -> None:
     """Refuse an impossible layout, from the model's config alone."""
-    requested_layout(spec, read_family(folder).sharding)
+    layout = requested_layout(spec, read_family(folder).sharding)
+    if layout and objective_of(spec).sampling(spec) and (cause := layout_obstacle(layout)):
+        raise SpecError(cause)
 
 
 def profile_job(

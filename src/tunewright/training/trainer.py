@@ -206,6 +206,7 @@ class Trainer:
         past = self.run.events("step") if self.step else []
         self.step_log = StepLog(self._log_step, self.model.device, spec.data.path, past)
         self.sample: predictions.Sample = {}  # the rows whose predictions each checkpoint keeps
+        self.notes: list[str] = []  # for the `end` event
         objective.setup(self)
         if self.step:
             state = checkpoint.restore(checkpoint_folder(self.run, self.step), parallel, self.optimizer)
@@ -386,7 +387,7 @@ class Trainer:
                     return
                 self.step_log.start_clock()
         self.checkpointer.prune()  # a process that was killed after its last save may have left some
-        self.log("end", step=self.step, early=self.step < self.steps)
+        self.log("end", step=self.step, early=self.step < self.steps, **({"notes": self.notes} if self.notes else {}))
 
     def validate(self) -> bool:
         """Log the validation loss, and return whether it is the lowest that training has reached."""

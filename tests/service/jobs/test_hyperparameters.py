@@ -283,3 +283,5 @@ def test_a_jobs_own_layout_replaces_the_configs_and_its_gpus_fill_whole_nodes():
     assert placed(1, 1, processes="4") == (4, 1) and placed(2, 1, processes="32") == (8, 4)
     with pytest.raises(Invalid, match="9 GPUs cannot be spread evenly over 2 nodes"):
         placed(1, 1, processes="9")
+    with pytest.raises(Invalid, match="can have 10000"):
+        placed(1, 1, processes="9" * 400)

@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from tunewright.errors import RunError, TunewrightError
-from tunewright.runs.figures import EACH_REWARD, SAMPLING_FIGURES, has_rewards, numbers_of
+from tunewright.runs.figures import EACH_REWARD, SAMPLING_FIGURES, has_rewards, numbers_of, timed_tokens
 from tunewright.runs.folder import (
     EVENTS,
     REPORT,
@@ -29,6 +29,7 @@ from tunewright.runs.folder import (
     Measure,
     Run,
     Verdict,
+    best_of,
     is_claimed,
     is_training,
     measured,
@@ -197,6 +198,8 @@ class RunProgress:
         elif kind in ("start", "resume"):
             self._start, self._began = event, self._began or event["time"]
             self._recent.clear()  # the pause is no part of the pace
+        elif kind == "end" and "notes" in event:
+            self._start = self._start | {"notes": [*self._start.get("notes", ()), *event["notes"]]}
 
     def describe(self) -> dict[str, Any]:
         steps, pace, state = self._start.get("steps"), self._seconds_per_step(), self._state()
@@ -208,7 +211,7 @@ class RunProgress:
             "loss": self._loss,
             "measure": self._measure,
             **self._figures,
-            "tokens_per_s": sum(event["tokens"] for event in self._recent) / busy if busy else None,
+            "tokens_per_s": sum(timed_tokens(event) for event in self._recent) / busy if busy else None,
             "resumed_from": self._start.get("step") if self._start.get("event") == "resume" else None,
             "seconds_left": (steps - self._step) * pace if state == "running" and steps and pace else None,
             "began": self._began,
@@ -219,7 +222,8 @@ class RunProgress:
 
     def _verdict(self) -> dict[str, Any]:
         before, verdict = self._validations.get(0), None
-        best, step = min(((loss, step) for step, loss in self._validations.items() if step), default=(None, None))
+        step = best_of({step: loss for step, loss in self._validations.items() if step})
+        best = self._validations[step] if step else None
         if before is not None and best is not None and step:
             with suppress(TunewrightError):  # its spec is damaged
                 verdict = asdict(Verdict.between(self._run, before, best, step, self._measure))
@@ -257,7 +261,7 @@ class Curves:
                 for metric, value in _charted(event).items():
                     self._curves[_PREFIXES[event["event"]] + metric].add(event["step"], value)
             if event["event"] == "step" and event["seconds"]:
-                self._curves["tokens_per_s"].add(event["step"], event["tokens"] / event["seconds"])
+                self._curves["tokens_per_s"].add(event["step"], timed_tokens(event) / event["seconds"])
 
     def points(self) -> dict[str, list[Point]]:
         return {name: points for name, curve in self._curves.items() if (points := curve.points())}

@@ -44,7 +44,10 @@ ENDED: tuple[Status, ...] = ("completed", "failed", "cancelled")
 LauncherName = Literal["local", "slurm", "kubernetes"]
 
 _MAX_STATUS_LOGS, _MAX_TIMELINE = 100, 200
-_IF_IT_DID_NOT_HELP = "Try a lower learning_rate or more rows, and check that the validation rows are of the same kind."
+_IF_IT_DID_NOT_HELP = {
+    "loss": "Try a lower learning_rate or more rows, and check that the validation rows are of the same kind.",
+    "reward": "GRPO learns only where the answers to a prompt differ in reward. If they do, try more steps.",
+}
 _STORED_BY_ALIAS = ConfigDict(validate_by_name=True, serialize_by_alias=True)  # an alias is the key in the database
 
 
@@ -165,7 +168,7 @@ class JobRecord(BaseModel):
     def warn_unless_it_helped(self) -> None:
         """Repeat a bad verdict as the first warning, for clients that know no verdicts and may show only one."""
         if (verdict := self.progress.verdict) and not verdict.helped:
-            warning = JobWarning(message=verdict.text, explanation=_IF_IT_DID_NOT_HELP)
+            warning = JobWarning(message=verdict.text, explanation=_IF_IT_DID_NOT_HELP[verdict.measure])
             self.warnings = [warning, *(other for other in self.warnings if other != warning)]
 
     def update_timeline(self) -> None:

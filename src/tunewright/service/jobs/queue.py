@@ -24,8 +24,8 @@ from fastapi import HTTPException
 from tunewright.errors import RunError, TunewrightError
 from tunewright.launch.launcher import State
 from tunewright.runs import atomic
-from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of
-from tunewright.runs.folder import NO_GAIN, Event, EventTail, Measure, Run, Verdict, measured
+from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of, timed_tokens
+from tunewright.runs.folder import NO_GAIN, Event, EventTail, Measure, Run, Verdict, best_of, measured
 from tunewright.service.api import FULL_DISK, Conflict, describe_error, is_expected, is_transient, now
 from tunewright.service.catalogue import storage
 from tunewright.service.datastore.base import DataStore
@@ -374,7 +374,7 @@ class ProgressReader:
 
     def _reset(self) -> None:
         self._start: Event = {}
-        self._best: tuple[float, int, float] | None = None  # validation loss, step, training loss
+        self._validated: dict[int, tuple[float, float]] = {}  # the validation and the training loss, by step
         self._before: float | None = None  # the validation loss before training
         self.notes: list[str] = []
         self._recent, self._began = deque[Event](maxlen=20), 0.0
@@ -401,11 +401,11 @@ class ProgressReader:
             self._before = event["loss"]
         elif event["event"] == "validation":
             self._curves["validation"].append(event)
-            candidate = event["loss"], event["step"], self._recent[-1]["loss"]
-            self._best = min(self._best or candidate, candidate)
+            self._validated[event["step"]] = event["loss"], self._recent[-1]["loss"]
         elif event["event"] == "end" and self._recent:
             if self._curves["step"][-1:] != [self._recent[-1]]:
                 self._curves["step"].append(self._recent[-1])
+            self.notes += event.get("notes", ())
             if event["early"]:
                 self.notes += [f"Training stopped at step {event['step']}, since {NO_GAIN[self._measure]}."]
 
@@ -417,15 +417,15 @@ class ProgressReader:
             step, seconds = self._recent[-1]["step"], sum(event["seconds"] for event in self._recent)
             progress.steps_completed, progress.epochs_completed = step, step // per_epoch
             progress.percentage_done = round(99.9 * step / self._start["steps"], 4)
-            progress.tokens_per_second = round(sum(event["tokens"] for event in self._recent) / (seconds or 1), 1)
+            progress.tokens_per_second = round(sum(map(timed_tokens, self._recent)) / (seconds or 1), 1)
             progress.train_loss = progress.last_train_loss = self._recent[-1]["loss"]
             progress.last_train_reward = self._recent[-1].get("reward")
-        if self._best:
-            loss, step, progress.train_loss = self._best
+        if best := best_of({step: loss for step, (loss, _) in self._validated.items()}):
+            loss, progress.train_loss = self._validated[best]
             setattr(progress, f"val_{self._measure}", measured(loss, self._measure))
-            progress.best_step, progress.best_epoch = step, math.ceil(step / per_epoch)
+            progress.best_step, progress.best_epoch = best, math.ceil(best / per_epoch)
             if self._before is not None:
-                progress.verdict = Verdict.between(self._run, self._before, loss, step, self._measure)
+                progress.verdict = Verdict.between(self._run, self._before, loss, best, self._measure)
         return progress
 
     def metrics(self) -> Metrics:

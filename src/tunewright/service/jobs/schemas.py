@@ -123,7 +123,7 @@ class GrpoParameters(_Parameters):
     loss: Annotated[Literal["dapo", "dr_grpo", "cispo"] | None, Sets("grpo.loss")] = None
     num_generations_per_prompt: Annotated[int | None, Field(ge=2, le=1024), Sets("grpo.generations")] = None
     num_prompts_per_step: Count | None = None
-    generation_temperature: Annotated[float | None, Field(gt=0, le=100), Sets("grpo.temperature")] = None
+    generation_temperature: Annotated[float | None, Field(ge=0.001, le=100), Sets("grpo.temperature")] = None
     ref_policy_kl_penalty: Annotated[Weight | None, Sets("grpo.beta")] = None
     max_grad_norm: Annotated[Weight | None, Sets("train.max_grad_norm")] = None
     normalize_rewards: bool | None = None

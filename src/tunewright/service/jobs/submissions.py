@@ -49,6 +49,7 @@ JOB_SETTINGS = re.compile(  # the console's script reads this pattern too
     r"train\.(?:patience_epochs|recompute|pack_tokens|offload|matmul)|(?:model|distill)\.weights|lora\.experts"
     r"|data\.(?:image_tokens|video_frames)|parallel\.(?:processes|tp|pp|cp|ep|shard|stages)"
 )
+_MOST_GPUS = 10_000  # on a cluster that does not say how many it has
 _GPUS_PER_NODE = 8  # unless the config spans nodes, and so says how many each has
 _PRECISIONS: dict[str, SpecKeys] = {
     "bf16": {},
@@ -184,7 +185,7 @@ def _with_own_layout(option: TrainingOption, layout: SpecKeys, most: int | None)
     gpus = option.gpus
     if "parallel.processes" in layout:
         gpus = Spec().updated(layout).parallel.processes
-        if most and gpus > most:
+        if gpus > (most := most or _MOST_GPUS):
             raise Invalid(f"The job asks for {gpus} GPUs, and a job here can have {most}.", "body", "custom_fields")
     nodes = math.ceil(gpus / (option.num_gpus if option.num_nodes > 1 else max(option.num_gpus, _GPUS_PER_NODE)))
     if gpus % nodes:

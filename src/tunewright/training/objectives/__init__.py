@@ -48,6 +48,7 @@ class SamplingPlan:
     metrics: tuple[str, ...] = ()  # that score an answer against the row's reference
     reads_columns: bool = False  # whether the user's own code is given all of a row's columns
     ignore_eos: bool = False
+    section: str = "grpo"  # of the settings, for messages
 
 
 def objective_of(spec: Spec) -> Objective:

@@ -67,7 +67,8 @@ class Distillation(Objective):
 
     def sampling(self, spec: Spec) -> SamplingPlan | None:
         settings = spec.distill
-        return SamplingPlan(1, settings.max_new_tokens, settings.temperature) if settings.on_policy else None
+        plan = SamplingPlan(1, settings.max_new_tokens, settings.temperature, section="distill")
+        return plan if settings.on_policy else None
 
     def read_batch(self, trainer: Trainer, rows: Sequence[Example]) -> PackedBatch:
         return self._sampler.read_prompts(rows) if self._sampler else trainer.pack(rows)

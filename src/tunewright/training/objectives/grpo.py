@@ -154,6 +154,7 @@ class Grpo(Objective):
             if is_hopeless:
                 raise CheckError(message)
             _log.warning(message)
+            trainer.notes.append(message)
 
     # The reference
 
