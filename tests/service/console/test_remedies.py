@@ -120,6 +120,7 @@ REMEDIES = {
     "Leave them out with {keys}.": "#/new",
     "Raise train.batch_size.": "#/new",
     "Lower train.lr.": "#/new",
+    "so raise grpo.temperature.": "#/new",
     "Try a lower learning_rate or more rows": "#/new",
     "Add rows, or a file under validation/.": "replace=team/rows",
     "`tunewright data check --json` lists": "#/dataset?name=team/rows",
@@ -132,6 +133,14 @@ REMEDIES = {
 }
 LAYERS = "lora.targets, lora.tower or lora.projector"
 SERVERS_OWN = ("start the server with HF_TOKEN.", "Install gcc (apt install gcc)", "free some space and try again.")
+USERS_OWN = (
+    "One answer was 'Install it, and set learning_rate and train.recompute=full'.",
+    'The reference "it\'s batch_size" is not valid JSON.',
+    "but the row has batch_size, data.system",
+    "learning_rate names images, which the model is not shown",
+    "the loss starts at {batch_size}",
+    "Line 2 of batch_size.csv and of old/learning_rate has min_learning_rate, batch_size_note and max_tokens.",
+)
 RENDER = """async (text) => {
     const { advice } = await import("./_console/static/advice.js");
     const { h } = await import("./_console/static/dom.js");
@@ -149,3 +158,15 @@ def test_each_remedy_leads_to_its_place_and_leaves_no_flag_or_setting_to_type(pa
         assert address in unquote_plus(links) and not re.search(r"--\w|\w[._]\w|/v1", rest), (remedy, links, rest)
     for remedy in SERVERS_OWN:
         assert remedy in source and "for whoever runs it" in page.evaluate(RENDER, remedy)[1]
+    for text in USERS_OWN:
+        assert page.evaluate(RENDER, text) == ["", text]
+
+
+def test_columns_that_are_named_like_hyperparameters_keep_their_names(page, server):
+    data = upload(server, {"a.csv": b"question,max_tokens,learning_rate,batch_size_note\n" + b"q,1,2,3\n" * 9})
+    page.goto(f"#/dataset?name={data}")
+    expect(page.get_by_role("alert")).to_contain_text("keys are question, max_tokens, learning_rate, batch_size_note,")
+    expect(link(page, "the choices under Columns")).to_be_visible()
+    data = upload(server, {"a.jsonl": lines(row | {"max_tokens": 5, "learning_rate": 1} for row in ROWS)})
+    page.goto(f"#/dataset?name={data}")
+    expect(page.locator(".notes")).to_contain_text("these columns are not read: learning_rate, max_tokens")

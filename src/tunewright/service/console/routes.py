@@ -34,7 +34,7 @@ from tunewright.service.console.runs import find_runs, run_folder, run_history, 
 from tunewright.service.container import Services, ServicesDep
 from tunewright.service.devices import CPU
 from tunewright.service.jobs import outputs
-from tunewright.service.jobs.commands import JobFolder, in_api_terms
+from tunewright.service.jobs.commands import USERS_TEXT, JobFolder, in_api_terms
 from tunewright.service.jobs.job import UNFINISHED, JobRecord
 from tunewright.service.jobs.job_tasks import SCORE
 from tunewright.service.jobs.schemas import BuiltInMetric, JobRequest
@@ -95,7 +95,9 @@ def _page(name: str, services: Services, policy: str) -> Response:
     page = Template(files(__package__).joinpath(name).read_text("utf-8"))
     root = html.escape(services.settings.root_path.rstrip("/"))
     limits = {"gpus": services.commands.most_gpus or "", "settings": html.escape(JOB_SETTINGS.pattern)}
-    content = page.substitute(limits, root=root, static=f"{root}{PRIVATE}/static")
+    content = page.substitute(
+        limits, users_text=html.escape(USERS_TEXT.pattern), root=root, static=f"{root}{PRIVATE}/static"
+    )
     return Response(content, headers=HEADERS | {"content-security-policy": policy}, media_type="text/html")
 
 

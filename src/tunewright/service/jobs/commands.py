@@ -58,6 +58,15 @@ _API_NAMES = {
     "lora.rank": "lora.adapter_dim",
     "lora.targets": "lora.target_modules",
 }
+_SETTING = re.compile(rf"(?<![\w./=-])(?:{'|'.join(map(re.escape, _API_NAMES))})(?![\w/]|\.\w)")
+# The parts of a message that are a user's own words, and are never reworded. The console's script reads this too.
+USERS_TEXT = re.compile(
+    r"""(?<=with the answer )['"].*|(?<=on no answer alone: ).*"""  # a reward's error
+    r"""|(?<![\w\\])(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)"""  # a quotation
+    r"|(?:(?<=its keys are )|(?<=are not read: )|(?<=but the row has )|(?<=a second header \())"
+    r".{1,600}?(?=, and none is known as|\) differs|\. [A-Z]|\n|$)"  # a list of columns
+    r"|\{\w+\}|\S{1,40}(?= names (?:images|videos), )"  # one column
+)
 
 
 def spec_of(job: JobRecord) -> Spec:
@@ -324,8 +333,15 @@ def in_api_terms(text: str, folders: dict[str, str]) -> str:
 
     `folders` gives the name to show for each folder.
     """
+    parts = re.split(f"({USERS_TEXT.pattern})", text)
+    parts[::2] = map(_with_api_names, parts[::2])
+    text = "".join(parts)
+    for folder, name in folders.items():
+        text = text.replace(folder, name)
+    return text.replace("\0", "").encode(errors="replace").decode()
+
+
+def _with_api_names(text: str) -> str:
     text = _COLUMN_ADVICE.sub("", text)
     text = _VALIDATION_ERROR.sub(r"Holding rows out for validation\1 Add rows, or a file under validation/.", text)
-    for old, new in (*folders.items(), *_API_NAMES.items()):
-        text = text.replace(old, new)
-    return text.replace("\0", "").encode(errors="replace").decode()
+    return _SETTING.sub(lambda found: _API_NAMES[found[0]], text)

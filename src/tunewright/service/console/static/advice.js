@@ -5,8 +5,9 @@ import { link } from "./widgets.js";
 export const MOST_GPUS = Number(document.body.dataset.gpus) || Infinity;
 const SETTING = String.raw`\b(?:${document.body.dataset.settings})\b`; // one that a job can be given
 const ASSIGNED = String.raw`${SETTING}=\w+(?:,\d+)*`;
+const USERS_TEXT = new RegExp(document.body.dataset.usersText, "g");
 const LABELS = { learning_rate: "learning rate", batch_size: "rows a step", "lora.adapter_dim": "LoRA rank" };
-const SAMPLING = { reward: "the reward", max_new_tokens: "the longest answer", num_generations_per_prompt: "the answers per prompt" };
+const SAMPLING = { reward: "the reward", max_new_tokens: "the longest answer", num_generations_per_prompt: "the answers per prompt", generation_temperature: "the temperature" };
 const EXPORTS = { merged: "the merged model", peft: "the adapter for PEFT", vllm: "the adapter for vLLM" };
 const SERVERS_OWN = /\b(HF|TUNEWRIGHT|NCCL|MASTER)_[A-Z]|model_uri|data\.template\b|--kubernetes|\bInstall |newer llama|free some space|log has the cause|enough host memory|node's driver/;
 
@@ -24,6 +25,10 @@ export function advice(text, form = {}) {
       ? ["It would fit on ", job(`${gpus} such GPUs`, { ...applied(form, changes), gpus }), `, with ${changes}.`]
       : [`It needs ${gpus} such GPUs, and a job here can have ${MOST_GPUS}. `, smaller, to("the model's longest row", "models"), "."];
   const rules = [
+    [/To enable it, PATCH \S+ with \{"enabled": true\}/, () => to("Enable it", "models")],
+    [/restart the server or PATCH the target with \{"enabled": true\}/, () => "press Try again"],
+    [USERS_TEXT, (found) => found], // after the two remedies that have quotes of their own
+
     [/, or plain text with data\.columns\.text=NAME/, () => null],
     [/(?:data\.columns\.\w+=\w+ )*data\.columns\.\w+=NAME(?: data\.columns\.\w+=\w+)*/, () => columns("the choices under Columns")],
     [/data\.columns\.\w+=\w*(?: data\.columns\.\w+=\w*)*/, (set) => columns(set, { set })],
@@ -37,8 +42,6 @@ export function advice(text, form = {}) {
 
     [/the config's max_seq_length(?:=(\d+))?/, (_, tokens) => to(tokens ? `a longest row of ${tokens} tokens` : "the model's longest row", "models")],
     [/the model takes only text/, (found) => [`${found}; `, to("enable one that reads images", "models"), ", and choose it"]],
-    [/To enable it, PATCH \S+ with \{"enabled": true\}/, () => to("Enable it", "models")],
-    [/restart the server or PATCH the target with \{"enabled": true\}/, () => "press Try again"],
     [/GET \/v1\/\S+(?= lists| shows)/, () => to("The Models page", "models")],
 
     [/It would fit on (\d+) such GPUs, with (.*?)\.(?=\s|$)/, moreGpus],
@@ -46,7 +49,7 @@ export function advice(text, form = {}) {
     [/,? and (?:then )?--resume(?: continues from it)?| \(in a new run\)/, () => null], // a link starts a new job
     [/Merge with --float32, .*\(--to peft or vllm\)/, () => [job("Train for longer"), " or, with LoRA, ", exported("export the adapter")]],
     [/training_type (dpo|sft)/, (_, training) => job(training === "dpo" ? "a DPO method" : "a supervised method", { training })],
-    [/grpo\.(reward|max_new_tokens|num_generations_per_prompt)\b(?!=)/, (_, name) => job(SAMPLING[name])],
+    [/grpo\.(reward|max_new_tokens|num_generations_per_prompt|generation_temperature)\b(?!=)/, (_, name) => job(SAMPLING[name])],
     [/(?:Leave them out with|Name some linear layers in) (?:lora|full)\.[^]*?(?=\.(?:\s|$))/, () => job("Choose another model")], // the form cannot choose layers
     [/method=full/, () => job("a method that trains all weights", { finetuning: "all_weights" })],
     [`${ASSIGNED}(?: ${ASSIGNED})*`, (found) => job(found, applied(form, found))],
@@ -55,10 +58,9 @@ export function advice(text, form = {}) {
 
     [/--to (merged|peft|vllm)(?: or (merged))?/, (_, ...names) => exported(names.filter(Boolean).map((name) => EXPORTS[name]).join(" or "))],
     [/Lower the batch size/, () => "Lower the most new tokens, or score shorter rows"],
-    [/\bmax_tokens\b/, () => "the longest answer"],
     [/ Score the server with .*/, () => null],
   ];
-  return [rewrite(text, rules), SERVERS_OWN.test(text) && " Changes to the server itself are for whoever runs it."];
+  return [rewrite(text, rules), SERVERS_OWN.test(text?.replace(USERS_TEXT, "")) && " Changes to the server itself are for whoever runs it."];
 }
 
 /** Add a message's settings to those that the job has. One that it sets to null is taken away. */
@@ -69,12 +71,15 @@ function applied({ settings = "" }, message) {
   return { ...(gpus && { gpus }), settings: kept.map((pair) => pair.join("=")).join(" ") };
 }
 
+/** A match neither begins nor ends inside a longer name or a path. */
+const wholeWords = (pattern) => new RegExp(String.raw`(?:(?<![\w./-])|(?!\w))(?:${pattern.source ?? pattern})(?:(?![\w/]|\.\w)|(?<![\w=]))`, "g");
+
 /** Earlier rules take their matches first. */
 function rewrite(text, [rule, ...others]) {
   if (!rule || !text) return [text];
   const [parts, [pattern, replace]] = [[], rule];
   let end = 0;
-  for (const found of text.matchAll(new RegExp(pattern, "g"))) {
+  for (const found of text.matchAll(wholeWords(pattern))) {
     parts.push(rewrite(text.slice(end, found.index), others), replace(...found));
     end = found.index + found[0].length;
   }

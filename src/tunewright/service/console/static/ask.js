@@ -72,7 +72,7 @@ function side(title, model, name) {
       if (reason === "length") fill(ending, h("small", "Cut off at the longest answer."));
       else if (!text.textContent) fill(ending, h("small", "The answer is empty."));
     } catch (error) {
-      fill(ending, signal.aborted ? h("small", "Stopped.") : failure("No answer", advice(error.message)));
+      fill(ending, signal.aborted ? h("small", "Stopped.") : failure("No answer", advice(error.message.replace(/\bmax_tokens\b/g, "the longest answer"))));
     }
     text.classList.remove("writing");
     text.hidden = !text.textContent;
