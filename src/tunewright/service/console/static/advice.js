@@ -5,17 +5,21 @@ import { link } from "./widgets.js";
 export const MOST_GPUS = Number(document.body.dataset.gpus) || Infinity;
 const SETTING = String.raw`\b(?:${document.body.dataset.settings})\b`; // one that a job can be given
 const ASSIGNED = String.raw`${SETTING}=\w+(?:,\d+)*`;
+const LAYOUT = /^parallel\.(?!processes)/;
 const USERS_TEXT = new RegExp(document.body.dataset.usersText, "g");
 const LABELS = { learning_rate: "learning rate", batch_size: "rows a step", "lora.adapter_dim": "LoRA rank" };
 const SAMPLING = { reward: "the reward", max_new_tokens: "the longest answer", num_generations_per_prompt: "the answers per prompt", generation_temperature: "the temperature" };
 const EXPORTS = { merged: "the merged model", peft: "the adapter for PEFT", vllm: "the adapter for vLLM" };
 const SERVERS_OWN = /\b(HF|TUNEWRIGHT|NCCL|MASTER)_[A-Z]|model_uri|data\.template\b|--kubernetes|\bInstall |newer llama|free some space|log has the cause|enough host memory|node's driver/;
 
+/** The page of a job's dataset, with the check for that job's model and method. */
+export const datasetLink = ({ dataset, config = "", training }, more) => link("dataset", { name: dataset, config, ...(training && { training }), ...more });
+
 /** `form` is the job that the message is about, as the query of the page for a new job. */
 export function advice(text, form = {}) {
   const to = (label, page, query) => h("a", { href: link(page, query) }, label);
   const job = (label, changes) => to(label, "new", { ...form, ...changes });
-  const dataset = (label, more) => (form.dataset?.includes("/") ? to(label, "dataset", { name: form.dataset, config: form.config ?? "", ...more }) : to(label, "datasets"));
+  const dataset = (label, more) => (form.dataset?.includes("/") ? h("a", { href: datasetLink(form, more) }, label) : to(label, "datasets"));
   const columns = (label, more) => dataset(label, { columns: 1, ...more });
   const exported = (label) => to(label, "run", { key: new URLSearchParams(location.hash.split("?")[1]).get("key"), tab: "Export" });
   const percent = (share) => Number((100 * share).toPrecision(6));
@@ -24,6 +28,11 @@ export function advice(text, form = {}) {
     gpus <= MOST_GPUS
       ? ["It would fit on ", job(`${gpus} such GPUs`, { ...applied(form, changes), gpus }), `, with ${changes}.`]
       : [`It needs ${gpus} such GPUs, and a job here can have ${MOST_GPUS}. `, smaller, to("the model's longest row", "models"), "."];
+  const assigned = (found) => {
+    const changes = applied(form, found);
+    if (changes.gpus > MOST_GPUS) return `${found} (a job here can have ${MOST_GPUS})`;
+    return sorted({ ...form, ...changes }) === sorted(form) ? found : job(found, changes); // the same job is no remedy
+  };
   const rules = [
     [/To enable it, PATCH \S+ with \{"enabled": true\}/, () => to("Enable it", "models")],
     [/restart the server or PATCH the target with \{"enabled": true\}/, () => "press Try again"],
@@ -52,7 +61,8 @@ export function advice(text, form = {}) {
     [/grpo\.(reward|max_new_tokens|num_generations_per_prompt|generation_temperature)\b(?!=)/, (_, name) => job(SAMPLING[name])],
     [/(?:Leave them out with|Name some linear layers in) (?:lora|full)\.[^]*?(?=\.(?:\s|$))/, () => job("Choose another model")], // the form cannot choose layers
     [/method=full/, () => job("a method that trains all weights", { finetuning: "all_weights" })],
-    [`${ASSIGNED}(?: ${ASSIGNED})*`, (found) => job(found, applied(form, found))],
+    [`${ASSIGNED}(?: ${ASSIGNED})*`, assigned],
+    [/parallel\.processes alone/, (found) => job(found, applied(form, "parallel.stages=null"))], // a layout with no degrees
     [SETTING, (name) => job(name, { settings: form.settings ?? "" })],
     [/learning_rate|batch_size|lora\.adapter_dim/, (name) => job(LABELS[name])],
 
@@ -63,9 +73,13 @@ export function advice(text, form = {}) {
   return [rewrite(text, rules), SERVERS_OWN.test(text?.replace(USERS_TEXT, "")) && " Changes to the server itself are for whoever runs it."];
 }
 
-/** Add a message's settings to those that the job has. One that it sets to null is taken away. */
+const sorted = ({ gpus, settings = "" }) => [gpus, ...settings.split(/\s+/).filter(Boolean).sort()].join(" ");
+
+/** Add a message's settings to those that the job has. One that it sets to null is taken away, and a layout replaces the job's. */
 function applied({ settings = "" }, message) {
-  const words = [...settings.split(/\s+/).filter(Boolean), ...(message.match(new RegExp(ASSIGNED, "g")) ?? [])];
+  const advised = message.match(new RegExp(ASSIGNED, "g")) ?? [];
+  const hasLayout = advised.some((word) => LAYOUT.test(word));
+  const words = [...settings.split(/\s+/).filter((word) => word && !(hasLayout && LAYOUT.test(word))), ...advised];
   const { "parallel.processes": gpus, ...others } = Object.fromEntries(words.map((word) => word.split("=")));
   const kept = Object.entries(others).filter(([, value]) => value !== "null");
   return { ...(gpus && { gpus }), settings: kept.map((pair) => pair.join("=")).join(" ") };

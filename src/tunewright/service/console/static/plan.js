@@ -1,15 +1,15 @@
 // What the planner expects of a job that has not been started.
-import { advice } from "./advice.js";
+import { advice, datasetLink } from "./advice.js";
 import { h } from "./dom.js";
 import { compact, count, duration, figure, plural } from "./format.js";
-import { bar, failure, link, notes, notice, stats, waiting } from "./widgets.js";
+import { bar, failure, notes, notice, stats, waiting } from "./widgets.js";
 
 /** Why the job is sure to fail, if it is. */
 export const obstacle = ({ problem, passing, obstacle }) => obstacle ?? (passing ? null : problem);
 
 export function planOf(found, form) {
   const cause = obstacle(found);
-  if (cause) return [failure("This job cannot run", advice(cause, form)), found.command && h("p", h("a", { href: link("dataset", { name: form.dataset, config: form.config }) }, "Open the dataset"))];
+  if (cause) return [failure("This job cannot run", advice(cause, form)), found.command && h("p", h("a", { href: datasetLink(form) }, "Open the dataset"))];
   if (found.waiting) return waiting(found.waiting);
   if (found.problem) return notice("warning", "No estimate", advice(found.problem, form));
   const { plan, report } = found;
