@@ -68,6 +68,15 @@ def test_a_job_gets_the_gpus_that_its_plan_advises_or_is_led_to_need_fewer(large
         assert refusal.status_code == 422 and cause in refusal.text
 
 
+def test_a_layout_that_is_advised_replaces_the_jobs_own(page, server):
+    page.goto(f"#/new?dataset={upload(server)}&config=test/tiny&settings=parallel.tp=2+train.recompute=full")
+    expect(page.get_by_role("alert")).to_contain_text("parallel.processes=2 (a job here can have 1)")
+    expect(page.get_by_role("alert").get_by_role("link", name="parallel.")).to_have_text(["parallel.shard=1"])
+    link(page, "parallel.shard=1").click()
+    expect(page.get_by_label("Other settings")).to_have_value("train.recompute=full parallel.shard=1")
+    expect(figure(page, "Steps")).to_be_visible()
+
+
 def test_a_job_that_ran_out_of_memory_runs_again_with_the_advice_and_its_own_settings(page, server, monkeypatch):
     mime_commands(monkeypatch)
     data = upload(server, {"a.jsonl": lines(ROWS), "hold": b""})
@@ -85,16 +94,18 @@ def test_a_job_that_ran_out_of_memory_runs_again_with_the_advice_and_its_own_set
 def test_a_command_line_run_that_was_killed_or_failed_leads_to_a_job_like_it(page, server, runs):
     folder, data = write_run(runs / "mine", step(1)), upload(server)
     given = "model.path=test/tiny-vl data.path=/mine/rows.csv train.max_steps=7 train.batch_size=3 train.lr=0.002"
-    (folder / "spec.yaml").write_text(Spec().updated(*given.split(), "lora.rank=4").to_yaml())
+    own = "lora.init=/mine/first", "train.weight_decay=0.02", "train.pack_tokens=99"
+    (folder / "spec.yaml").write_text(Spec().updated(*given.split(), "lora.rank=4", *own).to_yaml())
     with locked(folder):
         page.goto("#/run?key=folder/mine")
+    expect(page.get_by_role("alert")).to_contain_text("It leaves out lora.init, so")
     link(page, "Start a job like it").click()
     expect(page.get_by_role("alert")).to_contain_text("rows.csv is not on this server")
     expect(link(page, "Add a dataset")).to_be_visible()
     page.get_by_label("Dataset").select_option(data)
     expect(figure(page, "Steps")).to_have_text("7")
     expect(page.get_by_label("Model", exact=True)).to_have_value("test/tiny-vl")
-    for setting in ("train.batch_size=3", "train.lr=0.002", "lora.rank=4"):
+    for setting in ("train.batch_size=3", "train.lr=0.002", "lora.rank=4", "train.weight_decay=0.02"):
         expect(page.get_by_role("tabpanel")).to_contain_text(setting)
 
     append(folder, event("error", step=1, message=OUT_OF_MEMORY))
@@ -120,6 +131,7 @@ REMEDIES = {
     "Leave them out with {keys}.": "#/new",
     "Raise train.batch_size.": "#/new",
     "Lower train.lr.": "#/new",
+    "Give parallel.processes alone": "&settings=",
     "so raise grpo.temperature.": "#/new",
     "Try a lower learning_rate or more rows": "#/new",
     "Add rows, or a file under validation/.": "replace=team/rows",

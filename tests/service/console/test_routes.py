@@ -94,6 +94,14 @@ def test_a_run_is_followed_through_a_failure_and_a_resume(server, runs):
     assert run["curves"]["loss"] == [[1, 1, 1, 1], [2, 7, 7, 7]]
 
 
+@pytest.mark.parametrize(("reward", "shown"), [("boxed", "Lower learning_rate."), ("mine.py:score", "Lower train.lr.")])
+def test_an_error_is_reworded_only_if_a_job_could_be_like_the_run(server, runs, reward, shown):
+    folder = write_run(runs / f"reward-{reward}", event("error", step=0, message="Lower train.lr."))
+    (folder / "spec.yaml").write_text(Spec().updated("objective=grpo", f"grpo.reward={reward}").to_yaml())
+    run = view(server, folder.name).json()
+    assert (run["error"], bool(run["form"])) == (shown, reward == "boxed")
+
+
 @pytest.mark.parametrize(
     "line", [b"not JSON", b"[1]", b"{}", b'{"event": "step"}', b"\xff", b'{"event": "step", "step": 2, "loss": NaN}']
 )

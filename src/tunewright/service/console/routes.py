@@ -29,6 +29,7 @@ from tunewright.plan.gpus import GPUS, read_gpus
 from tunewright.runs.folder import REPORT, SPEC, Run
 from tunewright.service.api import ApiModel, FullName, Invalid, NotFound, describe_error
 from tunewright.service.catalogue.schemas import Target
+from tunewright.service.console.forms import form_of_job, form_of_run
 from tunewright.service.console.preview import estimate, local_gpu, read_row, sdk_code, shell_commands
 from tunewright.service.console.runs import find_runs, run_folder, run_history, summarize_run
 from tunewright.service.container import Services, ServicesDep
@@ -41,7 +42,6 @@ from tunewright.service.jobs.schemas import BuiltInMetric, JobRequest
 from tunewright.service.jobs.submissions import JOB_SETTINGS, dataset_settings, draft, find_dataset
 from tunewright.service.server import Settings
 from tunewright.service.tasks import scratch
-from tunewright.training.objectives import objective_of
 
 PRIVATE = "/_console"
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -118,15 +118,24 @@ def runs(services: ServicesDep) -> Response:
 def run(key: str, services: ServicesDep) -> Response:
     folder = run_folder(key, services.settings)
     report, spec = folder / REPORT, folder / SPEC
-    history = run_history(folder).describe()
+    found = run_history(folder).describe()
+    found["spec"] = spec.read_text("utf-8", "replace") if spec.is_file() else None
+    form, left_out = None, list[str]()
+    if key.startswith("job/"):
+        form = form_of_job(services.jobs.get(key.removeprefix("job/")))
+        found = json.loads(_without_paths(json.dumps(found), key, services, lambda text: json.dumps(text)[1:-1]))
+    else:
+        with suppress(TunewrightError):  # its spec is damaged
+            form, left_out = form_of_run(Run(folder).spec)
+    if form and found["error"]:
+        found["error"] = in_api_terms(str(found["error"]), {})
     return json_reply(
-        history
+        found
         | {
-            "error": history["error"] and in_api_terms(str(history["error"]), {}),
-            "form": _form_of(folder) if key.startswith("folder/") else None,
+            "form": form,
+            "left_out": left_out,
             "name": _run_name(folder, services.settings),
             "report": report.stat().st_mtime if report.is_file() else None,
-            "spec": _without_paths(spec.read_text("utf-8", "replace"), key, services) if spec.is_file() else None,
         }
     )
 
@@ -141,37 +150,6 @@ def report(key: str, services: ServicesDep) -> Response:
         title = str(escape(job.name or job.output_model))
         page = re.sub(r"<(title|h1)>[^<]*", lambda found: f"<{found[1]}>{title}", page, count=2)
     return HTMLResponse(page, headers=HEADERS | {"content-security-policy": _SANDBOX})
-
-
-def _form_of(folder: Path) -> dict[str, Any] | None:
-    """Return the job form's values for a command-line run, or None if no job could do what it does."""
-    with suppress(TunewrightError, KeyError):
-        spec = Run(folder).spec
-        train = spec.train
-        values = {
-            "config": spec.model.path,
-            "dataset": Path(spec.data.path).name or "Its data",  # which is no dataset's name, so the form asks for one
-            "training": {"sft": "sft", "dpo": "dpo", "distill": "distillation", "grpo": "grpo"}[spec.objective],
-            "finetuning": "lora" if spec.method == "lora" else "all_weights",
-            "teacher": spec.distill.teacher,
-            "epochs": train.epochs or train.max_steps or 1,
-            "steps": train.max_steps,
-            "batch": train.batch_size,
-            "rate": train.lr,
-            "seed": train.seed,
-            "rank": spec.lora.rank,
-            "alpha": spec.lora.alpha,
-        }
-        if sampling := objective_of(spec).sampling(spec):
-            if sampling.reads_columns or len(sampling.metrics) != 1:  # the form takes one built-in reward
-                return None
-            values |= {
-                "reward": sampling.metrics[0],
-                "answers": sampling.generations,
-                "length": sampling.max_new_tokens,
-            }
-        return {key: value for key, value in values.items() if value is not None}
-    return None
 
 
 def _without_paths(text: str, key: str, services: Services, spelled: Callable[[str], str] = str) -> str:

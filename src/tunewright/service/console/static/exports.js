@@ -3,7 +3,6 @@ import { advice } from "./advice.js";
 import { address } from "./api.js";
 import { fill, h } from "./dom.js";
 import { bytes } from "./format.js";
-import { formOf } from "./job-form.js";
 import { resultsPath } from "./jobs.js";
 import { failure, notes, state, table } from "./widgets.js";
 
@@ -24,7 +23,7 @@ export function exportPanel(tasks) {
   const [list, remark] = [table({ Format: null, State: "tight", "": "least" }), h("small")];
   list.element.classList.add("card");
 
-  function cells(job, name, made, obstacle) {
+  function cells(job, form, name, made, obstacle) {
     const [title, use] = FORMATS[name];
     const isReady = ["published", "done"].includes(made?.state);
     const button = (label, onclick) => h("button.small", { id: `${label}-${name}`, "aria-label": `${label}: ${title}`, onclick }, label);
@@ -34,13 +33,13 @@ export function exportPanel(tasks) {
       made?.state === "done" && button("Delete", () => tasks.discard(name)),
       ["waiting", "running"].includes(made?.state) && button("Stop", () => tasks.discard(name)),
     ];
-    const remarks = made?.notes?.filter((note) => !ABOUT_THE_COMMAND.test(note)).map((note) => advice(note, formOf(job)));
-    const about = [h("strong", title), h("small", use), notes(remarks), made?.error && failure("The export failed", advice(made.error, formOf(job)))];
+    const remarks = made?.notes?.filter((note) => !ABOUT_THE_COMMAND.test(note)).map((note) => advice(note, form));
+    const about = [h("strong", title), h("small", use), notes(remarks), made?.error && failure("The export failed", advice(made.error, form))];
     return [about, made && [state(made), made.bytes > 0 && h("small", bytes(made.bytes))], h("div.row.actions", actions)];
   }
 
-  function show({ job, results: { exports, obstacle } }) {
-    list.show(Object.entries(exports).map(([name, made]) => cells(job, name, made, obstacle)));
+  function show({ job, form, results: { exports, obstacle } }) {
+    list.show(Object.entries(exports).map(([name, made]) => cells(job, form, name, made, obstacle)));
     fill(remark, obstacle ? `Nothing more can be exported. ${obstacle}` : "An export made here is kept as long as the job's files are.");
   }
 

@@ -34,8 +34,9 @@ export const METRICS = {
   tatqa: "TAT-QA",
 };
 
-const TRAINING = { sft: "Supervised", dpo: "DPO", distillation: "Distillation", grpo: "GRPO" };
+export const TRAINING = { sft: "Supervised", dpo: "DPO", distillation: "Distillation", grpo: "GRPO" };
 const WEIGHTS = { lora: "LoRA", lora_merged: "LoRA, merged", all_weights: "all weights" };
 
 export const isOffered = ({ training_type, finetuning_type }) => training_type in TRAINING && finetuning_type in WEIGHTS;
+export const notOffered = (method) => `This model's config does not offer ${method}. Choose another model or method, or have it added to the config's training_options.`;
 export const methodName = ({ training_type, finetuning_type }) => `${TRAINING[training_type]}, ${WEIGHTS[finetuning_type]}`;

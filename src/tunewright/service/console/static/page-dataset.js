@@ -6,6 +6,7 @@ import { chooser, configs, fullName, noModels } from "./choices.js";
 import { columnChooser, parseSettings, settingsOf, withSettings } from "./columns.js";
 import { fill, h } from "./dom.js";
 import { shortName } from "./format.js";
+import { notOffered, TRAINING } from "./jobs.js";
 import { poll } from "./polling.js";
 import { datasetPath, deleteDataset } from "./upload.js";
 import { attempt, card, confirmed, failure, heading, inlineField, link, options, remember, waiting } from "./widgets.js";
@@ -14,7 +15,7 @@ export async function datasetPage(page, query, signal) {
   const dataset = query.get("name") ?? "";
   let [record, offered] = await Promise.all([get(datasetPath(dataset), {}, signal), configs(signal)]);
   const [model, start] = [chooser(offered, query.get("config") || null), h("a.button.primary", "Start a job")];
-  const kind = h("select", options([["sft", "Answers"], ["dpo", "Preference pairs"], ["grpo", "Prompts, for rewards"]], query.get("training")));
+  const kind = h("select", options([["sft", "Answers"], ["dpo", "Preference pairs"], ["grpo", "Prompts, for rewards"], ["distillation", "Answers, for distillation"]], query.get("training")));
   const [trouble, body, columns] = [h("div.stack"), h("div.stack"), h("details.card", { hidden: true })];
   const replace = h("a.button", { href: link("datasets", { replace: dataset }) }, "Replace files");
   const actions = [h("button.bad", { onclick: discard }, "Delete"), replace, offered.length > 0 && start];
@@ -78,10 +79,15 @@ export async function datasetPage(page, query, signal) {
     try {
       await poll(current, 0.5, async () => {
         const config = model.value;
-        const methods = offered.find((one) => fullName(one) === config).training_options;
-        const { training_type, finetuning_type } = methods.find((option) => option.training_type === kind.value) ?? methods[0];
+        const { training_options, target } = offered.find((one) => fullName(one) === config);
+        const { training_type, finetuning_type } = training_options.find((option) => option.training_type === kind.value) ?? {};
         start.href = link("new", form());
-        const found = await post("_console/check", { config, dataset, hyperparameters: { training_type, finetuning_type } }, current);
+        if (!training_type) {
+          fill(body, failure("These rows cannot be checked for this model", notOffered(`${TRAINING[kind.value]} training`)));
+          return false;
+        }
+        const distillation = training_type === "distillation" ? { teacher: fullName(target) } : null; // any will do, since only the rows are read
+        const found = await post("_console/check", { config, dataset, hyperparameters: { training_type, finetuning_type, distillation } }, current);
         if (found.waiting || (await suit(found, current))) return fill(body, card(null, waiting(found.waiting ?? "Checking the rows")));
         offerColumns(found);
         const again = h("div", h("button", { onclick: check }, "Check again"));

@@ -41,7 +41,7 @@ export async function newJobPage(page, query, signal) {
     await pause(delay);
     if (current.aborted) return;
     const [job, invalid] = [fields.request(), form.querySelector(":invalid")];
-    if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${invalid.selectedOptions?.[0].text ?? invalid.validationMessage}` });
+    if (invalid) return show({ problem: `${invalid.labels[0].textContent}: ${(!invalid.value && invalid.selectedOptions?.[0].text) || invalid.validationMessage}` });
     const ask = async () => show(await post("_console/preview", { job, url: address(""), gpu: planned() }, current));
     await poll(current, 0.5, ask).catch((error) => current.aborted || show({ problem: error.message, passing: true }));
   }

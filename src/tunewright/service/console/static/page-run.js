@@ -1,5 +1,5 @@
 // One run: where it stands, and tabs for its curves, logs, answers, scores, exports, report and settings.
-import { advice, isWorthSaying } from "./advice.js";
+import { advice, datasetLink, isWorthSaying } from "./advice.js";
 import { address, get, post, remove } from "./api.js";
 import { askPanel } from "./ask.js";
 import { curves } from "./curves.js";
@@ -94,7 +94,7 @@ function verdictOf({ state: now, verdict }) {
   return notice(isFinal || !verdict.helped ? toneOf(verdict) : "busy", title, verdict.text);
 }
 
-function news({ state: now, error, job, form, updated, step, steps, trained, measure }) {
+function news({ state: now, error, job, form, left_out, updated, step, steps, trained, measure }) {
   const [moved, better] = measure === "reward" ? ["rose", "higher"] : ["fell", "lower"];
   const best = job?.status_details.best_step;
   if (now === "completed" && (step < steps || best < step)) {
@@ -102,9 +102,10 @@ function news({ state: now, error, job, form, updated, step, steps, trained, mea
     const published = best < step ? `No later step had a ${better} validation ${measure} than step ${count(best)}.` : "";
     return notice("warning", best < step ? `Step ${count(best)} was published` : "It stopped early", early + published);
   }
-  const again = [" A run from the command line cannot be resumed here.", form && [" ", h("a", { href: link("new", form) }, "Start a job like it"), ", with its model and hyperparameters."]];
+  const without = left_out.length > 0 && ` It leaves out ${left_out.join(", ")}, so its result may differ.`;
+  const again = [" A run from the command line cannot be resumed here.", form && [" ", h("a", { href: link("new", form) }, "Start a job like it"), ", with its model and hyperparameters.", without]];
   if (now === "failed" && !job) return failure("The run failed", [form ? advice(error, form) : error, again]);
-  if (now === "failed") return failure("The run failed", [advice(error, form), "\n", h("a", { href: link("dataset", { name: job.dataset, config: job.config }) }, "Open the dataset")]);
+  if (now === "failed") return failure("The run failed", [advice(error, form), "\n", h("a", { href: datasetLink(form) }, "Open the dataset")]);
   if (now === "killed") return failure("Its process has gone", [`The last event was on ${moment(updated)}.`, again]);
   if (now === "silent") return notice("warning", "No news", [`The last event was on ${moment(updated)}, so it may have been killed.`, again]);
   return now === "running" && job && trained && notice("busy", "Training is done", latestWord(job).detail ?? "The result is being saved.");
@@ -164,7 +165,7 @@ function settingsOf({ job, form, facts: known, spec }) {
   const about = facts({
     Job: job?.id,
     "Tuned model": job?.output_model,
-    Dataset: job && h("a", { href: link("dataset", { name: job.dataset, config: job.config }) }, job.dataset),
+    Dataset: job && h("a", { href: datasetLink(form) }, job.dataset),
     Device: known.device && (known.world_size > 1 ? `${known.world_size} × ${known.device}` : known.device),
     Rows: known.rows && count(known.rows),
     "Trained parameters": known.parameters_trained && compact(known.parameters_trained),

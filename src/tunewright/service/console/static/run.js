@@ -1,7 +1,6 @@
 // One run as the pages see it: what its events say and, if it is a job, what the queue says.
 import { get } from "./api.js";
 import { shortName } from "./format.js";
-import { formOf } from "./job-form.js";
 import { figuresOf, hasEnded, jobName, jobPath, jobState, latestWord } from "./jobs.js";
 
 export async function loadRun(key, signal) {
@@ -15,7 +14,6 @@ export async function loadRun(key, signal) {
     ...run,
     ...(removed && { ...figuresOf(job), ...remembered(job) }),
     removed,
-    form: formOf(job),
     name: jobName(job),
     state,
     trained: run.state === "completed",

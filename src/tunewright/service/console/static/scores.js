@@ -3,7 +3,6 @@ import { advice } from "./advice.js";
 import { datasets, fullName } from "./choices.js";
 import { fill, h } from "./dom.js";
 import { count, percent, plural, shortName } from "./format.js";
-import { formOf } from "./job-form.js";
 import { METRICS } from "./jobs.js";
 import { bar, card, empty, failure, field, notes, notice, options, stats, table, waiting } from "./widgets.js";
 
@@ -31,7 +30,8 @@ export function scorePanel(tasks, signal) {
   const [form, result] = [h("form.card", { hidden: true, onsubmit }, fields, h("div.row", start, stop)), h("div.stack")];
   let isFilled = false;
 
-  async function show({ job, results: { score, obstacle } }) {
+  async function show(run) {
+    const { job, results: { score, obstacle } } = run;
     const isBusy = ["waiting", "running", "stopping"].includes(score?.state);
     if (!isFilled && !obstacle) {
       const { grpo } = job.hyperparameters;
@@ -41,8 +41,8 @@ export function scorePanel(tasks, signal) {
     }
     [form.hidden, start.disabled, stop.hidden] = [Boolean(obstacle), isBusy, !isBusy];
     if (isBusy) fill(result, card(null, progressOf(score)));
-    else if (score?.error) fill(result, failure("The job was not scored", advice(score.error, formOf(job))));
-    else fill(result, score ? resultOf(score, formOf(job)) : obstacle && empty("Nothing to score", obstacle));
+    else if (score?.error) fill(result, failure("The job was not scored", advice(score.error, run.form)));
+    else fill(result, score ? resultOf(score, run.form) : obstacle && empty("Nothing to score", obstacle));
   }
 
   return { element: [form, result], show };
