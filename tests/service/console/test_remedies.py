@@ -68,6 +68,15 @@ def test_a_job_gets_the_gpus_that_its_plan_advises_or_is_led_to_need_fewer(large
         assert refusal.status_code == 422 and cause in refusal.text
 
 
+def test_a_layout_that_is_advised_replaces_the_jobs_own(page, server):
+    page.goto(f"#/new?dataset={upload(server)}&config=test/tiny&settings=parallel.tp=2+train.recompute=full")
+    expect(page.get_by_role("alert")).to_contain_text("parallel.processes=2 (a job here can have 1)")
+    expect(page.get_by_role("alert").get_by_role("link", name="parallel.")).to_have_text(["parallel.shard=1"])
+    link(page, "parallel.shard=1").click()
+    expect(page.get_by_label("Other settings")).to_have_value("train.recompute=full parallel.shard=1")
+    expect(figure(page, "Steps")).to_be_visible()
+
+
 def test_a_job_that_ran_out_of_memory_runs_again_with_the_advice_and_its_own_settings(page, server, monkeypatch):
     mime_commands(monkeypatch)
     data = upload(server, {"a.jsonl": lines(ROWS), "hold": b""})
@@ -85,16 +94,18 @@ def test_a_job_that_ran_out_of_memory_runs_again_with_the_advice_and_its_own_set
 def test_a_command_line_run_that_was_killed_or_failed_leads_to_a_job_like_it(page, server, runs):
     folder, data = write_run(runs / "mine", step(1)), upload(server)
     given = "model.path=test/tiny-vl data.path=/mine/rows.csv train.max_steps=7 train.batch_size=3 train.lr=0.002"
-    (folder / "spec.yaml").write_text(Spec().updated(*given.split(), "lora.rank=4").to_yaml())
+    own = "lora.init=/mine/first", "train.weight_decay=0.02", "train.pack_tokens=99"
+    (folder / "spec.yaml").write_text(Spec().updated(*given.split(), "lora.rank=4", *own).to_yaml())
     with locked(folder):
         page.goto("#/run?key=folder/mine")
+    expect(page.get_by_role("alert")).to_contain_text("It leaves out lora.init, so")
     link(page, "Start a job like it").click()
     expect(page.get_by_role("alert")).to_contain_text("rows.csv is not on this server")
     expect(link(page, "Add a dataset")).to_be_visible()
     page.get_by_label("Dataset").select_option(data)
     expect(figure(page, "Steps")).to_have_text("7")
     expect(page.get_by_label("Model", exact=True)).to_have_value("test/tiny-vl")
-    for setting in ("train.batch_size=3", "train.lr=0.002", "lora.rank=4"):
+    for setting in ("train.batch_size=3", "train.lr=0.002", "lora.rank=4", "train.weight_decay=0.02"):
         expect(page.get_by_role("tabpanel")).to_contain_text(setting)
 
     append(folder, event("error", step=1, message=OUT_OF_MEMORY))
@@ -120,6 +131,8 @@ REMEDIES = {
     "Leave them out with {keys}.": "#/new",
     "Raise train.batch_size.": "#/new",
     "Lower train.lr.": "#/new",
+    "Give parallel.processes alone": "&settings=",
+    "so raise grpo.temperature.": "#/new",
     "Try a lower learning_rate or more rows": "#/new",
     "Add rows, or a file under validation/.": "replace=team/rows",
     "`tunewright data check --json` lists": "#/dataset?name=team/rows",
@@ -132,6 +145,14 @@ REMEDIES = {
 }
 LAYERS = "lora.targets, lora.tower or lora.projector"
 SERVERS_OWN = ("start the server with HF_TOKEN.", "Install gcc (apt install gcc)", "free some space and try again.")
+USERS_OWN = (
+    "One answer was 'Install it, and set learning_rate and train.recompute=full'.",
+    'The reference "it\'s batch_size" is not valid JSON.',
+    "but the row has batch_size, data.system",
+    "learning_rate names images, which the model is not shown",
+    "the loss starts at {batch_size}",
+    "Line 2 of batch_size.csv and of old/learning_rate has min_learning_rate, batch_size_note and max_tokens.",
+)
 RENDER = """async (text) => {
     const { advice } = await import("./_console/static/advice.js");
     const { h } = await import("./_console/static/dom.js");
@@ -149,3 +170,15 @@ def test_each_remedy_leads_to_its_place_and_leaves_no_flag_or_setting_to_type(pa
         assert address in unquote_plus(links) and not re.search(r"--\w|\w[._]\w|/v1", rest), (remedy, links, rest)
     for remedy in SERVERS_OWN:
         assert remedy in source and "for whoever runs it" in page.evaluate(RENDER, remedy)[1]
+    for text in USERS_OWN:
+        assert page.evaluate(RENDER, text) == ["", text]
+
+
+def test_columns_that_are_named_like_hyperparameters_keep_their_names(page, server):
+    data = upload(server, {"a.csv": b"question,max_tokens,learning_rate,batch_size_note\n" + b"q,1,2,3\n" * 9})
+    page.goto(f"#/dataset?name={data}")
+    expect(page.get_by_role("alert")).to_contain_text("keys are question, max_tokens, learning_rate, batch_size_note,")
+    expect(link(page, "the choices under Columns")).to_be_visible()
+    data = upload(server, {"a.jsonl": lines(row | {"max_tokens": 5, "learning_rate": 1} for row in ROWS)})
+    page.goto(f"#/dataset?name={data}")
+    expect(page.locator(".notes")).to_contain_text("these columns are not read: learning_rate, max_tokens")
