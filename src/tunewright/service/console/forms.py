@@ -17,10 +17,10 @@ from tunewright.service.jobs.schemas import (
     LoraParameters,
     SftParameters,
 )
-from tunewright.service.jobs.submissions import _OBJECTIVES, _OURS, JOB_SETTINGS
+from tunewright.service.jobs.submissions import JOB_SETTINGS, SETTING_PREFIX, TRAINING_OBJECTIVES
 
 Form = dict[str, Any]  # the query of the page for a new job
-_TRAINING_TYPES = {objective: training_type for training_type, objective in _OBJECTIVES.items()}
+_TRAINING_TYPES = {objective: training_type for training_type, objective in TRAINING_OBJECTIVES.items()}
 _SECTIONS = {"lora": LoraParameters(), "sft": SftParameters(), "dpo": DpoParameters(), "grpo": GrpoParameters()}
 _FIELDS = {
     "training_type": "training",
@@ -48,7 +48,7 @@ _FOR_THE_MODEL = {"model.weights": ("bf16",), "lora.experts": ("none", "shared")
 def form_of_job(job: JobRecord) -> Form:
     accepted, data = job.accepted, job.accepted.dataset_parameters
     fields = (accepted.custom_fields or {}).items()
-    own = {name.removeprefix(_OURS): value for name, value in fields if name.startswith(_OURS)}
+    own = {name.removeprefix(SETTING_PREFIX): value for name, value in fields if name.startswith(SETTING_PREFIX)}
     tools = {"dataset_parameters.tools": data.tools} if data and data.tools else {}
     form = _form(accepted.hyperparameters, own, tools) | {"dataset": accepted.dataset, "config": accepted.config}
     if data and data.max_skipped is not None:

@@ -40,10 +40,10 @@ from tunewright.service.jobs.schemas import (
 )
 
 SpecKeys = dict[str, Any]
-_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill", "grpo": "grpo"}
+TRAINING_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill", "grpo": "grpo"}
 _MOST_ANSWERS = 2**16  # in a step
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
-_OURS = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
+SETTING_PREFIX = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
 _DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
 JOB_SETTINGS = re.compile(  # the console's script reads this pattern too
     r"train\.(?:patience_epochs|recompute|pack_tokens|offload|matmul)|(?:model|distill)\.weights|lora\.experts"
@@ -165,9 +165,15 @@ def dataset_settings(custom_fields: Mapping[str, Any] | None) -> SpecKeys:
 
 
 def _settings_in(custom_fields: Mapping[str, Any] | None, allowed: re.Pattern[str]) -> SpecKeys:
-    found = {name.removeprefix(_OURS): value for name, value in (custom_fields or {}).items() if name.startswith(_OURS)}
+    found = {
+        name.removeprefix(SETTING_PREFIX): value
+        for name, value in (custom_fields or {}).items()
+        if name.startswith(SETTING_PREFIX)
+    }
     if key := next((key for key in found if not allowed.fullmatch(key)), None):
-        raise Invalid(f"The custom field {_OURS}{key[:100]} is not a setting that can be given there. Remove it.")
+        raise Invalid(
+            f"The custom field {SETTING_PREFIX}{key[:100]} is not a setting that can be given there. Remove it."
+        )
     return found
 
 
@@ -201,7 +207,7 @@ def translate(given: Hyperparameters, data: DatasetParameters, config: Config) -
         _check_other_keys(given.lora)
     settings = {
         "method": "lora" if given.uses_lora else "full",
-        "objective": _OBJECTIVES[given.training_type],
+        "objective": TRAINING_OBJECTIVES[given.training_type],
         "lora.targets": as_megatron_means(given.lora.target_modules or None) if given.lora else None,
         **_data_keys(data, config),
         **_training_keys(given, config.training_precision or "bf16"),
