@@ -248,8 +248,36 @@ def test_slices_that_train_all_weights_are_predicted(tmp_path, record_property, 
     config = super_vl_config("MEM*E")["llm_config"] if name == "super" else first_13
     alone = "method=full data.max_length=8192 train.batch_size=8 train.mtp_weight=0"
     answer = plan(written(tmp_path, config | {"vocab_size": 8192}), "H200", f"{alone} {settings}")
-    record_property("predicted", f"{answer.peak_gib} GiB, {answer.tokens_per_s} tokens/s")
-    assert answer.peak_gib == pytest.approx(peak_gib, rel=0.1) and answer.calibrated["peak_gib"]
+    predicted = answer.peak_gib - answer.memory_gib["spare"] * ("131072" in settings)  # that run kept no casts
+    record_property("predicted", f"{predicted:.2f} GiB, {answer.tokens_per_s} tokens/s")
+    assert predicted == pytest.approx(peak_gib, rel=0.1) and answer.calibrated["peak_gib"]
+
+
+def nine_layers(folder):
+    pattern = debug_model.LIGHTNING["hybrid_override_pattern"][:9]
+    return written(folder, debug_model.LIGHTNING | {"hybrid_override_pattern": pattern, "num_nextn_predict_layers": 0})
+
+
+def test_the_peak_counts_the_masters_casts_which_take_only_what_is_left(tmp_path):
+    ample = plan(nine_layers(tmp_path), "H200", short := "method=full data.max_length=512 train.batch_size=8")
+    assert 0.9 < ample.memory_gib["spare"] / (2 * ample.parameters_trained / GIB) < 1
+    tight = plan(tmp_path, "H200", f"{short} train.memory_gib={ample.peak_gib:.0f}")
+    assert 0 < tight.memory_gib["spare"] < ample.memory_gib["spare"] and tight.peak_gib <= tight.usable_gib
+    assert not plan(tmp_path, "H200", f"{short} train.recompute=none train.dtype=float32").memory_gib["spare"]
+
+
+@pytest.mark.parametrize("offload", ["experts", "true"])
+def test_full_fine_tuning_offloads_no_more_than_the_host_has_room_for(tmp_path, offload):
+    job = f"method=full data.max_length=8192 train.batch_size=8 train.offload={offload}"
+    ample, tight, none = (plan(nine_layers(tmp_path), "H200", job, host_gib=gib) for gib in (128, 7, 1))
+    assert tight.fits and tight.host_gib <= 7 - 4 < ample.host_gib and tight.pack_tokens < ample.pack_tokens
+    assert f"train.offload={offload} needs" in none.reason and "would fit with train.offload=false" in none.reason
+
+
+def test_a_sharded_optimizer_that_changes_nothing_is_noted_in_the_planners_own_layout(tmp_path):
+    job = "method=full data.max_length=512 parallel.shard_optimizer=true"
+    answer = plan(written(tmp_path, debug_model.LLAMA_8B), "2xH100", job)
+    assert answer.parallel["shard"] == 2 and "changes nothing here" in " ".join(answer.notes)
 
 
 # Against NVIDIA's recipes

@@ -46,6 +46,9 @@ def test_only_the_experts_hidden_values_are_offloaded(checkpoint, text_file, tmp
     torch.testing.assert_close(ranks.saved(run), ranks.saved(plain), rtol=0, atol=0)
     # Two layers, and MTP's at two depths; each token has three experts, whose inner width is 80.
     assert offloaded == [(3 * step["computed_tokens"], 80) for step in run.events("step") for _ in range(4)]
+    offloaded.clear()
+    tunewright.train(plain.spec.updated("train.offload=experts", "train.max_steps=3"), plain.path, resume=True)
+    assert len(offloaded) == 4
 
 
 @pytest.mark.parametrize(("matmul", "fast"), [("bf16", False), ("bf16", True), ("fp8", False), ("fp8", True)])

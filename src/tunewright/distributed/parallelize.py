@@ -92,6 +92,7 @@ def parallelize(
         model.multiply_in_fp8()
     model.add_dropout(spec)
     model.recompute, model.spare_bytes, model.offloading = plan.recompute, plan.spare_bytes, plan.offloading
+    model.cast_bytes = plan.cast_bytes
     return parallel
 
 

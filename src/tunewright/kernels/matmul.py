@@ -174,7 +174,7 @@ def check_native(matmul: Matmul, shape: Sequence[int], dtype: torch.dtype, devic
         found = results(fast.block_scaled.NativeBlocks(matmul, stochastic=False))
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:  # Triton's errors share no root with torch's
         raise CheckError(f"{subject} fail in torch {torch.__version__}: {error}\n{remedy}") from None
     for name, got, want in zip(("output", "input's gradient", "weight's gradient"), found, expected, strict=True):
         if not (distance := float((got.float() - want).norm() / want.float().norm())) <= _NATIVE_ERROR:

@@ -96,6 +96,7 @@ class Model(nn.Module, ABC):
     recompute: Recompute = "none"
     has_dropout = False  # which recomputation must then repeat
     spare_bytes: Callable[[int], int] | None = None  # the memory that a micro-batch of so many tokens leaves unused
+    cast_bytes = 0  # that a step may spend on keeping the casts of master weights
     offloading = Offloading()  # how its offloaded layers share the GPU with activations
     balancer: LoadBalancer | None = None
 

@@ -13,11 +13,11 @@ from tunewright.models.registry import read_shape
 from tunewright.plan import search
 from tunewright.plan.gpus import Gpu
 from tunewright.plan.job import BatchStats, JobProfile
-from tunewright.plan.layout import Layout, requested_layout
+from tunewright.plan.layout import Layout, note_idle_sharding, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import Option, Plan
 from tunewright.plan.shapes import BITS
-from tunewright.plan.validate import check_acting, check_shape
+from tunewright.plan.validate import as_typed, check_acting, check_shape
 from tunewright.training.objectives import objective_of
 
 _CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
@@ -93,6 +93,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
     fitting = search.best(job, layouts)
     option = fitting or search.leanest(job, layouts)
     layout, plan, disk = option.layout, option.plan, _disk_bytes(job)
+    note_idle_sharding(spec.parallel, layout, notes.append)
     formats = format_choices(job) if fitting else []
     return Forecast(
         fits=fitting is not None,
@@ -241,10 +242,11 @@ def explain_choice(job: JobProfile, option: Option) -> str:
 def explain_shortfall(job: JobProfile, leanest: Option) -> str:
     """Say why a job does not fit, and the smallest change that would make it fit."""
     peak, processes = leanest.peak, leanest.layout.processes
-    if job.is_single_process_lora and job.host_bytes and leanest.host_bytes > max(0, search.host_room(job)):
+    if job.host_bytes and leanest.host_bytes > max(0, search.host_room(job)):
         return (
-            f"This job does not fit. For its longest row, train.offload=true needs {leanest.host_bytes / GIB:.1f} GiB "
-            f"of host memory, and only {max(0, search.host_room(job)) / GIB:.1f} GiB may be pinned. {_remedy(job)}"
+            f"This job does not fit. For its longest row, train.offload={as_typed(job.spec.train.offload)} needs "
+            f"{leanest.host_bytes / GIB:.1f} GiB of host memory, and only {max(0, search.host_room(job)) / GIB:.1f} "
+            f"GiB may be pinned. {_remedy(job)}"
         )
     where = "It" if processes == 1 else f"With {leanest.layout}, one of its {processes} processes"
     offloads = job.is_single_process_lora and job.shape.can_offload and job.host_bytes
@@ -279,7 +281,7 @@ def explain_smaller(job: JobProfile, layout: Layout) -> str:
 def _remedy(job: JobProfile) -> str:
     """Try another layout, then the planner's own settings, then more GPUs."""
     unconstrained = _without_layout(job, _LEFT_TO_PLANNER)
-    for changed in (_without_layout(job, {}), unconstrained):
+    for changed in (_without_layout(job, {}), unconstrained, _without_layout(unconstrained, {"train.offload": False})):
         if option := _best(changed):
             return f"It would fit with {_changes(changed, job, option)}."
     return ("Raise train.memory_gib. " if job.spec.train.memory_gib else "") + _more_gpus(unconstrained, job)
@@ -310,7 +312,7 @@ def _without_layout(job: JobProfile, changes: Mapping[str, Any]) -> JobProfile:
 def _changes(changed: JobProfile, job: JobProfile, option: Option) -> str:
     """Return what must be added to the job's settings to get the option."""
     now, before = settings(changed.spec), settings(job.spec)
-    changes = [f"{key}={now[key] or 'null'}" for key in _LEFT_TO_PLANNER if now[key] != before[key]]
+    changes = [f"{key}={as_typed(now[key])}" for key in (*_LEFT_TO_PLANNER, "train.offload") if now[key] != before[key]]
     if option.layout.processes > 1:
         was_given = job.spec.parallel != ParallelSpec(processes=job.spec.parallel.processes)
         changes.insert(0, _every_degree(option.layout) if was_given else str(option.layout))

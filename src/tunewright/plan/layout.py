@@ -96,10 +96,13 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
         return None
     if cause := obstacle(layout, rules):
         raise SpecError(f"{cause} {_remedy(layout, rules)}")
+    return layout if layout.pp > 1 else replace(layout, stages=None)
+
+
+def note_idle_sharding(parallel: ParallelSpec, layout: Layout, note: Callable[[str], object]) -> None:
     splits = {1, layout.tp, layout.ep} - {layout.stage_size}
     if parallel.shard_optimizer and layout.processes > 1 and all(layout.shards(ways) > 1 for ways in splits):
         note(f"parallel.shard_optimizer changes nothing here, since parallel.shard={layout.shard} shards every matrix.")
-    return layout if layout.pp > 1 else replace(layout, stages=None)
 
 
 def obstacle(layout: Layout, rules: ShardingRules | None) -> str | None:

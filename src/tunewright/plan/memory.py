@@ -42,7 +42,7 @@ class Peak:
     optimizer: float  # gradients and moments
     buffers: float  # weights gathered, cast or dequantized for use, gradients in transit, and a pipeline's messages
     activations: float
-    spare: float = 0  # activations that are kept only because there is room
+    spare: float = 0  # activations, or casts of master weights, that are kept only because there is room
 
     @property
     def total(self) -> float:

@@ -38,6 +38,7 @@ class Plan:
     capacity: int = 0  # the most tokens that would fit in a micro-batch
     token_bytes: int = 0  # that each token below the capacity leaves to spare
     offloading: Offloading = field(default_factory=Offloading)
+    cast_bytes: int = 0  # for copies of the master weights, which are then cast only once in a step
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -210,9 +211,7 @@ def _with_more_buffers(job: JobProfile, plan: Plan, whole: StageMemory) -> Itera
 def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     """Give a plan the largest micro-batch that is wanted and fits, or return None if the longest row does not."""
     stage, wanted = whole.offloading(plan.offloading), _wanted_tokens(job)
-    capacity = stage.capacity(job.usable_bytes)
-    if stage.host_rate and job.host_bytes:
-        capacity = min(capacity, int((host_room(job) - plan.host_bytes) // stage.pinned_rate))
+    capacity = _capacity(job, stage, plan.host_bytes)
     if capacity < job.batches.longest or not _can_sample(job, Layout(), stage):
         return None
     tokens = job.spec.train.pack_tokens or wanted if wanted <= capacity else capacity
@@ -224,6 +223,14 @@ def _fitted(job: JobProfile, plan: Plan, whole: StageMemory) -> Plan | None:
     room = max(0, left + stage.kept_rate * largest - plan.offloading.lendable_bytes)
     offloading = replace(plan.offloading, room=room) if plan.offloaded else plan.offloading
     return Plan(plan.storage, plan.recompute, tokens, capacity, int(stage.token_bytes), offloading)
+
+
+def _capacity(job: JobProfile, stage: StageMemory, offloaded_bytes: int = 0) -> int:
+    """Return the most tokens that the device has room for, and the host too if their activations are offloaded."""
+    capacity = stage.capacity(job.usable_bytes)
+    if stage.host_rate and job.host_bytes:
+        return min(capacity, int((host_room(job) - offloaded_bytes) // stage.pinned_rate))
+    return capacity
 
 
 def _can_sample(job: JobProfile, layout: Layout, stage: StageMemory) -> bool:
@@ -335,13 +342,24 @@ def _promising(job: JobProfile, possible: list[Layout]) -> Iterator[Layout]:
 def _fitting(job: JobProfile, layout: Layout, weight_format: WeightFormat) -> Iterator[Option]:
     for mode in _recompute_modes(job):
         stages = estimate(job, layout, weight_format, mode)
-        capacity = min(stage.capacity(job.usable_bytes) for stage in stages)
+        capacity = min(_capacity(job, stage) for stage in stages)
         if _can_sample(job, layout, stages[0]) and (sizes := _micro_batch_sizes(job, layout, stages, capacity)):
             # Each micro-batch in flight spends what is spare.
             token_bytes = int(min(stage.token_bytes / stage.in_flight for stage in stages))
             times = speed.block_times(job, layout, weight_format, mode)
             for size in sizes:
-                yield _option(job, layout, Plan(weight_format, mode, size, capacity, token_bytes), stages, times)
+                plan = Plan(weight_format, mode, size, capacity, token_bytes)
+                yield _option(job, layout, _with_casts(job, layout, plan, stages[0]), stages, times)
+
+
+def _with_casts(job: JobProfile, layout: Layout, plan: Plan, stage: StageMemory) -> Plan:
+    """Give the master weights' casts what the peak leaves, unless activations take it or no step can be retried."""
+    if job.spec.method != "full" or job.itemsize == 4 or plan.recompute == "selective" or layout.processes > 1:
+        return plan
+    largest, blocks = _largest_micro_batch(job, layout, plan.micro_batch_tokens), job.shape.blocks.items()
+    room = job.usable_bytes - stage.peak(largest).total - stage.skew_rate * largest
+    values = sum(count * matrix.values for block, count in blocks if block.trained for matrix in block.matrices)
+    return replace(plan, cast_bytes=int(max(0, min(room, job.itemsize * values))))
 
 
 def _micro_batch_sizes(job: JobProfile, layout: Layout, stages: list[StageMemory], capacity: int) -> list[int]:
@@ -367,6 +385,7 @@ def _option(
     largest = _largest_micro_batch(job, layout, plan.micro_batch_tokens)
     worst = max(stages, key=lambda stage: stage.peak(largest, plan.spare_bytes(largest)).total)
     peak = worst.peak(largest, plan.spare_bytes(largest))
+    peak = replace(peak, spare=peak.spare + plan.cast_bytes)
 
     limit = plan.micro_batch_tokens if job.spec.data.packing else 1
     count, tokens = speed.typical_micro_batches(job, layout, limit)

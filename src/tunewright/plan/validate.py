@@ -74,8 +74,8 @@ def check_acting(spec: Spec, facts: Facts, stored: Spec | None = None) -> None:
         return
     rule = idle[0][1]
     keys = [key for key, other in idle if other is rule]
-    named = " and ".join(key if isinstance(given[key], dict) else f"{key}={_as_typed(given[key])}" for key in keys)
-    usual = " ".join(f"{key}={_as_typed(defaults[key])}" for key in keys)
+    named = " and ".join(key if isinstance(given[key], dict) else f"{key}={as_typed(given[key])}" for key in keys)
+    usual = " ".join(f"{key}={as_typed(defaults[key])}" for key in keys)
     verb, them = ("is", "it") if len(keys) == 1 else ("are", "them")
     advice = rule.advice or f"Change the job, or leave {them} out ({usual})."
     raise SpecError(f"{named} {verb} for {rule.purpose}, and would have no effect here. {advice}")
@@ -152,5 +152,5 @@ def _is_inherited(spec: Spec, key: str, stored: Spec | None) -> bool:
     return bool(is_recorded) and "auto" not in resolved and spec.train.mtp_weight is not None  # a run's spec.yaml
 
 
-def _as_typed(value: object) -> str:
+def as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)

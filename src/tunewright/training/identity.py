@@ -144,7 +144,8 @@ def _resolved(spec: Spec, run: Run) -> Spec:
     for source, revision in (("model.path", "model.revision"), ("distill.teacher", "distill.revision")):
         if given[source] == stored[source] and given[revision] is None:
             spec = spec.updated({revision: stored[revision]})
-    if any(given[key] not in ("auto", None, stored[key]) for key in ("parallel.processes", *UNSET_LAYOUT)):
+    has_new_layout = any(given[key] not in ("auto", None, stored[key]) for key in ("parallel.processes", *UNSET_LAYOUT))
+    if has_new_layout or given["train.offload"] == "experts" != stored["train.offload"]:  # it has its own recomputation
         spec = spec.updated({key: unset for key, unset in _FOR_A_LAYOUT.items() if given[key] == stored[key]})
     return spec
 

@@ -21,7 +21,7 @@ from tunewright.plan import forecast, search
 from tunewright.plan.forecast import Forecast
 from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
 from tunewright.plan.job import SAMPLED_STEPS, BatchStats, JobProfile
-from tunewright.plan.layout import Layout, requested_layout
+from tunewright.plan.layout import Layout, note_idle_sharding, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.sampling import layout_obstacle, with_answers
 from tunewright.plan.search import Plan
@@ -128,6 +128,7 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
         raise SpecError(forecast.explain_shortfall(job, search.leanest(job, layouts)))
     if not requested and spec.parallel.processes > 1:
         note(forecast.explain_choice(job, option))
+    note_idle_sharding(spec.parallel, option.layout, note)
     return option.layout, option.plan
 
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -276,7 +276,7 @@ class Trainer:
     ) -> StepLoss:
         """Run the micro-batches through this job's model. MTP counts only in training."""
         mtp_weight = (self.model.training and self.spec.train.mtp_weight) or 0.0
-        with self._keeping_casts(micro_batches):
+        with self.model.keeping_casts(self.model.cast_bytes) if self.spec.method == "full" else nullcontext():
             return run_micro_batches(
                 self.runner, micro_batches, loss_function, mtp_weight, self.spec.train.mtp_depth, mtp_batches
             )
@@ -458,6 +458,9 @@ class Trainer:
                 if self.world.size > 1 or (not splittable and self.model.spare_bytes is None):
                     raise
             gc.collect()  # the failed pass's activations
+            if self.model.cast_bytes:  # these only save time, so they go first
+                self.model.cast_bytes = 0
+                continue
             limit = 3 * (splittable or max(one.tokens for one in batch.micro_batches)) // 4 or 1
             self.micro_batch_tokens, self.model.spare_bytes = min(limit, self.micro_batch_tokens or limit), None
             _log.warning(
@@ -508,14 +511,6 @@ class Trainer:
         finally:
             self.model.train()
         return table.tensors(self.runner.all_reduce_sum)
-
-    def _keeping_casts(self, micro_batches: Sequence[MicroBatch]) -> AbstractContextManager[None]:
-        """Spend spare memory on the master weights' casts, unless activations take it or no step can be retried."""
-        if self.spec.method != "full":
-            return nullcontext()
-        spare, tokens = self.model.spare_bytes, max((one.computed_tokens for one in micro_batches), default=0)
-        is_free = self.model.recompute != "selective" and self.world.size == 1
-        return self.model.keeping_casts(spare(tokens) if spare and is_free else 0)
 
     def _find_prefixes(self, examples: Sequence[Example]) -> list[Prefixes]:
         spec = self.spec
