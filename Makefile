@@ -18,9 +18,9 @@ QUICK := tests/test_extending.py tests/test_stored_runs.py tests/config/test_spe
 check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK)
 
-# Many tests wait for a server, so three workers keep two cores busy. Each takes a whole file at a time.
+# Many tests wait for a server, so four workers keep two cores busy. Each takes a whole file at a time.
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-install: .venv/installed .venv/llama/installed
 	$(BIN)/pytest -m install tests/test_tutorial.py

@@ -46,9 +46,10 @@ def slurm(*command):
 
 def wait_for(condition, seconds=300, pause=0.3):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(pause)
+    return result
 
 
 def on_loopback_only():

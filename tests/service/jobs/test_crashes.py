@@ -50,8 +50,14 @@ def test_a_job_outlives_its_server_and_its_worker_at_every_stage(tmp_path, postg
     home, flags = tmp_path / "home", ["--models", tiny_models, "--database", postgres_server.new_database()]
 
     def running(word):
-        wait_for(lambda: len(processes_of(folder, word)) == 2, 300, 0.02)
-        return processes_of(folder, word)
+        """A supervisor forks as it starts, so two processes may both be supervisors."""
+
+        def both():
+            with suppress(ValueError):
+                supervisor, task = processes_of(folder, word)
+                return "tunewright.launch.local" not in task.info["cmdline"] and (supervisor, task)
+
+        return wait_for(both, 300, 0.02)
 
     with served(home, *flags) as api:
         data = upload(api)
