@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo check test test-install test-layouts test-vllm lint
+.PHONY: demo check test test-install test-layouts test-slow test-vllm lint
 
 demo: .venv/runnable
 	$(BIN)/tunewright demo
@@ -28,6 +28,9 @@ test-install: .venv/installed .venv/llama/installed
 test-layouts: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/distributed/test_layouts.py tests/training/test_objectives.py
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive tests/models/test_video.py tests/cookbook/test_grpo.py tests/training/test_precision.py
+
+test-slow: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow tests/cookbook/test_demo.py tests/training/test_real_model.py tests/kernels/test_kernels.py
 
 test-vllm: .venv/vllm/installed
 	VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 .venv/vllm/bin/python -m pytest -m vllm tests/exporting/test_vllm.py

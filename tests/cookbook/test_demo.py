@@ -10,7 +10,7 @@ import pytest
 from support.outside import ROOT, SMOL_VLM, hub_model
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_tuned_model_beats_the_base(tmp_path, record_property):
     hub_model(SMOL_VLM, weights=True)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", ROOT]

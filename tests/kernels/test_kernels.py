@@ -239,9 +239,18 @@ def test_an_fp8_matmul_adds_an_adapter_in_a_whole_band_of_tiles_and_a_partial_on
 
 
 @needs_triton
-def test_every_kernel_compiles_and_fits_in_shared_memory():
-    """On A100, L40S and RTX 40, Hopper, B200 and RTX 50: how many kernels there are, and the GPU's KiB."""
-    gpus = {"80": (35, 163), "89": (40, 99), "90": (42, 227), "100": (41, 227), "120": (40, 99)}
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "gpus",
+    [
+        pytest.param({"89": (40, 99), "90": (42, 227)}, id="Ada and Hopper"),
+        pytest.param(
+            {"80": (35, 163), "100": (41, 227), "120": (40, 99)}, id="A100 and Blackwell", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_every_kernel_compiles_and_fits_in_shared_memory(gpus):
+    """For each architecture, `gpus` has how many kernels there are, and its KiB of shared memory."""
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a profiler reads
     command = [sys.executable, "-m", "support.compile_kernels", *gpus]

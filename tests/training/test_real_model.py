@@ -55,7 +55,7 @@ def plain_losses(folder, tokenizer, steps, spec):
         optimizer.zero_grad()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_learns_and_takes_the_same_steps_as_peft(tmp_path, record_property):
     folder = hub_model(SMOL_LM, weights=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -103,6 +103,7 @@ def test_the_merge_of_three_steps_keeps_their_gain(tmp_path, record_property):
     assert kept == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.long
 def test_grpo_raises_the_held_out_reward(tmp_path):
     """This is the task of benchmarks/grpo_learns.py, at a higher learning rate for a fifth of the steps."""
     rng = random.Random(0)

@@ -281,7 +281,8 @@ def explain_smaller(job: JobProfile, layout: Layout) -> str:
 def _remedy(job: JobProfile) -> str:
     """Try another layout, then the planner's own settings, then more GPUs."""
     unconstrained = _without_layout(job, _LEFT_TO_PLANNER)
-    for changed in (_without_layout(job, {}), unconstrained, _without_layout(unconstrained, {"train.offload": False})):
+    on_device = [_without_layout(unconstrained, {"train.offload": False})] if job.spec.train.offload else []
+    for changed in (_without_layout(job, {}), unconstrained, *on_device):
         if option := _best(changed):
             return f"It would fit with {_changes(changed, job, option)}."
     return ("Raise train.memory_gib. " if job.spec.train.memory_gib else "") + _more_gpus(unconstrained, job)
