@@ -1,11 +1,14 @@
-"""The whole demo, from a built wheel and away from the checkout."""
+"""The whole demo, from a built wheel and away from the checkout, and its steps with a tiny model."""
 
+import importlib
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+
+import tunewright
 
 from support.outside import ROOT, SMOL_VLM, hub_model
 
@@ -28,3 +31,14 @@ def test_the_tuned_model_beats_the_base(tmp_path, record_property):
     assert result.stdout.count("reference:") == result.stdout.count("model:") == 12
     assert "pages are generated" in result.stdout
     assert (tmp_path / "my demo/trained/demo/merged_hf/model.safetensors").exists()
+
+
+def test_its_steps_with_a_tiny_model_and_again_once_it_has_finished(checkpoint, tmp_path, monkeypatch):
+    module = importlib.import_module("tunewright.cookbook.demo")
+    tiny = {"model.path": checkpoint("llava"), "data.image_processor": {}}
+    monkeypatch.setattr(module, "_SETTINGS", module._SETTINGS | tiny)
+    result = tunewright.demo(tmp_path / "demo")
+    run = tunewright.Run(tmp_path / "demo/trained/demo")
+    assert [step["images"] for step in run.events("step")] == [4] * 12
+    assert len(result.rows) == 12 and any(row.tuned != row.base for row in result.rows)
+    assert tunewright.demo(tmp_path / "demo") == result and len(run.events("step")) == 12
