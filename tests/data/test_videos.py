@@ -303,10 +303,22 @@ def test_every_way_to_give_a_video_makes_the_same_example(checkpoint, tmp_path, 
 
 def test_a_column_of_videos_that_is_not_read_is_named_with_its_setting(checkpoint, tmp_path):
     write_video(tmp_path / "a.mp4")
-    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "A", "video_path": "a.mp4"}])
+    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "A", "clip": "a.mp4"}])
     _, report = encoded(checkpoint("vision"), file)
-    assert "data.columns.videos=video_path" in str(report.notes)
-    assert encoded(checkpoint("vision"), file, "data.columns.videos=video_path")[1].videos == 1
+    assert "data.columns.videos=clip" in str(report.notes)
+    assert encoded(checkpoint("vision"), file, "data.columns.videos=clip")[1].videos == 1
+
+
+def test_a_video_path_column_is_read_unless_it_is_turned_off(checkpoint, tmp_path):
+    write_video(tmp_path / "a.mp4")
+
+    def tokens(columns, *settings):
+        file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "A"} | columns])
+        (example,), _ = encoded(checkpoint("vision"), file, *settings)
+        return example.ids.tolist()
+
+    assert tokens({"video_path": "a.mp4"}) == tokens({"video": "a.mp4"}) != tokens({})
+    assert tokens({"video_path": "a.mp4"}, "data.columns.videos=") == tokens({})
 
 
 def test_each_turn_is_trained_after_its_own_prompt(checkpoint, tmp_path):

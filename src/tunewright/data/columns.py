@@ -54,7 +54,7 @@ _NAMES = {  # each field, and the column names that stand for it
     "text": ("text", "segments"),
     "tools": ("tools", "functions"),
     "images": ("images", "image", "image_path", "image_url", "pdf"),
-    "videos": ("videos", "video"),
+    "videos": ("videos", "video", "video_path"),
     "page": ("page",),
 }
 QUESTION = ("context", "prompt", "input")  # the fields of the user's turn, in its order
