@@ -50,7 +50,7 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="tunewright-bench-") as name:
         folder = Path(name)
         if workload == DECODE:
-            return {"workload": workload} | time_decoding(write_workload(workload, folder, *settings), WARM_UP_STEPS)
+            return {"workload": workload} | _time_decoding(write_workload(workload, folder, *settings), WARM_UP_STEPS)
         if workload in WORKLOADS:
             spec, about = write_workload(workload, folder, *settings), dict[str, Any]()
         else:
@@ -170,7 +170,7 @@ def _check_steps(spec: Spec) -> int:
     return steps
 
 
-def time_decoding(spec: Spec, warm_up_steps: int) -> dict[str, Any]:
+def _time_decoding(spec: Spec, warm_up_steps: int) -> dict[str, Any]:
     """Decode `train.max_steps` tokens greedily for each of the spec's rows, and time those after the warm-up."""
     steps, file = spec.train.max_steps or 0, Path(spec.data.path)
     engine = Engine(spec, max_new_tokens=steps + 1, batch_size=spec.train.batch_size)

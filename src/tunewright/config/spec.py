@@ -17,6 +17,7 @@ from tunewright.training.objectives import OBJECTIVES
 
 FORMAT_VERSION = 1
 JOINER = " + "  # between the names of data sets that are read as one
+MTP_WEIGHT = 0.3  # for a model with an MTP block, if `train.mtp_weight` is unset
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 Matmul = Literal["bf16", "fp8", "mxfp8", "nvfp4"]

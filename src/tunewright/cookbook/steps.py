@@ -242,7 +242,7 @@ class _Cookbook:
             answers.parent.mkdir(exist_ok=True)
             atomic.write_text(answers, (supervised.path / EVALUATION / ANSWERS).read_text("utf-8"))
         answered |= self._try("grpo_evaluation", stage.run, None)
-        self._result["comparison"] = compare_stages(self._result["evaluation"], self._result["grpo_evaluation"])
+        self._result["comparison"] = _compare_stages(self._result["evaluation"], self._result["grpo_evaluation"])
         return answered
 
     def _try_tuned(self) -> bool:
@@ -355,7 +355,7 @@ def _with_columns(line: bytes, columns: Mapping[str, deque[Row]]) -> bytes:
     return line
 
 
-def compare_stages(supervised: dict[str, Any], grpo: dict[str, Any]) -> dict[str, Any]:
+def _compare_stages(supervised: dict[str, Any], grpo: dict[str, Any]) -> dict[str, Any]:
     """Return the three models' exact match on each task, and what GRPO gained on the supervised model, row by row."""
     pairs = list(zip(supervised["rows"], grpo["rows"], strict=True))
 

@@ -250,12 +250,7 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
         yield from _notes_on_templates(row, content, data)
     yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
     unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
-    files = {
-        name: kind
-        for name in sorted(unread)
-        for kind, suffix in (("images", IMAGE_SUFFIX), ("videos", VIDEO_SUFFIX))
-        if suffix.search(str(fields.values[name])[-9:].rstrip("']"))
-    }
+    files = {name: kind for name in sorted(unread) if (kind := _kind_of_file(fields.values[name]))}
     if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named
         unread &= _CONTENT_COLUMNS | files.keys()
     if unread:
@@ -264,6 +259,14 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
         yield f"{name[:40]} names {kind}, which the model is not shown unless data.columns.{kind}={name[:40]} is set"
     for name in fields.missing:
         yield f"there is no column {name!r}, which data.columns names"
+
+
+def _kind_of_file(value: object) -> str | None:
+    """Return "images" or "videos" if the value is the name of such a file, or a list that ends with one."""
+    end = str(value)[-9:].rstrip("']")
+    if IMAGE_SUFFIX.search(end):
+        return "images"
+    return "videos" if VIDEO_SUFFIX.search(end) else None
 
 
 def _notes_on_prompt(question: Question, sampling: SamplingPlan) -> Iterator[str]:

@@ -83,7 +83,7 @@ def export(
     modelfile, limits = _plan_gguf(trained, config, quantize) if converter else ("", [])
 
     with atomic.only_new_folder(folder) as draft:
-        repository = None if push is None else open_repository(push, public)  # so that a bad token wastes no merge
+        repository = None if push is None else _open_repository(push, public)  # so that a bad token wastes no merge
         if merges:
             report = write_merged(draft, trained, vision, float32)
         elif to == "peft":
@@ -120,7 +120,7 @@ def export(
         record_export(trained.run, {"to": to} | asdict(report))
         write_run_report(trained.run)
         upload_report(trained.run)
-    return replace(report, url=upload(folder, repository, trained.step, public)) if repository else report
+    return replace(report, url=_upload(folder, repository, trained.step, public)) if repository else report
 
 
 def _plan_gguf(trained: TrainedRun, config: dict[str, Any], quantize: Quantization | None) -> tuple[str, list[str]]:
@@ -153,7 +153,7 @@ def _open_adapter(folder: Path, trained: TrainedRun, reader: str, source: Path, 
     return Engine.for_check(replace(trained, factors=factors), weight_format)
 
 
-def open_repository(name: str, public: bool) -> str:
+def _open_repository(name: str, public: bool) -> str:
     """Create the repository if need be, and return its full name. It must be private unless `public` is true."""
     with _explained(name), hub.time_limits():
         api = HfApi()
@@ -166,7 +166,7 @@ def open_repository(name: str, public: bool) -> str:
     return name
 
 
-def upload(folder: Path, name: str, step: int, public: bool) -> str:
+def _upload(folder: Path, name: str, step: int, public: bool) -> str:
     """Upload the folder to the repository, and return its address."""
     command = ["hf", "upload", name, str(folder), *([] if public else ["--private"])]  # it may create a repository
     retry = f" The export is complete. To upload it, run: {shlex.join(command)}"

@@ -114,7 +114,7 @@ class Reconciler:
     def _apply(self, client: KubernetesClient, body: Manifest, resource: Customizer) -> Manifest:
         """Create, update and delete the resource's objects, and return its new status."""
         pvcs = [pvc for name in (resource.home_pvc_name, resource.model_pvc_name) if (pvc := client.get(PVC, name))]
-        pvc_notes = [note for pvc in pvcs for note in release_pvc(client, pvc, resource.uid)]
+        pvc_notes = [note for pvc in pvcs for note in _release_pvc(client, pvc, resource.uid)]
         labelled = {
             (kind, child["metadata"]["name"]): child
             for kind in CHILD_KINDS
@@ -125,14 +125,14 @@ class Reconciler:
         wanted = {(child["kind"], child["metadata"]["name"]): child for child in plan.children}
         live = {key: labelled.get(key) or client.get(*key) for key in wanted}
         for key in wanted:
-            check_ownership(wanted[key], live[key])
+            _check_ownership(wanted[key], live[key])
         for pvc in plan.pvcs:
-            pvc_notes += apply_pvc(client, pvc, resource.read(PVC, pvc["metadata"]["name"]))
+            pvc_notes += _apply_pvc(client, pvc, resource.read(PVC, pvc["metadata"]["name"]))
         nvidias = {(kind, resource.name) for kind in CHILD_KINDS if kind not in resource.absent_kinds}  # unlabelled
         for key in (labelled.keys() | nvidias) - wanted.keys():
-            if (unwanted := labelled.get(key) or client.get(*key)) and is_owned(unwanted, resource.uid):
+            if (unwanted := labelled.get(key) or client.get(*key)) and _is_owned(unwanted, resource.uid):
                 client.delete(*key)
-        applied = {key: apply_child(client, wanted[key], live[key], self._conflicts) for key in wanted}
+        applied = {key: _apply_child(client, wanted[key], live[key], self._conflicts) for key in wanted}
 
         deployment = applied["Deployment", resource.name]
         notes = plan.notes | {"Unsupported": plan.notes["Unsupported"] + pvc_notes}
@@ -186,7 +186,7 @@ def _log_retry(subject: str, error: Exception) -> None:
         _log.warning(f"{subject} will be retried: {error.__cause__ or error}")
 
 
-def apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | None, conflicts: Conflicts) -> Manifest:
+def _apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | None, conflicts: Conflicts) -> Manifest:
     """Make the live object match the wanted one, undoing others' edits, and return the result."""
     kind, metadata = wanted["kind"], wanted["metadata"]
     annotations = metadata.get("annotations", {}) | {_APPLIED: digest(wanted)}
@@ -220,13 +220,13 @@ def apply_child(client: KubernetesClient, wanted: Manifest, live: Manifest | Non
     return client.apply(wanted, force=True)
 
 
-def is_owned(live: Manifest, uid: str) -> bool:
+def _is_owned(live: Manifest, uid: str) -> bool:
     return any(owner["uid"] == uid for owner in _owners(live))
 
 
-def check_ownership(wanted: Manifest, live: Manifest | None) -> None:
+def _check_ownership(wanted: Manifest, live: Manifest | None) -> None:
     """Refuse to touch an object of the wanted name that is someone else's."""
-    if not live or is_owned(live, _owners(wanted)[0]["uid"]):
+    if not live or _is_owned(live, _owners(wanted)[0]["uid"]):
         return
     owners = _owners(live)
     if not owners and _APPLIED in live["metadata"].get("annotations", {}):
@@ -236,7 +236,7 @@ def check_ownership(wanted: Manifest, live: Manifest | None) -> None:
     raise ReconcileError("NameTaken", f"{_title(wanted)} {whose}, and is left alone. {remedy}")
 
 
-def apply_pvc(client: KubernetesClient, wanted: Manifest, live: Manifest | None) -> Iterator[str]:
+def _apply_pvc(client: KubernetesClient, wanted: Manifest, live: Manifest | None) -> Iterator[str]:
     """Create or grow a PVC, and yield a note for each change that cannot be made."""
     if live is None:
         client.apply(wanted)
@@ -254,13 +254,13 @@ def apply_pvc(client: KubernetesClient, wanted: Manifest, live: Manifest | None)
         yield f"trainingConfig.modelPVC.size cannot grow the PVC {name} from {present} to {size}."
 
 
-def release_pvc(client: KubernetesClient, live: Manifest, uid: str) -> Iterator[str]:
+def _release_pvc(client: KubernetesClient, live: Manifest, uid: str) -> Iterator[str]:
     """Remove the resource from a PVC's owners, and yield a note for each other owner.
 
     NVIDIA's operator makes the resource an owner, so that the two would be deleted together.
     """
     others = [owner for owner in _owners(live) if owner["uid"] != uid]
-    if is_owned(live, uid):
+    if _is_owned(live, uid):
         client.update(PVC, live, metadata={"ownerReferences": others})
     name = live["metadata"]["name"]
     for owner in others:

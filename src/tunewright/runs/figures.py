@@ -41,7 +41,8 @@ def timed_tokens(step: Event) -> int:
 
 
 def describe_speed(step: Event) -> str:
-    return f"{timed_tokens(step) / step['seconds']:,.0f} {'sampled ' * ('sampled_tokens' in step)}tokens/s"
+    unit = "sampled tokens/s" if "sampled_tokens" in step else "tokens/s"
+    return f"{timed_tokens(step) / step['seconds']:,.0f} {unit}"
 
 
 def label_of_answer(answer: Event) -> str:

@@ -145,7 +145,8 @@ def _resolved(spec: Spec, run: Run) -> Spec:
         if given[source] == stored[source] and given[revision] is None:
             spec = spec.updated({revision: stored[revision]})
     has_new_layout = any(given[key] not in ("auto", None, stored[key]) for key in ("parallel.processes", *UNSET_LAYOUT))
-    if has_new_layout or given["train.offload"] == "experts" != stored["train.offload"]:  # it has its own recomputation
+    newly_offloads_experts = given["train.offload"] == "experts" and stored["train.offload"] != "experts"
+    if has_new_layout or newly_offloads_experts:  # either needs its own choice of recomputation
         spec = spec.updated({key: unset for key, unset in _FOR_A_LAYOUT.items() if given[key] == stored[key]})
     return spec
 

@@ -14,7 +14,7 @@ import torch
 from tunewright.config import hub
 from tunewright.config.conditions import Facts
 from tunewright.config.matrix_names import MEGATRON, as_megatron_means
-from tunewright.config.spec import Spec
+from tunewright.config.spec import MTP_WEIGHT, Spec
 from tunewright.data import dataset, loader, report
 from tunewright.data.chat_template import SWITCH_NAME
 from tunewright.data.encoder import flatten_examples
@@ -37,7 +37,6 @@ from tunewright.training.objectives import Objective, objective_of
 from tunewright.training.optimizer import warmup_steps
 from tunewright.training.warm_start import InitialAdapters, read_initial_adapters
 
-_MTP_WEIGHT = 0.3
 _log = logging.getLogger("tunewright")
 
 
@@ -133,7 +132,7 @@ def prepare(
     parts = _trained_parts(spec, model, data, note)
     _check_tokens(spec, model, data)
     if spec.train.mtp_weight is None:
-        spec = spec.updated({"train.mtp_weight": _MTP_WEIGHT if model.has_mtp else 0})
+        spec = spec.updated({"train.mtp_weight": MTP_WEIGHT if model.has_mtp else 0})
     objective.open_models(spec, model, device, world)
 
     # Memory

@@ -91,7 +91,7 @@ def _convert_axolotl(config: Conversion, gpus: int) -> None:
     if config["reward_model"] or config["process_reward_model"]:
         config.settings["objective"] = "reward_model"
         config.refuse("reward_model process_reward_model", "Reward models are not trained, so the spec cannot run.")
-    convert_axolotl_datasets(config)
+    _convert_axolotl_datasets(config)
     config.expand("special_tokens")
     for key in config.expand("plugins"):
         if re.fullmatch(_KERNEL_PLUGINS, str(config[key])):
@@ -150,7 +150,7 @@ def _convert_llama_factory(config: Conversion, gpus: int, file: Path) -> None:
     if config["stage"] == "dpo" and config["pref_loss"] not in (None, "sigmoid"):
         config.settings["objective"] = str(config["pref_loss"])
         config.refuse("stage pref_loss", "Only DPO's sigmoid loss is supported. To use that, set objective=dpo.")
-    convert_llama_factory_datasets(config, file)
+    _convert_llama_factory_datasets(config, file)
     note = "A long row loses only its end, and one that would lose its whole answer is skipped."
     config.carry("cutoff_len", {"data.max_length": config["cutoff_len"], "data.truncate": True}, note)
     if weight := config.number("pref_ftx"):
@@ -335,7 +335,7 @@ class _Dataset:
         return {ours: name for ours, (_, name) in self.columns.items() if name not in (ours, _ALIASES.get(ours))}
 
 
-def convert_axolotl_datasets(config: Conversion) -> None:
+def _convert_axolotl_datasets(config: Conversion) -> None:
     training = "pretraining_dataset" if config["pretraining_dataset"] else "datasets"
     if isinstance(config[training], str):
         config.carry(training, {"data.path": config[training]})
@@ -367,7 +367,7 @@ def _from_axolotl(config: Conversion, entry: str) -> _Dataset:
     return _dataset(config, entry, JOINER.join(map(str, files)), keys)
 
 
-def convert_llama_factory_datasets(config: Conversion, beside: Path) -> None:
+def _convert_llama_factory_datasets(config: Conversion, beside: Path) -> None:
     """Its `dataset_dir` is looked for from the current directory, as LLaMA-Factory does, and then above the config."""
     given = str(config["dataset_dir"] or "data")
     folders = (home / given for home in (Path(), *beside.absolute().parents))

@@ -35,7 +35,6 @@ from tunewright.models.generation import Completion, Scheduler, by_tuning, choos
 from tunewright.models.hf import experts, fused, parallelize, stock
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
 from tunewright.models.hf.loading import ConvertedWeights
-from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import ModelShape, Storage
@@ -203,7 +202,7 @@ class TransformersModel(Model):
         return weight.nbytes(self.reader, storage, self._bits)
 
     def token_bytes(self, dtype: torch.dtype) -> int:
-        return inference_token_bytes(measured_shape(self, self._config, Spec(method="full")), dtype.itemsize)
+        return inference_token_bytes(stock.measured_shape(self, self._config, Spec(method="full")), dtype.itemsize)
 
     def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
         if self._fused:
@@ -214,7 +213,7 @@ class TransformersModel(Model):
     def shape(self, spec: Spec) -> ModelShape:
         """Return the shape that `plan` reads from the config if the built model bears it out, so both choose alike."""
         dtype = torch.float32 if spec.train.dtype == "float32" else torch.bfloat16
-        shape = measured_shape(self, self._config, spec)
+        shape = stock.measured_shape(self, self._config, spec)
         with suppress(ModelError):
             estimated = self.family.shape(spec, shape.stored, str).as_trained(spec)
             counts = (estimated.values, shape.values), (estimated.trained_values(spec), shape.trained_values(spec))

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunewright.config.matrix_names import as_megatron_means
-from tunewright.config.spec import Spec, settings
+from tunewright.config.spec import MTP_WEIGHT, Spec, settings
 from tunewright.service.jobs.job import JobRecord
 from tunewright.service.jobs.schemas import (
     DpoParameters,
@@ -17,7 +17,7 @@ from tunewright.service.jobs.schemas import (
     LoraParameters,
     SftParameters,
 )
-from tunewright.service.jobs.submissions import JOB_SETTINGS, SETTING_PREFIX, TRAINING_OBJECTIVES
+from tunewright.service.jobs.submissions import JOB_SETTINGS, TRAINING_OBJECTIVES, custom_settings
 
 Form = dict[str, Any]  # the query of the page for a new job
 _TRAINING_TYPES = {objective: training_type for training_type, objective in TRAINING_OBJECTIVES.items()}
@@ -42,13 +42,12 @@ _FIELDS = {
 _SETTING_FIELDS = {"train.patience_epochs": "patience", "parallel.processes": "gpus"}
 # A run stores what was chosen for it: these for its machine, and the usual values below for its model.
 _FOR_THE_MACHINE = ("parallel.", "train.device", "train.dtype", "train.pack_tokens", "train.recompute", "train.offload")
-_FOR_THE_MODEL = {"model.weights": ("bf16",), "lora.experts": ("none", "shared"), "train.mtp_weight": (0, 0.3)}
+_FOR_THE_MODEL = {"model.weights": ("bf16",), "lora.experts": ("none", "shared"), "train.mtp_weight": (0, MTP_WEIGHT)}
 
 
 def form_of_job(job: JobRecord) -> Form:
     accepted, data = job.accepted, job.accepted.dataset_parameters
-    fields = (accepted.custom_fields or {}).items()
-    own = {name.removeprefix(SETTING_PREFIX): value for name, value in fields if name.startswith(SETTING_PREFIX)}
+    own = custom_settings(accepted.custom_fields)
     tools = {"dataset_parameters.tools": data.tools} if data and data.tools else {}
     form = _form(accepted.hyperparameters, own, tools) | {"dataset": accepted.dataset, "config": accepted.config}
     if data and data.max_skipped is not None:

@@ -43,7 +43,7 @@ SpecKeys = dict[str, Any]
 TRAINING_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill", "grpo": "grpo"}
 _MOST_ANSWERS = 2**16  # in a step
 _LLAMA_STACKS_LAYERS = ("lora_attn_modules", "apply_lora_to_mlp", "apply_lora_to_output")
-SETTING_PREFIX = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
+_OURS = "tunewright."  # begins a custom field that is a setting, for which Customizer's API has no field
 _DATASET_SETTINGS = re.compile(r"data\.(system|user_template|completion_template|columns\.\w{1,40})")
 JOB_SETTINGS = re.compile(  # the console's script reads this pattern too
     r"train\.(?:patience_epochs|recompute|pack_tokens|offload|matmul)|(?:model|distill)\.weights|lora\.experts"
@@ -164,16 +164,15 @@ def dataset_settings(custom_fields: Mapping[str, Any] | None) -> SpecKeys:
     return _settings_in(custom_fields, _DATASET_SETTINGS)
 
 
+def custom_settings(custom_fields: Mapping[str, Any] | None) -> SpecKeys:
+    """Return the custom fields that are settings, by their keys in a spec."""
+    return {name.removeprefix(_OURS): value for name, value in (custom_fields or {}).items() if name.startswith(_OURS)}
+
+
 def _settings_in(custom_fields: Mapping[str, Any] | None, allowed: re.Pattern[str]) -> SpecKeys:
-    found = {
-        name.removeprefix(SETTING_PREFIX): value
-        for name, value in (custom_fields or {}).items()
-        if name.startswith(SETTING_PREFIX)
-    }
+    found = custom_settings(custom_fields)
     if key := next((key for key in found if not allowed.fullmatch(key)), None):
-        raise Invalid(
-            f"The custom field {SETTING_PREFIX}{key[:100]} is not a setting that can be given there. Remove it."
-        )
+        raise Invalid(f"The custom field {_OURS}{key[:100]} is not a setting that can be given there. Remove it.")
     return found
 
 
