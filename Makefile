@@ -27,7 +27,7 @@ test-install: .venv/installed .venv/llama/installed
 
 test-layouts: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "" tests/distributed/test_layouts.py tests/training/test_objectives.py
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive tests/models/test_video.py tests/cookbook/test_grpo.py tests/training/test_precision.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive tests/models/test_cuda_graphs.py tests/models/test_video.py tests/cookbook/test_grpo.py tests/training/test_precision.py
 
 test-slow: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow tests/cookbook/test_demo.py tests/training/test_real_model.py tests/kernels/test_kernels.py

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import tunewright
-from tunewright.benchmark.run import write_workload
+from tunewright.benchmark.bench import write_workload
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("settings", nargs="*")

@@ -28,9 +28,8 @@ import trl
 from beside_unsloth import describe_job, show
 
 import tunewright
+from tunewright.benchmark.bench import mean_token_id, measure, write_workload
 from tunewright.benchmark.debug_model import QWEN3_30B
-from tunewright.benchmark.rewards import mean_token_id
-from tunewright.benchmark.run import measure, write_workload
 from tunewright.models.registry import open_model
 from tunewright.plan.memory import GIB
 from tunewright.training import hardware

@@ -38,8 +38,8 @@ import torch
 from safetensors.torch import save_file
 
 import tunewright
+from tunewright.benchmark.bench import WARM_UP_STEPS, measure, write_workload
 from tunewright.benchmark.debug_model import LLAMA_8B, QWEN3_30B
-from tunewright.benchmark.run import WARM_UP_STEPS, measure, write_workload
 from tunewright.data.loader import read_data
 from tunewright.models import lora
 from tunewright.models.registry import open_model

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import tunewright
-from tunewright.benchmark.run import measure, write_workload
+from tunewright.benchmark.bench import measure, write_workload
 from tunewright.plan.memory import GIB
 from tunewright.training import hardware
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 import tunewright
+from tunewright.benchmark.bench import write_workload
 from tunewright.benchmark.debug_model import super_vl_config
-from tunewright.benchmark.run import write_workload
 from tunewright.models.registry import open_model
 from tunewright.runs.atomic import sync
 from tunewright.training import hardware

@@ -12,8 +12,8 @@ from statistics import mean
 import torch
 
 import tunewright
+from tunewright.benchmark.bench import write_workload
 from tunewright.benchmark.debug_model import super_vl_config
-from tunewright.benchmark.run import write_workload
 
 SETTINGS = ("model.weights=nvfp4", "train.max_steps=200", "train.batch_size=8", "train.recompute=selective")
 

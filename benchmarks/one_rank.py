@@ -12,13 +12,14 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tunewright
-from tunewright.benchmark.workloads import WORKLOADS, RowKind
+from tunewright.benchmark.bench import WORKLOADS, RowKind
 from tunewright.plan.layout import Layout
 from tunewright.training import checks
 from tunewright.training.checkpoint import Checkpointer
@@ -65,7 +66,8 @@ def run_rank(spec, rank, out):
         tunewright.train(spec, out)
     dist.destroy_process_group()
     gc.collect()
-    return {"rank": rank} | {key: steps[-1].get(key) for key in ("peak_gib", "seconds", "packs")}
+    seconds = median(step["seconds"] for step in steps[1:])
+    return {"rank": rank, "seconds": seconds} | {key: steps[-1].get(key) for key in ("peak_gib", "packs")}
 
 
 def main(case, *settings):

@@ -20,12 +20,12 @@ import torch
 import transformers
 
 import tunewright
-from tunewright.benchmark.run import WARM_UP_STEPS, measure, write_workload
+from tunewright.benchmark.bench import WARM_UP_STEPS, measure, write_workload
 from tunewright.kernels.mamba import causal_conv
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models import lora
 from tunewright.training import hardware
-from tunewright.training.preflight import PreparedJob, prepare
+from tunewright.training.job import PreparedJob, prepare
 from tunewright.weights.loading import expert_name
 
 SET_UPS = [(16, False), (8, False), (16, True)]  # rows in a pass, and whether layers are recomputed

@@ -13,8 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import tunewright
-from tunewright.benchmark.run import write_workload
-from tunewright.benchmark.workloads import WORKLOADS
+from tunewright.benchmark.bench import WORKLOADS, write_workload
 from tunewright.data.packing import MicroBatch
 
 with tempfile.TemporaryDirectory() as name:

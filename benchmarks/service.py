@@ -23,8 +23,7 @@ from statistics import quantiles
 from tunewright.service.api import new_id, now
 from tunewright.service.catalogue.schemas import TrainingOption
 from tunewright.service.db import open_home
-from tunewright.service.jobs import db
-from tunewright.service.jobs.job import JobInputs, JobRecord
+from tunewright.service.jobs.job import JobInputs, JobRecord, columns_of, jobs
 from tunewright.service.jobs.schemas import (
     AcceptedJob,
     ConfigSnapshot,
@@ -79,9 +78,9 @@ def fill(folder: Path, url: str | None) -> list[str]:
     curve = [MetricPoint(step=10 * step, value=1 / (step + 3), timestamp=now().isoformat()) for step in range(30)]
     metrics = Metrics(metrics={"train_loss": curve, "val_loss": curve[:3]}).model_dump()
     for start in range(0, JOBS, 1000):
-        rows = [db.columns_of(finished_job(n)) | {"metrics": metrics} for n in range(start, start + 1000)]
+        rows = [columns_of(finished_job(n)) | {"metrics": metrics} for n in range(start, start + 1000)]
         with database.write() as connection:
-            connection.execute(db.jobs.insert(), rows)
+            connection.execute(jobs.insert(), rows)
         ids += [row["id"] for row in rows]
     if not database.is_sqlite:  # as autovacuum would have, long before there were so many
         with database.read() as connection:

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import mean
 
 import tunewright
+from tunewright.benchmark.bench import RowKind, Workload
 from tunewright.benchmark.debug_model import super_vl_config
-from tunewright.benchmark.workloads import RowKind, Workload
 from tunewright.cookbook.rows import write_rows
 from tunewright.training.trainer import Trainer
 

@@ -2,7 +2,8 @@
 
     python benchmarks/slices.py [super|lightning|long]... [KEY=VALUE...]
 
-MTP is off and the vocabulary is 8,192, so that the head does not dominate. A slice has no communication.
+MTP is off and the vocabulary is 8,192, so that the head does not dominate. A slice has no communication. Its
+micro-batches are so large that CUDA graphs would only cost time.
 """
 
 import json
@@ -31,5 +32,6 @@ for name in [argument for argument in sys.argv[1:] if "=" not in argument] or SL
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         for matmul in formats:
-            result = tunewright.bench(recipe, f"model.path={folder}", *ALONE, *own, f"train.matmul={matmul}", *settings)
+            given = *own, "train.cuda_graphs=false", f"train.matmul={matmul}", *settings
+            result = tunewright.bench(recipe, f"model.path={folder}", *ALONE, *given)
             print(json.dumps({"slice": name} | {key: result[key] for key in SHOWN}), flush=True)

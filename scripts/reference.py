@@ -72,7 +72,7 @@ def command_lines(command: Any, name: str, described: dict[str, str]) -> Iterato
         yield f"\n### `{name}`\n"
         if (usage := _usage(name, parameters, bool(subcommands))) != name:
             yield f"`{usage}`\n"
-        yield _wrap(command.help.split("\n\n")[0])
+        yield _wrap(command.help.split("\n\n")[0].removesuffix(" Begin with:"))
         yield ""
         yield from _parameter_lines(parameters, described)
     for word, subcommand in subcommands.items():

@@ -8,24 +8,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tunewright.benchmark.bench import bench as bench
     from tunewright.benchmark.debug_model import shrink as shrink
-    from tunewright.benchmark.run import bench as bench
-    from tunewright.config.other_tools.importing import import_config as import_config
+    from tunewright.config.importing import import_config as import_config
     from tunewright.config.recipes import recipe as recipe
     from tunewright.config.recipes import recipes as recipes
     from tunewright.config.spec import Spec as Spec
     from tunewright.cookbook.demo import demo as demo
     from tunewright.cookbook.steps import run_cookbook as run_cookbook
     from tunewright.cookbook.steps import submit_cookbook as submit_cookbook
-    from tunewright.data.inspection import check_data as check_data
-    from tunewright.data.inspection import show_data as show_data
+    from tunewright.data.loader import check_data as check_data
+    from tunewright.data.loader import show_data as show_data
     from tunewright.errors import StopTraining as StopTraining
     from tunewright.errors import TunewrightError as TunewrightError
     from tunewright.evaluation.compare import compare as compare
     from tunewright.evaluation.evaluate import evaluate as evaluate
     from tunewright.evaluation.scores import score as score
     from tunewright.exporting.export import export as export
-    from tunewright.inference.chat import Chat as Chat
+    from tunewright.inference.engine import Chat as Chat
     from tunewright.inference.engine import ask as ask
     from tunewright.inference.engine import generate as generate
     from tunewright.launch.slurm import Jobs as Jobs
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from tunewright.training.planning import plan_training as plan_training
 
 _HOMES = {
-    "Chat": "inference.chat",
+    "Chat": "inference.engine",
     "Jobs": "launch.slurm",
     "Run": "runs.folder",
     "Slurm": "launch.slurm",
@@ -47,14 +47,14 @@ _HOMES = {
     "StopTraining": "errors",
     "TunewrightError": "errors",
     "ask": "inference.engine",
-    "bench": "benchmark.run",
-    "check_data": "data.inspection",
+    "bench": "benchmark.bench",
+    "check_data": "data.loader",
     "compare": "evaluation.compare",
     "demo": "cookbook.demo",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "generate": "inference.engine",
-    "import_config": "config.other_tools.importing",
+    "import_config": "config.importing",
     "operate": "operator",
     "plan_training": "training.planning",
     "recipe": "config.recipes",
@@ -62,7 +62,7 @@ _HOMES = {
     "run_cookbook": "cookbook.steps",
     "score": "evaluation.scores",
     "serve": "service.server",
-    "show_data": "data.inspection",
+    "show_data": "data.loader",
     "shrink": "benchmark.debug_model",
     "submit_cookbook": "cookbook.steps",
     "submit_training": "training.launch",

@@ -127,7 +127,8 @@ def test_a_performance_recipe_is_nvidias(name, cells):
     assert bool(train.matmul_exceptions.keys() - {"mtp"}) == name.endswith("super_pretrain_64gpu_gb200_nvfp4")
     assert train.matmul_exceptions.get("mtp") == ("bf16" if float(mtp) and matmul != "bf16" else None)
     said = " ".join(spec.recipe.differences)
-    assert ("HybridEP" in said) != dense and ("CUDA graphs" in said) == ("ultra" not in name and "fsdp" not in name)
+    assert ("HybridEP" in said) != dense and ("CUDA graphs" in said) == dense
+    assert train.cuda_graphs == (not dense and "ultra" not in name and "fsdp" not in name)
     assert ("Attention's core" in said) == (name.endswith("fp8mx") and "ultra" not in name)
 
 

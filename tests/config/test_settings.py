@@ -9,7 +9,7 @@ import pytest
 
 import tunewright
 from tunewright import Spec
-from tunewright.benchmark.run import write_workload
+from tunewright.benchmark.bench import write_workload
 from tunewright.config.conditions import CONDITIONS
 from tunewright.config.spec import settings
 from tunewright.errors import SpecError

@@ -25,11 +25,10 @@ from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import write_rows
-from tunewright.data import loader
-from tunewright.data.corpus import blocks, streams
-from tunewright.data.corpus.blocks import permuted
-from tunewright.data.corpus.preview import CorpusOpener
-from tunewright.data.corpus.streams import Blend, MegatronCorpus, MockCorpus
+from tunewright.data import blocks, loader
+from tunewright.data import corpus as corpora
+from tunewright.data.blocks import permuted
+from tunewright.data.corpus import Blend, CorpusOpener, MegatronCorpus, MockCorpus
 from tunewright.data.encoder import Example
 from tunewright.data.images import open_image
 from tunewright.data.rows import RowCounts, split_into_windows
@@ -118,8 +117,8 @@ def test_a_shuffle_is_a_permutation(size, seed):
 def test_joining_keeps_each_target_once_and_goes_on_from_any_place(lengths, limit, name):
     ids = np.split(np.arange(sum(lengths), dtype=np.int32), np.cumsum(lengths))[:-1]
     rows = [Example(part, np.arange(len(part)) > 0) for part in ids]
-    documents = [streams.Document((0, n), row, split_into_windows(row, limit)) for n, row in enumerate(rows)]
-    join = getattr(streams, name)
+    documents = [corpora.Document((0, n), row, split_into_windows(row, limit)) for n, row in enumerate(rows)]
+    join = getattr(corpora, name)
     made = list(join(iter(documents), limit, 0))
     pieces, sizes = [row for sample, _ in made for row in sample], [sum(map(len, sample)) for sample, _ in made]
     assert sorted(pair for row in pieces for pair in pairwise(row.ids)) == [p for part in ids for p in pairwise(part)]
@@ -134,7 +133,7 @@ def test_joining_keeps_each_target_once_and_goes_on_from_any_place(lengths, limi
 def test_rows_of_coderforges_lengths_fill_their_samples():
     lengths = np.random.default_rng(0).lognormal(np.log(43_500), 0.37, 1000).clip(2, 2**17).astype(int)
     rows = [Example(np.broadcast_to(np.int32(0), length), np.broadcast_to(True, length)) for length in lengths]
-    samples = list(streams.pack_whole((streams.Document((0, n), row, [row]) for n, row in enumerate(rows)), 2**17, 0))
+    samples = list(corpora.pack_whole((corpora.Document((0, n), row, [row]) for n, row in enumerate(rows)), 2**17, 0))
     assert sum(lengths) / len(samples) / 2**17 > 0.92
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import tunewright
 from tunewright.cookbook.rows import chat_row, write_rows
-from tunewright.data import cache, dataset
+from tunewright.data import dataset
 from tunewright.data.encoder import Encoder
 from tunewright.errors import CheckError, DataError
 from tunewright.training.checks import check_finite
@@ -136,7 +136,7 @@ def test_a_damaged_full_or_unwritable_cache_does_no_harm(cached, tmp_path, monke
     (entry,) = (tmp_path / "cache/rows").iterdir()
     entry.write_bytes(entry.read_bytes()[:5000])
     assert cached() == first
-    monkeypatch.setattr(cache, "MAX_BYTES", 1)
+    monkeypatch.setattr(dataset, "MAX_CACHE_BYTES", 1)
     cached("data.max_length=999")
     assert not entry.exists()
     monkeypatch.setenv("TUNEWRIGHT_CACHE", str(tmp_path / "rows.jsonl"))

@@ -14,8 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewright.data import excel, files, readers
-from tunewright.data.corpus import blocks
+from tunewright.data import blocks, excel, files, readers
 from tunewright.data.readers import read_file
 from tunewright.errors import DataError
 

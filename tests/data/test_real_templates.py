@@ -13,7 +13,7 @@ from tunewright import Spec
 from tunewright.cookbook.rows import write_rows
 from tunewright.data.dataset import read_split
 from tunewright.data.encoder import Encoder, flatten_examples
-from tunewright.models.transcript import AnswerReader
+from tunewright.models.generation import AnswerReader
 
 from support import templates, tiny
 

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -177,6 +178,65 @@ def test_an_avi_that_ends_between_two_frames_is_refused(tmp_path):
         frames_of(file)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "cause"),
+    [
+        ("a.gif", "gif", "lacks the trailer"),
+        ("a.ts", "libx264", "middle of an MPEG-TS packet"),
+        ("a.m2ts", "libx264", "middle of an MPEG-TS packet"),
+        ("a.wmv", "wmv2", r"ends after \d\.\d of the 4\.0 seconds that its header states"),
+    ],
+)
+def test_a_download_that_stopped_early_is_refused_with_the_cause(tmp_path, name, codec, cause):
+    file = write_video(tmp_path / name, 100, (160, 96), codec, 25)
+    whole = file.read_bytes()
+    assert len(assert_same_as_playing(file, 8)) == 100
+    for share in (0.3, 0.5, 0.7, 0.9):
+        file.write_bytes(whole[: int(share * len(whole)) | 1])
+        with pytest.raises(DataError, match=f"{name} is damaged or cut short: .*{cause}"):
+            frames_of(file)
+
+
+def test_a_gif_needs_its_trailer_whatever_is_beside_it(tmp_path):
+    first, *rest = (Image.new("RGB", (40, 30), (9 * number, 0, 0)) for number in range(20))
+    first.save(file := tmp_path / "a.gif", save_all=True, append_images=rest, duration=40)
+    frames = file.read_bytes().removesuffix(b";")
+    for end in (b";", b";\r\n", b";" + bytes(3000), b";<!-- one, two -->", b"!\xfe\x07comment\0;"):
+        file.write_bytes(frames + end)
+        assert [frame.image.getpixel((0, 0))[0] for frame in frames_of(file, 100)] == list(range(0, 180, 9))
+    file.write_bytes(frames)
+    with pytest.raises(DataError, match="lacks the trailer"):
+        frames_of(file)
+
+
+@pytest.mark.parametrize(("codec", "options"), [("libx264", {"qp": 5}), ("mpeg2video", {})])
+def test_a_transport_stream_of_whole_packets_is_refused_only_if_it_ends_within_a_frame(tmp_path, codec, options):
+    file = write_video(tmp_path / "a.ts", 47, (320, 192), codec, 25, g=10, bf=0, sc_threshold=10**9, **options)
+    whole = file.read_bytes()
+    with av.open(file) as container:
+        frame = list(container.demux())[30]
+    file.write_bytes(whole[: frame.pos + 2 * 188])
+    with pytest.raises(DataError, match="cut short: its last frame is incomplete"):
+        frames_of(file)
+    file.write_bytes(whole[: frame.pos])  # which is just what a shorter recording holds
+    assert len(assert_same_as_playing(file, 8)) == 30
+    file.write_bytes(b"".join(whole[at : at + 188] + bytes(16) for at in range(0, len(whole), 188)))  # as in DVB
+    assert len(assert_same_as_playing(file, 8)) == 47
+
+
+def test_a_wmv_need_not_have_its_size_in_its_header(tmp_path):
+    file = write_video(tmp_path / "a.wmv", 47, codec="wmv2", rate=25)
+    pipe = io.BytesIO()
+    with av.open(file) as stored, av.open(SimpleNamespace(write=pipe.write), "w", format="asf") as live:
+        stream = live.add_stream_from_template(stored.streams.video[0])
+        for packet in (packet for packet in stored.demux() if packet.size):
+            packet.stream = stream
+            live.mux(packet)
+    (tmp_path / "live.wmv").write_bytes(pipe.getvalue())
+    (tmp_path / "padded.wmv").write_bytes(file.read_bytes() + bytes(5000))
+    assert frames_of(tmp_path / "live.wmv") == frames_of(tmp_path / "padded.wmv") == frames_of(file)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.mkv", "a.avi"])
 def test_a_damaged_video_is_refused_and_never_crashes(tmp_path, name):
     file = write_video(tmp_path / name, 60, rate=5, g=10, **({"movflags": "faststart"} if "fast" in name else {}))
@@ -299,6 +359,13 @@ def test_every_way_to_give_a_video_makes_the_same_example(checkpoint, tmp_path, 
     monkeypatch.chdir(tmp_path)
     given = [*rows, rows[-1] | {"Video": content}]
     assert tunewright.check_data(tiny.spec_for(model, "", SMALL), given).duplicates == 8
+
+
+def test_every_format_can_be_given_as_bytes(checkpoint, tmp_path):
+    codecs = {"wmv": "wmv2", "flv": "flv", "mpg": "mpeg2video", "gif": "gif", "ts": "libx264", "m2ts": "libx264"}
+    files = [write_video(tmp_path / f"a.{suffix}", codec=codec) for suffix, codec in codecs.items()]
+    rows = [{"prompt": "Q", "completion": "A", "video": file.read_bytes()} for file in files]
+    assert tunewright.check_data(tiny.spec_for(checkpoint("vision"), "", SMALL), rows).videos == len(files)
 
 
 def test_a_column_of_videos_that_is_not_read_is_named_with_its_setting(checkpoint, tmp_path):

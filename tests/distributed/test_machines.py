@@ -18,8 +18,7 @@ from tunewright.errors import SpecError
 from tunewright.launch import dist_env
 from tunewright.models import registry
 from tunewright.plan import search
-from tunewright.plan.gpus import GPUS, find_gpu
-from tunewright.plan.job import BatchStats
+from tunewright.plan.job import GPUS, BatchStats, find_gpu
 from tunewright.plan.memory import GIB
 from tunewright.service.devices import CPU, Devices
 from tunewright.training import hardware, planning

@@ -17,7 +17,7 @@ from tunewright.data.files import RawRow
 from tunewright.data.metrics import scored_part
 from tunewright.data.questions import parse_question
 from tunewright.errors import DataError, RunError
-from tunewright.evaluation.questions import token_limit
+from tunewright.evaluation.backends import token_limit
 from tunewright.inference.engine import Engine
 from tunewright.training.samples import PROMPTS
 

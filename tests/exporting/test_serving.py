@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tunewright
-from tunewright.data.vision import ProcessorVision
+from tunewright.data.encoder import ProcessorVision
 from tunewright.exporting.merge import copy_config_files
 from tunewright.inference.trained import TrainedRun
 

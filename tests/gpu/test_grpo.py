@@ -39,3 +39,25 @@ def test_the_sampler_follows_the_trainer_as_it_learns(
     record_property("sampler_kl", max(mismatch))
     assert run.spec.train.dtype == "bfloat16" and sum(rewards[-4:]) > sum(rewards[:4])
     assert max(mismatch) < (0.02 if spec.frozen_fp8 else 0.002)
+
+
+def test_on_policy_distillation_nears_its_teacher(checkpoint, text_file, tmp_path, record_property):
+    distill = {"teacher": checkpoint("moe"), "on_policy": True, "max_new_tokens": 24}
+    settings = "objective=distill", {"distill": distill}, "train.device=auto", "train.max_steps=16"
+    steps = tunewright.train(tiny.spec_for(checkpoint("latent"), text_file, *settings), tmp_path / "run").events("step")
+    kls = [step["kl"] for step in steps]
+    record_property("first and last KL", (kls[0], kls[-1]))
+    assert sum(kls[-4:]) < 0.9 * sum(kls[:4])
+
+
+def test_top_p_narrows_sampling_to_the_greedy_answer(checkpoint, text_file, tmp_path):
+    run = tunewright.train(tiny.spec_for(checkpoint("latent"), text_file, "train.device=auto"), tmp_path / "run")
+    rows = [{"messages": [{"role": "user", "content": word}]} for word in tiny.WORDS]
+
+    def answers(**sampling):
+        return [one.text for one in tunewright.generate(run, rows, max_new_tokens=8, **sampling)]
+
+    greedy, wide = answers(), answers(temperature=1, top_p=0.9, seed=1)
+    assert wide == answers(temperature=1, top_p=0.9, seed=1) != greedy
+    narrow = answers(temperature=1, top_p=1e-6, seed=1)
+    assert sum(one == other for one, other in zip(narrow, greedy, strict=True)) >= 10  # BF16 logits can tie

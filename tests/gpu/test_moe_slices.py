@@ -14,7 +14,7 @@ from tunewright.benchmark.debug_model import QWEN3_30B, write_debug_model
 from tunewright.data.packing import MicroBatch
 from tunewright.inference.trained import TrainedRun
 from tunewright.models.generation import Completion, Request, Scheduler
-from tunewright.models.hf.fused import FusedDecoder
+from tunewright.models.hf.layers import FusedDecoder
 from tunewright.models.registry import open_model
 from tunewright.training.hardware import free_bytes
 

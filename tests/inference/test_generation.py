@@ -19,7 +19,7 @@ from tunewright.data.encoder import Example
 from tunewright.errors import ModelError, SpecError
 from tunewright.models.common import decoding
 from tunewright.models.generation import Completion, Request, Sampling, Scheduler, choose_tokens
-from tunewright.models.hf.fused import FusedDecoder
+from tunewright.models.hf.layers import FusedDecoder
 
 from support import tiny, vision_moe
 from support.oracle import stock_logits, stock_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from tunewright.kernels.compression import compress, decompress
+from tunewright.kernels.quantization import compress, decompress
 from tunewright.plan.shapes import BITS
 from tunewright.weights.matrix import CompressedMatrix
 

@@ -16,7 +16,7 @@ from tunewright.errors import (
     class_name,
     from_class_name,
 )
-from tunewright.launch.launcher import state_after_exit
+from tunewright.launch import state_after_exit
 from tunewright.runs import atomic
 
 

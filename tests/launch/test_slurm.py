@@ -14,7 +14,7 @@ from tunewright import Run, Slurm
 from tunewright.cookbook.config import read_config
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.errors import RunError, SpecError
-from tunewright.launch.launcher import Task
+from tunewright.launch import Task
 from tunewright.launch.slurm import Jobs, SlurmLauncher
 from tunewright.launch.slurm import submit as submit_tasks
 

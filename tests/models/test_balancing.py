@@ -24,7 +24,7 @@ def routed(model, pack):
     seen = []
 
     def watch(router, inputs, output):
-        seen.append((router, (inputs[0] @ router.weight.T).sigmoid(), *output))
+        seen.append((router, (inputs[0] @ router.weight.T).sigmoid(), output[0].chosen, output[1]))
 
     hooks = [router.register_forward_hook(watch) for router in model.modules() if isinstance(router, Router)]
     model(pack, 2)

@@ -9,7 +9,7 @@ from tunewright.inference.trained import TrainedRun
 from tunewright.models.common.context import KvCache
 from tunewright.models.generation import Completion, Request, Scheduler
 from tunewright.models.hf.family import FUSED
-from tunewright.models.hf.fused import FusedDecoder
+from tunewright.models.hf.layers import FusedDecoder
 from tunewright.models.registry import read_shape
 from tunewright.training.identity import changed_settings
 

@@ -68,7 +68,7 @@ def test_unsafe_values_are_refused(kubernetes, values, words):
     assert done.returncode and words in done.stderr and "hidden" not in done.stderr
 
 
-def test_our_schema_takes_the_samples_and_refuses_a_misspelling(kubernetes, restricted):
+def test_our_schema_takes_the_samples_and_refuses_a_wrong_value(kubernetes, restricted):
     kubernetes.kubectl("apply", "--filename", CHART / "crds/customizers.yaml")
     kubernetes.kubectl("wait", "--for=condition=Established", "crd", "--all")
 
@@ -78,4 +78,4 @@ def test_our_schema_takes_the_samples_and_refuses_a_misspelling(kubernetes, rest
         return kubernetes.kubectl("create", restricted, "--dry-run=server", "--filename=-", input=text, check=False)
 
     assert [attempt(release).stderr for release in RELEASES] == [""] * 3
-    assert "trainingConfig.timeOut" in attempt("latest", trainingConfig={"timeOut": 1}).stderr
+    assert "trainingConfig.timeout" in attempt("latest", trainingConfig={"timeout": "1h"}).stderr

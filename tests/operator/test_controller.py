@@ -9,7 +9,7 @@ import pytest
 
 from tunewright.launch.kubernetes.client import RESOURCES, KubernetesClient
 from tunewright.launch.kubernetes.settings import PVC
-from tunewright.operator.manifests import CHILD_KINDS
+from tunewright.operator.desired import CHILD_KINDS
 
 from support.kubernetes import eventually
 from support.manifests import (
@@ -218,7 +218,35 @@ def test_a_misspelt_field_that_kubernetes_drops_gets_the_nearest_name(team):
     team.kind, resource["metadata"]["namespace"] = resource["kind"], team.namespace
     team.kubectl("apply", "--validate=warn", "--filename=-", input=json.dumps(resource))
     assert "timeOut" not in team.get(team.kind)["spec"]["trainingConfig"]
-    assert "spec.trainingConfig.timeOut (did you mean timeout?)" in team.reaches("Unsupported", "Unsupported")
+    assert "spec.trainingConfig.timeOut (did you mean timeout?)" in team.reaches("Failed", "UnknownField")
+    assert not team.get("Deployment")
+    team.apply(sample(trainingConfig={"timeout": 60})[0])
+    team.reaches("Ready", "NotReady")
+
+
+def test_under_our_crd_a_misspelt_field_gets_the_nearest_name_and_changes_nothing(team):
+    def ours(**changes):
+        return sample(**changes)[0] | {"apiVersion": "apps.tunewright/v1alpha1", "kind": "Customizer"}
+
+    team.apply(ours(trainingConfig={"timeOut": 60}), *sample()[1:], secret(password="hidden"))
+    said = team.reaches("Failed", "UnknownField")
+    assert said.startswith("spec.trainingConfig.timeOut (did you mean timeout?) is unknown.")
+    assert [team.events()["UnknownField"][key] for key in ("type", "message")] == ["Warning", said]
+    assert not any(team.get(kind) for kind in CHILD_KINDS) and not team.api.find(PVC)
+
+    team.apply(ours(otel={"logLevel": "DEBUG"}))
+    team.reaches("Ready", "NotReady")
+    before = team.get("Deployment")["spec"]
+    team.apply(ours(otel={"logLevel": None, "loglevel": "DEBUG"}, env=[{"name": "A", "vaule": "1"}]) | {"sepc": {}})
+    said = team.reaches("Failed", "UnknownField")
+    assert all(f"(did you mean {name}?)" in said for name in ("logLevel", "value", "spec"))
+    team.apply(ours())
+    team.reaches("Failed", "Ready")
+    assert team.get("Deployment")["spec"] != before
+    before = team.get("Deployment")["spec"]
+    team.edit(team.kind, spec={"unheardOf": 1, "userID": 7})  # as a client that asks for no validation
+    assert team.reaches("Failed", "UnknownField").startswith("spec.unheardOf is unknown.")
+    assert team.get("Deployment")["spec"] == before
 
 
 def test_deleted_and_edited_children_are_restored(team):

@@ -12,7 +12,7 @@ from sqlalchemy import make_url
 
 from tunewright.launch.kubernetes.settings import Cluster
 from tunewright.operator.chart import crd
-from tunewright.operator.spec import ReconcileError
+from tunewright.operator.spec import OWN_CRD_STATUS, ReconcileError
 from tunewright.service.catalogue.schemas import read_catalogue
 
 from support.manifests import IMAGE, NAME, RELEASES, SECRETS, container, everything, of_kind, plan, sample, secret
@@ -54,7 +54,7 @@ def leaves(schema, path=()):
 def test_our_crd_takes_all_that_nvidias_does():
     def compare(ours, theirs, place):
         assert ours.get("type") == theirs.get("type"), place
-        if ours.get(OPAQUE):
+        if ours.get(OPAQUE) and "properties" not in ours:
             return
         assert set(ours.get("required", ())) <= set(theirs.get("required", ())), place
         assert all(ours[key] == theirs[key] for key in ("enum", "minimum", "maximum", "minLength") if key in ours), (
@@ -240,6 +240,9 @@ def test_unknown_keys_and_models_are_reported():
 )
 def test_a_misspelt_field_gets_the_nearest_name(changes, meant):
     assert f"(did you mean {meant}?) is unknown" in " ".join(planned(**changes).notes["Unsupported"])
+    resource, *others = sample(**changes)
+    with pytest.raises(ReconcileError, match=rf"\(did you mean {meant}\?\) is unknown"):
+        plan(resource | {"status": OWN_CRD_STATUS}, *others, *SECRETS)
 
 
 def test_a_misspelt_key_of_a_config_map_gets_the_nearest_name():

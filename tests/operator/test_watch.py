@@ -21,17 +21,26 @@ from support.manifests import CHART, IMAGE, NAME, sample, secret
 from support.namespace import Namespace
 
 
-def test_nvidias_operator_is_given_time_to_claim_a_new_resource(kubernetes, monkeypatch):
+def test_nvidias_operator_is_given_time_to_claim_a_new_resource_whose_status_does_not_wait(kubernetes, monkeypatch):
     cluster, reconciler = Namespace(kubernetes), controller.Reconciler(kubernetes.http, OwnImage(IMAGE))
     cluster.kubectl_apply(*sample(), secret(password="hidden"))
 
     def made_after(grace):
         monkeypatch.setattr(controller, "_GRACE", grace)
         assert reconciler.reconcile("NemoCustomizer", cluster.name, NAME)
-        home, status = cluster.get(PVC, f"{NAME}-home"), cluster.get("NemoCustomizer", NAME).get("status")
-        return {bool(one) for one in (home, status, cluster.get("Deployment", NAME))}
+        return {bool(one) for one in (cluster.get(PVC, f"{NAME}-home"), cluster.get("Deployment", NAME))}
+
+    def said():
+        return {one["type"]: one["message"] for one in cluster.get("NemoCustomizer", NAME)["status"]["conditions"]}
+
+    def claim(finalizers):
+        cluster.patch(cluster.path("NemoCustomizer", NAME), {"metadata": {"finalizers": finalizers}})
 
     assert made_after(timedelta(hours=1)) == {False}
+    assert "create secret generic hf-token" in said()["NeedsHubToken"] and "in case NVIDIA's" in said()["Ready"]
+    claim([controller.NVIDIAS_FINALIZER])
+    assert made_after(timedelta(0)) == {False} and said().keys() == {"Ready", "Failed"}
+    claim(None)
     assert made_after(timedelta(0)) == {True}
     cluster.delete("NemoCustomizer", NAME)
 

@@ -10,8 +10,7 @@ from tunewright.errors import SpecError
 from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import find_family, open_model, read_shape
 from tunewright.plan import memory, speed
-from tunewright.plan.gpus import GPUS
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import GPUS, BatchStats, JobProfile
 from tunewright.plan.layout import Layout, possible_layouts
 from tunewright.training.objectives import objective_of
 

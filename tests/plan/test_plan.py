@@ -16,15 +16,14 @@ import torch
 
 from tunewright import Spec, plan_training, recipe
 from tunewright.benchmark import debug_model
+from tunewright.benchmark.bench import write_workload
 from tunewright.benchmark.debug_model import LLAMA_8B, super_vl_config
-from tunewright.benchmark.run import write_workload
 from tunewright.data import loader
 from tunewright.errors import ModelError, SpecError
 from tunewright.models import lora, registry
 from tunewright.models.hf.stock import measured_shape
 from tunewright.models.registry import open_model
-from tunewright.plan.gpus import GPUS, read_gpus
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import GPUS, BatchStats, JobProfile, read_gpus
 from tunewright.plan.layout import Layout
 from tunewright.plan.memory import GIB, local_weights
 from tunewright.training import planning
@@ -238,7 +237,7 @@ def test_the_five_layer_slice_is_predicted(tmp_path, record_property, matmul, pe
         ("super", "train.matmul=fp8", 125.62),
         ("lightning", "", 129.65),
         ("lightning", "train.matmul=fp8", 126.89),
-        ("super", "data.max_length=131072 train.batch_size=1", 118.67),
+        ("super", "data.max_length=131072 train.batch_size=1", 118.46),
     ],
 )
 def test_slices_that_train_all_weights_are_predicted(tmp_path, record_property, name, settings, peak_gib):
@@ -248,7 +247,7 @@ def test_slices_that_train_all_weights_are_predicted(tmp_path, record_property, 
     config = super_vl_config("MEM*E")["llm_config"] if name == "super" else first_13
     alone = "method=full data.max_length=8192 train.batch_size=8 train.mtp_weight=0"
     answer = plan(written(tmp_path, config | {"vocab_size": 8192}), "H200", f"{alone} {settings}")
-    predicted = answer.peak_gib - answer.memory_gib["spare"] * ("131072" in settings)  # that run kept no casts
+    predicted = answer.peak_gib - answer.memory_gib["spare"] * ("131072" in settings)  # no expert's cast fits in that
     record_property("predicted", f"{predicted:.2f} GiB, {answer.tokens_per_s} tokens/s")
     assert predicted == pytest.approx(peak_gib, rel=0.1) and answer.calibrated["peak_gib"]
 

@@ -14,8 +14,7 @@ from tunewright.benchmark.debug_model import super_vl_config
 from tunewright.errors import SpecError
 from tunewright.models.registry import open_model
 from tunewright.plan import search
-from tunewright.plan.gpus import GPUS
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import GPUS, BatchStats, JobProfile
 from tunewright.plan.memory import GIB
 from tunewright.plan.offloading import forward_schedule, waiting_seconds
 from tunewright.training.planning import plan_generation
@@ -44,7 +43,7 @@ def job_for(model, gib, *settings, host_gib=0, host_gbs=55):
 
 
 def plan_for(*given, **options):
-    return search.plan_single_process(job_for(*given, **options))
+    return search.plan_single_process(job_for(*given, **options)).plan
 
 
 def forecast(folder, gpu, *settings, **options):
@@ -78,7 +77,7 @@ def test_auto_is_the_most_exact_format_that_fits_and_is_not_three_times_slower(
 ):
     job = job_for(super_vl, gib, host_gib=host_gib, host_gbs=host_gbs)
     seconds = {name: option.seconds for name, option in search.fastest_by_format(job).items()}
-    assert search.plan_single_process(job).weight_format == weight_format
+    assert search.plan_single_process(job).plan.weight_format == weight_format
     assert weight_format == next(name for name in seconds if seconds[name] <= 3 * min(seconds.values()))
 
 
@@ -127,7 +126,7 @@ def test_the_host_keeps_a_reserve(super_vl):
 @pytest.mark.parametrize(("gib", "host_gib"), [(139, 125), (139, 500), (78, 125)])
 def test_offloaded_activations_fit_beside_the_layers_and_borrow_no_buffer(super_vl, gib, host_gib):
     job = job_for(super_vl, gib, "train.offload=true", host_gib=host_gib)
-    plan, usual = search.plan_single_process(job), job_for(super_vl, gib, host_gib=host_gib)
+    plan, usual = search.plan_single_process(job).plan, job_for(super_vl, gib, host_gib=host_gib)
     every_layers_input = 88 * 4096 * 2 * plan.micro_batch_tokens
     assert plan.host_bytes + 2 * every_layers_input < 0.9 * host_gib * GIB and plan.offloading.buffers == 2
     assert search.fastest_by_format(job)["nvfp4"].seconds > search.fastest_by_format(usual)["nvfp4"].seconds
@@ -144,7 +143,7 @@ def test_a_run_that_cannot_resume_is_told_the_host_memory_that_it_needs(super_vl
     with pytest.raises(SpecError, match="keeps its weight format") as refusal:
         search.plan_single_process(job)
     needed = int(re.search(r"resume it with (\d+) GiB", str(refusal.value))[1])
-    assert search.plan_single_process(replace(job, host_bytes=needed * GIB)).micro_batch_tokens == 15000
+    assert search.plan_single_process(replace(job, host_bytes=needed * GIB)).plan.micro_batch_tokens == 15000
 
 
 def test_after_running_out_of_memory_activations_take_every_buffer_that_they_can(super_vl):

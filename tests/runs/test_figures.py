@@ -13,8 +13,7 @@ import tunewright
 from tunewright.cli import app, output
 from tunewright.cookbook.rows import write_rows
 from tunewright.runs.folder import Verdict
-from tunewright.training import notebook
-from tunewright.training.report import write_run_report
+from tunewright.training.report import _Output, showing_progress, write_run_report
 
 from support import sampling, tiny
 from support.sampling import MARKUP, ROWS, made_up
@@ -111,9 +110,9 @@ def test_sampled_text_stays_text_and_a_step_may_lack_a_reward(tmp_path, capsys, 
     assert "\x1b" not in terminal and "\r" not in terminal and "\\x1b[2J[red] # **big**" in terminal
     assert "step 2/3  answer length 6.5  cut off 12%  entropy 1.500  100 sampled tokens/s" in terminal
 
-    monkeypatch.setattr(notebook, "in_notebook", lambda: True)
-    monkeypatch.setattr(notebook._Output, "show", lambda _, done, total, text, page: shown.extend([text, page]))
-    notebook.showing_progress(run, lambda _: None)(run.events()[-1])
+    monkeypatch.setattr("tunewright.training.report.in_notebook", lambda: True)
+    monkeypatch.setattr(_Output, "show", lambda _, done, total, text, page: shown.extend([text, page]))
+    showing_progress(run, lambda _: None)(run.events()[-1])
     (status, cell), report = shown, write_run_report(run).read_bytes().decode()
     assert status.startswith("Step 3 of 3, reward 0.6250, reward spread 0.4000,") and "validation reward<" in cell
     for page in (cell, report):

@@ -9,7 +9,7 @@ import pytest
 
 from tunewright.errors import SpecError
 from tunewright.service.api import Invalid, NotFound, Unavailable
-from tunewright.service.datastore.base import DamagedFile
+from tunewright.service.datastore import DamagedFile
 from tunewright.service.external_stores import ExternalDataStore, ExternalEntityStore
 
 from support.jobs import JOBS, request

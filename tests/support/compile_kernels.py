@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from tunewright.kernels.experts import best_experts
 from tunewright.kernels.triton.block_scaled import quantize
-from tunewright.kernels.triton.optimizer import adam
+from tunewright.kernels.triton.elementwise import adam
 
 from support.kernel_cases import Cases, forced, outputs_and_gradients
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from tunewright.distributed import rendezvous, watchdog
+from tunewright.distributed import rendezvous
 from tunewright.distributed.rendezvous import poll
 from tunewright.distributed.world import joined, print_error, validating_together
 from tunewright.errors import CheckError, DataError, SpecError, TunewrightError, exit_status
@@ -66,7 +66,7 @@ def _rank(program, log, variables):
     os.environ.update({name: str(value) for name, value in variables.items()})
     for name in (name for name, value in variables.items() if value is None):
         del os.environ[name]
-    watchdog.HEARTBEAT, watchdog._GRACE, watchdog._LINGER = 0.1, 1.5, 0.5
+    rendezvous.HEARTBEAT, rendezvous._GRACE, rendezvous._LINGER = 0.1, 1.5, 0.5
     try:
         program()
     except TunewrightError as error:
@@ -84,7 +84,7 @@ def _steps(world, mishap, culprit):
 
 
 def one_fails(mishap, culprit=1, timeout=600, silence=30):
-    watchdog.SILENCE = silence
+    rendezvous.SILENCE = silence
     with joined(CPU, timeout) as world:
         _steps(world, mishap, culprit)
 
@@ -93,7 +93,7 @@ def one_dies_and_another_is_slow():
     """Rank 2 is late for each look at the store."""
     if os.environ["RANK"] == "2":
         rendezvous.poll = lambda condition, seconds: poll(lambda: time.sleep(0.4) or condition(), seconds)
-    watchdog._GRACE = 20
+    rendezvous._GRACE = 20
     one_fails(be_killed)
 
 

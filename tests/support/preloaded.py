@@ -4,7 +4,7 @@ import gc
 import os
 from importlib import import_module
 
-from tunewright.tracking.tracker import TRACKER_PREFIXES
+from tunewright.tracking import TRACKER_PREFIXES
 
 for name in [name for name in os.environ if name.startswith(TRACKER_PREFIXES)]:
     del os.environ[name]  # those of the test that happened to start it

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from tunewright.kernels.compression import compress, decompress
+from tunewright.kernels.quantization import compress, decompress
 
 _SPECIAL = [0.0, -0.0, 1e-40, -9.2e-41, 1.2e-38, 3.38e38, -3.38e38, float("inf"), float("-inf"), float("nan")]
 

@@ -19,9 +19,8 @@ from hypothesis import strategies as st
 import tunewright
 from tunewright import Run, Spec, TunewrightError
 from tunewright.runs.folder import MARKER, RunWriter, locked
-from tunewright.tracking import uploader
+from tunewright.tracking import History, enabled_trackers, uploader
 from tunewright.tracking.otel import make_exporters
-from tunewright.tracking.tracker import History, enabled_trackers
 
 from support import otlp, trackers
 from support.cluster import wait_for

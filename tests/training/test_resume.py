@@ -262,7 +262,7 @@ def test_reading_each_step_late_changes_no_event(checkpoint, text_file, tmp_path
     want = events(tunewright.train(spec, tmp_path / "a"))
     train_step = Trainer.train_step
     monkeypatch.setattr(Trainer, "_runs_ahead", True)
-    monkeypatch.setattr("tunewright.training.step_log._SHORT_SECONDS", 1000)
+    monkeypatch.setattr("tunewright.training.checks._SHORT_SECONDS", 1000)
     monkeypatch.setattr(
         Trainer, "train_step", lambda one, batch: order.append(f"+{one.step}") or train_step(one, batch)
     )

@@ -13,8 +13,7 @@ from tunewright.data.loader import read_data
 from tunewright.kernels.attention import attend
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.registry import read_shape
-from tunewright.plan.gpus import GPUS
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import GPUS, BatchStats, JobProfile
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import plan_single_process
 from tunewright.training import trainer as training
@@ -158,7 +157,7 @@ def test_the_planner_offloads_less_for_pairs_that_share(tmp_path):
         objective_of(spec),
     )
     at_once = replace(job, spec=spec.updated("train.pack_tokens=35200"), batches=replace(shared, packed_share=1))
-    plan, whole = map(plan_single_process, (job, at_once))
+    plan, whole = plan_single_process(job).plan, plan_single_process(at_once).plan
     assert whole.micro_batch_tokens == 35_200
     assert plan.micro_batch_tokens == 22_000 <= plan.capacity and len(plan.offloaded) < len(whole.offloaded)
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import tunewright
+from tunewright.benchmark.bench import write_workload
 from tunewright.benchmark.debug_model import QWEN3_30B
-from tunewright.benchmark.run import write_workload
 from tunewright.config.spec import TrainSpec
 from tunewright.cookbook.rows import chat_row, write_rows
 from tunewright.data import loader

@@ -13,7 +13,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tunewright.config.quantization import read_quantization
+from tunewright.config.hub import read_quantization
 from tunewright.errors import ModelError
 from tunewright.exporting.merge import ShardWriter
 from tunewright.kernels.quantization import dequantize_mxfp4, quantize_mxfp4

@@ -18,10 +18,12 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        x-kubernetes-preserve-unknown-fields: true
         properties:
           spec:
             description: A Tunewright service. The fields at this level are the server's; those of jobs are in trainingConfig.
             type: object
+            x-kubernetes-preserve-unknown-fields: true
             properties:
               env:
                 description: Environment variables. They override those that the operator sets.
@@ -29,6 +31,7 @@ spec:
                 items:
                   type: object
                   required: [name]
+                  x-kubernetes-preserve-unknown-fields: true
                   properties:
                     name: {type: string}
                     value: {type: string}
@@ -48,6 +51,7 @@ spec:
               image:
                 type: object
                 required: [repository, tag]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   repository: {description: One of NVIDIA's is replaced by the operator's image. Any other must hold Tunewright.,
                     type: string}
@@ -77,6 +81,7 @@ spec:
                   NAME-home.'}
               scale:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   enabled: {type: boolean}
                   annotations:
@@ -85,6 +90,7 @@ spec:
                   hpa:
                     type: object
                     required: [maxReplicas]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       minReplicas: {type: integer, minimum: 1}
                       maxReplicas: {type: integer}
@@ -95,9 +101,11 @@ spec:
                 description: Autoscaling, instead of `replicas` and with the same needs.
               expose:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   service:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       name: {type: string, description: 'A second name, beside the resource''s.'}
                       type: {type: string}
@@ -113,6 +121,7 @@ spec:
                           API''s port.'}
                   ingress:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       enabled: {type: boolean}
                       annotations:
@@ -121,6 +130,7 @@ spec:
                       spec:
                         type: object
                         required: [ingressClassName]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           ingressClassName: {type: string}
                           host: {type: string}
@@ -128,12 +138,14 @@ spec:
                             type: array
                             items:
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               properties:
                                 path: {type: string}
                                 pathType: {type: string}
                     description: An Ingress with a host and paths of your choice. Not together with router.ingress.
                   router:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       hostDomainName: {type: string, description: The host is NAME.NAMESPACE. followed by this.}
                       annotations:
@@ -142,6 +154,7 @@ spec:
                       ingress:
                         type: object
                         required: [ingressClass]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           ingressClass: {type: string, minLength: 1}
                           tlsSecretName: {type: string}
@@ -149,6 +162,7 @@ spec:
                       gateway:
                         type: object
                         required: [name, namespace]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           name: {type: string, minLength: 1}
                           namespace: {type: string, minLength: 1}
@@ -160,10 +174,12 @@ spec:
                       eppConfig: {type: object, x-kubernetes-preserve-unknown-fields: true, description: Unsupported.}
               metrics:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   enabled: {type: boolean}
                   serviceMonitor:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       additionalLabels:
                         type: object
@@ -177,6 +193,7 @@ spec:
               databaseConfig:
                 type: object
                 required: [host, databaseName, credentials]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   host: {type: string, minLength: 1}
                   port: {type: integer, minimum: 1, maximum: 65535}
@@ -184,6 +201,7 @@ spec:
                   credentials:
                     type: object
                     required: [user, secretName]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       user: {type: string, minLength: 1}
                       secretName: {type: string, minLength: 1}
@@ -192,23 +210,27 @@ spec:
               datastore:
                 type: object
                 required: [endpoint]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   endpoint: {description: 'Its URL, as pods reach it.', type: string, pattern: ^http}
                 description: A NeMo Data Store. Without it, the server's own.
               entitystore:
                 type: object
                 required: [endpoint]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   endpoint: {description: 'Its URL, as pods reach it.', type: string, pattern: ^http}
                 description: A NeMo Entity Store. Without it, the server's own.
               mlflow:
                 type: object
                 required: [endpoint]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   endpoint: {description: 'Its URL, as pods reach it.', type: string, pattern: ^http}
               wandb:
                 type: object
                 required: [secretName]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   secretName: {description: 'If this Secret has the key, every job is sent to W&B.', type: string, minLength: 1}
                   apiKeyKey: {type: string, minLength: 1}
@@ -217,11 +239,13 @@ spec:
                   projectName: {type: string}
               otel:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   enabled: {type: boolean}
                   exporterOtlpEndpoint: {type: string}
                   exporterConfig:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       tracesExporter:
                         type: string
@@ -244,16 +268,19 @@ spec:
               modelConfig:
                 type: object
                 required: [name]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   name: {type: string, minLength: 1}
                 description: The ConfigMap of base models. Without it, the built-in catalogue.
               modelDownloadJobs:
                 description: The server downloads models itself, so only hfSecret takes effect.
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   hfSecret:
                     type: object
                     required: [name]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       name: {type: string, minLength: 1}
                       key: {type: string}
@@ -261,6 +288,7 @@ spec:
                   ngcAPISecret:
                     type: object
                     required: [name]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       name: {type: string, minLength: 1}
                       key: {type: string}
@@ -274,11 +302,13 @@ spec:
               nemoDatastoreTools:
                 type: object
                 required: [image]
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   image: {type: string, minLength: 1}
                 description: 'Unsupported: jobs move their own files.'
               scheduler:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   type:
                     description: Run:ai is unsupported, and gives plain Jobs.
@@ -286,6 +316,7 @@ spec:
                     enum: [volcano, runai]
               trainingConfig:
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
                 properties:
                   env:
                     description: Environment variables. They override those that the operator sets.
@@ -293,6 +324,7 @@ spec:
                     items:
                       type: object
                       required: [name]
+                      x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name: {type: string}
                         value: {type: string}
@@ -312,6 +344,7 @@ spec:
                   image:
                     type: object
                     required: [repository, tag]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       repository: {description: One of NVIDIA's is replaced by the operator's image. Any other must hold Tunewright.,
                         type: string}
@@ -323,12 +356,14 @@ spec:
                   configMap:
                     type: object
                     required: [name]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       name: {type: string, minLength: 1}
                     description: Its key `training` gives `queue`, `annotations`, and `container_defaults` (imagePullPolicy,
                       env, resources).
                   modelPVC:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       storageClass: {type: string}
                       volumeAccessMode: {type: string}
@@ -343,6 +378,7 @@ spec:
                       size.
                   workspacePVC:
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       storageClass: {type: string}
                       volumeAccessMode: {type: string}
@@ -355,6 +391,7 @@ spec:
                     items:
                       type: object
                       required: [name]
+                      x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name: {type: string}
                         value: {type: string}
@@ -366,9 +403,11 @@ spec:
                   runaiQueue: {description: Unsupported., type: string}
           status:
             type: object
+            default: {}
             properties:
               state: {type: string, description: 'Ready, NotReady or Failed.'}
               availableReplicas: {type: integer}
+              crd: {type: string, default: tunewright}
               conditions:
                 type: array
                 items:

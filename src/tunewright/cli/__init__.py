@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tunewright.cli import data, deployment, evaluation, training
+from tunewright.cli import deployment, evaluation, training
 from tunewright.cli.output import NoteHandler, say
 from tunewright.errors import DiskFull, TunewrightError, exit_status, is_disk_full
 from tunewright.launch.dist_env import is_secondary_rank
@@ -22,7 +22,7 @@ tunewright train --model MODEL --data rows.jsonl --out RUN
 
 app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(training.train)
-app.add_typer(data.app, name="data")
+app.add_typer(training.data_app, name="data")
 app.command()(training.plan)
 app.command("eval")(evaluation.evaluate)
 app.command()(evaluation.chat)

@@ -18,8 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tunewright.data.report import SkipReason
-from tunewright.runs.figures import describe_figures, describe_speed, figures_of, has_rewards, label_of_answer
-from tunewright.runs.folder import Event
+from tunewright.runs.folder import Event, describe_figures, describe_speed, figures_of, has_rewards, label_of_answer
 
 stdout = Console(soft_wrap=True, highlight=False)
 stderr = Console(soft_wrap=True, highlight=False, stderr=True)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from tunewright.config.other_tools.names import suggest
+from tunewright.config.other_tools import suggest
 from tunewright.errors import SpecError
 from tunewright.training.objectives import OBJECTIVES
 
@@ -319,10 +319,13 @@ class TrainSpec(_Section):
     pack_tokens: Count | None = None
     """Maximum tokens in a micro-batch. Unset takes what fits."""
     recompute: Literal["auto"] | Recompute = "auto"
-    """Gradient checkpointing: `none`, `expert_activation`, `selective` or `full`. `auto` recomputes as little as
+    """Gradient checkpointing: `none`, `expert_activation`, `selective` or `full`. `auto` takes the fastest that
     fits."""
     offload: bool | Literal["experts"] = False
-    """Offload activations to host memory until the backward pass. `experts` offloads only the experts' widest."""
+    """Offload activations to host memory until the backward pass. `experts` offloads only the input of
+    the experts' activation."""
+    cuda_graphs: bool = False
+    """Replay attention, Mamba and the routers from CUDA graphs. The rows must all have one length."""
     trace: str | None = None
     """File for a Perfetto trace of the last step."""
     memory_gib: Annotated[float, Field(gt=0)] | None = None

@@ -26,7 +26,7 @@ from tunewright.data.questions import Question
 from tunewright.data.sources import find_source
 from tunewright.distributed.world import launched_size
 from tunewright.errors import CheckError, Conflict, DataError, DiskFull, ModelError, RoundedAway, RunError, SpecError
-from tunewright.evaluation.questions import read_questions
+from tunewright.evaluation.evaluate import read_questions
 from tunewright.exporting.export import export
 from tunewright.exporting.merge import verify_merged
 from tunewright.inference.engine import DoesNotFit, Engine

@@ -21,7 +21,7 @@ from tunewright.distributed.world import together, validating_together
 from tunewright.errors import RunError, SpecError
 from tunewright.evaluation.evaluate import ANSWERS, evaluate, interval
 from tunewright.inference.engine import RunOrModel
-from tunewright.launch.launcher import Task
+from tunewright.launch import Task
 from tunewright.launch.slurm import Jobs, Slurm, is_image_file, submit
 from tunewright.runs import atomic
 from tunewright.runs.folder import Event, Verdict, checkpoint_folder, locked

@@ -1,4 +1,7 @@
-"""Data sets that are encoded in advance: reading them through the cache, and holding out validation examples.
+"""Data sets that are encoded in advance: encoding them into a cache, and holding out validation examples.
+
+The cache is on disk, so that memory does not grow with the data and a second run need not encode it. Each entry is a
+SQLite file, named by a hash of everything that decides its content.
 
 The rows also decide some chat template arguments, so that a model is later prompted as it was trained.
 """
@@ -6,20 +9,26 @@ The rows also decide some chat template arguments, so that a model is later prom
 import hashlib
 import json
 import logging
+import os
 import sqlite3
+import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any, get_args
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Self, get_args, overload
 
 import numpy as np
 
 from tunewright.config.spec import Spec
-from tunewright.data import cache
-from tunewright.data.cache import CachedExamples, ExampleStore
 from tunewright.data.chat_template import SWITCH_NAME, USE_PROMPT_TEMPLATE
 from tunewright.data.encoder import Encoder, Example, flatten_examples
+from tunewright.data.files import cache_folder, file_digest, file_signature
 from tunewright.data.images import is_video
 from tunewright.data.report import DataReport, SkippedRow, is_too_many, skip_reasons
 from tunewright.data.rows import RowCounts, RowKind, encode_source
@@ -33,6 +42,48 @@ _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 10
 _PROGRESS_SECONDS = 30
 _log = logging.getLogger("tunewright")
 _CHATS = {"with_reasoning", "without_reasoning"}
+
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE sequences (example INTEGER, is_rejected INTEGER, ids BLOB, loss_mask BLOB, details TEXT);
+    CREATE INDEX sequences_by_example ON sequences (example);
+    CREATE TABLE keys (origin TEXT, prompt BLOB, document BLOB);
+    CREATE TABLE images (path BLOB PRIMARY KEY, status TEXT);
+    CREATE TABLE summary (content TEXT);
+"""
+_DETAILS = ("line", "file", "images", "image_digest", "text", "learns_from_images", "scoring")
+MAX_CACHE_BYTES, _MAX_IDLE_DAYS = 20 * 2**30, 30
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "pillow", "av", "pypdfium2", "pyarrow", "openpyxl")
+
+
+class CachedExamples(Sequence[Example]):
+    """A view of some of a cache entry's examples, each of which is read from disk on demand."""
+
+    def __init__(self, store: "_ExampleStore", indices: Sequence[int]) -> None:
+        self._store, self._indices = store, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return list(map(self._store.example, self._indices[index]))
+        return self._store.example(self._indices[index])
+
+    def subset(self, indices: Iterable[int]) -> "CachedExamples":
+        return CachedExamples(self._store, [self._indices[index] for index in indices])
+
+    def keys(self, kind: str) -> list[Any]:
+        """Return each example's "origin", or the hash of its "prompt" or "document"."""
+        rows = self._store.query(f"SELECT {kind} FROM keys ORDER BY rowid")
+        return [rows[index][0] for index in self._indices]
 
 
 @dataclass(frozen=True)
@@ -98,7 +149,7 @@ def objective_mismatch(spec: Spec, report: DataReport) -> str | None:
 
 def _hold_out(examples: CachedExamples, share: float, seed: int) -> tuple[CachedExamples, CachedExamples]:
     """Move groups of related rows to validation in a seeded order, while each brings its size nearer the target."""
-    groups, held = _related_rows(examples), set[int]()
+    groups, held = related_rows(examples.keys("document"), examples.keys("prompt")), set[int]()
     wanted = max(1, round(share * len(examples)))
     for number in shuffled_indices(len(groups), seed, "validation"):
         if len(groups[number]) < 2 * (wanted - len(held)):
@@ -111,9 +162,9 @@ def _hold_out(examples: CachedExamples, share: float, seed: int) -> tuple[Cached
     return examples.subset(index for index in range(len(examples)) if index not in held), examples.subset(sorted(held))
 
 
-def _related_rows(examples: CachedExamples) -> list[list[int]]:
+def related_rows(documents: Sequence[Hashable], prompts: Sequence[Hashable]) -> list[list[int]]:
     """Group the rows that share a document or a prompt, directly or through other rows, by union-find."""
-    leaders = list(range(len(examples)))
+    leaders = list(range(len(documents)))
 
     def leader(row: int) -> int:
         while leaders[row] != row:
@@ -121,13 +172,13 @@ def _related_rows(examples: CachedExamples) -> list[list[int]]:
             row = leaders[row]
         return row
 
-    for kind in ("document", "prompt"):
-        first = dict[bytes, int]()
-        for row, key in enumerate(examples.keys(kind)):
+    for keys in (documents, prompts):
+        first = dict[Hashable, int]()
+        for row, key in enumerate(keys):
             if key:
                 leaders[leader(row)] = leader(first.setdefault(key, row))
     groups = defaultdict(list)
-    for row in range(len(examples)):
+    for row in range(len(documents)):
         groups[leader(row)].append(row)
     return list(groups.values())
 
@@ -145,10 +196,10 @@ def read_examples(
     """Return a data set's examples and report, from the cache unless anything that decides them has changed."""
     source, kind = find_rows(path, encoder.data.format, split), kind or RowKind()
     files = [*source.files.values(), *encoder.files]
-    entry = cache.entry_path(files, list(source.files), encoder.settings, asdict(kind))
-    if not (store := ExampleStore.open(entry)):
+    entry = _entry_path(files, list(source.files), encoder.settings, asdict(kind))
+    if not (store := _ExampleStore.open(entry)):
         try:
-            with cache.writing_entry(entry) as store:
+            with _writing_entry(entry) as store:
                 _fill_store(store, source, encoder, kind)
         except (sqlite3.Error, OSError) as error:
             remedy = "Make room there, or name another folder in TUNEWRIGHT_CACHE"
@@ -163,7 +214,7 @@ def read_examples(
     return examples, DataReport(**summary)
 
 
-def _fill_store(store: ExampleStore, source: DataSource, encoder: Encoder, kind: RowKind) -> None:
+def _fill_store(store: "_ExampleStore", source: DataSource, encoder: Encoder, kind: RowKind) -> None:
     counts = RowCounts()
 
     def store_rows() -> Iterator[list[Example]]:
@@ -300,3 +351,129 @@ def _style_counts(report: DataReport) -> list[int]:
 
 def _as_setting(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+# The cache
+
+
+class _ExampleStore:
+    """One cache entry. An example has a row in "keys", and one in "sequences" for each of its sequences."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection, self._lock = connection, threading.Lock()
+
+    @classmethod
+    def open(cls, file: Path) -> Self | None:
+        """Open an entry. Return None if it is absent or damaged, or if any image has changed since it was written."""
+        with suppress(sqlite3.Error, ValueError):
+            uri = f"{file.absolute().as_uri()}?mode=ro&immutable=1"
+            store = cls(sqlite3.connect(uri, uri=True, check_same_thread=False))
+            images = store.query("SELECT * FROM images")
+            is_intact = store.query("PRAGMA quick_check") == [("ok",)]
+            if is_intact and all(file_signature(path) == old for path, old in images):
+                with suppress(OSError):
+                    os.utime(file)  # the cache evicts what was used longest ago
+                return store
+        return None
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+    def add(self, example: Example, prompt: str | None, document: str | None) -> None:
+        """Store an example, with short hashes of its prompt (or else its tokens) and its document."""
+        origin = example.origin.encode(errors="replace").decode()  # a file's name need not be UTF-8
+        asked = _short_hash(prompt.encode() if prompt else example.ids.astype("<i4").tobytes())
+        keys = origin, asked, document and _short_hash(ascii(document).encode())
+        number = self.connection.execute("INSERT INTO keys VALUES (?, ?, ?)", keys).lastrowid
+        values = ((number, one is example.rejected, *_serialize(one)) for one in flatten_examples([example]))
+        self.connection.executemany("INSERT INTO sequences VALUES (?, ?, ?, ?, ?)", values)
+
+    def add_images(self, signatures: dict[str, str]) -> None:
+        values = ((os.fsencode(path), signature) for path, signature in signatures.items())
+        self.connection.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", values)
+
+    def add_summary(self, summary: dict[str, Any]) -> None:
+        self.connection.execute("INSERT INTO summary VALUES (?)", (json.dumps(summary),))
+
+    def contents(self) -> tuple[CachedExamples, dict[str, Any]]:
+        ((count, summary),) = self.query("SELECT (SELECT count(*) FROM keys), content FROM summary")
+        return CachedExamples(self, range(count)), json.loads(summary)
+
+    def example(self, index: int) -> Example:
+        rows = self.query("SELECT * FROM sequences WHERE example = ? ORDER BY rowid", index + 1)
+        *earlier, own = (_deserialize(*columns) for _, is_rejected, *columns in rows if not is_rejected)
+        rejected = next((_deserialize(*columns) for _, is_rejected, *columns in rows if is_rejected), None)
+        return replace(own, earlier=tuple(earlier), rejected=rejected)
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self.connection.execute(statement, values).fetchall()
+
+
+def _entry_path(files: Iterable[Path], *settings: object) -> Path:
+    """Return the entry for these files and settings. A change to this package or its libraries gives a new one."""
+    parts = [[(str(file), file_digest(file)) for file in files], settings, _code_version()]
+    return cache_folder() / "rows" / f"{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}.sqlite"
+
+
+@contextmanager
+def _writing_entry(entry: Path) -> Iterator[_ExampleStore]:
+    """Yield an empty store, which stays open. Its file becomes the entry, or is deleted if the cache is read-only."""
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _evict(entry.parent)
+        descriptor, name = tempfile.mkstemp(".partial", dir=entry.parent)
+    except OSError:
+        descriptor, name = tempfile.mkstemp(".partial")
+    draft = Path(name)
+    try:
+        store = _ExampleStore(sqlite3.connect(draft, check_same_thread=False))
+        store.connection.executescript(_SCHEMA)
+        yield store
+        store.connection.commit()
+        os.fsync(descriptor)
+        with suppress(OSError):
+            draft.replace(entry)
+    finally:
+        os.close(descriptor)
+        draft.unlink(missing_ok=True)
+
+
+def _evict(folder: Path) -> None:
+    """Remove old entries and abandoned partial files. A process that has one open can still read it."""
+    total = 0
+    with suppress(FileNotFoundError):  # another process is evicting too
+        files = [(file, file.stat()) for kind in ("*.sqlite", "*.partial") for file in folder.glob(kind)]
+        for file, status in sorted(files, key=lambda item: -item[1].st_mtime):
+            total += status.st_size
+            days = (time.time() - status.st_mtime) / 86_400
+            is_stale = days > 1 if file.suffix == ".partial" else (total > MAX_CACHE_BYTES or days > _MAX_IDLE_DAYS)
+            if is_stale:
+                file.unlink()
+
+
+@cache
+def _code_version() -> list[str]:
+    here = Path(__file__).parent
+    files = [*here.rglob("*.py"), *here.parent.glob("models/*/vision.py")]  # a family may prepare its own images
+    digests = [file_digest(file) for file in sorted(files)]
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            digests.append(version(library))
+    return digests
+
+
+def _serialize(example: Example) -> tuple[bytes, bytes, str]:
+    details = json.dumps([getattr(example, name) for name in _DETAILS])
+    return example.ids.astype("<i4").tobytes(), np.packbits(example.loss_mask).tobytes(), details
+
+
+def _deserialize(tokens: bytes, loss_mask: bytes, details: str) -> Example:
+    ids = np.frombuffer(tokens, "<i4").astype(np.int32)
+    mask = np.unpackbits(np.frombuffer(loss_mask, np.uint8), count=len(ids)).astype(bool)
+    fields = dict(zip(_DETAILS, json.loads(details), strict=True))
+    return Example(ids, mask, images=tuple(fields.pop("images")), **fields)
+
+
+def _short_hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=12).digest()

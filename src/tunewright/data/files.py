@@ -242,6 +242,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def file_signature(path: str | bytes) -> str:
+    """Return a string that changes whenever the file does."""
+    try:
+        found = os.stat(path)  # noqa: PTH116
+    except OSError as error:
+        return str(error.errno)
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {found.st_ino}"
+
+
 def threaded_map(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int = _WORKERS, ahead: int = 2
 ) -> Iterator[Result]:

@@ -186,6 +186,14 @@ def open_image(location: str) -> Image.Image:
     return image.convert("RGB")
 
 
+def thumbnail(place: str, size: tuple[int, int]) -> str:
+    """Return the image as a `data:` URL, no larger than `size`."""
+    image = open_image(place)
+    image.thumbnail(size)
+    image.save(encoded := io.BytesIO(), "WEBP")
+    return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
 def pixel_digest(images: Iterable[Image.Image | Video]) -> str:
     """Hash the pixels without the images' sizes, as the fingerprints that runs have stored do."""
     digest = hashlib.sha256()

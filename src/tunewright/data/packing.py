@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunewright.data.encoder import Example
+from tunewright.data.encoder import Example, Media
 from tunewright.data.files import Item, Result, threaded_map
 from tunewright.data.prefixes import Prefix, Prefixes, PrefixTree
-from tunewright.data.vision import Media
 from tunewright.errors import DataError
 
 

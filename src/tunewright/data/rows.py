@@ -11,11 +11,10 @@ from functools import partial
 from typing import Self
 
 from tunewright.config.spec import DataSpec, Spec
-from tunewright.data import cache
 from tunewright.data.columns import MASK_NAMES, QUESTION_NAMES, Columns, is_blank
 from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder, Example, flatten_examples
-from tunewright.data.files import RawRow, column_name, threaded_map
+from tunewright.data.files import RawRow, column_name, file_signature, threaded_map
 from tunewright.data.images import IMAGE_SUFFIX, image_file, path_spellings, split_page
 from tunewright.data.metrics import final_answer, score_text
 from tunewright.data.questions import Question, parse_question
@@ -197,7 +196,7 @@ def _check_unambiguous(question: Question) -> None:
 def _image_signatures(row: ParsedRow) -> dict[str, str]:
     locations = [at for one in (row.content, row.rejected) if isinstance(one, Conversation) for at in one.images]
     files = filter(None, map(image_file, locations))
-    return {name: cache.file_signature(name) for file in files for name in path_spellings(str(file))}
+    return {name: file_signature(name) for file in files for name in path_spellings(str(file))}
 
 
 def _truncate(example: Example, encoder: Encoder) -> Example:

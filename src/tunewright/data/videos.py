@@ -9,13 +9,15 @@ import re
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from PIL.GifImagePlugin import GifImageFile
 from PIL.Image import Image, Transpose
 
 from tunewright.errors import DataError
@@ -23,11 +25,15 @@ from tunewright.errors import DataError
 DEFAULT_FRAMES = 8  # as in Megatron-Bridge
 MAX_SECONDS, MAX_FRAMES, MAX_FRAME_PIXELS, MAX_DECODED_PIXELS = 3600, 216_000, 4096**2, 40_000_000_000
 MAX_ASPECT = 32  # a thinner frame would exceed its budget of patches
-VIDEO_SUFFIX = re.compile(r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|wmv)$")
-VIDEO_START = re.compile(rb"(?s)....ftyp|\x1aE\xdf\xa3|RIFF....AVI ")
+VIDEO_SUFFIX = re.compile(r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|m2ts|flv|wmv)$")  # .ts is also TypeScript
+VIDEO_START = re.compile(  # MP4, Matroska, AVI, WMV, FLV, and MPEG's program and transport streams
+    rb"(?s)....ftyp|\x1aE\xdf\xa3|RIFF....AVI |0&\xb2u|FLV\x01|\0\0\x01\xba|(G.{187}){3}|(....G.{187}){3}"
+)
 _FORMATS = "MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV and GIF"
 _DAMAGED = "is damaged or cut short"
 _TIMED = ("mov", "matroska")  # FFmpeg's names for the formats that store when each frame is shown
+_STREAMED = ("mpeg", "mpegts", "asf")  # those in which only the decoder may notice that a frame lacks its end
+_TS_PACKETS = {188: 0, 192: 0, 204: 16}  # each size, and how far before such a packet FFmpeg says that it starts
 _CONFINED = {
     "format_whitelist": ",".join([*_TIMED, "avi", "mpeg", "mpegts", "flv", "asf", "gif"]),
     "protocol_whitelist": "none",
@@ -73,15 +79,21 @@ class Video:
 
     def frames(self) -> Iterator[Frame]:
         """Yield evenly spaced frames, as a player shows them. transformers takes the same for `num_frames`."""
-        with _opened(self.read(), self.name) as container:
+        with _opened(content := self.read(), self.name) as container:
             stream = _picture_stream(container)
-            packets, rate = _packets(container, stream), float(stream.average_rate or stream.guessed_rate)
+            packets, seconds = _packets(container, stream)
+            _check_end(content, container, stream, packets, seconds)
+            if container.format.name == "gif":
+                del packets[_count_gif_frames(content) :]  # FFmpeg takes a closing comment for one more
+            rate = float(stream.average_rate or stream.guessed_rate)
             is_timed = container.format.name.startswith(_TIMED)
             times = _times(container.format.name, packets, 1 / (rate * stream.time_base))
             order = times if is_timed else range(len(times))
             for number, frame in _decode(stream.codec_context, packets, order, self.most):
                 seconds = float((times[number] - times[0]) * stream.time_base)
                 yield Frame(number, seconds, rate, _as_shown(frame, _square_size(stream)))
+            if container.format.name in _STREAMED and _is_last_frame_broken(stream.codec_context, packets):
+                raise DataError(f"{_DAMAGED}: its last frame is incomplete")
 
 
 @contextmanager
@@ -89,7 +101,7 @@ def _opened(content: bytes, name: str) -> Iterator[Any]:
     import av
 
     try:
-        container = av.open(io.BytesIO(content), "r", options=_CONFINED | _DECODING, metadata_errors="ignore")
+        container = _open(io.BytesIO(content))
     except (av.FFmpegError, OSError, ValueError):
         raise DataError(f"{name} is damaged, or is none of {_FORMATS}") from None
     try:
@@ -99,6 +111,12 @@ def _opened(content: bytes, name: str) -> Iterator[Any]:
         raise DataError(f"{name} {error}") from None
     except Exception as error:  # a damaged file may fail anywhere in PyAV
         raise DataError(f"cannot decode {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _open(file: Any) -> Any:
+    import av
+
+    return av.open(file, "r", options=_CONFINED | _DECODING, metadata_errors="ignore")
 
 
 def _picture_stream(container: Any) -> Any:
@@ -147,8 +165,8 @@ def _check_length(seconds: float, frames: int) -> None:
         raise DataError(f"is over the limit of {MAX_SECONDS // 60} minutes or {MAX_FRAMES:,} frames; cut it into clips")
 
 
-def _packets(container: Any, stream: Any) -> list[Any]:
-    """Return the stream's encoded frames. They are counted, since a header may lack their number or be wrong."""
+def _packets(container: Any, stream: Any) -> tuple[list[Any], float]:
+    """Return the stream's encoded frames and the file's length in seconds, which a header may lack or have wrong."""
     packets, start, seconds = [], (container.start_time or 0) / 1e6, 0.0
     for packet in container.demux():
         if packet.pts is not None:
@@ -156,10 +174,56 @@ def _packets(container: Any, stream: Any) -> list[Any]:
         if packet.size and packet.stream is stream:
             packets.append(packet)
         _check_length(seconds, len(packets))
-    last_frame = seconds / max(1, len(packets) - 1)  # for which some formats give no duration
-    if seconds + last_frame < _stated_seconds(container, stream) - 1 or any(one.is_corrupt for one in packets):
+    if not packets:
         raise DataError(_DAMAGED)
-    return packets
+    return packets, seconds
+
+
+def _check_end(content: bytes, container: Any, stream: Any, packets: Sequence[Any], seconds: float) -> None:
+    """Refuse a file whose packets show that it lacks its end. An MPEG stream states no length to compare them with."""
+    name, stated, slack = container.format.name, _stated_seconds(container, stream), 1
+    if name == "asf":  # FFmpeg hides the duration of a file whose size is not the header's, unless it cannot seek
+        with _open(SimpleNamespace(read=io.BytesIO(content).read)) as piped:
+            if piped.streams[stream.index].duration not in (None, stream.duration):
+                stated, slack = _stated_seconds(piped, stream), 0
+    last_frame = seconds / max(1, len(packets) - 1)  # for which some formats give no duration
+    if seconds + last_frame < stated - slack:
+        raise DataError(f"{_DAMAGED}: it ends after {seconds:.1f} of the {stated:.1f} seconds that its header states")
+    if name == "mpegts":
+        starts = [packet.pos for packet in packets if packet.pos is not None][-4:]
+        if not any(all((len(content) - at) % size == lead for at in starts) for size, lead in _TS_PACKETS.items()):
+            raise DataError(f"{_DAMAGED}: it ends in the middle of an MPEG-TS packet")
+    if any(one.is_corrupt for one in packets):
+        raise DataError(f"{_DAMAGED}: a frame is incomplete")
+
+
+def _count_gif_frames(content: bytes) -> int:
+    """Have Pillow skip from frame to frame. It stops at the trailer, so it reads past the end only if there is none."""
+
+    class Whole(io.BytesIO):
+        def read(self, size: int | None = -1) -> bytes:
+            if len(found := super().read(size)) < (size or 0):
+                raise DataError(f"{_DAMAGED}: it lacks the trailer that ends a GIF")
+            return found
+
+    return GifImageFile(Whole(content)).n_frames
+
+
+def _is_last_frame_broken(decoder: Any, packets: Sequence[Any]) -> bool:
+    """Decode from the last keyframe but one, since frames after the last may refer to those before it."""
+    import av
+
+    start = [0, 0, *(at for at, one in enumerate(packets) if one.is_keyframe)][-2]
+    decoder.flush_buffers()
+    for packet in packets[start:-1]:
+        if (len(packets) - start) * decoder.width * decoder.height > MAX_DECODED_PIXELS:
+            return False
+        with suppress(av.InvalidDataError):
+            decoder.decode(packet)
+    try:
+        return any(frame.is_corrupt for packet in (packets[-1], None) for frame in decoder.decode(packet))
+    except av.InvalidDataError:
+        return True
 
 
 def _times(format_name: str, packets: Sequence[Any], interval: float) -> list[float]:

@@ -17,6 +17,7 @@ from tunewright.distributed.runner import DistributedRunner, ModelRunner
 from tunewright.distributed.world import World
 from tunewright.models import lora
 from tunewright.models.base import LoraTarget, Model, Part
+from tunewright.models.common.cuda_graphs import CudaGraphs
 from tunewright.models.common.moe import ROUTER_BIAS, Experts
 from tunewright.plan.layout import Layout
 from tunewright.plan.search import Plan
@@ -93,6 +94,7 @@ def parallelize(
     model.add_dropout(spec)
     model.recompute, model.spare_bytes, model.offloading = plan.recompute, plan.spare_bytes, plan.offloading
     model.cast_bytes = plan.cast_bytes
+    model.cuda_graphs = CudaGraphs(weights_move=world.size > 1) if plan.cuda_graphs else None
     return parallel
 
 

@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunewright.data.encoder import Example
+from tunewright.data.encoder import Example, Media
 from tunewright.data.packing import MicroBatch, make_micro_batch, pack_by_length, split_evenly
 from tunewright.data.prefixes import Groups, Prefixes, PrefixTree, group_by_prefix, is_worthwhile
-from tunewright.data.vision import Media
 from tunewright.distributed import pp
 from tunewright.distributed.fsdp import FsdpRoot, ModelSplit
 from tunewright.distributed.mesh import Meshes, local_slice

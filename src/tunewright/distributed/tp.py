@@ -17,7 +17,7 @@ from tunewright.models.common.layers import Attention, Linear, Mlp
 
 
 def split_mlp(mlp: Mlp, mesh: DeviceMesh) -> dict[nn.Module, Split]:
-    add_collectives(mlp.up_proj, mlp.down_proj, mesh)
+    add_collectives(mlp, mlp.down_proj, mesh)
     return {mlp.up_proj: Split(mesh, OUTPUTS), mlp.down_proj: Split(mesh, INPUTS)}
 
 
@@ -40,10 +40,10 @@ def split_heads(attention: Any, mesh: DeviceMesh) -> tuple[dict[nn.Module, Split
     return splits, needed.to(mesh.device_type)
 
 
-def add_collectives(first: nn.Module, last: Linear, mesh: DeviceMesh) -> None:
-    """Gather the tokens before `first`, and sum and scatter them after `last`."""
-    first.register_forward_pre_hook(lambda _, inputs: (collectives.all_gather(inputs[0], mesh), *inputs[1:]))
-    scatter_after(last, last, mesh)
+def add_collectives(mixer: nn.Module, last: Linear, mesh: DeviceMesh) -> None:
+    """Gather the tokens before a mixer, and sum and scatter them after it. Both stay outside its CUDA graph."""
+    mixer.register_forward_pre_hook(lambda _, inputs: (collectives.all_gather(inputs[0], mesh), *inputs[1:]))
+    scatter_after(mixer, last, mesh)
 
 
 def scatter_after(module: nn.Module, last: Linear, mesh: DeviceMesh) -> None:

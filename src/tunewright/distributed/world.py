@@ -24,8 +24,15 @@ import torch
 import torch.distributed as dist
 
 from tunewright.distributed import rendezvous
-from tunewright.distributed.rendezvous import RankInfo, describe_ranks, is_loopback, poll
-from tunewright.distributed.watchdog import AbortHandler, PeerFailed, Watchdog
+from tunewright.distributed.rendezvous import (
+    AbortHandler,
+    PeerFailed,
+    RankInfo,
+    Watchdog,
+    describe_ranks,
+    is_loopback,
+    poll,
+)
 from tunewright.errors import RunError, SpecError, TunewrightError
 from tunewright.launch.dist_env import allow_locked_memory, read_dist_env
 

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.config.spec import WeightFormat
+from tunewright.data.chat_template import END_THINK, THINK
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoder import Encoder, Example
 from tunewright.data.images import image_bytes, is_video, open_image, open_images, sized_digest
 from tunewright.data.questions import Question
 from tunewright.errors import DataError, ModelError, RunError, SpecError
-from tunewright.evaluation.questions import token_limit
 from tunewright.inference.engine import Answer, Engine
 
 _URL = re.compile(r"(?P<origin>https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?)(?P<path>/[\w./~%-]*)?", re.ASCII)
@@ -32,6 +32,9 @@ _ROUTE = "/chat/completions"
 _TIMEOUT_SECONDS = 1800  # a busy server queues requests
 _RETRIES = 3
 _RUN_AGAIN = "The answers so far are kept; run the command again."
+
+DEFAULT_MAX_NEW_TOKENS = 512
+_HEADROOM = 1.5  # a right answer may be longer than its reference
 Asked = tuple[str, Question]  # a role, and a question for it
 
 
@@ -180,6 +183,45 @@ class ChatClient:
 
     def _redact(self, text: str) -> str:
         return (text.replace(self._key, "***") if self._key else text)[:300]
+
+
+def token_limit(
+    question: Question,
+    requested: int | None,
+    encoder: Encoder | None,
+    prompt_tokens: int = 0,
+    default: int = DEFAULT_MAX_NEW_TOKENS,
+) -> int:
+    """Return the limit on new tokens for one question.
+
+    The `requested` limit holds unless the reference itself would not fit. Otherwise the limit is doubled until there is
+    room for the reference and its reasoning. Doubling leaves few distinct limits, so rows can still share batches.
+    For the same reason, a larger `default` is halved until the model's context has room for it.
+    """
+    least = _count_tokens(question.reference, "", encoder)
+    if requested is not None and least <= requested:
+        return requested
+    limit, context = requested or default, encoder.context if encoder else None
+    while not requested and context and prompt_tokens + limit > context and limit > DEFAULT_MAX_NEW_TOKENS:
+        limit //= 2
+    wanted = _HEADROOM * _count_tokens(question.reference, question.reasoning, encoder)
+    while limit < wanted:
+        limit *= 2
+    if not (context and prompt_tokens):
+        return limit
+    if prompt_tokens + least > context:
+        raise DataError(f"{prompt_tokens} tokens and its reference's {least} exceed the model's {context}")
+    return min(limit, context - prompt_tokens)
+
+
+def _count_tokens(answer: str, reasoning: str, encoder: Encoder | None) -> int:
+    """Count an answer's tokens, with its markup and its stop token. Without a tokenizer, each byte counts as one."""
+    thought = f"{THINK}{reasoning}{END_THINK}" if reasoning else ""
+    if not encoder:
+        return len(f"{thought}{answer}".encode(errors="replace")) + 1
+    text = f"{thought}{encoder.framing.before_answer}{answer}{encoder.framing.after_answer}"
+    text = text.encode(errors="replace").decode()
+    return len(encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)) + 1
 
 
 def _openai_messages(prompt: Conversation) -> list[dict[str, Any]]:

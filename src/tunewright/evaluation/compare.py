@@ -6,9 +6,9 @@ from typing import Any
 
 from tunewright.config.spec import Spec, settings
 from tunewright.errors import RunError
-from tunewright.runs.figures import SAMPLING_FIGURES
 from tunewright.runs.folder import (
     GIVEN_ROWS,
+    SAMPLING_FIGURES,
     Run,
     digest_of,
     is_training,

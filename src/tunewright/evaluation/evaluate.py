@@ -17,21 +17,19 @@ from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
 from tunewright.data.in_memory import Data
 from tunewright.data.metrics import Score, score_text, scored_part, suitable_metrics
-from tunewright.data.questions import Question
+from tunewright.data.questions import Question, parse_question
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
 from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
-from tunewright.evaluation.backends import LocalBackend, ServerBackend, cache_key
-from tunewright.evaluation.questions import DEFAULT_MAX_NEW_TOKENS, read_questions
+from tunewright.evaluation.backends import DEFAULT_MAX_NEW_TOKENS, LocalBackend, ServerBackend, cache_key
 from tunewright.evaluation.scores import box_scores, details_of, open_metric
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic
 from tunewright.runs.folder import Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
-from tunewright.training.notebook import answer_progress
 from tunewright.training.objectives import objective_of
 from tunewright.training.predictions import Fidelity, Predictions
-from tunewright.training.report import EVALUATION, RESULTS, describe_overlap, write_report
+from tunewright.training.report import EVALUATION, RESULTS, answer_progress, describe_overlap, write_report
 from tunewright.training.rewards import Reward, RewardFunction
 from tunewright.training.samples import trained_on
 
@@ -156,6 +154,20 @@ def evaluate(
     if run and report_folder == run.path:
         upload_report(run)
     return results | {"report": str(report)}
+
+
+def read_questions(
+    held_out: DataSource, columns: Columns, metric: str, needs_reference: bool = True
+) -> tuple[list[Question], list[SkippedRow]]:
+    questions, skipped = [], []
+    for record in held_out.rows(columns.known):
+        try:
+            question = parse_question(record, columns, needs_reference)
+            score_text(metric, question.reference, "")  # skip an unreadable reference before generating for it
+            questions.append(question)
+        except DataError as error:
+            skipped.append(SkippedRow.of(record.line, record.explain(error), error))
+    return questions, skipped
 
 
 def _prepare(backend: _Backend, questions: list[Question], skipped: list[SkippedRow]) -> dict[Question, str]:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from tunewright.config.hub import read_json
 from tunewright.config.spec import Spec, WeightFormat
-from tunewright.data.vision import Vision
+from tunewright.data.encoder import Vision
 from tunewright.errors import CheckError, DiskFull, ModelError, RoundedAway, RunError, TunewrightError
 from tunewright.exporting.adapters import by_stored_name
 from tunewright.exporting.serving import stated_dtype, stop_tokens

@@ -23,7 +23,7 @@ from tunewright.data.encoder import Encoder
 from tunewright.exporting.adapters import ADAPTER, vllm_reads_peft, vllm_takes_experts
 from tunewright.models.lora import Factors
 from tunewright.models.registry import find_family
-from tunewright.plan.gpus import find_gpu
+from tunewright.plan.job import find_gpu
 from tunewright.plan.memory import GIB
 from tunewright.runs.folder import Run
 from tunewright.weights.io import INDEX_FILE, Checkpoint, write_json

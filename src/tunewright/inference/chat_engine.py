@@ -33,9 +33,8 @@ from tunewright.inference.engine import load_to_answer, sample_rng
 from tunewright.inference.trained import is_merged
 from tunewright.models import lora
 from tunewright.models.base import Model
-from tunewright.models.generation import Completion, Request, Sampling, Scheduler
+from tunewright.models.generation import AnswerText, Completion, Request, Sampling, Scheduler, Transcript
 from tunewright.models.registry import open_model
-from tunewright.models.transcript import AnswerText, Transcript
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import CPU_MICRO_BATCH_TOKENS
 from tunewright.training import hardware

@@ -30,8 +30,8 @@ def has_few_tokens(x: Tensor, dtype: torch.dtype | None = None) -> bool:
 
 
 def concurrently(name: str, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
-    """Call two independent functions. In a CUDA graph, the second runs beside the first, on a stream of this name."""
-    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    """Call two independent functions. In a decoding step's CUDA graph, the second runs on a stream of this name."""
+    if torch.is_grad_enabled() or not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return first(), second()
     main = torch.cuda.current_stream()
     side = _stream(name, main.device)

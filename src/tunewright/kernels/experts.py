@@ -7,7 +7,7 @@ by expert. The experts' matmuls are in `matmul.py`, except for the two that are 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,7 @@ from tunewright.kernels.decoding import has_few_tokens
 from tunewright.kernels.matmul import has_fast_matmul, looped_matmul
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     """The mapping between a micro-batch's tokens and its routed tokens."""
 
     chosen: Tensor  # [T, k]: each token's experts

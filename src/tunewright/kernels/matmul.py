@@ -3,17 +3,21 @@
 A stack holds one matrix for each expert. Its input holds routed tokens, sorted by expert, and `ends` says where each
 expert's tokens end. Where `ends` may be None, None means a single matrix. FP8 matmuls with frozen weights are in
 `fp8.py`.
+
+A float32 master weight can be cast or quantized once for a whole step, and not for each matmul that uses it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tunewright.config.spec import Matmul
 from tunewright.errors import CheckError
@@ -26,6 +30,10 @@ Quantizer = Callable[[Tensor], Tensor]
 FEW_TOKENS = 20  # for each expert; up to this many, weights are dequantized within the matmul
 _CHECKED_TOKENS = (150, 0, 37, 261)  # of each expert, in `check_native`
 _NATIVE_ERROR = 0.01  # rounding the result to BF16 gives 0.002, and unquantized operands would give 0.04 or more
+
+Result = TypeVar("Result")
+_COPY_BYTES = 2  # for each value: a BF16 copy, or an FP8 one and its transpose
+_KEPT = WeakTensorKeyDictionary()  # for each weight: what has been made of it, and whether there is room for a copy
 
 
 def grouped_matmul(routed: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -96,6 +104,31 @@ def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor | None, weight: Tensor, 
 def accumulate_gradient(gradient: Tensor, weight: Tensor, accumulated: Tensor | None) -> Tensor:
     """Add `gradient` to `accumulated` in place or, if there is none, cast it to the weight's dtype."""
     return gradient.to(weight.dtype) if accumulated is None else accumulated.add_(gradient)
+
+
+@contextmanager
+def keeping_casts(weights: Iterable[Tensor], room: int) -> Iterator[None]:
+    """Keep copies of as many master weights as fit in `room` bytes. None may change until the block ends."""
+    masters = [one for one in weights if one.requires_grad and one.dtype == torch.float32]
+    for weight in sorted(masters, key=Tensor.numel, reverse=True):
+        fits = _COPY_BYTES * weight.numel() <= room
+        room -= fits * _COPY_BYTES * weight.numel()
+        _KEPT[weight] = {}, fits
+    try:
+        yield
+    finally:
+        for weight in masters:
+            _KEPT.pop(weight, None)
+
+
+def once(weight: Tensor, name: object, make: Callable[[], Result], *, is_copy: bool = True) -> Result:
+    """Return `make()`, or what it returned before if that was kept. Anything smaller than a copy always is."""
+    made, has_room = _KEPT.get(weight, (None, False))
+    if made is None or (is_copy and not has_room) or torch.is_grad_enabled():
+        return make()
+    if name not in made:
+        made[name] = make()
+    return made[name]
 
 
 def dropout_matmul(x: Tensor, a: Tensor, p: float) -> Tensor:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewright.errors import EXIT_CODES_VARIABLE
-from tunewright.launch.launcher import State, Task, state_after_exit
+from tunewright.launch import State, Task, state_after_exit
 from tunewright.runs import atomic
 from tunewright.runs.child import child_environment, die_with_parent, python_command
 

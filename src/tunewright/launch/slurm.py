@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunewright.errors import EXIT_CODES_VARIABLE, RunError, SpecError, Unanswered
-from tunewright.launch.launcher import State, Task, state_after_exit
+from tunewright.launch import State, Task, state_after_exit
 from tunewright.runs import atomic
 from tunewright.runs.folder import locked
-from tunewright.tracking.tracker import TRACKER_PREFIXES
+from tunewright.tracking import TRACKER_PREFIXES
 
 FORMAT_VERSION = 1
 RECORD = "jobs.json"

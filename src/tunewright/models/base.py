@@ -16,12 +16,11 @@ from torch.nn import functional as F
 
 from tunewright.config.matrix_names import matmul_format
 from tunewright.config.spec import BLOCK_SCALED, Matmul, Recompute, Spec, TrainSpec, WeightFormat
-from tunewright.data.encoder import Example
+from tunewright.data.encoder import Example, Vision
 from tunewright.data.packing import MicroBatch
-from tunewright.data.vision import Vision
 from tunewright.kernels.backend import send
-from tunewright.kernels.casts import keeping_casts
-from tunewright.kernels.matmul import check_native, is_native
+from tunewright.kernels.matmul import check_native, is_native, keeping_casts
+from tunewright.models.common.cuda_graphs import CudaGraphs
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Request, Scheduler, cache_length
 from tunewright.models.registry import Family
@@ -99,6 +98,7 @@ class Model(nn.Module, ABC):
     cast_bytes = 0  # that a step may spend on keeping the casts of master weights
     offloading = Offloading()  # how its offloaded layers share the GPU with activations
     balancer: LoadBalancer | None = None
+    cuda_graphs: CudaGraphs | None = None
 
     def __init__(self, family: Family) -> None:
         super().__init__()

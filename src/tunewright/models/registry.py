@@ -15,15 +15,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from tunewright.config.hub import read_json
-from tunewright.config.quantization import read_quantization
+from tunewright.config.hub import read_json, read_quantization
 from tunewright.config.spec import DataSpec, Spec, WeightFormat
 from tunewright.errors import ModelError
 
 if TYPE_CHECKING:
     import torch
 
-    from tunewright.data.vision import Vision
+    from tunewright.data.encoder import Vision
     from tunewright.models.base import Model
     from tunewright.plan.layout import ShardingRules
     from tunewright.plan.shapes import ModelShape

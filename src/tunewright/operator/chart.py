@@ -11,15 +11,17 @@ import yaml
 
 from tunewright.launch.kubernetes.client import RESOURCES
 from tunewright.launch.kubernetes.settings import SERVER_RULES, Manifest
-from tunewright.operator.spec import KINDS, CustomizerSpec
+from tunewright.operator.spec import KINDS, OWN_CRD_STATUS, CustomizerSpec
 
 _HEADER = "# Written by `python -m tunewright.operator.chart deploy/chart`. Do not edit.\n"
 _SCHEMA_KEYWORDS = ("description", "type", "enum", "pattern", "minLength", "minimum", "maximum", "required")
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
+_KEEP_UNKNOWN = {"x-kubernetes-preserve-unknown-fields": True}
 _CONDITION = dict.fromkeys(("type", "status", "reason", "message", "lastTransitionTime"), _TEXT)
 _STATUS = {
     "state": _TEXT | {"description": "Ready, NotReady or Failed."},
     "availableReplicas": _NUMBER,
+    **{key: _TEXT | {"default": value} for key, value in OWN_CRD_STATUS.items()},
     "conditions": {
         "type": "array",
         "items": {"type": "object", "properties": _CONDITION | {"observedGeneration": _NUMBER}},
@@ -65,11 +67,15 @@ def _operator_rules() -> list[Manifest]:
 
 
 def crd(kind: str) -> Manifest:
-    """Return the CustomResourceDefinition of one of the operator's kinds."""
+    """Return the CustomResourceDefinition of one of the operator's kinds.
+
+    It keeps unknown fields. Otherwise kubectl would refuse one without the nearest name, and other clients drop it.
+    """
     api_version, plural = RESOURCES[kind]
     group, version_name = api_version.split("/")
     schema = CustomizerSpec.model_json_schema()
-    parts = {"spec": _structural(schema, schema["$defs"]), "status": {"type": "object", "properties": _STATUS}}
+    status = {"type": "object", "default": {}, "properties": _STATUS}
+    parts = {"spec": _structural(schema, schema["$defs"]), "status": status}
     version = {
         "name": version_name,
         "served": True,
@@ -79,7 +85,7 @@ def crd(kind: str) -> Manifest:
             {"name": "Status", "type": "string", "jsonPath": ".status.state"},
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
         ],
-        "schema": {"openAPIV3Schema": {"type": "object", "properties": parts}},
+        "schema": {"openAPIV3Schema": {"type": "object", **_KEEP_UNKNOWN, "properties": parts}},
     }
     names = {"kind": kind, "singular": kind.lower(), "plural": plural}
     return {
@@ -99,11 +105,12 @@ def _structural(schema: Manifest, definitions: Manifest) -> Manifest:
         only = _structural(choices[0], definitions) if len(choices) == 1 else {"x-kubernetes-int-or-string": True}
         return only | described
     if "properties" in schema:
-        return described | {"properties": {k: _structural(v, definitions) for k, v in schema["properties"].items()}}
+        fields = {name: _structural(field, definitions) for name, field in schema["properties"].items()}
+        return described | _KEEP_UNKNOWN | {"properties": fields}
     if "items" in schema:
         return described | {"items": _structural(schema["items"], definitions)}
     if (values := schema.get("additionalProperties")) is True:
-        return described | {"x-kubernetes-preserve-unknown-fields": True}
+        return described | _KEEP_UNKNOWN
     return described | ({"additionalProperties": values} if values else {})
 
 

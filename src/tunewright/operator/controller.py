@@ -1,7 +1,8 @@
-"""The operator's control loop: it watches the resources, and writes those of their objects that have to change.
+"""The operator's control loop: it watches the resources, and writes their statuses and objects where those differ.
 
 All state is in the cluster, so the operator may be stopped at any point. It puts no finalizer or annotation on a
-resource, so one can be deleted while the operator is away, and one that NVIDIA's operator manages is never written to.
+resource, so one can be deleted while the operator is away. A resource that NVIDIA's operator may yet claim gets a
+status but no objects. Once that operator has claimed it, the only write is to take our notes out of its status.
 
 Children are owned by the resource, and kept with server-side apply. A PVC is created if it is absent, grown if the
 operator made it, and never deleted.
@@ -28,12 +29,19 @@ from tunewright.launch.kubernetes.client import (
     ApiError,
     InvalidName,
     KubernetesClient,
+    conditions,
     connect,
 )
 from tunewright.launch.kubernetes.settings import PVC, Manifest
-from tunewright.operator import status
-from tunewright.operator.desired import desired, hub_token_notes
-from tunewright.operator.manifests import CHILD_KINDS, OWNER_LABEL, digest, is_ours, is_same_quantity
+from tunewright.operator.desired import (
+    CHILD_KINDS,
+    OWNER_LABEL,
+    desired,
+    digest,
+    hub_token_notes,
+    is_ours,
+    is_same_quantity,
+)
 from tunewright.operator.resource import Customizer, OwnImage
 from tunewright.operator.spec import KINDS, ReconcileError
 from tunewright.runs.child import stop_requests
@@ -49,12 +57,22 @@ _MANAGED_BY_NVIDIA = (
     f"same spec as kind Customizer, apiVersion {RESOURCES['Customizer'][0]}. If it is gone, remove "
     f"{NVIDIAS_FINALIZER} from metadata.finalizers."
 )
+_UNCLAIMED = f"Waiting {_GRACE.seconds} seconds before deploying, in case NVIDIA's operator claims this resource."
 _log = logging.getLogger("tunewright")
 _APPLIED = "tunewright/applied"  # a digest of the desired object, which shows when a field has been removed from it
 _IMMUTABLE = {"Deployment": ("spec", "selector"), "RoleBinding": ("roleRef", "name")}  # changed only by replacement
 _MAX_CONFLICTS, _CONFLICT_WINDOW_SECONDS = 3, 600
 
 Conflicts = dict[str, list[float]]  # the times at which an object's edits were undone, by its uid
+
+_MAX_MESSAGE_LENGTH, _MAX_EVENT_LENGTH = 16_000, 1000
+# The conditions that carry notes, each with its reason when it has none.
+_NOTE_CONDITIONS = {
+    "NeedsHubToken": "NoneMissing",
+    "OpenAccess": "TokenRequired",
+    "Substituted": "AsWritten",
+    "Unsupported": "AllInEffect",
+}
 
 
 def run(image: OwnImage, namespaces: Sequence[str], own_kind_only: bool) -> None:
@@ -87,28 +105,30 @@ class Reconciler:
         if not body or body["metadata"].get("deletionTimestamp"):
             return False
         if NVIDIAS_FINALIZER in body["metadata"].get("finalizers", ()):
-            status.emit_event(client, body, "ManagedByNvidia", _MANAGED_BY_NVIDIA, warning=True)
+            _emit_event(client, body, "ManagedByNvidia", _MANAGED_BY_NVIDIA, warning=True)
+            _withdraw_notes(client, body)
             return True
         age = datetime.now(UTC) - datetime.fromisoformat(body["metadata"]["creationTimestamp"])
-        if kind == "NemoCustomizer" and age < _GRACE:
-            return True
         notes: dict[str, list[str]] = {}  # those that a failure must not hide
         try:
             absent_kinds = [kind for kind in ("HTTPRoute", "ServiceMonitor") if not client.has_kind(kind)]
             resource = Customizer(body, self._image, client.get, absent_kinds)
-            with suppress(ReconcileError):  # `_apply` meets it again
+            with suppress(ReconcileError):  # `desired` meets it again
                 notes["NeedsHubToken"] = hub_token_notes(resource)
-            new_status = self._apply(client, body, resource)
+            if kind == "NemoCustomizer" and age < _GRACE:
+                new_status = _waiting_status(body, _UNCLAIMED, desired(resource).notes)
+            else:
+                new_status = self._apply(client, body, resource)
         except ReconcileError as error:
-            new_status = status.failed(body, error.reason, str(error), notes)
+            new_status = _failed_status(body, error.reason, str(error), notes)
         except InvalidName as error:
-            new_status = status.failed(body, "InvalidSpec", str(error), notes)
+            new_status = _failed_status(body, "InvalidSpec", str(error), notes)
         except ApiError as error:
             is_misspelt_field = "typed patch" in error.message  # which server-side apply answers with 500
             if error.status in (401, 409, 429) or (error.status >= 500 and not is_misspelt_field):
                 raise  # to be retried, without reporting a failure
-            new_status = status.failed(body, "Refused", str(error), notes)
-        status.write(client, body, new_status)
+            new_status = _failed_status(body, "Refused", str(error), notes)
+        _write_status(client, body, new_status)
         return True
 
     def _apply(self, client: KubernetesClient, body: Manifest, resource: Customizer) -> Manifest:
@@ -136,7 +156,7 @@ class Reconciler:
 
         deployment = applied["Deployment", resource.name]
         notes = plan.notes | {"Unsupported": plan.notes["Unsupported"] + pvc_notes}
-        return status.served(body, deployment, status.rollout_delay(client, deployment), notes)
+        return _served_status(body, deployment, _rollout_delay(client, deployment), notes)
 
 
 def _installed_kinds(clients: list[KubernetesClient], wanted: Sequence[str]) -> list[str]:
@@ -309,3 +329,126 @@ def _owners(body: Manifest) -> list[Manifest]:
 
 def _title(body: Manifest) -> str:
     return f"{body['kind']} {body['metadata']['name']}"
+
+
+# A resource's status and events. The conditions Ready and Failed read as those of NVIDIA's operator do.
+
+
+def _served_status(body: Manifest, deployment: Manifest, delay: str | None, notes: dict[str, list[str]]) -> Manifest:
+    """Return the status of a resource whose objects were applied. `delay` is what its rollout is waiting for."""
+    state = "NotReady" if delay else "Ready"
+    message = delay or f'deployment "{deployment["metadata"]["name"]}" successfully rolled out'
+    found = [_condition(body, "Ready", not delay, state, message), _condition(body, "Failed", False, "Ready", "")]
+    available = deployment.get("status", {}).get("availableReplicas", 0)
+    return {"state": state, "availableReplicas": available, "conditions": [*found, *_notes(body, notes)]}
+
+
+def _waiting_status(body: Manifest, message: str, notes: dict[str, list[str]]) -> Manifest:
+    """Return the status of a resource that can be served, but whose objects may not be applied yet."""
+    found = [_condition(body, "Ready", False, "NotReady", message), _condition(body, "Failed", False, "Ready", "")]
+    return {"state": "NotReady", "conditions": [*found, *_notes(body, notes)]}
+
+
+def _failed_status(body: Manifest, reason: str, message: str, notes: dict[str, list[str]]) -> Manifest:
+    """Return the status of a resource that cannot be served. Other notes stay, as its server may still be running."""
+    found = [_condition(body, "Ready", False, "Failed", message), _condition(body, "Failed", True, reason, message)]
+    return {"state": "Failed", "conditions": [*found, *_notes(body, notes)]}
+
+
+def _notes(body: Manifest, notes: dict[str, list[str]]) -> Iterator[Manifest]:
+    for type_, otherwise in _NOTE_CONDITIONS.items():
+        if (sentences := notes.get(type_)) is not None:
+            yield _condition(body, type_, bool(sentences), type_ if sentences else otherwise, " ".join(sentences))
+        elif old := _by_type(body).get(type_):
+            yield old
+
+
+def _write_status(client: KubernetesClient, body: Manifest, status: Manifest) -> None:
+    """Write a status that has changed. Its events go first, so that an operator killed in between loses none."""
+    if all(body.get("status", {}).get(key) == value for key, value in status.items()):
+        return
+    before = _by_type(body)
+    for condition in status["conditions"]:
+        type_, reason, message = condition["type"], condition["reason"], condition["message"]
+        if message and message != before.get(type_, {}).get("message") and reason != "Failed":
+            warning = type_ not in ("Ready", "Substituted")
+            _emit_event(client, body, reason, message, warning, occasion=body["metadata"]["resourceVersion"])
+    client.update(body["kind"], body, status=status)
+
+
+def _withdraw_notes(client: KubernetesClient, body: Manifest) -> None:
+    """Remove our notes from a resource that NVIDIA's operator has claimed. It overwrites only Ready and Failed."""
+    present = _by_type(body)
+    if present.keys() & _NOTE_CONDITIONS.keys():
+        others = [condition for type_, condition in present.items() if type_ not in _NOTE_CONDITIONS]
+        client.update(body["kind"], body, status={"conditions": others})
+
+
+def _emit_event(
+    client: KubernetesClient, body: Manifest, reason: str, message: str, warning: bool, occasion: str = ""
+) -> None:
+    """Create an event about the resource, once for each occasion, and again if that event has expired."""
+    subject = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
+    name = f"{subject['name'][:200].rstrip('.-')}.{digest([subject, reason, message, occasion])}"
+    if client.get("Event", name):
+        return
+    event = {
+        "metadata": {"name": name, "namespace": subject["namespace"]},
+        "involvedObject": subject | {"apiVersion": body["apiVersion"], "kind": body["kind"]},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": _truncate(message, _MAX_EVENT_LENGTH),
+        "source": {"component": FIELD_MANAGER},
+    }
+    client.apply({"apiVersion": "v1", "kind": "Event", "firstTimestamp": _now(), "lastTimestamp": _now(), **event})
+
+
+def _rollout_delay(client: KubernetesClient, deployment: Manifest) -> str | None:
+    """Say what a Deployment is waiting for. Return None once it has rolled out."""
+    metadata, spec, status = deployment["metadata"], deployment["spec"], deployment.get("status", {})
+    total, updated, available = (status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas"))
+    is_observed = status.get("observedGeneration", 0) >= metadata["generation"]
+    if is_observed and total == updated == available == spec["replicas"]:
+        return None
+    causes = [condition["message"] for condition in conditions(deployment, "ReplicaFailure", "True")]
+    labels = ",".join(f"{key}={value}" for key, value in spec["selector"]["matchLabels"].items())
+    for pod in client.find("Pod", labels):
+        causes += _pod_delays(pod)
+    progress = f"{updated} of {spec['replicas']} servers up to date, {available} available."
+    return " ".join([f'Waiting for deployment "{metadata["name"]}": {progress}', *dict.fromkeys(causes)])
+
+
+def _pod_delays(pod: Manifest) -> Iterator[str]:
+    for condition in conditions(pod, "PodScheduled", "False"):
+        yield f"A pod is unschedulable: {condition.get('message', '')}"
+    for container in pod.get("status", {}).get("containerStatuses", ()):
+        if container.get("ready"):
+            continue
+        if message := container.get("lastState", {}).get("terminated", {}).get("message", "").strip():
+            yield f"A server stopped, saying: {message.splitlines()[-1]}"
+        elif waiting := container.get("state", {}).get("waiting"):
+            yield f"{waiting.get('reason', 'Waiting')}: {waiting.get('message', 'see the events of the pod.')}"
+
+
+def _by_type(body: Manifest) -> dict[str, Manifest]:
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions", ())}
+
+
+def _condition(body: Manifest, type_: str, holds: bool, reason: str, message: str) -> Manifest:
+    old = _by_type(body).get(type_, {})
+    return {
+        "type": type_,
+        "status": str(holds),
+        "reason": reason,
+        "message": _truncate(message, _MAX_MESSAGE_LENGTH),
+        "observedGeneration": body["metadata"]["generation"],
+        "lastTransitionTime": old["lastTransitionTime"] if old.get("status") == str(holds) else _now(),
+    }
+
+
+def _truncate(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -7,9 +7,10 @@ only ever referred to, and never copied.
 import functools
 import hmac
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, product
+from typing import Any
 from urllib.parse import quote
 
 import yaml
@@ -18,6 +19,7 @@ from pydantic import Field, ValidationError
 from tunewright.errors import SpecError
 from tunewright.launch.kubernetes.settings import Manifest, escape, from_secret, non_empty
 from tunewright.operator.spec import (
+    OWN_CRD_STATUS,
     REFERENCE_KINDS,
     WANDB_PROJECT,
     CustomizerSpec,
@@ -29,7 +31,9 @@ from tunewright.operator.spec import (
     Wandb,
     first_problem,
 )
-from tunewright.service.catalogue.schemas import CatalogueFile, parse_yaml, read_catalogue
+from tunewright.service.catalogue.schemas import CatalogueFile, parse_yaml, read_catalogue, with_nearest
+
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Customizer:
             self.spec = CustomizerSpec.model_validate(body.get("spec", {}))
         except ValidationError as error:
             raise ReconcileError("InvalidSpec", first_problem(error, "spec")) from None
-        self.applied_spec = _applied_spec(body)
+        self.misspelt_fields = _misspelt_fields(body, self.spec)
         self.image, self.absent_kinds = image, absent_kinds
         self.read = functools.cache(read)
         self.api_version, self.kind = body["apiVersion"], body["kind"]
@@ -156,8 +160,28 @@ class Customizer:
         return body
 
 
+def extra_keys(value: Any, place: str) -> Iterator[str]:
+    """Yield the path of each unknown key in a section, with the nearest name."""
+    if isinstance(value, list):
+        for item in value:
+            yield from extra_keys(item, place)
+    elif isinstance(value, Section):
+        known = {field.alias: name for name, field in type(value).model_fields.items()}
+        yield from (f"{place}.{with_nearest(key, known)}" for key in value.model_extra or ())
+        for key, name in known.items():
+            yield from extra_keys(getattr(value, name), f"{place}.{key}")
+
+
+def _misspelt_fields(body: Manifest, spec: CustomizerSpec) -> list[str]:
+    """Return the fields that neither we nor the CRD know. One that NVIDIA's CRD has kept is of another release."""
+    kept = list(dict.fromkeys(extra_keys(spec, "spec")))
+    if OWN_CRD_STATUS.items() <= body.get("status", {}).items():
+        return [with_nearest(key, _TOP_FIELDS) for key in body if key not in _TOP_FIELDS] + kept
+    return [place for place in dict.fromkeys(extra_keys(_applied_spec(body), "spec")) if place not in kept]
+
+
 def _applied_spec(body: Manifest) -> CustomizerSpec | None:
-    """Return the spec that `kubectl apply` was given. Without strict validation, the API server drops unknown keys."""
+    """Return the spec that `kubectl apply` was given. Without strict validation, NVIDIA's CRD drops unknown keys."""
     try:
         text = body["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"]
         return CustomizerSpec.model_validate(json.loads(text)["spec"])

@@ -20,6 +20,8 @@ Exporter = Literal["otlp", "console", "none"]
 KINDS = ("NemoCustomizer", "Customizer")
 REFERENCE_KINDS = {"secretKeyRef": "Secret", "configMapKeyRef": "ConfigMap"}
 WANDB_PROJECT = "nvidia-nemo-customizer"
+# Our CRDs keep unknown fields for the operator to refuse, and show that by this default in every resource's status.
+OWN_CRD_STATUS = {"crd": "tunewright"}
 
 
 class ReconcileError(SpecError):
@@ -31,7 +33,7 @@ class ReconcileError(SpecError):
 
 
 class Section(BaseModel):
-    """A part of the resource. Unknown fields are kept and reported, since NVIDIA's CRD may be of any release."""
+    """A part of the resource. Unknown fields are kept, so that they can be reported with the nearest names."""
 
     model_config = ConfigDict(frozen=True, extra="allow", alias_generator=to_camel, use_attribute_docstrings=True)
 

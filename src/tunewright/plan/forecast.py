@@ -11,13 +11,12 @@ from tunewright.config.conditions import Facts
 from tunewright.config.spec import BLOCK_SCALED, UNSET_LAYOUT, ParallelSpec, Recompute, Spec, WeightFormat, settings
 from tunewright.models.registry import read_shape
 from tunewright.plan import search
-from tunewright.plan.gpus import Gpu
-from tunewright.plan.job import BatchStats, JobProfile
+from tunewright.plan.job import BatchStats, Gpu, JobProfile
 from tunewright.plan.layout import Layout, note_idle_sharding, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.search import Option, Plan
 from tunewright.plan.shapes import BITS
-from tunewright.plan.validate import as_typed, check_acting, check_shape
+from tunewright.plan.validate import as_typed, check_acting, check_shape, settle_cuda_graphs
 from tunewright.training.objectives import objective_of
 
 _CHECKPOINT_BYTES = 12  # for each trained value: itself and two moments, in float32
@@ -51,6 +50,7 @@ class Forecast:
     compressed: bool
     recompute: Recompute
     pack_tokens: int
+    cuda_graphs: bool
     streamed_layers: int
     host_gib: float
     peak_gib: float
@@ -91,6 +91,8 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
 
     layouts = search.candidate_layouts(job, requested)
     fitting = search.best(job, layouts)
+    if fitting:
+        fitting = settle_cuda_graphs(job, layouts, fitting, notes.append)
     option = fitting or search.leanest(job, layouts)
     layout, plan, disk = option.layout, option.plan, _disk_bytes(job)
     note_idle_sharding(spec.parallel, layout, notes.append)
@@ -105,6 +107,7 @@ def forecast_from_config(spec: Spec, gpu: Gpu, host_bytes: int, describe_data: D
         compressed=plan.storage == "compressed",
         recompute=plan.recompute,
         pack_tokens=plan.micro_batch_tokens,
+        cuda_graphs=plan.cuda_graphs,
         streamed_layers=len(plan.offloaded),
         host_gib=_rounded(option.host_bytes / GIB),
         peak_gib=_rounded(option.peak_bytes / GIB),
@@ -275,6 +278,7 @@ def explain_smaller(job: JobProfile, layout: Layout) -> str:
     if found.plan.weight_format != before.plan.weight_format:
         changes.append(f"model.weights={found.plan.weight_format} (in a new run)")
     changes += ["train.recompute=full", f"train.pack_tokens={found.plan.micro_batch_tokens}"]
+    changes += ["train.cuda_graphs=false"] * job.spec.train.cuda_graphs
     return f"With {' '.join(changes)} it would need about {found.peak.total / before.peak.total:.0%} as much memory."
 
 

@@ -92,7 +92,7 @@ def requested_layout(spec: Spec, rules: ShardingRules | None, note: Callable[[st
             uses = f"FSDP2 and {_named(layout.degrees)}" if layout.degrees else "FSDP2"
             note(f"This model cannot be split by {lacking}, so it uses {uses} over the same processes.")
     if _process_obstacle(layout) and _is_recipe_layout(spec):
-        note(f"The recipe's layout does not divide {parallel.processes} processes, so the planner's is used.")
+        note(f"The recipe's layout does not fit parallel.processes={parallel.processes}, so the planner's is used.")
         return None
     if cause := obstacle(layout, rules):
         raise SpecError(f"{cause} {_remedy(layout, rules)}")

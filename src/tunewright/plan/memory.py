@@ -22,6 +22,7 @@ from tunewright.plan.shapes import (
     Activations,
     Block,
     MatrixShape,
+    MlpBlock,
     ModelShape,
     Storage,
 )
@@ -233,8 +234,11 @@ def local_weights(job: JobProfile, layout: Layout, storage: Storage, block: Bloc
 
 
 def _activations(job: JobProfile, layout: Layout, block: Block) -> Activations:
-    """DoRA also keeps each adapted matrix's output and, with dropout, its input, unless all is recomputed."""
+    """Add what CUDA graphs keep, and DoRA: each adapted matrix's output and, with dropout, its input."""
     kept, lora = block.activations(job.spec, layout, job.batches.longest), job.spec.lora
+    if job.has_cuda_graphs and block.role == "layer" and not isinstance(block, MlpBlock):
+        ends = 2 * job.shape.width * (1 if block.has_experts_layer else layout.tp)  # its output, and x's gradient
+        kept = replace(kept, whole=kept.whole + ends)
     if not lora.dora:
         return kept
     more = sum(one.adapted * (one.outputs + 2 * one.inputs * bool(lora.dropout)) for one in block.matrices)
@@ -304,6 +308,9 @@ def _stage_memory(
         _working_values(job, layout, block, activations[block], weights[block], mode) - freed.get(block, 0)
         for block in layers
     )
+    if job.has_cuda_graphs:  # their pool lends nothing to the other layers, and frees nothing in backward
+        working = sum(_working_values(job, layout, one, activations[one], weights[one], mode) for one in layers)
+        gathered += sum(3 * weights[block].dense.used for block in layers) * (layout.processes > 1)
     return StageMemory(
         weights=sum(count * weights[block].frozen_bytes for block, count in blocks.items()) + 4 * trained,
         optimizer=12 * trained,

@@ -39,6 +39,7 @@ class Plan:
     token_bytes: int = 0  # that each token below the capacity leaves to spare
     offloading: Offloading = field(default_factory=Offloading)
     cast_bytes: int = 0  # for copies of the master weights, which are then cast only once in a step
+    cuda_graphs: bool = False
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -107,13 +108,18 @@ def best(job: JobProfile, layouts: Sequence[Layout]) -> Option | None:
         return most_exact(job, fastest_by_format(job))
     found = None
     for weight_format in job.shape.weight_formats(job.spec):
-        if options := [option for layout in layouts for option in _fitting(job, layout, weight_format)]:
-            limit = _TIE * min(option.seconds for option in options)
-            tied = (option for option in options if option.seconds <= limit)
-            found = min(tied, key=lambda option: (len(option.layout.degrees), option.seconds))
-            if _holds_its_cache(job, found):
-                break
+        found = fastest_layout(job, layouts, weight_format) or found
+        if found and _holds_its_cache(job, found):
+            break
     return found
+
+
+def fastest_layout(job: JobProfile, layouts: Sequence[Layout], storage: Storage) -> Option | None:
+    """Return the fastest option that fits and offloads no layers, or a simpler one that is as good."""
+    options = [option for layout in layouts for option in _fitting(job, layout, storage)]
+    limit = _TIE * min((option.seconds for option in options), default=0)
+    tied = (option for option in options if option.seconds <= limit)
+    return min(tied, key=lambda option: (len(option.layout.degrees), option.seconds), default=None)
 
 
 def _holds_its_cache(job: JobProfile, option: Option) -> bool:
@@ -133,10 +139,10 @@ def leanest(job: JobProfile, layouts: Sequence[Layout]) -> Option:
     return min(map(option, layouts), key=lambda option: option.needed_bytes)
 
 
-def plan_single_process(job: JobProfile) -> Plan:
+def plan_single_process(job: JobProfile) -> Option:
     """Plan LoRA on one process, or refuse it if nothing fits."""
     if option := most_exact(job, fastest_by_format(job)):
-        return option.plan
+        return option
     raise SpecError(explain_single_process_shortfall(job))
 
 
@@ -339,16 +345,16 @@ def _promising(job: JobProfile, possible: list[Layout]) -> Iterator[Layout]:
             yield from (replace(layout, shard=shard) for shard in sorted(shards))
 
 
-def _fitting(job: JobProfile, layout: Layout, weight_format: WeightFormat) -> Iterator[Option]:
+def _fitting(job: JobProfile, layout: Layout, storage: Storage) -> Iterator[Option]:
     for mode in _recompute_modes(job):
-        stages = estimate(job, layout, weight_format, mode)
+        stages = estimate(job, layout, storage, mode)
         capacity = min(_capacity(job, stage) for stage in stages)
         if _can_sample(job, layout, stages[0]) and (sizes := _micro_batch_sizes(job, layout, stages, capacity)):
             # Each micro-batch in flight spends what is spare.
             token_bytes = int(min(stage.token_bytes / stage.in_flight for stage in stages))
-            times = speed.block_times(job, layout, weight_format, mode)
+            times = speed.block_times(job, layout, storage, mode)
             for size in sizes:
-                plan = Plan(weight_format, mode, size, capacity, token_bytes)
+                plan = Plan(storage, mode, size, capacity, token_bytes, cuda_graphs=job.has_cuda_graphs)
                 yield _option(job, layout, _with_casts(job, layout, plan, stages[0]), stages, times)
 
 
@@ -364,13 +370,17 @@ def _with_casts(job: JobProfile, layout: Layout, plan: Plan, stage: StageMemory)
 
 def _micro_batch_sizes(job: JobProfile, layout: Layout, stages: list[StageMemory], capacity: int) -> list[int]:
     """Return the largest size that fits and, for a pipeline, smaller ones, which leave a shorter bubble."""
-    train = job.spec.train
+    train, length = job.spec.train, job.batches.longest
+    if job.has_cuda_graphs:  # all of a step's micro-batches must have the same number of rows
+        sizes = (rows * length for rows in divisors(job.batches.most_tokens(layout.dp) // length))
+        size = max((size for size in sizes if size <= (train.pack_tokens or capacity)), default=length)
+        return [size] if _largest_micro_batch(job, layout, size) <= capacity else []
     if train.pack_tokens:
         # A resumed run has resolved all of these, and must not fail for having a little less memory.
         if job.resumes and "auto" not in (train.recompute, job.spec.parallel.shard, job.spec.parallel.tp):
             capacity = min(stage.capacity(job.device_bytes) for stage in stages)
         return [train.pack_tokens] if _largest_micro_batch(job, layout, train.pack_tokens) <= capacity else []
-    if capacity < job.batches.longest:
+    if capacity < length:
         return []
     limit = min(capacity, CPU_MICRO_BATCH_TOKENS) if train.device == "cpu" else capacity
     counts = [layout.pp * 2**power for power in range(5)] if layout.pp > 1 else [1]
@@ -421,4 +431,6 @@ def _recompute_modes(job: JobProfile) -> list[Recompute]:
     if spec.train.recompute != "auto":
         return [spec.train.recompute]
     offloads_experts = spec.train.offload == "experts" and spec.method == "full" and spec.full.language
-    return ["expert_activation"] if offloads_experts else ["none", "selective", "full"]
+    if offloads_experts:
+        return ["expert_activation"]
+    return ["none"] if job.has_cuda_graphs else ["none", "selective", "full"]

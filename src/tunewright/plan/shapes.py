@@ -315,6 +315,7 @@ class ModelShape:
     can_offload: bool = False  # whether frozen layers can be compressed, and can stay in host memory
     has_hidden_dropout: bool = True
     has_attention_dropout: bool = False
+    can_capture: bool = True  # whether training can use CUDA graphs
     measured: Mapping[Storage, WeightSizes] = field(default_factory=dict)  # exact sizes, from the checkpoint
 
     @property

@@ -20,6 +20,7 @@ _FP8_GAIN = 1.9
 _MIXED_INPUT_SAVING = 0.5  # of the time to write and read a dequantized copy, when the matmul dequantizes instead
 _MEMORY_PASSES = 13  # over a layer's activations, at the speed of memory: all the work that is not a large matmul
 _LAUNCH_SECONDS = 0.007  # that the host needs to launch a layer's kernels, forward and backward
+_GRAPHED_LAUNCH_SHARE = 0.57  # of that, with CUDA graphs
 _RECOMPUTED_SHARE = 0.6  # of a forward pass, since recomputation stops before a layer's last matmul
 
 # Assumed.
@@ -146,6 +147,7 @@ def _block_time(job: JobProfile, layout: Layout, block: Block, storage: Storage,
         forward_weights=block.uses * read / memory_speed,
         launch=block.uses
         * _LAUNCH_SECONDS
+        * (_GRAPHED_LAUNCH_SHARE if job.has_cuda_graphs else 1)
         * (1 + (1 - keeps_more * block.optional_share) * recomputed / 3)
         * is_layer
         * block.sublayers,

@@ -6,6 +6,7 @@ These run when a job starts or is planned, and never when a spec is loaded, so t
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tunewright.config import recipes
@@ -20,12 +21,16 @@ from tunewright.config.matrix_names import (
 from tunewright.config.spec import MoeSpec, Spec, settings
 from tunewright.data.sources import check_streaming, format_of, is_streaming
 from tunewright.errors import SpecError
-from tunewright.plan.gpus import Gpu
+from tunewright.plan.job import Gpu, JobProfile
+from tunewright.plan.layout import Layout
+from tunewright.plan.memory import KEEPS_LAYERS
+from tunewright.plan.search import Option, fastest_layout
 from tunewright.plan.shapes import BITS, ModelShape
 from tunewright.runs.folder import Run
 from tunewright.training.objectives import objective_of
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_MOST_SLOWDOWN_FOR_GRAPHS = 1.1  # in the estimate, which misses some of what they save
 
 
 def validated(
@@ -116,6 +121,48 @@ def check_features(spec: Spec, shape: ModelShape) -> None:
         raise SpecError("train.attention_dropout is for Llama and its close kin, and Phi-3. Set it to 0.")
     if trains_in_low_precision(spec):
         check_matmul_exceptions(shape.matmul_names(), len(shape.layers), spec.train)
+
+
+def settle_cuda_graphs(job: JobProfile, layouts: list[Layout], plain: Option, note: Callable[[str], object]) -> Option:
+    """Return the best option with CUDA graphs, if the job is to have them, in place of `plain`, the best without.
+
+    A recipe or a resumed run can also do without.
+    """
+    if not job.spec.train.cuda_graphs:
+        return plain
+    able = [layout for layout in layouts if not _lacking_for_cuda_graphs(job, layout)]
+    option = fastest_layout(replace(job, has_cuda_graphs=True), able, plain.plan.storage)
+    if not option:
+        need = "more memory, or a lower train.pack_tokens" if able else _lacking_for_cuda_graphs(job, plain.layout)
+    elif option.seconds > _MOST_SLOWDOWN_FOR_GRAPHS * plain.seconds:
+        need = (
+            "equal micro-batches that fit without recomputation, and for this train.batch_size those "
+            f"({option.plan.micro_batch_tokens:,} tokens each) would make a step "
+            f"{option.seconds / plain.seconds - 1:.0%} longer"
+        )
+    else:
+        return option
+    if not _is_inherited(job.spec, "train.cuda_graphs", job.spec if job.resumes else None):
+        raise SpecError(f"train.cuda_graphs needs {need}. Change the job, or set train.cuda_graphs=false.")
+    note(f"train.cuda_graphs needs {need}, so this job runs without CUDA graphs.")
+    return plain
+
+
+def _lacking_for_cuda_graphs(job: JobProfile, layout: Layout) -> str | None:
+    """A graph has fixed shapes, keeps its activations on the GPU, and exchanges nothing with other processes."""
+    train, lora = job.spec.train, job.spec.lora
+    needs = {
+        "a Nemotron-H": job.shape.can_capture,
+        "a GPU": train.device != "cpu",
+        "rows of one length, each a single sequence": job.batches.is_uniform and not job.sampling,
+        "a layout without parallel.pp and parallel.cp": layout.pp == layout.cp == 1,
+        f"a train.batch_size that {layout.dp} data-parallel ranks share equally": train.batch_size % layout.dp == 0,
+        "parallel.tp=1 for DoRA": layout.tp == 1 or not lora.dora,
+        "lora.dropout=0": not lora.dropout,
+        "a job without train.offload=true": train.offload is not True,
+        f"train.recompute=none, not {train.recompute}": train.recompute in ("auto", *KEEPS_LAYERS),
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)
 
 
 def check_shape(spec: Spec, shape: ModelShape, gpu: Gpu) -> None:

@@ -49,6 +49,11 @@ def now() -> datetime:
     return datetime.now(UTC).replace(tzinfo=None)
 
 
+def one_or_many(given: Any) -> Any:
+    """Let a field that is a list of strings be given as one string."""
+    return [given] if isinstance(given, str) else given
+
+
 def qualified(name: str) -> str:
     """Return `NAMESPACE/NAME`, adding the default namespace if the name has none."""
     return name if "/" in name else f"{DEFAULT_NAMESPACE}/{name}"

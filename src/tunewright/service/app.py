@@ -17,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunewright.launch.kubernetes import pod
+from tunewright.service import openai_routes
 from tunewright.service.api import HANDLED_ERRORS, error_response, handle_error
 from tunewright.service.catalogue import routes as catalogue_routes
 from tunewright.service.console import routes as console_routes
@@ -26,7 +27,6 @@ from tunewright.service.datastore.local import LocalDataStore
 from tunewright.service.entities import LocalEntityStore, entity_router
 from tunewright.service.job_metrics import Prometheus, RequestMetricsMiddleware
 from tunewright.service.jobs import routes as job_routes
-from tunewright.service.openai import routes as openai_routes
 from tunewright.service.server import Settings
 
 _NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False, auto_configure=False)

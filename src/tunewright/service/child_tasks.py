@@ -4,8 +4,6 @@
 as a module, this is the console's data check: it receives a spec and replies with `inspect_dataset`'s result.
 """
 
-import base64
-import io
 import json
 import logging
 import signal
@@ -27,7 +25,7 @@ from tunewright.data import dataset, loader
 from tunewright.data.columns import MAX_COLUMNS, Columns
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import RawRow, column_name
-from tunewright.data.images import open_image
+from tunewright.data.images import thumbnail
 from tunewright.data.loader import ShuffledLoader, TrainingData
 from tunewright.data.questions import prompt_of
 from tunewright.data.report import DataReport, require_rows
@@ -221,7 +219,7 @@ def _sample(encoder: Encoder, row: Example) -> dict[str, Any]:
         {"tokens": len(example), "supervised": int(example.loss_mask.sum()), "pieces": _pieces(encoder, example)}
         for example in flatten_examples([row])
     ]
-    images = [_thumbnail(place) for place in row.images[:_MAX_IMAGES]]
+    images = [thumbnail(place, _THUMBNAIL) for place in row.images[:_MAX_IMAGES]]
     sample = {"line": row.line, "file": row.file, "pair": bool(row.rejected), "sequences": sequences, "images": images}
     return sample | ({"reference": _abridged(row.scoring["reference"])} if row.scoring else {})
 
@@ -249,13 +247,6 @@ def _texts(encoder: Encoder, ids: list[int]) -> Iterator[str]:
 def _abridged(text: str) -> str:
     half, extra = _MAX_CHARACTERS // 2, len(text) - _MAX_CHARACTERS
     return f"{text[:half]}\n[{extra:,} more characters]\n{text[-half:]}" if extra > 0 else text
-
-
-def _thumbnail(place: str) -> str:
-    image = open_image(place)
-    image.thumbnail(_THUMBNAIL)
-    image.save(encoded := io.BytesIO(), "WEBP")
-    return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 if __name__ == "__main__":

@@ -11,22 +11,22 @@ from fastapi import Depends, Request
 from tunewright.errors import needs_extra
 from tunewright.launch.kubernetes.settings import Cluster
 from tunewright.service.catalogue.catalogue import Downloads, TargetRegistrar, open_catalogue
-from tunewright.service.console.preview import DataChecks
+from tunewright.service.console.job_form import DataChecks
 from tunewright.service.datastore.local import LocalDataStore
 from tunewright.service.db import open_home
 from tunewright.service.devices import Devices
 from tunewright.service.entities import LocalEntityStore
 from tunewright.service.external_stores import ExternalDataStore, ExternalEntityStore
+from tunewright.service.inference import InferenceQueue, ModelResolver
 from tunewright.service.job_metrics import JobMetrics
 from tunewright.service.jobs.commands import Commands
-from tunewright.service.jobs.db import JobStore, needs_target
+from tunewright.service.jobs.job import JobStore, needs_target
 from tunewright.service.jobs.job_tasks import JobTasks
 from tunewright.service.jobs.outputs import Retention, remove_old_workspaces
 from tunewright.service.jobs.queue import JobQueue, Uploader
-from tunewright.service.openai.inference import InferenceQueue, ModelResolver
 from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
-from tunewright.tracking.tracker import otel_exporter_names
+from tunewright.tracking import otel_exporter_names
 
 if TYPE_CHECKING:  # these need an extra, so only a server that uses them imports them
     from tunewright.launch.kubernetes.launcher import KubernetesLauncher

@@ -24,7 +24,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, TypeAdapter, Val
 from tunewright.errors import SpecError
 from tunewright.runs import atomic
 from tunewright.service.api import DEFAULT_NAMESPACE, Conflict, FullName, Invalid, NotFound, Unavailable
-from tunewright.service.datastore.base import (
+from tunewright.service.datastore import (
     COMMIT_ID,
     MAX_FILES,
     DamagedFile,

@@ -20,8 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunewright.service.api import now
 from tunewright.service.db import Database
-from tunewright.service.jobs.db import jobs
-from tunewright.service.jobs.job import COMMAND_STAGES, UNFINISHED
+from tunewright.service.jobs.job import COMMAND_STAGES, UNFINISHED, jobs
 from tunewright.service.jobs.schemas import Status
 
 _CACHE_FACTOR = 50  # counts are reused for this many times as long as they took, so counting costs 2% of a core

@@ -27,8 +27,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tunewright.errors import SpecError
 from tunewright.service.job_metrics import GAUGES, Gauge, JobMetrics
 from tunewright.service.jobs.job import JobRecord
+from tunewright.tracking import without_secrets
 from tunewright.tracking.otel import exporting_spans, make_exporters, service_resource, with_ids
-from tunewright.tracking.tracker import without_secrets
 
 _EXCLUDED = "/v1/health/,/metrics$"
 _LOGGERS = ("tunewright", "uvicorn.error")

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tunewright.errors import RunError, SpecError
 from tunewright.runs.folder import REPORT
-from tunewright.tracking.tracker import Busy, Outcome, Point, Tracker
+from tunewright.tracking import Busy, Outcome, Point, Tracker
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # the client reads this as it is imported
 os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # that pipe is broken once training is killed

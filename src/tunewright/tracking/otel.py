@@ -27,9 +27,8 @@ from opentelemetry.trace import StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tunewright.errors import RunError, SpecError
-from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of
-from tunewright.runs.folder import Event
-from tunewright.tracking.tracker import (
+from tunewright.runs.folder import SAMPLING_FIGURES, Event, numbers_of
+from tunewright.tracking import (
     ENDINGS,
     Outcome,
     Tracker,

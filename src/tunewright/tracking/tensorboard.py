@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tunewright.runs import atomic
 from tunewright.runs.folder import REPORT
-from tunewright.tracking.tracker import Point, Tracker
+from tunewright.tracking import Point, Tracker
 
 _FILE = "events.out.tfevents.tunewright"
 

@@ -24,7 +24,7 @@ from tunewright.errors import RunError, SpecError, TunewrightError
 from tunewright.runs import atomic
 from tunewright.runs.child import Channel, Child, connect_to_parent, exit_with_parent
 from tunewright.runs.folder import REPORT, TRACKING, Event, Run, is_training
-from tunewright.tracking.tracker import (
+from tunewright.tracking import (
     TRACKER_NAMES,
     Busy,
     Tracker,

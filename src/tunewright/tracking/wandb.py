@@ -11,7 +11,7 @@ import wandb
 
 from tunewright.runs import atomic
 from tunewright.runs.folder import TRACKING
-from tunewright.tracking.tracker import SERIES, Outcome, Point, Tracker, without_secrets
+from tunewright.tracking import SERIES, Outcome, Point, Tracker, without_secrets
 
 _PROJECT = "tunewright"
 _FINISH_SECONDS = 300

@@ -1,1 +1,1 @@
-"""Training: `launch.py` starts a job, `job.py` and `preflight.py` set it up, and `trainer.py` takes the steps."""
+"""Training: `launch.py` starts a job, `job.py` sets it up, and `trainer.py` takes the steps."""

@@ -1,4 +1,4 @@
-"""Saving and restoring checkpoints. `docs/training.md` gives their format."""
+"""Saving and restoring checkpoints. `docs/reference.md` gives their format."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures

@@ -19,11 +19,11 @@ from tunewright.config.spec import UNSET_LAYOUT, Spec, settings
 from tunewright.data import loader
 from tunewright.data.chat_template import template_text
 from tunewright.data.in_memory import Data, with_data
-from tunewright.distributed.watchdog import AbortHandler
+from tunewright.distributed.rendezvous import AbortHandler
 from tunewright.distributed.world import ALONE, joined, launched_size, print_error, validating_together
 from tunewright.errors import SpecError, StopTraining, TunewrightError
+from tunewright.launch import Task
 from tunewright.launch.dist_env import is_secondary_rank
-from tunewright.launch.launcher import Task
 from tunewright.launch.slurm import Jobs, Slurm, folder_beside, submit
 from tunewright.launch.torchrun import Caller, run_in_workers
 from tunewright.plan.validate import validated
@@ -31,9 +31,8 @@ from tunewright.runs.folder import SPEC, Event, Run, RunWriter, check_available,
 from tunewright.tracking.uploader import uploading
 from tunewright.training import hardware, identity, planning
 from tunewright.training.job import run_job
-from tunewright.training.notebook import showing_progress
 from tunewright.training.objectives import objective_of
-from tunewright.training.report import write_run_report
+from tunewright.training.report import showing_progress, write_run_report
 from tunewright.training.rewards import RewardFunction, with_rewards
 
 Listener = Callable[[Event], None]

@@ -50,7 +50,7 @@ def take_step(optimizer: torch.optim.Optimizer, lr: float, clip: Tensor, dtype: 
             if not (state := optimizer.state[parameter]):
                 state |= {moment: torch.zeros_like(parameter) for moment in MOMENTS} | {"step": clip.new_zeros(())}
             moments = [to_local(state[moment]) for moment in MOMENTS]
-            fast.optimizer.adam(weight, gradient, moments, state["step"].add_(1), clip, group)
+            fast.elementwise.adam(weight, gradient, moments, state["step"].add_(1), clip, group)
             parameter.grad = None  # so that PyTorch passes over it
     if others:
         torch._foreach_mul_(others, clip)

@@ -19,13 +19,12 @@ from tunewright.errors import SpecError
 from tunewright.models.registry import read_family
 from tunewright.plan import forecast, search
 from tunewright.plan.forecast import Forecast
-from tunewright.plan.gpus import GPUS, find_gpu, read_gpus, unknown_gpu
-from tunewright.plan.job import SAMPLED_STEPS, BatchStats, JobProfile
+from tunewright.plan.job import GPUS, SAMPLED_STEPS, BatchStats, JobProfile, find_gpu, read_gpus, unknown_gpu
 from tunewright.plan.layout import Layout, note_idle_sharding, requested_layout
 from tunewright.plan.memory import GIB
 from tunewright.plan.sampling import layout_obstacle, with_answers
 from tunewright.plan.search import Plan
-from tunewright.plan.validate import validated
+from tunewright.plan.validate import settle_cuda_graphs, validated
 from tunewright.training.objectives import Objective, objective_of
 
 if TYPE_CHECKING:
@@ -77,6 +76,8 @@ def _assumed_batches(spec: Spec, notes: list[str]) -> BatchStats:
         f"{reason} the plan is for {steps:,} steps (train.max_steps) of {train.batch_size:,} rows "
         f"(train.batch_size), each of {length:,} tokens (data.max_length), {what}."
     )
+    if train.cuda_graphs and (spec.data.path or spec.data.blend):
+        notes.append("train.cuda_graphs needs the real rows to be of one length too, each a single sequence.")
     examples = train.batch_size * (2 if objective_of(spec).takes_pairs else 1)
     return _as_trained_on(spec, BatchStats.alike(length, examples, steps))
 
@@ -110,12 +111,12 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
     """Choose the job's layout and plan, or refuse it. Every process gets the same answer."""
     spec, requested = job.spec, requested_layout(job.spec, job.shape.sharding, note)
     if job.is_single_process_lora:
-        if not job.resumes:
-            return Layout(), search.plan_single_process(job)
-        if option := search.best(job, [Layout()]):
-            return Layout(), option.plan
-        # What the run once chose no longer fits, and recomputing more changes no result.
-        return Layout(), search.plan_single_process(replace(job, spec=spec.updated({"train.recompute": "auto"})))
+        if job.resumes:  # what the run once chose may no longer fit, and recomputing more changes no result
+            any_recompute = replace(job, spec=spec.updated({"train.recompute": "auto"}))
+            option = search.best(job, [Layout()]) or search.plan_single_process(any_recompute)
+        else:
+            option = search.plan_single_process(job)
+        return Layout(), settle_cuda_graphs(job, [Layout()], option, note).plan
 
     if job.gpu.name not in GPUS:
         note(
@@ -124,8 +125,9 @@ def plan_job(job: JobProfile, note: Callable[[str], object]) -> tuple[Layout, Pl
             "faster."
         )
     layouts = search.candidate_layouts(job, requested)
-    if not (option := search.best(job, layouts)):
+    if not (fitting := search.best(job, layouts)):
         raise SpecError(forecast.explain_shortfall(job, search.leanest(job, layouts)))
+    option = settle_cuda_graphs(job, layouts, fitting, note)
     if not requested and spec.parallel.processes > 1:
         note(forecast.explain_choice(job, option))
     note_idle_sharding(spec.parallel, option.layout, note)

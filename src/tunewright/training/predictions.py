@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunewright.data.encoder import Example
+from tunewright.data.encoder import Example, Media
 from tunewright.data.packing import MicroBatch
-from tunewright.data.vision import Media
 from tunewright.errors import CheckError, ModelError, RunError
 from tunewright.models.base import Model
 from tunewright.runs import atomic

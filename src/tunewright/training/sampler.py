@@ -17,12 +17,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from tunewright.data.encoder import Example
+from tunewright.data.encoder import Example, Media
 from tunewright.data.files import threaded_map
 from tunewright.data.packing import MicroBatch, make_micro_batch
-from tunewright.data.vision import Media
-from tunewright.models.generation import Completion, Request, Sampling
-from tunewright.models.transcript import AnswerText, Transcript
+from tunewright.models.generation import AnswerText, Completion, Request, Sampling, Transcript
 from tunewright.runs.folder import seed_for
 from tunewright.training import hardware
 from tunewright.training.objectives import SamplingPlan

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from tunewright.config.spec import MoeSpec, Spec
-from tunewright.data.encoder import Example, flatten_examples
+from tunewright.data.encoder import Example, Media, flatten_examples
 from tunewright.data.loader import TrainingData, total_steps
 from tunewright.data.packing import MicroBatch, pack_by_length, prefetched
 from tunewright.data.prefixes import Prefixes, find_prefixes
 from tunewright.data.report import TooManySkipped
-from tunewright.data.vision import Media
 from tunewright.distributed.fsdp import all_reduce_gradients
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.distributed.runner import DistributedRunner, ModelRunner
@@ -34,9 +33,9 @@ from tunewright.runs.child import stop_requests
 from tunewright.runs.folder import checkpoint_folder, seed_for, validation_losses
 from tunewright.training import checkpoint, checks, predictions
 from tunewright.training.checkpoint import Checkpointer
+from tunewright.training.checks import QueuedStep, StepLog
 from tunewright.training.objectives import Objective
 from tunewright.training.optimizer import Validations, build_optimizer, learning_rate, take_step
-from tunewright.training.step_log import QueuedStep, StepLog
 
 Result = TypeVar("Result")
 _log = logging.getLogger("tunewright")
@@ -460,6 +459,11 @@ class Trainer:
             gc.collect()  # the failed pass's activations
             if self.model.cast_bytes:  # these only save time, so they go first
                 self.model.cast_bytes = 0
+                continue
+            if self.model.cuda_graphs:
+                self.model.cuda_graphs = None
+                gc.collect()
+                _log.warning(f"Step {self.step} ran out of memory, so the rest of this run uses no CUDA graphs.")
                 continue
             limit = 3 * (splittable or max(one.tokens for one in batch.micro_batches)) // 4 or 1
             self.micro_batch_tokens, self.model.spare_bytes = min(limit, self.micro_batch_tokens or limit), None

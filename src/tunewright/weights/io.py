@@ -23,8 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunewright.config.hub import read_json
-from tunewright.config.quantization import Quantization, read_quantization, refuse_quantization
+from tunewright.config.hub import Quantization, read_json, read_quantization, refuse_quantization
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.runs.folder import seed_for

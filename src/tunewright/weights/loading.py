@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
-from tunewright.kernels import compression
+from tunewright.kernels.quantization import COMPRESSED_BLOCK, compress
 from tunewright.plan.shapes import BITS, Storage
 from tunewright.weights.io import READERS, TensorInfo, WeightSource
 from tunewright.weights.matrix import FORMATS, DenseMatrix, Matrix, Region, StoredMatrix
 from tunewright.weights.offload import LayerOffloader
 
 _EXPERTS_AT_ONCE = 32
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 128, 4 * compression.BLOCK
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 128, 4 * COMPRESSED_BLOCK
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def compressed_bits(weights: Iterable[WeightSpec], source: WeightSource) -> floa
     if source.is_random or not names:
         return BITS["compressed"]
     samples = [source.first_values(name, _SAMPLED_VALUES) for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
-    parts = (part for sample in samples for part in compression.compress(sample[None].bfloat16()))
+    parts = (part for sample in samples for part in compress(sample[None].bfloat16()))
     return 8 * sum(part.nbytes for part in parts) / sum(map(len, samples))
 
 

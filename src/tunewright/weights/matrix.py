@@ -19,17 +19,16 @@ from tunewright.config.spec import Matmul
 from tunewright.errors import SpecError
 from tunewright.kernels import fp8, quantization
 from tunewright.kernels import triton as fast
-from tunewright.kernels.casts import once
-from tunewright.kernels.compression import Compressed, compress, decompress
 from tunewright.kernels.matmul import (
     FEW_TOKENS,
     grouped_matmul,
     has_mixed_input_matmul,
     low_precision_matmuls,
+    once,
     quantized_matmul,
     weight_gradient,
 )
-from tunewright.kernels.quantization import Fp8Tensor
+from tunewright.kernels.quantization import Compressed, Fp8Tensor, compress, decompress
 from tunewright.plan.shapes import Storage
 
 Region = tuple[slice, ...]  # a rectangular part of a tensor, with a start and a stop on every axis

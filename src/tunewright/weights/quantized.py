@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from tunewright.config.quantization import refuse_quantization
+from tunewright.config.hub import refuse_quantization
 from tunewright.config.spec import WeightFormat
 from tunewright.errors import ModelError
 from tunewright.kernels.quantization import MX_BLOCK, NVFP4_BLOCK, from_e8m0

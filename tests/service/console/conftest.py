@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tunewright.service.child_tasks import inspect_dataset
-from tunewright.service.console.preview import DataChecks
+from tunewright.service.console.job_form import DataChecks
 
 from support.browser import PREFIX, TOKEN, chromium, visiting
 from support.service import serving

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from tunewright import Spec, TunewrightError, plan_training
 from tunewright.cli.options import changes_from
-from tunewright.plan.gpus import GPUS
+from tunewright.plan.job import GPUS
 from tunewright.service.child_tasks import check_dataset
-from tunewright.service.console import preview
-from tunewright.service.console.preview import estimate
+from tunewright.service.console import job_form
+from tunewright.service.console.job_form import estimate
 from tunewright.service.console.runs import MAX_POINTS, Curves
 from tunewright.service.server import Settings
 
@@ -182,7 +182,7 @@ def test_the_command_gives_the_same_spec_through_a_shell(model, template, words)
     tool = {"type": "function", "function": {"name": words, "limit": 1e-5}}
     changes = {"model.path": model, "data.template": template, "data.tools": [tool], "train.lr": 1e-5}
     spec = Spec().updated(changes, {"data.path": "data/b-123", "lora.targets": ["*_proj"], "data.confined": True})
-    text = preview.shell_commands(spec, "peft", "hf://datasets/a/b@123", f"http://{words}", guarded=True)
+    text = job_form.shell_commands(spec, "peft", "hf://datasets/a/b@123", f"http://{words}", guarded=True)
     stand_ins = 'hf() { printf "%s\\0" "$HF_ENDPOINT"; }; tunewright() { [ $1 = export ] || printf "%s\\0" "$@"; }\n'
     printed = subprocess.run(["sh", "-c", stand_ins + text], capture_output=True, check=True).stdout.decode()
     endpoint, *arguments = printed.split("\0")[:-1]
@@ -194,7 +194,7 @@ def test_the_command_gives_the_same_spec_through_a_shell(model, template, words)
 @given(AWKWARD)
 def test_the_code_quotes_any_name(name):
     request = {"name": name, "hyperparameters": {"lora": {}, name: [True, None, 1e-5]}}
-    call = preview.sdk_code(request, "http://localhost", guarded=False).partition("jobs.create")[2]
+    call = job_form.sdk_code(request, "http://localhost", guarded=False).partition("jobs.create")[2]
     assert eval(f"dict{call.rpartition('print')[0]}") == request
 
 
@@ -205,16 +205,16 @@ def test_checks_are_bounded_and_give_way_when_nobody_waits(tmp_path, monkeypatch
             allowed.wait()
 
     fetched, allowed, seen = [], threading.Event(), []
-    monkeypatch.setattr(preview, "MAX_SECONDS", 1)  # far less than importing torch takes
-    monkeypatch.setattr(preview, "UNWANTED_SECONDS", 1000)
-    with preview.DataChecks(tmp_path, Files()) as queue:
-        for commit in [*range(preview.MAX_WAITING), 0]:
+    monkeypatch.setattr(job_form, "MAX_SECONDS", 1)  # far less than importing torch takes
+    monkeypatch.setattr(job_form, "UNWANTED_SECONDS", 1000)
+    with job_form.DataChecks(tmp_path, Files()) as queue:
+        for commit in [*range(job_form.MAX_WAITING), 0]:
             assert queue.result("rows", str(commit), Spec()) is None
         with pytest.raises(Exception, match="already waiting"):
             queue.result("rows", "another", Spec())
         wait_for(lambda: fetched, pause=0.01)
         assert fetched == ["0"]
-        monkeypatch.setattr(preview, "UNWANTED_SECONDS", 0)
+        monkeypatch.setattr(job_form, "UNWANTED_SECONDS", 0)
         assert queue.result("rows", "another", Spec()) is None
         allowed.set()
         wait_for(lambda: seen.append(queue.result("rows", "another", Spec())) or seen[-1], pause=0.05)

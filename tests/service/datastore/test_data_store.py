@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
+from tunewright.service import datastore
 from tunewright.service.api import Invalid, NotFound
-from tunewright.service.datastore import base
 from tunewright.service.datastore.local import LocalDataStore, StagingArea
 
 from support.cluster import wait_for
@@ -80,7 +80,7 @@ def test_a_commit_with_one_bad_path_stores_nothing(api, home):
 
 
 def test_a_revision_cannot_grow_past_its_limit(api, monkeypatch):
-    monkeypatch.setattr(base, "MAX_FILES", 2)
+    monkeypatch.setattr(datastore, "MAX_FILES", 2)
     dataset = Dataset(api)
     dataset.upload({"a": b"", "b": b""})
     assert dataset.commit(file_line("c")).status_code == 413

@@ -10,6 +10,7 @@ from datetime import datetime
 import pytest
 import torch
 import yaml
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from tunewright import Run, Spec, export
@@ -18,11 +19,12 @@ from tunewright.runs.folder import MARKER, Verdict
 from tunewright.service.catalogue import storage
 from tunewright.service.jobs import outputs
 from tunewright.service.jobs.commands import JobFolder
-from tunewright.service.jobs.db import jobs
+from tunewright.service.jobs.job import jobs
 
-from support import clients
+from support import clients, tiny
 from support.cluster import wait_for
 from support.jobs import JOBS, ROWS, completed, fork_commands, lines, mime_commands, request, submit, until, upload
+from support.oracle import stock_model
 from support.service import serving
 from support.stores import file_line, files_in
 
@@ -127,6 +129,27 @@ def test_both_layouts_are_published_apart_and_name_none_of_the_servers_folders(a
         assert files.keys() == own.keys() and files[WEIGHTS] == own[WEIGHTS]
         assert (b"experts.6.up_proj" in files[WEIGHTS]) == (layout == "vllm")
         assert not [name for name, content in files.items() if str(home.parent).encode() in content]
+
+
+def test_a_dora_job_answers_as_peft_does_and_offers_no_vllm_layout(api, base, tmp_path, monkeypatch):
+    data = upload(api, {"training/a.jsonl": lines(ROWS)})
+    refusal = api.post(JOBS, json=request(data, lora={"use_dora": "perhaps"}))
+    assert refusal.status_code == 422 and "dora" in refusal.text
+    fork_commands(monkeypatch)
+    job = completed(api, submit(api, data, max_steps=3, lora={"use_dora": True, "target_modules": ["*in_proj"]}))
+    assert WEIGHTS in published(api, f"hf://{job['output_model']}", tmp_path / "peft")
+    assert not job["status_details"].get("vllm_files_url")
+    stored = api.services.jobs.get(job["id"])
+    assert api.services.job_tasks.formats(stored) == ["peft", "merged"]
+    stored.inputs.settings["lora.dora"] = "false"  # as a client may spell it
+    assert api.services.job_tasks.formats(stored) == ["peft", "vllm", "merged"]
+
+    tuned, tokenizer = PeftModel.from_pretrained(stock_model(base), tmp_path / "peft").eval(), tiny.tokenizer()
+    assert tuned.peft_config["default"].use_dora
+    asked = {"model": job["output_model"], "prompt": "net cash", "temperature": 0, "max_tokens": 1, "logprobs": 1}
+    (answer,) = api.post("/v1/completions", json=asked).json()["choices"][0]["logprobs"]["token_logprobs"]
+    logits = tuned(**tokenizer("net cash", return_tensors="pt"), use_cache=False).logits[0, -1]
+    assert answer == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
 
 
 def test_a_model_card_names_the_base_as_its_users_know_it(api, home, base, job, tmp_path):

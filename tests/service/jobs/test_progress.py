@@ -9,7 +9,7 @@ from tunewright.service.child_tasks import vet
 from tunewright.service.console.runs import summarize_run
 from tunewright.service.jobs.queue import ProgressReader
 from tunewright.service.jobs.schemas import Hyperparameters
-from tunewright.tracking.tracker import _point
+from tunewright.tracking import _point
 
 from support import tiny
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
         mamba,
         matmul,
         mixed_input,
-        optimizer,
         quantization,
         tiles,
     )  # fmt: skip

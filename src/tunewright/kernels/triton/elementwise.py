@@ -1,6 +1,7 @@
-"""Kernels that work on each token by itself: RMS norms, the rotary embedding, activations and cross-entropy."""
+"""Kernels that work on each token or weight by itself: norms, rotary embeddings, activations, the loss and Adam."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _SUMMED_ROWS = 16  # tokens for each program of the norm when its weight is trai
 _ACTIVATION_BLOCK = 2048
 _LOSS_BLOCK = 8192
 _VALUES = 2048  # for each program of the heads' kernel
+_ADAM_BLOCK = 2048
 
 
 class Norm(torch.autograd.Function):
@@ -284,3 +286,37 @@ def _transform_heads(
             out *= weight
             out = (out - x * (tl.sum(out * x, 1) / WIDTH)[:, None]) * scale
     tl.store(outs + here, out, mask=inside)
+
+
+def adam(
+    weight: Tensor, gradient: Tensor, moments: list[Tensor], step: Tensor, clip: Tensor, group: Mapping[str, Any]
+) -> None:
+    """Update a contiguous float32 weight and its two moments in place. `group` is PyTorch's, with its settings."""
+    (beta1, beta2), step = group["betas"], step.double()
+    _adam[(triton.cdiv(weight.numel(), _ADAM_BLOCK),)](
+        weight, gradient, *moments, clip, (group["lr"] / (1 - beta1**step)).float(), (1 - beta2**step).sqrt().float(),
+        group["lr"], 1 - beta1, 1 - beta2, group["eps"], float(group["weight_decay"]), weight.numel(),
+        group["decoupled_weight_decay"], _ADAM_BLOCK, num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit
+def _adam(
+    weights: tensor, gradients: tensor, means: tensor, squares: tensor, clip: tensor, step_size: tensor, root: tensor,
+    lr: tensor, rate1: tensor, rate2: tensor, eps: tensor, decay: tensor, count: tensor,
+    DECOUPLED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = places < count
+    weight, gradient = tl.load(weights + places, inside), tl.load(gradients + places, inside) * tl.load(clip)
+    mean, square = tl.load(means + places, inside), tl.load(squares + places, inside)
+    if DECOUPLED:
+        weight -= lr * decay * weight
+    else:
+        gradient += decay * weight
+    mean += rate1 * (gradient - mean)
+    square += rate2 * (gradient * gradient - square)
+    weight -= tl.load(step_size) * mean / (tl.sqrt(square) / tl.load(root) + eps)
+    tl.store(weights + places, weight, inside)
+    tl.store(means + places, mean, inside)
+    tl.store(squares + places, square, inside)

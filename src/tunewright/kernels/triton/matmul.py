@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from triton.language import tensor
 
-from tunewright.kernels.casts import once
-from tunewright.kernels.matmul import accumulate_gradient
+from tunewright.kernels.matmul import accumulate_gradient, once
 from tunewright.kernels.quantization import FLOAT32_MAX, Fp8Tensor
 from tunewright.kernels.triton.tiles import architecture, block, in_tiles, load_rows, store_rows
 

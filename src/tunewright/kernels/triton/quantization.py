@@ -9,9 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from tunewright.kernels import compression
-from tunewright.kernels.compression import Compressed
-from tunewright.kernels.quantization import E4M3_MAX, MIN_SCALE, NVFP4_UNIT, Fp8Tensor
+from tunewright.kernels.quantization import COMPRESSED_BLOCK, E4M3_MAX, MIN_SCALE, NVFP4_UNIT, Compressed, Fp8Tensor
 from tunewright.kernels.triton.tiles import block, with_dense_rows
 
 _VALUES = 4096  # for each program
@@ -24,7 +22,7 @@ def decompress(matrix: Compressed, wanted: Tensor | None) -> Tensor:
     out, ends = torch.empty_like(low, dtype=torch.int16), counts.flatten().cumsum(0, dtype=torch.int32)
     blocks, size = bases.shape[-1], low.shape[-2] * low.shape[-1]
     _decompress[blocks, bases.numel() // blocks](
-        low, high, signs, bases, counts, ends, outliers, wanted, out, size, compression.BLOCK
+        low, high, signs, bases, counts, ends, outliers, wanted, out, size, COMPRESSED_BLOCK
     )
     return out.view(torch.bfloat16)
 

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from tunewright.config.hub import SIDE_FILES
 from tunewright.errors import RunError
+from tunewright.launch import State
 from tunewright.launch.kubernetes.pod import MASTER_PORT, TOKEN_VARIABLE, URL_VARIABLE
 from tunewright.launch.kubernetes.settings import (
     NEEDS_GPU,
@@ -30,9 +31,8 @@ from tunewright.launch.kubernetes.settings import (
     pvc_manifest,
     restricted_container,
 )
-from tunewright.launch.launcher import State
 from tunewright.runs import atomic
-from tunewright.tracking.tracker import TRACKER_PREFIXES
+from tunewright.tracking import TRACKER_PREFIXES
 
 ATTEMPT_FILE = "kubernetes.json"
 JOB_LABEL, ATTEMPT_LABEL = "tunewright/job", "tunewright/try"

@@ -14,6 +14,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from tunewright.errors import DISK_FULL_STATUS, RANK_KILLED_STATUS, RunError, Unanswered, is_disk_full
+from tunewright.launch import FailureKind, State, Task, state_after_exit
 from tunewright.launch.kubernetes.attempt import (
     ATTEMPT_FILE,
     ATTEMPT_LABEL,
@@ -35,7 +36,6 @@ from tunewright.launch.kubernetes.settings import (
     Manifest,
     secret_reference,
 )
-from tunewright.launch.launcher import FailureKind, State, Task, state_after_exit
 from tunewright.runs import atomic
 
 _POLL_SECONDS = 2

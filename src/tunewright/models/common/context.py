@@ -16,6 +16,7 @@ from tunewright.config.spec import Recompute
 from tunewright.kernels.attention import attend, attend_to_cache
 from tunewright.kernels.mamba import causal_conv, conv_step, scan
 from tunewright.kernels.sequences import SequenceBoundaries
+from tunewright.models.common.cuda_graphs import CudaGraphs, Scope
 
 if TYPE_CHECKING:
     from tunewright.models.common.moe import LoadBalancer
@@ -119,6 +120,7 @@ class ForwardContext:
     has_dropout: bool = False
     finished: bool = False  # a layer that runs after the pass has finished is being recomputed
     routes: Tensor | None = None  # [T, MoE layers, top k]: the experts to use, in place of the routers' own choices
+    graphs: CudaGraphs | None = None
     _routers: dict[nn.Module, int] = field(default_factory=dict)  # numbered as they first run
 
     @property
@@ -179,3 +181,7 @@ class ForwardContext:
         if self.recompute == recomputed_in and torch.is_grad_enabled():
             return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=self.has_dropout)
         return function(*inputs)
+
+    def graphed(self, module: nn.Module, scope: Scope, x: Tensor) -> Sequence[Tensor]:
+        """Return `scope(x)`, from a CUDA graph if the pass has them. It may use no weights but the module's."""
+        return self.graphs.run(module, scope, x) if self.graphs else scope(x)

@@ -219,6 +219,9 @@ class Attention(nn.Module):
         self.o_proj = Linear(heads * head_dim, width)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return context.graphed(self, lambda x: [self._attend(x, context)], hidden)[0]
+
+    def _attend(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         q, (k, v) = concurrently(
             "keys", lambda: self.q_proj(hidden), lambda: (self.k_proj(hidden), self.v_proj(hidden))
         )
@@ -249,11 +252,6 @@ class ResidualLayer(nn.Module):
         self.kind = kind
         self.norm = RMSNorm(width, eps)
         self.mixer = mixer
-
-    @property
-    def branch(self) -> nn.Module:
-        """The module whose output joins the residual stream."""
-        return self.mixer
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         return context.run(self.mix, x, context, recomputed_in="full")

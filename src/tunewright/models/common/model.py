@@ -18,6 +18,7 @@ from tunewright.kernels.backend import send
 from tunewright.kernels.sequences import SequenceBoundaries
 from tunewright.models.base import LoraTarget, Model, ModelOutput, Part
 from tunewright.models.common.context import ForwardContext, KvCache
+from tunewright.models.common.cuda_graphs import CudaGraphs
 from tunewright.models.common.decoding import DecodingBatch, never_wait
 from tunewright.models.common.layers import Backbone, Linear, ResidualLayer
 from tunewright.models.common.moe import ROUTER_BIAS
@@ -56,11 +57,19 @@ class PackedModel(Model):
             routes=self._routes_to_replay(batch),
         )
         with self._offloading_pass(len(ids)):
-            hidden = self.backbone(self.embed(ids, batch, context) if hidden is None else hidden, context)
+            hidden = self.embed(ids, batch, context) if hidden is None else hidden
+            context.graphs = self._graphs_for(batch, mtp_depth, hidden)
+            hidden = self.backbone(hidden, context)
             loads = torch.stack(list(context.expert_loads.values())) if context.expert_loads else None
             lookahead = self.predict_ahead(batch, hidden, context, mtp_depth)
         context.finished = True
         return ModelOutput(hidden, lookahead, loads)
+
+    def _graphs_for(self, batch: MicroBatch, mtp_depth: int, embedded: Tensor) -> CudaGraphs | None:
+        if not (self.cuda_graphs and self.training and torch.is_grad_enabled()):
+            return None
+        shape = tuple(batch.tree.lengths), tuple(batch.tree.parents), mtp_depth, embedded.requires_grad
+        return self.cuda_graphs if self.cuda_graphs.begin_pass(shape) else None
 
     def embed(self, ids: Tensor, batch: MicroBatch, context: ForwardContext) -> Tensor:
         """Return the embeddings of this process's tokens."""
@@ -125,7 +134,7 @@ class PackedModel(Model):
         return [module for module in self.modules() if isinstance(module, ResidualLayer)]
 
     def residual_branches(self) -> list[nn.Module]:
-        return [module.branch for module in self.modules() if isinstance(module, ResidualLayer)]
+        return [module.mixer for module in self.modules() if isinstance(module, ResidualLayer)]
 
     # Its memory
 

@@ -48,9 +48,8 @@ class Moe(nn.Module):
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         if context.cache and self._takes_few_tokens(hidden):
             return self._for_few_tokens(hidden, context)
-        chosen, weights = self.gate(hidden, context)
-        context.note_routed(self, chosen, self.config.experts)
-        routing = sort_by_expert(chosen, self.config.experts)
+        routing, weights = self.gate(hidden, context)
+        context.note_routed(self, routing.chosen, self.config.experts)
         routed = self.experts(self.fc1_latent_proj(hidden), weights, routing, context)
         return self.fc2_latent_proj(routed) + self.shared_experts(hidden, context)
 
@@ -107,8 +106,14 @@ class Router(nn.Module):
         self.weight = empty_parameter(config.experts, config.width)
         self.e_score_correction_bias = empty_parameter(config.experts, dtype=torch.float32)
 
-    def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-        """Return each token's experts and their float32 weights."""
+    def forward(self, hidden: Tensor, context: ForwardContext) -> tuple[Routing, Tensor]:
+        """Return where the tokens go, and the float32 weight of each token's experts."""
+        scores, weights, *indices = context.graphed(self, lambda x: self._route(x, context), hidden)
+        routing, balancer = Routing(*indices), context.balancer
+        return routing, balancer.apply(self, scores, routing.chosen, weights, context) if balancer else weights
+
+    def _route(self, hidden: Tensor, context: ForwardContext) -> tuple[Tensor, ...]:
+        """Return the scores, the weights, and then the tensors of the `Routing`."""
         scores = router_logits(hidden, self.weight).sigmoid()
         if (chosen := context.replayed(self)) is None:
             chosen = self.choose(scores.detach(), hidden.dtype)
@@ -118,8 +123,7 @@ class Router(nn.Module):
         weights = scores.gather(1, chosen)
         if self.config.normalize_top_k:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        weights = weights * self.config.routing_scale
-        return chosen, balancer.apply(self, scores, chosen, weights, context) if balancer else weights
+        return scores, weights * self.config.routing_scale, *sort_by_expert(chosen, self.config.experts)
 
     def choose(self, scores: Tensor, dtype: torch.dtype) -> Tensor:
         """Pick each token's experts. The bias steers the choice, but not the weights."""

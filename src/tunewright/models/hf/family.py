@@ -232,6 +232,7 @@ def transformer_shape(
         stored=stored,
         sharding=rules,
         fused=fused,
+        can_capture=False,
     )
 
 

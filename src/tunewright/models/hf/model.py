@@ -1,7 +1,7 @@
 """A transformers model behind our `Model` interface.
 
-Restarting the position ids does not keep packed sequences apart in every family. So, except in those that `fused`
-handles, a micro-batch's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
+Restarting the position ids does not keep packed sequences apart in every family. So, except in the fused ones, a
+micro-batch's examples run as padded batches. Padding on the right cannot reach a causal model's tokens.
 """
 
 from __future__ import annotations
@@ -32,9 +32,19 @@ from tunewright.models.base import LoraTarget, Model, ModelOutput, Part, Reader
 from tunewright.models.common.decoding import DecodingBatch
 from tunewright.models.common.layers import Adapter, Linear
 from tunewright.models.generation import Completion, Scheduler, by_tuning, choose_tokens
-from tunewright.models.hf import experts, fused, parallelize, stock
+from tunewright.models.hf import parallelize, stock
 from tunewright.models.hf.family import TAKES_DROPOUT, depends_on_longest, is_fused
-from tunewright.models.hf.loading import ConvertedWeights
+from tunewright.models.hf.layers import (
+    CurrentPass,
+    FusedDecoder,
+    cache_bytes,
+    find_experts,
+    fuse,
+    install_experts,
+    run_packed,
+    stack_names,
+)
+from tunewright.models.hf.stock import ConvertedWeights
 from tunewright.models.registry import Family
 from tunewright.plan.memory import inference_token_bytes
 from tunewright.plan.shapes import ModelShape, Storage
@@ -62,7 +72,7 @@ class TransformersModel(Model):
     def __init__(self, family: Family, folder: Path, spec: Spec, device: torch.device) -> None:
         super().__init__(family)
         checkpoint = Checkpoint(folder) if spec.model.init == "checkpoint" else None
-        self._current = experts.CurrentPass()
+        self._current = CurrentPass()
         self._keeps_transposed = spec.method == "full" and spec.full.language  # so that they are saved in its shapes
         self._reader: ConvertedWeights | None = None
         dtype = torch.float32 if checkpoint else torch.bfloat16  # some of transformers' rules cast to the model's
@@ -90,8 +100,8 @@ class TransformersModel(Model):
         if self._reader is None or self._reader.stored is not self.source:
             stacks = {
                 f"{path}.{name}": module.is_transposed and not self._keeps_transposed
-                for path, module in experts.find_experts(*self._as_built).items()
-                for name in experts.stack_names(module).values()
+                for path, module in find_experts(*self._as_built).items()
+                for name in stack_names(module).values()
             }
             self._reader = ConvertedWeights(self.source, *self._as_built, stacks)
         return self._reader
@@ -129,8 +139,8 @@ class TransformersModel(Model):
         """Return our stacks of experts, each with its name in transformers and the family's module."""
         return {
             module.routed.get_submodule(ours): (f"{path}.{name}", module)
-            for path, module in experts.find_experts(self.net).items()
-            for ours, name in experts.stack_names(module).items()
+            for path, module in find_experts(self.net).items()
+            for ours, name in stack_names(module).items()
         }
 
     def _stack_target(self, layer: Linear, name: str, module: Any) -> LoraTarget:
@@ -206,7 +216,7 @@ class TransformersModel(Model):
 
     def cache_bytes(self, dtype: torch.dtype, length: int) -> int:
         if self._fused:
-            return fused.cache_bytes(self.net, dtype.itemsize, length)
+            return cache_bytes(self.net, dtype.itemsize, length)
         # transformers reads all the prompts at once, so a forward pass's activations count beside the KV cache.
         return length * (self.token_bytes(dtype) + self.layer_count * self._text.hidden_size * dtype.itemsize)
 
@@ -285,7 +295,7 @@ class TransformersModel(Model):
         with self._offloading_pass(len(tree.sources)):
             if not self._fused:
                 return ModelOutput(self._run_padded(batch))
-            hidden = fused.run_packed(self.net, batch, self._current, self._autocast)
+            hidden = run_packed(self.net, batch, self._current, self._autocast)
         loads = list(context.expert_loads.values())
         return ModelOutput(hidden, expert_loads=torch.stack(loads) if loads else None)
 
@@ -312,7 +322,7 @@ class TransformersModel(Model):
         if not self._fused:
             return self._complete_padded(scheduler)
         where = self.device, self.dtype, bool(self._offloader)
-        decoder = fused.FusedDecoder(self.net, self._current, self._autocast, self.logits, *where)
+        decoder = FusedDecoder(self.net, self._current, self._autocast, self.logits, *where)
         return DecodingBatch(decoder, scheduler).run()
 
     def _complete_padded(self, scheduler: Scheduler) -> Iterator[None]:
@@ -389,7 +399,7 @@ class TransformersModel(Model):
         """
         self._weight_dtype, self.net = dtype, stock.build(self._config, dtype)
         is_dense = not any(weight.dim() == 3 and "experts" in name for name, weight in self.net.named_parameters())
-        experts.install(self.net, self._current, keep_transposed=self._keeps_transposed)
+        install_experts(self.net, self._current, keep_transposed=self._keeps_transposed)
         for target, layer in self.lora_targets().items():
             (path,), is_language = target.modules, target.part == "language"
             if isinstance(layer, nn.Linear) and not self._is_tied(f"{path}.weight") and self._text.model_type != "rwkv":
@@ -400,7 +410,7 @@ class TransformersModel(Model):
                     ours.bias = layer.bias
                     self.net.set_submodule(path, ours)
         if self._fused:
-            fused.fuse(self.net.get_decoder(), self._current, self._autocast)
+            fuse(self.net.get_decoder(), self._current, self._autocast)
         stock.tie(self.net, self.reader.ties)
 
     def _autocast(self) -> AbstractContextManager[object]:

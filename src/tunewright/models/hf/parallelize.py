@@ -10,7 +10,7 @@ from tunewright.distributed import cp, ep, tp
 from tunewright.distributed import mesh as collectives
 from tunewright.distributed.fsdp import ModelSplit
 from tunewright.distributed.mesh import INPUTS, OUTPUTS, Meshes, Split
-from tunewright.models.hf.experts import CurrentPass, find_experts
+from tunewright.models.hf.layers import CurrentPass, find_experts
 
 
 def split(layers: Sequence[nn.Module], current: CurrentPass, meshes: Meshes) -> ModelSplit:

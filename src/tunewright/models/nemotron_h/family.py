@@ -29,7 +29,7 @@ from tunewright.plan.shapes import (
 if TYPE_CHECKING:
     import torch
 
-    from tunewright.data.vision import Vision
+    from tunewright.data.encoder import Vision
     from tunewright.models.base import Model
 
 

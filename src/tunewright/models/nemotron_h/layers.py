@@ -47,10 +47,12 @@ class Mamba(nn.Module):
         self.norm = RMSNorm(config.mamba_width, config.layer_norm_epsilon, config.n_groups)
         self.out_proj = Linear(config.mamba_width, config.hidden_size)
 
-    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        return self.after_projection(self.in_proj(hidden), context)
+    def forward(self, hidden: Tensor, context: ForwardContext, *, keeps_only_projection: bool = False) -> Tensor:
+        if keeps_only_projection:
+            return context.run(self._after_projection, self.in_proj(hidden), context, recomputed_in="selective")
+        return context.graphed(self, lambda x: [self._after_projection(self.in_proj(x), context)], hidden)[0]
 
-    def after_projection(self, projected: Tensor, context: ForwardContext) -> Tensor:
+    def _after_projection(self, projected: Tensor, context: ForwardContext) -> Tensor:
         config, heads, groups = self.config, self.config.mamba_num_heads, self.config.n_groups
         gate, xbc, dt = split_columns(projected, (config.mamba_width,), (config.conv_width,), (heads,))
         xbc = self.conv1d(xbc, context)
@@ -76,19 +78,13 @@ class MambaLayer(ResidualLayer):
 
     mixer: Mamba
 
-    @property
-    def branch(self) -> nn.Module:
-        """The last projection, since recomputation may call a part of the mixer and not the mixer itself."""
-        return self.mixer.out_proj
-
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         if context.recompute != "selective":
             return super().forward(x, context)
         # The output of in_proj costs the most to recompute, so it is kept if there is memory to spare.
         if context.reserve(sum(self.mixer.in_proj.weight.shape) * x.itemsize):
             normed, x = self.norm.branch_off(x)
-            projected = self.mixer.in_proj(normed)
-            return x + context.run(self.mixer.after_projection, projected, context, recomputed_in="selective")
+            return x + self.mixer(normed, context, keeps_only_projection=True)
         return context.run(self.mix, x, context, recomputed_in="selective")
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tunewright.data.encoder import Vision
 from tunewright.data.packing import MicroBatch
-from tunewright.data.vision import Vision
 from tunewright.errors import ModelError
 from tunewright.kernels.backend import send
 from tunewright.models.base import LoraTarget, Part

@@ -66,7 +66,7 @@ def _split_mamba(mamba: Mamba, mesh: DeviceMesh) -> dict[nn.Module, Split]:
     xbc = config.mamba_width, *[config.n_groups * config.ssm_state_size] * 2
     heads, mamba.norm.groups = config.mamba_num_heads // mesh.size(), config.n_groups // mesh.size()
     mamba.config = config.model_copy(update={"mamba_num_heads": heads, "n_groups": mamba.norm.groups})
-    tp.add_collectives(mamba.in_proj, mamba.out_proj, mesh)
+    tp.add_collectives(mamba, mamba.out_proj, mesh)
     return {
         mamba.in_proj: Split(mesh, OUTPUTS, (config.mamba_width, *xbc, config.mamba_num_heads)),
         mamba.conv1d: Split(mesh, sections=xbc),

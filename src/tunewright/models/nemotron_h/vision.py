@@ -23,9 +23,9 @@ from torch.nn import functional as F
 
 from tunewright.config.spec import DataSpec
 from tunewright.data.chat_template import single_template, with_image_parts
+from tunewright.data.encoder import Media, Vision, set_processor_options
 from tunewright.data.packing import MicroBatch
 from tunewright.data.videos import Video
-from tunewright.data.vision import Media, Vision, set_processor_options
 from tunewright.errors import DataError, ModelError, SpecError
 from tunewright.kernels.attention import attend
 from tunewright.kernels.elementwise import relu_squared

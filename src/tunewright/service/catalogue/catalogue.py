@@ -36,7 +36,7 @@ from tunewright.service.catalogue.schemas import (
     read_catalogue,
     validated,
 )
-from tunewright.service.datastore.base import DataStore
+from tunewright.service.datastore import DataStore
 from tunewright.service.db import Database, DocumentTable, documents
 from tunewright.service.entities import EntityStore
 from tunewright.service.server import Settings

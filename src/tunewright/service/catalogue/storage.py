@@ -22,7 +22,7 @@ from tunewright.errors import ModelError
 from tunewright.runs import atomic
 from tunewright.service.api import Invalid, NotFound, Unavailable, is_full_disk
 from tunewright.service.catalogue.schemas import CatalogueFile, ModelSource, NewTarget, TargetRecord
-from tunewright.service.datastore.base import DataStore
+from tunewright.service.datastore import DataStore
 from tunewright.service.tasks import try_lock
 
 PUBLIC_HUB = "https://huggingface.co"

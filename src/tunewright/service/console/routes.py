@@ -25,12 +25,19 @@ from pydantic import Field
 from tunewright.config.hub import read_json
 from tunewright.config.spec import read_settings
 from tunewright.errors import ModelError, RunError, TunewrightError
-from tunewright.plan.gpus import GPUS, read_gpus
+from tunewright.plan.job import GPUS, read_gpus
 from tunewright.runs.folder import REPORT, SPEC, Run
 from tunewright.service.api import ApiModel, FullName, Invalid, NotFound, describe_error
 from tunewright.service.catalogue.schemas import Target
-from tunewright.service.console.forms import form_of_job, form_of_run
-from tunewright.service.console.preview import estimate, local_gpu, read_row, sdk_code, shell_commands
+from tunewright.service.console.job_form import (
+    estimate,
+    form_of_job,
+    form_of_run,
+    local_gpu,
+    read_row,
+    sdk_code,
+    shell_commands,
+)
 from tunewright.service.console.runs import find_runs, run_folder, run_history, summarize_run
 from tunewright.service.container import Services, ServicesDep
 from tunewright.service.devices import CPU

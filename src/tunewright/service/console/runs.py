@@ -19,10 +19,11 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from tunewright.errors import RunError, TunewrightError
-from tunewright.runs.figures import EACH_REWARD, SAMPLING_FIGURES, has_rewards, numbers_of, timed_tokens
 from tunewright.runs.folder import (
+    EACH_REWARD,
     EVENTS,
     REPORT,
+    SAMPLING_FIGURES,
     SPEC,
     Event,
     EventTail,
@@ -30,9 +31,12 @@ from tunewright.runs.folder import (
     Run,
     Verdict,
     best_of,
+    has_rewards,
     is_claimed,
     is_training,
     measured,
+    numbers_of,
+    timed_tokens,
 )
 from tunewright.service.api import NotFound
 from tunewright.service.server import Settings

@@ -26,7 +26,7 @@ from sqlalchemy import BigInteger, Column, Connection, DateTime, Index, Integer,
 
 from tunewright.runs import atomic
 from tunewright.service.api import Condition, Document, Unavailable, now
-from tunewright.service.datastore.base import (
+from tunewright.service.datastore import (
     COMMIT_ID,
     MAIN,
     DamagedFile,

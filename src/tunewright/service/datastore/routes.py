@@ -29,8 +29,7 @@ from tunewright.service.api import (
     is_transient,
 )
 from tunewright.service.container import ServicesDep
-from tunewright.service.datastore import local
-from tunewright.service.datastore.base import (
+from tunewright.service.datastore import (
     MAIN,
     MAX_FILES,
     HubNotFound,
@@ -41,6 +40,7 @@ from tunewright.service.datastore.base import (
     branch_name,
     checked_path,
     folders_of,
+    local,
 )
 from tunewright.service.datastore.local import Blob, CommitChanges, LocalDataStore, StagingArea, namespaces
 

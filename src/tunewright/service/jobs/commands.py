@@ -15,20 +15,20 @@ from sqlalchemy import Connection
 from tunewright.config.matrix_names import as_megatron_means
 from tunewright.config.spec import Spec, settings
 from tunewright.errors import RunError, Unanswered
+from tunewright.launch import Launcher, Task
 from tunewright.launch.kubernetes.attempt import ATTEMPT_FILE, ignored_pod_settings
-from tunewright.launch.launcher import Launcher, Task
 from tunewright.launch.local import LocalLauncher
 from tunewright.launch.slurm import Slurm, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.runs.folder import Run
 from tunewright.service.catalogue.catalogue import Catalogue
 from tunewright.service.devices import Devices, confined_to
+from tunewright.service.inference import InferenceQueue
 from tunewright.service.jobs.job import CommandStage, JobRecord, LauncherName
 from tunewright.service.jobs.schemas import JobWarning, WandbSettings
-from tunewright.service.openai.inference import InferenceQueue
 from tunewright.service.server import Settings, inheritable_variables
 from tunewright.service.tasks import try_lock
-from tunewright.tracking.tracker import TRACKER_PREFIXES, enabled_trackers
+from tunewright.tracking import TRACKER_PREFIXES, enabled_trackers
 
 if TYPE_CHECKING:  # its client is an extra
     from tunewright.launch.kubernetes.launcher import KubernetesLauncher

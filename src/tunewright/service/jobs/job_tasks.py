@@ -14,21 +14,20 @@ from pydantic import BaseModel
 
 from tunewright.errors import SpecError, TunewrightError
 from tunewright.exporting.llama_cpp import LlamaCpp, Quantization
-from tunewright.launch.launcher import Launcher, Task
+from tunewright.launch import Launcher, Task
 from tunewright.launch.local import LocalLauncher
 from tunewright.launch.slurm import Slurm, SlurmLauncher
 from tunewright.runs import atomic
 from tunewright.runs.folder import read_exports
 from tunewright.service.api import Conflict, NotFound, describe_error, is_transient
-from tunewright.service.datastore.base import DataStore
+from tunewright.service.datastore import DataStore
 from tunewright.service.devices import Devices, confined_to
+from tunewright.service.inference import InferenceQueue
 from tunewright.service.jobs import PROGRESS, SCORES
-from tunewright.service.jobs.commands import JobFolder, untracked_variables
-from tunewright.service.jobs.db import JobStore
-from tunewright.service.jobs.job import UNFINISHED, JobRecord
+from tunewright.service.jobs.commands import JobFolder, spec_of, untracked_variables
+from tunewright.service.jobs.job import UNFINISHED, JobRecord, JobStore
 from tunewright.service.jobs.outputs import hide_paths
 from tunewright.service.jobs.queue import error_in
-from tunewright.service.openai.inference import InferenceQueue
 from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
 
@@ -72,6 +71,8 @@ class JobTasks(PeriodicTask):
 
     def formats(self, job: JobRecord) -> list[str]:
         names = ["peft", "vllm", "merged"] if job.accepted.hyperparameters.uses_lora else ["merged"]
+        if spec_of(job).lora.dora:
+            names.remove("vllm")
         for name, quantization in _GGUF.items():
             with suppress(SpecError):
                 if self._settings.llama_cpp and LlamaCpp.find(self._settings.llama_cpp, quantization):

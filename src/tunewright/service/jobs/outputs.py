@@ -16,12 +16,11 @@ from tunewright.runs import atomic
 from tunewright.runs.folder import MARKER, read_exports
 from tunewright.service.api import Conflict, Invalid, NotFound, Unavailable, now
 from tunewright.service.catalogue.catalogue import Catalogue
-from tunewright.service.datastore.base import DamagedFile, DataStore, branch_name, sha256_of, weights_digest
+from tunewright.service.datastore import DamagedFile, DataStore, branch_name, sha256_of, weights_digest
 from tunewright.service.entities import EntityStore
 from tunewright.service.jobs import VLLM_FOLDER
 from tunewright.service.jobs.commands import JobFolder
-from tunewright.service.jobs.db import JobStore
-from tunewright.service.jobs.job import UNFINISHED, JobRecord
+from tunewright.service.jobs.job import UNFINISHED, JobRecord, JobStore
 from tunewright.service.server import Settings
 from tunewright.service.tasks import scratch
 

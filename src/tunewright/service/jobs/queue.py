@@ -22,22 +22,32 @@ from pathlib import Path
 from fastapi import HTTPException
 
 from tunewright.errors import RunError, TunewrightError
-from tunewright.launch.launcher import State
+from tunewright.launch import State
 from tunewright.runs import atomic
-from tunewright.runs.figures import SAMPLING_FIGURES, numbers_of, timed_tokens
-from tunewright.runs.folder import NO_GAIN, Event, EventTail, Measure, Run, Verdict, best_of, measured
+from tunewright.runs.folder import (
+    NO_GAIN,
+    SAMPLING_FIGURES,
+    Event,
+    EventTail,
+    Measure,
+    Run,
+    Verdict,
+    best_of,
+    measured,
+    numbers_of,
+    timed_tokens,
+)
 from tunewright.service.api import FULL_DISK, Conflict, describe_error, is_expected, is_transient, now
 from tunewright.service.catalogue import storage
-from tunewright.service.datastore.base import DataStore
+from tunewright.service.datastore import DataStore
 from tunewright.service.entities import EntityStore
 from tunewright.service.jobs.commands import Commands, JobFolder, job_variables
-from tunewright.service.jobs.db import JobStore
-from tunewright.service.jobs.job import AttemptState, CommandStage, JobRecord, Stage
+from tunewright.service.jobs.job import AttemptState, CommandStage, JobRecord, JobStore, Stage
 from tunewright.service.jobs.outputs import output_url, publish, register_output
 from tunewright.service.jobs.schemas import Hyperparameters, MetricPoint, Metrics, Progress
 from tunewright.service.server import Settings
 from tunewright.service.tasks import PeriodicTask
-from tunewright.tracking.tracker import enabled_trackers, is_uploaded
+from tunewright.tracking import enabled_trackers, is_uploaded
 from tunewright.tracking.uploader import catch_up
 
 _LANES: dict[str, tuple[Stage, ...]] = {  # each has a thread, so that a slow store holds up no running job

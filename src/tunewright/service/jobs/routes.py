@@ -15,8 +15,7 @@ from tunewright.runs import atomic
 from tunewright.service.api import Conflict, NotFound, Page, RawBody, unknown_field_warnings
 from tunewright.service.container import ServicesDep
 from tunewright.service.jobs.commands import JobFolder
-from tunewright.service.jobs.db import LISTING
-from tunewright.service.jobs.job import COMMAND_STAGES
+from tunewright.service.jobs.job import COMMAND_STAGES, LISTING
 from tunewright.service.jobs.schemas import CustomizationJob, JobLogs, JobRequest, LogEntry, LogError, StatusDetails
 from tunewright.service.jobs.submissions import submit
 from tunewright.service.server import Settings

@@ -19,7 +19,7 @@ from pydantic import (
 from tunewright.config.spec import LoraSpec, Spec, TrainSpec, settings
 from tunewright.data.metrics import METRICS
 from tunewright.runs.folder import Verdict
-from tunewright.service.api import DEFAULT_NAMESPACE, ApiModel, Described, FullName, Name, now
+from tunewright.service.api import DEFAULT_NAMESPACE, ApiModel, Described, FullName, Name, now, one_or_many
 from tunewright.service.catalogue.schemas import FinetuningType, GivenConfig, Precision, TrainingOption, TrainingType
 
 _MAX_RANK = 4096
@@ -40,10 +40,6 @@ def _built_in(metric: str) -> str:
     if metric not in _METRICS:
         raise ValueError(f"should be one of {', '.join(_METRICS)}, since the service never runs a user's code")
     return metric
-
-
-def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
 
 
 BuiltInMetric = Annotated[str, AfterValidator(_built_in), Field(json_schema_extra={"enum": [*_METRICS]})]
@@ -78,6 +74,7 @@ class LoraParameters(_Parameters):
     adapter_dropout: Annotated[Fraction | None, Sets("lora.dropout")] = None
     alpha: Annotated[Count | None, Sets("lora.alpha")] = None
     target_modules: Annotated[list[ShortText], Field(max_length=256)] | None = None
+    use_dora: Annotated[Any, Sets("lora.dora")] = None  # the Spec checks it, since a stored job may hold any value
 
 
 class SftParameters(_Parameters):
@@ -113,7 +110,7 @@ class GrpoParameters(_Parameters):
 
     reward: Annotated[
         Annotated[list[BuiltInMetric], Field(min_length=1, max_length=len(_METRICS))] | None,
-        BeforeValidator(_as_list),
+        BeforeValidator(one_or_many),
         Sets("grpo.reward"),
     ] = None
     reward_weights: Annotated[

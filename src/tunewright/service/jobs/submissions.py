@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -21,8 +21,7 @@ from tunewright.plan.validate import check_settings
 from tunewright.runs import atomic
 from tunewright.service.api import DEFAULT_NAMESPACE, Invalid, NotFound, Unavailable, new_id
 from tunewright.service.catalogue.schemas import Config, TrainingOption
-from tunewright.service.container import Services
-from tunewright.service.datastore.base import Location
+from tunewright.service.datastore import Location
 from tunewright.service.jobs import outputs
 from tunewright.service.jobs.commands import JobFolder, in_api_terms, spec_of, tracker_warnings
 from tunewright.service.jobs.job import JobInputs, JobRecord
@@ -38,6 +37,9 @@ from tunewright.service.jobs.schemas import (
     JobWarning,
     LoraParameters,
 )
+
+if TYPE_CHECKING:
+    from tunewright.service.container import Services
 
 SpecKeys = dict[str, Any]
 TRAINING_OBJECTIVES = {"sft": "sft", "dpo": "dpo", "distillation": "distill", "grpo": "grpo"}
@@ -59,7 +61,7 @@ _PRECISIONS: dict[str, SpecKeys] = {
 }
 
 
-def draft(services: Services, request: JobRequest) -> JobRecord:
+def draft(services: "Services", request: JobRequest) -> JobRecord:
     """Build the job that `submit` would store, without storing it. `commands.spec_of` gives its spec."""
     config, target = services.catalogue.config(request.config)
     given, job_id = request.hyperparameters.resolved(), new_id("cust")
@@ -113,7 +115,7 @@ def draft(services: Services, request: JobRequest) -> JobRecord:
     return job
 
 
-def submit(services: Services, request: JobRequest, wandb_key: str | None, warnings: Sequence[str]) -> str:
+def submit(services: "Services", request: JobRequest, wandb_key: str | None, warnings: Sequence[str]) -> str:
     """Validate and store a job, and return its id."""
     job = draft(services, request)
     TraceContextTextMapPropagator().inject(job.inputs.trace)  # this adds nothing unless tracing is on
@@ -139,7 +141,7 @@ class FoundDataset(NamedTuple):
     settings: SpecKeys  # how its columns are read
 
 
-def find_dataset(services: Services, given: str | DatasetReference) -> FoundDataset:
+def find_dataset(services: "Services", given: str | DatasetReference) -> FoundDataset:
     if isinstance(given, str):
         name, dataset = given, services.entity_store.dataset(given)
     elif given.name or given.files_url:
@@ -237,7 +239,7 @@ def _check_other_keys(given: LoraParameters) -> None:
     """Check the extra keys of `lora`. llama-stack always sends its layer choices, so those only get a warning."""
     others = {name: value for name, value in (given.model_extra or {}).items() if value is not None}
     for name in others.keys() - {*_LLAMA_STACKS_LAYERS, "rank"}:
-        if name not in ("use_dora", "quantize_base") or others[name]:
+        if name != "quantize_base" or others[name]:
             keys = ", ".join(LoraParameters.model_fields)
             raise SpecError(f"lora.{name[:100]} would do nothing. Leave it out; the keys of lora are {keys}.")
     if others.get("rank", given.adapter_dim) != given.adapter_dim:

@@ -1,1 +1,0 @@
-"""OpenAI-compatible answers from base models and finished jobs."""
