@@ -40,11 +40,16 @@ _POWERS = {
     for word in words.split()
 }
 _UNITS = {"%": "%|per ?cent", "basis points": "bps|basis", "cents": "cent"}
-_SCALE = rf"(?:{'|'.join(_POWERS)})s?\b"
+_SCALE = rf"(?:{'|'.join(word + 's?' * (len(word) > 2) for word in _POWERS)})\b"  # so that ms is not millions
 _UNIT = rf"(?:[ -]?(?:%|(?:per ?cent|bps|basis points?|cents?)\b)|(?:[ -]?{_SCALE}){{1,2}})?"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)])-)?(?:[$€£¥₹] ?)?(?P<open>\()?[$€£¥₹]?(?<![a-z\d])(?P<digits>{_DIGITS})"
     rf"(?P<inner>{_UNIT})(?P<close>\))?(?P<outer>{_UNIT})"
+)
+_CAPITAL_SCALE = re.compile(r"(?<![A-Za-z])(?:(M)M?|(T))\b(?![-&][A-Za-z])")
+_NOT_A_SCALE = re.compile(  # metres, tonnes, millimetres, or the start of a word such as T-shirts, unless it is money
+    r"(?<![$€£¥₹(\d.,])(?<![$€£¥₹] )(\d[\d.,]*)(?: [mt]| ?mm| [kb](?=[-&][a-z]))\b"
+    r"(?! ?(?:[$€£¥₹]|usd|eur|gbp|dollar|pound))"
 )
 _JOINER = re.compile(r"[ (]*(?:[-+/^×÷⁄·]|\*\*?|or)[ (]*|[:,.e]?")  # noqa: RUF001 (what makes two numbers one answer)
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -53,6 +58,7 @@ _BEFORE_ANY_DATE = re.compile(r"(\b(for|since|until|by|from|to|and|q\d|end of|as
 _NOT_THE_VALUE = re.compile(r"((^|\s)[<>]=?|[≤≥≠√]|\b(sqrt|log|ln|exp))[ (]*$")  # a bound, or a function of it
 # Other ways to write a number, each with the plain way. LaTeX comes first.
 _REWRITES = {
+    r"(?<!\\)\$([^$]{0,99}\\[a-z]{2,9}\{[^$]{0,99})\$(?!\d)": r"\1",  # these dollar signs only enclose it
     r"\{,\}": ",",
     r"\\[dt]?frac\{([^{}]{1,99})\}\{([^{}]{1,99})\}": r"\1/\2",
     r"\\(?:times|cdot)\b|(?<=\d) ?x ?(?=\d)": "*",
@@ -131,7 +137,7 @@ def suitable_metric(metric: str, reference: str, task: str = "") -> str:
         return "tatqa"
     if reference.startswith(("{", "[", "```")) and json_fields(reference) is not None:
         return "json"
-    text = _normalize(reference).removesuffix(".")
+    text = _NOT_A_SCALE.sub(r"\1 units", _normalize_scales(reference)).removesuffix(".")
     return "number" if _NUMBER.fullmatch(text) and not _CODE.fullmatch(text) else "exact"
 
 
@@ -220,6 +226,11 @@ def _normalize(text: str) -> str:
     return _EMPHASIS.sub(r"\2", text.translate(_DASHES)).casefold().strip()
 
 
+def _normalize_scales(text: str) -> str:
+    """Like `_normalize`, but M and T first become mn and tn, since their case tells them from metres and tonnes."""
+    return _normalize(_CAPITAL_SCALE.sub(r"\1\2n", text))
+
+
 def _words(text: str) -> list[str]:
     """Split text into words. Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
     words = (word.rstrip(".,;:!?") for word in _normalize(text).split())
@@ -270,9 +281,10 @@ def _last_number(text: str, year: bool) -> _Number | None:
 
     A date after the number is skipped. If a `year` is wanted, an amount after the year is skipped instead.
     """
-    text = _normalize(text)
+    text = _normalize_scales(text)
     for pattern, plain in _REWRITES.items():
         text = re.sub(pattern, plain, text)
+    text = _NOT_A_SCALE.sub(r"\1 units", text)
     if not (found := list(_NUMBER.finditer(text))):
         return None
     before = [text[max(number.start() - 24, 0) : number.start()] for number in found]
