@@ -292,3 +292,31 @@ def test_a_job_that_we_lack_does_not_become_another(convert, config):
 def test_a_bad_config_is_refused(convert, config, message):
     with pytest.raises(SpecError, match=message):
         convert(config)
+
+
+def test_a_repeated_key_has_the_value_that_axolotl_gives_it(tmp_path):
+    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(AXOLOTL) + "lora_r: 4\nlora_r: 8\n")
+    assert tunewright.import_config(file).spec.lora.rank == yaml.safe_load(file.read_text())["lora_r"] == 8
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_completion_rows_train_on_their_text_whatever_else_they_have(project, convert, count):
+    write_rows(project / "both.jsonl", [{"instruction": "cost", "output": "fell", "text": "cash rose"}])
+    imported = convert(AXOLOTL | {"datasets": [{"path": "both.jsonl", "type": "completion"} for _ in range(count)]})
+    shown = [" ".join(text for text, _ in row.pieces) for row in tunewright.show_data(imported.spec)]
+    assert len(shown) == count and all("rose" in text and "fell" not in text for text in shown)
+
+
+@pytest.mark.parametrize(
+    ("entry", "path"),
+    [
+        ({"data_files": {"train": "a.jsonl", "test": "b.jsonl"}}, "a.jsonl"),
+        ({"data_files": {"train": "a.jsonl", "more": ["b.jsonl", "c.jsonl"]}, "split": "more"}, "b.jsonl + c.jsonl"),
+        ({"data_files": {"test": "b.jsonl"}}, ""),
+        ({"data_files": [{"split": "train", "path": "a.jsonl"}]}, ""),
+    ],
+)
+def test_data_files_by_split_give_the_split_or_are_refused(convert, entry, path):
+    imported = convert(AXOLOTL | {"datasets": [{"path": "json"} | entry]})
+    assert imported.spec.data.path == path
+    assert statuses(imported)["datasets[0].data_files"] == ("carried over" if path else "unsupported")

@@ -99,3 +99,20 @@ def test_the_public_names_are_what_they_seem():
 def test_the_command_starts_without_torch():
     code = "import sys, tunewright.cli; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {lr: 0.5}\nlora: {rank: 4}\ntrain: {patience: 3}", "line 3: the key train is repeated"),
+        ("train:\n  lr: 0.5\n  lr: 0.1", "line 3: the key lr is repeated"),
+        ("train: {lr: 0.5}\n---\ntrain: {patience: 3}", "2 YAML documents"),
+        ("method: qlora", "model.weights=nvfp4"),
+    ],
+)
+def test_a_config_loses_no_setting_silently(tmp_path, text, message):
+    (file := tmp_path / "spec.yaml").write_text(text)
+    with pytest.raises(SpecError, match=message):
+        Spec.load(file)
+    file.write_text("---\ntrain: {lr: 0.5}\n---\n")
+    assert Spec.load(file).train.lr == 0.5

@@ -55,7 +55,7 @@ _FIELDS = {  # ours, and the keys of a data set's entry that name its column
     "text": "field text_column",
 }
 _ALIASES = {"messages": "conversations", "prompt": "instruction", "completion": "output"}  # which need no mapping
-_PLAIN_TYPES = r"completion|pretrain|input_output"
+_NAMING_KEYS = ("path", "data_files", "revision", "name", "split")  # of a data set in Axolotl
 _CHAT_TYPES = r"(alpaca|chat_template|sharegpt|chatml|llama3|passthrough)([.:_].*)?"
 _BY_COLUMNS = "A row's format is recognized by its columns."
 _RENDERED = f"{_BY_COLUMNS} The model's chat template renders it, so check the prompt with `tunewright data show`."
@@ -64,7 +64,7 @@ _RENDERED = f"{_BY_COLUMNS} The model's chat template renders it, so check the p
 def import_config(path: str | Path, *, gpus: int = 1) -> ImportedConfig:
     """Convert an Axolotl or LLaMA-Factory config. `gpus` is how many it ran on, which multiplies its batch size."""
     file = Path(path).expanduser()
-    given = read_settings(file)
+    given = read_settings(file, may_repeat_keys=True)  # Axolotl takes the last
     if gpus < 1:
         raise SpecError(f"--gpus is {gpus}. Give the number of GPUs that the config ran on, which is at least 1.")
     if "base_model" in given:
@@ -76,7 +76,8 @@ def import_config(path: str | Path, *, gpus: int = 1) -> ImportedConfig:
     else:
         raise SpecError(
             f"{path} is not a config of Axolotl, which has base_model, or of LLaMA-Factory, which has "
-            "model_name_or_path and stage. Give a file of Tunewright's own settings as --config."
+            "model_name_or_path and stage. Other configs, such as TRL's, are not converted. Give the file to "
+            "`tunewright train` as --config, which names the setting to write in place of each key."
         )
     for convert in (_convert_length, _convert_schedule, _convert_intervals, _convert_precision):
         convert(config)
@@ -348,23 +349,36 @@ def _from_axolotl(config: Conversion, entry: str) -> _Dataset:
     for nested in ("type", "message_property_mappings", "roles"):
         config.expand(f"{entry}.{nested}")
     kind = str(config[f"{entry}.type"])
-    if re.fullmatch(f"{_PLAIN_TYPES}|{_CHAT_TYPES}", kind):
-        config.skip(f"{entry}.type", _BY_COLUMNS if re.fullmatch(_PLAIN_TYPES, kind) else _RENDERED)
-    config.refuse(f"{entry}.type", "Map its columns with data.columns, or build turns with data.user_template.")
+    dataset = _dataset(config, entry, None, [f"{entry}.{key}" for key in _NAMING_KEYS])
+    if kind == "completion" and "text" not in dataset.columns:  # whatever other columns the rows have
+        dataset.columns["text"] = f"{entry}.type", "text"
+    elif kind in ("completion", "pretrain", "input_output"):
+        config.skip(f"{entry}.type", _BY_COLUMNS)
+    elif re.fullmatch(_CHAT_TYPES, kind):
+        config.skip(f"{entry}.type", _RENDERED)
+    else:
+        config.refuse(f"{entry}.type", "Map its columns with data.columns, or build turns with data.user_template.")
     for key, setting in (("type.system_prompt", "data.system"), ("chat_template_jinja", "data.template")):
         if config.settings.get(setting, value := config[f"{entry}.{key}"]) == value:
             config.carry(f"{entry}.{key}", {setting: value}, "It applies to every data set.")
 
-    keys = [f"{entry}.{key}" for key in ("path", "data_files", "revision", "name", "split")]
+    dataset.name = _axolotl_name(config, dataset.keys)
+    return dataset
+
+
+def _axolotl_name(config: Conversion, keys: list[str]) -> str | None:
+    """Return a data set's name. Its `data_files` may be one file, several, or those of each split."""
     path, files, revision, subset, split = (config[key] for key in keys)
     if not files:
-        return _dataset(config, entry, _name(config, path, revision, subset, split, keys[-1]), keys)
+        return _name(config, path, revision, subset, split, keys[-1])
+    if isinstance(files, dict):
+        files = files.get(split or "train")
     files = files if isinstance(files, list) else [files]
     is_local = path in ("json", "csv", "parquet", "arrow", "text") or Path(str(path)).is_dir()
-    if not is_local or re.search(r"[*?]|://", " ".join(map(str, files))):
-        config.refuse(" ".join(keys), "Put these files in one folder on this machine, and name that as data.path.")
-        return _dataset(config, entry, None, keys)
-    return _dataset(config, entry, JOINER.join(map(str, files)), keys)
+    if is_local and all(isinstance(file, str) and not re.search(r"[*?]|://", file) for file in files):
+        return JOINER.join(files)
+    config.refuse(" ".join(keys), "Put these files in one folder on this machine, and name that as data.path.")
+    return None
 
 
 def _convert_llama_factory_datasets(config: Conversion, beside: Path) -> None:
@@ -449,7 +463,7 @@ def _carry(config: Conversion, found: dict[str, list[_Dataset]]) -> None:
         for dataset in kept:
             config.carry(" ".join(dataset.keys), {setting: dataset.name})
             for ours, (key, column) in dataset.columns.items():
-                if ours in dataset.mapping or len(usable) == 1:
+                if all(one.columns.get(ours, ("", None))[1] == column for one in usable if one.name):
                     config.carry(key, {f"data.columns.{ours}": column})
                 config.skip(key, "A column with this name is recognized.")
         if kept:

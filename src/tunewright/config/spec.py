@@ -12,6 +12,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from tunewright.config.other_tools import suggest
+from tunewright.config.yaml_files import parse_document
 from tunewright.errors import SpecError
 from tunewright.training.objectives import OBJECTIVES
 
@@ -82,7 +83,7 @@ class DataSpec(_Section):
     fill: bool = False
     """Join whole rows into samples of up to `data.max_length` tokens."""
     max_length: Count = 4096
-    """Maximum tokens in a row, including image tokens. Longer rows are skipped."""
+    """Maximum tokens in a row, including image tokens. Longer rows are skipped, but plain text is split."""
     truncate: bool = False
     """Truncate long rows instead of skipping them."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -383,6 +384,13 @@ class Spec(_Section):
     parallel: ParallelSpec = ParallelSpec()
     recipe: RecipeSpec = RecipeSpec()
 
+    @field_validator("method", mode="before")
+    @classmethod
+    def _explain_qlora(cls, method: Any) -> Any:
+        if method == "qlora":
+            raise ValueError("QLoRA is LoRA on a quantized base, so set model.weights=nvfp4 in its place")
+        return method
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a YAML file of settings; those it leaves out keep their defaults."""
@@ -444,14 +452,12 @@ def keys_in(*changes: str | Mapping[str, Any]) -> set[str]:
     return {key for change in changes for key, _ in _flatten(_parse(change) if isinstance(change, str) else change)}
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, *, may_repeat_keys: bool = False) -> dict[str, Any]:
     """Read a YAML file of settings, without validating their keys or values."""
     try:
-        tree = yaml.safe_load(path.read_bytes()) or {}
+        tree = parse_document(path.read_bytes(), str(path), may_repeat_keys=may_repeat_keys) or {}
     except OSError as error:
         raise SpecError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SpecError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(tree, dict):
         raise SpecError(f"{path} should hold settings such as `train: {{lr: 0.0001}}`.")
     if (version := tree.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import yaml
 from pydantic import Field, ValidationError
 
+from tunewright.config.yaml_files import parse_yaml
 from tunewright.errors import SpecError
 from tunewright.launch.kubernetes.settings import Manifest, escape, from_secret, non_empty
 from tunewright.operator.spec import (
@@ -31,7 +32,7 @@ from tunewright.operator.spec import (
     Wandb,
     first_problem,
 )
-from tunewright.service.catalogue.schemas import CatalogueFile, parse_yaml, read_catalogue, with_nearest
+from tunewright.service.catalogue.schemas import CatalogueFile, read_catalogue, with_nearest
 
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 

@@ -8,9 +8,9 @@ job's pods copy it from there to the model volume.
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from tunewright.config.yaml_files import parse_document
 from tunewright.errors import SpecError
 
 Manifest = dict[str, Any]  # a Kubernetes object, or a part of one, as JSON. The API server validates it
@@ -84,15 +84,12 @@ class Cluster(_Section):
             with path.open("rb") as stream:
                 if len(text := stream.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
                     raise SpecError(f"{path} is larger than 1 MiB, so it cannot be a cluster's settings.")
-            return cls.model_validate(yaml.safe_load(text))
+            return cls.model_validate(parse_document(text, str(path)))
         except OSError as error:
             raise SpecError(f"Cannot read {path}: {error.strerror}.") from None
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc'])) or 'the file'}: {one['msg']}" for one in error.errors()[:10])
             raise SpecError(f"In {path}, {'; '.join(problems)}.") from None
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-            raise SpecError(f"{path} is not valid YAML{where}.") from None
 
 
 def restricted_container(**fields: Any) -> Manifest:

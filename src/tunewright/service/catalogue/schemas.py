@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-import yaml
 from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from tunewright.config.yaml_files import parse_yaml
 from tunewright.errors import SpecError
 from tunewright.service.api import (
     DEFAULT_NAMESPACE,
@@ -39,7 +39,7 @@ Endpoint = Annotated[Address, Field(pattern=r"^(https?://[^\s@?#]+)?$")]  # it i
 _NAME_OR_OBJECT = Discriminator(lambda given: "name" if isinstance(given, str) else "object")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 _MODELS, _TARGETS, _TEMPLATES = _SECTIONS = "models", "customizationTargets", "customizationConfigTemplates"
-MAX_CATALOGUE_BYTES, _MAX_YAML_VALUES = 2**20, 200_000  # a ConfigMap holds 1 MiB
+MAX_CATALOGUE_BYTES = 2**20  # a ConfigMap holds 1 MiB
 _TARGET_DEFAULTS = {"num_parameters": 0, "precision": "bf16-mixed"}
 
 
@@ -376,43 +376,6 @@ def read_catalogue(text: str | bytes) -> CatalogueFile:
         if twice := _first_repeated(f"{one.namespace}/{one.name}" for one in objects):
             raise SpecError(f"It has the {kind} {twice} twice.")
     return declared
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_document(self, node: yaml.Node) -> Any:
-        """Refuse repeated keys, which would drop an entry, and aliases that expand to a vast or endless tree."""
-        nodes = [node]
-        for one in nodes:  # the list grows as it is read
-            if isinstance(one, yaml.MappingNode):
-                _check_keys(one)
-                nodes += [part for pair in one.value for part in pair]
-            elif isinstance(one, yaml.SequenceNode):
-                nodes += one.value
-            if len(nodes) > _MAX_YAML_VALUES:
-                raise SpecError(f"With its aliases spelt out, it has over {_MAX_YAML_VALUES:,} values.")
-        return super().construct_document(node)
-
-
-def _check_keys(mapping: yaml.MappingNode) -> None:
-    seen = set()
-    for key, _ in mapping.value:
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
-            seen.add(key.value)
-
-
-def parse_yaml(text: str | bytes, what: str) -> list[Any]:
-    """Parse every document in the text. `what` names the text in errors."""
-    try:
-        return list(yaml.load_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecError(f"{what} is not valid YAML{line}: {error.problem}.") from None
-    except yaml.reader.ReaderError as error:
-        raise SpecError(f"{what} is not text in UTF-8: {error.reason} at position {error.position}.") from None
-    except (ValueError, LookupError, AttributeError, RecursionError) as error:  # PyYAML's own, for a bad date or tag
-        raise SpecError(f"{what} is not valid YAML: {error}.") from None
 
 
 def _sections(document: Any) -> Iterator[tuple[str, Any]]:
