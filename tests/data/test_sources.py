@@ -96,3 +96,18 @@ def test_a_hub_data_set_is_pinned_and_only_its_split_is_fetched(tmp_path, monkey
         assert list(find_source("owner/rows", "test").files) == ["data/test-0.jsonl"]
         with pytest.raises(DataError, match="owner/absent is not on this machine"):
             find_source("owner/absent")
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "run/spec.yaml run/inputs.json run/events.jsonl run/iter_0000001/state.json run/eval/results.json",
+        "eval/.lock eval/answers.jsonl eval/results.json",
+        "tuned/config.json tuned/tokenizer.json tuned/model.safetensors",
+        "tuned/adapter_config.json tuned/adapter_model.safetensors",
+    ],
+)
+def test_what_was_made_from_a_folder_is_not_read_with_it(tmp_path, output):
+    folder = folder_of(tmp_path, f"a.jsonl more/answers.jsonl more/b.safetensors test.jsonl {output}")
+    assert list(find_source(folder).files) == ["a.jsonl", "more/answers.jsonl"]
+    assert list(find_source(folder, "test").files) == ["test.jsonl"]

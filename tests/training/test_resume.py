@@ -288,3 +288,22 @@ def test_a_step_that_is_read_late_is_never_saved_unless_it_is_finite(
         )
     assert (len(Run(tmp_path).events("step")), Run(tmp_path).saved_steps) == (bad_step - 1, [])
     assert Run(tmp_path).events("error")[0]["step"] == bad_step
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_users_own_spec_file_does_not_make_a_folder_a_run(checkpoint, text_file, tmp_path, resume):
+    spec = tiny.spec_for(checkpoint("llama"), text_file, "train.max_steps=1")
+    theirs = {"spec.yaml": f"# mine\n{spec.to_yaml()}", "events.jsonl": '{"event": "launch"}\n'}
+    for name, text in theirs.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(RunError, match="neither a run nor an empty folder"):
+        tunewright.train(spec, tmp_path, resume=resume)
+    assert {name: (tmp_path / name).read_text() for name in theirs} == theirs
+
+
+@pytest.mark.parametrize(("steps", "can_stop"), [(6, False), (7, True)])
+def test_patience_that_cannot_run_out_is_pointed_out(checkpoint, text_file, tmp_path, caplog, steps, can_stop):
+    impatient = ("data.validation=0.25", "train.validate_every=2", "train.patience=2", "train.min_gain=99")
+    spec = tiny.spec_for(checkpoint("llama"), text_file, f"train.max_steps={steps}", *impatient)
+    run = tunewright.train(spec, tmp_path)
+    assert (run.last_step < steps) == can_stop == ("too few validations" not in caplog.text)

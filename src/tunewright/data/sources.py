@@ -39,6 +39,12 @@ _NOT_ROWS = re.compile(  # hidden files, the lock file of an open workbook, and 
     r"(?i)(?:^|/)(?:\.|~\$|__MACOSX/|(?:dataset_infos?|dataset_dict|state)\.json$|(?:readme|licen[cs]e)\.)"
     r"|(?:^|/)cache-\w+\.arrow$"  # and what `Dataset.map` leaves beside one
 )
+_OUTPUTS = {  # a file, and another that it must have beside it
+    "spec.yaml": "inputs.json",
+    "answers.jsonl": ".lock",
+    "config.json": "*.safetensors",
+    "adapter_config.json": "*.safetensors",
+}
 ROLES = ".roles.json"  # the console's record of the split that its user gave each file
 _CUSTOMIZER_FOLDERS = {
     "train": r"(?is)(training|train)/.+",
@@ -190,12 +196,20 @@ def unreadable_files(names: Collection[str]) -> list[str]:
 def _names_in(folder: Path) -> list[str]:
     """List a folder's files at any depth. A linked folder is not entered, and is listed with a final slash."""
     found = [entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir()]
+    outputs = {entry.parent for entry in found if _marks_an_output(entry)} - {folder}
+    found = [entry for entry in found if outputs.isdisjoint(entry.parents)] if outputs else found
     for state in [entry for entry in found if entry.name == "state.json"]:
         if shards := _saved_shards(state):  # `save_to_disk` leaves behind the shards of an earlier save
             found = [one for one in found if one in shards or (one.parent, one.suffix) != (state.parent, readers.ARROW)]
             if missing := shards - {*found}:
                 raise DataError(f"{state} lists {min(missing).name}, which is missing. Copy the whole folder.")
     return [entry.relative_to(folder).as_posix() + "/" * entry.is_dir() for entry in found]
+
+
+def _marks_an_output(file: Path) -> bool:
+    """Return whether the file shows that its folder is a run, an evaluation or a model, whose JSON is not rows."""
+    beside = _OUTPUTS.get(file.name)
+    return bool(beside and any(file.parent.glob(beside)))
 
 
 def _saved_shards(state: Path) -> set[Path]:

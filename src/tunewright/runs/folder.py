@@ -381,7 +381,7 @@ def check_available(run: Run, resume: bool) -> None:
 
 
 def _check_contents(run: Run, resume: bool) -> None:
-    if run.exists():
+    if run.exists() and any((run.path / name).exists() for name in (INPUTS, MARKER)):  # not a user's own spec.yaml
         if not resume:
             raise RunError(f"{run.path} already holds a run. Continue it with --resume, or choose another --out.")
     elif run.path.exists() and not (run.path.is_dir() and all(map(_is_preliminary, run.path.iterdir()))):

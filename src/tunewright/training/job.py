@@ -230,6 +230,11 @@ def _load_and_train(job: PreparedJob, checkpointer: Checkpointer, today: date) -
         filled = start_from(job.initial_adapters, parallel, spec.lora)
         _log.info(f"{filled} of {len(parallel.trainable.targets)} adapters start from {job.initial_adapters.path}.")
     trainer = Trainer(spec, parallel, data, job.objective, checkpointer, job.restarts)
+    if trainer.validations.are_too_few(trainer.steps):
+        _log.warning(
+            f"These {trainer.steps:,} steps have too few validations for train.patience={spec.train.patience} to stop "
+            "them early. Lower train.validate_every, or set train.validate_epochs."
+        )
     fields = _start_fields(job, parallel, world)
 
     if checkpointer.writer:

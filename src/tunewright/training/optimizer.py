@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 import torch
@@ -104,6 +105,11 @@ class Validations:
             return False
         steps = max(1, self.train.validate_epochs * self.epoch_steps)
         return math.floor(round(step / steps, 6)) > math.floor(round((step - 1) / steps, 6))
+
+    def are_too_few(self, steps: int) -> bool:
+        """Whether `train.patience` could never run out before the last of so many steps."""
+        needed = (self.train.patience or -1) + 1  # the first sets the loss to beat
+        return len([*islice(filter(self.is_due, range(self.restart + 1, steps)), needed)]) < needed
 
     @property
     def last_is_best(self) -> bool:
