@@ -107,3 +107,11 @@ def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, arguments, message):
 def test_the_hubs_client_is_imported_only_after_its_telemetry_is_turned_off():
     code = "import sys, tunewright.cli; sys.exit('huggingface_hub.constants' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_mistyped_run_and_an_empty_file_are_named(checkpoint, tmp_path):
+    done = command("train", "--out", tmp_path / "rnu", "--resume", "train.epochs=3")
+    assert done.returncode == 2 and "is not a run" in " ".join(done.stderr.split())
+    (empty := tmp_path / "rows.csv").write_text("prompt,completion\n")
+    done = command("data", "show", empty, "--model", checkpoint("llama"))
+    assert done.returncode == 2 and "has no rows" in " ".join(done.stderr.split())

@@ -52,3 +52,20 @@ def test_the_runs_of_earlier_releases_are_compared():
     names = ("format-1/run", "workspace-1-released/trained/finance-lora")
     result = CliRunner().invoke(app, ["compare", *(str(ROOT / "tests/stored_runs" / name) for name in names)])
     assert result.exit_code == 0 and "exact match" in result.stdout
+
+
+def test_other_questions_with_the_same_answers_are_another_test(checkpoint, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "cost", "completion": "cash"}])
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "net", "completion": "cash"}])
+    spec = tiny.spec_for(checkpoint("llama"), rows, "train.max_steps=1")
+    first = tunewright.train(spec, tmp_path / "first")
+    reworded = tunewright.train(spec.updated("data.user_template=in {prompt}"), tmp_path / "reworded")
+    tunewright.evaluate(first, rows, max_new_tokens=4)
+
+    def notes(data, limit):
+        tunewright.evaluate(reworded, data, max_new_tokens=limit)
+        return " ".join(note for note in tunewright.compare(first, reworded)["notes"] if "evaluated" in note)
+
+    assert notes(rows, 4) == ""
+    assert "different rows" in notes(other, 4)
+    assert "different limits" in notes(rows, 5)

@@ -328,3 +328,33 @@ def test_the_commands(root, image_file):
     assert result.stdout.startswith("Tuning helped") and "overlap with training: 4 of 4" in result.stdout
     asked = command("ask", root / "run", MARKUP, "--image", image_file.parent / "0.png", "--json")
     assert json.loads(asked.stdout) == {"text": "net</think>7.5", "finished": True}
+
+
+@pytest.mark.parametrize("answers", ['{"prompt": "cost", "completion": "cash"}\n', ""])
+def test_a_users_own_answers_file_does_not_make_a_folder_ours(checkpoint, tmp_path, answers):
+    theirs = {"answers.jsonl": answers, "results.json": "{}", "report.html": "mine"}
+    for name, text in theirs.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(RunError, match="neither an evaluation nor an empty folder"):
+        tunewright.evaluate(checkpoint("llama"), [chat_row("cost", "cash")], out=tmp_path, max_new_tokens=4)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == theirs
+
+
+def test_a_merge_reads_the_columns_that_its_run_does_unless_others_are_named(checkpoint, tmp_path):
+    rows = [{"question": "in", "answer": "by", "task": asked, "final": "cash"} for asked in ("cost", "net")]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    mapped = "data.columns.prompt=task", "data.columns.completion=final"
+    run = tunewright.train(tiny.spec_for(checkpoint("llama"), file, "train.max_steps=1", *mapped), tmp_path / "run")
+    tunewright.export(run, tmp_path / "merged", to="merged")
+
+    def asked(result):
+        return [(row["question"], row["reference"]) for row in result["rows"]]
+
+    for model in (run, tmp_path / "merged"):
+        result = tunewright.evaluate(model, file, out=tmp_path / "eval", max_new_tokens=4)
+        assert asked(result) == [("cost", "cash"), ("net", "cash")] and result["tasks"] == {}
+        assert "In 2 of the rows, these columns are not read: answer, question." in result["notes"]
+    options = "--data", file, "--out", tmp_path / "eval", "--max-new-tokens", 4
+    done = command("eval", tmp_path / "merged", *options, "data.columns.prompt=final", "--column", "completion=answer")
+    assert done.returncode == 0, done.stderr
+    assert asked(json.loads((tmp_path / "eval/results.json").read_text())) == [("cash", "by")] * 2

@@ -53,7 +53,7 @@ def evaluate(
     data: Annotated[str, Option(help="The held-out rows: a file, or a folder or hub dataset with a test split.")],
     settings: Annotated[
         list[str] | None,
-        Argument(metavar="[data.max_skipped=SHARE]", help="The largest share of the rows that may be skipped."),
+        Argument(metavar="[KEY=VALUE...]", help="data.max_skipped, and data.columns.FIELD, which acts as --column."),
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -79,9 +79,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run or a model on held-out rows, and write a report. A run is compared with its base model."""
-    mapped = tunewright.Spec().updated(*(f"data.columns.{change}" for change in column or []))
-    if others := keys_in(*settings or []) - {"data.max_skipped"}:
-        raise SpecError(f"eval takes only the setting data.max_skipped, and not {min(others)}.")
+    changes = [*(f"data.columns.{change}" for change in column or []), *(settings or [])]
+    given, keys = tunewright.Spec().updated(*changes).data, keys_in(*changes)
+    if others := {key for key in keys if not key.startswith(("data.max_skipped", "data.columns"))}:
+        raise SpecError(f"eval takes only the settings data.max_skipped and data.columns, and not {min(others)}.")
     with output.counting_progress() as show:
         result = tunewright.evaluate(
             model,
@@ -89,10 +90,10 @@ def evaluate(
             out=out,
             step=step,
             base=base,
-            columns=mapped.data.columns if column else None,
+            columns=given.columns if keys - {"data.max_skipped"} else None,
             metric=metric,
             tolerance=tolerance,
-            max_skipped=tunewright.Spec().updated(*settings).data.max_skipped if settings else None,
+            max_skipped=given.max_skipped if "data.max_skipped" in keys else None,
             max_new_tokens=max_new_tokens,
             batch_size=batch_size,
             url=url,

@@ -53,7 +53,8 @@ def training_spec(
     """Build the spec for a new run or, when resuming, apply the options to the run's own spec."""
     run = tunewright.Run(out)
     changes = changes_from(settings, model, data, config)
-    describes_a_run = model or config or settings or recipe
+    names_data = settings and any(key.startswith("data.") for key in keys_in(*changes))
+    describes_a_run = model or config or recipe or names_data
     if not resume or (describes_a_run and not run.exists()):
         return new_spec(recipe, changes)
     if recipe and tunewright.recipe(recipe).recipe.name != run.spec.recipe.name:

@@ -259,6 +259,7 @@ def check_data(file: File, model: RequiredModel, settings: Settings = None, as_j
 def show_data(file: File, model: RequiredModel, settings: Settings = None, as_json: Json = False) -> None:
     """Print each row as the model sees it. Tokens in the loss mask are green or, without colour, in ⟦brackets⟧."""
     spec = new_spec(None, changes_from(settings, model, file, None))
+    row = None
     for row in tunewright.show_data(spec):
         if as_json:
             print_json(_row_json(row))
@@ -268,6 +269,8 @@ def show_data(file: File, model: RequiredModel, settings: Settings = None, as_js
         else:
             for number, example in enumerate((*row.earlier, row), start=1):
                 _print_row(example, f", example {number} of {len(row.earlier) + 1}" if row.earlier else "")
+    if row is None:
+        raise DataError(f"{file} has no rows.")
 
 
 def _training_error(report: DataReport, max_skipped: float) -> DataError | None:

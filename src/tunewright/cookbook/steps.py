@@ -42,7 +42,7 @@ def run_cookbook(
     on_event: Callable[[Event], None] | None = None,
     on_progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Run these steps from a `config.env`, or all but "try base". `docs/recipes.md` has the result's keys.
+    """Run these steps from a `config.env`, or all but "try base". `docs/reference.md` has the result's keys.
 
     An interrupted step continues, and a finished one is skipped if its inputs are unchanged.
     """

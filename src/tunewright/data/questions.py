@@ -50,7 +50,7 @@ class Question:
 
 
 def parse_question(record: RawRow, columns: Columns, needs_reference: bool = True, confined: bool = False) -> Question:
-    """The reference is the row's "answer" field or, without one, its final assistant turn."""
+    """The reference is the "answer" beside the row's messages or, without one, its final assistant turn."""
     row, unread_answer = _parse(given := record.row(), record.image_root(confined), columns, needs_reference)
     prompt, values = prompt_of(row), row.fields.values
     assert isinstance(row.content, Conversation)
@@ -66,7 +66,7 @@ def parse_question(record: RawRow, columns: Columns, needs_reference: bool = Tru
     reasoning = max((one.rpartition(END_THINK)[0].removesuffix(END_THINK) for one in (turn, text)), key=len)
     own = given if isinstance(given, dict) else values
     for_reward = RewardRow.of(row, prompt, {"reference": reference or None} | own)
-    task = str(values.get("task") or "")
+    task = "" if ["task"] in row.fields.read.values() else str(values.get("task") or "")  # it may be the prompt
     return Question(record.line, task, prompt, reference, for_reward, row, record.file, style, reasoning, unread_answer)
 
 

@@ -101,7 +101,7 @@ def check_skipped(path: str, kept: int, skipped: Sequence[SkippedRow], limit: fl
 
 @dataclass(frozen=True)
 class DataReport:
-    """What a data set holds for one model. The counts are of usable rows, and `docs/data.md` explains each."""
+    """What a data set holds for one model. The counts are of usable rows, and `docs/reference.md` explains each."""
 
     path: str
     rows: int

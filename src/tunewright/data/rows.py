@@ -11,7 +11,7 @@ from functools import partial
 from typing import Self
 
 from tunewright.config.spec import DataSpec, Spec
-from tunewright.data.columns import MASK_NAMES, QUESTION_NAMES, Columns, is_blank
+from tunewright.data.columns import MASK_NAMES, QUESTION_NAMES, Columns, RowFields, is_blank
 from tunewright.data.conversation import Conversation, text_of
 from tunewright.data.encoder import Encoder, Example, flatten_examples
 from tunewright.data.files import RawRow, column_name, file_signature, threaded_map
@@ -239,7 +239,7 @@ def split_into_windows(example: Example, size: int) -> list[Example]:
 
 def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
     """Yield what the user should know about how a row was read. Similar rows give equal notes, to be counted."""
-    content, fields = row.content, row.fields
+    content = row.content
     if isinstance(content, PlainText):
         yield "plain text is trained on as it is, with no chat template" + " and no data.system" * bool(data.system)
         texts = ["".join(text for text, _ in content.pieces)]
@@ -248,6 +248,11 @@ def notes_on(row: ParsedRow, data: DataSpec) -> Iterator[str]:
         yield from _notes_on_turns(content, row.rejected)
         yield from _notes_on_templates(row, content, data)
     yield from (f"the text has {look_alike}, tokenized as typed" for look_alike in _look_alikes(texts))
+    yield from notes_on_columns(row.fields, data)
+
+
+def notes_on_columns(fields: RowFields, data: DataSpec) -> Iterator[str]:
+    """Yield notes on the columns that the model is not shown, and on those that are mapped but missing."""
     unread = set(fields.unread) - {"id", "task", column_name(data.split_by)}
     files = {name: kind for name in sorted(unread) if (kind := _kind_of_file(fields.values[name]))}
     if "messages" in fields.read:  # such rows carry all kinds of labels, so only what a model might need is named

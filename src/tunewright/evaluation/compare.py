@@ -1,6 +1,7 @@
 """The public `compare`: the results of several runs side by side, with the settings in which they differ."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from tunewright.runs.folder import (
 from tunewright.training.report import EVALUATION, RESULTS
 
 _ENDINGS = {"end": "finished", "error": "failed"}
+_WORDING = ("data.columns", "data.user_template", "data.prompt_template")
 _VALIDATIONS = {"loss": ("losses", "rows, tokens or objectives"), "reward": ("rewards", "rows, rewards or limits")}
 
 
@@ -34,8 +36,7 @@ def compare(*runs: Run | str | Path) -> dict[str, Any]:
         for run, results in zip(opened, evaluations, strict=True)
         if not results
     ]
-    if len({digest_of(_asked(results)) for results in evaluations if results}) > 1:
-        notes.append("The scores are not comparable, since the runs were evaluated on different rows or metrics.")
+    notes += _notes_on_scores([(spec, own) for spec, own in zip(specs, evaluations, strict=True) if own])
     validated = [(own, run) for own, run in zip(inputs, opened, strict=True) if validation_losses(run)]
     for measure, (name, causes) in _VALIDATIONS.items():
         if len({_validated_on(own, run.spec) for own, run in validated if measure_of(run) == measure}) > 1:
@@ -48,6 +49,22 @@ def compare(*runs: Run | str | Path) -> dict[str, Any]:
             notes.append(f"The scores of {own['run']} are for step {own['evaluation']['step']}, and not step {step}.")
     differing = {key: own for key, own in values.items() if any(value != own[0] for value in own)}
     return {"runs": summaries, "settings": differing, "notes": notes}
+
+
+def _notes_on_scores(evaluated: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[str]:
+    """Say why scores cannot be compared, given each run's settings and results."""
+
+    def differ(values: Iterable[object]) -> bool:
+        return len({*map(digest_of, values)}) > 1
+
+    results = [own for _, own in evaluated]
+    # Runs may word one file's questions differently. Other questions with the same answers are another test.
+    is_reworded = differ([spec[key] for key in _WORDING] for spec, _ in evaluated)
+    may_differ = is_reworded and not differ(own["data"] for own in results)
+    if differ(map(_expected, results)) or (differ(map(_questions, results)) and not may_differ):
+        yield "The scores are not comparable, since the runs were evaluated on different rows or metrics."
+    if differ(own["max_new_tokens"] for own in results) and any(own["all"]["model"]["cut_off"] for own in results):
+        yield "The runs were evaluated with different limits on new tokens, and some answers were cut off."
 
 
 def _settings_of(run: Run) -> dict[str, Any]:
@@ -87,13 +104,17 @@ def _read_results(run: Run) -> dict[str, Any] | None:
     file = run.path / EVALUATION / RESULTS
     try:
         results = json.loads(file.read_bytes())
-        return results if _asked(results) and results["all"]["model"] else None
+        return results if _expected(results) and _questions(results) and results["all"]["model"] else None
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError):
         raise RunError(f"{file} is damaged. Evaluate the run again.") from None
 
 
-def _asked(results: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return each row's reference and metric. Questions are left out, since runs may word them differently."""
+def _expected(results: dict[str, Any]) -> list[tuple[str, str]]:
     return sorted((row["reference"], row["metric"]) for row in results["rows"])
+
+
+def _questions(results: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    """Return each row's question and the names of its images, which may have moved."""
+    return sorted((row["question"], [Path(image).name for image in row["images"]]) for row in results["rows"])

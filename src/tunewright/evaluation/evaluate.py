@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -19,6 +20,7 @@ from tunewright.data.in_memory import Data
 from tunewright.data.metrics import Score, score_text, scored_part, suitable_metrics
 from tunewright.data.questions import Question, parse_question
 from tunewright.data.report import SkippedRow, check_skipped, describe_skipped, skip_reasons
+from tunewright.data.rows import notes_on_columns
 from tunewright.data.sources import DataSource, find_source
 from tunewright.errors import DataError, RunError, SpecError, TunewrightError
 from tunewright.evaluation.backends import DEFAULT_MAX_NEW_TOKENS, LocalBackend, ServerBackend, cache_key
@@ -37,8 +39,10 @@ _Backend = LocalBackend | ServerBackend
 _Keys = dict[str, dict[Question, str]]  # in the cache, of each role's answer to each question
 
 ANSWERS = "answers.jsonl"
+_CACHE_OPENING = b'\n{"key": "'
 _FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)  # the most exact first
 _RESAMPLES, _PARTS = 10_000, 20  # they are drawn in parts, to bound the memory
+_MOST_NOTES = 5  # on columns
 _log = logging.getLogger("tunewright")
 
 
@@ -61,7 +65,7 @@ def evaluate(
     served_base: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """Answer and score every row of `data`. A run is compared with its base. `docs/evaluation.md` lists the results.
+    """Answer and score every row of `data`. A run is compared with its base. `docs/reference.md` lists the results.
 
     Answers are cached in `out`, so a second call generates only those that are missing or whose inputs have changed.
     `max_skipped` overrides the run's `data.max_skipped`. Without `max_new_tokens`, each row's limit starts from
@@ -104,6 +108,7 @@ def evaluate(
             f"The limit of {usual_limit:,} new tokens leaves too little room for {len(raised_limits):,} of the "
             f"references, so those rows get up to {max(raised_limits):,}."
         )
+    column_notes = [] if reward else _notes_on_columns(prompt_keys, spec)  # a reward gets every column
     seen = trained_on(run, (question.prompt for question in prompt_keys)) if run else None
     overlap = None if seen is None else sum(seen)
     if run and (warning := describe_overlap(overlap, len(prompt_keys))):
@@ -142,7 +147,7 @@ def evaluate(
             "verdict": verdict and asdict(verdict),
             "weight_format": weight_format,
             "fidelity": fidelity,
-            "notes": notes,
+            "notes": notes + column_notes,
             "max_new_tokens": max(backend.limits.values()),
             "longer_rows": len(raised_limits),
             "skipped": [row.as_json() for row in skipped],
@@ -170,6 +175,11 @@ def read_questions(
     return questions, skipped
 
 
+def _notes_on_columns(questions: Iterable[Question], spec: Spec) -> list[str]:
+    counts = Counter(note for question in questions for note in notes_on_columns(question.row.fields, spec.data))
+    return [f"In {count:,} of the rows, {note}." for note, count in counts.most_common(_MOST_NOTES)]
+
+
 def _prepare(backend: _Backend, questions: list[Question], skipped: list[SkippedRow]) -> dict[Question, str]:
     """Return the prompt's cache key for each question that the backend can answer. Add the others to `skipped`."""
 
@@ -192,11 +202,19 @@ def _prepare(backend: _Backend, questions: list[Question], skipped: list[Skipped
 
 
 def _create_folder(folder: Path) -> None:
-    if not (atomic.is_vacant(folder) or (folder / ANSWERS).exists()):
+    if not (atomic.is_vacant(folder) or _is_evaluation(folder)):
         raise RunError(f"{folder} is neither an evaluation nor an empty folder. Choose another --out.")
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / ANSWERS).touch()
+
+
+def _is_evaluation(folder: Path) -> bool:
+    """Tell our cache, even one that was cut short, from a user's own file of that name."""
+    with suppress(OSError), (folder / ANSWERS).open("rb") as stream:
+        opening = stream.read(len(_CACHE_OPENING))
+        return _CACHE_OPENING.startswith(opening) if opening else not (folder / RESULTS).exists()
+    return False
 
 
 class _Cache:

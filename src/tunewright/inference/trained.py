@@ -28,7 +28,7 @@ from tunewright.weights.io import Checkpoint, ShardedCheckpoint, TensorInfo, Wei
 from tunewright.weights.matrix import Region
 
 _ROW_SETTINGS = "tunewright.json"  # every merged model has one
-_TURN_SETTINGS = ("columns", "user_template", "completion_template")
+_ROW_KEYS = {"columns", "user_template", "completion_template", "tools"}
 _log = logging.getLogger("tunewright")
 
 
@@ -148,9 +148,7 @@ class TrainedRun:
 
     def write_row_settings(self, folder: Path) -> None:
         """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
-        data = self.spec.data
-        built = _TURN_SETTINGS if data.user_template or data.completion_template else ()
-        settings = data.model_dump(mode="json", include={*built, "tools"}, exclude_defaults=True)
+        settings = self.spec.data.model_dump(mode="json", include=_ROW_KEYS, exclude_defaults=True)
         styles = self.styles if settings or len(self.styles) > 1 else []
         write_json(folder / _ROW_SETTINGS, {STYLES: styles, "data": settings})
 
@@ -206,7 +204,7 @@ def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:
     """Return a spec for a model and its answer styles, with anything that `write_row_settings` saved."""
     spec = Spec().updated({"model.path": model})
     stored = hub.read_json(file) if (file := hub.locate(spec.model, weights=False) / _ROW_SETTINGS).exists() else {}
-    data = {key: value for key, value in stored.get("data", {}).items() if key in (*_TURN_SETTINGS, "tools")}
+    data = {key: value for key, value in stored.get("data", {}).items() if key in _ROW_KEYS}
     return spec.updated({"data": data}), stored.get(STYLES, [])
 
 

@@ -85,7 +85,7 @@ _MULTI_TASK_OPTIONS = ("--kill-on-bad-exit=0", "--wait=45")
 
 @dataclass(frozen=True, kw_only=True)
 class Slurm:
-    """How to use a Slurm cluster, and what to ask it for. `docs/scaling.md` explains each setting."""
+    """How to use a Slurm cluster, and what to ask it for. `docs/reference.md` explains each setting."""
 
     account: str | None = None
     partition: str | None = None

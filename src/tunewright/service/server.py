@@ -28,7 +28,7 @@ def inheritable_variables() -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How a server is set up. `docs/service.md` explains each setting."""
+    """How a server is set up. `docs/reference.md` explains each setting."""
 
     home: Path = DEFAULT_HOME
     host: str = "127.0.0.1"
@@ -74,7 +74,7 @@ class Settings:
 def serve(home: str | Path = DEFAULT_HOME, **options: Any) -> None:
     """Serve until SIGTERM or Ctrl-C. Running jobs continue, and the next server picks them up.
 
-    `docs/service.md` lists the options, which are those of `tunewright serve`.
+    `docs/reference.md` lists the options, which are those of `tunewright serve`.
     """
     settings = Settings(home=Path(home), **options)
     with needs_extra("The service", "service"):
