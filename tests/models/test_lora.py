@@ -230,3 +230,16 @@ def test_damaged_magnitudes_are_refused(checkpoint, peft_adapter, tmp_path, dama
     save_file({name: x for name, x in tensors.items() if x is not None}, folder / "adapter_model.safetensors")
     with pytest.raises(SpecError, match=message):
         read_adapter(folder, tiny.load(checkpoint("llama")).lora_targets())
+
+
+def test_what_asks_dora_for_routed_experts_is_told_so(checkpoint, text_file, tmp_path):
+    spec = tiny.spec_for(checkpoint("moe"), text_file, "train.max_steps=1")
+    with_experts = tunewright.train(spec, tmp_path / "lora")
+    tunewright.export(with_experts, tmp_path / "peft", to="peft")
+    for adapter in (with_experts.path, tmp_path / "peft"):
+        with pytest.raises(SpecError, match="routed experts, which DoRA cannot have"):
+            tunewright.train(spec.updated(*DORA, {"lora.init": adapter}), tmp_path / "dora")
+    with pytest.raises(SpecError, match="only routed experts, which DoRA leaves out"):
+        tunewright.train(spec.updated(*DORA, "lora.targets=experts.up_proj"), tmp_path / "dora")
+    without = tunewright.train(spec.updated("lora.experts=none"), tmp_path / "without")
+    assert tunewright.train(spec.updated(*DORA, {"lora.init": without.path}), tmp_path / "dora").last_step == 1

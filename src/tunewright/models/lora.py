@@ -27,14 +27,17 @@ MAGNITUDE = "lora_magnitude_vector"  # as PEFT names it
 
 def select(targets: Collection[LoraTarget], lora: LoraSpec) -> list[LoraTarget]:
     """Return the targets that the settings choose. A setting that reaches nothing is an error."""
-    language = [target for target in targets if target.part in LANGUAGE_PARTS]
-    language = [target for target in language if not (target.experts and lora.skips_experts)]
+    with_experts = [target for target in targets if target.part in LANGUAGE_PARTS]
+    language = [target for target in with_experts if not (target.experts and lora.skips_experts)]
     if not language:
         raise SpecError("This family has no torch.nn.Linear layers in its language model, so it cannot be adapted.")
     for pattern in lora.targets or ():
         if not any(_matches(target, pattern) for target in language):
             valid = ", ".join(sorted({name for target in language for name in _short_names(target)}))
             given = pattern.removeprefix(MEGATRON)
+            if any(_matches(target, pattern) for target in with_experts):
+                cause = "DoRA" if lora.dora else "lora.experts=none"
+                raise SpecError(f"lora.targets: {given!r} matches only routed experts, which {cause} leaves out.")
             raise SpecError(f"lora.targets: {given!r} matches nothing in this model. Valid targets: {valid}.")
     if lora.targets is None:
         is_auto = lora.experts == "auto"

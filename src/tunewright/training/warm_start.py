@@ -15,6 +15,7 @@ from torch import Tensor
 from tunewright.config.hub import read_json
 from tunewright.config.spec import LoraSpec, Spec
 from tunewright.data.dataset import may_be_chosen
+from tunewright.data.videos import DEFAULT_FRAMES
 from tunewright.distributed.parallelize import ParallelModel
 from tunewright.errors import SpecError
 from tunewright.models.base import LoraTarget
@@ -78,13 +79,19 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
         raise SpecError(f"lora.init: the adapters in {path} have rank {rank}{where}. Set lora.rank={rank}.")
     if initial.dora and not lora.dora:
         raise SpecError(f"lora.init: the adapters in {path} are DoRA's. Set lora.dora=true.")
+    if lora.dora and any("experts" in name.split(".") for name in initial.factors):
+        raise SpecError(
+            f"lora.init: {path} has adapters on the routed experts, which DoRA cannot have. Set lora.dora=false, or "
+            "export it --to merged and give that as --model."
+        )
     return initial
 
 
 def _prompt_settings(spec: Spec) -> dict[str, object]:
-    """Return the template's settings, without the arguments that each run chooses from its own rows."""
+    """Return the settings that shape a prompt, without the arguments that each run chooses from its own rows."""
     arguments = {name: x for name, x in spec.data.template_args.items() if not may_be_chosen(name)}
-    return spec.data.model_dump(include={"template", "prompt_template", "system"}) | {"template_args": arguments}
+    given = spec.data.model_dump(include={"template", "prompt_template", "system", "image_tokens", "image_processor"})
+    return given | {"template_args": arguments, "video_frames": spec.data.video_frames or DEFAULT_FRAMES}
 
 
 def start_from(initial: InitialAdapters, parallel: ParallelModel, settings: LoraSpec) -> int:
