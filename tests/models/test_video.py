@@ -112,6 +112,7 @@ def test_a_checkpoint_without_the_video_embedder_takes_only_images(checkpoint, v
     assert tunewright.ask(folder, "net", images=[video_file.with_name("page.png")], max_new_tokens=1)
     with pytest.raises(ModelError, match="takes no video"):
         tunewright.train(tiny.spec_for(folder, video_file, SMALL), tmp_path / "run")
+    assert not tunewright.Run(tmp_path / "run").exists()  # it was refused before any step
 
 
 @pytest.mark.parametrize(("files", "trained"), [(["page.png"], [True, False]), (["wide.mp4"], [False, True])])
@@ -202,6 +203,35 @@ def test_transformers_gives_the_same_answers_from_an_export(colours, tmp_path, t
         processor = transformers.AutoVideoProcessor.from_pretrained(tmp_path / to, trust_remote_code=False)
         assert (processor.video_target_num_patches, len(processor.norm_mean)) == (64, 3)
         assert json.loads(flags(report.serve)["--media-io-kwargs"]) == {"video": {"num_frames": 2}}
+
+
+@pytest.mark.parametrize("saw_videos", [True, False])
+def test_a_merge_is_shown_a_video_as_its_run_is(checkpoint, colours, image_file, tmp_path, saw_videos):
+    spec = tiny.spec_for(checkpoint("vision"), image_file, SMALL, "train.max_steps=1")
+    run = colours if saw_videos else tunewright.train(spec, tmp_path / "run")
+    tunewright.export(run, tmp_path / "merged", to="merged", float32=True)
+    rows = [video_row("what", "red", str(colours.path.with_name("red5.mp4")))]
+    (wanted,), (found,) = (tunewright.generate(one, rows, max_new_tokens=3) for one in (run, tmp_path / "merged"))
+    assert found.tokens == wanted.tokens and found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+def test_starting_from_a_run_that_saw_other_frames_is_pointed_out(colours, tmp_path, caplog):
+    spec = colours.spec.updated({"lora.init": colours.path, "data.video_frames": None, "train.max_steps": 1})
+    tunewright.train(spec, tmp_path / "run")
+    assert "trained with another data.video_frames than" in caplog.text
+
+
+@pytest.mark.parametrize("option", [{"start": 0.2}, {"fps": 1}])
+def test_an_option_beside_a_videos_path_is_not_dropped(checkpoint, video_file, tmp_path, option):
+    file = str(next(video_file.parent.glob("*.mp4")))
+    asked = {"role": "user", "content": [{"type": "video_url", "video_url": {"url": file} | option}]}
+    rows = [
+        {"messages": [asked, {"role": "assistant", "content": "red"}]},
+        {"prompt": "what", "completion": "red", "video": {"path": file} | option},
+        {"prompt": "what", "completion": "red", "video": {"path": file, "bytes": None} | dict.fromkeys(option)},
+    ]
+    report = tunewright.check_data(tiny.spec_for(checkpoint("vision"), write_rows(tmp_path / "a.jsonl", rows), SMALL))
+    assert report.rows == 1 and [f'"{min(option)}" is not' in row.reason for row in report.skipped] == [True, True]
 
 
 def test_a_run_keeps_its_frames_and_notices_a_changed_video(checkpoint, tmp_path):

@@ -298,6 +298,25 @@ def test_a_video_is_taken_only_inline(client, checkpoint, tmp_path):
         assert status == 400 and cause in message
 
 
+@pytest.mark.parametrize("to", ["peft", "merged"])
+def test_an_export_is_shown_images_and_videos_as_its_run_was(api, client, checkpoint, tmp_path, to):
+    video = write_video(tmp_path / "a.mp4", 4)
+    Image.new("RGB", (640, 480), "red").save(image := tmp_path / "a.png")
+    files = {"image_url": image, "video_url": video}
+    urls = {kind: f"data:;base64,{base64.b64encode(file.read_bytes()).decode()}" for kind, file in files.items()}
+    parts = [{"type": kind, kind: {"url": url}} for kind, url in urls.items()]
+    asked = [{"role": "user", "content": [*parts, {"type": "text", "text": "net"}]}]
+    rows = [{"messages": [*asked, {"role": "assistant", "content": "cash"}]}]
+    spec = tiny.spec_for(checkpoint("vision"), "", "data.image_tokens=16", "data.video_frames=2", "train.max_steps=1")
+    run = tunewright.train(spec, tmp_path / "run", data=rows)
+    tunewright.export(run, tmp_path / to, to=to)
+    (wanted,) = tunewright.generate(run, rows, max_new_tokens=6)
+    (shown,) = tunewright.show_data(run.spec)
+    prompt_tokens = shown.supervised.index(True)
+    name = register(api, f"seeing-{to}", tmp_path / to, "test/tiny-vl")
+    assert said(client, name, messages=asked, max_tokens=6) == (wanted.text, prompt_tokens)
+
+
 def test_too_long_a_prompt_is_refused(client):
     for options in (
         {"max_tokens": 2048},

@@ -31,6 +31,7 @@ IMAGE_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jpe|jfif|webp|gif|bmp|tiff?|pdf)$")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 BASE64_IMAGE = re.compile(r"(?:iVBOR|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A|JVBER)[A-Za-z0-9+/\r\n]{60,}=*\s*")
 _PAGE = re.compile(r"#page=(\d{1,9})$")
+_FILE_KEYS = {"bytes", "path", "url", "detail"}  # of an object that stands for a file
 _VIDEO = re.compile(r"video(?:@(\d+)\+(\d+))?:")
 DPI = 150
 _PDFIUM = threading.Lock()  # PDFium allows one call at a time, even for different files
@@ -66,6 +67,9 @@ def resolve_video(given: Any, folder: ImageRoot) -> str:
     """Return the location of a video as a row gives it."""
     if isinstance(given, ShardVideo):
         return f"video@{given.start}+{given.size}:{given.shard.absolute()}"
+    others = given.keys() - _FILE_KEYS if isinstance(given, dict) else ()
+    if options := sorted(key for key in others if given[key] not in (None, "")):
+        raise DataError(f'"{options[0][:40]}" is not supported in a video; cut the file, or set data.video_frames')
     if not isinstance(given := _as_text(given), str):
         raise DataError("a video must be one file, given as a path, a file:// or data: URL, or bytes")
     return f"video:{_locate(given.strip(), folder, 'video')}"

@@ -106,6 +106,8 @@ def export(
             report = ExportReport(str(draft), trained.step, tuple(write_peft(draft, trained.factors, spec, config)))
         else:
             report = ExportReport(str(draft), trained.step, tuple(write_vllm(draft, trained.factors, spec, config)))
+        if vision and not merges:
+            trained.write_media_settings(draft)
         if encoder and encoder.own_template:
             (draft / TEMPLATE).write_text(encoder.own_template, encoding="utf-8")
             atomic.remove(draft / "chat_template.json")

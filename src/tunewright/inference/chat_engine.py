@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tunewright.config.spec import DataSpec, Spec
+from tunewright.config.spec import Spec
 from tunewright.data.conversation import Conversation, parse_conversation, text_of
 from tunewright.data.encoder import MAX_TEXT, Encoder, Example
 from tunewright.data.files import ConfinedFolder
@@ -23,6 +23,7 @@ from tunewright.inference.chat_messages import (
     Call,
     Failure,
     Finished,
+    GenerateRequest,
     GenerationInput,
     ModelFiles,
     SamplingParams,
@@ -30,7 +31,7 @@ from tunewright.inference.chat_messages import (
     TokenLogprob,
 )
 from tunewright.inference.engine import load_to_answer, sample_rng
-from tunewright.inference.trained import is_merged
+from tunewright.inference.trained import is_merged, read_media_settings
 from tunewright.models import lora
 from tunewright.models.base import Model
 from tunewright.models.generation import AnswerText, Completion, Request, Sampling, Scheduler, Transcript
@@ -168,7 +169,7 @@ class ChatEngine:
     def _accept(self, call: Call, version: ModelVersion) -> "Reply":
         """Check a request, and load its model and adapter if need be."""
         question, sampling = call.request.input, call.request.input.sampling
-        encoder = _encoder(version, call.request.files.template, json.dumps(question.template_args, sort_keys=True))
+        encoder = _encoder(version, _data_settings(call.request))
         prompt = _encode(encoder, question)
         in_context = _max_new_tokens(prompt, sampling, encoder.context or sys.maxsize, "the model's context is")
         fitting = self._models.max_tokens(loaded := self._models.get(version))
@@ -256,9 +257,16 @@ def _is_current(version: ModelVersion) -> bool:
     return False
 
 
+def _data_settings(request: GenerateRequest) -> str:
+    """Return, as JSON, the settings with which a request is encoded as its model's training rows were."""
+    files = request.files
+    prompting = {"template": files.template and str(files.template), "template_args": request.input.template_args}
+    return json.dumps(read_media_settings(files.adapter or files.weights) | prompting, sort_keys=True)
+
+
 @lru_cache(maxsize=4)
-def _encoder(version: ModelVersion, template: Path | None, arguments: str) -> Encoder:
-    data = DataSpec(template=str(template) if template else None, template_args=json.loads(arguments), confined=True)
+def _encoder(version: ModelVersion, settings: str) -> Encoder:
+    data = Spec().updated({"data": json.loads(settings) | {"confined": True}}).data
     try:
         return Encoder(version[0], data)
     except SpecError as error:

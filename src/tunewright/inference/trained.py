@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,8 +28,9 @@ from tunewright.training.samples import is_from_first_release, probe_prompt, tra
 from tunewright.weights.io import Checkpoint, ShardedCheckpoint, TensorInfo, WeightSource, write_json
 from tunewright.weights.matrix import Region
 
-_ROW_SETTINGS = "tunewright.json"  # every merged model has one
+_ROW_SETTINGS = "tunewright.json"  # every merged model has one, and so does an adapter for a vision model
 _ROW_KEYS = {"columns", "user_template", "completion_template", "tools"}
+_MEDIA_KEYS = {"image_processor", "image_tokens", "video_frames"}
 _log = logging.getLogger("tunewright")
 
 
@@ -150,7 +152,15 @@ class TrainedRun:
         """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
         settings = self.spec.data.model_dump(mode="json", include=_ROW_KEYS, exclude_defaults=True)
         styles = self.styles if settings or len(self.styles) > 1 else []
-        write_json(folder / _ROW_SETTINGS, {STYLES: styles, "data": settings})
+        media = self._media_settings(_MEDIA_KEYS - {"image_processor"})  # which a merge has in its own files
+        write_json(folder / _ROW_SETTINGS, {STYLES: styles, "data": settings | media})
+
+    def write_media_settings(self, folder: Path) -> None:
+        """Save, beside an adapter, the settings with which the service prepares images and videos as its run does."""
+        write_json(folder / _ROW_SETTINGS, {"data": self._media_settings(_MEDIA_KEYS)})
+
+    def _media_settings(self, keys: set[str]) -> dict[str, Any]:
+        return self.spec.data.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     def fingerprint(self) -> str:
         """Return a hash of the trained adapters or weights."""
@@ -203,9 +213,18 @@ def is_merged(folder: Path, model: Model) -> bool:
 def read_row_settings(model: str | Path) -> tuple[Spec, list[str]]:
     """Return a spec for a model and its answer styles, with anything that `write_row_settings` saved."""
     spec = Spec().updated({"model.path": model})
-    stored = hub.read_json(file) if (file := hub.locate(spec.model, weights=False) / _ROW_SETTINGS).exists() else {}
-    data = {key: value for key, value in stored.get("data", {}).items() if key in _ROW_KEYS}
-    return spec.updated({"data": data}), stored.get(STYLES, [])
+    data, styles = _read_settings(hub.locate(spec.model, weights=False), _ROW_KEYS | _MEDIA_KEYS)
+    return spec.updated({"data": data}), styles
+
+
+def read_media_settings(folder: Path) -> dict[str, Any]:
+    """Return the `data` settings for images and videos that were saved with a merged model or an adapter."""
+    return _read_settings(folder, _MEDIA_KEYS)[0]
+
+
+def _read_settings(folder: Path, keys: set[str]) -> tuple[dict[str, Any], list[str]]:
+    stored = hub.read_json(file) if (file := folder / _ROW_SETTINGS).exists() else {}
+    return {key: value for key, value in stored.get("data", {}).items() if key in keys}, stored.get(STYLES, [])
 
 
 def _infer_styles(run: Run, spec: Spec) -> tuple[Spec, list[str]]:

@@ -173,6 +173,8 @@ def prepare(
         _check_same_base(initial, folder, model, data)
     check_features(spec, model.shape(spec))
     if any(report.videos for report in reports):  # exports then prepare videos as the run did
+        if "video_embedder" not in model.trainable().values():
+            raise ModelError(f"The data has videos, but {spec.model.path} has no video embedder, so it takes no video.")
         spec = spec.updated({"data.video_frames": spec.data.video_frames or DEFAULT_FRAMES})
     parts = _trained_parts(spec, model, data, note)
     _check_tokens(spec, model, data)
