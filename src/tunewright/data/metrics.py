@@ -25,7 +25,7 @@ _MOST_LABEL_WORDS = 5
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _PUBLISHED_TOLERANCES = {"CodeFinQA": 0.01, "CodeTAT-QA": 0.01}  # BizBench's tasks
 _MAX_ROUNDING_ERROR = Fraction(1, 100)  # of the reference
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d{1,3}(?!\d))?"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+|\d\d?(?:,\d\d){1,9},\d{3})(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d{1,3}(?!\d))?"
 _POWERS = {
     word: power
     for power, words in {
@@ -40,7 +40,7 @@ _POWERS = {
     for word in words.split()
 }
 _UNITS = {"%": "%|per ?cent", "basis points": "bps|basis", "cents": "cent"}
-_SCALE = rf"(?:{'|'.join(word + 's?' * (len(word) > 2) for word in _POWERS)})\b"  # so that ms is not millions
+_SCALE = rf"(?!ms\b)(?:{'|'.join(_POWERS)})s?\b"  # ms is milliseconds
 _UNIT = rf"(?:[ -]?(?:%|(?:per ?cent|bps|basis points?|cents?)\b)|(?:[ -]?{_SCALE}){{1,2}})?"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)])-)?(?:[$€£¥₹] ?)?(?P<open>\()?[$€£¥₹]?(?<![a-z\d])(?P<digits>{_DIGITS})"
@@ -48,9 +48,10 @@ _NUMBER = re.compile(
 )
 _CAPITAL_SCALE = re.compile(r"(?<![A-Za-z])(?:(M)M?|(T))\b(?![-&][A-Za-z])")
 _NOT_A_SCALE = re.compile(  # metres, tonnes, millimetres, or the start of a word such as T-shirts, unless it is money
-    r"(?<![$€£¥₹(\d.,])(?<![$€£¥₹] )(\d[\d.,]*)(?: [mt]| ?mm| [kb](?=[-&][a-z]))\b"
+    r"(?<![$€£¥₹\d.,])(?<![$€£¥₹][ (-])(\d[\d.,]*)(?:[ -]|(?=mm|m/))(mm|[mt]|[kb](?=[-&][a-z]))\b"
     r"(?! ?(?:[$€£¥₹]|usd|eur|gbp|dollar|pound))"
 )
+_MEASURE = re.compile(r"[ _-]{0,2}([kcm]?m|[km]?g|t|m?[sl])\b")  # an underscore marks one that is not a scale
 _JOINER = re.compile(r"[ (]*(?:[-+/^×÷⁄·]|\*\*?|or)[ (]*|[:,.e]?")  # noqa: RUF001 (what makes two numbers one answer)
 _YEAR = re.compile(r"(19|20)\d\d")
 _BEFORE_A_YEAR = re.compile(r"\b(in|year|fy|fiscal|during)[ :]*$")
@@ -68,7 +69,10 @@ _REWRITES = {
     r"\\[,; ]|[^\S\n]+": " ",
     r"(?<=\d)\$(?!\d)": "",
     r"(?<![\w.,])(\d{1,3}) (\d{3})(?: (\d{3}))?(?: (\d{3}))?(?![\d,])": r"\1\2\3\4",
-    rf"(?<=\d) (?:\(?in|usd|eur|gbp) ({_SCALE})\)?": r" \1",
+    rf"(?<=\d) (?:\(?in|usd|eur|gbp) ({_SCALE})\)?": r"\1",
+    r"(?<=[a-z])\^-?\d\b| ?± ?[\d.]+": "",  # a unit's power, and a margin of error
+    r"(?<=\d)'(?=\d{3}\b)": ",",
+    "¢": " cents",
     r"\b(?:us\$|usd ?)(?=[\d(])": "$",
     r"\beur ?(?=[\d(])": "€",
     r"\bgbp ?(?=[\d(])": "£",
@@ -137,7 +141,7 @@ def suitable_metric(metric: str, reference: str, task: str = "") -> str:
         return "tatqa"
     if reference.startswith(("{", "[", "```")) and json_fields(reference) is not None:
         return "json"
-    text = _NOT_A_SCALE.sub(r"\1 units", _normalize_scales(reference)).removesuffix(".")
+    text = _normalize(reference).removesuffix(".")
     return "number" if _NUMBER.fullmatch(text) and not _CODE.fullmatch(text) else "exact"
 
 
@@ -226,11 +230,6 @@ def _normalize(text: str) -> str:
     return _EMPHASIS.sub(r"\2", text.translate(_DASHES)).casefold().strip()
 
 
-def _normalize_scales(text: str) -> str:
-    """Like `_normalize`, but M and T first become mn and tn, since their case tells them from metres and tonnes."""
-    return _normalize(_CAPITAL_SCALE.sub(r"\1\2n", text))
-
-
 def _words(text: str) -> list[str]:
     """Split text into words. Unlike SQuAD's rule, this keeps the signs and points that tell -1.5 from 15."""
     words = (word.rstrip(".,;:!?") for word in _normalize(text).split())
@@ -244,6 +243,7 @@ class _Number:
     place: Fraction  # what its last digit is worth
     is_whole: bool  # whether it is written without decimals
     unit: str  # a currency's sign, one of `_UNITS`, or nothing
+    measure: str  # such as km or kg, or nothing
 
     @classmethod
     def of(cls, found: re.Match[str]) -> Self:
@@ -253,7 +253,13 @@ class _Number:
         exponent = int(figure.as_tuple().exponent)
         units = (name for name, pattern in _UNITS.items() if re.search(pattern, after))
         unit = next(units, "".join(re.findall("[$€£¥₹]", found[0])[:1]))
-        return cls(sign * scale * Fraction(figure), scale * Fraction(10) ** exponent, exponent >= 0, unit)
+        measure = named[1] if (named := _MEASURE.match(found.string, found.end())) else ""
+        return cls(sign * scale * Fraction(figure), scale * Fraction(10) ** exponent, exponent >= 0, unit, measure)
+
+    def clashes_with(self, other: Self) -> bool:
+        """A unit may be left out, but not exchanged."""
+        pairs = (self.unit, other.unit), (self.measure, other.measure)
+        return any(first and second and first != second for first, second in pairs)
 
     def rounded(self, place: Fraction) -> int:
         """Round to a whole number of `place`, with halves going away from zero."""
@@ -261,12 +267,20 @@ class _Number:
 
 
 def _is_same_number(reference: str, answer: str, tolerance: float | None) -> bool:
+    """An amount such as "5 m" may be a measurement or have a scale, so both readings are tried."""
     year = bool(_YEAR.fullmatch(reference.strip()))
-    wanted, found = _last_number(reference, year), _last_number(answer, year)
-    if wanted is None:
-        raise DataError(f"the reference {reference[:60]!r} holds no number that stands alone; use another metric")
-    if found is None or (wanted.unit and found.unit and wanted.unit != found.unit):
-        return False
+    for measures in (True, False):
+        wanted, found = _last_number(reference, year, measures), _last_number(answer, year, measures)
+        if wanted is None and measures:
+            raise DataError(f"the reference {reference[:60]!r} holds no number that stands alone; use another metric")
+        if wanted and found and wanted.clashes_with(found):
+            return False
+        if wanted and found and _is_close(wanted, found, tolerance, year):
+            return True
+    return False
+
+
+def _is_close(wanted: _Number, found: _Number, tolerance: float | None, year: bool) -> bool:
     error = abs(found.value - wanted.value)
     if tolerance is not None and not year:  # within 1% of 2019 lie forty years
         return error <= Fraction(str(tolerance)) * abs(wanted.value)
@@ -276,15 +290,16 @@ def _is_same_number(reference: str, answer: str, tolerance: float | None) -> boo
     return wanted.rounded(place) == found.rounded(place) and error <= _MAX_ROUNDING_ERROR * abs(wanted.value)
 
 
-def _last_number(text: str, year: bool) -> _Number | None:
+def _last_number(text: str, year: bool, measures: bool) -> _Number | None:
     """Return the last number in the text, or None if it is part of an expression such as 2*3, 1/2 or 10-20.
 
-    A date after the number is skipped. If a `year` is wanted, an amount after the year is skipped instead.
+    A date after the number is skipped. If a `year` is wanted, an amount after the year is skipped instead. With
+    `measures`, the m of "5 m" means metres, and not millions.
     """
-    text = _normalize_scales(text)
+    text = _normalize(_CAPITAL_SCALE.sub(r"\1\2n", text))  # only their case tells M and T from metres and tonnes
     for pattern, plain in _REWRITES.items():
         text = re.sub(pattern, plain, text)
-    text = _NOT_A_SCALE.sub(r"\1 units", text)
+    text = _NOT_A_SCALE.sub(r"\1 _\2", text) if measures else text
     if not (found := list(_NUMBER.finditer(text))):
         return None
     before = [text[max(number.start() - 24, 0) : number.start()] for number in found]
