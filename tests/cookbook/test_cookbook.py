@@ -230,3 +230,25 @@ def test_templates_and_the_system_prompt_reach_train_and_try(own, tmp_path, monk
     assert not any("does not apply" in note for note in tunewright.check_data(spec).notes)
     assert [row["reference"] for row in result["evaluation"]["rows"]] == [reference] * 4
     assert any(asked in example.text for example in prompts)
+
+
+def test_a_users_own_files_in_a_workspace_are_left_alone(own, checkpoint, tmp_path, monkeypatch):
+    work, name = tmp_path / "work", "owner/model"
+    theirs = [work / "model/model-00002-of-00003.safetensors", work / "trained/mine/spec.yaml", work / "demo.txt"]
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("method: lora")
+    with (
+        hub_server.serving(monkeypatch, tmp_path / "unused", {name: checkpoint("vision")}),
+        pytest.raises(RunError, match="download would replace"),
+    ):
+        own("download", HF_MODEL=name)
+    with pytest.raises(RunError, match="neither a run nor an empty folder"):
+        own("dataprep", "convert", "train", EXPERIMENT_NAME="mine")
+    with pytest.raises(RunError, match="the demo did not make"):
+        tunewright.demo(work)
+    assert [file.read_text() for file in theirs] == ["method: lora"] * 3
+
+    (link := tmp_path / "link").symlink_to(checkpoint("llama"))
+    own("download", MODEL_DIR=link)
+    assert link.readlink() == checkpoint("llama")

@@ -75,3 +75,12 @@ def test_two_servers_work_through_pgbouncer_in_transaction_mode(tmp_path, postgr
                 assert connection.exec_driver_sql("SHOW lock_timeout").scalar() == "30s"
             with one.services.database.read() as connection:  # the pool's other clients get none of our settings
                 assert {connection.exec_driver_sql("SHOW lock_timeout").scalar() for _ in range(6)} == {"0"}
+
+
+@pytest.mark.parametrize("name", ["inference", "console", "jobs", "files", "tasks"])
+def test_a_folder_with_a_users_files_where_ours_would_go_is_not_made_a_home(tmp_path, name):
+    (theirs := tmp_path / name / "server").mkdir(parents=True)
+    tmp_path.chmod(0o755)
+    with pytest.raises(TunewrightError, match=f"would delete files in its {name} folder"):
+        open_home(tmp_path, None)
+    assert sorted(tmp_path.rglob("*")) == [theirs.parent, theirs] and tmp_path.stat().st_mode & 0o777 == 0o755

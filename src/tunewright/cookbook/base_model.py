@@ -26,7 +26,8 @@ class BaseModelFolder:
 
     def __init__(self, config: CookbookConfig) -> None:
         self._config, self.folder = config, config.model_path
-        self._record_file = config.model_dir / ".cache" / "tunewright.json"  # beside the Hub client's own records
+        self._record_file = config.model_dir / ".cache" / "tunewright.json"
+        self._hub_records = self._record_file.with_name("huggingface")  # the Hub client's own
         self._link_mark = config.model_dir.with_name(f".{config.model_dir.name}.link")  # shows that a link is ours
 
     def missing(self) -> dict[str, int]:
@@ -44,6 +45,11 @@ class BaseModelFolder:
             self._link(config.model_dir)
         if not (missing := self.missing()):
             return False
+        is_download = self._download_record or self._hub_records.exists()
+        if not is_download and (theirs := [name for name in missing if (self.folder / name).exists()]):
+            raise RunError(
+                f"The download would replace {self.folder / theirs[0]}. Move it, or choose another MODEL_DIR."
+            )
         with atomic.writing(self.folder):
             self._record_file.parent.mkdir(parents=True, exist_ok=True)
             for name in missing:
@@ -126,16 +132,16 @@ class BaseModelFolder:
         if self._download_record or not (self.folder / "config.json").exists():
             return False
         try:
-            return not (self._record_file.parent / "huggingface").exists() or bool(Checkpoint(self.folder))
+            return not self._hub_records.exists() or bool(Checkpoint(self.folder))
         except ModelError:
             return False
 
     def _link(self, link: Path) -> None:
-        """Link MODEL_DIR to a local model, so that the workspace has NVIDIA's layout. A real folder is left alone."""
+        """Link MODEL_DIR to a local model, so that the workspace has NVIDIA's layout. The user's own is left alone."""
         with atomic.writing(link):
-            if link.is_symlink() and link.resolve() != self.folder.resolve():
+            if self._link_mark.exists() and link.is_symlink() and link.resolve() != self.folder.resolve():
                 link.unlink()
-            if not link.exists():
+            if not (link.exists() or link.is_symlink()):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(self.folder.resolve())
                 self._link_mark.touch()

@@ -19,6 +19,7 @@ from tunewright.training.launch import train_untracked
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRAINING_ROWS, HELD_OUT_ROWS = 48, 12
 
+_MARK = "Made by `tunewright demo`. The pages and their figures are generated.\n"
 _SETTINGS = {
     "model.path": MODEL,
     "data.image_processor": {"do_image_splitting": False, "size": {"longest_edge": 512}},
@@ -54,11 +55,12 @@ def demo(workspace: str | Path = "tunewright-demo", *, on_event: Callable[[Event
     root = Path(workspace).expanduser().absolute()
     data, run_folder = root / "dataprep", root / "trained" / "demo"
     merged, rng = run_folder / "merged_hf", random.Random(0)
-    if root.exists() and not (root / "demo.txt").exists() and (root.is_file() or any(root.iterdir())):
+    mark = root / "demo.txt"
+    if not (atomic.is_vacant(root) or (mark.is_file() and mark.read_bytes() == _MARK.encode())):
         raise RunError(f"{root} holds files that the demo did not make. Choose another --workspace.")
     with atomic.writing(root):
         root.mkdir(parents=True, exist_ok=True)
-        (root / "demo.txt").write_text("Made by `tunewright demo`. The pages and their figures are generated.\n")
+        atomic.write_text(mark, _MARK)
         (data / "images").mkdir(parents=True, exist_ok=True)
         pages = [_page(data, f"images/{number:03d}.png", rng) for number in range(TRAINING_ROWS + HELD_OUT_ROWS)]
         rows = [chat_row(*page) for page in pages]

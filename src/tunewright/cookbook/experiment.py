@@ -81,7 +81,7 @@ class Experiment:
     def check_settings(self) -> None:
         """Refuse a run that has other settings, so that a smoke run is never taken for a full one."""
         with _suggesting(self._remedy):
-            if not self.run.exists():
+            if not folder.has_begun(self.run):
                 return folder.check_available(self.run, resume=True)
             if self.run.spec.data.prompt_template and is_from_first_release(self.run):
                 self._rewrite_spec({"data.prompt_template": None})  # release 0.1.0 recorded it, and did not apply it
@@ -103,7 +103,7 @@ class Experiment:
 
     def prepare(self) -> bool:
         """Make the run folder ready, and return whether any training is left. Only one process may call this."""
-        if self.run.exists() and not self.run.last_step:  # with no checkpoint, it starts again under any settings
+        if folder.has_begun(self.run) and not self.run.last_step:  # it then starts again, under any settings
             with folder.locked(self.run.path):
                 for pattern in _BEFORE_A_CHECKPOINT:
                     for leftover in self.run.path.glob(pattern):

@@ -380,8 +380,13 @@ def check_available(run: Run, resume: bool) -> None:
     _check_contents(run, resume)
 
 
+def has_begun(run: Run) -> bool:
+    """Return whether training made the folder's `spec.yaml`. A user may have a file of that name too."""
+    return run.exists() and any((run.path / name).exists() for name in (INPUTS, MARKER))
+
+
 def _check_contents(run: Run, resume: bool) -> None:
-    if run.exists() and any((run.path / name).exists() for name in (INPUTS, MARKER)):  # not a user's own spec.yaml
+    if has_begun(run):
         if not resume:
             raise RunError(f"{run.path} already holds a run. Continue it with --resume, or choose another --out.")
     elif run.path.exists() and not (run.path.is_dir() and all(map(_is_preliminary, run.path.iterdir()))):

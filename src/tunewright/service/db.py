@@ -65,6 +65,7 @@ documents = Table(
 FORMAT_VERSION = 1
 _HOME_FILE = "home.json"
 _OWN_FOLDERS = ("files", "jobs", "inference", "console", "models/.downloads")
+_CLEANED_FOLDERS = ("files", "jobs", "inference", "console", "tasks")  # the models may be there before the server is
 _log = logging.getLogger("tunewright")
 home_ids = Table(f"{PREFIX}home", metadata, Column("id", String, primary_key=True))
 SCHEMA_VERSION = 1
@@ -204,7 +205,12 @@ def open_home(home: Path, url: str | None) -> Database:
     """Open the home and its database, creating either if it is new, and migrate the database to this release."""
     with atomic.writing(home):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _read_id(home)
+    filled = [name for name in _CLEANED_FOLDERS if next((home / name).glob("*"), None)]
+    if not _read_id(home)[0] and filled:  # in this order, since another server may be starting
+        raise SpecError(
+            f"{home} has no {_HOME_FILE}, so it is not a server's home, and a server would delete files in its "
+            f"{filled[0]} folder. Choose another --home, or restore that file from a backup."
+        )
     _make_private(home)
     with ExitStack() as unless_opened:
         database = unless_opened.enter_context(closing(Database(url, home)))
