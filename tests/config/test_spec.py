@@ -107,6 +107,9 @@ def test_the_command_starts_without_torch():
         ("train: {lr: 0.5}\nlora: {rank: 4}\ntrain: {patience: 3}", "line 3: the key train is repeated"),
         ("train:\n  lr: 0.5\n  lr: 0.1", "line 3: the key lr is repeated"),
         ("train: {lr: 0.5}\n---\ntrain: {patience: 3}", "2 YAML documents"),
+        ("train.lr: 0.5\ntrain: {lr: 0.1}", "gives train.lr twice"),
+        ("data.columns.prompt: a\ndata: {columns: {completion: b}}", "gives data.columns twice"),
+        ("lora: &a {rank: 4}\ntrain:\n  <<: *a\n  <<: *a", "the key << is repeated"),
         ("method: qlora", "model.weights=nvfp4"),
     ],
 )

@@ -462,6 +462,10 @@ def read_settings(path: Path, *, may_repeat_keys: bool = False) -> dict[str, Any
         raise SpecError(f"{path} should hold settings such as `train: {{lr: 0.0001}}`.")
     if (version := tree.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise SpecError(f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade.")
+    keys = [] if may_repeat_keys else [key for key, _ in _flatten(tree)]
+    for number, key in enumerate(keys):  # a key may be both dotted and nested
+        if key in _KEYS and any(f"{earlier}.".startswith(f"{key}.") for earlier in keys[:number]):
+            raise SpecError(f"{path} gives {key} twice. Join the two.")
     return tree
 
 
@@ -475,9 +479,9 @@ def _parse(change: str) -> dict[str, Any]:
     if not (structured or text == "null" or key.startswith(_PASSTHROUGH_KEYS)):
         return {key: text}
     try:
-        return {key: yaml.safe_load(text)}
-    except yaml.YAMLError:
-        raise SpecError(f"{key}: cannot read {text!r}. Check its brackets and quotes.") from None
+        return {key: parse_document(text, "It")}
+    except SpecError as error:
+        raise SpecError(f"{key}: cannot read {text!r}. {error} Check its brackets and quotes.") from None
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

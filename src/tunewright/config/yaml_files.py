@@ -41,14 +41,14 @@ class _Loader(yaml.SafeLoader):
             elif isinstance(one, yaml.SequenceNode):
                 nodes += one.value
             if len(nodes) > _MAX_VALUES:
-                raise SpecError(f"With its aliases spelt out, it has over {_MAX_VALUES:,} values.")
+                raise ValueError(f"with its aliases spelt out, it has over {_MAX_VALUES:,} values")
         return super().construct_document(node)
 
 
 def _check_keys(mapping: yaml.MappingNode) -> None:
     seen = set()
     for key, _ in mapping.value:
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+        if isinstance(key, yaml.ScalarNode):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
             seen.add(key.value)
