@@ -103,6 +103,8 @@ def test_a_hub_data_set_is_pinned_and_only_its_split_is_fetched(tmp_path, monkey
     [
         "run/spec.yaml run/inputs.json run/events.jsonl run/iter_0000001/state.json run/eval/results.json",
         "eval/.lock eval/answers.jsonl eval/results.json",
+        "run.slurm/.lock run.slurm/jobs.json",
+        "more/config.json more/model.safetensors",
         "tuned/config.json tuned/tokenizer.json tuned/model.safetensors",
         "tuned/adapter_config.json tuned/adapter_model.safetensors",
     ],

@@ -355,6 +355,20 @@ def test_a_merge_reads_the_columns_that_its_run_does_unless_others_are_named(che
         assert asked(result) == [("cost", "cash"), ("net", "cash")] and result["tasks"] == {}
         assert "In 2 of the rows, these columns are not read: answer, question." in result["notes"]
     options = "--data", file, "--out", tmp_path / "eval", "--max-new-tokens", 4
-    done = command("eval", tmp_path / "merged", *options, "data.columns.prompt=final", "--column", "completion=answer")
+    done = command("eval", tmp_path / "merged", *options, "data.columns.prompt=question")
     assert done.returncode == 0, done.stderr
-    assert asked(json.loads((tmp_path / "eval/results.json").read_text())) == [("cash", "by")] * 2
+    assert asked(json.loads((tmp_path / "eval/results.json").read_text())) == [("in", "cash")] * 2
+
+
+def test_a_row_with_the_usual_names_is_answered_whole_whatever_the_run_mapped(checkpoint, image_file, tmp_path):
+    image = str(image_file.parent / "0.png")
+    mapped = "data.columns.prompt=body", "data.columns.images=photo", "data.columns.completion=gold"
+    rows = write_rows(tmp_path / "rows.jsonl", [{"body": "cost", "photo": image, "gold": "cash"}])
+    run = tunewright.train(tiny.spec_for(checkpoint("vision"), rows, "train.max_steps=1", *mapped), tmp_path / "run")
+    tunewright.export(run, tmp_path / "merged", to="merged")
+    asked = [{"body": "cost", "photo": image}, {"prompt": "cost", "images": [image]}, {"prompt": "cost"}]
+    for model in (run, tmp_path / "merged"):
+        own, usual, blind = (one.logprobs[0] for one in tunewright.generate(model, asked, max_new_tokens=1))
+        assert own == pytest.approx(usual, abs=1e-5) and own != pytest.approx(blind, abs=1e-5)
+    scored = tunewright.evaluate(run, [{"body": "cost", "images": [image], "gold": "cash"}], max_new_tokens=4)
+    assert len(scored["rows"][0]["images"]) == 1

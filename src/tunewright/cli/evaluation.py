@@ -53,7 +53,9 @@ def evaluate(
     data: Annotated[str, Option(help="The held-out rows: a file, or a folder or hub dataset with a test split.")],
     settings: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE...]", help="data.max_skipped, and data.columns.FIELD, which acts as --column."),
+        Argument(
+            metavar="[KEY=VALUE...]", help="data.max_skipped, or data.columns.FIELD to change one of the run's columns."
+        ),
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -79,8 +81,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run or a model on held-out rows, and write a report. A run is compared with its base model."""
-    changes = [*(f"data.columns.{change}" for change in column or []), *(settings or [])]
-    given, keys = tunewright.Spec().updated(*changes).data, keys_in(*changes)
+    mapped = tunewright.Spec().updated(*(f"data.columns.{change}" for change in column or []))
+    given, keys = tunewright.Spec().updated(*settings or []).data, keys_in(*settings or [])
     if others := {key for key in keys if not key.startswith(("data.max_skipped", "data.columns"))}:
         raise SpecError(f"eval takes only the settings data.max_skipped and data.columns, and not {min(others)}.")
     with output.counting_progress() as show:
@@ -90,7 +92,8 @@ def evaluate(
             out=out,
             step=step,
             base=base,
-            columns=given.columns if keys - {"data.max_skipped"} else None,
+            columns=mapped.data.columns if column else None,
+            column_overrides=given.columns,
             metric=metric,
             tolerance=tolerance,
             max_skipped=given.max_skipped if "data.max_skipped" in keys else None,

@@ -189,13 +189,16 @@ def _context_at(text: str, spans: list[range], offset: int) -> _Context:
 class Columns:
     """The settings that say how a row is read."""
 
-    def __init__(self, mapped: ColumnMapping, data: DataSpec | None = None, *, pairs: bool = False) -> None:
+    def __init__(
+        self, mapped: ColumnMapping, data: DataSpec | None = None, *, pairs: bool = False, optional: Sequence[str] = ()
+    ) -> None:
         """`mapped` gives a field one column, several whose texts are joined, or none so that it is not read.
 
         `data` gives the templates, and the system prompt and tools for conversations that have none of their own. With
-        `pairs`, a row that can be read as a preference pair is read as one.
+        `pairs`, a row that can be read as a preference pair is read as one. In a row that lacks the mapped columns of
+        an `optional` field, that field is found by its usual names.
         """
-        data = data or DataSpec()
+        data, self.optional = data or DataSpec(), optional
         self.system, self.tools, self.pairs = data.system, list(data.tools), pairs
         self.template = PromptTemplate.parse(data.prompt_template) if data.prompt_template else None
         self.turn_templates = {
@@ -263,6 +266,9 @@ class RowFields:
         if list(self.values) == ["messages"]:  # as `ask` sends it, whatever the training rows were like
             self.mapped.pop("messages", None)
         self.missing = [name for names in self.mapped.values() for name in names if name not in self.values]
+        for field in columns.optional:
+            if (names := self.mapped.get(field)) and self.values.keys().isdisjoint(names):
+                del self.mapped[field]
         taken = {name for names in self.mapped.values() for name in names}
         self._names = {field: [n for n in names if n not in taken] for field, names in _NAMES.items()} | self.mapped
         self._names["reasoning"] = [

@@ -39,11 +39,13 @@ _NOT_ROWS = re.compile(  # hidden files, the lock file of an open workbook, and 
     r"(?i)(?:^|/)(?:\.|~\$|__MACOSX/|(?:dataset_infos?|dataset_dict|state)\.json$|(?:readme|licen[cs]e)\.)"
     r"|(?:^|/)cache-\w+\.arrow$"  # and what `Dataset.map` leaves beside one
 )
-_OUTPUTS = {  # a file, and another that it must have beside it
-    "spec.yaml": "inputs.json",
-    "answers.jsonl": ".lock",
-    "config.json": "*.safetensors",
-    "adapter_config.json": "*.safetensors",
+# The file that marks a run, an evaluation, Slurm jobs or a model, then one beside it, and then what is not rows there.
+_OUTPUTS = {
+    "spec.yaml": ("inputs.json", "**/*"),
+    "answers.jsonl": (".lock", "*"),
+    "jobs.json": (".lock", "**/*"),
+    "config.json": ("*.safetensors", "*.json"),
+    "adapter_config.json": ("*.safetensors", "*.json"),
 }
 ROLES = ".roles.json"  # the console's record of the split that its user gave each file
 _CUSTOMIZER_FOLDERS = {
@@ -196,8 +198,8 @@ def unreadable_files(names: Collection[str]) -> list[str]:
 def _names_in(folder: Path) -> list[str]:
     """List a folder's files at any depth. A linked folder is not entered, and is listed with a final slash."""
     found = [entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir()]
-    outputs = {entry.parent for entry in found if _marks_an_output(entry)} - {folder}
-    found = [entry for entry in found if outputs.isdisjoint(entry.parents)] if outputs else found
+    outputs = {output for entry in found if entry.parent != folder for output in _outputs_beside(entry)}
+    found = [entry for entry in found if entry not in outputs]
     for state in [entry for entry in found if entry.name == "state.json"]:
         if shards := _saved_shards(state):  # `save_to_disk` leaves behind the shards of an earlier save
             found = [one for one in found if one in shards or (one.parent, one.suffix) != (state.parent, readers.ARROW)]
@@ -206,10 +208,10 @@ def _names_in(folder: Path) -> list[str]:
     return [entry.relative_to(folder).as_posix() + "/" * entry.is_dir() for entry in found]
 
 
-def _marks_an_output(file: Path) -> bool:
-    """Return whether the file shows that its folder is a run, an evaluation or a model, whose JSON is not rows."""
-    beside = _OUTPUTS.get(file.name)
-    return bool(beside and any(file.parent.glob(beside)))
+def _outputs_beside(file: Path) -> Iterable[Path]:
+    """Return the files that are not rows, if this one shows that its folder is a run, a model or the like."""
+    beside, outputs = _OUTPUTS.get(file.name, ("", ""))
+    return file.parent.glob(outputs) if beside and any(file.parent.glob(beside)) else ()
 
 
 def _saved_shards(state: Path) -> set[Path]:

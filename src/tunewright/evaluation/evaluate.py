@@ -13,7 +13,7 @@ from typing import Any, get_args
 import numpy as np
 
 from tunewright.config.spec import Spec, WeightFormat
-from tunewright.data.columns import ColumnMapping, Columns
+from tunewright.data.columns import MEDIA, ColumnMapping, Columns
 from tunewright.data.conversation import text_of
 from tunewright.data.files import RawRow, threaded_map
 from tunewright.data.in_memory import Data
@@ -27,7 +27,7 @@ from tunewright.evaluation.backends import DEFAULT_MAX_NEW_TOKENS, LocalBackend,
 from tunewright.evaluation.scores import box_scores, details_of, open_metric
 from tunewright.inference.engine import Answer, DoesNotFit, Engine, RunOrModel
 from tunewright.runs import atomic
-from tunewright.runs.folder import Step, Verdict, locked
+from tunewright.runs.folder import REPORT, Step, Verdict, locked
 from tunewright.tracking.uploader import upload_report
 from tunewright.training.objectives import objective_of
 from tunewright.training.predictions import Fidelity, Predictions
@@ -54,6 +54,7 @@ def evaluate(
     step: Step = None,
     base: str | Path | None = None,
     columns: ColumnMapping | None = None,
+    column_overrides: ColumnMapping | None = None,
     metric: str | RewardFunction = "auto",
     tolerance: float | None = None,
     max_skipped: float | None = None,
@@ -68,6 +69,7 @@ def evaluate(
     """Answer and score every row of `data`. A run is compared with its base. `docs/reference.md` lists the results.
 
     Answers are cached in `out`, so a second call generates only those that are missing or whose inputs have changed.
+    `columns` replaces the run's `data.columns`, and `column_overrides` changes only the fields that it names.
     `max_skipped` overrides the run's `data.max_skipped`. Without `max_new_tokens`, each row's limit starts from
     `default_max_new_tokens`, which is 512 or, if the run sampled longer answers, their limit.
     """
@@ -93,7 +95,8 @@ def evaluate(
     backend = ServerBackend(engine, *limits, url, served, served_base) if url else LocalBackend(engine, *limits)
     spec = engine.spec.updated({} if max_skipped is None else {"data.max_skipped": max_skipped})
 
-    questions, skipped = read_questions(held_out, Columns.of(spec.data, columns), metric, needs_reference=not reward)
+    mapped = {**(spec.data.columns if columns is None else columns), **(column_overrides or {})}
+    questions, skipped = read_questions(held_out, Columns(mapped, spec.data, optional=MEDIA), metric, not reward)
     if not (run or url or engine.styles or spec.data.template_args):
         # Only the rows can say how this model should be prompted.
         engine.styles = {question.style for question in questions if question.style}
@@ -213,7 +216,8 @@ def _is_evaluation(folder: Path) -> bool:
     """Tell our cache, even one that was cut short, from a user's own file of that name."""
     with suppress(OSError), (folder / ANSWERS).open("rb") as stream:
         opening = stream.read(len(_CACHE_OPENING))
-        return _CACHE_OPENING.startswith(opening) if opening else not (folder / RESULTS).exists()
+        is_unused = not any((folder / name).exists() for name in (RESULTS, REPORT))
+        return _CACHE_OPENING.startswith(opening) if opening else is_unused
     return False
 
 

@@ -129,6 +129,8 @@ def export(
     notes = [*report.notes, *serving.notes]
     if (form := spec.data.user_template) and not re.fullmatch(r"\{[^{}]+\}", form):  # a lone column is no form
         notes.append(f"It was trained on questions of the form {form!r}. A server's clients must send that form.")
+    if spec.data.tools:
+        notes.append("It was trained with data.tools. A server's clients must send those tools with each request.")
     if not has_tokenizer:
         notes.append(f"{source} has no tokenizer, so serving needs the one that made the training data.")
     if repository and Path(spec.model.path).is_dir():

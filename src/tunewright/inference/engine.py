@@ -198,7 +198,8 @@ class Chat:
 def _answer_rows(
     engine: "Engine", rows: Iterable[Mapping[str, Any]], max_new_tokens: int, decoding: Decoding
 ) -> list[Answer]:
-    columns, _ = Columns.of(engine.spec.data), engine.encoder  # which is opened before the threads need it
+    data, _ = engine.spec.data, engine.encoder  # which is opened before the threads need it
+    columns = Columns(data.columns, data, optional=[*data.columns])  # new questions need not be like the training rows
 
     def encode(numbered: tuple[int, Mapping[str, Any]]) -> Example:
         number, row = numbered

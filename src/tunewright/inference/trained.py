@@ -224,7 +224,9 @@ def read_media_settings(folder: Path) -> dict[str, Any]:
 
 def _read_settings(folder: Path, keys: set[str]) -> tuple[dict[str, Any], list[str]]:
     stored = hub.read_json(file) if (file := folder / _ROW_SETTINGS).exists() else {}
-    return {key: value for key, value in stored.get("data", {}).items() if key in keys}, stored.get(STYLES, [])
+    if not isinstance(data := stored.get("data", {}), dict):
+        raise ModelError(f'The "data" in {file} should be a JSON object.')
+    return {key: value for key, value in data.items() if key in keys}, stored.get(STYLES, [])
 
 
 def _infer_styles(run: Run, spec: Spec) -> tuple[Spec, list[str]]:

@@ -30,6 +30,7 @@ _UNSUPPORTED = ("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias",
 _EXPERT_MATRIX = re.compile(r"(.*\.experts\.\d+)\.(\w+)")
 _UP_BESIDE = {"gate_proj": "up_proj", "w1": "w3"}  # an expert's gate projection, and its up projection
 _FUSED_PATTERN = r".*\.gate_up_proj"  # PEFT doubles its rank and alpha when the targets name both gate_proj and up_proj
+_PROMPT_KEYS = {"template", "prompt_template", "user_template", "system", "tools", "image_tokens", "image_processor"}
 _log = logging.getLogger("tunewright")
 
 Pair = tuple[Tensor, ...]  # A and B and, with DoRA, the magnitudes
@@ -90,7 +91,7 @@ def read_initial_adapters(spec: Spec) -> InitialAdapters:
 def _prompt_settings(spec: Spec) -> dict[str, object]:
     """Return the settings that shape a prompt, without the arguments that each run chooses from its own rows."""
     arguments = {name: x for name, x in spec.data.template_args.items() if not may_be_chosen(name)}
-    given = spec.data.model_dump(include={"template", "prompt_template", "system", "image_tokens", "image_processor"})
+    given = spec.data.model_dump(include=_PROMPT_KEYS)
     return given | {"template_args": arguments, "video_frames": spec.data.video_frames or DEFAULT_FRAMES}
 
 
