@@ -227,8 +227,8 @@ class Columns:
         )
 
     @classmethod
-    def of(cls, data: DataSpec, mapped: ColumnMapping | None = None, *, pairs: bool = False) -> Self:
-        return cls(data.columns if mapped is None else mapped, data, pairs=pairs)
+    def of(cls, data: DataSpec, *, pairs: bool = False) -> Self:
+        return cls(data.columns, data, pairs=pairs)
 
     def _refuse_conflicts(self) -> None:
         if self.template and self.system:

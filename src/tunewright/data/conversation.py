@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from tunewright.data.files import Cell, ImageRoot, TypedNumber, column_name, is_utf8
-from tunewright.data.images import resolve_image, resolve_video
+from tunewright.data.images import refuse_video_options, resolve_image, resolve_video
 from tunewright.errors import DataError
 
 MAX_DEPTH = 64
@@ -322,11 +322,7 @@ def _parse_part(given: Any) -> dict[str, Any]:
     if kind in ("text", "input_text", "output_text") and isinstance(text, str):
         return {"type": "text", "text": text}
     if kind in _VIDEO_PARTS:
-        read = {"type", *_VIDEO_KEYS, *_LOSS_KEYS}
-        if others := sorted(key for key in part.keys() - read if part[key] not in (None, "")):
-            raise DataError(
-                f'"{others[0][:40]}" is not supported in a video part; cut the file, or set data.video_frames'
-            )
+        refuse_video_options(part, {"type", *_VIDEO_KEYS, *_LOSS_KEYS}, "a video part")
         return {"type": "video", "video": next(filter(None, map(part.get, _VIDEO_KEYS)), None)}
     if kind not in ("image", "image_url", "input_image"):
         found = json.dumps(given, default=str)[:60]

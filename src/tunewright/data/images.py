@@ -67,12 +67,17 @@ def resolve_video(given: Any, folder: ImageRoot) -> str:
     """Return the location of a video as a row gives it."""
     if isinstance(given, ShardVideo):
         return f"video@{given.start}+{given.size}:{given.shard.absolute()}"
-    others = given.keys() - _FILE_KEYS if isinstance(given, dict) else ()
-    if options := sorted(key for key in others if given[key] not in (None, "")):
-        raise DataError(f'"{options[0][:40]}" is not supported in a video; cut the file, or set data.video_frames')
+    if isinstance(given, dict):
+        refuse_video_options(given, _FILE_KEYS, "a video")
     if not isinstance(given := _as_text(given), str):
         raise DataError("a video must be one file, given as a path, a file:// or data: URL, or bytes")
     return f"video:{_locate(given.strip(), folder, 'video')}"
+
+
+def refuse_video_options(given: dict[str, Any], read: set[str], what: str) -> None:
+    """Refuse any other key than those that are `read`, such as a start time, which would be ignored."""
+    if options := sorted(key for key in given.keys() - read if given[key] not in (None, "")):
+        raise DataError(f'"{options[0][:40]}" is not supported in {what}; cut the file, or set data.video_frames')
 
 
 def is_video(location: str) -> bool:

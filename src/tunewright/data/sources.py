@@ -198,7 +198,8 @@ def unreadable_files(names: Collection[str]) -> list[str]:
 def _names_in(folder: Path) -> list[str]:
     """List a folder's files at any depth. A linked folder is not entered, and is listed with a final slash."""
     found = [entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir()]
-    outputs = {output for entry in found if entry.parent != folder for output in _outputs_beside(entry)}
+    marks = (entry for entry in found if entry.name in _OUTPUTS and entry.parent != folder)
+    outputs = {output for mark in marks for output in _outputs_beside(mark)}
     found = [entry for entry in found if entry not in outputs]
     for state in [entry for entry in found if entry.name == "state.json"]:
         if shards := _saved_shards(state):  # `save_to_disk` leaves behind the shards of an earlier save
@@ -210,8 +211,8 @@ def _names_in(folder: Path) -> list[str]:
 
 def _outputs_beside(file: Path) -> Iterable[Path]:
     """Return the files that are not rows, if this one shows that its folder is a run, a model or the like."""
-    beside, outputs = _OUTPUTS.get(file.name, ("", ""))
-    return file.parent.glob(outputs) if beside and any(file.parent.glob(beside)) else ()
+    beside, outputs = _OUTPUTS[file.name]
+    return file.parent.glob(outputs) if any(file.parent.glob(beside)) else ()
 
 
 def _saved_shards(state: Path) -> set[Path]:

@@ -150,16 +150,16 @@ class TrainedRun:
 
     def write_row_settings(self, folder: Path) -> None:
         """Save, beside a merged model, the settings with which `eval` and `generate` read rows as its run does."""
-        settings = self.spec.data.model_dump(mode="json", include=_ROW_KEYS, exclude_defaults=True)
+        settings = self._data_settings(_ROW_KEYS)
         styles = self.styles if settings or len(self.styles) > 1 else []
-        media = self._media_settings(_MEDIA_KEYS - {"image_processor"})  # which a merge has in its own files
+        media = self._data_settings(_MEDIA_KEYS - {"image_processor"})  # which a merge has in its own files
         write_json(folder / _ROW_SETTINGS, {STYLES: styles, "data": settings | media})
 
     def write_media_settings(self, folder: Path) -> None:
         """Save, beside an adapter, the settings with which the service prepares images and videos as its run does."""
-        write_json(folder / _ROW_SETTINGS, {"data": self._media_settings(_MEDIA_KEYS)})
+        write_json(folder / _ROW_SETTINGS, {"data": self._data_settings(_MEDIA_KEYS)})
 
-    def _media_settings(self, keys: set[str]) -> dict[str, Any]:
+    def _data_settings(self, keys: set[str]) -> dict[str, Any]:
         return self.spec.data.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     def fingerprint(self) -> str:
